@@ -1,0 +1,50 @@
+"""Diffusion-based adversarial purification in JAX and Flax.
+
+The names in `__all__` are the public Python interface. They are imported on first use, so that the command
+line starts without waiting for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxpure.analysis.audit import audit
+    from jaxpure.analysis.gains import gains
+    from jaxpure.attacks.pgd import pgd
+    from jaxpure.checkpoints.loading import load_classifier, load_score
+    from jaxpure.diffusion.noise import image_keys
+    from jaxpure.errors import InputError
+    from jaxpure.purifiers.diffusion import diffusion_purifier
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "audit",
+    "diffusion_purifier",
+    "gains",
+    "image_keys",
+    "load_classifier",
+    "load_score",
+    "pgd",
+]
+
+_MODULES = {
+    "InputError": "errors",
+    "audit": "analysis.audit",
+    "diffusion_purifier": "purifiers.diffusion",
+    "gains": "analysis.gains",
+    "image_keys": "diffusion.noise",
+    "load_classifier": "checkpoints.loading",
+    "load_score": "checkpoints.loading",
+    "pgd": "attacks.pgd",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'jaxpure' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxpure.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

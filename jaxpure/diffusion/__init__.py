@@ -1,0 +1,1 @@
+"""The schedule, addressed noise, the step rule and scans over chains."""

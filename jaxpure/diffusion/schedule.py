@@ -1,0 +1,30 @@
+"""The variance-preserving schedule of Song et al. 2021 on a grid of 1,000 steps, with s = t / 1000."""
+
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+STEPS = 1000
+BETA_MIN, BETA_MAX = 0.1, 20.0
+
+ALPHA_BAR = np.concatenate([[1.0], np.cumprod(1 - np.linspace(BETA_MIN, BETA_MAX, STEPS) / STEPS)])
+"""DDPM's discrete signal variance: `ALPHA_BAR[t]` after t forward steps."""
+
+_Time = TypeVar("_Time", float, Array)
+
+
+def beta(s: _Time) -> _Time:
+    """β(s), the rate at which noise is added."""
+    return BETA_MIN + (BETA_MAX - BETA_MIN) * s
+
+
+def integrated_beta(s: _Time) -> _Time:
+    """B(s) = ∫β from 0 to s. The signal's variance is exp(-B) and the noise's 1 - exp(-B)."""
+    return BETA_MIN * s + (BETA_MAX - BETA_MIN) / 2 * s * s
+
+
+def sigma(s: Array) -> Array:
+    """The noise's standard deviation; `expm1` keeps its digits at small s."""
+    return jnp.sqrt(-jnp.expm1(-integrated_beta(s)))

@@ -1,0 +1,22 @@
+"""Errors that the command line shows as a message, without a traceback."""
+
+import difflib
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """A file, flag or setting cannot be used. The command line exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """Work that began from valid input cannot go on. The command line exits with status 1."""
+
+
+def choose(what: str, value: str, accepted: Collection[str]) -> str:
+    """Return the accepted name that `value` spells in any letter case, or refuse and suggest the nearest."""
+    name = value.strip().lower()
+    if name in accepted:
+        return name
+    nearest = difflib.get_close_matches(name, list(accepted), n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise InputError(f"Unknown {what} {value!r}.{hint} Accepted: {', '.join(accepted)}.")

@@ -1,0 +1,103 @@
+"""Writing that leaves either the whole result or nothing, and one writer to a folder."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxpure.errors import InputError
+
+_PARTIAL = ".partial-"
+_LOCK = ".lock"
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to create a file or folder at; it is flushed and takes `path`'s name on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
+    try:
+        yield partial
+        for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        partial.replace(path)
+    finally:
+        _remove(partial)
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Hold `folder` against other processes, and clear what a killed one left half written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / _LOCK).acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is writing to {folder}. Wait for it, or choose another --out."
+        ) from None
+    with lock:
+        for partial in list(folder.rglob(f"{_PARTIAL}*")):
+            _remove(partial)
+        yield
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries in order, without hidden ones; none if it does not exist."""
+    return sorted(folder.glob("[!.]*"))
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write atomically."""
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
+    """Read a JSON object, refusing one whose `format` is newer than this version knows."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    if newest_format and content.get("format") not in range(1, newest_format + 1):
+        raise InputError(
+            f"{path} has format {content.get('format')}, and this jaxpure reads formats up to {newest_format}. "
+            "If a newer version wrote it, upgrade."
+        )
+    return content
+
+
+def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuse to continue a folder's work under other settings, naming each difference."""
+    wanted = json.loads(json.dumps(wanted))
+    changes = [
+        f"{key} is {stored.get(key)} there and {value} now"
+        for key, value in wanted.items()
+        if stored.get(key) != value
+    ]
+    if changes:
+        raise InputError(
+            f"{folder} was started with other settings: {'; '.join(changes)}. Choose another --out."
+        )
+
+
+def sha256(path: Path) -> str:
+    """The file's SHA-256 in hexadecimal."""
+    with path.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()

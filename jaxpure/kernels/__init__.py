@@ -1,0 +1,1 @@
+"""Tuned code paths, each beside its plain twin."""

@@ -1,0 +1,17 @@
+"""Self-attention over all positions of an image."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxpure.kernels.convolution import exact
+
+Heads = Float[Array, "batch positions heads width"]
+
+
+def attend(q: Heads, k: Heads, v: Heads) -> Heads:
+    """softmax(q kᵀ / √width) v, with the softmax in at least float32."""
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    logits = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision=exact(q), preferred_element_type=wide)
+    weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5).astype(v.dtype)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision=exact(v))

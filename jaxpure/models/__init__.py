@@ -1,0 +1,1 @@
+"""Flax NNX networks, and the adapters that make them scores and classifiers."""

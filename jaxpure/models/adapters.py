@@ -1,0 +1,58 @@
+"""Networks as `score(x, s)` and `logits(x)`. Time scales and pixel normalisation live here alone."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxpure.diffusion.schedule import sigma
+from jaxpure.errors import InputError
+from jaxpure.models.unet import UNet
+from jaxpure.protocols import Images
+
+
+def _checked(x: Images, channels: int, multiple: int) -> Images:
+    """The networks are convolutional, so any size that survives their halvings can be evaluated."""
+    x = jnp.asarray(x)
+    fits = x.ndim == 4 and x.shape[3] == channels and not (x.shape[1] % multiple or x.shape[2] % multiple)
+    if not (fits and jnp.issubdtype(x.dtype, jnp.floating)):
+        raise InputError(
+            f"The model takes NHWC floats with {channels} channels and sides that {multiple} divides, "
+            f"not {x.dtype} of shape {x.shape}."
+        )
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+class ScoreModel(nnx.Module):
+    """score(x, s) = -network(x, timestep(s)) / σ(s), for a network that predicts the noise."""
+
+    def __init__(self, network: UNet) -> None:
+        self.network = network
+        self.image_size: int = network.config.image_size
+
+    def with_variance(self, x: Images, s: Float[Array, ""] | float) -> tuple[Images, Images | None]:
+        """The score, and the code in [-1, 1] for the step's variance if the network learned one."""
+        channels = self.network.config.channels
+        x = _checked(x, channels, 2 ** (len(self.network.config.widths) - 1))
+        s = jnp.asarray(s, x.dtype)
+        output = self.network(x, self.network.timestep(s).reshape(-1))
+        code = output[..., channels:] if output.shape[-1] > channels else None
+        return -output[..., :channels] / sigma(s).reshape(-1, 1, 1, 1), code
+
+    def __call__(self, x: Images, s: Float[Array, ""] | float) -> Images:
+        return self.with_variance(x, s)[0]
+
+
+class Classifier(nnx.Module):
+    """logits(x) = network((x - mean) / std), for x in [0, 1]."""
+
+    def __init__(self, network: Any, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+        self.network = network
+        self.mean, self.std = mean, std
+        self.image_size: int = network.config.image_size
+        self.classes: int = network.config.classes
+
+    def __call__(self, x: Images) -> Float[Array, "batch classes"]:
+        x = _checked(x, 3, 4)
+        return self.network((x - jnp.asarray(self.mean, x.dtype)) / jnp.asarray(self.std, x.dtype))

@@ -1,0 +1,106 @@
+"""The blocks that every diffusion U-Net here is assembled from."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxpure.kernels.attention import attend
+from jaxpure.models.layers import Conv, Dense, GroupNorm, Rngs
+from jaxpure.models.resampling import Resampler
+from jaxpure.protocols import Images
+
+Times = Float[Array, "#batch"]
+Embedding = Float[Array, "#batch width"]
+Tap = Callable[[nnx.Module, Array], Array]
+"""Sees each block's output and returns it; parity checks use one to find the first layer that differs."""
+
+
+def untapped(block: nnx.Module, output: Array) -> Array:
+    """The tap that records nothing."""
+    return output
+
+
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """What the U-Net families do differently inside a block."""
+
+    epsilon: float = 1e-6
+    groups: int = 32
+    min_group_width: int = 1
+    residual_scale: float = 1.0
+    modulated: bool = False
+    project_when_resampling: bool = False
+
+    def norm(self, width: int, rngs: Rngs, *, silu: bool = True) -> GroupNorm:
+        """This family's group normalisation."""
+        return GroupNorm(
+            width, min(self.groups, width // self.min_group_width), self.epsilon, rngs, silu=silu
+        )
+
+
+def sinusoids(t: Times, width: int, *, shift: int, cosine_first: bool = False) -> Embedding:
+    """Sines and cosines of t · 10000^(-j / (width / 2 - shift))."""
+    half = width // 2
+    angles = t[:, None] * np.exp(-np.arange(half) * math.log(10000) / (half - shift)).astype(t.dtype)
+    waves = [jnp.sin(angles), jnp.cos(angles)]
+    return jnp.concatenate(waves[::-1] if cosine_first else waves, axis=-1)
+
+
+class TimeMLP(nnx.Module):
+    """Time features to the embedding, including the SiLU that every block would apply to it."""
+
+    def __init__(self, features: int, width: int, rngs: Rngs) -> None:
+        self.dense1 = Dense(features, width, rngs)
+        self.dense2 = Dense(width, width, rngs)
+
+    def __call__(self, features: Embedding, tap: Tap) -> Embedding:
+        hidden = jax.nn.silu(tap(self.dense1, self.dense1(features)))
+        return jax.nn.silu(tap(self.dense2, self.dense2(hidden)))
+
+
+class ResBlock(nnx.Module):
+    """Two normalised convolutions around a time signal, which is added or, if modulated, scales the norm."""
+
+    def __init__(
+        self, cin: int, cout: int, embedding: int, style: Style, rngs: Rngs, resample: Resampler | None = None
+    ) -> None:
+        self.norm1 = style.norm(cin, rngs)
+        self.conv1 = Conv(cin, cout, rngs)
+        self.time = Dense(embedding, 2 * cout if style.modulated else cout, rngs)
+        self.norm2 = style.norm(cout, rngs)
+        self.conv2 = Conv(cout, cout, rngs)
+        projects = cin != cout or (resample is not None and style.project_when_resampling)
+        self.shortcut = Conv(cin, cout, rngs, size=1) if projects else None
+        self.style, self.resample = style, resample
+
+    def __call__(self, x: Images, embedding: Embedding) -> Images:
+        h = self.norm1(x)
+        if self.resample is not None:
+            h, x = self.resample(h), self.resample(x)
+        h, time = self.conv1(h), self.time(embedding)
+        h = self.norm2(h, time) if self.style.modulated else self.norm2(h + time[:, None, None])
+        if self.shortcut is not None:
+            x = self.shortcut(x)
+        return (x + self.conv2(h)) * self.style.residual_scale
+
+
+class Attention(nnx.Module):
+    """Residual self-attention. One product gives q, k and v, its columns ordered (head, q/k/v, width)."""
+
+    def __init__(self, width: int, style: Style, rngs: Rngs, heads: int = 1) -> None:
+        self.norm = style.norm(width, rngs, silu=False)
+        self.qkv = Dense(width, 3 * width, rngs)
+        self.out = Dense(width, width, rngs)
+        self.style, self.heads = style, heads
+
+    def __call__(self, x: Images) -> Images:
+        n, h, w, _ = x.shape
+        qkv = self.qkv(self.norm(x)).reshape(n, h * w, self.heads, 3, -1)
+        mixed = attend(*jnp.unstack(qkv, axis=3))
+        return (x + self.out(mixed.reshape(x.shape))) * self.style.residual_scale
