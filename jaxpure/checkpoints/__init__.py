@@ -1,0 +1,1 @@
+"""Reading foreign checkpoints, the Orbax store and named models."""

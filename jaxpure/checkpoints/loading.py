@@ -1,0 +1,109 @@
+"""Opening a model from a name, a checkpoint file or a folder."""
+
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxpure.checkpoints.convert import from_file
+from jaxpure.checkpoints.registry import MODELS
+from jaxpure.checkpoints.store import DESCRIPTION, Model, restore_model
+from jaxpure.errors import InputError
+from jaxpure.models.adapters import Classifier, ScoreModel
+from jaxpure.models.tuning import tuned
+
+Source = str | os.PathLike[str]
+
+_log = logging.getLogger("jaxpure")
+_DIFFUSERS_FILES = [
+    f"{folder}diffusion_pytorch_model.{suffix}"
+    for folder in ("", "unet/")
+    for suffix in ("safetensors", "bin")
+]
+
+
+def open_model(source: Source, **overrides: Any) -> Model:
+    """The float32 model at `source`. Each override that is not None replaces a family's default."""
+    hints = {key: value for key, value in overrides.items() if value is not None}
+    name = os.fspath(source).lower()
+    path, origin = MODELS[name].locate() if name in MODELS else (Path(source).expanduser(), {})
+    if (path / DESCRIPTION).is_file():
+        model = restore_model(path)
+    elif path.is_dir():
+        weights = next((path / name for name in _DIFFUSERS_FILES if (path / name).is_file()), None)
+        if weights is None:
+            raise InputError(
+                f"{path} is neither a converted model (no {DESCRIPTION}) nor a diffusers folder."
+            )
+        model = from_file(weights, hints)
+    elif path.is_file():
+        model = from_file(path, hints)
+    else:
+        raise InputError(f"{source} is no file, folder or registered model ({', '.join(MODELS)}).")
+
+    config = vars(model.network.config)
+    for key, value in hints.items():
+        if key in ("mean", "std") and model.mean is not None:
+            model = dataclasses.replace(model, **{key: _per_channel(key, value)})  # type: ignore[arg-type]
+        elif config.get(key) != value:
+            raise InputError(f"{key} = {value} cannot be set on {source}, a {model.architecture} model.")
+    if model.assumed and name not in MODELS:
+        known = config | {"mean": model.mean, "std": model.std}
+        assumed = ", ".join(f"{key} = {known[key]}" for key in model.assumed)
+        _log.warning("%s: its shapes do not tell everything; assuming %s.", path.name, assumed)
+    return dataclasses.replace(model, origin=model.origin | origin)
+
+
+def _per_channel(name: str, values: Sequence[float]) -> tuple[float, ...]:
+    lowest = math.ulp(0) if name == "std" else 0
+    if len(values) not in (1, 3) or not all(lowest <= value <= 1 for value in values):
+        raise InputError(f"The {name} is one value or three, on the [0, 1] pixel scale, not {tuple(values)}.")
+    return tuple(map(float, values)) * (3 // len(values))
+
+
+def as_score(model: Model, source: Source, precision: str) -> ScoreModel:
+    """The model as `score(x, s)`, if it is one."""
+    if model.mean is not None:
+        raise InputError(f"{source} is a classifier ({model.architecture}), not a score model.")
+    if getattr(model.network.config, "fourier", False):
+        raise InputError(
+            f"{source} is a variance-exploding (VE) model, and the samplers follow the VP schedule."
+        )
+    return ScoreModel(tuned(model.network, precision))
+
+
+def as_classifier(model: Model, source: Source, precision: str) -> Classifier:
+    """The model as `logits(x)`, if it is one."""
+    if model.mean is None or model.std is None:
+        raise InputError(f"{source} is a score model ({model.architecture}), not a classifier.")
+    return Classifier(tuned(model.network, precision), model.mean, model.std)
+
+
+def load_score(
+    source: Source = "ddpm-cifar10", *, precision: str = "float32", image_size: int | None = None
+) -> ScoreModel:
+    """Return `score(x, s)` = ∇ log p_s(x), for NHWC states x on the [-1, 1] scale and a scalar s in (0, 1].
+
+    `source` is a registered name, a PyTorch or safetensors file, a diffusers folder or a converted folder.
+    `precision` is the network's: "float32" (true float32, never TF32), "bfloat16" or "float16"; inputs and
+    outputs stay float32. The result is a pytree: pass it to `jax.jit` as an argument.
+    """
+    return as_score(open_model(source, image_size=image_size), source, precision)
+
+
+def load_classifier(
+    source: Source = "cifar10-resnet56",
+    *,
+    precision: str = "float32",
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+) -> Classifier:
+    """Return `logits(x)` for NHWC images in [0, 1]; (x - mean) / std is applied inside.
+
+    `source` and `precision` are as for `load_score`. `mean` and `std` default to those of the checkpoint's
+    family, or to those stored in a converted folder.
+    """
+    return as_classifier(open_model(source, mean=mean, std=std), source, precision)

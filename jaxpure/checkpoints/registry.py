@@ -1,0 +1,73 @@
+"""Models that can be asked for by name."""
+
+import dataclasses
+from pathlib import Path
+
+from jaxpure.download import fetch
+from jaxpure.errors import RunError
+
+ASSETS = Path(__file__).parent.parent / "assets"
+
+
+@dataclasses.dataclass(frozen=True)
+class HubModel:
+    """A diffusers repository on the Hugging Face hub."""
+
+    summary: str
+    repository: str
+
+    def locate(self) -> tuple[Path, dict[str, str]]:
+        """The weights, downloaded if need be, and the revision that they came from."""
+        import huggingface_hub
+
+        names = ("config.json", "diffusion_pytorch_model.safetensors")
+        cached = [huggingface_hub.try_to_load_from_cache(self.repository, name) for name in names]
+        try:
+            paths = [
+                Path(
+                    path if isinstance(path, str) else huggingface_hub.hf_hub_download(self.repository, name)
+                )
+                for name, path in zip(names, cached, strict=True)
+            ]
+        except OSError as error:
+            raise RunError(
+                f"Could not download {self.repository} from huggingface.co ({type(error).__name__}). "
+                f"Put its {' and '.join(names)} in a folder, and give that folder as the model."
+            ) from None
+        return paths[1], {"repository": self.repository, "revision": paths[1].parent.name}
+
+
+@dataclasses.dataclass(frozen=True)
+class PublishedFile:
+    """A checkpoint at a fixed address."""
+
+    summary: str
+    url: str
+    sha256_prefix: str
+
+    def locate(self) -> tuple[Path, dict[str, str]]:
+        """The checkpoint, downloaded if need be."""
+        return fetch(self.url, self.sha256_prefix), {"url": self.url}
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundled:
+    """A model folder inside the package."""
+
+    summary: str
+    folder: str
+
+    def locate(self) -> tuple[Path, dict[str, str]]:
+        """The folder."""
+        return ASSETS / self.folder, {}
+
+
+MODELS: dict[str, HubModel | PublishedFile | Bundled] = {
+    "ddpm-cifar10": HubModel("Score model: the CIFAR-10 U-Net of Ho et al. 2020", "google/ddpm-cifar10-32"),
+    "cifar10-resnet56": PublishedFile(
+        "Classifier: chenyaofo's CIFAR-10 ResNet-56, published at 94.37%",
+        "https://github.com/chenyaofo/pytorch-cifar-models/releases/download/resnet/cifar10_resnet56-187c023a.pt",
+        "187c023a",
+    ),
+    "demo-classifier": Bundled("Classifier: small, for the demo alone", "demo_classifier"),
+}
