@@ -1,0 +1,41 @@
+"""One reverse chain as a `lax.scan`."""
+
+from collections.abc import Callable
+
+import jax
+from jaxtyping import Array, Float
+
+from jaxpure.diffusion.noise import Stream, normal
+from jaxpure.diffusion.sampler import Sampler, Step
+from jaxpure.protocols import Images, Keys, Score
+
+
+def noised(sampler: Sampler, horizon: int, keys: Keys, images: Images) -> Images:
+    """The starting state α (2 x - 1) + σ z of images in [0, 1]."""
+    alpha, sigma = sampler.forward_scales(horizon)
+    return alpha * (2 * images - 1) + sigma * normal(keys, Stream.FORWARD, horizon, images)
+
+
+def to_images(states: Array) -> Array:
+    """States as images in [0, 1]; the only place where values are clipped."""
+    return ((states + 1) / 2).clip(0, 1)
+
+
+def reverse_noise(keys: Keys, like: Images) -> Callable[[Step], Images]:
+    """The noise of each step of an image's own chain."""
+    return lambda step: normal(keys, Stream.REVERSE, step.t, like)
+
+
+def denoise(
+    score: Score, sampler: Sampler, steps: Step, x: Images, noise: Callable[[Step], Images]
+) -> tuple[Images, Float[Array, "steps batch h w c"]]:
+    """Run stacked `steps` from x. Returns the last state, and the state before each step.
+
+    The gradient is exact. It stores one state a step and evaluates the network again on the way back. When
+    neither the gradient nor the earlier states are used, nothing is stored.
+    """
+
+    def body(x: Images, step: Step) -> tuple[Images, Images]:
+        return sampler.advance(score, x, step, noise(step)), x
+
+    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), x, steps)

@@ -1,0 +1,100 @@
+"""Running a packed tree: one `lax.scan` over ticks, vmapped over lanes, in which the network appears once."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxpure.diffusion.chain import noised
+from jaxpure.diffusion.noise import Stream, direction, normal, norms
+from jaxpure.diffusion.packing import SPARE, Packing, Table
+from jaxpure.diffusion.sampler import Sampler, Step
+from jaxpure.errors import RunError
+from jaxpure.protocols import Images, Keys, Score, as_pytree
+
+Slots = Float[Array, "slots batch h w c"]
+Progress = Callable[[int], None]
+"""Told of network evaluations, counted per single image, as they finish."""
+
+
+class NonFiniteError(RunError):
+    """The state of the image at `row` of the batch stopped being finite in the step out of level `t`."""
+
+    def __init__(self, row: int, t: int) -> None:
+        super().__init__(f"The state of image {row} of the batch is not finite after the step from t = {t}.")
+        self.row, self.t = row, t
+
+
+class Outcome(NamedTuple):
+    """The distances and states that a tree asked for."""
+
+    gaps: Float[np.ndarray, "gaps batch"]
+    states: dict[int, Float[np.ndarray, "batch h w c"]]
+
+
+@functools.partial(jax.jit, donate_argnames="slots")
+def run_ticks(
+    score: Score, sampler: Sampler, keys: Keys, slots: Slots, table: Table
+) -> tuple[Slots, tuple[Float[Array, "ticks probes batch"], Bool[Array, "ticks lanes batch"]]]:
+    """The compiled program. The table is an argument, so a larger grid does not make a larger program."""
+
+    def lane(x: Images, stream: Array, kick: Array, step: Step) -> Images:
+        x = x + kick.astype(x.dtype) * direction(keys, Stream.DIRECTION, step.t, x)
+        return sampler.advance(score, x, step, normal(keys, stream, step.t, x))
+
+    def tick(slots: Slots, row: Table) -> tuple[Slots, tuple[Array, Array]]:
+        moved = jax.vmap(lane)(slots[row.source], row.stream, row.kick, row.step)
+        slots = slots.at[row.target].set(moved)
+        gaps = norms(slots[row.probes[:, 0]] - slots[row.probes[:, 1]])
+        return slots, (gaps, jnp.isfinite(moved).all((2, 3, 4)) | (row.target == SPARE)[:, None])
+
+    return jax.lax.scan(tick, slots, table)
+
+
+def segment_at(packing: Packing, tick: int) -> Table:
+    """The rows of the table that one call runs."""
+    return jax.tree.map(operator.itemgetter(slice(tick, tick + packing.segment)), packing.table)
+
+
+def run_tree(
+    score: Score,
+    sampler: Sampler,
+    packing: Packing,
+    keys: Keys,
+    sources: Mapping[str, Images],
+    progress: Progress = lambda evaluations: None,
+) -> Outcome:
+    """Run every chain for one batch. `sources` holds, by name, the images in [0, 1] that the roots refer to.
+
+    The one program is called a few ticks at a time on donated slots. That gives progress and a prompt Ctrl-C
+    without host callbacks, which would keep it out of the compile cache.
+    """
+    score = as_pytree(score)
+    starts = jnp.stack([noised(sampler, root.horizon, keys, sources[root.source]) for root in packing.roots])
+    slots = jnp.zeros((packing.slots, *starts.shape[1:]), starts.dtype)
+    slots = slots.at[np.array(list(packing.roots.values()))].set(starts)
+    gaps = []
+
+    def collect(table: Table, measured: Array, finite: Array) -> None:
+        for tick, lane, row in np.argwhere(~np.asarray(finite))[:1]:
+            raise NonFiniteError(int(row), int(table.step.t[tick, lane]))
+        gaps.append(np.asarray(measured).reshape(-1, len(keys)))
+        progress(finite.size)
+
+    waiting = None
+    for tick in range(0, len(packing.table.source), packing.segment):
+        table = segment_at(packing, tick)
+        slots, results = run_ticks(score, sampler, keys, slots, table)
+        # Reading each result one call late keeps the device busy while the host looks at it.
+        if waiting:
+            collect(*waiting)
+        waiting = (table, *results)
+    if waiting:
+        collect(*waiting)
+    kept = np.asarray(slots[np.array(list(packing.kept.values()), int)])
+    return Outcome(np.concatenate(gaps)[packing.gaps], dict(zip(packing.kept, kept, strict=True)))

@@ -1,0 +1,55 @@
+"""Noise with an address: each draw is a function of (seed, image id, stream, step) and of nothing else."""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
+from jaxpure.protocols import Images, Keys
+
+
+class Stream(enum.IntEnum):
+    """What a draw is for. Stored runs depend on these numbers, so they never change."""
+
+    FORWARD = 0
+    REVERSE = 1
+    TWIN = 2
+    DIRECTION = 3
+    ATTACK = 4
+    PROBE = 5
+
+
+COUPLINGS = {"shared": Stream.REVERSE, "independent": Stream.TWIN}
+"""The reverse noise of the second chain of a pair. The first always takes `Stream.REVERSE`."""
+
+
+def image_keys(seed: int, ids: Int[ArrayLike, " batch"]) -> Keys:
+    """One key per image, which depends on the image's id and not on its place in a batch."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), jnp.asarray(ids))
+
+
+def addressed(keys: Keys, stream: ArrayLike, step: ArrayLike) -> Keys:
+    """Each image's key for one stream and step."""
+    return jax.vmap(lambda key: jax.random.fold_in(jax.random.fold_in(key, stream), step))(keys)
+
+
+def normal(keys: Keys, stream: ArrayLike, step: ArrayLike, like: Images) -> Images:
+    """Standard normal noise shaped as `like`; drawn in float32, so that a float64 run sees the same values."""
+    draw = jax.vmap(lambda key: jax.random.normal(key, like.shape[1:], jnp.float32))
+    return draw(addressed(keys, stream, step)).astype(like.dtype)
+
+
+def norms(x: Array) -> Array:
+    """The L2 norm of each image, the last three axes being (h, w, c)."""
+    return jnp.sqrt(jnp.square(x).sum((-3, -2, -1)))
+
+
+def unit(x: Array) -> Array:
+    """Each image scaled to L2 norm 1; an image of zeros stays zero."""
+    return x / jnp.maximum(norms(x), jnp.finfo(x.dtype).tiny)[..., None, None, None]
+
+
+def direction(keys: Keys, stream: ArrayLike, step: ArrayLike, like: Images) -> Images:
+    """A uniformly random unit vector per image."""
+    return unit(normal(keys, stream, step, like))

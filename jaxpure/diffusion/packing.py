@@ -1,0 +1,150 @@
+"""Packing a tree's steps into a table of ticks × lanes, and its states into a few reusable slots."""
+
+import collections
+import dataclasses
+import heapq
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxpure.diffusion.noise import Stream
+from jaxpure.diffusion.sampler import Step, stack
+from jaxpure.diffusion.tree import Move, Root, Tree
+
+MAX_PADDING = 0.25
+SPARE = 0
+"""The slot that idle lanes write to and that nothing reads."""
+
+
+class Table(NamedTuple):
+    """Per tick and lane: a move between slots. Per tick and probe: two slots to measure after the moves."""
+
+    source: Any
+    target: Any
+    stream: Any
+    kick: Any
+    step: Step
+    probes: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """A tree made ready to scan, `segment` ticks at a time."""
+
+    table: Table
+    slots: int
+    segment: int
+    roots: dict[Root, int]
+    kept: dict[int, int]
+    gaps: np.ndarray
+    """Where each gap is measured, as an index into the flattened ticks × probes."""
+
+    @property
+    def lanes(self) -> int:
+        """The steps that run side by side."""
+        return self.table.source.shape[1]
+
+    @property
+    def evaluations(self) -> int:
+        """The network evaluations per image, padding included."""
+        return self.table.source.size
+
+
+def _schedule(tree: Tree, lanes: int) -> list[list[int]]:
+    """Hu's rule: of the steps whose parent is done, run those with the longest way still to go.
+
+    Ties go to the older state, which keeps the chains of a pair level, so that few states wait to be measured.
+    """
+    children = collections.defaultdict(list)
+    height = [0] * len(tree.nodes)
+    for number, node in reversed(list(enumerate(tree.nodes))):
+        if isinstance(node, Move):
+            children[node.parent].append(number)
+            height[node.parent] = max(height[node.parent], height[number] + 1)
+    ready: list[tuple[int, int]] = []
+    ticks = []
+    done = [number for number, node in enumerate(tree.nodes) if isinstance(node, Root)]
+    while True:
+        for child in itertools.chain.from_iterable(children[number] for number in done):
+            heapq.heappush(ready, (-height[child], child))
+        if not ready:
+            return ticks
+        done = [heapq.heappop(ready)[1] for _ in range(min(lanes, len(ready)))]
+        ticks.append(done)
+
+
+def _segment(ticks: int) -> int:
+    """Ticks per call. Long tables all use one length, so that they share a compiled program."""
+    return 4 if ticks >= 40 else 1
+
+
+def _widest_schedule(tree: Tree, most_lanes: int) -> list[list[int]]:
+    """The schedule with the most lanes whose padding stays within `MAX_PADDING`; one lane always does."""
+    lanes = min(most_lanes, tree.steps)
+    while True:
+        ticks = _schedule(tree, lanes)
+        ticks += [[]] * (-len(ticks) % _segment(len(ticks)))
+        width = max(map(len, ticks))
+        if len(ticks) * width <= (1 + MAX_PADDING) * tree.steps:
+            return ticks
+        lanes = min(width - 1, int((1 + MAX_PADDING) * tree.steps / len(ticks) * 1.5))
+
+
+def _round_up(count: int, least: int) -> int:
+    """To a power of two, so that trees of similar size share a compiled program."""
+    return max(least, 1 << (count - 1).bit_length())
+
+
+def pack(tree: Tree, most_lanes: int) -> Packing:
+    """Pack into at most `most_lanes` lanes, spending at most `MAX_PADDING` more evaluations than steps."""
+    ticks = _widest_schedule(tree, most_lanes)
+    moves = {number: node for number, node in enumerate(tree.nodes) if isinstance(node, Move)}
+    roots = {node: number for number, node in enumerate(tree.nodes) if isinstance(node, Root)}
+    born = dict.fromkeys(roots.values(), 0) | {
+        number: tick for tick, row in enumerate(ticks) for number in row
+    }
+
+    last_read = dict(born)
+    for number, move in moves.items():
+        last_read[move.parent] = max(last_read[move.parent], born[number])
+    measured: list[list[tuple[int, int]]] = [[] for _ in ticks]
+    places = []
+    for pair in tree.gaps:
+        tick = max(born[number] for number in pair)
+        places.append((tick, len(measured[tick])))
+        measured[tick].append(pair)
+        last_read.update({number: max(last_read[number], tick) for number in pair})
+    expiring = collections.defaultdict(list)
+    for number in last_read.keys() - tree.kept:
+        expiring[last_read[number]].append(number)
+
+    fresh = itertools.count(SPARE + 1)
+    slot = {number: next(fresh) for number in roots.values()}
+    free: list[int] = []
+    for tick, row in enumerate(ticks):
+        slot.update({number: free.pop() if free else next(fresh) for number in row})
+        free += [slot[number] for number in expiring[tick]]
+
+    lanes, probe_count = max(map(len, ticks)), _round_up(max(map(len, measured)), 8)
+    probes = np.full((len(ticks), probe_count, 2), SPARE, np.int32)
+    for (tick, index), pair in zip(places, tree.gaps, strict=True):
+        probes[tick, index] = [slot[number] for number in pair]
+    idle = (SPARE, SPARE, Stream.REVERSE, 0.0, next(iter(moves.values())).step._replace(damping=0.0))
+    cells = []
+    for row in ticks:
+        for number in row:
+            move = moves[number]
+            cells.append((slot[move.parent], slot[number], move.stream, move.kick or 0.0, move.step))
+        cells += [idle] * (lanes - len(row))
+    *columns, steps = zip(*cells, strict=True)
+    grid = jax.tree.map(lambda column: column.reshape(-1, lanes), (*map(np.array, columns), stack(steps)))
+    return Packing(
+        table=Table(*grid, probes),
+        slots=_round_up(next(fresh), 64),
+        segment=_segment(len(ticks)),
+        roots={root: slot[number] for root, number in roots.items()},
+        kept={number: slot[number] for number in sorted(tree.kept)},
+        gaps=np.array([tick * probe_count + index for tick, index in places], int),
+    )

@@ -1,0 +1,101 @@
+"""Derivatives of a stored chain: tangents pushed down it, and cotangents pulled back up.
+
+Any number of vectors share one evaluation of the network per step, and each is carried only over its own
+stretch of the chain. Memory is one state a step, plus one step's activations.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxpure.diffusion.chain import denoise, noised, reverse_noise
+from jaxpure.diffusion.lanes import NonFiniteError
+from jaxpure.diffusion.sampler import Sampler, Step, stack
+from jaxpure.protocols import Images, Keys, Score, as_pytree
+
+Vectors = Float[Array, "vectors batch h w c"]
+Indices = Int[np.ndarray, " vectors"]
+Measure = Callable[[Vectors], Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StoredChain:
+    """A chain that has run. `states[i]` is the state before step i."""
+
+    score: Score
+    sampler: Sampler
+    steps: Step
+    keys: Keys
+    states: Float[Array, "steps batch h w c"]
+    final: Images
+
+    def step_at(self, index: Array) -> Callable[[Images], Images]:
+        """Step `index` as a function of the state, with the noise that it had."""
+        step = jax.tree.map(lambda column: column[index], self.steps)
+        return lambda x: self.sampler.advance(self.score, x, step, reverse_noise(self.keys, x)(step))
+
+
+@jax.jit
+def _run(score: Score, sampler: Sampler, steps: Step, keys: Keys, start: Images) -> tuple[Images, Array]:
+    return denoise(score, sampler, steps, start, reverse_noise(keys, start))
+
+
+def stored_chain(score: Score, sampler: Sampler, horizon: int, keys: Keys, images: Images) -> StoredChain:
+    """Purify images in [0, 1] and keep every state."""
+    score, steps = as_pytree(score), stack(sampler.steps(horizon))
+    final, states = _run(score, sampler, steps, keys, noised(sampler, horizon, keys, jnp.asarray(images)))
+    finite = np.vstack([jnp.isfinite(states).all((2, 3, 4))[1:], jnp.isfinite(final).all((1, 2, 3))])
+    for index, row in np.argwhere(~finite)[:1]:
+        raise NonFiniteError(int(row), int(steps.t[index]))
+    return StoredChain(score, sampler, steps, keys, states, final)
+
+
+def _sweep(
+    chain: StoredChain, vectors: Vectors, entries: Array, measure: Measure, backward: bool
+) -> tuple[Vectors, Array]:
+    count, first = len(chain.states), entries.min()
+
+    def body(offset: Array, carry: tuple[Vectors, Array]) -> tuple[Vectors, Array]:
+        vectors, measured = carry
+        index = count - 1 - offset if backward else first + offset
+        step, state = chain.step_at(index), chain.states[index]
+        linear: Any = jax.vjp(step, state)[1] if backward else jax.linearize(step, state)[1]
+
+        def carry_one(pair: tuple[Images, Array]) -> Images:
+            vector, entry = pair
+            return jax.lax.cond(index >= entry, lambda v: jax.tree.leaves(linear(v))[0], lambda v: v, vector)
+
+        vectors = jax.lax.map(carry_one, (vectors, entries))
+        return vectors, measured.at[index].set(measure(vectors))
+
+    shape = jax.eval_shape(measure, vectors)
+    return jax.lax.fori_loop(0, count - first, body, (vectors, jnp.zeros((count, *shape.shape), shape.dtype)))
+
+
+sweep_program = jax.jit(_sweep, static_argnames=("measure", "backward"))
+
+
+def push(chain: StoredChain, tangents: Vectors, entries: Indices, measure: Measure) -> tuple[Vectors, Array]:
+    """J v for each tangent v, J being the Jacobian from the state before step `entries[k]` to the output.
+
+    Also returns `measure` of the tangents after every step. An entry of `len(chain.states)` costs nothing.
+    """
+    return sweep_program(chain, tangents, entries, measure, backward=False)
+
+
+def pull(
+    chain: StoredChain, cotangents: Vectors, entries: Indices, measure: Measure
+) -> tuple[Vectors, Array]:
+    """Jᵀ u for each cotangent u of the output, and `measure` of the cotangents of the state before every step."""
+    return sweep_program(chain, cotangents, entries, measure, backward=True)
+
+
+def sweep_evaluations(steps: int, entries: Indices) -> int:
+    """Network passes per image in one sweep: the shared primal one, and one for each vector that is carried."""
+    return int(steps - entries.min() + (steps - entries).sum())

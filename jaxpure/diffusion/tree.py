@@ -1,0 +1,67 @@
+"""A tree of chains: every state that some experiment needs, each described once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxpure.diffusion.noise import Stream
+from jaxpure.diffusion.sampler import Step
+
+
+class Root(NamedTuple):
+    """The images named `source`, noised to `horizon`."""
+
+    source: str
+    horizon: int
+
+
+class Move(NamedTuple):
+    """The state `parent`, pushed by `kick` along its level's random direction, and then stepped once."""
+
+    parent: int
+    step: Step
+    stream: Stream
+    kick: float | None
+
+
+class Tree:
+    """States are numbered. Asking twice for a state gives one number, so common prefixes are run once."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Root | Move] = []
+        self.kept: set[int] = set()
+        self.gaps: dict[tuple[int, int], int] = {}
+        self._numbers: dict[Root | Move, int] = {}
+
+    def _add(self, node: Root | Move) -> int:
+        if node not in self._numbers:
+            self._numbers[node] = len(self.nodes)
+            self.nodes.append(node)
+        return self._numbers[node]
+
+    def root(self, source: str, horizon: int) -> int:
+        """A starting state. Roots of one horizon share their forward noise."""
+        return self._add(Root(source, horizon))
+
+    def chain(
+        self, start: int, steps: Sequence[Step], stream: Stream, kick: float | None = None
+    ) -> list[int]:
+        """The states from `start` on. A `kick` always makes a new branch, so that one of 0 is a real control."""
+        states = [start]
+        for index, step in enumerate(steps):
+            kicked = kick is not None and index == 0
+            states.append(self._add(Move(states[-1], step, stream, kick if kicked else None)))
+        return states
+
+    def keep(self, state: int) -> int:
+        """Ask for the whole of a state, and return its number."""
+        self.kept.add(state)
+        return state
+
+    def gap(self, first: int, second: int) -> int:
+        """Ask for the L2 distance between two states, and return its row in the result."""
+        return self.gaps.setdefault((first, second), len(self.gaps))
+
+    @property
+    def steps(self) -> int:
+        """The network evaluations per image that the tree needs, without padding."""
+        return sum(isinstance(node, Move) for node in self.nodes)

@@ -1,0 +1,1 @@
+"""Purifiers: callables `purify(keys, x)` with one key per image."""
