@@ -1,0 +1,1 @@
+"""Labelled images from TFDS, archives, arrays and folders."""

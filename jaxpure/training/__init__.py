@@ -1,0 +1,1 @@
+"""One resumable Optax loop, and a loss for each kind of model."""
