@@ -1,0 +1,1 @@
+"""The experiments, as pure functions of images and keys, and their statistics."""

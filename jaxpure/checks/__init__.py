@@ -1,0 +1,1 @@
+"""Parity and speed against PyTorch, which is imported only when needed."""

@@ -1,0 +1,67 @@
+"""The `jaxpure` command. Each subcommand imports JAX itself, so that `--help` is instant."""
+
+import logging
+import signal
+import sys
+from typing import NoReturn
+
+import typer
+
+from jaxpure.cli import studies
+from jaxpure.errors import InputError, RunError
+
+
+class _Stopped(BaseException):
+    """Ctrl-C or SIGTERM. Not a KeyboardInterrupt, which typer would swallow."""
+
+
+app = typer.Typer(
+    help="Diffusion-based adversarial purification in JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(studies.demo)
+app.command()(studies.run)
+for _name, _command in studies.EXPERIMENT_COMMANDS.items():
+    app.command(_name)(_command)
+app.command()(studies.report)
+
+
+@app.callback()
+def _start() -> None:
+    from jaxpure.runs.startup import configure_jax
+
+    configure_jax()
+
+
+def _stop(*_: object) -> NoReturn:
+    raise _Stopped
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. The exit status is 0, 2 for bad input, or 1 for any other failure."""
+    handler, log = logging.StreamHandler(), logging.getLogger("jaxpure")
+    log.addHandler(handler)
+    log.propagate = False
+    previous = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        app(arguments, prog_name="jaxpure")
+    except InputError as error:
+        _fail(f"Error: {error}", 2)
+    except RunError as error:
+        _fail(f"Error: {error}", 1)
+    except OSError as error:
+        _fail(f"Error: {error}. Finished work is kept; the same command goes on from it.", 1)
+    except _Stopped:
+        _fail("Stopped. Finished work is kept; the same command goes on from it.", 1)
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+        for number, action in previous.items():
+            signal.signal(number, action)

@@ -1,0 +1,1 @@
+"""Study settings, the cost plan and the resumable run folder."""

@@ -1,0 +1,217 @@
+"""The computations behind a study's parts: what each costs, and running it on one batch of images."""
+
+import abc
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpure.analysis import experiments
+from jaxpure.analysis.experiments import Batch, Reader, Records
+from jaxpure.analysis.gain_records import sensitivity_records, tangent_records
+from jaxpure.analysis.gains import entries_at, gains, gains_evaluations, tangent_ratios
+from jaxpure.diffusion.lanes import Progress, run_ticks, run_tree, segment_at
+from jaxpure.diffusion.noise import image_keys, norms
+from jaxpure.diffusion.packing import pack
+from jaxpure.diffusion.sampler import stack
+from jaxpure.diffusion.sweeps import StoredChain, sweep_evaluations, sweep_program
+from jaxpure.diffusion.tree import Tree
+from jaxpure.protocols import Logits, Score
+from jaxpure.runs.study import Study
+
+# A chunk is what a kill can lose. These many ticks take a few minutes at the default batch.
+_CHUNK_TICKS = {"cpu": 600}
+_ACCELERATOR_CHUNK_TICKS = 4000
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One experiment under one coupling, on the run's first `images`. `role` is main, control or tangent."""
+
+    experiment: str
+    coupling: str
+    role: str
+    images: int
+
+    @property
+    def name(self) -> str:
+        """The name under which chunks record it."""
+        return f"{self.experiment}/{self.coupling}/{self.role}"
+
+    @property
+    def work(self) -> str:
+        """The kind of work, which decides the precision."""
+        if self.experiment == "sensitivity" or self.role == "tangent":
+            return "derivatives"
+        if self.coupling == "shared" and self.experiment in ("trajectory", "injection"):
+            return f"shared {self.experiment}"
+        return "chains"
+
+
+class Job(abc.ABC):
+    """Parts that run together, `images` at a time, for `evaluations` per image."""
+
+    def __init__(
+        self, study: Study, parts: Sequence[Part], precision: str, batch: int, available: int
+    ) -> None:
+        self.study, self.parts, self.precision = study, parts, precision
+        self.images = min(batch, available)
+
+    @property
+    def attacks(self) -> bool:
+        """Whether the batch must hold attacked images."""
+        return any(part.experiment != "injection" and part.role != "control" for part in self.parts)
+
+    @property
+    @abc.abstractmethod
+    def evaluations(self) -> int:
+        """Network passes per image."""
+
+    @abc.abstractmethod
+    def run(self, score: Score, logits: Logits | None, batch: Batch, progress: Progress) -> Iterator[Records]:
+        """Measure one batch."""
+
+    @abc.abstractmethod
+    def rehearse(self, score: Score, images: np.ndarray) -> tuple[float, int]:
+        """Compile the main program and run a few steps. Returns seconds per evaluation, and bytes of memory."""
+
+
+def _memory(compiled: Any) -> int:
+    use = compiled.memory_analysis()
+    return (
+        use.argument_size_in_bytes
+        + use.temp_size_in_bytes
+        + use.output_size_in_bytes
+        - use.alias_size_in_bytes
+    )
+
+
+class TreeJob(Job):
+    """Trajectory, injection by differences, horizon and damping, as one tree."""
+
+    def __init__(
+        self, study: Study, parts: Sequence[Part], precision: str, batch: int, available: int
+    ) -> None:
+        super().__init__(study, parts, precision, batch, available)
+        tree = Tree()
+        self.readers = [self._grow(tree, part) for part in parts]
+        ticks = _CHUNK_TICKS.get(jax.default_backend(), _ACCELERATOR_CHUNK_TICKS)
+        lanes = min(batch, 1 << (tree.steps // ticks).bit_length())
+        self.packing = pack(tree, max(lanes, batch // available))
+        self.images = min(available, batch // self.packing.lanes)
+
+    def _grow(self, tree: Tree, part: Part) -> Reader:
+        settings = getattr(self.study, part.experiment)
+        common = (tree, self.study.rule, part.coupling, settings.horizons)
+        control = part.role == "control"
+        if part.experiment == "trajectory":
+            return experiments.trajectory(*common, control=control)
+        if part.experiment == "injection":
+            return experiments.injection(
+                *common, (0.0,) if control else settings.epsilons, settings.positions
+            )
+        if part.experiment == "damping":
+            return experiments.verdicts(*common, list(itertools.product(settings.alphas, settings.steps)))
+        return experiments.verdicts(*common)
+
+    @property
+    def evaluations(self) -> int:
+        return self.packing.evaluations
+
+    def run(self, score: Score, logits: Logits | None, batch: Batch, progress: Progress) -> Iterator[Records]:
+        keys = image_keys(self.study.seed, batch.ids)
+        sources = jax.tree.map(jnp.asarray, dict(batch.sources))
+        outcome = run_tree(score, self.study.rule, self.packing, keys, sources, progress)
+        return (read(outcome, batch) for read in self.readers)
+
+    def rehearse(self, score: Score, images: np.ndarray) -> tuple[float, int]:
+        table, common = (
+            segment_at(self.packing, 0),
+            (score, self.study.rule, image_keys(0, np.arange(len(images)))),
+        )
+        slots = jnp.zeros((self.packing.slots, *images.shape))
+        compiled = run_ticks.lower(*common, slots, table).compile()
+        slots = compiled(*common, slots, table)[0].block_until_ready()
+        start = time.perf_counter()
+        compiled(*common, slots, table)[0].block_until_ready()
+        return (time.perf_counter() - start) / (table.source.size * len(images)), _memory(compiled)
+
+
+class _SweepJob(Job):
+    """A job made of derivative sweeps, whose time is that of the forward one."""
+
+    def rehearse(self, score: Score, images: np.ndarray) -> tuple[float, int]:
+        rule, x = self.study.rule, jnp.asarray(images)
+        steps = rule.steps(max(self.study.experiments[self.parts[0].experiment].horizons))
+        states = jnp.broadcast_to(x, (len(steps), *x.shape))
+        chain = StoredChain(score, rule, stack(steps), image_keys(0, np.arange(len(x))), states, x)
+        arguments = (chain, jnp.stack([x] * 3), np.full(3, len(steps) - 1))
+        compiled = sweep_program.lower(*arguments, norms, backward=False).compile()
+        jax.block_until_ready(compiled(*arguments))
+        start = time.perf_counter()
+        jax.block_until_ready(compiled(*arguments))
+        return (time.perf_counter() - start) / (
+            sweep_evaluations(len(steps), arguments[2]) * len(x)
+        ), _memory(compiled)
+
+
+class TangentJob(_SweepJob):
+    """Injection in the limit ε → 0."""
+
+    @property
+    def evaluations(self) -> int:
+        rule, settings = self.study.rule, self.study.injection
+        assert settings
+        lengths = {horizon: len(rule.steps(horizon)) for horizon in settings.horizons}
+        return sum(
+            n + sweep_evaluations(n, entries_at(rule, h, settings.positions)) for h, n in lengths.items()
+        )
+
+    def run(self, score: Score, logits: Logits | None, batch: Batch, progress: Progress) -> Iterator[Records]:
+        rule, settings = self.study.rule, self.study.injection
+        assert settings
+        keys, images = image_keys(self.study.seed, batch.ids), jnp.asarray(batch.sources["clean"])
+        for horizon in settings.horizons:
+            ratios = tangent_ratios(score, rule, horizon, settings.positions, keys, images, progress)
+            yield tangent_records(ratios, rule, horizon, settings.positions, batch)
+
+
+class SensitivityJob(_SweepJob):
+    """Every gain of `analysis.gains`."""
+
+    @property
+    def evaluations(self) -> int:
+        s = self.study.sensitivity
+        assert s
+        return sum(
+            gains_evaluations(
+                self.study.rule, horizon, s.probes, s.worst_at, s.lanczos, attacked=True, margin=True
+            )
+            for horizon in s.horizons
+        )
+
+    def run(self, score: Score, logits: Logits | None, batch: Batch, progress: Progress) -> Iterator[Records]:
+        study, settings = self.study, self.study.sensitivity
+        assert settings
+        for horizon in settings.horizons:
+            result = gains(
+                score,
+                image_keys(study.seed, batch.ids),
+                jnp.asarray(batch.sources["clean"]),
+                horizon,
+                probes=settings.probes,
+                worst_at=settings.worst_at,
+                iterations=settings.lanczos,
+                attacked=jnp.asarray(batch.sources["attacked"]),
+                logits=logits,
+                labels=batch.labels,
+                sampler=study.sampler,
+                stride=study.stride,
+                progress=progress,
+            )
+            yield sensitivity_records(result, horizon, batch)

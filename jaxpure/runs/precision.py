@@ -1,0 +1,28 @@
+"""Which precision each kind of work runs in."""
+
+import logging
+
+_log = logging.getLogger("jaxpure")
+
+_ON_ACCELERATORS = {
+    "chains": "bfloat16",
+    "derivatives": "bfloat16",
+    "shared trajectory": "float32",
+    "shared injection": "float32",
+}
+_RISKS = {
+    "shared injection": "under shared noise an ε of 1e-4 moves a pixel by 2e-6, far below the network's rounding, "
+    "so R will measure rounding and can be tens of times too large. Use float32, or --method tangent",
+    "shared trajectory": "under shared noise the pair ends close together, and the network's rounding can be a "
+    "visible part of that gap. Use float32",
+    "derivatives": "tangents and gradients underflow in it. Use bfloat16 or float32",
+}
+
+
+def resolve(requested: str, work: str, platform: str) -> str:
+    """The network's precision for one kind of work, with a warning if the user forces too little."""
+    if requested == "auto":
+        return "float32" if platform == "cpu" else _ON_ACCELERATORS[work]
+    if work in _RISKS and requested not in ("float32", _ON_ACCELERATORS[work]):
+        _log.warning("%s is too coarse for %s: %s.", requested, work, _RISKS[work])
+    return requested
