@@ -27,9 +27,7 @@ def main() -> None:
     batches = [sample(jaxpure.image_keys(0, ids), grey) for ids in np.arange(SAMPLED).reshape(-1, BATCH)]
     images = to_bytes(np.concatenate(batches))
 
-    scores = np.asarray(
-        jax.nn.log_softmax(jaxpure.load_classifier(arguments.classifier)(jnp.asarray(images / 255)))
-    )
+    scores = np.asarray(jax.nn.log_softmax(jaxpure.load_classifier(arguments.classifier)(jnp.asarray(images / 255))))
     labels, surest = scores.argmax(1), np.argsort(-scores.max(1), kind="stable")[:KEPT]
     turns = [np.sum(labels[surest[:place]] == labels[index]) for place, index in enumerate(surest)]
     order = surest[np.argsort(turns, kind="stable")]
