@@ -74,34 +74,18 @@ def trajectory(
     gaps, strips = [], []
     for horizon in horizons:
         pairs = list(
-            zip(
-                sampler.levels(horizon),
-                *_pair(tree, sampler, horizon, coupling, control=control),
-                strict=True,
-            )
+            zip(sampler.levels(horizon), *_pair(tree, sampler, horizon, coupling, control=control), strict=True)
         )
         gaps += [(horizon, t, tree.gap(clean, twin)) for t, clean, twin in pairs]
-        shown = (
-            [] if control else np.unique(np.linspace(0, len(pairs) - 1, _STRIP_LEVELS).round().astype(int))
-        )
-        strips += [
-            (horizon, t, tree.keep(clean), tree.keep(twin)) for t, clean, twin in (pairs[i] for i in shown)
-        ]
+        shown = np.unique(np.linspace(0, len(pairs) - 1, 0 if control else _STRIP_LEVELS).round().astype(int))
+        strips += [(horizon, t, tree.keep(clean), tree.keep(twin)) for t, clean, twin in (pairs[i] for i in shown)]
 
     def read(outcome: Outcome, batch: Batch) -> Records:
-        rows = (
-            {"coupling": coupling, "horizon": h, "t": t, "distance": outcome.gaps[gap]} for h, t, gap in gaps
-        )
+        rows = ({"coupling": coupling, "horizon": h, "t": t, "distance": outcome.gaps[gap]} for h, t, gap in gaps)
         records = {"trajectory_control" if control else "trajectory": per_image(batch.ids, rows)}
         if strips and batch.examples:
             pictures = (
-                {
-                    "coupling": coupling,
-                    "horizon": h,
-                    "t": t,
-                    "clean": outcome.states[a],
-                    "attacked": outcome.states[b],
-                }
+                {"coupling": coupling, "horizon": h, "t": t, "clean": outcome.states[a], "attacked": outcome.states[b]}
                 for h, t, a, b in strips
             )
             records["trajectory_states"] = per_image(batch.ids[: batch.examples], pictures)
@@ -161,9 +145,7 @@ def verdicts(
         assert predict is not None
         inputs = {"label": batch.labels} | {f"input_{name}": predict(x) for name, x in batch.sources.items()}
         rows = (
-            cell
-            | inputs
-            | {name: predict(to_images(outcome.states[n])) for name, n in (("clean", a), ("attacked", b))}
+            cell | inputs | {name: predict(to_images(outcome.states[n])) for name, n in (("clean", a), ("attacked", b))}
             for cell, a, b in cells
         )
         table = per_image(batch.ids, rows)

@@ -85,9 +85,7 @@ class _Sweeper:
     lanes: int
     progress: Progress
 
-    def __call__(
-        self, vectors: ArrayLike, entries: np.ndarray, *, backward: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, vectors: ArrayLike, entries: np.ndarray, *, backward: bool) -> tuple[np.ndarray, np.ndarray]:
         steps, count, final = len(self.chain.states), len(entries), self.chain.final
         padded = jnp.zeros((self.lanes, *final.shape), final.dtype)
         padded = padded.at[:count].set(jnp.asarray(vectors, final.dtype).reshape(count, *final.shape))

@@ -24,10 +24,7 @@ def _length(x: Vectors) -> np.ndarray:
 
 
 def largest_singular(
-    apply: Callable[[Vectors], Vectors],
-    transpose: Callable[[Vectors], Vectors],
-    start: Vectors,
-    iterations: int,
+    apply: Callable[[Vectors], Vectors], transpose: Callable[[Vectors], Vectors], start: Vectors, iterations: int
 ) -> Singular:
     """Lanczos iteration on J Jᵀ with full reorthogonalisation; each iteration applies Jᵀ and J once."""
     basis: list[Vectors] = []

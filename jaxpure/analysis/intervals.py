@@ -1,0 +1,61 @@
+"""95% intervals and paired tests, with the image as the unit of sampling."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy import stats
+
+_RESAMPLES = 2000
+
+
+class Interval(NamedTuple):
+    """An estimate and its 95% interval; numbers, or arrays of one shape."""
+
+    value: Any
+    low: Any
+    high: Any
+
+    def columns(self, name: str) -> dict[str, Any]:
+        """As the table columns name, name_low and name_high."""
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+def bootstrap(
+    values: Float[np.ndarray, "images ..."], statistic: Callable[[np.ndarray], np.ndarray] = lambda means: means
+) -> Interval:
+    """The percentile interval of a function of the means over images; NaN for a single image.
+
+    `statistic` gets the means with a leading axis of resamples. The resampling is seeded, so reports repeat.
+    """
+    values, count = np.asarray(values, np.float64), len(values)
+    estimate = statistic(values.mean(0)[None])[0]
+    if count < 2:
+        return Interval(estimate, estimate * np.nan, estimate * np.nan)
+    weights = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES) / count
+    low, high = np.percentile(statistic(np.tensordot(weights, values, 1)), [2.5, 97.5], axis=0)
+    return Interval(estimate, low, high)
+
+
+def wilson(successes: Bool[np.ndarray, " images"]) -> Interval:
+    """A share with Wilson's interval; NaN if there is nothing to count."""
+    if len(successes) == 0:
+        return Interval(np.nan, np.nan, np.nan)
+    return Interval(
+        successes.mean(), *stats.binomtest(int(successes.sum()), len(successes)).proportion_ci(method="wilson")
+    )
+
+
+def mcnemar(first: Bool[np.ndarray, " images"], second: Bool[np.ndarray, " images"]) -> float:
+    """The exact two-sided p-value that two paired shares are equal."""
+    gained, changed = int((first & ~second).sum()), int((first != second).sum())
+    return float(stats.binomtest(gained, changed).pvalue) if changed else 1.0
+
+
+def holm(p_values: Float[np.ndarray, " tests"]) -> Float[np.ndarray, " tests"]:
+    """p-values adjusted so that the chance of any false discovery in the family is controlled (Holm 1979)."""
+    order = np.argsort(p_values)
+    adjusted = np.empty(len(order))
+    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)
+    return adjusted

@@ -1,0 +1,88 @@
+"""Figures 10, 11 and 12: accuracy by horizon and under damping."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from jaxpure.analysis.summaries import OUTCOMES, Tables
+from jaxpure.report import published
+from jaxpure.report.drawing import COUPLING_COLOURS, MARKERS, Drawn, errors, grid, heat_map, legend_below
+
+_TITLES = {"clean": "Clean accuracy", "attacked": "Attacked accuracy", "damage": "Damage", "both": "Both right"}
+
+
+def horizon_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+    """The horizon experiment's figure."""
+    table = tables["horizon"]
+    figure, axes = grid(1, 4, 1.8, sharey=True)
+    for axis, name in zip(axes.flat, OUTCOMES, strict=True):
+        stated = [row[name] for row in published.HORIZON.values()]
+        axis.plot(
+            list(published.HORIZON), stated, "D:", color="black", markerfacecolor="none", linewidth=0.8, label="paper"
+        )
+        for index, (coupling, rows) in enumerate(table.groupby("coupling")):
+            style = {"color": COUPLING_COLOURS[coupling], "marker": MARKERS[index], "elinewidth": 0.7}
+            axis.errorbar(rows.horizon + 8 * index - 4, rows[name], errors(rows, name), label=coupling, **style)
+        axis.set(title=_TITLES[name], xlabel="Horizon H", ylim=(-0.03, 1.03))
+    axes[0, 0].set_ylabel("Share of images")
+    axes[0, 0].yaxis.set_major_formatter(PercentFormatter(1))
+    legend_below(figure)
+    caption = (
+        "Figure 10. The four outcomes against the horizon, with Wilson intervals; the couplings are set slightly apart."
+    )
+    yield Drawn("figure10_horizon", caption, figure)
+
+
+def _heat_maps(table: pd.DataFrame) -> Figure:
+    groups = list(table.groupby(["coupling", "horizon"]))
+    figure, axes = grid(len(groups), 3, 1.6)
+    for row, ((coupling, horizon), group) in zip(axes, groups, strict=True):
+        undamped = group.query("alpha == 1 and steps == 0")
+        for axis, name in zip(row, OUTCOMES[1:], strict=True):
+            cells = group.drop(undamped.index).pivot(index="alpha", columns="steps", values=name)
+            limits = {"vmin": table[name].min() - 0.01, "vmax": table[name].max() + 0.01}
+            heat_map(axis, cells, lambda value: f"{100 * value:.1f}", **limits)
+            axis.set(
+                title=f"{_TITLES[name]} (%)\nundamped: {100 * undamped[name].iloc[0]:.1f}", xlabel="Damped steps K"
+            )
+        row[0].set_ylabel(f"{coupling.capitalize()}, H = {horizon}\nFactor a")
+    return figure
+
+
+def _trade_off(table: pd.DataFrame) -> Figure:
+    figure, axes = grid(table.horizon.nunique(), table.coupling.nunique(), 2.6, sharex=True, sharey=True)
+    damage = Normalize(table.damage.fillna(0).min() - 0.01, table.damage.fillna(0).max() + 0.01)
+    for axis, ((horizon, coupling), group) in zip(axes.flat, table.groupby(["horizon", "coupling"]), strict=False):
+        points = axis.scatter(
+            group.clean,
+            group.attacked,
+            15 + 120 * group.both**2,
+            group.damage.fillna(0),
+            norm=damage,
+            edgecolors="black",
+            linewidths=0.4,
+        )
+        for place, same in group.groupby(["clean", "attacked"]):
+            names = [f"{row.steps}, {row.alpha:g}" if row.steps else "undamped" for row in same.itertuples()]
+            axis.annotate("\n".join(names), place, (7, 0), textcoords="offset points", fontsize=6, va="center")
+        axis.set(title=f"{coupling.capitalize()} noise, H = {horizon}", xlabel=_TITLES["clean"])
+        axis.margins(0.3)
+        for side in (axis.xaxis, axis.yaxis):
+            side.set_major_formatter(PercentFormatter(1, decimals=0))
+    for axis in axes[:, 0]:
+        axis.set_ylabel(_TITLES["attacked"])
+    figure.colorbar(points, ax=axes, label="Damage", format=PercentFormatter(1))
+    return figure
+
+
+def damping_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+    """The damping experiment's figures."""
+    if "damping_paired" in tables:
+        yield Drawn("figure11_damping", "Figure 11. Outcomes for each damping setting.", _heat_maps(tables["damping"]))
+    caption = (
+        "Figure 12. Clean against attacked accuracy for each (K, a). Larger marks have more pairs with both right."
+    )
+    yield Drawn("figure12_trade_off", caption, _trade_off(tables["damping"]))

@@ -1,0 +1,147 @@
+"""Our values beside the paper's, with the two couplings side by side."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from jaxpure.analysis.summaries import OUTCOMES, Tables
+from jaxpure.report import published
+from jaxpure.report.text import MISSING, Display, estimate, number, percent, push_size, whole
+
+Style = Callable[[float], str]
+_NAMES = {
+    "peak_t": "peak at t",
+    "rho": "ρ",
+    "input_clean": "clean, unpurified",
+    "input_attacked": "attacked, unpurified",
+    "alpha": "a",
+    "steps": "K",
+    "horizon": "H",
+    "epsilon": "ε",
+}
+
+
+def _key_text(name: str, value: float) -> str:
+    return "→ 0" if name == "epsilon" and not value else f"{value:g}"
+
+
+def _beside_paper(
+    name: str, title: str, table: pd.DataFrame, keys: list[str], measures: Mapping[str, Style], paper: Mapping[Any, Any]
+) -> Display:
+    couplings, rows = sorted(set(table.coupling)), []
+    for key, group in table.groupby(keys):
+        ours = {row.coupling: row for _, row in group.iterrows()}
+        stated = paper.get(key if len(key) > 1 else key[0], {})
+        labels = [_key_text(*pair) for pair in zip(keys, key, strict=True)]
+        for measure, style in measures.items():
+            cells = [estimate(ours[c], measure, style) if c in ours else MISSING for c in couplings]
+            rows.append([*labels, _NAMES.get(measure, measure), style(stated.get(measure, float("nan"))), *cells])
+            labels = [""] * len(keys)
+        rows.append([*labels, "images", "", *(f"{ours[c].images:,}" if c in ours else MISSING for c in couplings)])
+    return Display(name, title, [*(_NAMES[key] for key in keys), "measure", "paper", *couplings], rows)
+
+
+def _damping(table: pd.DataFrame) -> Display:
+    rows = []
+    for (horizon, alpha, steps), group in table.groupby(["horizon", "alpha", "steps"]):
+        labels = [str(horizon), f"{alpha:g}", str(steps)]
+        stated = published.DAMPING.get((horizon, alpha, steps))
+        sources = [("paper", [percent(stated[name]) for name in OUTCOMES])] if stated else []
+        sources += [(row.coupling, [estimate(row, name, percent) for name in OUTCOMES]) for _, row in group.iterrows()]
+        rows += [[*([""] * 3 if index else labels), source, *cells] for index, (source, cells) in enumerate(sources)]
+    return Display("damping", "Damping; a = 1, K = 0 is the undamped chain", ["H", "a", "K", "source", *OUTCOMES], rows)
+
+
+def _damping_paired(table: pd.DataFrame) -> Display:
+    rows = []
+    for key, group in table.groupby(["coupling", "horizon", "alpha", "steps"]):
+        cells = {
+            row.measure: estimate(row, "difference", lambda x: f"{100 * x:+.1f}") + " *" * row.survives
+            for _, row in group.iterrows()
+        }
+        rows.append([*map(str, key), *(cells.get(name, MISSING) for name in OUTCOMES)])
+    title = "Damped less undamped on the same images, in points; * survives Holm's correction"
+    return Display("damping_paired", title, ["coupling", "H", "a", "K", *OUTCOMES], rows)
+
+
+def _null_test(name: str, title: str, table: pd.DataFrame) -> Display:
+    rows = [
+        [
+            row.coupling,
+            str(row.horizon),
+            row.measure if "measure" in row else f"mean gap, {push_size(row.epsilon)}",
+            estimate(row, "result"),
+            estimate(row, "control"),
+            "yes" if row.distinct else "no",
+            str(row.images),
+        ]
+        for _, row in table.iterrows()
+    ]
+    return Display(name, title, ["coupling", "H", "measure", "result", "control", "told apart", "images"], rows)
+
+
+def _check(table: pd.DataFrame) -> Display:
+    rows = [
+        [
+            str(row.horizon),
+            f"{row.epsilon:g}",
+            estimate(row, "excess", "{:+.2%}".format),
+            f"{row.largest:.2%}",
+            str(row.images),
+        ]
+        for _, row in table.iterrows()
+    ]
+    header = ["H", "ε", "excess of mean R", "largest single difference", "images"]
+    return Display("injection_check", "Finite differences against the tangent, under shared noise", header, rows)
+
+
+def _sensitivity(table: pd.DataFrame) -> Display:
+    rows = []
+    for horizon, group in table.groupby("horizon"):
+        shown = (group.reset_index().index % max(1, len(group) // 10) == 0) | group.worst_gain.notna()
+        for _, row in group[shown].iterrows():
+            worst = (
+                [estimate(row, "worst_gain"), number(row.worst_residual)] if pd.notna(row.worst_gain) else [MISSING] * 2
+            )
+            gains = [estimate(row, name) for name in ("rms_gain", "adversarial_gain")]
+            rows.append([str(horizon), whole(row.t), *gains, *worst, estimate(row, "margin_gradient")])
+    header = ["H", "t", "random", "PGD direction", "worst", "largest residual", "margin gradient"]
+    return Display("sensitivity", "Gain from level t to the output, under shared noise", header, rows)
+
+
+def displays(tables: Tables) -> Iterator[Display]:
+    """Every table for reading that the run's tables allow. A name starts with that of its experiment."""
+    if "trajectory_summary" in tables:
+        measures = {"first": number, "peak": number, "peak_t": whole, "final": number}
+        title = "Mean distance between clean and attacked chains"
+        yield _beside_paper(
+            "trajectory", title, tables["trajectory_summary"], ["horizon"], measures, published.TRAJECTORY
+        )
+    if "trajectory_null_test" in tables:
+        yield _null_test(
+            "trajectory_null_test", "The trajectory beside its control, with no attack", tables["trajectory_null_test"]
+        )
+    if "injection_summary" in tables:
+        measures = dict.fromkeys(("early", "late", "rho"), number)
+        title = "Gain R of an injected push: early (q ≤ 0.3), late (q ≥ 0.7) and their ratio"
+        yield _beside_paper(
+            "injection", title, tables["injection_summary"], ["horizon", "epsilon"], measures, published.INJECTION
+        )
+    if "injection_null_test" in tables:
+        yield _null_test(
+            "injection_null_test", "The output gap beside its control, with ε = 0", tables["injection_null_test"]
+        )
+    if "injection_check" in tables:
+        yield _check(tables["injection_check"])
+    if "horizon" in tables:
+        measures = dict.fromkeys(("input_clean", "input_attacked", *OUTCOMES), percent)
+        yield _beside_paper(
+            "horizon", "Accuracy after purification", tables["horizon"], ["horizon"], measures, published.HORIZON
+        )
+    if "damping" in tables:
+        yield _damping(tables["damping"])
+    if "damping_paired" in tables:
+        yield _damping_paired(tables["damping_paired"])
+    if "sensitivity" in tables:
+        yield _sensitivity(tables["sensitivity"])

@@ -1,0 +1,124 @@
+"""What all figures share: a paper's text width, 8-point type and colour-blind-safe colours."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from jaxpure import files
+
+WIDTH = 5.5
+# Okabe and Ito's palette; markers repeat the distinction for print in grey.
+BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = COLOURS = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#E69F00",
+    "#CC79A7",
+    "#56B4E9",
+)
+MARKERS = "os^Dv<"
+COUPLING_COLOURS = {"independent": VERMILION, "shared": BLUE}
+LEVEL_LABEL = "Level t (the chain runs left to right)"
+
+_STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "figure.titlesize": 8,
+    "figure.labelsize": 8,
+    "legend.fontsize": 7,
+    "legend.frameon": False,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 3.5,
+    "image.cmap": "cividis",
+    "image.interpolation": "nearest",
+    "pdf.fonttype": 42,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawn:
+    """A figure, its file's stem and its caption."""
+
+    name: str
+    caption: str
+    figure: Figure
+
+    def save(self, folder: Path) -> bytes:
+        """Write PNG and PDF, and return the PNG."""
+        for suffix in ("pdf", "png"):
+            with files.atomic(folder / f"{self.name}.{suffix}") as partial:
+                self.figure.savefig(partial, dpi=240)
+            self.figure.set_layout_engine("none")  # Laying out once is enough for both files.
+        return (folder / f"{self.name}.png").read_bytes()
+
+
+def styled() -> contextlib.AbstractContextManager[None]:
+    """The style, for as long as figures are made and saved."""
+    return matplotlib.rc_context(_STYLE)
+
+
+def grid(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, Any]:
+    """A full-width figure and its 2-D array of axes, each row `height` inches tall."""
+    figure = Figure((WIDTH, rows * height + 0.3), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def marks() -> Iterator[dict[str, str]]:
+    """A colour and a marker for each line in turn."""
+    return itertools.cycle({"color": colour, "marker": marker} for colour, marker in zip(COLOURS, MARKERS, strict=True))
+
+
+def curve(axis: Any, rows: pd.DataFrame, x: str, y: str, **options: Any) -> None:
+    """A line with its 95% interval as a band."""
+    (line,) = axis.plot(rows[x], rows[y], **options)
+    axis.fill_between(rows[x], rows[f"{y}_low"], rows[f"{y}_high"], color=line.get_color(), alpha=0.2, linewidth=0)
+
+
+def errors(rows: pd.DataFrame, name: str) -> np.ndarray:
+    """A column's interval as matplotlib's error bars."""
+    return np.nan_to_num([rows[name] - rows[f"{name}_low"], rows[f"{name}_high"] - rows[name]]).clip(0)
+
+
+def legend_below(figure: Figure, columns: int = 4) -> None:
+    """One legend for all panels, each label once."""
+    entries = {
+        label: handle for axis in figure.axes for handle, label in zip(*axis.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+
+
+def heat_map(axis: Any, table: pd.DataFrame, text: Any, **options: Any) -> None:
+    """A pivot table as coloured cells with their values written in."""
+    image = axis.imshow(table.to_numpy(float), aspect="auto", **options)
+    axis.set_xticks(range(table.shape[1]), [str(label) for label in table.columns])
+    axis.set_yticks(range(table.shape[0]), [str(label) for label in table.index])
+    for (row, column), value in np.ndenumerate(table.to_numpy(float)):
+        if math.isfinite(value):
+            colour = "white" if image.norm(value) < 0.55 else "black"
+            axis.text(column, row, text(value), ha="center", va="center", color=colour, fontsize=7)
+
+
+def picture(flat: np.ndarray) -> np.ndarray:
+    """A stored, flattened square RGB image."""
+    size = math.isqrt(len(flat) // 3)
+    return np.asarray(flat).reshape(size, size, 3)
+
+
+def show(axis: Any, image: np.ndarray) -> None:
+    """Draw an image in [0, 1] without ticks or frame."""
+    axis.imshow(image.clip(0, 1))
+    axis.set(xticks=[], yticks=[])
+    axis.spines[:].set_visible(False)

@@ -1,0 +1,157 @@
+"""A run's findings as sentences. Each claim is conditional on the interval that it quotes."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from jaxpure.analysis.summaries import Tables
+from jaxpure.report import published
+from jaxpure.report.text import counted, estimate, number, percent, push_size, whole
+
+
+def _control(tests: pd.DataFrame | None, where: dict[str, Any], what: str, control: str) -> str:
+    if tests is not None:
+        tests = tests[(tests[list(where)] == pd.Series(where)).all(axis=1)]
+    if tests is None or tests.empty:
+        return "No null control was run."
+    row = tests.iloc[0]
+    values = f"{number(row.control)} {control}, against {number(row.result)} on the same {counted(row.images)}"
+    if row.images < 2:
+        return f"One image cannot tell {what} from its control: {values}."
+    if row.distinct:
+        return f"{what.capitalize()} is distinct from its control: {values}."
+    return f"{what.capitalize()} cannot be told from its control: {values}."
+
+
+def _trajectory(tables: Tables) -> Iterator[str]:
+    for _, row in tables["trajectory_summary"].iterrows():
+        peaks = 0 < row.peak_t < row.horizon and row.peak > 1.05 * row["first"]
+        shape = f"peaks at {estimate(row, 'peak')} at t = {whole(row.peak_t)}" if peaks else "has no peak"
+        stated = published.TRAJECTORY.get(row.horizon)
+        paper = " The paper has {first}, {peak} at t = {peak_t}, and {final}.".format(**stated) if stated else ""
+        where = {"coupling": row.coupling, "horizon": row.horizon, "measure": "peak" if peaks else "final"}
+        control = _control(
+            tables.get("trajectory_null_test"),
+            where,
+            "the peak" if peaks else "the final distance",
+            "with no attack at all",
+        )
+        yield (
+            f"With {row.coupling} noise at horizon {row.horizon}, the distance between clean and attacked chains "
+            f"starts at {number(row['first'])}, {shape} and ends at {estimate(row, 'final')} "
+            f"({counted(row.images, 'pair')}).{paper} {control}"
+        )
+
+
+def headline_rows(summary: pd.DataFrame) -> pd.DataFrame:
+    """For each coupling and horizon, the ε measured on most images; of equals, the largest."""
+    return (
+        summary.sort_values(["images", "epsilon"])
+        .groupby(["coupling", "horizon"])
+        .tail(1)
+        .sort_values(["coupling", "horizon"])
+    )
+
+
+def _injection(tables: Tables) -> Iterator[str]:
+    for coupling, group in headline_rows(tables["injection_summary"]).dropna(subset="rho").groupby("coupling"):
+        row = group.iloc[0]
+        order = (
+            "early steps matter more"
+            if row.rho_low > 1
+            else "late steps matter more"
+            if row.rho_high < 1
+            else "early and late cannot be told apart"
+        )
+        stated = published.INJECTION.get((row.horizon, row.epsilon))
+        paper = f" (the paper: {number(stated['rho'])})" if stated else ""
+        others = (
+            f" Over the {len(group)} horizons ρ runs from {number(group.rho.min())} to {number(group.rho.max())}."
+            * (len(group) > 1)
+        )
+        where = {"coupling": coupling, "horizon": row.horizon} | ({"epsilon": row.epsilon} if row.epsilon else {})
+        control = _control(tables.get("injection_null_test"), where, "the output gap", "with nothing injected")
+        yield (
+            f"With {coupling} noise at horizon {row.horizon}, a random push ({push_size(row.epsilon)}) reaches the "
+            f"output with gain {number(row.early)} from early steps and {number(row.late)} from late ones, "
+            f"so ρ = {estimate(row, 'rho')}{paper}: {order} ({counted(row.images)}).{others} {control}"
+        )
+
+
+def _check(tables: Tables) -> Iterator[str]:
+    table = tables["injection_check"]
+    row = table.loc[table.excess.abs().idxmax()]
+    yield (
+        f"Finite differences depart from the tangent by at most {row.excess:+.2%} in mean R, at horizon {row.horizon} "
+        f"and {push_size(row.epsilon)}; this bounds their rounding floor."
+    )
+
+
+def _horizon(tables: Tables) -> Iterator[str]:
+    for coupling, group in tables["horizon"].groupby("coupling"):
+        first = group.iloc[0]
+        after = "; ".join(
+            f"{estimate(row, 'attacked', percent)} at horizon {row.horizon} (clean: {percent(row.clean)})"
+            for _, row in group.iloc[sorted({0, len(group) - 1})].iterrows()
+        )
+        yield (
+            f"With {coupling} noise, purification takes accuracy under an attack on the classifier alone from "
+            f"{percent(first.input_attacked)} to {after} ({counted(first.images, 'pair')})."
+        )
+
+
+def _damping(tables: Tables) -> Iterator[str]:
+    for (coupling, horizon), group in tables["damping_paired"].groupby(["coupling", "horizon"]):
+        changes = [
+            f"a = {row.alpha:g}, K = {row.steps} changes {row.measure} by {100 * row.difference:+.1f} points"
+            for row in group[group.survives].itertuples()
+        ]
+        verdict = "; ".join(changes) or "no damping setting can be told from the undamped chain on any measure"
+        yield (
+            f"With {coupling} noise at horizon {horizon}, after correcting for "
+            f"{counted(group.comparisons.iloc[0], 'comparison')}, {verdict} ({counted(group.images.max(), 'pair')})."
+        )
+
+
+def _above_one(rows: pd.DataFrame, name: str) -> str:
+    runs = [
+        list(run)
+        for above, run in itertools.groupby(rows.to_dict("records"), lambda row: row[f"{name}_low"] > 1)
+        if above
+    ]
+    spans = ", ".join(f"{run[0]['t']}" + (f" to {run[-1]['t']}" if len(run) > 1 else "") for run in runs)
+    span = f"from {number(rows[name].min())} to {number(rows[name].max())}"
+    if spans:
+        return f"runs {span} and is above 1 at t = {spans}"
+    return f"runs {span} and " + ("stays below 1" if (rows[f"{name}_high"] < 1).all() else "is nowhere clearly above 1")
+
+
+def _sensitivity(tables: Tables) -> Iterator[str]:
+    for horizon, group in tables["sensitivity"].groupby("horizon"):
+        yield (
+            f"By differentiation at horizon {horizon} ({counted(group.images.iloc[0])}), the gain of a random "
+            f"direction {_above_one(group, 'rms_gain')}. "
+            f"That of the PGD direction {_above_one(group, 'adversarial_gain')}."
+        )
+        worst = group.dropna(subset="worst_gain")
+        if len(worst):
+            gains = ", ".join(f"{estimate(row, 'worst_gain')} at t = {whole(row.t)}" for _, row in worst.iterrows())
+            yield (
+                f"The worst direction at horizon {horizon} has a mean gain of at least {gains}; "
+                f"the largest Lanczos residual is {number(worst.worst_residual.max())}."
+            )
+
+
+def findings(tables: Tables) -> list[str]:
+    """Sentences for whichever experiments have tables."""
+    writers = {
+        "trajectory_summary": _trajectory,
+        "injection_summary": _injection,
+        "injection_check": _check,
+        "horizon": _horizon,
+        "damping_paired": _damping,
+        "sensitivity": _sensitivity,
+    }
+    return [sentence for name, write in writers.items() if name in tables for sentence in write(tables)]

@@ -1,0 +1,97 @@
+"""Figures of the gains found by differentiation."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from jaxpure.analysis.summaries import Tables
+from jaxpure.report.drawing import (
+    BLUE,
+    GREEN,
+    LEVEL_LABEL,
+    ORANGE,
+    VERMILION,
+    Drawn,
+    curve,
+    errors,
+    grid,
+    legend_below,
+    picture,
+    show,
+)
+from jaxpure.report.text import number
+
+
+def _gains(table: pd.DataFrame) -> Figure:
+    figure, axes = grid(table.horizon.nunique(), 2, 2.3, width_ratios=(4, 3))
+    for (gain, margin), (horizon, rows) in zip(axes, table.groupby("horizon"), strict=True):
+        gain.axhline(1, color="black", linewidth=0.7)
+        curve(gain, rows, "t", "rms_gain", color=BLUE, label="random direction")
+        curve(gain, rows, "t", "adversarial_gain", color=ORANGE, linestyle="--", label="PGD direction")
+        if len(worst := rows.dropna(subset="worst_gain")):
+            gain.errorbar(
+                worst.t,
+                worst.worst_gain,
+                errors(worst, "worst_gain"),
+                fmt="s",
+                color=VERMILION,
+                capsize=2,
+                label="worst direction",
+            )
+        gain.set(title=f"Gain to the output, H = {horizon}", xlabel=LEVEL_LABEL, ylabel="Gain", yscale="log")
+        gain.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+        gain.yaxis.set_major_formatter("{x:g}")
+        curve(margin, rows, "t", "margin_gradient", color=GREEN)
+        margin.set(
+            title="Effect on the decision", xlabel="Level t", ylabel="Norm of the margin's gradient", ylim=(0, None)
+        )
+        gain.invert_xaxis()
+        margin.invert_xaxis()
+    legend_below(figure)
+    return figure
+
+
+def _frequencies(table: pd.DataFrame) -> Figure:
+    figure, axes = grid(table.horizon.nunique(), 1, 2.0)
+    reach = float(np.exp(np.abs(np.log(table.gain.clip(lower=1e-3))).max()))
+    for axis, (horizon, group) in zip(axes.flat, table.groupby("horizon"), strict=True):
+        cells = group.pivot(index="frequency", columns="t", values="gain")
+        mesh = axis.pcolormesh(
+            cells.columns, cells.index + 1 / 32, cells, norm=LogNorm(1 / reach, reach), cmap="PuOr_r", rasterized=True
+        )
+        axis.set(title=f"H = {horizon}", xlabel=LEVEL_LABEL, ylabel="Frequency (cycles per pixel)")
+        axis.invert_xaxis()
+    bar = figure.colorbar(mesh, ax=axes, label="Root-mean-square gain", ticks=LogLocator(subs=(1, 3)), format="{x:g}")
+    bar.ax.yaxis.set_minor_formatter(NullFormatter())
+    return figure
+
+
+def _directions(table: pd.DataFrame) -> Figure:
+    groups = list(table.groupby(["horizon", "image"], sort=False))
+    figure, axes = grid(len(groups), 1 + 2 * max(len(group) for _, group in groups), 1.0)
+    for row, ((horizon, image), group) in zip(axes, groups, strict=True):
+        show(row[0], picture(group.input.iloc[0]))
+        row[0].set_title(f"image {image}\nH = {horizon}", fontsize=7)
+        for index, found in enumerate(group.sort_values("t", ascending=False).itertuples()):
+            titles = (f"direction\nt = {found.t}", f"output\ngain {number(float(np.linalg.norm(found.effect)))}")
+            for axis, flat, title in zip(row[1 + 2 * index :], (found.direction, found.effect), titles, strict=False):
+                show(axis, 0.5 + picture(flat) / max(2 * np.abs(flat).max(), 1e-30))
+                axis.set_title(title, fontsize=7)
+    return figure
+
+
+def sensitivity_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+    """The sensitivity analysis's figures."""
+    caption = "The gain from each level to the output, with 95% intervals. Above the line at 1 a perturbation grows."
+    yield Drawn("sensitivity_gains", caption, _gains(tables["sensitivity"]))
+    caption = "The gain of a random direction within each band of spatial frequency. Orange is above 1, purple below."
+    yield Drawn("sensitivity_frequencies", caption, _frequencies(tables["sensitivity_bands"]))
+    if "sensitivity_directions" in records:
+        caption = (
+            "The worst direction at each level, beside the change that it makes to the output; each at full contrast."
+        )
+        yield Drawn("sensitivity_directions", caption, _directions(records["sensitivity_directions"]))

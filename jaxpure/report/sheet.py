@@ -1,0 +1,36 @@
+"""The before-and-after sheet of purified files."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxpure import files
+from jaxpure.report.drawing import grid, show, styled
+
+_COLUMNS, _MOST = 6, 24
+
+
+def write_sheet(
+    path: Path, names: Sequence[str], before: np.ndarray, after: np.ndarray, classes: np.ndarray | None
+) -> None:
+    """The first 24 images, each above its result. `classes` holds the predictions before and after."""
+    count = min(len(names), _MOST)
+    with styled(), warnings.catch_warnings(action="ignore"):  # A name may use letters that the font lacks.
+        figure, axes = grid(2 * math.ceil(count / _COLUMNS), _COLUMNS, 1.05)
+        for axis in axes.flat:
+            axis.set_visible(False)
+        for index, name in enumerate(names[:count]):
+            row, column = divmod(index, _COLUMNS)
+            for side, (label, images) in enumerate((("before", before), ("after", after))):
+                axis = axes[2 * row + side, column]
+                axis.set_visible(True)
+                show(axis, images[index] / 255)
+                axis.set_ylabel("" if column else label)
+                if classes is not None:
+                    axis.set_xlabel(f"class {classes[side, index]}", fontsize=7, labelpad=2)
+            axes[2 * row, column].set_title(name if len(name) <= 16 else f"…{name[-15:]}", fontsize=6, parse_math=False)
+        with files.atomic(path) as partial:
+            figure.savefig(partial, dpi=240)

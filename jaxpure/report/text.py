@@ -1,0 +1,75 @@
+"""Numbers and tables as text."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from jaxpure import files
+
+MISSING = "–"
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", MISSING: "--"}
+    | {"ε": r"$\varepsilon$", "ρ": r"$\rho$", "→": r"$\to$", "≤": r"$\le$", "≥": r"$\ge$", "<": "$<$", ">": "$>$"}
+)
+
+
+def number(value: float) -> str:
+    """Three significant digits, or a whole number from 100 up."""
+    if not math.isfinite(value):
+        return MISSING
+    return f"{value:,.0f}" if abs(value) >= 99.95 or value == 0 else f"{value:#.3g}"
+
+
+def percent(value: float) -> str:
+    """A fraction as a percentage."""
+    return f"{value:.1%}" if math.isfinite(value) else MISSING
+
+
+def whole(value: float) -> str:
+    """A step number."""
+    return f"{value:.0f}" if math.isfinite(value) else MISSING
+
+
+def estimate(row: Any, name: str, style: Any = number) -> str:
+    """A table row's value with its interval, as 26.2 [25.9, 26.5]."""
+    value, low, high = (row[name + suffix] for suffix in ("", "_low", "_high"))
+    return f"{style(value)} [{style(low)}, {style(high)}]" if math.isfinite(low) else style(value)
+
+
+def counted(count: int, noun: str = "image") -> str:
+    """As "1 image" or "4 images"."""
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
+def push_size(epsilon: float) -> str:
+    """An injection's ε, where 0 stands for the tangent."""
+    return f"ε = {epsilon:g}" if epsilon else "ε → 0"
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Write a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    table = table.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+    files.write_text(path, table.to_csv(index=False, float_format="%.7g", lineterminator="\n"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Display:
+    """A table ready to read: in the terminal, on the page and in LaTeX."""
+
+    name: str
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def latex(self) -> str:
+        """A `tabular` for the booktabs package."""
+        header, *rows = (
+            " & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in [self.header, *self.rows]
+        )
+        opening = [f"% {self.title.translate(_LATEX)}", rf"\begin{{tabular}}{{{'l' * len(self.header)}}}", r"\toprule"]
+        return "\n".join([*opening, header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])

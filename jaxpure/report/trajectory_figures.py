@@ -1,0 +1,135 @@
+"""Figures 2, 3, 7, 8 and 9: the distance between clean and attacked chains."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from jaxpure.analysis.summaries import Tables, wide
+from jaxpure.report import published
+from jaxpure.report.drawing import (
+    COUPLING_COLOURS,
+    LEVEL_LABEL,
+    VERMILION,
+    WIDTH,
+    Drawn,
+    curve,
+    errors,
+    grid,
+    legend_below,
+    picture,
+    show,
+)
+from jaxpure.report.text import counted, number
+
+_PAIR = ["coupling", "horizon"]
+
+
+def _strips(states: pd.DataFrame) -> Figure:
+    groups = list(states.groupby(_PAIR))
+    figure = Figure((WIDTH, 2.65 * len(groups)), layout="constrained")
+    for panel, ((coupling, horizon), group) in zip(
+        figure.subfigures(len(groups), squeeze=False).flat, groups, strict=True
+    ):
+        group = group.sort_values("t", ascending=False)
+        clean, attacked = (np.stack([picture(flat) for flat in group[name]]) for name in ("clean", "attacked"))
+        difference = np.abs(clean - attacked)
+        gaps, scale = (np.sqrt(np.square(difference).sum((1, 2, 3))), max(np.percentile(difference, 99.5), 1e-12))
+        axes = panel.subplots(3, len(group), squeeze=False)
+        rows = {
+            "clean": (clean + 1) / 2,
+            "attacked": (attacked + 1) / 2,
+            f"|difference|\n× {number(2 / scale)}": difference / scale,
+        }
+        for row, (label, images) in zip(axes, rows.items(), strict=True):
+            for axis, image in zip(row, images, strict=True):
+                show(axis, image)
+            row[0].set_ylabel(label, fontsize=7)
+        for column, t, gap in zip(axes.T, group.t, gaps, strict=True):
+            column[0].set_title(f"t = {t}", fontsize=7, pad=2)
+            column[2].set_xlabel(f"d = {number(gap)}", fontsize=7, labelpad=2)
+        axes[2, gaps.argmax()].spines[:].set(visible=True, color=VERMILION, linewidth=2.5)
+        panel.suptitle(f"{coupling.capitalize()} noise, H = {horizon}")
+    return figure
+
+
+def _mean_distance(tables: Tables) -> Figure:
+    table = tables["trajectory"]
+    figure, axes = grid(table.horizon.nunique(), table.coupling.nunique(), 2.3)
+    for axis, ((horizon, coupling), rows) in zip(axes.flat, table.groupby(["horizon", "coupling"]), strict=False):
+        colour = COUPLING_COLOURS[coupling]
+        axis.fill_between(
+            rows.t, rows["median"], rows.p90, color="0.82", linewidth=0, label="median to 90th percentile"
+        )
+        curve(axis, rows, "t", "mean", color=colour, label=f"mean, {coupling}")
+        if "trajectory_control" in tables:
+            control = tables["trajectory_control"].query("coupling == @coupling and horizon == @horizon")
+            axis.plot(
+                control.t,
+                control["mean"],
+                color="black",
+                linestyle=(0, (3, 3)),
+                linewidth=0.9,
+                label="control: no attack",
+            )
+        if stated := published.TRAJECTORY.get(horizon):
+            points = [horizon, stated["peak_t"], 0], [stated[name] for name in ("first", "peak", "final")]
+            axis.plot(*points, "D", color="black", markerfacecolor="none", markersize=4.5, label="paper")
+        peak = rows.loc[rows["mean"].idxmax()]
+        axis.plot(peak.t, peak["mean"], "v", color=colour, markersize=5)
+        axis.annotate(
+            f"max {number(peak['mean'])} at t = {peak.t}",
+            (peak.t, peak["mean"]),
+            (6, 8),
+            textcoords="offset points",
+            fontsize=7,
+        )
+        title = f"{coupling.capitalize()} noise, H = {horizon}, {counted(peak.images, 'pair')}"
+        axis.set(title=title, xlabel=LEVEL_LABEL, ylabel="Distance $d_t$ (L2)")
+        axis.margins(y=0.12)
+        axis.set_ylim(bottom=-0.03 * axis.get_ylim()[1])
+        axis.invert_xaxis()
+    legend_below(figure, 3)
+    return figure
+
+
+def _distribution(tables: Tables, records: pd.DataFrame) -> Figure:
+    groups = list(tables["trajectory"].groupby(_PAIR))
+    figure, axes = grid(len(groups), 3, 1.75, width_ratios=(3, 4, 4))
+    for (bars, histogram, curves), ((coupling, horizon), rows) in zip(axes, groups, strict=True):
+        colour, here = COUPLING_COLOURS[coupling], (coupling, horizon)
+        summary, names = (tables["trajectory_summary"].groupby(_PAIR).get_group(here), ["first", "peak", "final"])
+        bars.bar(
+            names,
+            summary[names].iloc[0],
+            yerr=np.hstack([errors(summary, name) for name in names]),
+            color=colour,
+            capsize=2,
+        )
+        bars.set(ylabel="Mean distance (L2)", title=f"{coupling.capitalize()}, H = {horizon}")
+        peaks = wide(records.groupby(_PAIR).get_group(here), "t", "distance").idxmax(axis=1)
+        histogram.hist(peaks, np.linspace(0, horizon, 41), color=colour)
+        histogram.set(xlabel="Level t of a pair's peak", ylabel="Pairs")
+        histogram.yaxis.get_major_locator().set_params(integer=True)
+        for name, style in (("mean", "-"), ("median", "--"), ("p90", ":")):
+            curves.plot(
+                rows.t, rows[name], style, color="black", linewidth=0.9, label=name.replace("p90", "90th percentile")
+            )
+        curves.set(xlabel="Level t", ylabel="Distance (L2)", ylim=(0, None))
+        histogram.invert_xaxis()
+        curves.invert_xaxis()
+    legend_below(figure)
+    return figure
+
+
+def trajectory_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+    """The trajectory's figures."""
+    caption = "Figure 3. Mean distance between clean and attacked chains, with its 95% interval."
+    yield Drawn("figure03_trajectory", caption, _mean_distance(tables))
+    caption = "Figure 7. First, peak and final distance; where each pair peaks; and the spread over pairs."
+    yield Drawn("figure07_distribution", caption, _distribution(tables, records["trajectory"]))
+    examples = records["trajectory_states"].groupby("image", sort=False) if "trajectory_states" in records else []
+    for index, (image, states) in zip((2, 8, 9), examples, strict=False):
+        caption = f"Figure {index}. The two chains of image {image}. The box marks the largest gap shown."
+        yield Drawn(f"figure{index:02d}_example", caption, _strips(states))
