@@ -17,16 +17,7 @@ if TYPE_CHECKING:
     from jaxpure.purifiers.diffusion import diffusion_purifier
 
 __version__ = "0.1.0"
-__all__ = [
-    "InputError",
-    "audit",
-    "diffusion_purifier",
-    "gains",
-    "image_keys",
-    "load_classifier",
-    "load_score",
-    "pgd",
-]
+__all__ = ["InputError", "audit", "diffusion_purifier", "gains", "image_keys", "load_classifier", "load_score", "pgd"]
 
 _MODULES = {
     "InputError": "errors",

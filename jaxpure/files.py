@@ -47,9 +47,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     try:
         lock = filelock.FileLock(folder / _LOCK).acquire(timeout=0)
     except filelock.Timeout:
-        raise InputError(
-            f"Another process is writing to {folder}. Wait for it, or choose another --out."
-        ) from None
+        raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from None
     with lock:
         for partial in list(folder.rglob(f"{_PARTIAL}*")):
             _remove(partial)
@@ -61,10 +59,15 @@ def visible(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*"))
 
 
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 atomically."""
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Write atomically."""
-    with atomic(path) as partial:
-        partial.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
@@ -87,14 +90,10 @@ def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
     """Refuse to continue a folder's work under other settings, naming each difference."""
     wanted = json.loads(json.dumps(wanted))
     changes = [
-        f"{key} is {stored.get(key)} there and {value} now"
-        for key, value in wanted.items()
-        if stored.get(key) != value
+        f"{key} is {stored.get(key)} there and {value} now" for key, value in wanted.items() if stored.get(key) != value
     ]
     if changes:
-        raise InputError(
-            f"{folder} was started with other settings: {'; '.join(changes)}. Choose another --out."
-        )
+        raise InputError(f"{folder} was started with other settings: {'; '.join(changes)}. Choose another --out.")
 
 
 def sha256(path: Path) -> str:

@@ -17,14 +17,10 @@ NORMS = ("linf", "l2")
 def check_attack(norm: str, budget: float, iterations: int, step: float | None) -> None:
     """Refuse settings that make no sense for images in [0, 1]."""
     if not (0 <= budget < math.inf and iterations >= 0 and (step is None or 0 <= step < math.inf)):
-        raise InputError(
-            f"The budget, iterations and step must be 0 or more, not {budget:g}, {iterations}, {step}."
-        )
+        raise InputError(f"The budget, iterations and step must be 0 or more, not {budget:g}, {iterations}, {step}.")
     for name, size in (("budget", budget), ("step", step or 0)):
         if norm == "linf" and size >= 1:
-            raise InputError(
-                f"An L∞ {name} of {size:g} spans the whole pixel range [0, 1]. Did you mean {size:g}/255?"
-            )
+            raise InputError(f"An L∞ {name} of {size:g} spans the whole pixel range [0, 1]. Did you mean {size:g}/255?")
 
 
 def pgd(
@@ -53,17 +49,13 @@ def pgd(
     norm = choose("norm", norm, NORMS)
     check_attack(norm, budget, iterations, step)
     step = budget / 4 if step is None else step
-    return _pgd(
-        as_pytree(logits), jnp.asarray(images), jnp.asarray(labels), keys, budget, step, iterations, norm
-    )
+    return _pgd(as_pytree(logits), jnp.asarray(images), jnp.asarray(labels), keys, budget, step, iterations, norm)
 
 
 def _random_start(keys: Keys, images: Images, norm: str) -> Images:
     """A point uniform in the unit ball."""
     shape = images.shape[1:] if norm == "linf" else (1, 1, 1)
-    uniform = jax.vmap(lambda key: jax.random.uniform(key, shape, images.dtype))(
-        addressed(keys, Stream.ATTACK, 0)
-    )
+    uniform = jax.vmap(lambda key: jax.random.uniform(key, shape, images.dtype))(addressed(keys, Stream.ATTACK, 0))
     if norm == "linf":
         return 2 * uniform - 1
     return direction(keys, Stream.ATTACK, 1, images) * uniform ** (1 / images[0].size)

@@ -44,9 +44,7 @@ def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model
     family = next((f for f in FAMILIES.values() if any(key.startswith(f.marker) for key in tensors)), None)
     if family is None:
         titles = ", ".join(f.title for f in FAMILIES.values())
-        raise InputError(
-            f"{name} fits no known family ({titles}). Its first key is {next(iter(tensors), None)}."
-        )
+        raise InputError(f"{name} fits no known family ({titles}). Its first key is {next(iter(tensors), None)}.")
     tensors = scores.modern_diffusers_names(tensors)
     problem = f"{name} looks like a {family.title}, but"
     try:

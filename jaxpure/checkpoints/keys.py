@@ -53,9 +53,7 @@ class KeyTable:
                 heads = getattr(block, "heads", 1)
                 unit_axes = int(self.conv1d_attention and hasattr(block, "heads") and leaf == "kernel")
             leaves = {"kernel": "W", "bias": "b"} if ".NIN_" in names[0] else _LEAVES
-            yield Entry(
-                variable, tuple(f"{name}.{leaves.get(leaf, leaf)}" for name in names), heads, unit_axes
-            )
+            yield Entry(variable, tuple(f"{name}.{leaves.get(leaf, leaf)}" for name in names), heads, unit_axes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +86,7 @@ class Entry:
     def gather(self, tensors: Tensors) -> np.ndarray:
         """Our variable's value: the parts transposed, and interleaved head by head."""
         parts = [
-            tensors[key].reshape(self.shape[: len(self._axes)]).transpose(np.argsort(self._axes))
-            for key in self.keys
+            tensors[key].reshape(self.shape[: len(self._axes)]).transpose(np.argsort(self._axes)) for key in self.keys
         ]
         by_head = [part.reshape(*part.shape[:-1], self.heads, -1) for part in parts]
         return np.concatenate(by_head, axis=-1).reshape(self.variable.shape)
@@ -98,9 +95,7 @@ class Entry:
         """The inverse of `gather`."""
         value = np.asarray(self.variable.get_value())
         by_head = np.split(value.reshape(*value.shape[:-1], self.heads, -1), len(self.keys), axis=-1)
-        parts = [
-            part.reshape(*value.shape[:-1], -1).transpose(self._axes).reshape(self.shape) for part in by_head
-        ]
+        parts = [part.reshape(*value.shape[:-1], -1).transpose(self._axes).reshape(self.shape) for part in by_head]
         return {key: part.copy() for key, part in zip(self.keys, parts, strict=True)}
 
 
@@ -117,9 +112,7 @@ def fill(network: Any, table: KeyTable, tensors: Tensors) -> None:
         "unknown": [key for key in tensors if key not in shapes],
     }
     if any(problems.values()):
-        raise InputError(
-            "; ".join(f"{kind} keys {_listed(keys)}" for kind, keys in problems.items() if keys) + "."
-        )
+        raise InputError("; ".join(f"{kind} keys {_listed(keys)}" for kind, keys in problems.items() if keys) + ".")
     for key, shape in shapes.items():
         if tensors[key].shape != shape:
             raise InputError(f"{key} has shape {tensors[key].shape}, but the other tensors call for {shape}.")

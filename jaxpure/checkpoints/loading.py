@@ -19,38 +19,37 @@ Source = str | os.PathLike[str]
 
 _log = logging.getLogger("jaxpure")
 _DIFFUSERS_FILES = [
-    f"{folder}diffusion_pytorch_model.{suffix}"
-    for folder in ("", "unet/")
-    for suffix in ("safetensors", "bin")
+    f"{folder}diffusion_pytorch_model.{suffix}" for folder in ("", "unet/") for suffix in ("safetensors", "bin")
 ]
+
+
+def locate(source: Source) -> tuple[Path, dict[str, str]]:
+    """The converted folder or the file of weights that `source` stands for, and where a download came from."""
+    name, path = os.fspath(source).lower(), Path(source).expanduser()
+    if name in MODELS:
+        return MODELS[name].locate()
+    if path.is_file() or (path / DESCRIPTION).is_file():
+        return path, {}
+    if not path.is_dir():
+        raise InputError(f"{source} is no file, folder or registered model ({', '.join(MODELS)}).")
+    for file in _DIFFUSERS_FILES:
+        if (path / file).is_file():
+            return path / file, {}
+    raise InputError(f"{path} is neither a converted model (no {DESCRIPTION}) nor a diffusers folder.")
 
 
 def open_model(source: Source, **overrides: Any) -> Model:
     """The float32 model at `source`. Each override that is not None replaces a family's default."""
     hints = {key: value for key, value in overrides.items() if value is not None}
-    name = os.fspath(source).lower()
-    path, origin = MODELS[name].locate() if name in MODELS else (Path(source).expanduser(), {})
-    if (path / DESCRIPTION).is_file():
-        model = restore_model(path)
-    elif path.is_dir():
-        weights = next((path / name for name in _DIFFUSERS_FILES if (path / name).is_file()), None)
-        if weights is None:
-            raise InputError(
-                f"{path} is neither a converted model (no {DESCRIPTION}) nor a diffusers folder."
-            )
-        model = from_file(weights, hints)
-    elif path.is_file():
-        model = from_file(path, hints)
-    else:
-        raise InputError(f"{source} is no file, folder or registered model ({', '.join(MODELS)}).")
-
+    path, origin = locate(source)
+    model = restore_model(path) if path.is_dir() else from_file(path, hints)
     config = vars(model.network.config)
     for key, value in hints.items():
         if key in ("mean", "std") and model.mean is not None:
             model = dataclasses.replace(model, **{key: _per_channel(key, value)})  # type: ignore[arg-type]
         elif config.get(key) != value:
             raise InputError(f"{key} = {value} cannot be set on {source}, a {model.architecture} model.")
-    if model.assumed and name not in MODELS:
+    if model.assumed and os.fspath(source).lower() not in MODELS:
         known = config | {"mean": model.mean, "std": model.std}
         assumed = ", ".join(f"{key} = {known[key]}" for key in model.assumed)
         _log.warning("%s: its shapes do not tell everything; assuming %s.", path.name, assumed)
@@ -64,15 +63,13 @@ def _per_channel(name: str, values: Sequence[float]) -> tuple[float, ...]:
     return tuple(map(float, values)) * (3 // len(values))
 
 
-def as_score(model: Model, source: Source, precision: str) -> ScoreModel:
+def as_score(model: Model, source: Source, precision: str, kernels: Sequence[str] | None = None) -> ScoreModel:
     """The model as `score(x, s)`, if it is one."""
     if model.mean is not None:
         raise InputError(f"{source} is a classifier ({model.architecture}), not a score model.")
     if getattr(model.network.config, "fourier", False):
-        raise InputError(
-            f"{source} is a variance-exploding (VE) model, and the samplers follow the VP schedule."
-        )
-    return ScoreModel(tuned(model.network, precision))
+        raise InputError(f"{source} is a variance-exploding (VE) model, and the samplers follow the VP schedule.")
+    return ScoreModel(tuned(model.network, precision, kernels))
 
 
 def as_classifier(model: Model, source: Source, precision: str) -> Classifier:

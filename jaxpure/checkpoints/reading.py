@@ -46,9 +46,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     try:
         return safetensors.flax.load_file(path)
     except safetensors.SafetensorError as error:
-        raise InputError(
-            f"{path} is a truncated or damaged safetensors file ({error}). Download it again."
-        ) from None
+        raise InputError(f"{path} is a truncated or damaged safetensors file ({error}). Download it again.") from None
 
 
 def _read_torch(path: Path) -> dict[str, Any]:
@@ -60,9 +58,7 @@ def _read_torch(path: Path) -> dict[str, Any]:
             "that 'jaxpure convert' wrote elsewhere."
         ) from None
     if torch.__version__ < "2.10":  # TorchVersion compares as a version, not as text.
-        raise InputError(
-            f"PyTorch {torch.__version__} cannot load a checkpoint safely. Install 2.10 or later."
-        )
+        raise InputError(f"PyTorch {torch.__version__} cannot load a checkpoint safely. Install 2.10 or later.")
 
     # score_sde stores its learning rate as a NumPy scalar, under NumPy 1's module name or NumPy 2's.
     scalar = np.float64(0).__reduce__()[0]
@@ -83,9 +79,7 @@ def _read_torch(path: Path) -> dict[str, Any]:
             raise InputError(
                 f"{path} would run code ({called[1]}) when loaded, so it is refused. Save only its state_dict."
             ) from None
-        raise InputError(
-            f"{path} is truncated, or not a PyTorch or safetensors file. Download it again."
-        ) from error
+        raise InputError(f"{path} is truncated, or not a PyTorch or safetensors file. Download it again.") from error
 
     state = _inference_weights(path, content)
     for key, value in state.items():
@@ -104,9 +98,7 @@ def _inference_weights(path: Path, content: Any) -> Mapping[str, Any]:
     state, shadows = _unprefixed(state), content["ema"]["shadow_params"]
     trained = [key for key in state if key not in ("sigmas", "all_modules.0.W")]
     if len(trained) != len(shadows):
-        raise InputError(
-            f"{path} has {len(shadows)} EMA tensors for the {len(trained)} parameters of its model."
-        )
+        raise InputError(f"{path} has {len(shadows)} EMA tensors for the {len(trained)} parameters of its model.")
     return state | dict(zip(trained, shadows, strict=True))
 
 

@@ -24,9 +24,7 @@ class HubModel:
         cached = [huggingface_hub.try_to_load_from_cache(self.repository, name) for name in names]
         try:
             paths = [
-                Path(
-                    path if isinstance(path, str) else huggingface_hub.hf_hub_download(self.repository, name)
-                )
+                Path(path if isinstance(path, str) else huggingface_hub.hf_hub_download(self.repository, name))
                 for name, path in zip(names, cached, strict=True)
             ]
         except OSError as error:

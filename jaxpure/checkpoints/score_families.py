@@ -75,10 +75,7 @@ def ncsnpp(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     shapes = [tensors[f"all_modules.{index}.Conv_0.weight"].shape for index in blocks]
     # The encoder and the two middle blocks end at the first block that reads a skip, being wider going in
     # than its predecessor coming out. The decoder has one more block per level than the encoder.
-    encoder = (
-        next(index for index, (cout, cin, _, _) in enumerate(shapes) if cin > shapes[max(index - 1, 0)][0])
-        - 2
-    )
+    encoder = next(index for index, (cout, cin, _, _) in enumerate(shapes) if cin > shapes[max(index - 1, 0)][0]) - 2
     level_count = len(blocks) - 2 * encoder - 2
     levels = _levels(
         [shape[0] for shape in shapes[:encoder]], [i + 1 in attention for i in blocks[:encoder]], level_count
@@ -122,9 +119,7 @@ def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     saved = hints.get("diffusers", {})
     for key, value in _DIFFUSERS_FIXED.items():
         if saved.get(key, value) != value:
-            raise InputError(
-                f"its configuration has {key} = {saved[key]!r}, and only {value!r} is supported."
-            )
+            raise InputError(f"its configuration has {key} = {saved[key]!r}, and only {value!r} is supported.")
     named = {
         "image_size": "sample_size",
         "groups": "norm_num_groups",

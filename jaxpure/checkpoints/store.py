@@ -65,6 +65,17 @@ class Model:
             digest.update(np.ascontiguousarray(variable.get_value()).data)
         return digest.hexdigest()
 
+    def identity(self) -> dict[str, Any]:
+        """Everything that decides the model's outputs."""
+        config = dataclasses.asdict(self.network.config)
+        return {
+            "sha256": self.digest(),
+            "architecture": self.architecture,
+            **config,
+            "mean": self.mean,
+            "std": self.std,
+        }
+
 
 def save_model(model: Model, folder: Path) -> None:
     """Write a new model folder, whole or not at all."""
@@ -102,9 +113,7 @@ def restore_model(folder: Path) -> Model:
         raise InputError(f"{folder} is damaged ({str(error)[:120]!r}). Convert or copy it again.") from error
     model = Model(network, _frozen(description["mean"]), _frozen(description["std"]), description["origin"])
     if model.digest() != description["sha256"]:
-        raise InputError(
-            f"{folder} is damaged: its weights do not match their hash. Convert or copy it again."
-        )
+        raise InputError(f"{folder} is damaged: its weights do not match their hash. Convert or copy it again.")
     return model
 
 

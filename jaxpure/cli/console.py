@@ -42,19 +42,22 @@ class Meter:
         self._bar, self._unit, self._task = bar, unit, bar.add_task("compiling", total=None)
         self.begin(0)
 
-    def begin(self, total: int, done: int = 0) -> "Meter":
+    def begin(self, total: int) -> "Meter":
         """Start counting toward `total`."""
-        self._total, self._done, self._logged = total, done, time.monotonic()
+        self._total, self._done, self._logged = total, 0, time.monotonic()
         self._first: tuple[float, int] | None = None
-        self._bar.update(self._task, total=total or None, completed=done)
+        self._bar.update(self._task, total=total or None, completed=0)
         return self
 
     def __call__(self, amount: int) -> None:
-        self._done += amount
-        now = time.monotonic()
+        self.reach(self._done + amount)
+
+    def reach(self, done: int, note: str = "") -> None:
+        """Set the count, with a note to show beside it."""
+        self._done, now = done, time.monotonic()
         # The first report includes compiling, so the rate is taken from there on.
         self._first = self._first or (now, self._done)
-        status = self._unit
+        status = f"{self._unit}, {note}" if note else self._unit
         if self._done > self._first[1]:
             rate = (self._done - self._first[1]) / max(now - self._first[0], 1e-9)
             status += f", {rate:,.1f}/s, {duration((self._total - self._done) / rate)} left"

@@ -1,13 +1,15 @@
 """The `jaxpure` command. Each subcommand imports JAX itself, so that `--help` is instant."""
 
 import logging
+import os
 import signal
 import sys
 from typing import NoReturn
 
 import typer
 
-from jaxpure.cli import studies
+from jaxpure.cli import checks, models, purify, studies
+from jaxpure.download import cache_folder
 from jaxpure.errors import InputError, RunError
 
 
@@ -25,14 +27,16 @@ app.command()(studies.demo)
 app.command()(studies.run)
 for _name, _command in studies.EXPERIMENT_COMMANDS.items():
     app.command(_name)(_command)
-app.command()(studies.report)
+for _function in (studies.report, purify.purify, models.convert, checks.parity, checks.bench):
+    app.command()(_function)
+app.command("list")(models.list_names)
+app.add_typer(models.train, name="train")
 
 
 @app.callback()
 def _start() -> None:
-    from jaxpure.runs.startup import configure_jax
-
-    configure_jax()
+    # Set before JAX is imported, and here alone: the library never changes its callers' JAX settings.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
 
 
 def _stop(*_: object) -> NoReturn:

@@ -11,11 +11,7 @@ from jaxpure.cli.console import duration, meter, say, show_table
 
 # Each flag: the setting that it overrides, its value's name and its help. Values are parsed as in a study file.
 _FLAGS = {
-    "score": (
-        "score",
-        "MODEL",
-        "Name, checkpoint, converted folder or package.module:name. Default: ddpm-cifar10.",
-    ),
+    "score": ("score", "MODEL", "Name, checkpoint, converted folder or package.module:name. Default: ddpm-cifar10."),
     "data": ("data", "DATA", "cifar10 (the default), an .npz file, a CIFAR-10 archive or an image folder."),
     "images": ("images", "N", "How many images. A larger number extends a run."),
     "offset": ("offset", "N", "The first image."),
@@ -36,51 +32,29 @@ _FLAGS = {
     "budget": ("attack.budget", "X", "PGD's radius on the 0 to 1 scale. Default: 8/255."),
     "iterations": ("attack.iterations", "N", "PGD's steps. Default: 20."),
     "epsilons": ("injection.epsilons", "LIST", "Lengths of the injected push. Default: 1e-4,3e-4,1e-3."),
-    "positions": (
-        "injection.positions",
-        "LIST",
-        "Where to inject, as fractions q of the chain. Default: 0.1 to 0.9.",
-    ),
+    "positions": ("injection.positions", "LIST", "Where to inject, as fractions q of the chain. Default: 0.1 to 0.9."),
     "method": ("injection.method", "NAME", "difference, or tangent for the limit ε → 0 under shared noise."),
-    "check_images": (
-        "injection.check_images",
-        "N",
-        "With tangents, also take differences on the first N images.",
-    ),
+    "check_images": ("injection.check_images", "N", "With tangents, also take differences on the first N images."),
     "alphas": ("damping.alphas", "LIST", "Damping factors a. Default: 0.5,0.7,0.9."),
     "steps": ("damping.steps", "LIST", "Numbers K of damped steps. Default: 20,40,60,80."),
     "probes": ("sensitivity.probes", "N", "Backward passes for the root-mean-square gain. Default: 2."),
-    "worst_at": (
-        "sensitivity.worst_at",
-        "LIST",
-        "Positions q for the worst direction, or none. Default: 0.1,0.5,0.9.",
-    ),
+    "worst_at": ("sensitivity.worst_at", "LIST", "Positions q for the worst direction, or none. Default: 0.1,0.5,0.9."),
     "lanczos": ("sensitivity.lanczos", "N", "Iterations toward the worst direction. Default: 8."),
 }
 _CLASSIFIER = ("classifier", "mean", "std", "norm", "budget", "iterations")
 _EXPERIMENTS = {
     "trajectory": ("Follow the distance between a clean and an attacked chain.", ()),
     "injection": ("Push the chain at nine steps, and measure the gain to the output.", _CLASSIFIER),
-    "horizon": (
-        "Measure accuracy after purification, clean and attacked, at each horizon.",
-        ("control_images",),
-    ),
-    "damping": (
-        "Measure accuracy when the first steps are damped, beside the undamped chain.",
-        ("control_images",),
-    ),
+    "horizon": ("Measure accuracy after purification, clean and attacked, at each horizon.", ("control_images",)),
+    "damping": ("Measure accuracy when the first steps are damped, beside the undamped chain.", ("control_images",)),
     "sensitivity": (
         "Differentiate the chain: random, adversarial and worst-case gains.",
         ("control_images", "coupling"),
     ),
 }
 
-Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/ and the study's name.")
-]
-DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Give evaluations, memory and time, and write nothing.")
-]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/ and the study's name.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Give evaluations, memory and time, and write nothing.")]
 
 
 def _with_flags(names: list[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -89,13 +63,9 @@ def _with_flags(names: list[str]) -> Callable[[Callable[..., None]], Callable[..
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         parameters = list(inspect.signature(command).parameters.values())[:-1]
         for name in names:
-            option = typer.Option(
-                f"--{name.replace('_', '-')}", metavar=_FLAGS[name][1], help=_FLAGS[name][2]
-            )
+            option = typer.Option(f"--{name.replace('_', '-')}", metavar=_FLAGS[name][1], help=_FLAGS[name][2])
             kind = Annotated[str | None, option]
-            parameters.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-            )
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -132,12 +102,7 @@ def experiment_command(name: str) -> Callable[..., None]:
     @_with_flags([flag for flag in _FLAGS if sections[flag] in ("", "attack", name) and flag not in left_out])
     def command(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
         tangent = (flags.get("method") or "").lower() == "tangent"
-        _run(
-            {name: {}} | ({"coupling": "shared"} if tangent else {}),
-            flags,
-            out or Path("runs", name),
-            dry_run,
-        )
+        _run({name: {}} | ({"coupling": "shared"} if tangent else {}), flags, out or Path("runs", name), dry_run)
 
     command.__doc__ = summary
     return command

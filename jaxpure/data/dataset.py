@@ -46,9 +46,7 @@ class Dataset:
             labels = labels.reshape(-1)
             if len(labels) != len(images):
                 raise InputError(f"{name} holds {len(images)} images but {len(labels)} labels.")
-            if labels.dtype.kind not in "uif" or not np.all(
-                (labels >= 0) & (labels < 2**31) & (labels % 1 == 0)
-            ):
+            if labels.dtype.kind not in "uif" or not np.all((labels >= 0) & (labels < 2**31) & (labels % 1 == 0)):
                 raise InputError(f"The labels of {name} must be whole class numbers from 0.")
             labels = labels.astype(np.int32)
         images = images.astype(np.float32 if top == 1 else np.uint8, copy=False)
@@ -58,9 +56,7 @@ class Dataset:
         return len(self.images)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Dataset":
-        return Dataset(
-            self.name, self.images[rows], None if self.labels is None else self.labels[rows], self.ids[rows]
-        )
+        return Dataset(self.name, self.images[rows], None if self.labels is None else self.labels[rows], self.ids[rows])
 
     @property
     def image_size(self) -> int:
@@ -74,9 +70,7 @@ class Dataset:
     def require_labels(self) -> Int[np.ndarray, " n"]:
         """The labels, or an error that says how to give them."""
         if self.labels is None:
-            raise InputError(
-                f"{self.name} has no labels. Add a 'labels' array, or use one subfolder per class."
-            )
+            raise InputError(f"{self.name} has no labels. Add a 'labels' array, or use one subfolder per class.")
         return self.labels
 
     def select(self, count: int | None, offset: int = 0, subset_seed: int | None = None) -> "Dataset":

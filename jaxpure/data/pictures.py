@@ -19,17 +19,13 @@ _SUFFIXES = (".png", ".jpg", ".jpeg")
 
 def _natural(path: Path) -> list[int | str]:
     """Orders 2 before 10, and ignores letter case."""
-    return [
-        int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.as_posix().casefold())
-    ]
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.as_posix().casefold())]
 
 
 def picture_files(folder: Path) -> list[Path]:
     """The PNG and JPEG files below a folder, in natural order, leaving out hidden files and folders."""
     paths = (path for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES and path.is_file())
-    shown = [
-        path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+    shown = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
     return sorted(sorted(shown), key=_natural)
 
 
@@ -78,12 +74,8 @@ def read_folder(folder: Path) -> Dataset:
     if "" in groups and len(groups) > 1:
         raise InputError(f"{groups[''][0]} lies beside the class folders of {folder}, so it has no label.")
     numbered = all(name.isdecimal() for name in groups)
-    labels = {
-        name: int(name) if numbered else index for index, name in enumerate(sorted(groups, key=str.casefold))
-    }
-    rows = sorted(
-        (turn, labels[name], path) for name, group in groups.items() for turn, path in enumerate(group)
-    )
+    labels = {name: int(name) if numbered else index for index, name in enumerate(sorted(groups, key=str.casefold))}
+    rows = sorted((turn, labels[name], path) for name, group in groups.items() for turn, path in enumerate(group))
 
     first = read_picture(paths[0])
     refuse_oversized(folder, first.nbytes * len(paths))
@@ -94,6 +86,4 @@ def read_folder(folder: Path) -> Dataset:
             sizes = [f"{p.shape[1]}x{p.shape[0]}" for p in (picture, first)]
             raise InputError(f"{path} is {sizes[0]} but {paths[0]} is {sizes[1]}; a data set has one size.")
         images[index] = picture
-    return Dataset.from_arrays(
-        str(folder), images, None if "" in groups else np.array([row[1] for row in rows])
-    )
+    return Dataset.from_arrays(str(folder), images, None if "" in groups else np.array([row[1] for row in rows]))

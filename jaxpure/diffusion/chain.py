@@ -1,13 +1,17 @@
 """One reverse chain as a `lax.scan`."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.sampler import Sampler, Step
 from jaxpure.protocols import Images, Keys, Score
+
+_States = TypeVar("_States", Array, np.ndarray)
 
 
 def noised(sampler: Sampler, horizon: int, keys: Keys, images: Images) -> Images:
@@ -16,7 +20,7 @@ def noised(sampler: Sampler, horizon: int, keys: Keys, images: Images) -> Images
     return alpha * (2 * images - 1) + sigma * normal(keys, Stream.FORWARD, horizon, images)
 
 
-def to_images(states: Array) -> Array:
+def to_images(states: _States) -> _States:
     """States as images in [0, 1]; the only place where values are clipped."""
     return ((states + 1) / 2).clip(0, 1)
 

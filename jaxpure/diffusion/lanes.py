@@ -89,11 +89,11 @@ def run_tree(
     waiting = None
     for tick in range(0, len(packing.table.source), packing.segment):
         table = segment_at(packing, tick)
-        slots, results = run_ticks(score, sampler, keys, slots, table)
+        slots, (measured, finite) = run_ticks(score, sampler, keys, slots, table)
         # Reading each result one call late keeps the device busy while the host looks at it.
         if waiting:
             collect(*waiting)
-        waiting = (table, *results)
+        waiting = (table, measured, finite)
     if waiting:
         collect(*waiting)
     kept = np.asarray(slots[np.array(list(packing.kept.values()), int)])

@@ -64,7 +64,7 @@ def _schedule(tree: Tree, lanes: int) -> list[list[int]]:
             children[node.parent].append(number)
             height[node.parent] = max(height[node.parent], height[number] + 1)
     ready: list[tuple[int, int]] = []
-    ticks = []
+    ticks: list[list[int]] = []
     done = [number for number, node in enumerate(tree.nodes) if isinstance(node, Root)]
     while True:
         for child in itertools.chain.from_iterable(children[number] for number in done):
@@ -102,9 +102,7 @@ def pack(tree: Tree, most_lanes: int) -> Packing:
     ticks = _widest_schedule(tree, most_lanes)
     moves = {number: node for number, node in enumerate(tree.nodes) if isinstance(node, Move)}
     roots = {node: number for number, node in enumerate(tree.nodes) if isinstance(node, Root)}
-    born = dict.fromkeys(roots.values(), 0) | {
-        number: tick for tick, row in enumerate(ticks) for number in row
-    }
+    born = dict.fromkeys(roots.values(), 0) | {number: tick for tick, row in enumerate(ticks) for number in row}
 
     last_read = dict(born)
     for number, move in moves.items():
@@ -139,9 +137,11 @@ def pack(tree: Tree, most_lanes: int) -> Packing:
             cells.append((slot[move.parent], slot[number], move.stream, move.kick or 0.0, move.step))
         cells += [idle] * (lanes - len(row))
     *columns, steps = zip(*cells, strict=True)
-    grid = jax.tree.map(lambda column: column.reshape(-1, lanes), (*map(np.array, columns), stack(steps)))
+    source, target, stream, kick, step = jax.tree.map(
+        lambda column: column.reshape(-1, lanes), (*map(np.array, columns), stack(steps))
+    )
     return Packing(
-        table=Table(*grid, probes),
+        table=Table(source, target, stream, kick, step, probes),
         slots=_round_up(next(fresh), 64),
         segment=_segment(len(ticks)),
         roots={root: slot[number] for root, number in roots.items()},

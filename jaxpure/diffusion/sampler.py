@@ -21,7 +21,12 @@ from jaxpure.diffusion.schedule import ALPHA_BAR, STEPS, beta, integrated_beta
 from jaxpure.errors import InputError, choose
 from jaxpure.protocols import Images, Score
 
-SAMPLERS = ("euler", "diffpure", "ddpm", "ddim")
+SAMPLERS = {
+    "euler": "The paper's Euler-Maruyama step",
+    "diffpure": "Euler-Maruyama with DiffPure's starting level and time grid",
+    "ddpm": "Ancestral sampling",
+    "ddim": "Deterministic sampling",
+}
 
 
 class Step(NamedTuple):

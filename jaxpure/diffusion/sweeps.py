@@ -89,9 +89,7 @@ def push(chain: StoredChain, tangents: Vectors, entries: Indices, measure: Measu
     return sweep_program(chain, tangents, entries, measure, backward=False)
 
 
-def pull(
-    chain: StoredChain, cotangents: Vectors, entries: Indices, measure: Measure
-) -> tuple[Vectors, Array]:
+def pull(chain: StoredChain, cotangents: Vectors, entries: Indices, measure: Measure) -> tuple[Vectors, Array]:
     """Jᵀ u for each cotangent u of the output, and `measure` of the cotangents of the state before every step."""
     return sweep_program(chain, cotangents, entries, measure, backward=True)
 

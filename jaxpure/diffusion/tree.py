@@ -42,9 +42,7 @@ class Tree:
         """A starting state. Roots of one horizon share their forward noise."""
         return self._add(Root(source, horizon))
 
-    def chain(
-        self, start: int, steps: Sequence[Step], stream: Stream, kick: float | None = None
-    ) -> list[int]:
+    def chain(self, start: int, steps: Sequence[Step], stream: Stream, kick: float | None = None) -> list[int]:
         """The states from `start` on. A `kick` always makes a new branch, so that one of 0 is a real control."""
         states = [start]
         for index, step in enumerate(steps):

@@ -18,10 +18,5 @@ def convolve(
     """Cross-correlate. The default pads k // 2 on every side, which at stride 2 is not XLA's "SAME"."""
     sides = padding or (kernel.shape[0] // 2, kernel.shape[0] // 2)
     return lax.conv_general_dilated(
-        x,
-        kernel,
-        (stride, stride),
-        (sides, sides),
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision=exact(x),
+        x, kernel, (stride, stride), (sides, sides), dimension_numbers=("NHWC", "HWIO", "NHWC"), precision=exact(x)
     )

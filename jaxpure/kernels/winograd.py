@@ -101,9 +101,7 @@ mlir.register_lowering(_primitive, mlir.lower_fun(_tiled, multiple_results=False
 
 
 def winograd_convolve(
-    x: Float[Array, "batch h w cin"],
-    kernel: Float[Array, "3 3 cin cout"],
-    spectrum: Float[Array, "36 cin cout"],
+    x: Float[Array, "batch h w cin"], kernel: Float[Array, "3 3 cin cout"], spectrum: Float[Array, "36 cin cout"]
 ) -> Float[Array, "batch h w cout"]:
     """Equal to `convolve(x, kernel)` up to rounding, given `spectrum = transform_kernel(kernel)`."""
     return _primitive.bind(x, kernel, spectrum, transposed=False)

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxpure.kernels.attention import attend
+from jaxpure.kernels.attention import attend, attend_cudnn
 from jaxpure.models.layers import Conv, Dense, GroupNorm, Rngs
 from jaxpure.models.resampling import Resampler
 from jaxpure.protocols import Images
@@ -39,9 +39,7 @@ class Style:
 
     def norm(self, width: int, rngs: Rngs, *, silu: bool = True) -> GroupNorm:
         """This family's group normalisation."""
-        return GroupNorm(
-            width, min(self.groups, width // self.min_group_width), self.epsilon, rngs, silu=silu
-        )
+        return GroupNorm(width, min(self.groups, width // self.min_group_width), self.epsilon, rngs, silu=silu)
 
 
 def sinusoids(t: Times, width: int, *, shift: int, cosine_first: bool = False) -> Embedding:
@@ -98,9 +96,10 @@ class Attention(nnx.Module):
         self.qkv = Dense(width, 3 * width, rngs)
         self.out = Dense(width, width, rngs)
         self.style, self.heads = style, heads
+        self.cudnn = False
 
     def __call__(self, x: Images) -> Images:
         n, h, w, _ = x.shape
         qkv = self.qkv(self.norm(x)).reshape(n, h * w, self.heads, 3, -1)
-        mixed = attend(*jnp.unstack(qkv, axis=3))
+        mixed = (attend_cudnn if self.cudnn else attend)(*jnp.unstack(qkv, axis=3))
         return (x + self.out(mixed.reshape(x.shape))) * self.style.residual_scale

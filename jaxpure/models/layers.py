@@ -4,6 +4,7 @@ Given `rngs=None`, a layer holds shapes in place of arrays, ready to be filled f
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ def random_weight(shape: tuple[int, ...], rngs: Rngs) -> nnx.Param:
     return nnx.Param(jax.random.normal(rngs.params(), shape, jnp.float32) / math.sqrt(math.prod(shape[:-1])))
 
 
-def _filled(width: int, value: float, rngs: Rngs) -> Array | jax.ShapeDtypeStruct:
+def _filled(width: int, value: float, rngs: Rngs) -> Any:
     if rngs is None:
         return jax.ShapeDtypeStruct((width,), jnp.float32)
     return jnp.full(width, value, jnp.float32)

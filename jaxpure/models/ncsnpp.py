@@ -58,9 +58,7 @@ class NCSNpp(UNet):
             if level < last:
                 net.res(next(names), width, resample=down)
                 if config.pyramid:
-                    net.add(
-                        next(names), PyramidDown(widths[level - 1] if level else config.channels, width, rngs)
-                    )
+                    net.add(next(names), PyramidDown(widths[level - 1] if level else config.channels, width, rngs))
                 net.push()
         net.res(next(names), widths[-1])
         attention(True)

@@ -1,5 +1,6 @@
 """Preparing a float32 network for inference at a given precision on the current device."""
 
+from collections.abc import Collection
 from typing import TypeVar
 
 import jax
@@ -9,7 +10,7 @@ from flax import nnx
 
 from jaxpure.errors import choose
 from jaxpure.kernels.winograd import transform_kernel
-from jaxpure.models.blocks import TimeMLP
+from jaxpure.models.blocks import Attention, TimeMLP
 from jaxpure.models.layers import Conv, Dense
 
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -19,11 +20,14 @@ _WINOGRAD_MIN_WIDTH = 64
 _Network = TypeVar("_Network", bound=nnx.Module)
 
 
-def tuned(network: _Network, precision: str = "float32") -> _Network:
+def tuned(network: _Network, precision: str = "float32", kernels: Collection[str] | None = None) -> _Network:
     """A copy whose convolutions and dense layers run in `precision`, on the fastest path for this device.
 
-    Normalisation statistics and the time embedding stay float32.
+    Normalisation statistics and the time embedding stay float32. `kernels` replaces the device's default
+    choice among "winograd" and "cudnn-attention"; a kernel is a default only where it has been measured to win.
     """
+    if kernels is None:
+        kernels = ("winograd",) if jax.default_backend() == "cpu" else ()
     precision = choose("precision", precision, PRECISIONS)
     network = nnx.clone(network)
     layers = [module for _, module in nnx.iter_modules(network)]
@@ -33,7 +37,9 @@ def tuned(network: _Network, precision: str = "float32") -> _Network:
             for weight in (layer.kernel, layer.bias):
                 if weight is not None:
                     weight.set_value(weight.get_value().astype(precision))
-        if isinstance(layer, Conv) and precision == "float32" and _suits_winograd(layer):
+        if isinstance(layer, Attention):
+            layer.cudnn = "cudnn-attention" in kernels and precision != "float32"
+        if isinstance(layer, Conv) and "winograd" in kernels and precision == "float32" and _suits_winograd(layer):
             layer.spectrum = jnp.asarray(transform_kernel(np.asarray(layer.kernel.get_value())))
     return network
 
@@ -41,4 +47,4 @@ def tuned(network: _Network, precision: str = "float32") -> _Network:
 def _suits_winograd(layer: Conv) -> bool:
     size, _, cin, cout = layer.kernel.shape
     plain = size == 3 and layer.stride == 1 and layer.padding is None
-    return jax.default_backend() == "cpu" and plain and min(cin, cout) >= _WINOGRAD_MIN_WIDTH
+    return plain and min(cin, cout) >= _WINOGRAD_MIN_WIDTH

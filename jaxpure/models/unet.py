@@ -95,7 +95,7 @@ class UNet(nnx.Module):
         """The network's raw output, in the type of `x`. One time for the whole batch is embedded once."""
         embedding = self.time(self.features(t), tap)
         h = pyramid = x
-        skips = []
+        skips: list[Array] = []
         for index, block in enumerate(self.blocks):
             if index in self.pops:
                 h = jnp.concatenate([h, skips.pop()], axis=-1)

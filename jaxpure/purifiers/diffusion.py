@@ -24,9 +24,7 @@ class _DiffusionPurifier:
         return to_images(denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start))[0])
 
 
-def diffusion_purifier(
-    score: Score, horizon: int = 100, *, sampler: str = "euler", stride: int = 1
-) -> Purify:
+def diffusion_purifier(score: Score, horizon: int = 100, *, sampler: str = "euler", stride: int = 1) -> Purify:
     """Return `purify(keys, x)`: noise NHWC images in [0, 1] to level `horizon` of 1,000, then denoise them.
 
     `sampler` is "euler", "diffpure", "ddpm" or "ddim", and `stride` makes its steps fewer and longer. The

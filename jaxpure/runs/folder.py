@@ -42,7 +42,7 @@ class RunFolder:
 
     def done(self) -> dict[str, set[int]]:
         """The finished rows of each part."""
-        rows = collections.defaultdict(set)
+        rows: dict[str, set[int]] = collections.defaultdict(set)
         for chunk in self._chunks().values():
             for part in chunk["parts"]:
                 rows[part].update(range(*chunk["rows"]))
@@ -55,9 +55,7 @@ class RunFolder:
             for name, table in tables.items():
                 table.to_parquet(partial / f"{name}.parquet", index=False)
             hashes = {name: files.sha256(partial / f"{name}.parquet") for name in tables}
-            files.write_json(
-                partial / "chunk.json", {"rows": [rows.start, rows.stop], **facts, "tables": hashes}
-            )
+            files.write_json(partial / "chunk.json", {"rows": [rows.start, rows.stop], **facts, "tables": hashes})
 
     def records(self) -> dict[str, pd.DataFrame]:
         """Every table, joined over chunks."""
@@ -66,15 +64,14 @@ class RunFolder:
             for name, digest in chunk["tables"].items():
                 path = folder / f"{name}.parquet"
                 if not path.is_file() or files.sha256(path) != digest:
-                    raise InputError(
-                        f"{path} is damaged. Delete the folder {folder}; the run's command will redo it."
-                    )
+                    raise InputError(f"{path} is damaged. Delete the folder {folder}; the run's command will redo it.")
                 pieces[name].append(pd.read_parquet(path))
         return {name: pd.concat(tables, ignore_index=True) for name, tables in pieces.items()}
 
     def attacked(self, rows: Iterable[int]) -> dict[int, np.ndarray]:
         """Those of the rows' attacked images that are stored."""
-        wanted, found = set(rows), {}
+        wanted = set(rows)
+        found: dict[int, np.ndarray] = {}
         for path in (self.path / "attacked").glob("[0-9]*-*.npy"):
             stored = range(*map(int, path.stem.split("-")))
             if wanted.intersection(stored):

@@ -1,6 +1,5 @@
 """The models and images of a study, loaded and checked against each other before anything compiles."""
 
-import dataclasses
 import functools
 import hashlib
 import importlib
@@ -59,14 +58,7 @@ class Loaded:
         if self.model is None:
             leaves = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.at("float32")))
             return {"sha256": hashlib.sha256(leaves).hexdigest(), "architecture": self.source}
-        model, config = self.model, dataclasses.asdict(self.model.network.config)
-        return {
-            "sha256": model.digest(),
-            "architecture": model.architecture,
-            **config,
-            "mean": model.mean,
-            "std": model.std,
-        }
+        return self.model.identity()
 
     def output_shape(self, size: int, name: str) -> tuple[int, ...]:
         """The shape of the output for one image of `name`, refusing a size that the model does not take."""
@@ -87,9 +79,7 @@ def check_score(score: Loaded, data: Dataset) -> None:
     """Refuse a score that does not return an array like its input."""
     shape = score.output_shape(data.image_size, data.name)
     if shape != (1, *data.images.shape[1:]):
-        raise InputError(
-            f"{score.source} returns shape {shape} for one image; a score has its input's shape."
-        )
+        raise InputError(f"{score.source} returns shape {shape} for one image; a score has its input's shape.")
 
 
 def check_classifier(classifier: Loaded, data: Dataset) -> None:
@@ -98,12 +88,14 @@ def check_classifier(classifier: Loaded, data: Dataset) -> None:
     top = int(data.require_labels().max())
     # With ten images per class to draw from, labels that all miss the upper half are of another data set.
     if top >= classes or (len(data) >= 10 * classes and 2 * (top + 1) < classes):
-        raise InputError(
-            f"{data.name} has labels up to {top}, but {classifier.source} has {classes} classes."
-        )
+        raise InputError(f"{data.name} has labels up to {top}, but {classifier.source} has {classes} classes.")
 
 
 @jax.jit
-def predict(logits: Logits, images: Images) -> jax.Array:
-    """The most likely class of each image in [0, 1]."""
+def _predict(logits: Logits, images: Images) -> jax.Array:
     return logits(images).argmax(-1)
+
+
+def predict_all(logits: Logits, images: np.ndarray) -> np.ndarray:
+    """The most likely class of each NHWC image in [0, 1], a few hundred at a time."""
+    return np.concatenate([_predict(logits, images[start : start + 250]) for start in range(0, len(images), 250)])

@@ -56,9 +56,7 @@ class Part:
 class Job(abc.ABC):
     """Parts that run together, `images` at a time, for `evaluations` per image."""
 
-    def __init__(
-        self, study: Study, parts: Sequence[Part], precision: str, batch: int, available: int
-    ) -> None:
+    def __init__(self, study: Study, parts: Sequence[Part], precision: str, batch: int, available: int) -> None:
         self.study, self.parts, self.precision = study, parts, precision
         self.images = min(batch, available)
 
@@ -83,20 +81,13 @@ class Job(abc.ABC):
 
 def _memory(compiled: Any) -> int:
     use = compiled.memory_analysis()
-    return (
-        use.argument_size_in_bytes
-        + use.temp_size_in_bytes
-        + use.output_size_in_bytes
-        - use.alias_size_in_bytes
-    )
+    return use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
 
 
 class TreeJob(Job):
     """Trajectory, injection by differences, horizon and damping, as one tree."""
 
-    def __init__(
-        self, study: Study, parts: Sequence[Part], precision: str, batch: int, available: int
-    ) -> None:
+    def __init__(self, study: Study, parts: Sequence[Part], precision: str, batch: int, available: int) -> None:
         super().__init__(study, parts, precision, batch, available)
         tree = Tree()
         self.readers = [self._grow(tree, part) for part in parts]
@@ -112,9 +103,7 @@ class TreeJob(Job):
         if part.experiment == "trajectory":
             return experiments.trajectory(*common, control=control)
         if part.experiment == "injection":
-            return experiments.injection(
-                *common, (0.0,) if control else settings.epsilons, settings.positions
-            )
+            return experiments.injection(*common, (0.0,) if control else settings.epsilons, settings.positions)
         if part.experiment == "damping":
             return experiments.verdicts(*common, list(itertools.product(settings.alphas, settings.steps)))
         return experiments.verdicts(*common)
@@ -130,10 +119,7 @@ class TreeJob(Job):
         return (read(outcome, batch) for read in self.readers)
 
     def rehearse(self, score: Score, images: np.ndarray) -> tuple[float, int]:
-        table, common = (
-            segment_at(self.packing, 0),
-            (score, self.study.rule, image_keys(0, np.arange(len(images)))),
-        )
+        table, common = (segment_at(self.packing, 0), (score, self.study.rule, image_keys(0, np.arange(len(images)))))
         slots = jnp.zeros((self.packing.slots, *images.shape))
         compiled = run_ticks.lower(*common, slots, table).compile()
         slots = compiled(*common, slots, table)[0].block_until_ready()
@@ -155,9 +141,7 @@ class _SweepJob(Job):
         jax.block_until_ready(compiled(*arguments))
         start = time.perf_counter()
         jax.block_until_ready(compiled(*arguments))
-        return (time.perf_counter() - start) / (
-            sweep_evaluations(len(steps), arguments[2]) * len(x)
-        ), _memory(compiled)
+        return (time.perf_counter() - start) / (sweep_evaluations(len(steps), arguments[2]) * len(x)), _memory(compiled)
 
 
 class TangentJob(_SweepJob):
@@ -168,9 +152,7 @@ class TangentJob(_SweepJob):
         rule, settings = self.study.rule, self.study.injection
         assert settings
         lengths = {horizon: len(rule.steps(horizon)) for horizon in settings.horizons}
-        return sum(
-            n + sweep_evaluations(n, entries_at(rule, h, settings.positions)) for h, n in lengths.items()
-        )
+        return sum(n + sweep_evaluations(n, entries_at(rule, h, settings.positions)) for h, n in lengths.items())
 
     def run(self, score: Score, logits: Logits | None, batch: Batch, progress: Progress) -> Iterator[Records]:
         rule, settings = self.study.rule, self.study.injection
@@ -189,9 +171,7 @@ class SensitivityJob(_SweepJob):
         s = self.study.sensitivity
         assert s
         return sum(
-            gains_evaluations(
-                self.study.rule, horizon, s.probes, s.worst_at, s.lanczos, attacked=True, margin=True
-            )
+            gains_evaluations(self.study.rule, horizon, s.probes, s.worst_at, s.lanczos, attacked=True, margin=True)
             for horizon in s.horizons
         )
 

@@ -5,9 +5,7 @@ from typing import Any
 
 from jaxpure.runs.study import Damping, Experiment, Injection, Study, Trajectory
 
-_DEFAULTS = Study(
-    trajectory=Trajectory(), injection=Injection(), horizon=Experiment(), damping=Damping()
-).flat()
+_DEFAULTS = Study(trajectory=Trajectory(), injection=Injection(), horizon=Experiment(), damping=Damping()).flat()
 _NOT_STATED = ("mean", "std", "image_size", "offset", "subset_seed", "seed", "precision", "batch", "preview")
 _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STATED} | {
     "score": "checkpoint_8.pth",
@@ -37,8 +35,6 @@ def settings_rows(settings: Mapping[str, Any]) -> list[tuple[str, str, str]]:
             continue
         text, stated = _text(value), _text(_PAPER.get(key, value))
         same = text == stated or (key == "score" and text.endswith(stated))
-        departure = (
-            "* not in the paper" if key.startswith("sensitivity.") else "" if same else f"* paper: {stated}"
-        )
+        departure = "* not in the paper" if key.startswith("sensitivity.") else "" if same else f"* paper: {stated}"
         rows.append((key, text, departure))
     return rows

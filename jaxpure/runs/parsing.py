@@ -45,15 +45,11 @@ def convert(key: str, value: Any, kind: Any) -> Any:
         return number(key, value)
     if kind is int:
         found = number(key, value)
-        if not found.is_integer() and not key.endswith(
-            "horizons"
-        ):  # Horizons have a better message of their own.
+        if not found.is_integer() and not key.endswith("horizons"):  # Horizons have a better message of their own.
             raise InputError(f"{key} must be a whole number, not {value}.")
         return int(found) if found.is_integer() else found
     if not isinstance(value, kind):
-        raise InputError(
-            f"{key} must be {'true or false' if kind is bool else 'text in quotes'}, not {value!r}."
-        )
+        raise InputError(f"{key} must be {'true or false' if kind is bool else 'text in quotes'}, not {value!r}.")
     return value
 
 

@@ -19,12 +19,7 @@ def parts_of(study: Study) -> list[Part]:
         images = experiment.images
         if name == "sensitivity":
             continue
-        if (
-            name == "injection"
-            and coupling == "shared"
-            and study.injection
-            and study.injection.method == "tangent"
-        ):
+        if name == "injection" and coupling == "shared" and study.injection and study.injection.method == "tangent":
             parts.append(Part(name, coupling, "tangent", images))
             images = min(images, study.injection.check_images)
         parts.append(Part(name, coupling, "main", images))
@@ -36,13 +31,13 @@ def parts_of(study: Study) -> list[Part]:
 
 
 def default_batch(image_size: int) -> int:
-    """A CPU is fastest while the batch fits its cache; an accelerator is full at 256 CIFAR images.
+    """Enough to fill the device: 16 CIFAR images on a small CPU, 256 on an accelerator.
 
     An accelerator is given 256 MiB for each, twice what the deep DDPM++ needs for a float32 gradient.
     """
     device = jax.local_devices()[0]
     if device.platform == "cpu":
-        states = min(64, max(8, 4 * (os.cpu_count() or 1)))
+        states = min(64, max(16, 4 * (os.cpu_count() or 1)))
     else:
         states = min(256, (device.memory_stats() or {}).get("bytes_limit", 2**34) // 2**28)
     return max(1, int(states * min(1, (32 / image_size) ** 2)))
@@ -61,15 +56,11 @@ class Chunk:
         return self.job.evaluations * len(self.rows)
 
 
-def plan(
-    study: Study, precisions: Mapping[str, str], done: Mapping[str, set[int]], batch: int
-) -> list[Chunk]:
+def plan(study: Study, precisions: Mapping[str, str], done: Mapping[str, set[int]], batch: int) -> list[Chunk]:
     """The chunks still to run. Parts that need the same images at one precision share a tree, and its chains."""
     groups: dict[tuple[str, str], list[Part]] = {}
     for part in parts_of(study):
-        groups.setdefault(
-            (part.name if part.work == "derivatives" else "tree", precisions[part.work]), []
-        ).append(part)
+        groups.setdefault((part.name if part.work == "derivatives" else "tree", precisions[part.work]), []).append(part)
     chunks = []
     for (_, precision), parts in groups.items():
 

@@ -2,6 +2,9 @@
 
 import logging
 
+from jaxpure.errors import choose
+from jaxpure.models.tuning import PRECISIONS
+
 _log = logging.getLogger("jaxpure")
 
 _ON_ACCELERATORS = {
@@ -21,6 +24,7 @@ _RISKS = {
 
 def resolve(requested: str, work: str, platform: str) -> str:
     """The network's precision for one kind of work, with a warning if the user forces too little."""
+    requested = choose("precision", requested, ("auto", *PRECISIONS))
     if requested == "auto":
         return "float32" if platform == "cpu" else _ON_ACCELERATORS[work]
     if work in _RISKS and requested not in ("float32", _ON_ACCELERATORS[work]):

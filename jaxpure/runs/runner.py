@@ -1,5 +1,6 @@
 """Running a study into a folder, or going on from where the folder stopped."""
 
+import functools
 import importlib.metadata
 import itertools
 import logging
@@ -24,7 +25,7 @@ from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import RunError
 from jaxpure.runs import precision
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.inputs import Loaded, check_classifier, check_score, predict
+from jaxpure.runs.inputs import Loaded, check_classifier, check_score, predict_all
 from jaxpure.runs.plan import Chunk, default_batch, parts_of, plan
 from jaxpure.runs.study import Study
 
@@ -59,9 +60,7 @@ class Run:
         self.study, self.folder = study, RunFolder(out)
         stored = self.folder.description()
         source = load_data(study.data)
-        self.data = source.select(
-            max(e.images for e in study.experiments.values()), study.offset, study.subset_seed
-        )
+        self.data = source.select(max(e.images for e in study.experiments.values()), study.offset, study.subset_seed)
         self.score = Loaded(study.score, "score", image_size=study.image_size)
         check_score(self.score, source)
         models = {"score": self.score}
@@ -134,7 +133,7 @@ class Run:
             data.ids,
             sources,
             data.labels,
-            lambda x: np.asarray(predict(self.logits, x)),
+            functools.partial(predict_all, self.logits) if self.logits else None,
             max(0, _EXAMPLES - rows.start),
         )
         try:
@@ -145,9 +144,7 @@ class Run:
                 "Nothing of its chunk was stored."
             ) from None
         names = dict.fromkeys(name for records in results for name in records)
-        tables = {
-            name: pd.concat([records[name] for records in results if name in records]) for name in names
-        }
+        tables = {name: pd.concat([records[name] for records in results if name in records]) for name in names}
         parts, seconds = [part.name for part in job.parts], round(time.perf_counter() - started, 2)
         self.folder.add_chunk(
             rows, tables, parts=parts, evaluations=chunk.evaluations, seconds=seconds, **environment()
@@ -164,11 +161,7 @@ class Run:
                 data = self.data[new[0] : new[-1] + 1]
                 keys = image_keys(self.study.seed, data.ids)
                 made = pgd(
-                    self.logits,
-                    jnp.asarray(data.floats()),
-                    data.require_labels(),
-                    keys,
-                    **vars(self.study.attack),
+                    self.logits, jnp.asarray(data.floats()), data.require_labels(), keys, **vars(self.study.attack)
                 )
                 self.folder.add_attacked(range(new[0], new[-1] + 1), np.asarray(made))
                 images |= zip(new, np.asarray(made), strict=True)
@@ -178,11 +171,7 @@ class Run:
 def _fixed(description: dict[str, Any]) -> dict[str, Any]:
     """What may not change while a run goes on. Image counts may: they only say how far to go."""
     settings = description["settings"].items()
-    fixed = {
-        key: value for key, value in settings if key not in _FREE_TO_CHANGE and not key.endswith("images")
-    }
+    fixed = {key: value for key, value in settings if key not in _FREE_TO_CHANGE and not key.endswith("images")}
     for name, identity in description["inputs"].items():
-        fixed |= {
-            f"{name} {key}": value[:12] if key == "sha256" else value for key, value in identity.items()
-        }
+        fixed |= {f"{name} {key}": value[:12] if key == "sha256" else value for key, value in identity.items()}
     return fixed

@@ -96,9 +96,7 @@ class Damping(Experiment):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require(
-            bool(self.alphas) and all(0 <= a <= 1 for a in self.alphas), "alphas", self.alphas, "in [0, 1]"
-        )
+        _require(bool(self.alphas) and all(0 <= a <= 1 for a in self.alphas), "alphas", self.alphas, "in [0, 1]")
         inside = bool(self.steps) and all(0 <= count <= min(self.horizons) for count in self.steps)
         _require(inside, "The damped steps", self.steps, f"from 0 to the horizon, {min(self.horizons)}")
 
@@ -165,21 +163,13 @@ class Study:
         if not self.experiments:
             raise InputError(f"The study has no experiment. Add a section: [{'], ['.join(EXPERIMENTS)}].")
         for name, experiment in self.experiments.items():
-            size = (
-                experiment.chains
-                * len(self.coupling)
-                * sum(h // self.stride + 1 for h in experiment.horizons)
-            )
+            size = experiment.chains * len(self.coupling) * sum(h // self.stride + 1 for h in experiment.horizons)
             if size > MAX_STEPS:
-                raise InputError(
-                    f"The {name} grid has up to {size:,} steps per image; the limit is {MAX_STEPS:,}."
-                )
+                raise InputError(f"The {name} grid has up to {size:,} steps per image; the limit is {MAX_STEPS:,}.")
         if self.injection:
             self._check_distinct(self.injection.horizons, self.injection.positions)
             if self.injection.method == "tangent" and "shared" not in self.coupling:
-                raise InputError(
-                    "The tangent method needs shared coupling: with independent noise R has no limit."
-                )
+                raise InputError("The tangent method needs shared coupling: with independent noise R has no limit.")
         if self.sensitivity:
             self._check_distinct(self.sensitivity.horizons, self.sensitivity.worst_at)
 

@@ -43,7 +43,7 @@ def _batch(data: Dataset, recipe: Recipe, step: int) -> tuple[np.ndarray, np.nda
     # Each image is mirrored in every second epoch, which covers both views sooner than a coin does.
     mirrored = (chosen.ids + epoch) % 2 == 1
     images[mirrored] = images[mirrored, :, ::-1]
-    return (images - np.float32(_MEAN)) / np.float32(_STD), chosen.require_labels()
+    return (images - np.array(_MEAN, np.float32)) / np.array(_STD, np.float32), chosen.require_labels()
 
 
 def _loss(network: ConvNet, batch: tuple[Array, Array]) -> Array:
@@ -61,27 +61,21 @@ def _optimizer(recipe: Recipe, steps: int) -> optax.GradientTransformation:
         optax.join_schedules([rising, falling], [warm_up]),
         beta=0.9,
         weight_decay=0.1,
-        muon_weight_dimension_numbers=lambda tree: jax.tree.map(
-            lambda p: kernel if p.ndim == 4 else None, tree
-        ),
+        muon_weight_dimension_numbers=lambda tree: jax.tree.map(lambda p: kernel if p.ndim == 4 else None, tree),
     )
 
 
 def training_steps(data: Dataset, recipe: Recipe) -> int:
     """The number of updates, refusing a recipe or data that cannot be trained on."""
     if recipe.epochs < 1 or not 1 <= recipe.batch <= len(data) or recipe.seed < 0:
-        raise InputError(
-            f"Training needs --epochs of 1 or more, a --batch from 1 to {len(data)} and a --seed from 0."
-        )
+        raise InputError(f"Training needs --epochs of 1 or more, a --batch from 1 to {len(data)} and a --seed from 0.")
     if data.image_size % 8:
         raise InputError(f"The classifier needs an image size that 8 divides, not {data.image_size}.")
     data.require_labels()
     return recipe.epochs * (len(data) // recipe.batch)
 
 
-def train_classifier(
-    data: Dataset, recipe: Recipe, folder: Path, on_step: Callable[[int, float], None]
-) -> Model:
+def train_classifier(data: Dataset, recipe: Recipe, folder: Path, on_step: Callable[[int, float], None]) -> Model:
     """Train into `folder`, or go on from what it holds. The finished model is `folder / "model"`."""
     steps = training_steps(data, recipe)
     settings = {"format": FORMAT, **dataclasses.asdict(recipe), "images": len(data), "data": data.digest()}

@@ -28,8 +28,8 @@ def fit(
 ) -> _Network:
     """Minimise `loss(network, batch_at(step))`, going on from the newest checkpoint in `folder`."""
     network.train()
-    graph, params, statistics = nnx.split(network, nnx.Param, ...)
-    params = nnx.to_pure_dict(params)
+    graph = nnx.graphdef(network)
+    params, statistics = nnx.to_pure_dict(nnx.state(network, nnx.Param)), nnx.state(network, nnx.Not(nnx.Param))
 
     @functools.partial(jax.jit, donate_argnums=0)
     def update(state: Any, batch: Any) -> tuple[Any, Array]:
@@ -44,9 +44,7 @@ def fit(
         return (optax.apply_updates(params, updates), statistics, moments), value
 
     state = (params, statistics, optimizer.init(params))
-    with ocp.CheckpointManager(
-        folder.absolute(), options=ocp.CheckpointManagerOptions(max_to_keep=2)
-    ) as manager:
+    with ocp.CheckpointManager(folder.absolute(), options=ocp.CheckpointManagerOptions(max_to_keep=2)) as manager:
         done = manager.latest_step() or 0
         if done:
             leaves = manager.restore(done, args=ocp.args.StandardRestore(_leaves(state)))

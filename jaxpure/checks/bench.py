@@ -1,0 +1,138 @@
+"""Running the benchmark. Each measurement has a process, and so the device and a memory peak, to itself."""
+
+import concurrent.futures
+import dataclasses
+import importlib.metadata
+import logging
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import pandas as pd
+
+from jaxpure.checks import time_jax
+from jaxpure.checks.workload import TASKS, Workload, bench_model
+from jaxpure.errors import InputError, RunError, choose
+from jaxpure.models.tuning import PRECISIONS
+
+_log = logging.getLogger("jaxpure")
+# Per task: the batches to try, and the steps of the chain.
+_CPU_SIZES = {"sample": ((8, 24), 3), "gradient": ((4, 12), 2), "latency": ((1,), 10), "injection": ((4,), 10)}
+_ACCELERATOR_SIZES = {
+    "sample": ((128, 512), 20),
+    "gradient": ((128,), 100),
+    "latency": ((1,), 100),
+    "injection": ((16,), 50),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What to time. `batches` and `steps` replace the device's defaults."""
+
+    model: str
+    tasks: Sequence[str] = TASKS
+    precision: str = "auto"
+    against_torch: bool = False
+    reference: str | None = None
+    batches: Sequence[int] | None = None
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "tasks", [task for task in TASKS if task in {choose("task", t, TASKS) for t in self.tasks}]
+        )
+        object.__setattr__(self, "precision", choose("precision", self.precision, ("auto", *PRECISIONS)))
+        if not self.tasks or min(self.batches or [1]) < 1 or not (self.steps is None or 1 <= self.steps <= 1000):
+            raise InputError("A benchmark needs a task, batches of 1 or more, and --steps from 1 to 1000.")
+
+
+def _isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _survey(settings: Settings) -> dict[str, Any]:
+    """Also builds the reference once, so that a bad one is refused before anything is timed."""
+    if not settings.against_torch:
+        return time_jax.survey(settings.model)
+    try:
+        import torch
+
+        from jaxpure.checks.references import reference_module
+    except ImportError:
+        raise InputError("--against torch needs PyTorch: install jaxpure's 'reference' extra.") from None
+    reference = reference_module(*bench_model(settings.model), settings.reference)[1]
+    platform = jax.default_backend()
+    if platform != "cpu" and not (platform == "gpu" and torch.cuda.is_available()):
+        raise InputError(f"This PyTorch cannot use the {platform.upper()}, so both sides cannot share one device.")
+    # Emulated bfloat16 is many times slower than float32, and would make a weak baseline.
+    half = platform == "gpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
+    facts = time_jax.survey(settings.model)
+    facts["versions"]["torch"] = importlib.metadata.version("torch")
+    return facts | {"reference": reference, "torch_best_precision": "bfloat16" if half else "float32"}
+
+
+def _measure(workload: Workload, platform: str) -> tuple[list[dict[str, float]], str | None]:
+    """The rows, and why the remaining batches could not be run."""
+    if workload.implementation.startswith("torch"):
+        jax.config.update("jax_platforms", "cpu")
+        from jaxpure.checks import time_torch
+
+        measured = time_torch.measure(workload, "cpu" if platform == "cpu" else "cuda")
+    else:
+        measured = time_jax.measure(workload)
+    rows: list[dict[str, float]] = []
+    try:
+        rows.extend(measured)
+    except (RuntimeError, NotImplementedError, ValueError) as error:  # No memory, no compiler, or no such kernel.
+        return rows, f"{type(error).__name__}: {str(error).strip()[:160]}"
+    return rows, None
+
+
+def _workloads(settings: Settings, facts: dict[str, Any]) -> Iterator[Workload]:
+    platform = facts["device"]["platform"]
+    precision = settings.precision if settings.precision != "auto" else "float32" if platform == "cpu" else "bfloat16"
+    for task in settings.tasks:
+        batches, steps = (_CPU_SIZES if platform == "cpu" else _ACCELERATOR_SIZES)[task]
+        sides = [("jaxpure", precision)]
+        if platform == "gpu" and task == "sample" and precision != "float32":
+            sides += [("jaxpure+cudnn-attention", precision), ("jaxpure-float32", "float32")]
+        if settings.against_torch:
+            sides += [("torch-eager", "float32"), ("torch-best", facts["torch_best_precision"])]
+        chosen = tuple(sorted(settings.batches)) if settings.batches and task != "latency" else batches
+        length = max(settings.steps or steps, 10 if task == "injection" else 1)
+        for implementation, used in sides:
+            yield Workload(implementation, settings.model, task, used, chosen, length, settings.reference)
+
+
+def run_bench(settings: Settings, announce: Callable[[str], None]) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+    """After each measurement: a row per implementation and task so far, at its best batch, and the device's facts."""
+    facts, rows = _isolated(_survey, settings), []
+    facts["every_batch"] = []
+    for workload in _workloads(settings, facts):
+        announce(f"Timing {workload.task} for {workload.implementation}")
+        try:
+            measured, problem = _isolated(_measure, workload, facts["device"]["platform"])
+        except concurrent.futures.BrokenExecutor:
+            measured, problem = [], "its process was killed, most likely for lack of memory"
+        if problem and not measured and workload.implementation == "jaxpure":
+            raise RunError(f"The {workload.task} task failed: {problem}")
+        if problem:
+            _log.warning("%s was not measured at every batch: %s", workload.implementation, problem)
+        names = {key: getattr(workload, key) for key in ("implementation", "model", "task", "precision")}
+        facts["every_batch"] += [names | row for row in measured]
+        if measured:
+            rows.append(names | max(measured, key=lambda row: row["evals_per_s"]) | {"steps": workload.steps})
+            yield _with_ratios(pd.DataFrame(rows), facts), facts
+
+
+def _with_ratios(table: pd.DataFrame, facts: dict[str, Any]) -> pd.DataFrame:
+    ours = table.task.map(table[table.implementation == "jaxpure"].set_index("task").evals_per_s)
+    passes = table.task.map({"gradient": 3}).fillna(1)  # Forward, forward again, and backward.
+    return table.assign(
+        jaxpure_speedup=ours / table.evals_per_s,
+        matrix_share=passes * table.evals_per_s * facts["flops_per_evaluation"] / facts["matrix_flops_per_s"],
+        copy_share=table.evals_per_s * table.bytes_per_evaluation / facts["copy_bytes_per_s"],
+    )

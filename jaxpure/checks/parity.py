@@ -1,0 +1,154 @@
+"""Comparing a model with what its PyTorch reference computed."""
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpure.checkpoints.convert import key_table
+from jaxpure.checkpoints.store import Model
+from jaxpure.diffusion.chain import denoise
+from jaxpure.diffusion.sampler import Sampler, stack
+from jaxpure.errors import InputError
+from jaxpure.models.adapters import ScoreModel
+from jaxpure.models.layers import GroupNorm
+from jaxpure.models.tuning import tuned
+
+Golden = Mapping[str, np.ndarray]
+
+_ACTIVATIONS = 1e-4
+
+
+class Check(NamedTuple):
+    """One compared quantity."""
+
+    quantity: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        """False for an error that is not a number, too."""
+        return self.error <= self.tolerance
+
+
+class Parity(NamedTuple):
+    """`layers` are in the order that they run."""
+
+    checks: list[Check]
+    layers: list[Check]
+
+
+def read_golden(path: Path) -> Golden:
+    """A stored reference: a network's outputs, or a purification's states."""
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            golden = dict(stored)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"Cannot read the golden file {path}: {error}") from None
+    if not ({"x", "y", "cotangent", "grad_x"} <= golden.keys() or {"x0", "e", "states"} <= golden.keys()):
+        raise InputError(f"{path} is no golden file: it needs x, y, cotangent and grad_x, or x0, e and states.")
+    return golden
+
+
+def layer_names(model: Model) -> set[str]:
+    """The PyTorch modules whose outputs we can produce."""
+    return set(key_table(model).module_names(model.network).values())
+
+
+def _nhwc(array: np.ndarray) -> np.ndarray:
+    return np.moveaxis(array, -3, -1) if array.ndim >= 4 else array
+
+
+def _error(ours: Any, theirs: np.ndarray, order: float = np.inf) -> float:
+    """‖a - b‖ / ‖b‖ over the whole array, by default in the maximum norm."""
+    if ours.shape != theirs.shape:
+        return np.inf
+    return float(np.linalg.norm(np.ravel(ours - theirs), order) / (np.linalg.norm(theirs.ravel(), order) + 1e-30))
+
+
+def _network(model: Model, network: Any, golden: Golden) -> Parity:
+    x, classifier = _nhwc(golden["x"]), model.mean is not None
+    if classifier == ("t" in golden) or x.ndim != 4 or x.shape[3] != getattr(network.config, "channels", 3):
+        raise InputError(f"The reference is of another kind of model than this {model.architecture}.")
+    order: list[tuple[str, bool]] = []
+
+    def forward(network: Any, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        names, outputs = key_table(model).module_names(network), []
+
+        def tap(block: Any, output: jax.Array) -> jax.Array:
+            order.append((names[id(block)], isinstance(block, GroupNorm)))
+            outputs.append(output[0])
+            return output
+
+        inputs = (
+            [(x - jnp.asarray(model.mean)) / jnp.asarray(model.std)]
+            if classifier
+            else [x, jnp.asarray(golden["t"], x.dtype)]
+        )
+        return network(*inputs, tap), outputs
+
+    @jax.jit
+    def run(network: Any, x: jax.Array, cotangent: jax.Array) -> Any:
+        y, pullback, outputs = jax.vjp(lambda x: forward(network, x), x, has_aux=True)
+        return y, pullback(cotangent if cotangent.shape == y.shape else jnp.zeros_like(y))[0], outputs
+
+    y, gradient, outputs = jax.device_get(run(network, x, _nhwc(golden["cotangent"])))
+    layers = {}
+    for key in (key for key in golden if key.startswith("act/")):
+        # A container's output is that of the last of its layers.
+        inside = [i for i, (name, _) in enumerate(order) if f"{name}.".startswith(f"{key[4:]}.")]
+        if inside:
+            ours, theirs = outputs[inside[-1]], golden[key]
+            theirs = _nhwc(theirs.reshape(1, *theirs.shape[-ours.ndim :]))[0]
+            theirs = np.asarray(jax.nn.silu(theirs)) if order[inside[-1]][1] else theirs  # Our norm includes its SiLU.
+            layers[inside[-1], key] = Check(key[4:], _error(ours, theirs), _ACTIVATIONS)
+    # Per sample, since a VE model's scale goes as 1/σ.
+    output_error = _error(y, golden["y"]) if classifier else max(map(_error, y, _nhwc(golden["y"])))
+    expected = _nhwc(golden["grad_x"])
+    checks = [
+        Check("output", output_error, 1e-5 if classifier else 5e-5),
+        # Rounding can flip a ReLU near zero, which changes a few entries of a classifier's gradient a lot.
+        Check("input gradient (L2)", _error(gradient, expected, 2), 5e-3)
+        if classifier
+        else Check("input gradient", max(map(_error, gradient, expected)), 1e-4),
+    ]
+    return Parity(checks, [check for _, check in sorted(layers.items())])
+
+
+def _purification(network: Any, golden: Golden) -> Iterator[Check]:
+    sampler = Sampler("diffpure" if "dW" in golden else "euler")
+    z = golden["dW"] / np.sqrt(golden["dt"]).reshape(-1, 1, 1, 1, 1) if "dW" in golden else golden["z"]
+    horizon, (alpha, sigma) = len(z), sampler.forward_scales(len(z))
+
+    @jax.jit
+    def run(score: ScoreModel, x0: jax.Array, e: jax.Array, z: jax.Array) -> jax.Array:
+        final, states = denoise(
+            score, sampler, stack(sampler.steps(horizon)), alpha * x0 + sigma * e, lambda step: z[horizon - step.t]
+        )
+        return jnp.concatenate([states, final[None]])
+
+    score, (x0, e, z) = ScoreModel(network), map(_nhwc, (golden["x0"], golden["e"], z))
+    yield Check(f"purification, {horizon} steps", _error(run(score, x0, e, z), _nhwc(golden["states"])), 5e-5)
+    if "grad_x0" in golden:
+        gradient = jax.grad(lambda x0: jnp.vdot(run(score, x0, e, z)[-1], _nhwc(golden["cotangent"])))(x0)
+        yield Check("purification's gradient", _error(gradient, _nhwc(golden["grad_x0"])), 5e-5)
+
+
+def compare(model: Model, golden: Golden, precision: str = "float32") -> Parity:
+    """Check the model, on the paths that experiments use, against everything that the golden holds."""
+    network = tuned(model.network, precision)
+    checks, layers = _network(model, network, golden) if "x" in golden else ([], [])
+    if layers:
+        checks.append(
+            Check(f"worst of {len(layers)} layers", float(np.max([layer.error for layer in layers])), _ACTIVATIONS)
+        )
+    if "states" in golden:
+        if model.mean is not None:
+            raise InputError("The reference is a purification, and the model is a classifier.")
+        checks += _purification(network, golden)
+    return Parity(checks, layers)

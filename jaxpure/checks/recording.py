@@ -1,0 +1,57 @@
+"""Running a PyTorch reference and writing down what it does, in the layout of a golden file.
+
+Arrays are NCHW: `x`, `t`, `y`, `cotangent`, `grad_x` and `act/<module>` for the network, and `x0`, `e`, `z` and
+`states` for a purification. Importing this module imports torch.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from jaxpure.checkpoints.store import Model
+from jaxpure.checks.references import call, euler_step, noised
+from jaxpure.errors import InputError
+
+_BATCH = 2
+
+
+def record(module: torch.nn.Module, model: Model, layers: set[str], horizon: int, seed: int) -> dict[str, np.ndarray]:
+    """Run the reference on the CPU, on seeded random inputs. `layers` names the modules whose outputs to keep."""
+    config, generator = model.network.config, torch.Generator().manual_seed(seed)
+    shape = (_BATCH, getattr(config, "channels", 3), config.image_size, config.image_size)
+    found = {"x": torch.rand(shape, generator=generator)}
+    exploding = getattr(config, "fourier", False)
+    if model.mean is None:
+        found["t"] = torch.tensor([0.3, 5.0] if exploding else [9.0, 349.5])
+        found["x"] = found["x"] if exploding else 2 * found["x"] - 1
+
+    def keep(name: str, output: Any) -> None:
+        if isinstance(output, torch.Tensor):
+            found[f"act/{name}"] = output[:1].detach().clone()
+
+    hooks = [
+        layer.register_forward_hook(lambda _, __, output, name=short: keep(name, output))
+        for name, layer in module.cpu().named_modules()
+        if (short := name.removeprefix("module.").removeprefix("model.")) in layers
+    ]
+    inputs = [found["x"].requires_grad_(), *([found["t"]] if "t" in found else [])]
+    try:
+        found["y"] = call(module, *inputs)
+    except (RuntimeError, TypeError) as error:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in inputs)
+        raise InputError(f"The reference cannot be called on tensors of shape {shapes}: {error}") from None
+    for hook in hooks:
+        hook.remove()
+    found["cotangent"] = torch.randn(found["y"].shape, generator=generator)
+    (found["grad_x"],) = torch.autograd.grad(found["y"], found["x"], found["cotangent"])
+
+    if model.mean is None and not exploding:
+        found |= {"x0": found["x"].detach(), "e": torch.randn(shape, generator=generator)}
+        found["z"] = torch.randn((horizon, *shape), generator=generator)
+        states = [noised(found["x0"], horizon, found["e"])]
+        with torch.no_grad():
+            for t, z in zip(range(horizon, 0, -1), found["z"], strict=True):
+                states.append(euler_step(module, model.architecture, states[-1], torch.tensor(t / 1000), z))
+        found["states"] = torch.stack(states)
+    return {key: value.detach().numpy() for key, value in found.items()}

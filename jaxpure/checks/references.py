@@ -1,0 +1,90 @@
+"""PyTorch models to compare with, and the reverse process as a PyTorch user writes it. Importing it imports torch."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jaxpure import files
+from jaxpure.checkpoints.convert import key_table
+from jaxpure.checkpoints.keys import export
+from jaxpure.checkpoints.reading import read_tensors
+from jaxpure.checkpoints.score_families import modern_diffusers_names
+from jaxpure.checkpoints.store import Model
+from jaxpure.checks.twin import Twin
+from jaxpure.errors import InputError
+from jaxpure.runs.inputs import import_object
+
+_OWN = {"ddpm": "diffusers", "ncsnpp": "twin"}
+
+
+def _diffusers(model: Model, path: Path | None) -> Any:
+    try:
+        from diffusers import UNet2DModel
+    except ImportError:
+        raise InputError("This model's reference is diffusers: install jaxpure's 'reference' extra.") from None
+    if path and (path.parent / "config.json").is_file():
+        return UNet2DModel.from_config(files.read_json(path.parent / "config.json"))
+    config = model.network.config
+    kinds = ["Attn" * (level in config.attention_levels) for level in range(len(config.widths))]
+    return UNet2DModel(
+        in_channels=config.channels,
+        out_channels=config.channels,
+        block_out_channels=config.widths,
+        layers_per_block=config.blocks,
+        down_block_types=tuple(f"{kind}DownBlock2D" for kind in kinds),
+        up_block_types=tuple(f"{kind}UpBlock2D" for kind in reversed(kinds)),
+        norm_num_groups=config.groups,
+        norm_eps=config.epsilon,
+        attention_head_dim=config.head_width,
+        flip_sin_to_cos=config.cosine_first,
+        freq_shift=config.frequency_shift,
+        downsample_padding=config.downsample_padding,
+    )
+
+
+def reference_module(model: Model, path: Path | None, name: str | None) -> tuple[nn.Module, str]:
+    """The reference and its name: the user's "package.module:name", or the family's own.
+
+    Its weights come straight from the checkpoint at `path`. Without one, they are exported from `model`.
+    """
+    own = _OWN.get(model.architecture)
+    if name and name.lower() not in _OWN.values():
+        module = import_object(name)()
+        if not isinstance(module, nn.Module):
+            raise InputError(f"{name} returned a {type(module).__name__}, not a torch.nn.Module.")
+        return module.eval().requires_grad_(False), name
+    if own is None or (name or own).lower() != own:
+        raise InputError(
+            f"A {model.architecture} model has no {name or 'built-in'} reference. "
+            "Give --reference a golden .npz file, or package.module:name."
+        )
+    path = path if path and path.is_file() else None
+    tensors = modern_diffusers_names(read_tensors(path)) if path else export(model.network, key_table(model))
+    module = Twin(model.network.config) if own == "twin" else _diffusers(model, path)
+    module.load_state_dict({key: torch.tensor(value) for key, value in tensors.items()})
+    return module.eval().requires_grad_(False), own
+
+
+def call(module: Callable[..., Any], *inputs: Tensor) -> Tensor:
+    """The module's output tensor; diffusers wraps it in an object."""
+    output = module(*inputs)
+    return getattr(output, "sample", output)
+
+
+def euler_step(module: Callable[..., Any], architecture: str, x: Tensor, s: Tensor, z: Tensor) -> Tensor:
+    """One Euler-Maruyama step of 0.001 from time s, written from the formula and not from our sampler."""
+    t = 999 * s if architecture == "ncsnpp" else (1000 * s - 1).clamp(0, 999)
+    noise = call(module, x, t.expand(len(x)))[:, : x.shape[1]]
+    beta, deviation = 0.1 + 19.9 * s, (-torch.expm1(-0.1 * s - 9.95 * s**2)).sqrt()
+    return x + beta * (x / 2 - noise / deviation) * 0.001 + (beta * 0.001).sqrt() * z
+
+
+def noised(x: Tensor, horizon: int, z: Tensor) -> Tensor:
+    """States in [-1, 1] taken to the horizon."""
+    s = horizon / 1000
+    signal = math.exp(-0.1 * s - 9.95 * s**2)
+    return math.sqrt(signal) * x + math.sqrt(1 - signal) * z

@@ -1,0 +1,96 @@
+"""Timing our side: the same functions that the commands run."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
+
+from jaxpure.analysis.experiments import injection
+from jaxpure.checkpoints.loading import as_score
+from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, bench_model, median_seconds, resident_peak, seconds
+from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
+from jaxpure.diffusion.noise import image_keys
+from jaxpure.diffusion.packing import pack
+from jaxpure.diffusion.sampler import Sampler
+from jaxpure.diffusion.tree import Tree
+from jaxpure.models.adapters import ScoreModel
+from jaxpure.purifiers.diffusion import diffusion_purifier
+from jaxpure.runs.plan import default_batch
+from jaxpure.runs.runner import environment
+
+
+def survey(source: str) -> dict[str, Any]:
+    """The device, the model's arithmetic per evaluation, and the device's measured ceilings."""
+    score = as_score(bench_model(source)[0], source, "float32", kernels=())
+    x = jnp.zeros((1, score.image_size, score.image_size, 3))
+    with jax.default_device(jax.devices("cpu")[0]):  # Only the CPU back end counts before compiling.
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (score, x))
+        cost: Any = jax.jit(lambda score, x: score(x, 0.1)).lower(*shapes).cost_analysis()
+
+    def rate(work: float, function: Callable[..., jax.Array], array: jax.Array) -> float:
+        """The best of three, each 10 dependent operations in one call so that dispatch does not count."""
+        program = jax.jit(lambda a: jax.lax.fori_loop(0, 10, lambda _, b: function(b, a), a))
+        return 10 * work / min(seconds(lambda: program(array).block_until_ready()) for _ in range(3))
+
+    cpu = jax.default_backend() == "cpu"
+    side, length = (2048, 2**26) if cpu else (8192, 2**28)
+    matrix = jax.random.normal(jax.random.key(0), (side, side), "float32" if cpu else "bfloat16") / side**0.5
+    return environment() | {
+        "flops_per_evaluation": cost["flops"],
+        "matrix_flops_per_s": rate(2 * side**3, jnp.matmul, matrix),
+        "copy_bytes_per_s": rate(8 * length, lambda b, _: b + 1, jnp.zeros(length, jnp.float32)),
+    }
+
+
+def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """How to compile the task, and how to run it."""
+    keys = image_keys(0, jnp.arange(batch))
+    images = jax.random.uniform(jax.random.key(0), (batch, score.image_size, score.image_size, 3))
+    if workload.task == "injection":
+        tree, sampler = Tree(), Sampler()
+        injection(tree, sampler, "shared", [workload.steps], [EPSILON], POSITIONS)
+        packing = pack(tree, max(1, default_batch(score.image_size) // batch))
+        slots = jnp.zeros((packing.slots, *images.shape))
+        return (
+            lambda: run_ticks.lower(score, sampler, keys, slots, segment_at(packing, 0)).compile(),
+            lambda: run_tree(score, sampler, packing, keys, {"clean": images}),
+        )
+
+    def task(purify: Any, keys: jax.Array, x: jax.Array) -> jax.Array:
+        return (
+            jax.grad(lambda x: jnp.square(purify(keys, x)).sum())(x) if workload.task == "gradient" else purify(keys, x)
+        )
+
+    program, arguments = jax.jit(task), (diffusion_purifier(score, workload.steps), keys, images)
+    return lambda: program.lower(*arguments).compile(), lambda: program(*arguments).block_until_ready()
+
+
+def measure(workload: Workload) -> Iterator[dict[str, float]]:
+    """A row per batch that fits. Compiling is timed into an empty cache, and then again out of it."""
+    _, *kernels = workload.implementation.split("+")
+    score = as_score(bench_model(workload.model)[0], workload.model, workload.precision, kernels or None)
+    with tempfile.TemporaryDirectory() as cache:
+        jax.config.update("jax_compilation_cache_dir", cache)
+        compilation_cache.reset_cache()
+        for batch in workload.batches:
+            compile_task, run = _program(workload, score, batch)
+            cold = seconds(compile_task)
+            jax.clear_caches()
+            cached, compiled = seconds(compile_task), compile_task()
+            run()
+            elapsed = median_seconds(run)
+            # XLA counts a loop's body once, so this is the traffic of one step.
+            traffic = (
+                compiled.cost_analysis()["bytes accessed"] / batch if workload.task != "injection" else float("nan")
+            )
+            yield {
+                "batch": batch,
+                "evals_per_s": workload.evaluations(batch) / elapsed,
+                "compile_s": cold,
+                "cached_compile_s": cached,
+                "peak_bytes": (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", resident_peak()),
+                "bytes_per_evaluation": traffic,
+            }

@@ -1,0 +1,102 @@
+"""Timing PyTorch, as people run it and at its best. Importing this module imports torch."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from jaxpure.checks import references
+from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, bench_model, median_seconds, resident_peak, seconds
+
+Step = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _best(module: torch.nn.Module, architecture: str, workload: Workload, device: str) -> Step:
+    """Channels-last weights in the workload's precision, and the whole step compiled, as a CUDA graph on a GPU."""
+    dtype, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
+    module.to(dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    torch.backends.cudnn.benchmark = True
+    # A graph's replay would overwrite the activations that a checkpointed backward pass still needs.
+    graphs = device == "cuda" and forward_only
+
+    def network(x: Tensor, t: Tensor) -> Tensor:
+        return references.call(module, x.to(dtype).contiguous(memory_format=torch.channels_last), t).float()
+
+    def step(x: Tensor, s: Tensor, z: Tensor) -> Tensor:
+        return references.euler_step(network, architecture, x, s, z).contiguous()
+
+    compiled = torch.compile(step, dynamic=False, options={"triton.cudagraphs": graphs, "freezing": forward_only})
+    return (lambda x, s, z: compiled(x, s, z).clone()) if graphs else compiled
+
+
+def _task(workload: Workload, step: Step, images: Tensor) -> Callable[[], object]:
+    horizon = workload.steps
+    times = [torch.tensor(t / 1000, device=images.device) for t in range(horizon + 1)]
+
+    def start(x: Tensor) -> Tensor:
+        return references.noised(2 * x - 1, horizon, torch.randn_like(x))
+
+    @torch.no_grad()
+    def sample() -> float:
+        x = start(images)
+        for t in range(horizon, 0, -1):
+            x = step(x, times[t], torch.randn_like(x))
+        return x.sum().item()
+
+    def gradient() -> float:
+        """Checkpointed step by step, as ours is: no device holds the activations of 100 steps."""
+        leaf = images.clone().requires_grad_()
+        x = start(leaf)
+        for t in range(horizon, 0, -1):
+            x = checkpoint(step, x, times[t], torch.randn_like(x), use_reentrant=True)
+        x.square().sum().backward()
+        return leaf.grad.sum().item()  # type: ignore[union-attr]
+
+    @torch.no_grad()
+    def injection() -> list[float]:
+        """The base chain once, then each branch from its own position."""
+        noise, states, gaps = (
+            torch.randn(horizon + 1, *images.shape, device=images.device),
+            {horizon: start(images)},
+            [],
+        )
+        for t in range(horizon, 0, -1):
+            states[t - 1] = step(states[t], times[t], noise[t])
+        for level in (round(horizon * (1 - q)) for q in POSITIONS):
+            x = states[level] + EPSILON * torch.randn_like(images) / images[0].numel() ** 0.5
+            for t in range(level, 0, -1):
+                x = step(x, times[t], noise[t])
+            gaps.append((x - states[0]).norm())
+        return torch.stack(gaps).tolist()
+
+    return {"gradient": gradient, "injection": injection}.get(workload.task, sample)
+
+
+def measure(workload: Workload, device: str) -> Iterator[dict[str, float]]:
+    """A row per batch that fits. Compile time is what the first call takes beyond a later one."""
+    model, path = bench_model(workload.model)
+    module = references.reference_module(model, path, workload.reference)[0].to(device)
+    size, architecture = model.network.config.image_size, model.architecture
+    del model
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        eager = workload.implementation == "torch-eager"
+        step = (
+            functools.partial(references.euler_step, module, architecture)
+            if eager
+            else _best(module, architecture, workload, device)
+        )
+        for batch in workload.batches:
+            run = _task(workload, step, torch.rand(batch, 3, size, size, device=device))
+            first = seconds(run)
+            elapsed = median_seconds(run)
+            yield {
+                "batch": batch,
+                "evals_per_s": workload.evaluations(batch) / elapsed,
+                "compile_s": 0.0 if eager else max(0.0, first - elapsed),
+                "peak_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else resident_peak(),
+            }

@@ -1,0 +1,82 @@
+"""What a benchmark times, and how; both sides share this."""
+
+import dataclasses
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpure.checkpoints.loading import as_score, locate, open_model
+from jaxpure.checkpoints.store import Model
+from jaxpure.models.ddpm import DDPM, DDPMConfig
+from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
+
+TASKS = ("sample", "gradient", "latency", "injection")
+POSITIONS = tuple(tenth / 10 for tenth in range(1, 10))
+EPSILON = 1e-3
+RANDOM_MODELS: dict[str, Callable[[], Any]] = {
+    "random-ddpmpp-deep": lambda: NCSNpp(NCSNppConfig()),
+    "random-ddpm-cifar10": lambda: DDPM(DDPMConfig()),
+}
+_REPEATS, _ENOUGH_SECONDS = 5, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """One task for one implementation, tried at each batch. For injection the batch is the number of images."""
+
+    implementation: str
+    model: str
+    task: str
+    precision: str
+    batches: tuple[int, ...]
+    steps: int
+    reference: str | None = None
+
+    def evaluations(self, batch: int) -> int:
+        """The steps that the task needs, whatever an implementation spends on them."""
+        branches = sum(round(self.steps * (1 - q)) for q in POSITIONS) if self.task == "injection" else 0
+        return batch * (self.steps + branches)
+
+
+def bench_model(source: str) -> tuple[Model, Path | None]:
+    """A score model and its file, or a full-size one with random weights, which take as long as trained ones."""
+    if source.lower() not in RANDOM_MODELS:
+        model = open_model(source)
+        as_score(model, source, "float32", kernels=())
+        return model, locate(source)[0]
+    generator = np.random.default_rng(0)
+
+    def draw(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        return jnp.asarray(
+            generator.standard_normal(leaf.shape, np.float32) / np.float32(np.prod(leaf.shape[:-1]) ** 0.5)
+        )
+
+    return Model(jax.tree.map(draw, RANDOM_MODELS[source.lower()]())), None
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """The time of one call, which must itself wait for the device."""
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    """The median of five calls of work that is already warm, or of fewer once they have taken 8 seconds."""
+    times: list[float] = []
+    while len(times) < _REPEATS and sum(times) < _ENOUGH_SECONDS:
+        times.append(seconds(work))
+    return statistics.median(times)
+
+
+def resident_peak() -> int:
+    """The process's peak resident memory in bytes; Linux counts it in KiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
