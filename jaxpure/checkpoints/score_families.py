@@ -118,7 +118,7 @@ def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     """An empty diffusers U-Net that fits the tensors. `hints["diffusers"]` holds its JSON settings, if any."""
     saved = hints.get("diffusers", {})
     for key, value in _DIFFUSERS_FIXED.items():
-        if saved.get(key, value) != value:
+        if saved.get(key) not in (None, value):
             raise InputError(f"its configuration has {key} = {saved[key]!r}, and only {value!r} is supported.")
     named = {
         "image_size": "sample_size",

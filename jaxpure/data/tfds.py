@@ -1,6 +1,7 @@
 """CIFAR-10 through tensorflow-datasets, without TensorFlow. Importing this module imports TFDS."""
 
 import io
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from PIL import Image
 
 from jaxpure.data.cifar import read_cifar
 from jaxpure.data.dataset import Dataset
-from jaxpure.download import fetch
+from jaxpure.download import cache_folder, fetch
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
@@ -45,9 +46,11 @@ class JaxpureCifar10(tfds.core.GeneratorBasedBuilder):
 
 
 def read_tfds(split: str) -> Dataset:
-    """A split in the official order, prepared on first use under `TFDS_DATA_DIR` or its usual default."""
+    """A split in the official order, prepared on first use under `TFDS_DATA_DIR` or else in our cache."""
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Otherwise TFDS asks Google's bucket for metadata.
-    builder = JaxpureCifar10(file_format="array_record")
+    builder = JaxpureCifar10(
+        data_dir=os.environ.get("TFDS_DATA_DIR") or cache_folder() / "tfds", file_format="array_record"
+    )
     if not builder.is_prepared():
         fetch(URL, SHA256)  # Here, because TFDS would wrap the message of a failure in its own.
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))

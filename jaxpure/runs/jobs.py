@@ -44,6 +44,11 @@ class Part:
         return f"{self.experiment}/{self.coupling}/{self.role}"
 
     @property
+    def single_lane(self) -> bool:
+        """A matrix library may round a row by its place in the batch, so only in one lane is 0 exactly 0."""
+        return self.role == "control" and self.coupling == "shared"
+
+    @property
     def work(self) -> str:
         """The kind of work, which decides the precision."""
         if self.experiment == "sensitivity" or self.role == "tangent":
@@ -93,7 +98,7 @@ class TreeJob(Job):
         self.readers = [self._grow(tree, part) for part in parts]
         ticks = _CHUNK_TICKS.get(jax.default_backend(), _ACCELERATOR_CHUNK_TICKS)
         lanes = min(batch, 1 << (tree.steps // ticks).bit_length())
-        self.packing = pack(tree, max(lanes, batch // available))
+        self.packing = pack(tree, 1 if parts[0].single_lane else max(lanes, batch // available))
         self.images = min(available, batch // self.packing.lanes)
 
     def _grow(self, tree: Tree, part: Part) -> Reader:

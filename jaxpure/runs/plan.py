@@ -58,11 +58,12 @@ class Chunk:
 
 def plan(study: Study, precisions: Mapping[str, str], done: Mapping[str, set[int]], batch: int) -> list[Chunk]:
     """The chunks still to run. Parts that need the same images at one precision share a tree, and its chains."""
-    groups: dict[tuple[str, str], list[Part]] = {}
+    groups: dict[tuple[type[Job], str, bool], list[Part]] = {}
     for part in parts_of(study):
-        groups.setdefault((part.name if part.work == "derivatives" else "tree", precisions[part.work]), []).append(part)
+        kind = TangentJob if part.role == "tangent" else SensitivityJob if part.experiment == "sensitivity" else TreeJob
+        groups.setdefault((kind, precisions[part.work], part.single_lane), []).append(part)
     chunks = []
-    for (_, precision), parts in groups.items():
+    for (kind, precision, _), parts in groups.items():
 
         def missing(row: int, parts: Sequence[Part] = parts) -> tuple[Part, ...]:
             return tuple(part for part in parts if row < part.images and row not in done.get(part.name, ()))
@@ -70,13 +71,6 @@ def plan(study: Study, precisions: Mapping[str, str], done: Mapping[str, set[int
         for needed, run in itertools.groupby(range(max(part.images for part in parts)), missing):
             if needed:
                 rows = list(run)
-                kind = (
-                    TreeJob
-                    if needed[0].work != "derivatives"
-                    else TangentJob
-                    if needed[0].role == "tangent"
-                    else SensitivityJob
-                )
                 job = kind(study, needed, precision, batch, len(rows))
                 # Sizes differ by one at most, so nothing is padded and at most two shapes are compiled.
                 count = math.ceil(len(rows) / job.images)

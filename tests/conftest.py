@@ -1,0 +1,71 @@
+import functools
+import http.server
+import threading
+import types
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from jaxpure.checkpoints.loading import locate
+from jaxpure.cli.main import main
+from jaxpure.errors import RunError
+from tests import support
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXPURE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache" / "compiled"))
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        return types.SimpleNamespace(status=stopped.value.code, out=output.out, err=output.err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def hub_weights():
+    try:
+        return locate("ddpm-cifar10")[0]
+    except RunError as error:
+        support.unavailable(f"needs the Hugging Face hub: {error}")
+
+
+@pytest.fixture(scope="session")
+def toy_data(tmp_path_factory):
+    """Images whose class is their brightest channel, by a margin that PGD can cross."""
+    labels = np.arange(48) % 3
+    images = support.images(48)
+    images += 0.03 * np.eye(3, dtype=np.float32)[labels][:, None, None] + 0.5 - images.mean((1, 2), keepdims=True)
+    path = tmp_path_factory.mktemp("data") / "toy.npz"
+    np.savez(path, images=images, labels=labels)
+    return path
+
+
+@pytest.fixture(scope="session")
+def toy(toy_data):
+    """Study settings for the stand-in models."""
+    return {"score": "tests.support:score", "classifier": "tests.support:logits", "data": str(toy_data)}
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A folder served over loopback."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (tmp_path / "served").mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "served")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as running:
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+        yield types.SimpleNamespace(folder=tmp_path / "served", url=f"http://127.0.0.1:{running.server_port}")
+        running.shutdown()

@@ -1,0 +1,169 @@
+import hashlib
+import io
+import os
+import pickle
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxpure.data import dataset, pictures
+from jaxpure.data.loading import load_data
+from jaxpure.data.pictures import read_picture
+from jaxpure.errors import InputError
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (24, 32, 32, 3), np.uint8)
+LABELS = np.arange(24) % 10
+
+
+def write_archive(path, members):
+    with tarfile.open(path, "w:gz") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+def cifar_archive(path, binary):
+    def batch(rows):
+        pixels = IMAGES[rows].transpose(0, 3, 1, 2).reshape(-1, 3072)
+        if binary:
+            return np.column_stack([LABELS[rows].astype(np.uint8), pixels]).tobytes()
+        return pickle.dumps({b"data": pixels, b"labels": LABELS[rows].tolist()}, protocol=2)
+
+    rows = {"data_batch_2": slice(5, 10), "test_batch": slice(10, 24), "data_batch_1": slice(0, 5)}
+    folder, suffix = ("cifar-10-batches-bin", ".bin") if binary else ("cifar-10-batches-py", "")
+    write_archive(path, {f"{folder}/{name}{suffix}": batch(part) for name, part in rows.items()})
+    return path
+
+
+def assert_holds(data, rows):
+    np.testing.assert_array_equal(data.images, IMAGES[rows])
+    np.testing.assert_array_equal(data.labels, LABELS[rows])
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_official_archives_packed_and_unpacked(binary, tmp_path):
+    path = cifar_archive(tmp_path / "cifar.tar.gz", binary)
+    assert_holds(load_data(str(path), "train"), slice(0, 10))
+    with tarfile.open(path) as archive:
+        archive.extractall(tmp_path / "unpacked", filter="data")
+    assert_holds(load_data(str(tmp_path / "unpacked")), slice(10, 24))
+    path.write_bytes(path.read_bytes()[:30_000])
+    with pytest.raises(InputError, match="truncated"):
+        load_data(str(path))
+
+
+def test_tfds_keeps_the_official_order_without_tensorflow(server, tmp_path, monkeypatch):
+    from jaxpure.data import tfds
+
+    path = cifar_archive(server.folder / "cifar-10-binary.tar.gz", binary=True)
+    monkeypatch.setattr(tfds, "URL", f"{server.url}/{path.name}")
+    monkeypatch.setattr(tfds, "SHA256", hashlib.sha256(path.read_bytes()).hexdigest())
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    assert_holds(load_data("cifar10"), slice(10, 24))
+    monkeypatch.setattr(tfds, "fetch", pytest.fail)
+    assert_holds(load_data("CIFAR10", "train"), slice(0, 10))
+    assert list((tmp_path / "tfds").rglob("dataset_info.json"))
+    assert "tensorflow" not in sys.modules
+
+
+def test_an_archive_cannot_run_code(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    write_archive(tmp_path / "cifar.tgz", {"test_batch": pickle.dumps(MakesFolder())})
+    with pytest.raises(InputError, match="would run code"):
+        load_data(str(tmp_path / "cifar.tgz"))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"images": IMAGES, "labels": LABELS},
+        {"Images": IMAGES.transpose(0, 3, 1, 2), "Labels": LABELS[:, None]},
+        {"x": IMAGES / 255, "y": LABELS.astype(float)},
+    ],
+)
+def test_ordinary_arrays(arrays, tmp_path):
+    np.savez(tmp_path / "my données.npz", **arrays)
+    data = load_data(str(tmp_path / "my données.npz"))
+    np.testing.assert_allclose(data.floats(), IMAGES / 255, atol=1e-7)
+    np.testing.assert_array_equal(data.labels, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": IMAGES.astype(float)}, "floats from 0 to 255"),
+        ({"images": IMAGES / 127.5 - 1}, "floats from -1 to 1"),
+        ({"images": IMAGES * np.nan}, "floats from nan"),
+        ({"images": IMAGES[:0]}, "no images"),
+        ({"images": IMAGES[..., 0]}, "not square RGB"),
+        ({"images": IMAGES, "labels": LABELS[:3]}, "24 images but 3 labels"),
+        ({"images": IMAGES, "labels": LABELS - 1}, "whole class numbers"),
+        ({"pictures": IMAGES}, "it has pictures"),
+        ({"images": np.array([None])}, "plain arrays"),
+    ],
+)
+def test_bad_arrays(arrays, message, tmp_path):
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(InputError, match=message):
+        load_data(str(tmp_path / "data.npz"))
+
+
+def test_limits_come_before_loading(tmp_path, monkeypatch):
+    np.savez_compressed(tmp_path / "data.npz", images=0 * IMAGES)
+    Image.fromarray(IMAGES[0]).save(tmp_path / "a.png")
+    monkeypatch.setattr(dataset, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(pictures, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(np, "load", pytest.fail)
+    for path in (tmp_path / "data.npz", cifar_archive(tmp_path / "cifar.tgz", binary=True), tmp_path):
+        with pytest.raises(InputError, match="limit"):
+            load_data(str(path))
+
+
+def test_selection_follows_diffpures_subset():
+    data = dataset.Dataset.from_arrays("data", IMAGES, LABELS)
+    assert list(data.select(3, offset=4).ids) == [4, 5, 6]
+    assert_holds(data.select(7, subset_seed=3), np.random.RandomState(3).choice(24, 7, replace=False))
+    with pytest.raises(InputError, match="holds 24 images"):
+        data.select(25)
+
+
+def test_folders_of_classes(tmp_path):
+    for index, name in enumerate(["ant/2.png", "Bee/1.PNG", "ant/10.png", "ant/.thumbnail.png"]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(IMAGES[index]).save(tmp_path / name)
+    (tmp_path / ".DS_Store").write_bytes(b"\0")
+    data = load_data(str(tmp_path))
+    np.testing.assert_array_equal(data.images, IMAGES[:3])
+    assert list(data.labels) == [0, 1, 0]
+
+
+def test_picture_modes(tmp_path):
+    grey, path = IMAGES[0, ..., 0], tmp_path / "picture.png"
+    palette = Image.fromarray(IMAGES[0]).quantize(16)
+    clear = np.dstack([IMAGES[0], np.where(grey > 127, 255, 0).astype(np.uint8)])
+    for picture, expected in (
+        (Image.fromarray(grey), np.dstack([grey] * 3)),
+        (Image.fromarray(grey.astype(np.uint16) * 257), np.dstack([grey] * 3)),
+        (palette, np.reshape(palette.getpalette(), (-1, 3))[np.asarray(palette)]),
+        (Image.fromarray(clear), np.where(clear[..., 3:] > 0, IMAGES[0], 255)),
+    ):
+        picture.save(path)
+        np.testing.assert_array_equal(read_picture(path), expected)
+
+
+def test_exif_rotation(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # To be turned a quarter clockwise.
+    Image.fromarray(IMAGES[0, :16]).save(tmp_path / "turned.JPG", exif=exif)
+    Image.fromarray(IMAGES[0, :16]).save(tmp_path / "plain.jpg")
+    np.testing.assert_array_equal(
+        read_picture(tmp_path / "turned.JPG"), np.rot90(read_picture(tmp_path / "plain.jpg"), -1)
+    )

@@ -1,0 +1,103 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jaxpure.kernels.attention import attend, attend_cudnn
+from jaxpure.kernels.convolution import convolve
+from jaxpure.kernels.normalization import group_norm
+from jaxpure.kernels.winograd import transform_kernel, winograd_convolve
+from tests.support import error, nhwc
+
+random = np.random.default_rng(0)
+KERNEL = random.standard_normal((3, 3, 5, 7), np.float32)
+X = random.standard_normal((6, 8, 12, 5), np.float32)
+
+
+def fast(x, kernel=KERNEL):
+    return winograd_convolve(x, kernel, transform_kernel(KERNEL))
+
+
+def plain(x, kernel=KERNEL):
+    return convolve(x, kernel)
+
+
+@pytest.mark.parametrize("x", [X, X[:1], X[:, :7, :10]], ids=["tiled", "too small", "odd size"])
+def test_winograd_matches_pytorch(x):
+    expected = torch.conv2d(
+        torch.tensor(x).permute(0, 3, 1, 2).double(), torch.tensor(KERNEL).permute(3, 2, 0, 1).double(), padding=1
+    )
+    assert error(fast(x), nhwc(expected.numpy())) < 5e-6
+
+
+def loss(f):
+    return lambda *arguments: jnp.sin(f(*arguments) / 8).sum()
+
+
+TRANSFORMS = {
+    "forward": lambda f: jax.jvp(f, (X,), (X[::-1],))[1],
+    "reverse": lambda f: jax.grad(loss(f))(X),
+    "kernel": lambda f: jax.grad(loss(f), 1)(X, KERNEL),
+    "forward over reverse": lambda f: jax.jvp(jax.grad(loss(f)), (X,), (X[::-1],))[1],
+    "reverse over reverse": lambda f: jax.grad(lambda x: jnp.square(jax.grad(loss(f))(x)).sum())(X),
+    "vmap": lambda f: jax.vmap(f, 1)(X.reshape(3, 2, *X.shape[1:])),
+    "vmap of gradient": lambda f: jax.vmap(jax.grad(loss(f)))(X.reshape(2, 3, *X.shape[1:])),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_winograd_transforms_as_the_plain_convolution_does(transform):
+    assert error(jax.jit(lambda: transform(fast))(), jax.jit(lambda: transform(plain))()) < 1e-5
+
+
+@pytest.mark.parametrize(("platform", "convolves"), [("cpu", False), ("cuda", True), ("tpu", True)])
+def test_winograd_is_for_cpus_alone(platform, convolves):
+    module = jax.export.export(jax.jit(fast), platforms=[platform])(X).mlir_module()
+    assert ("stablehlo.convolution" in module) == convolves
+
+
+def test_group_norm_matches_pytorch_and_keeps_wide_statistics():
+    x, (scale, bias) = random.normal(3, 1, (2, 12, 16, 16)), random.standard_normal((2, 12))
+    expected = nhwc(
+        torch.nn.functional.silu(
+            torch.group_norm(torch.tensor(x), 3, torch.tensor(scale), torch.tensor(bias), 1e-6)
+        ).numpy()
+    )
+    for dtype, tolerance in (("float32", 1e-5), ("bfloat16", 2e-2)):
+        y = group_norm(
+            jnp.asarray(nhwc(x), dtype),
+            jnp.asarray(scale)[None],
+            jnp.asarray(bias)[None],
+            groups=3,
+            epsilon=1e-6,
+            silu=True,
+        )
+        assert y.dtype == dtype
+        assert error(y.astype("float32"), expected) < tolerance
+
+
+def test_the_plain_attention_takes_over_every_derivative(monkeypatch):
+    """cuDNN is replaced by a callback, which like it has no forward-mode derivative."""
+
+    def opaque(q, k, v, implementation):
+        def in_torch(*heads):
+            return (
+                torch.nn.functional.scaled_dot_product_attention(
+                    *(torch.tensor(np.asarray(h)).transpose(1, 2) for h in heads)
+                )
+                .transpose(1, 2)
+                .numpy()
+            )
+
+        return jax.pure_callback(in_torch, q, q, k, v, vmap_method="sequential")
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", opaque)
+    x = jnp.asarray(X[:2, :, :2])
+    for transform in (
+        lambda f: f(x),
+        lambda f: jax.vmap(f)(x[None]),
+        lambda f: jax.jvp(f, (x,), (x,))[1],
+        lambda f: jax.jvp(jax.grad(loss(f)), (x,), (x,))[1],
+    ):
+        assert error(transform(lambda x: attend_cudnn(x, x / 2, -x)), transform(lambda x: attend(x, x / 2, -x))) < 1e-5

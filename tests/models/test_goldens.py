@@ -1,0 +1,124 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import jaxpure
+from jaxpure.checkpoints.convert import key_table
+from jaxpure.checkpoints.loading import open_model
+from jaxpure.checkpoints.store import Model
+from jaxpure.checks.parity import compare, read_golden
+from jaxpure.models.adm import ADM, ADMConfig
+from jaxpure.models.ncsnpp import NCSNppConfig
+from jaxpure.runs.inputs import predict_all
+from tests.support import error, golden, nhwc, recipe_tensors, shared, tiny_score_file
+
+
+def assert_passes(model, name):
+    stored = read_golden(golden(name))
+    checks, layers = compare(model, stored)
+    assert [check for check in checks if not check.passed] == []
+    compared = {f"act/{layer.quantity}" for layer in layers}
+    # The Fourier features are no layer of ours; they have a test of their own.
+    assert {key for key in stored if key.startswith("act/")} - compared <= {"act/all_modules.0"}
+
+
+@pytest.mark.parametrize(
+    ("file", "overrides", "parameters"),
+    [
+        ("tiny_ddpmpp.pth", {}, 112139),
+        ("tiny_ddpmpp_bare_legacy.pth", {}, 112139),
+        ("tiny_ncsnpp.pth", {}, 82099),
+        ("tiny_ncsnpp_fourier.pth", {}, 82363),
+        ("tiny_adm.pt", {"head_width": 16}, 828358),
+        ("tiny_wrn.pt", {}, 691674),
+    ],
+)
+def test_tiny_checkpoints(file, overrides, parameters):
+    model = open_model(golden(file), **overrides)
+    assert model.parameters == parameters
+    assert_passes(model, f"{file.split('.')[0]}.npz")
+
+
+def test_fourier_features():
+    stored, network = np.load(golden("tiny_ncsnpp_fourier.npz")), open_model(golden("tiny_ncsnpp_fourier.pth")).network
+    assert error(network.features(stored["t"])[0], stored["act/all_modules.0"]) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("ddpmpp_deep", 106_632_579), ("wrn_28_10", 36_479_194)])
+def test_full_size_models(name, parameters, tmp_path):
+    save_file(recipe_tensors(f"{name}_manifest.json"), tmp_path / "weights.safetensors")
+    model = open_model(tmp_path / "weights.safetensors")
+    assert model.parameters == parameters
+    assert name != "ddpmpp_deep" or model.network.config == NCSNppConfig()
+    assert_passes(model, f"{name}.npz")
+
+
+def test_adm_has_the_published_shapes():
+    model = Model(ADM(ADMConfig()))
+    shapes = {key: list(entry.shape) for entry in key_table(model).entries(model.network) for key in entry.keys}
+    assert shapes == {t["key"]: t["shape"] for t in json.loads(golden("adm_256_manifest.json").read_text())["tensors"]}
+
+
+def test_published_ddpm(hub_weights):
+    model = open_model("ddpm-cifar10")
+    assert model.parameters == 35_746_307
+    assert model.origin["revision"] == hub_weights.parent.name
+    assert_passes(model, "ddpm_cifar10_32.npz")
+
+
+@pytest.mark.parametrize("name", ["tiny_ddpmpp", "tiny_ncsnpp"])
+def test_load_score_returns_the_score(name):
+    stored, score = np.load(golden(f"{name}.npz")), jaxpure.load_score(golden(f"{name}.pth"))
+    call = jax.jit(lambda score, x, s: score(x, s))
+    ours = np.concatenate([call(score, x[None], s) for x, s in zip(nhwc(stored["x"]), stored["s"], strict=True)])
+    assert error(ours, nhwc(stored["score"])) < 5e-5
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.1), ("float16", 0.01)])
+def test_half_precision_networks_keep_float32_at_their_edges(precision, bound):
+    stored = np.load(golden("tiny_ddpmpp_bare_legacy.npz"))
+    score, s = jaxpure.load_score(tiny_score_file(), precision=precision), float(stored["t"][0]) / 999
+    x = nhwc(stored["x"])
+    y, tangent = jax.jit(lambda score: jax.jvp(lambda x: score(x, s), (x,), (x,)))(score)
+    assert y.dtype == tangent.dtype == np.float32
+    assert 1e-5 < error(-y * np.sqrt(-np.expm1(-0.1 * s - 9.95 * s * s)), nhwc(stored["y"])) < bound
+
+
+def test_float32_is_never_left_to_the_devices_default_precision():
+    lowered = jax.jit(lambda score, x: score(x, 0.1)).lower(
+        jaxpure.load_score(tiny_score_file()), np.zeros((1, 32, 32, 3))
+    )
+    products = [
+        line for line in lowered.as_text().splitlines() if "stablehlo.convolution" in line or "dot_general" in line
+    ]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize(
+    ("file", "data", "published"),
+    [
+        ("resnet20-12fca82f.th", "cifar10_test.npz", 0.9173),
+        ("resnet56-4bfd9763.th", "cifar10_test.npz", 0.9339),
+        ("cifar100_resnet56-f2eff4c8.pt", "cifar100_test_2k.npz", None),
+    ],
+)
+def test_real_resnets(file, data, published):
+    logits, stored = jaxpure.load_classifier(shared(f"data/{file}")), np.load(shared(f"data/{data}"))
+    images = stored["images"] / np.float32(255)
+    expected = np.load(shared(f"data/{file.split('-')[0]}_logits_first64.npy"))
+    assert error(jax.jit(lambda f, x: f(x))(logits, images[:64]), expected) < 1e-5
+    if published:
+        assert (predict_all(logits, images) == stored["labels"]).mean() == pytest.approx(published, abs=0.001)
+
+
+def test_the_demo_classifier_is_small_and_accurate():
+    from jaxpure.checkpoints.registry import ASSETS
+
+    assert sum(path.stat().st_size for path in (ASSETS / "demo_classifier").rglob("*") if path.is_file()) < 2e6
+    stored = np.load(shared("data/cifar10_test.npz"))
+    predicted = predict_all(jaxpure.load_classifier("demo-classifier"), stored["images"] / np.float32(255))
+    assert (predicted == stored["labels"]).mean() >= 0.85

@@ -1,0 +1,145 @@
+import json
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxpure import files
+from jaxpure.errors import InputError, RunError
+from jaxpure.runs import jobs, runner
+from jaxpure.runs.parsing import parse_study
+from jaxpure.runs.runner import Run
+from tests.support import tiny_score_file
+
+SMALL = {"horizons": 10, "images": 4, "control_images": 2, "trajectory": {}, "injection": {"epsilons": 0.01}}
+
+
+@pytest.fixture
+def run(toy, tmp_path):
+    def execute(folder="run", content=SMALL, progress=lambda evaluations: None, **flags):
+        started = Run(parse_study(toy | content, flags), tmp_path / folder)
+        started.execute(lambda total: progress)
+        return started.folder
+
+    return execute
+
+
+def assert_same_records(first, second):
+    first, second = first.records(), second.records()
+    assert first.keys() == second.keys()
+    for name in first.keys() - {"trajectory_states"}:
+        keys = [key for key in ("image", "coupling", "q", "t") if key in first[name]]
+        tables = [records[name].sort_values(keys, ignore_index=True) for records in (first, second)]
+        pd.testing.assert_frame_equal(*tables, rtol=1e-3, atol=1e-6)
+
+
+def test_results_do_not_depend_on_the_batch(run):
+    assert_same_records(run("one", batch=1), run("many", batch=64))
+
+
+def test_shared_controls_are_exactly_zero_on_a_real_network(run):
+    """This network's last convolution rounds the final image of a batch differently from the others."""
+    content = SMALL | {"horizons": 5, "images": 2, "injection": {"epsilons": 0.01, "positions": [0.2, 0.4, 0.6]}}
+    models = {"score": str(tiny_score_file()), "classifier": "demo-classifier", "data": "demo-images"}
+    records = run(content=content, coupling="shared", batch=8, **models).records()
+    assert list(records["injection_control"].gap) == [0] * 6
+    assert list(records["trajectory_control"].distance) == [0] * 12
+    assert records["injection"].gap.min() > 0.001
+
+
+def test_a_stopped_run_resumes_and_redoes_one_chunk_at_most(run, tmp_path):
+    spent = []
+
+    def stop_midway(evaluations):
+        spent.append(evaluations)
+        if len(list((tmp_path / "run").glob("records/*"))) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(batch=1, progress=stop_midway)
+    (tmp_path / "run/records/.partial-left").mkdir()
+    resumed, whole = run(batch=1, progress=spent.append), run("whole", batch=1)
+    assert_same_records(resumed, whole)
+    assert resumed.description()["evaluations"] == whole.description()["evaluations"] == sum(spent) - spent[0]
+    assert not list(tmp_path.rglob(".partial-*"))
+
+
+def test_more_images_extend_and_each_is_attacked_once(run, monkeypatch):
+    attacked, pgd = [], runner.pgd
+    monkeypatch.setattr(
+        runner, "pgd", lambda logits, x, *rest, **options: attacked.append(len(x)) or pgd(logits, x, *rest, **options)
+    )
+    content = {"horizons": 10, "control_images": 0, "trajectory": {}, "sensitivity": {"worst_at": "none"}}
+    run(content=content, images=2)
+    extended = run(content=content, images=4)
+    assert sum(attacked) == 4
+    assert_same_records(extended, run("whole", content, images=4))
+    run(content=content, images=3, progress=pytest.fail)
+
+
+def test_other_settings_are_refused_by_name(run, toy_data, tmp_path):
+    before = run().description()
+    stored = dict(np.load(toy_data))
+    np.savez(tmp_path / "other.npz", images=stored["images"][::-1], labels=stored["labels"])
+    for flags, message in (
+        ({"seed": 1}, "seed is 0 there and 1 now"),
+        ({"attack.budget": "4/255"}, "attack.budget is"),
+        ({"data": str(tmp_path / "other.npz")}, "data sha256 is"),
+        ({"content": SMALL | {"horizon": {}}}, "horizon.horizons is"),
+    ):
+        with pytest.raises(InputError, match=message):
+            run(**flags)
+    assert json.loads((tmp_path / "run/run.json").read_text()) == before
+
+
+def test_the_stored_precision_holds_on_another_device(run, toy, tmp_path, monkeypatch):
+    run()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert set(Run(parse_study(toy | SMALL, {}), tmp_path / "run").precisions.values()) == {"float32"}
+    fresh = Run(parse_study(toy | SMALL, {}), tmp_path / "fresh").remaining()
+    by_part = {part.name: chunk.job.precision for chunk in fresh for part in chunk.job.parts}
+    assert (by_part["injection/shared/main"], by_part["injection/independent/main"]) == ("float32", "bfloat16")
+
+
+def test_folders_that_are_busy_or_foreign_are_left_alone(run, tmp_path):
+    with files.exclusive(tmp_path / "run"), pytest.raises(InputError, match="Another process"):
+        run()
+    (tmp_path / "run/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="not a run folder"):
+        run()
+
+
+def test_a_damaged_chunk_is_named(run):
+    folder = run()
+    victim = next(folder.path.glob("records/*/injection.parquet"))
+    victim.write_bytes(victim.read_bytes()[:-1])
+    with pytest.raises(InputError, match=f"{victim.parent.name}.*is damaged"):
+        folder.records()
+
+
+def test_a_non_finite_state_is_reported_and_not_stored(run, tmp_path):
+    with pytest.raises(RunError, match="Image 5 is not finite after the step from t = 7"):
+        run(score="tests.support:exploding", offset=5)
+    assert not (tmp_path / "run/records").exists()
+
+
+def test_running_out_of_memory_lowers_the_batch(run, monkeypatch):
+    run_tree = jobs.run_tree
+
+    def small_device(score, sampler, packing, keys, *rest):
+        if packing.lanes * len(keys) > 4:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return run_tree(score, sampler, packing, keys, *rest)
+
+    expected = run("roomy", batch=4)
+    monkeypatch.setattr(jobs, "run_tree", small_device)
+    assert_same_records(run(batch=16), expected)
+
+
+def test_labels_must_fit_the_classifier(run, tmp_path):
+    np.savez(tmp_path / "ten.npz", images=np.zeros((10, 8, 8, 3)), labels=np.arange(10))
+    with pytest.raises(InputError, match="labels up to 9, but .* has 3 classes"):
+        run(data=str(tmp_path / "ten.npz"))
+    with pytest.raises(InputError, match="8x8 images, but demo-classifier takes 32x32"):
+        run(classifier="demo-classifier")

@@ -1,0 +1,109 @@
+"""Stand-in models with closed forms, and access to reference files."""
+
+import json
+import os
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SHARED = Path(os.environ.get("JAXPURE_SHARED", ROOT.parent / "shared"))
+SIZE = 8
+N = SIZE * SIZE * 3
+VARIANCE = 0.05
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        unavailable(f"needs {name} in the folder of reference data (set JAXPURE_SHARED)")
+    return SHARED / name
+
+
+def golden(name):
+    local = ROOT / "tests" / "golden" / name
+    return local if local.exists() else shared(f"golden/{name}")
+
+
+def tiny_score_file():
+    return golden("tiny_ddpmpp_bare_legacy.pth")
+
+
+def nhwc(array):
+    return np.moveaxis(array, -3, -1)
+
+
+def error(ours, theirs):
+    return np.abs(np.asarray(ours) - theirs).max() / np.abs(theirs).max()
+
+
+def recipe_tensors(manifest):
+    """The generated weights that the full-size goldens were computed with."""
+    tensors = {}
+    for index, entry in enumerate(json.loads(golden(manifest).read_text())["tensors"]):
+        key, shape = entry["key"], entry["shape"]
+        if key == "sigmas" or key.endswith("num_batches_tracked"):
+            tensors[key] = np.zeros(shape, np.float32)
+            continue
+        u = np.random.RandomState(index).uniform(-1, 1, shape)
+        if key.endswith("running_var"):
+            value = 1 + 0.5 * u
+        elif len(shape) == 1:
+            value = 1 + 0.2 * u if key.endswith("weight") else 0.1 * u
+        else:
+            value = u * np.sqrt(3 / (shape[0] if key.endswith(".W") else np.prod(shape[1:])))
+        tensors[key] = value.astype(np.float32)
+        assert tensors[key].sum(dtype=np.float64) == pytest.approx(entry["sum"], rel=1e-6, abs=1e-6)
+    return tensors
+
+
+def gaussian_score(variance):
+    """The exact score of N(0, diag(variance))."""
+
+    def score(x, s):
+        signal = jnp.exp(-0.1 * s - 9.95 * s**2)
+        return -x / (signal * variance + 1 - signal)
+
+    return score
+
+
+score = gaussian_score(VARIANCE)
+
+
+def beta_ds(t, stride=1):
+    return (0.1 + 19.9 * t / 1000) * stride / 1000
+
+
+def step_gain(t, variance=VARIANCE, stride=1):
+    """The factor by which one Euler step multiplies a difference."""
+    signal = np.exp(-0.1 * t / 1000 - 9.95 * (t / 1000) ** 2)
+    return 1 + beta_ds(t, stride) * (0.5 - 1 / (signal * variance + 1 - signal))
+
+
+def chain_gain(t, variance=VARIANCE):
+    return np.prod([step_gain(u, variance) for u in range(1, t + 1)], axis=0)
+
+
+def independent_square(levels, start=0.0):
+    """E d² after the steps out of `levels`, under independent noise."""
+    for t in levels:
+        start = step_gain(t) ** 2 * start + 2 * N * beta_ds(t)
+    return start
+
+
+def logits(x):
+    """The brightest colour channel."""
+    return 20 * x.mean((1, 2))
+
+
+def exploding(x, s):
+    return jnp.where(s < 0.0075, jnp.nan, -x)
+
+
+def images(count, seed=0):
+    return np.random.default_rng(seed).uniform(0.2, 0.8, (count, SIZE, SIZE, 3)).astype(np.float32)
