@@ -27,9 +27,10 @@ def sensitivity_records(gains: Gains, horizon: int, batch: Batch) -> Records:
 
     def rows(levels: np.ndarray, **columns: np.ndarray | None) -> list[dict[str, object]]:
         present = {name: values for name, values in columns.items() if values is not None}
+        distinct = {t: index for index, t in enumerate(levels)}  # In a short chain, positions can share a level.
         return [
             {"horizon": horizon, "t": t} | {name: values[index] for name, values in present.items()}
-            for index, t in enumerate(levels)
+            for t, index in distinct.items()
         ]
 
     by_step = rows(

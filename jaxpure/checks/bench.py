@@ -18,7 +18,7 @@ from jaxpure.models.tuning import PRECISIONS
 
 _log = logging.getLogger("jaxpure")
 # Per task: the batches to try, and the steps of the chain.
-_CPU_SIZES = {"sample": ((8, 24), 3), "gradient": ((4, 12), 2), "latency": ((1,), 10), "injection": ((4,), 10)}
+_CPU_SIZES = {"sample": ((16, 32), 2), "gradient": ((8, 16), 2), "latency": ((1,), 10), "injection": ((4,), 10)}
 _ACCELERATOR_SIZES = {
     "sample": ((128, 512), 20),
     "gradient": ((128,), 100),

@@ -33,7 +33,18 @@ def _by_epsilon(table: pd.DataFrame) -> Figure:
     style = dict(zip(sorted(set(table.epsilon)), marks(), strict=False))
     for axis, ((coupling, horizon), group) in zip(axes.flat, table.groupby(["coupling", "horizon"]), strict=False):
         for epsilon, rows in group.groupby("epsilon"):
-            curve(axis, rows, "q", "ratio", label=push_size(epsilon), **style[epsilon])
+            curve(
+                axis,
+                rows,
+                "q",
+                "ratio",
+                label=push_size(epsilon),
+                markerfacecolor="none",
+                markersize=4.5,
+                markeredgewidth=0.6,
+                linewidth=0.9,
+                **style[epsilon],
+            )
         axis.set(title=f"{coupling.capitalize()}\nH = {horizon}", xlabel="Position q")
         if group.ratio.max() > 10 * group.ratio.min() > 0:
             axis.set_yscale("log")

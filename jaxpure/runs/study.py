@@ -1,6 +1,7 @@
 """A study's settings. The defaults are the paper's, and every value is checked when it is set."""
 
 import dataclasses
+import logging
 import math
 from typing import Any
 
@@ -10,6 +11,8 @@ from jaxpure.diffusion.noise import COUPLINGS
 from jaxpure.diffusion.sampler import Sampler, check_horizon
 from jaxpure.errors import InputError, choose
 from jaxpure.models.tuning import PRECISIONS
+
+_log = logging.getLogger("jaxpure")
 
 EXPERIMENTS = ("trajectory", "injection", "horizon", "damping", "sensitivity")
 MAX_STEPS = 1_000_000
@@ -97,8 +100,7 @@ class Damping(Experiment):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require(bool(self.alphas) and all(0 <= a <= 1 for a in self.alphas), "alphas", self.alphas, "in [0, 1]")
-        inside = bool(self.steps) and all(0 <= count <= min(self.horizons) for count in self.steps)
-        _require(inside, "The damped steps", self.steps, f"from 0 to the horizon, {min(self.horizons)}")
+        _require(min(self.steps, default=-1) >= 0, "The damped steps", self.steps, "0 or more")
 
     @property
     def chains(self) -> int:
@@ -167,18 +169,17 @@ class Study:
             if size > MAX_STEPS:
                 raise InputError(f"The {name} grid has up to {size:,} steps per image; the limit is {MAX_STEPS:,}.")
         if self.injection:
-            self._check_distinct(self.injection.horizons, self.injection.positions)
+            self._warn_of_crowding(self.injection)
             if self.injection.method == "tangent" and "shared" not in self.coupling:
                 raise InputError("The tangent method needs shared coupling: with independent noise R has no limit.")
-        if self.sensitivity:
-            self._check_distinct(self.sensitivity.horizons, self.sensitivity.worst_at)
 
-    def _check_distinct(self, horizons: tuple[int, ...], positions: tuple[float, ...]) -> None:
-        for horizon in horizons:
-            if len({self.rule.level_at(horizon, q) for q in positions}) < len(positions):
-                raise InputError(
-                    f"Horizon {horizon} at stride {self.stride} has too few steps to tell {len(positions)} "
-                    "positions apart. Use a longer horizon, a shorter stride or fewer positions."
+    def _warn_of_crowding(self, injection: Injection) -> None:
+        for horizon in injection.horizons:
+            levels = [self.rule.level_at(horizon, q) for q in injection.positions]
+            if len(set(levels)) < len(levels):
+                _log.warning(
+                    "Horizon %d at stride %d has too few steps to tell the positions apart: they fall on levels %s.",
+                    *(horizon, self.stride, ", ".join(map(str, levels))),
                 )
 
     @property

@@ -74,7 +74,10 @@ def test_load_score_returns_the_score(name):
     stored, score = np.load(golden(f"{name}.npz")), jaxpure.load_score(golden(f"{name}.pth"))
     call = jax.jit(lambda score, x, s: score(x, s))
     ours = np.concatenate([call(score, x[None], s) for x, s in zip(nhwc(stored["x"]), stored["s"], strict=True)])
-    assert error(ours, nhwc(stored["score"])) < 5e-5
+    # The reference takes σ² = 1 - exp(-B) in float32, which is 2e-4 off at s = 0.001. Ours is exact, so undo that.
+    b = 0.1 * stored["s"].astype(float) + 9.95 * stored["s"].astype(float) ** 2
+    rounding = np.sqrt((1 - np.exp(-b).astype(np.float32)) / -np.expm1(-b))
+    assert max(map(error, ours, nhwc(stored["score"]) * rounding[:, None, None, None])) < 5e-5
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.1), ("float16", 0.01)])

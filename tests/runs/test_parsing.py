@@ -53,7 +53,6 @@ def test_flags_win_over_the_file(tmp_path):
         ("images = 2.5\n[horizon]", "whole number"),
         ("seed = 1", "no experiment"),
         ("seed = 1\nSeed = 2", "given twice"),
-        ("stride = 50\n[injection]", "too few steps"),
         ('coupling = "independent"\n[injection]\nmethod = "tangent"', "needs shared coupling"),
         (f"[injection]\nepsilons = {list(range(1, 200))}", "the limit is 1,000,000"),
     ],
@@ -61,6 +60,11 @@ def test_flags_win_over_the_file(tmp_path):
 def test_mistakes_are_named(text, message, tmp_path):
     with pytest.raises(InputError, match=message):
         parse(text, tmp_path)
+
+
+def test_positions_that_share_a_level_get_a_warning(tmp_path, caplog):
+    parse("stride = 50\nhorizons = 100\n[injection]\npositions = [0.1, 0.2, 0.9]", tmp_path)
+    assert "they fall on levels 100, 100, 50" in caplog.text
 
 
 scalars = st.one_of(

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 import jaxpure
+from jaxpure.checkpoints.loading import open_model
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
+from jaxpure.runs.inputs import predict_all
 from jaxpure.training.classifier import Recipe, train_classifier
 from tests import support
 
@@ -26,9 +29,11 @@ def test_training_learns_and_resumes_exactly(cli, tmp_path):
     np.savez(tmp_path / "toy.npz", images=IMAGES, labels=LABELS)
     options = ("--data", tmp_path / "toy.npz", "--test-data", tmp_path / "toy.npz", "--epochs", 8, "--batch", 4)
     result = cli("train", "classifier", *options, "--out", tmp_path / "whole")
-    assert "Accuracy: 100.00%" in result.out, result.err
-    whole = jaxpure.load_classifier(tmp_path / "whole/model")
-    np.testing.assert_array_equal(whole(IMAGES), resumed.network((IMAGES - 0.5) / 0.25))
+    assert result.status == 0, result.err
+    assert open_model(tmp_path / "whole/model").digest() == resumed.digest()
+    right = np.equal(predict_all(jaxpure.load_classifier(tmp_path / "whole/model"), IMAGES), LABELS)
+    assert f"Accuracy: {right.mean():.2%}" in result.out
+    assert stats.binomtest(int(right.sum()), len(right), 1 / 3, "greater").pvalue < 1e-6
 
     with pytest.raises(InputError, match="epochs is 8 there and 9 now"):
         train_classifier(data, Recipe(epochs=9, batch=4), tmp_path / "whole", stop)

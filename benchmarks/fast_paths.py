@@ -1,0 +1,73 @@
+"""The error of each fast path against plain float32: for one evaluation, for a chain, and in purified accuracy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+import jaxpure
+from benchmarks.common import parser
+from jaxpure.checkpoints.loading import as_score
+from jaxpure.checks.workload import bench_model
+from jaxpure.data.loading import load_data
+from jaxpure.diffusion.chain import noised, reverse_noise, to_images
+from jaxpure.diffusion.noise import norms
+from jaxpure.diffusion.sampler import Sampler, Step
+from jaxpure.models.adapters import ScoreModel
+from jaxpure.runs.inputs import predict_all
+
+HORIZON = 100
+PATHS = {
+    "cpu": {"Winograd": ("float32", ["winograd"]), "bfloat16": ("bfloat16", []), "float16": ("float16", [])},
+    "gpu": {
+        "bfloat16": ("bfloat16", []),
+        "float16": ("float16", []),
+        "cuDNN attention": ("bfloat16", ["cudnn-attention"]),
+    },
+    "tpu": {"bfloat16": ("bfloat16", [])},
+}
+
+
+@jax.jit
+def advance(
+    score: ScoreModel, sampler: Sampler, keys: jax.Array, x: jax.Array, step: Step
+) -> tuple[jax.Array, jax.Array]:
+    psi = score(x, step.s)
+    return sampler.advance(lambda x, s: psi, x, step, reverse_noise(keys, x)(step)), psi
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--data", default="cifar10")
+    options.add_argument("--classifier", default="cifar10-resnet56")
+    options.add_argument("--images", type=int, default=32)
+    options.add_argument("--stride", type=int, default=1)
+    arguments = options.parse_args()
+    model, data = bench_model(arguments.score)[0], load_data(arguments.data).select(arguments.images)
+    logits, sampler = jaxpure.load_classifier(arguments.classifier), Sampler(stride=arguments.stride)
+    keys = jaxpure.image_keys(0, data.ids)
+
+    def purify(precision: str, kernels: list[str]) -> tuple[jax.Array, jax.Array, np.ndarray]:
+        """The first score, the last state and its classes."""
+        score = as_score(model, arguments.score, precision, kernels)
+        first, *rest = sampler.steps(HORIZON)
+        x, psi = advance(score, sampler, keys, noised(sampler, HORIZON, keys, jnp.asarray(data.floats())), first)
+        for step in rest:
+            x = advance(score, sampler, keys, x, step)[0]
+        return psi, x, predict_all(logits, np.asarray(to_images(x)))
+
+    plain = purify("float32", [])
+    rows = {"plain float32": {"accuracy": (plain[2] == data.labels).mean()}}
+    for name, path in PATHS[jax.default_backend()].items():
+        psi, x, classes = purify(*path)
+        rows[name] = {
+            "accuracy": (classes == data.labels).mean(),
+            "changed classes": (classes != plain[2]).sum(),
+            "one evaluation, relative L2": float((norms(psi - plain[0]) / norms(plain[0])).mean()),
+            "chain, L2": float(norms(x - plain[1]).mean()),
+        }
+    print(pd.DataFrame(rows).T.to_string(float_format="{:.3g}".format))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Folders as each format version wrote them. They are never regenerated: a new format adds a new one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxpure
+from jaxpure.analysis.summaries import summarize
+from jaxpure.checkpoints.loading import open_model
+from jaxpure.data.loading import load_data
+from jaxpure.errors import InputError
+from jaxpure.runs.folder import RunFolder
+from jaxpure.runs.parsing import parse_study, read_study
+from jaxpure.runs.runner import Run
+from jaxpure.training.classifier import Recipe, train_classifier
+from tests.support import tiny_score_file
+
+HERE = Path(__file__).parent
+
+
+def test_model_format_1():
+    assert open_model(HERE / "model-1").identity() == open_model(tiny_score_file()).identity()
+
+
+def test_run_format_1_gives_its_tables():
+    tables = summarize(RunFolder(HERE / "run-1").records())
+    stored = sorted((HERE / "run-1").glob("*.csv"))
+    assert len(stored) == 6
+    for path in stored:
+        expected = pd.read_csv(path)
+        pd.testing.assert_frame_equal(tables[path.stem][expected.columns], expected, check_dtype=False, rtol=1e-5)
+
+
+def test_run_format_1_extends_with_the_same_noise(tmp_path):
+    """One chunk is dropped, so that the records of its images are made again by today's code."""
+    folder = RunFolder(shutil.copytree(HERE / "run-1", tmp_path / "run"))
+    before = folder.records()["trajectory"]
+    shutil.rmtree(next(folder.path.glob("records/*/trajectory.parquet")).parent)
+    flags = {"data": str(HERE / "images.npz"), "trajectory.images": 3}
+    Run(parse_study(read_study(str(HERE / "run-1.toml")), flags), folder.path).execute(lambda total: lambda done: None)
+    after = folder.records()["trajectory"]
+    assert set(after.image) == {0, 1, 2}
+    both = before.merge(after, on=["image", "coupling", "t"], validate="one_to_one")
+    assert len(both) == len(before)
+    np.testing.assert_allclose(both.distance_x, both.distance_y, rtol=1e-4)
+
+
+def test_training_format_1_resumes(tmp_path, monkeypatch):
+    from jaxpure.training import classifier
+
+    narrow = classifier.ConvNetConfig(widths=(4, 4), pooled=(0,), classes=3, image_size=8)
+    monkeypatch.setattr(classifier, "ConvNetConfig", lambda **_: narrow)  # Keeps the fixture small.
+    folder, steps = shutil.copytree(HERE / "training-1", tmp_path / "training"), []
+    data = load_data(str(HERE / "images.npz"))
+    train_classifier(data, Recipe(epochs=2, batch=2), folder, lambda step, loss: steps.append(step))
+    assert steps == [4, 5, 6]
+    assert jaxpure.load_classifier(folder / "model")(data.floats()).shape == (6, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "read"), [("model.json", open_model), ("run.json", lambda path: RunFolder(path).description())]
+)
+def test_a_newer_format_is_refused(name, read, tmp_path):
+    (tmp_path / name).write_text(json.dumps({"format": 99}))
+    with pytest.raises(InputError, match="format 99.*upgrade"):
+        read(tmp_path)
