@@ -23,6 +23,7 @@ PATHS = {
         "bfloat16": ("bfloat16", []),
         "float16": ("float16", []),
         "cuDNN attention": ("bfloat16", ["cudnn-attention"]),
+        "Pallas norm": ("bfloat16", ["pallas-norm"]),
     },
     "tpu": {"bfloat16": ("bfloat16", [])},
 }

@@ -86,7 +86,7 @@ def _measure(workload: Workload, platform: str) -> tuple[list[dict[str, float]],
     rows: list[dict[str, float]] = []
     try:
         rows.extend(measured)
-    except (RuntimeError, NotImplementedError, ValueError) as error:  # No memory, no compiler, or no such kernel.
+    except Exception as error:  # No memory, no compiler, or a candidate kernel that this device refuses.
         return rows, f"{type(error).__name__}: {str(error).strip()[:160]}"
     return rows, None
 
@@ -98,7 +98,8 @@ def _workloads(settings: Settings, facts: dict[str, Any]) -> Iterator[Workload]:
         batches, steps = (_CPU_SIZES if platform == "cpu" else _ACCELERATOR_SIZES)[task]
         sides = [("jaxpure", precision)]
         if platform == "gpu" and task == "sample" and precision != "float32":
-            sides += [("jaxpure+cudnn-attention", precision), ("jaxpure-float32", "float32")]
+            sides += [(f"jaxpure+{kernel}", precision) for kernel in ("cudnn-attention", "pallas-norm")]
+            sides += [("jaxpure-float32", "float32")]
         if settings.against_torch:
             sides += [("torch-eager", "float32"), ("torch-best", facts["torch_best_precision"])]
         chosen = tuple(sorted(settings.batches)) if settings.batches and task != "latency" else batches
@@ -109,9 +110,14 @@ def _workloads(settings: Settings, facts: dict[str, Any]) -> Iterator[Workload]:
 
 def run_bench(settings: Settings, announce: Callable[[str], None]) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     """After each measurement: a row per implementation and task so far, at its best batch, and the device's facts."""
-    facts, rows = _isolated(_survey, settings), []
+    facts = _isolated(_survey, settings)
+    rows: list[dict[str, Any]] = []
     facts["every_batch"] = []
-    for workload in _workloads(settings, facts):
+    # PyTorch compiles for minutes per shape, so it goes last, and on a CPU only at the batch that suited it eagerly.
+    for workload in sorted(_workloads(settings, facts), key=lambda workload: workload.implementation == "torch-best"):
+        eager = [row["batch"] for row in rows if (row["implementation"], row["task"]) == ("torch-eager", workload.task)]
+        if workload.implementation == "torch-best" and facts["device"]["platform"] == "cpu" and eager:
+            workload = dataclasses.replace(workload, batches=tuple(eager))
         announce(f"Timing {workload.task} for {workload.implementation}")
         try:
             measured, problem = _isolated(_measure, workload, facts["device"]["platform"])
@@ -129,6 +135,7 @@ def run_bench(settings: Settings, announce: Callable[[str], None]) -> Iterator[t
 
 
 def _with_ratios(table: pd.DataFrame, facts: dict[str, Any]) -> pd.DataFrame:
+    table = table.sort_values("task", key=lambda tasks: tasks.map(TASKS.index), kind="stable")
     ours = table.task.map(table[table.implementation == "jaxpure"].set_index("task").evals_per_s)
     passes = table.task.map({"gradient": 3}).fillna(1)  # Forward, forward again, and backward.
     return table.assign(

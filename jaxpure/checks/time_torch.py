@@ -18,7 +18,7 @@ Step = Callable[[Tensor, Tensor, Tensor], Tensor]
 def _best(module: torch.nn.Module, architecture: str, workload: Workload, device: str) -> Step:
     """Channels-last weights in the workload's precision, and the whole step compiled, as a CUDA graph on a GPU."""
     dtype, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
-    module.to(dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    torch.nn.Module.to(module, dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     torch.backends.cudnn.benchmark = True
     # A graph's replay would overwrite the activations that a checkpointed backward pass still needs.
     graphs = device == "cuda" and forward_only
@@ -30,7 +30,12 @@ def _best(module: torch.nn.Module, architecture: str, workload: Workload, device
         return references.euler_step(network, architecture, x, s, z).contiguous()
 
     compiled = torch.compile(step, dynamic=False, options={"triton.cudagraphs": graphs, "freezing": forward_only})
-    return (lambda x, s, z: compiled(x, s, z).clone()) if graphs else compiled
+
+    def run(x: Tensor, s: Tensor, z: Tensor) -> Tensor:
+        moved = compiled(x if torch.is_grad_enabled() else x.detach(), s, z)  # Detaching saves compiling a variant.
+        return moved.clone() if graphs else moved
+
+    return run
 
 
 def _task(workload: Workload, step: Step, images: Tensor) -> Callable[[], object]:

@@ -4,6 +4,7 @@ Given `rngs=None`, a layer holds shapes in place of arrays, ready to be filled f
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -82,6 +83,7 @@ class GroupNorm(nnx.Module):
         self.scale = nnx.Param(_filled(width, 1, rngs))
         self.bias = nnx.Param(_filled(width, 0, rngs))
         self.groups, self.epsilon, self.silu = groups, epsilon, silu
+        self.function: Callable[..., Images] = group_norm
 
     def __call__(self, x: Images, modulation: Float[Array, "#batch 2*c"] | None = None) -> Images:
         """`modulation` holds (gain, shift): the normalised value n becomes n (1 + gain) + shift."""
@@ -89,7 +91,7 @@ class GroupNorm(nnx.Module):
         if modulation is not None:
             gain, shift = jnp.split(modulation.astype(scale.dtype), 2, axis=-1)
             scale, bias = scale * (1 + gain), bias * (1 + gain) + shift
-        return group_norm(x, scale, bias, groups=self.groups, epsilon=self.epsilon, silu=self.silu)
+        return self.function(x, scale, bias, groups=self.groups, epsilon=self.epsilon, silu=self.silu)
 
 
 class BatchNorm(nnx.Module):

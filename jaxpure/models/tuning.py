@@ -11,7 +11,7 @@ from flax import nnx
 from jaxpure.errors import choose
 from jaxpure.kernels.winograd import transform_kernel
 from jaxpure.models.blocks import Attention, TimeMLP
-from jaxpure.models.layers import Conv, Dense
+from jaxpure.models.layers import Conv, Dense, GroupNorm
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 # In narrower layers the tile transforms cost more than the matrix products save.
@@ -24,7 +24,7 @@ def tuned(network: _Network, precision: str = "float32", kernels: Collection[str
     """A copy whose convolutions and dense layers run in `precision`, on the fastest path for this device.
 
     Normalisation statistics and the time embedding stay float32. `kernels` replaces the device's default
-    choice among "winograd" and "cudnn-attention"; a kernel is a default only where it has been measured to win.
+    choice among "winograd", "cudnn-attention" and "pallas-norm"; one is a default only where it was measured to win.
     """
     if kernels is None:
         kernels = ("winograd",) if jax.default_backend() == "cpu" else ()
@@ -37,6 +37,10 @@ def tuned(network: _Network, precision: str = "float32", kernels: Collection[str
             for weight in (layer.kernel, layer.bias):
                 if weight is not None:
                     weight.set_value(weight.get_value().astype(precision))
+        if isinstance(layer, GroupNorm) and "pallas-norm" in kernels:
+            from jaxpure.kernels.pallas_norm import pallas_group_norm  # Pallas is slow to import.
+
+            layer.function = pallas_group_norm
         if isinstance(layer, Attention):
             layer.cudnn = "cudnn-attention" in kernels and precision != "float32"
         if isinstance(layer, Conv) and "winograd" in kernels and precision == "float32" and _suits_winograd(layer):

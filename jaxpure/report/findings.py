@@ -92,7 +92,7 @@ def _check(tables: Tables) -> Iterator[str]:
 def _horizon(tables: Tables) -> Iterator[str]:
     for coupling, group in tables["horizon"].groupby("coupling"):
         first = group.iloc[0]
-        after = "; ".join(
+        after = " and ".join(
             f"{estimate(row, 'attacked', percent)} at horizon {row.horizon} (clean: {percent(row.clean)})"
             for _, row in group.iloc[sorted({0, len(group) - 1})].iterrows()
         )
