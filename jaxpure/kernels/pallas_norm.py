@@ -78,18 +78,18 @@ def pallas_group_norm(
     averaging = (np.arange(_ROWS)[:, None] // members == np.arange(slab) // members) / np.float32(members * pixels)
 
     def kernel(rows: Any, averaging: Any, scale: Any, bias: Any, out: Any, *scratch: Any) -> None:
-        *operands, moments, arrived = scratch
+        block, weights, gains, shifts, moments, arrived = scratch
         image, channels = (
             pl.ds(jax.lax.axis_index("image") * pixels, pixels),
             pl.ds(jax.lax.axis_index("slab") * slab, slab),
         )
         sources = rows.at[image, channels], averaging, scale.at[channels], bias.at[channels]
-        for source, operand in zip(sources, operands, strict=True):
+        for source, operand in zip(sources, (block, weights, gains, shifts), strict=True):
             plgpu.copy_gmem_to_smem(source, operand, arrived)
         plgpu.barrier_wait(arrived)
-        _normalize(*operands, moments, epsilon=epsilon, silu=silu, interpret=interpret is not None)
+        _normalize(block, weights, gains, shifts, moments, epsilon=epsilon, silu=silu, interpret=interpret is not None)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(operands[0], out.at[image, channels])
+        plgpu.copy_smem_to_gmem(block, out.at[image, channels])
         plgpu.wait_smem_to_gmem(0)
 
     @jax.custom_batching.custom_vmap

@@ -56,12 +56,15 @@ class Chunk:
         return self.job.evaluations * len(self.rows)
 
 
+def _kind(part: Part) -> type[Job]:
+    return TangentJob if part.role == "tangent" else SensitivityJob if part.experiment == "sensitivity" else TreeJob
+
+
 def plan(study: Study, precisions: Mapping[str, str], done: Mapping[str, set[int]], batch: int) -> list[Chunk]:
     """The chunks still to run. Parts that need the same images at one precision share a tree, and its chains."""
     groups: dict[tuple[type[Job], str, bool], list[Part]] = {}
     for part in parts_of(study):
-        kind = TangentJob if part.role == "tangent" else SensitivityJob if part.experiment == "sensitivity" else TreeJob
-        groups.setdefault((kind, precisions[part.work], part.single_lane), []).append(part)
+        groups.setdefault((_kind(part), precisions[part.work], part.single_lane), []).append(part)
     chunks = []
     for (kind, precision, _), parts in groups.items():
 
