@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 
 import torch
+import torch._inductor.config
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -20,6 +21,8 @@ def _best(module: torch.nn.Module, architecture: str, workload: Workload, device
     dtype, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
     torch.nn.Module.to(module, dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     torch.backends.cudnn.benchmark = True
+    # Set globally: as an option of `compile` it would come after tracing has already made the weights inputs.
+    torch._inductor.config.freezing = forward_only
     # A graph's replay would overwrite the activations that a checkpointed backward pass still needs.
     graphs = device == "cuda" and forward_only
 
@@ -29,7 +32,7 @@ def _best(module: torch.nn.Module, architecture: str, workload: Workload, device
     def step(x: Tensor, s: Tensor, z: Tensor) -> Tensor:
         return references.euler_step(network, architecture, x, s, z).contiguous()
 
-    compiled = torch.compile(step, dynamic=False, options={"triton.cudagraphs": graphs, "freezing": forward_only})
+    compiled = torch.compile(step, dynamic=False, options={"triton.cudagraphs": graphs})
 
     def run(x: Tensor, s: Tensor, z: Tensor) -> Tensor:
         moved = compiled(x if torch.is_grad_enabled() else x.detach(), s, z)  # Detaching saves compiling a variant.

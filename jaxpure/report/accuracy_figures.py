@@ -54,7 +54,7 @@ def _heat_maps(table: pd.DataFrame) -> Figure:
 
 def _trade_off(table: pd.DataFrame) -> Figure:
     figure, axes = grid(table.horizon.nunique(), table.coupling.nunique(), 2.6, sharex=True, sharey=True)
-    damage = Normalize(table.damage.fillna(0).min() - 0.01, table.damage.fillna(0).max() + 0.01)
+    damage = Normalize(max(table.damage.fillna(0).min() - 0.01, 0), table.damage.fillna(0).max() + 0.01)
     for axis, ((horizon, coupling), group) in zip(axes.flat, table.groupby(["horizon", "coupling"]), strict=False):
         points = axis.scatter(
             group.clean,
@@ -71,7 +71,7 @@ def _trade_off(table: pd.DataFrame) -> Figure:
         axis.set(title=f"{coupling.capitalize()} noise, H = {horizon}", xlabel=_TITLES["clean"])
         axis.margins(0.3)
         for side in (axis.xaxis, axis.yaxis):
-            side.set_major_formatter(PercentFormatter(1, decimals=0))
+            side.set_major_formatter(lambda share, _: f"{100 * share:.3g}%" if 0 <= round(share, 6) <= 1 else "")
     for axis in axes[:, 0]:
         axis.set_ylabel(_TITLES["attacked"])
     figure.colorbar(points, ax=axes, label="Damage", format=PercentFormatter(1))
