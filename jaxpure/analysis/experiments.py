@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxpure.analysis.gains import entries_at
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.lanes import Outcome
 from jaxpure.diffusion.noise import COUPLINGS, Stream
@@ -107,11 +108,10 @@ def injection(
     for horizon in horizons:
         steps = sampler.steps(horizon)
         base = tree.chain(tree.root("clean", horizon), steps, Stream.REVERSE)
-        for q, epsilon in itertools.product(positions, epsilons):
-            t = sampler.level_at(horizon, q)
-            index = sampler.levels(horizon).index(t)
+        entries = zip(positions, entries_at(sampler, horizon, positions), strict=True)
+        for (q, index), epsilon in itertools.product(entries, epsilons):
             branch = tree.chain(base[index], steps[index:], COUPLINGS[coupling], kick=epsilon)
-            cell = {"coupling": coupling, "horizon": horizon, "epsilon": epsilon, "q": q, "t": t}
+            cell = {"coupling": coupling, "horizon": horizon, "epsilon": epsilon, "q": q, "t": steps[index].t}
             cells.append((cell, tree.gap(base[-1], branch[-1])))
 
     def read(outcome: Outcome, batch: Batch) -> Records:

@@ -25,7 +25,7 @@ from jaxpure.protocols import Logits, Score
 from jaxpure.runs.study import Study
 
 # A chunk is what a kill can lose. These many ticks take a few minutes at the default batch.
-_CHUNK_TICKS = {"cpu": 600}
+_CPU_CHUNK_TICKS = 600
 _ACCELERATOR_CHUNK_TICKS = 4000
 
 
@@ -96,7 +96,7 @@ class TreeJob(Job):
         super().__init__(study, parts, precision, batch, available)
         tree = Tree()
         self.readers = [self._grow(tree, part) for part in parts]
-        ticks = _CHUNK_TICKS.get(jax.default_backend(), _ACCELERATOR_CHUNK_TICKS)
+        ticks = _CPU_CHUNK_TICKS if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_TICKS
         lanes = min(batch, 1 << (tree.steps // ticks).bit_length())
         self.packing = pack(tree, 1 if parts[0].single_lane else max(lanes, batch // available))
         self.images = min(available, batch // self.packing.lanes)
