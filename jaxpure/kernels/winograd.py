@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
-from jaxpure.kernels.convolution import convolve
+from jaxpure.kernels.convolution import convolve, merging_batches
 
 # Toom-Cook points, besides infinity. These round less in float32 than the usual 0, ±1, ±2.
 _POINTS = np.array([0, 5 / 8, -5 / 8, 3 / 2, -3 / 2])
@@ -81,21 +81,12 @@ def _transpose(dy: Any, x: Any, kernel: Array, spectrum: Array, *, transposed: b
     return dx, None, None
 
 
-def _batch(args: Sequence[Array], axes: Sequence[int | None], *, transposed: bool) -> tuple[Array, int]:
-    x, kernel, spectrum = args
-    if axes[0] is None or axes[1] is not None or axes[2] is not None:
-        return jax.vmap(lambda *a: _plain(*a, transposed=transposed), tuple(axes))(*args), 0
-    x = jnp.moveaxis(x, axes[0], 0)
-    y = _primitive.bind(x.reshape(-1, *x.shape[2:]), kernel, spectrum, transposed=transposed)
-    return y.reshape(*x.shape[:4], -1), 0
-
-
 _primitive = Primitive("winograd_convolution")
 _primitive.def_impl(jax.jit(_tiled, static_argnames="transposed"))
 _primitive.def_abstract_eval(_shape)
 ad.defjvp(_primitive, _along_input, _along_kernel, None)
 ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
+batching.primitive_batchers[_primitive] = merging_batches(_primitive, _plain)
 mlir.register_lowering(_primitive, mlir.lower_fun(_plain, multiple_results=False))
 mlir.register_lowering(_primitive, mlir.lower_fun(_tiled, multiple_results=False), platform="cpu")
 
