@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -52,6 +53,22 @@ def exclusive(folder: Path) -> Iterator[None]:
         for partial in list(folder.rglob(f"{_PARTIAL}*")):
             _remove(partial)
         yield
+
+
+def is_held(folder: Path) -> bool:
+    """Whether the lock of a process that holds `folder` can be seen from here."""
+    return (folder / _LOCK).exists()
+
+
+@contextlib.contextmanager
+def as_os_errors() -> Iterator[None]:
+    """Report a failed write of Orbax's, which its storage layer raises as a ValueError, as what it is."""
+    try:
+        yield
+    except ValueError as error:
+        if not (code := re.search(r"OS error (\d+)", str(error))):
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
 
 
 def visible(folder: Path) -> list[Path]:

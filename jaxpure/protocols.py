@@ -1,5 +1,6 @@
 """The callables that the rest of the package works on, and how they enter compiled programs."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,11 @@ Purify = Callable[[Keys, Images], Images]
 """`purify(keys, x)` from [0, 1] to [0, 1], with one key per image."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A field of a pytree dataclass that shapes the compiled program, and is not one of its arguments."""
+    return dataclasses.field(default=default, metadata={"static": True})
 
 
 def as_pytree(function: _Function) -> _Function:

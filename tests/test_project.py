@@ -10,7 +10,7 @@ import jaxpure
 from tests.support import ROOT
 
 LAYERS = [
-    {"errors", "protocols", "files", "download"},
+    {"errors", "protocols", "files", "download", "devices", "hosts", "settings"},
     {"kernels"},
     {"diffusion", "models"},
     {"purifiers"},
