@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.diffusion.noise import Stream, normal
-from jaxpure.diffusion.sampler import Sampler, Step
+from jaxpure.diffusion.sampler import Anchor, Sampler, Step
 from jaxpure.protocols import Images, Keys, Score
 
 _States = TypeVar("_States", Array, np.ndarray)
@@ -31,7 +31,12 @@ def reverse_noise(keys: Keys, like: Images) -> Callable[[Step], Images]:
 
 
 def denoise(
-    score: Score, sampler: Sampler, steps: Step, x: Images, noise: Callable[[Step], Images]
+    score: Score,
+    sampler: Sampler,
+    steps: Step,
+    x: Images,
+    noise: Callable[[Step], Images],
+    anchor: Anchor | None = None,
 ) -> tuple[Images, Float[Array, "steps batch h w c"]]:
     """Run stacked `steps` from x. Returns the last state, and the state before each step.
 
@@ -40,6 +45,6 @@ def denoise(
     """
 
     def body(x: Images, step: Step) -> tuple[Images, Images]:
-        return sampler.advance(score, x, step, noise(step)), x
+        return sampler.advance(score, x, step, noise(step), anchor), x
 
     return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), x, steps)

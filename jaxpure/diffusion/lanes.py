@@ -1,6 +1,5 @@
 """Running a packed tree: one `lax.scan` over ticks, vmapped over lanes, in which the network appears once."""
 
-import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -10,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxpure.devices import Spread, replicated
 from jaxpure.diffusion.chain import noised
 from jaxpure.diffusion.noise import Stream, direction, normal, norms
 from jaxpure.diffusion.packing import SPARE, Packing, Table
-from jaxpure.diffusion.sampler import Sampler, Step
+from jaxpure.diffusion.sampler import Anchor, Sampler, Step
 from jaxpure.errors import RunError
 from jaxpure.protocols import Images, Keys, Score, as_pytree
 
@@ -37,23 +37,24 @@ class Outcome(NamedTuple):
     states: dict[int, Float[np.ndarray, "batch h w c"]]
 
 
-@functools.partial(jax.jit, donate_argnames="slots")
-def run_ticks(
+def _ticks(
     score: Score, sampler: Sampler, keys: Keys, slots: Slots, table: Table
 ) -> tuple[Slots, tuple[Float[Array, "ticks probes batch"], Bool[Array, "ticks lanes batch"]]]:
-    """The compiled program. The table is an argument, so a larger grid does not make a larger program."""
-
-    def lane(x: Images, stream: Array, kick: Array, step: Step) -> Images:
+    def lane(x: Images, image: Images, stream: Array, kick: Array, step: Step) -> Images:
         x = x + kick.astype(x.dtype) * direction(keys, Stream.DIRECTION, step.t, x)
-        return sampler.advance(score, x, step, normal(keys, stream, step.t, x))
+        return sampler.advance(score, x, step, normal(keys, stream, step.t, x), Anchor(keys, image))
 
     def tick(slots: Slots, row: Table) -> tuple[Slots, tuple[Array, Array]]:
-        moved = jax.vmap(lane)(slots[row.source], row.stream, row.kick, row.step)
+        moved = jax.vmap(lane)(slots[row.source], slots[row.anchor], row.stream, row.kick, row.step)
         slots = slots.at[row.target].set(moved)
         gaps = norms(slots[row.probes[:, 0]] - slots[row.probes[:, 1]])
         return slots, (gaps, jnp.isfinite(moved).all((2, 3, 4)) | (row.target == SPARE)[:, None])
 
     return jax.lax.scan(tick, slots, table)
+
+
+run_ticks = Spread(_ticks, (None, None, 0, 1, None), (1, (2, 2)), donate=3)
+"""The compiled program. The table is an argument, so a larger grid does not make a larger program."""
 
 
 def segment_at(packing: Packing, tick: int) -> Table:
@@ -74,10 +75,12 @@ def run_tree(
     The one program is called a few ticks at a time on donated slots. That gives progress and a prompt Ctrl-C
     without host callbacks, which would keep it out of the compile cache.
     """
-    score = as_pytree(score)
+    score, sampler = replicated((as_pytree(score), sampler))
     starts = jnp.stack([noised(sampler, root.horizon, keys, sources[root.source]) for root in packing.roots])
     slots = jnp.zeros((packing.slots, *starts.shape[1:]), starts.dtype)
     slots = slots.at[np.array(list(packing.roots.values()))].set(starts)
+    for source, slot in packing.anchors.items():
+        slots = slots.at[slot].set(2 * sources[source] - 1)
     gaps = []
 
     def collect(table: Table, measured: Array, finite: Array) -> None:

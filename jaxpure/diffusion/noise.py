@@ -18,6 +18,11 @@ class Stream(enum.IntEnum):
     DIRECTION = 3
     ATTACK = 4
     PROBE = 5
+    ROUND = 6
+    GUIDE = 7
+    PATH = 8
+    SELECTION = 9
+    SCORING = 10
 
 
 COUPLINGS = {"shared": Stream.REVERSE, "independent": Stream.TWIN}
@@ -30,8 +35,10 @@ def image_keys(seed: int, ids: Int[ArrayLike, " batch"]) -> Keys:
 
 
 def addressed(keys: Keys, stream: ArrayLike, step: ArrayLike) -> Keys:
-    """Each image's key for one stream and step."""
-    return jax.vmap(lambda key: jax.random.fold_in(jax.random.fold_in(key, stream), step))(keys)
+    """Each image's key for one stream and step. The step may differ between images."""
+    return jax.vmap(
+        lambda key, step: jax.random.fold_in(jax.random.fold_in(key, stream), step), (0, 0 if jnp.ndim(step) else None)
+    )(keys, step)
 
 
 def normal(keys: Keys, stream: ArrayLike, step: ArrayLike, like: Images) -> Images:

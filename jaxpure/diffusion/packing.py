@@ -19,10 +19,12 @@ SPARE = 0
 
 
 class Table(NamedTuple):
-    """Per tick and lane: a move between slots. Per tick and probe: two slots to measure after the moves."""
+    """Per tick and lane: a move between slots, and the slot of the image that its chain began from. Per tick and
+    probe: two slots to measure after the moves."""
 
     source: Any
     target: Any
+    anchor: Any
     stream: Any
     kick: Any
     step: Step
@@ -37,6 +39,7 @@ class Packing:
     slots: int
     segment: int
     roots: dict[Root, int]
+    anchors: dict[str, int]
     kept: dict[int, int]
     gaps: np.ndarray
     """Where each gap is measured, as an index into the flattened ticks × probes."""
@@ -120,6 +123,10 @@ def pack(tree: Tree, most_lanes: int) -> Packing:
 
     fresh = itertools.count(SPARE + 1)
     slot = {number: next(fresh) for number in roots.values()}
+    anchors = {source: next(fresh) for source in dict.fromkeys(root.source for root in roots)}
+    anchor = {number: anchors[root.source] for root, number in roots.items()}
+    for number, move in moves.items():
+        anchor[number] = anchor[move.parent]
     free: list[int] = []
     for tick, row in enumerate(ticks):
         slot.update({number: free.pop() if free else next(fresh) for number in row})
@@ -129,22 +136,23 @@ def pack(tree: Tree, most_lanes: int) -> Packing:
     probes = np.full((len(ticks), probe_count, 2), SPARE, np.int32)
     for (tick, index), pair in zip(places, tree.gaps, strict=True):
         probes[tick, index] = [slot[number] for number in pair]
-    idle = (SPARE, SPARE, Stream.REVERSE, 0.0, next(iter(moves.values())).step._replace(damping=0.0))
+    idle = (SPARE, SPARE, SPARE, Stream.REVERSE, 0.0, next(iter(moves.values())).step._replace(damping=0.0))
     cells = []
     for row in ticks:
         for number in row:
             move = moves[number]
-            cells.append((slot[move.parent], slot[number], move.stream, move.kick or 0.0, move.step))
+            cells.append((slot[move.parent], slot[number], anchor[number], move.stream, move.kick or 0.0, move.step))
         cells += [idle] * (lanes - len(row))
     *columns, steps = zip(*cells, strict=True)
-    source, target, stream, kick, step = jax.tree.map(
+    source, target, origin, stream, kick, step = jax.tree.map(
         lambda column: column.reshape(-1, lanes), (*map(np.array, columns), stack(steps))
     )
     return Packing(
-        table=Table(source, target, stream, kick, step, probes),
+        table=Table(source, target, origin, stream, kick, step, probes),
         slots=_round_up(next(fresh), 64),
         segment=_segment(len(ticks)),
         roots={root: slot[number] for root, number in roots.items()},
+        anchors=anchors,
         kept={number: slot[number] for number in sorted(tree.kept)},
         gaps=np.array([tick * probe_count + index for tick, index in places], int),
     )

@@ -4,13 +4,15 @@ from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 STEPS = 1000
 BETA_MIN, BETA_MAX = 0.1, 20.0
 
 ALPHA_BAR = np.concatenate([[1.0], np.cumprod(1 - np.linspace(BETA_MIN, BETA_MAX, STEPS) / STEPS)])
 """DDPM's discrete signal variance: `ALPHA_BAR[t]` after t forward steps."""
+
+LOG_ALPHA_BAR = np.log(ALPHA_BAR)
 
 _Time = TypeVar("_Time", float, Array)
 
@@ -28,3 +30,9 @@ def integrated_beta(s: _Time) -> _Time:
 def sigma(s: Array) -> Array:
     """The noise's standard deviation; `expm1` keeps its digits at small s."""
     return jnp.sqrt(-jnp.expm1(-integrated_beta(s)))
+
+
+def at_level(u: Array, level: ArrayLike, z: Array) -> Array:
+    """√ᾱ u + √(1 - ᾱ) z: states taken to a discrete level, which broadcasts against them."""
+    log_signal = jnp.asarray(LOG_ALPHA_BAR, u.dtype)[level]
+    return jnp.exp(log_signal / 2) * u + jnp.sqrt(-jnp.expm1(log_signal)) * z

@@ -5,6 +5,7 @@ stretch of the chain. Memory is one state a step, plus one step's activations.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxpure.devices import Spread, replicated
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise
 from jaxpure.diffusion.lanes import NonFiniteError
-from jaxpure.diffusion.sampler import Sampler, Step, stack
+from jaxpure.diffusion.sampler import Anchor, Sampler, Step, stack
 from jaxpure.protocols import Images, Keys, Score, as_pytree
 
 Vectors = Float[Array, "vectors batch h w c"]
@@ -31,29 +33,37 @@ class StoredChain:
     score: Score
     sampler: Sampler
     steps: Step
-    keys: Keys
+    anchor: Anchor
     states: Float[Array, "steps batch h w c"]
     final: Images
 
+    @property
+    def keys(self) -> Keys:
+        """Each image's key."""
+        return self.anchor.keys
+
     def step_at(self, index: Array) -> Callable[[Images], Images]:
-        """Step `index` as a function of the state, with the noise that it had."""
+        """Step `index` as a function of the state, with the noise and the anchor that it had."""
         step = jax.tree.map(lambda column: column[index], self.steps)
-        return lambda x: self.sampler.advance(self.score, x, step, reverse_noise(self.keys, x)(step))
+        return lambda x: self.sampler.advance(self.score, x, step, reverse_noise(self.keys, x)(step), self.anchor)
 
 
-@jax.jit
-def _run(score: Score, sampler: Sampler, steps: Step, keys: Keys, start: Images) -> tuple[Images, Array]:
-    return denoise(score, sampler, steps, start, reverse_noise(keys, start))
+@functools.partial(Spread, in_axes=(None, None, None, 0, 0), out_axes=(0, 1))
+def chain_program(score: Score, sampler: Sampler, steps: Step, anchor: Anchor, start: Images) -> tuple[Images, Array]:
+    """The last state and all earlier ones."""
+    return denoise(score, sampler, steps, start, reverse_noise(anchor.keys, start), anchor)
 
 
 def stored_chain(score: Score, sampler: Sampler, horizon: int, keys: Keys, images: Images) -> StoredChain:
     """Purify images in [0, 1] and keep every state."""
-    score, steps = as_pytree(score), stack(sampler.steps(horizon))
-    final, states = _run(score, sampler, steps, keys, noised(sampler, horizon, keys, jnp.asarray(images)))
+    score, sampler = replicated((as_pytree(score), sampler))
+    steps, images = stack(sampler.steps(horizon)), jnp.asarray(images)
+    anchor = Anchor(keys, 2 * images - 1)
+    final, states = chain_program(score, sampler, steps, anchor, noised(sampler, horizon, keys, images))
     finite = np.vstack([jnp.isfinite(states).all((2, 3, 4))[1:], jnp.isfinite(final).all((1, 2, 3))])
     for index, row in np.argwhere(~finite)[:1]:
         raise NonFiniteError(int(row), int(steps.t[index]))
-    return StoredChain(score, sampler, steps, keys, states, final)
+    return StoredChain(score, sampler, steps, anchor, states, final)
 
 
 def _sweep(
@@ -78,7 +88,11 @@ def _sweep(
     return jax.lax.fori_loop(0, count - first, body, (vectors, jnp.zeros((count, *shape.shape), shape.dtype)))
 
 
-sweep_program = jax.jit(_sweep, static_argnames=("measure", "backward"))
+@functools.cache
+def sweep_program(measure: Measure, *, backward: bool) -> Spread:
+    """The compiled sweep, a function of (chain, vectors, entries). `measure` keeps the vector and batch axes."""
+    chain_axes = StoredChain(None, None, None, 0, 1, 0)  # type: ignore[arg-type]
+    return Spread(functools.partial(_sweep, measure=measure, backward=backward), (chain_axes, 1, None), (1, 2))
 
 
 def push(chain: StoredChain, tangents: Vectors, entries: Indices, measure: Measure) -> tuple[Vectors, Array]:
@@ -86,12 +100,12 @@ def push(chain: StoredChain, tangents: Vectors, entries: Indices, measure: Measu
 
     Also returns `measure` of the tangents after every step. An entry of `len(chain.states)` costs nothing.
     """
-    return sweep_program(chain, tangents, entries, measure, backward=False)
+    return sweep_program(measure, backward=False)(chain, tangents, entries)
 
 
 def pull(chain: StoredChain, cotangents: Vectors, entries: Indices, measure: Measure) -> tuple[Vectors, Array]:
     """Jᵀ u for each cotangent u of the output, and `measure` of the cotangents of the state before every step."""
-    return sweep_program(chain, cotangents, entries, measure, backward=True)
+    return sweep_program(measure, backward=True)(chain, cotangents, entries)
 
 
 def sweep_evaluations(steps: int, entries: Indices) -> int:

@@ -1,5 +1,6 @@
 """Networks as `score(x, s)` and `logits(x)`. Time scales and pixel normalisation live here alone."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,14 +32,21 @@ class ScoreModel(nnx.Module):
         self.network = network
         self.image_size: int = network.config.image_size
 
-    def with_variance(self, x: Images, s: Float[Array, ""] | float) -> tuple[Images, Images | None]:
-        """The score, and the code in [-1, 1] for the step's variance if the network learned one."""
+    def _evaluate(self, x: Images, s: Any, timestep: Callable[[Array], Array]) -> tuple[Images, Images | None]:
         channels = self.network.config.channels
         x = _checked(x, channels, 2 ** (len(self.network.config.widths) - 1))
         s = jnp.asarray(s, x.dtype)
-        output = self.network(x, self.network.timestep(s).reshape(-1))
+        output = self.network(x, timestep(s).reshape(-1))
         code = output[..., channels:] if output.shape[-1] > channels else None
         return -output[..., :channels] / sigma(s).reshape(-1, 1, 1, 1), code
+
+    def with_variance(self, x: Images, s: Float[Array, ""] | float) -> tuple[Images, Images | None]:
+        """The score, and the code in [-1, 1] for the step's variance if the network learned one."""
+        return self._evaluate(x, s, self.network.timestep)
+
+    def as_in_diffpure(self, x: Images, s: Float[Array, ""] | float) -> Images:
+        """The score with the time input that DiffPure gives this family."""
+        return self._evaluate(x, s, self.network.diffpure_timestep)[0]
 
     def __call__(self, x: Images, s: Float[Array, ""] | float) -> Images:
         return self.with_variance(x, s)[0]

@@ -3,6 +3,9 @@
 import dataclasses
 import itertools
 
+import jax.numpy as jnp
+from jaxtyping import Array
+
 from jaxpure.models.blocks import Attention, Embedding, Style, Times, sinusoids
 from jaxpure.models.layers import Rngs
 from jaxpure.models.resampling import mean_down, nearest_up
@@ -57,6 +60,10 @@ class ADM(UNet):
                 net.res(f"{entry}.{1 + attends}", width, resample=nearest_up)
         net.head("out.0", "out.2", 2 * config.channels)
         super().__init__(net, widths[0])
+
+    def diffpure_timestep(self, s: Array) -> Array:
+        """1000 s rounded down in float32: nominally one above `timestep`, and now and then equal to it."""
+        return jnp.trunc(1000 * s.astype(jnp.float32)).astype(s.dtype)
 
     def features(self, t: Times) -> Embedding:
         return sinusoids(t, self.config.widths[0], shift=0, cosine_first=True)

@@ -91,6 +91,10 @@ class UNet(nnx.Module):
         """The network's time input at diffusion time s: index k was trained at s = (k + 1) / 1000."""
         return jnp.clip(1000 * s - 1, 0, 999)
 
+    def diffpure_timestep(self, s: Array) -> Array:
+        """The time input under DiffPure's sampler."""
+        return self.timestep(s)
+
     def __call__(self, x: Images, t: Times, tap: Tap = untapped) -> Images:
         """The network's raw output, in the type of `x`. One time for the whole batch is embedded once."""
         embedding = self.time(self.features(t), tap)

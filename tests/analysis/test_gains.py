@@ -120,7 +120,8 @@ def test_memory_grows_by_one_state_a_step():
         x = jnp.zeros((2, 32, 32, 3))
         chain = stored_chain(lambda x, s: jnp.sin(jnp.sin(x)), Sampler(), horizon, KEYS, x)
         use = (
-            sweep_program.lower(chain, x[None], np.zeros(1, int), band_energies, backward=True)
+            sweep_program(band_energies, backward=True)
+            .lower(chain, x[None], np.zeros(1, int))
             .compile()
             .memory_analysis()
         )
