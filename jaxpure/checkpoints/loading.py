@@ -30,6 +30,10 @@ def locate(source: Source) -> tuple[Path, dict[str, str]]:
         return MODELS[name].locate()
     if path.is_file() or (path / DESCRIPTION).is_file():
         return path, {}
+    if (path / "model" / DESCRIPTION).is_file():
+        return path / "model", {}
+    if (path / "training.json").is_file():
+        raise InputError(f"The training in {path} is not finished. Its own command goes on with it.")
     if not path.is_dir():
         raise InputError(f"{source} is no file, folder or registered model ({', '.join(MODELS)}).")
     for file in _DIFFUSERS_FILES:
@@ -65,8 +69,8 @@ def _per_channel(name: str, values: Sequence[float]) -> tuple[float, ...]:
 
 def as_score(model: Model, source: Source, precision: str, kernels: Sequence[str] | None = None) -> ScoreModel:
     """The model as `score(x, s)`, if it is one."""
-    if model.mean is not None:
-        raise InputError(f"{source} is a classifier ({model.architecture}), not a score model.")
+    if model.role != "score model":
+        raise InputError(f"{source} is a {model.role} ({model.architecture}), not a score model.")
     if getattr(model.network.config, "fourier", False):
         raise InputError(f"{source} is a variance-exploding (VE) model, and the samplers follow the VP schedule.")
     return ScoreModel(tuned(model.network, precision, kernels))
@@ -75,7 +79,7 @@ def as_score(model: Model, source: Source, precision: str, kernels: Sequence[str
 def as_classifier(model: Model, source: Source, precision: str) -> Classifier:
     """The model as `logits(x)`, if it is one."""
     if model.mean is None or model.std is None:
-        raise InputError(f"{source} is a score model ({model.architecture}), not a classifier.")
+        raise InputError(f"{source} is a {model.role} ({model.architecture}), not a classifier.")
     return Classifier(tuned(model.network, precision), model.mean, model.std)
 
 

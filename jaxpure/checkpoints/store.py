@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpure import files
+from jaxpure import files, hosts
 from jaxpure.errors import InputError
 from jaxpure.models.adm import ADM, ADMConfig
 from jaxpure.models.convnet import ConvNet, ConvNetConfig
 from jaxpure.models.ddpm import DDPM, DDPMConfig
+from jaxpure.models.energy import Energy, EnergyConfig
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 from jaxpure.models.resnet import ResNet, ResNetConfig
+from jaxpure.models.restorer import Restorer, RestorerConfig
 from jaxpure.models.wideresnet import WideResNet, WideResNetConfig
 
 FORMAT = 1
@@ -29,6 +31,8 @@ ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     "resnet": (ResNet, ResNetConfig),
     "wideresnet": (WideResNet, WideResNetConfig),
     "convnet": (ConvNet, ConvNetConfig),
+    "restorer": (Restorer, RestorerConfig),
+    "energy": (Energy, EnergyConfig),
 }
 
 
@@ -54,6 +58,11 @@ class Model:
         return next(name for name, (kind, _) in ARCHITECTURES.items() if type(self.network) is kind)
 
     @property
+    def role(self) -> str:
+        """ "classifier", "score model", or the purifier that the network was trained for."""
+        return getattr(self.network.config, "purpose", "score model" if self.mean is None else "classifier")
+
+    @property
     def parameters(self) -> int:
         """The number of trained values, batch statistics left out."""
         return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self.network, nnx.Param)))
@@ -77,10 +86,14 @@ class Model:
         }
 
 
-def save_model(model: Model, folder: Path) -> None:
-    """Write a new model folder, whole or not at all."""
+def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
+    return ocp.StandardCheckpointer(multiprocessing_options=hosts.alone())
+
+
+def save_model(model: Model, folder: Path) -> None:
+    """Write a new model folder, whole or not at all."""
     weights = {path: np.asarray(variable.get_value()) for path, variable in variables(model.network).items()}
     description = {
         "format": FORMAT,
@@ -91,21 +104,19 @@ def save_model(model: Model, folder: Path) -> None:
         "sha256": model.digest(),
         "origin": model.origin,
     }
-    with files.atomic(folder) as partial, ocp.StandardCheckpointer() as checkpointer:
+    with files.atomic(folder) as partial, files.as_os_errors(), _checkpointer() as checkpointer:
         files.write_json(partial / DESCRIPTION, description)
         checkpointer.save(partial.absolute() / "weights", weights)
 
 
 def restore_model(folder: Path) -> Model:
     """Read a folder that `save_model` wrote, and check its weights against their hash."""
-    import orbax.checkpoint as ocp
-
     description = files.read_json(folder / DESCRIPTION, FORMAT)
     try:
         kind, config = ARCHITECTURES[description["architecture"]]
         network = kind(config(**{key: _frozen(value) for key, value in description["config"].items()}))
         slots = variables(network)
-        with ocp.StandardCheckpointer() as checkpointer:
+        with _checkpointer() as checkpointer:
             empty = {path: np.empty(slot.shape, np.float32) for path, slot in slots.items()}
             for path, array in checkpointer.restore(folder.absolute() / "weights", empty).items():
                 slots[path].set_value(jnp.asarray(array))

@@ -4,24 +4,84 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
 
+from jaxpure.diffusion.adjoint import denoise_adjoint
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise, to_images
-from jaxpure.diffusion.sampler import Sampler, check_horizon, stack
-from jaxpure.protocols import Images, Keys, Purify, Score, as_pytree
+from jaxpure.diffusion.noise import Stream, normal
+from jaxpure.diffusion.sampler import Anchor, Sampler, check_horizon, stack
+from jaxpure.diffusion.sweeps import stored_chain
+from jaxpure.protocols import Images, Keys, Purify, Score, as_pytree, static
+from jaxpure.purifiers.cost import Use, parameters
+
+
+def _scaled(x: Images, sides: tuple[int, ...]) -> Images:
+    return jax.image.resize(x, (len(x), *sides, x.shape[3]), "bilinear", antialias=False)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _DiffusionPurifier:
+class DiffusionPurifier:
+    """Any sampler as a purifier. With a `size`, the chain runs on the image scaled to it, and is scaled back."""
+
     score: Score
     sampler: Sampler
-    horizon: int = dataclasses.field(metadata={"static": True})
+    horizon: int = static()
+    size: int | None = static(None)
+    by_adjoint: bool = static(False)
+
+    random = True
+
+    def _entering(self, x: Images) -> Images:
+        return _scaled(x, (self.size, self.size)) if self.size else jnp.asarray(x)
+
+    def _run(self, keys: Keys, x: Images) -> tuple[Images, Array | None]:
+        inside = self._entering(x)
+        start, anchor = noised(self.sampler, self.horizon, keys, inside), Anchor(keys, 2 * inside - 1)
+        steps, states = stack(self.sampler.steps(self.horizon)), None
+        if self.by_adjoint:
+            undoing = stack(self.sampler.steps(self.horizon, backward=True))
+            final = denoise_adjoint(self.score, self.sampler, steps, undoing, start, anchor)
+        else:
+            final, states = denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start), anchor)
+        return to_images(_scaled(final, x.shape[1:3])), states
 
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
-        start = noised(self.sampler, self.horizon, keys, jnp.asarray(x))
-        steps = stack(self.sampler.steps(self.horizon))
-        return to_images(denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start))[0])
+        return self._run(keys, x)[0]
+
+    def with_deviation(self, keys: Keys, x: Images) -> tuple[Images, Float[Array, " batch"]]:
+        """Also DiffAttack's loss: the mean squared gap between the chain and the input noised to the same levels."""
+        purified, states = self._run(keys, x)
+        inside = jax.lax.stop_gradient(2 * self._entering(x) - 1)
+        # Before a later round's first step, the state has not been noised again yet.
+        levels = [0 if step.lift_noise else step.level for step in self.sampler.steps(self.horizon)]
+        alpha, sigma = np.array([self.sampler.scales(level) for level in levels], x.dtype).T[
+            ..., None, None, None, None
+        ]
+        forward = alpha * inside + sigma * normal(keys, Stream.FORWARD, self.horizon, inside)
+        return purified, jnp.square(states - forward).mean((0, 2, 3, 4))
+
+    def surrogate(self, factor: int) -> "DiffusionPurifier":
+        """The same noise level, removed in steps `factor` times as long."""
+        stride = min(self.sampler.stride * factor, self.horizon)
+        return dataclasses.replace(self, sampler=dataclasses.replace(self.sampler, stride=stride))
+
+    def adjoint(self) -> "DiffusionPurifier":
+        """The same outputs, with the adjoint method's gradient."""
+        return dataclasses.replace(self, by_adjoint=True)
+
+    def check_finite(self, keys: Keys, x: Images) -> None:
+        """Raise a `NonFiniteError` that names the step, if a state is not finite."""
+        stored_chain(self.score, self.sampler, self.horizon, keys, self._entering(x))
+
+    @property
+    def uses(self) -> list[Use]:
+        """A guide's `score_passes` are derivative passes through the score network."""
+        steps, guide = len(self.sampler.levels(self.horizon)) - 1, self.sampler.guide
+        own = Use(steps * (1 + getattr(guide, "score_passes", 0)), parameters(self.score), steps)
+        return [own, Use(steps, parameters(guide.network))] if guide and hasattr(guide, "network") else [own]
 
 
 def diffusion_purifier(score: Score, horizon: int = 100, *, sampler: str = "euler", stride: int = 1) -> Purify:
@@ -35,4 +95,4 @@ def diffusion_purifier(score: Score, horizon: int = 100, *, sampler: str = "eule
     >>> purify(jaxpure.image_keys(0, [0, 1]), jnp.zeros((2, 8, 8, 3))).shape
     (2, 8, 8, 3)
     """
-    return _DiffusionPurifier(as_pytree(score), Sampler(sampler, stride), check_horizon(horizon))
+    return DiffusionPurifier(as_pytree(score), Sampler(sampler, stride), check_horizon(horizon))

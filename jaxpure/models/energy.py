@@ -1,0 +1,36 @@
+"""The convolutional energy of Hill, Mitchell and Zhu 2021."""
+
+import dataclasses
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxpure.models.layers import Conv, Rngs
+from jaxpure.protocols import Images
+
+
+@dataclasses.dataclass(frozen=True)
+class EnergyConfig:
+    """The defaults are the authors'. Each of three halvings doubles the width."""
+
+    purpose: str = "ebm"
+    width: int = 32
+    image_size: int = 32
+
+
+class Energy(nnx.Module):
+    """U(u) for states on the [-1, 1] scale. Past 32x32, the energies of all windows are added."""
+
+    def __init__(self, config: EnergyConfig, rngs: Rngs = None) -> None:
+        self.config = config
+        widths = [config.width * 2**level for level in range(3)]
+        halvings = [Conv(width, 2 * width, rngs, size=4, stride=2, padding=(1, 1)) for width in widths]
+        self.convs = nnx.List([Conv(3, config.width, rngs), *halvings])
+        self.out = Conv(8 * config.width, 1, rngs, size=min(4, config.image_size // 8), padding=(0, 0))
+
+    def __call__(self, u: Images) -> Float[Array, " batch"]:
+        h = u
+        for conv in self.convs:
+            h = jax.nn.leaky_relu(conv(h), 0.05)
+        return self.out(h).astype(u.dtype).sum((1, 2, 3))

@@ -1,0 +1,45 @@
+"""Langevin dynamics on an energy (Hill, Mitchell and Zhu 2021)."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxpure.diffusion.chain import to_images
+from jaxpure.diffusion.noise import Stream, normal
+from jaxpure.protocols import Images, Keys, static
+from jaxpure.purifiers.cost import Use, parameters
+
+TAU = 0.01
+Potential = Callable[[Images], Float[Array, " batch"]]
+
+
+def langevin(energy: Potential, keys: Keys, u: Images, steps: int) -> Images:
+    """Repeat u ← u - ∇U(u) + τ z, unclipped. U holds the factor τ²/2 already."""
+
+    def step(u: Images, index: Array) -> tuple[Images, None]:
+        return u - jax.grad(lambda u: energy(u).sum())(u) + TAU * normal(keys, Stream.REVERSE, index, u), None
+
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), u, jnp.arange(steps))[0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class EBM:
+    """One chain of `steps` steps from the image."""
+
+    network: Potential
+    steps: int = static()
+
+    random = True
+
+    @jax.jit
+    def __call__(self, keys: Keys, x: Images) -> Images:
+        return to_images(langevin(self.network, keys, 2 * x - 1, self.steps))
+
+    @property
+    def uses(self) -> list[Use]:
+        """A step is a pass forward and one back."""
+        return [Use(2 * self.steps, parameters(self.network))]
