@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxpure.checkpoints.loading import as_score
 from jaxpure.checks.workload import bench_model
+from jaxpure.devices import default_batch
 from jaxpure.models.adapters import ScoreModel
-from jaxpure.runs.plan import default_batch
 from jaxpure.runs.precision import resolve
 
 

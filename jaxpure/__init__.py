@@ -9,23 +9,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxpure.analysis.audit import audit
+    from jaxpure.analysis.evaluate import evaluate
     from jaxpure.analysis.gains import gains
     from jaxpure.attacks.pgd import pgd
     from jaxpure.checkpoints.loading import load_classifier, load_score
+    from jaxpure.checkpoints.purifiers import load_purifier
     from jaxpure.diffusion.noise import image_keys
     from jaxpure.errors import InputError
     from jaxpure.purifiers.diffusion import diffusion_purifier
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "audit", "diffusion_purifier", "gains", "image_keys", "load_classifier", "load_score", "pgd"]
+__all__ = [
+    "InputError",
+    "audit",
+    "diffusion_purifier",
+    "evaluate",
+    "gains",
+    "image_keys",
+    "load_classifier",
+    "load_purifier",
+    "load_score",
+    "pgd",
+]
 
 _MODULES = {
     "InputError": "errors",
     "audit": "analysis.audit",
     "diffusion_purifier": "purifiers.diffusion",
+    "evaluate": "analysis.evaluate",
     "gains": "analysis.gains",
     "image_keys": "diffusion.noise",
     "load_classifier": "checkpoints.loading",
+    "load_purifier": "checkpoints.purifiers",
     "load_score": "checkpoints.loading",
     "pgd": "attacks.pgd",
 }

@@ -49,6 +49,14 @@ def per_image(ids: np.ndarray, rows: Iterable[Mapping[str, Any]]) -> pd.DataFram
     return pd.DataFrame({"image": np.tile(ids, len(rows))} | {key: column(key) for key in rows[0]})
 
 
+def joined(results: Sequence[Records]) -> Records:
+    """Tables of one name, one below the other."""
+    names = dict.fromkeys(name for records in results for name in records)
+    return {
+        name: pd.concat([records[name] for records in results if name in records], ignore_index=True) for name in names
+    }
+
+
 def _pair(
     tree: Tree,
     sampler: Sampler,

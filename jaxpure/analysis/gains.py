@@ -130,7 +130,7 @@ def gains(
     attacked: Images | None = None,
     logits: Logits | None = None,
     labels: Int[ArrayLike, " batch"] | None = None,
-    sampler: str = "euler",
+    sampler: str | Sampler = "euler",
     stride: int = 1,
     progress: Progress = lambda evaluations: None,
 ) -> Gains:
@@ -139,7 +139,8 @@ def gains(
     For random unit u and v, E‖J v‖² = E‖Jᵀ u‖², so each of the `probes` backward passes gives the
     root-mean-square gain of all steps at once. `worst_at` adds the worst direction at levels H (1 - q), by
     `iterations` Lanczos steps; `attacked` adds the gain along `attacked - images`; `logits` with `labels` adds
-    the gradient of the classifier's margin. `progress` is told of network passes as they finish.
+    the gradient of the classifier's margin. `sampler` is a name, or the `sampler` of a diffusion purifier, whose guide
+    then keeps its target fixed. `progress` is told of network passes as they finish.
 
     >>> import jaxpure, jax.numpy as jnp
     >>> result = jaxpure.gains(lambda x, s: -x, jaxpure.image_keys(0, [0]), jnp.zeros((1, 8, 8, 3)), 100)
@@ -149,7 +150,7 @@ def gains(
     check_gains(probes, worst_at, iterations)
     if (logits is None) != (labels is None):
         raise InputError("The margin needs both logits and labels.")
-    rule = Sampler(sampler, stride)
+    rule = sampler if isinstance(sampler, Sampler) else Sampler(sampler, stride)
     chain = stored_chain(score, rule, horizon, keys, images)
     progress(len(chain.states) * len(keys))
     cotangents = [direction(keys, Stream.PROBE, probe, chain.final) for probe in range(probes)]

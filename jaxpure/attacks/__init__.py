@@ -1,1 +1,1 @@
-"""Attacks on a classifier."""
+"""Attacks, the gradients that they follow, and the scoring of their results."""

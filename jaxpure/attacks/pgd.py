@@ -1,26 +1,15 @@
 """Projected gradient descent on the cross-entropy (Madry et al. 2018)."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxpure.diffusion.noise import Stream, addressed, direction, norms, unit
-from jaxpure.errors import InputError, choose
+from jaxpure.attacks.ball import NORMS, Ball, check_attack
+from jaxpure.diffusion.noise import Stream, addressed, direction
+from jaxpure.errors import choose
 from jaxpure.protocols import Images, Keys, Logits, as_pytree
-
-NORMS = ("linf", "l2")
-
-
-def check_attack(norm: str, budget: float, iterations: int, step: float | None) -> None:
-    """Refuse settings that make no sense for images in [0, 1]."""
-    if not (0 <= budget < math.inf and iterations >= 0 and (step is None or 0 <= step < math.inf)):
-        raise InputError(f"The budget, iterations and step must be 0 or more, not {budget:g}, {iterations}, {step}.")
-    for name, size in (("budget", budget), ("step", step or 0)):
-        if norm == "linf" and size >= 1:
-            raise InputError(f"An L∞ {name} of {size:g} spans the whole pixel range [0, 1]. Did you mean {size:g}/255?")
 
 
 def pgd(
@@ -49,7 +38,7 @@ def pgd(
     norm = choose("norm", norm, NORMS)
     check_attack(norm, budget, iterations, step)
     step = budget / 4 if step is None else step
-    return _pgd(as_pytree(logits), jnp.asarray(images), jnp.asarray(labels), keys, budget, step, iterations, norm)
+    return walk(as_pytree(logits), jnp.asarray(images), jnp.asarray(labels), keys, budget, step, iterations, norm)
 
 
 def _random_start(keys: Keys, images: Images, norm: str) -> Images:
@@ -62,7 +51,7 @@ def _random_start(keys: Keys, images: Images, norm: str) -> Images:
 
 
 @functools.partial(jax.jit, static_argnames="norm")
-def _pgd(
+def walk(
     logits: Logits,
     images: Images,
     labels: Array,
@@ -72,18 +61,14 @@ def _pgd(
     iterations: int,
     norm: str,
 ) -> Images:
+    """`pgd`, compiled and unchecked. A negative step descends."""
+    ball = Ball(budget, norm)
+
     def loss(z: Images) -> Array:
         return -jnp.take_along_axis(jax.nn.log_softmax(logits(z)), labels[:, None], axis=1).sum()
 
-    def project(z: Images) -> Images:
-        change = z - images
-        if norm == "linf":
-            return (images + change.clip(-budget, budget)).clip(0, 1)
-        return (images + unit(change) * jnp.minimum(norms(change), budget)[:, None, None, None]).clip(0, 1)
-
     def ascend(_: Array, z: Images) -> Images:
-        gradient = jax.grad(loss)(z)
-        return project(z + step * (jnp.sign(gradient) if norm == "linf" else unit(gradient)))
+        return ball.project(images, z + step * ball.direction(jax.grad(loss)(z)))
 
-    start = images if keys is None else project(images + budget * _random_start(keys, images, norm))
+    start = images if keys is None else ball.project(images, images + budget * _random_start(keys, images, norm))
     return jax.lax.fori_loop(0, iterations, ascend, start)

@@ -1,0 +1,74 @@
+"""The targeted fast adaptive boundary attack (Croce and Hein 2020)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxpure.attacks.ball import per_image
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.losses import logit_of, share_right
+from jaxpure.attacks.search import Search, State, Tick, finite, where
+from jaxpure.protocols import Images, Keys
+
+_NEWTON_STEPS = 24
+
+
+def _dot(a: Images, b: Images) -> Float[Array, " batch"]:
+    return (a * b).sum((1, 2, 3))
+
+
+def move_to_plane(point: Images, normal: Images, gap: Float[Array, " batch"], norm: str) -> Images:
+    """The shortest d with normal · d = gap and point + d in [0, 1]; if there is none, the d that comes nearest.
+
+    Each pixel moves at its own speed until it meets the box. The distance covered is concave and piecewise
+    linear in the time, so Newton's method rises to the answer from 0 without a sort.
+    """
+    scale = jnp.maximum(jnp.abs(normal).max((1, 2, 3)), jnp.finfo(normal.dtype).tiny)
+    toward, needed = normal * per_image(jnp.sign(gap) / scale), jnp.abs(gap) / scale
+    weight, room = jnp.abs(toward), jnp.where(toward > 0, 1 - point, point)
+    speed = jnp.sign(weight) if norm == "linf" else weight
+
+    def newton(_: int, time: Array) -> Array:
+        free = per_image(time) * speed
+        short = jnp.maximum(needed - _dot(weight, jnp.minimum(free, room)), 0)
+        return jnp.minimum(time + short / jnp.maximum(_dot(weight, speed * (free < room)), 1e-30), 1e30)
+
+    time = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, jnp.zeros_like(needed))
+    return jnp.sign(toward) * jnp.minimum(per_image(time) * speed, room)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FAB(Search):
+    """Seeks the nearest misclassified point, and succeeds if that lies within the budget."""
+
+    forwards = 1
+
+    def start(self, keys: Keys, x: Images) -> State:
+        return {"z": x, "nearest": x, "distance": jnp.full(len(x), jnp.inf, x.dtype)}
+
+    def step(self, defence: Defence, keys: Keys, state: State) -> Tick:
+        x, z, labels, norm = state["x"], state["z"], state["label"], self.ball.norm
+        found = defence.gradient(keys, z, self.draws, lambda f: logit_of(f, state["target"]) - logit_of(f, labels))
+        gap, normal = -found.losses.mean(0), finite(found.mean)
+        from_z, from_x = move_to_plane(z, normal, gap, norm), move_to_plane(x, normal, gap + _dot(normal, z - x), norm)
+        near, far = (jnp.maximum(self.ball.length(move), 1e-8) for move in (from_z, from_x))
+        bias = per_image(jnp.minimum(near / (near + far), 0.1))
+        z = ((1 - bias) * (z + 1.05 * from_z) + bias * (x + 1.05 * from_x)).clip(0, 1)
+
+        wrong, length = share_right(defence.logits(keys, z, self.draws), labels) < 0.5, self.ball.length(z - x)
+        record = wrong & (length < state["distance"])
+        changes = {
+            "z": where(wrong, x + 0.9 * (z - x), z),
+            "nearest": where(record, z, state["nearest"]),
+            "distance": where(record, length, state["distance"]),
+        }
+        broken, iteration = changes["distance"] <= self.ball.budget, state["tick"] + 1
+        return Tick(
+            changes, iteration, ~broken, (iteration >= self.iterations) | (self.stop_early & broken), found.mean
+        )
+
+    def candidates(self, state: State) -> list[Images]:
+        return [where(state["distance"] <= self.ball.budget, state["nearest"], state["x"])]

@@ -1,0 +1,49 @@
+"""What attacks maximise. Logits may have leading axes of draws."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+Scores = Float[Array, "*draws batch classes"]
+Classes = Int[Array, " batch"]
+Values = Float[Array, "*draws batch"]
+
+LOSSES = ("ce", "dlr", "targeted")
+FEWEST_CLASSES = {"dlr": 3, "targeted": 4}
+
+
+def _own(logits: Scores, classes: Classes) -> Array:
+    return jnp.arange(logits.shape[-1]) == classes[:, None]
+
+
+def logit_of(logits: Scores, classes: Classes) -> Values:
+    """Each image's logit for one class."""
+    return logits.sum(-1, where=_own(logits, classes))
+
+
+def cross_entropy(logits: Scores, labels: Classes) -> Values:
+    """Of the softmax."""
+    return -logit_of(jax.nn.log_softmax(logits), labels)
+
+
+def lead(logits: Scores, labels: Classes) -> Values:
+    """The largest other logit less the label's: above 0 where the image is misclassified."""
+    return logits.max(-1, where=~_own(logits, labels), initial=-jnp.inf) - logit_of(logits, labels)
+
+
+def share_right(logits: Float[Array, "draws batch classes"], labels: Classes) -> Float[Array, " batch"]:
+    """The share of draws that are classified correctly."""
+    return (logits.argmax(-1) == labels).mean(0, dtype=jnp.float32)
+
+
+def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targets: Classes) -> Values:
+    """The loss at that index of `LOSSES`, which is an argument so that all three share one compiled program.
+
+    The two difference-of-logits ratios go unscaled where there are too few classes for their denominators.
+    """
+    classes = logits.shape[-1]
+    top = jax.lax.top_k(logits, min(4, classes))[0]
+    spread = top[..., 0] - top[..., 2] + 1e-12 if classes >= FEWEST_CLASSES["dlr"] else 1
+    wider = top[..., 0] - top[..., 2:].mean(-1) + 1e-12 if classes >= FEWEST_CLASSES["targeted"] else 1
+    toward = logit_of(logits, targets) - logit_of(logits, labels)
+    return jnp.stack([cross_entropy(logits, labels), lead(logits, labels) / spread, toward / wider])[loss]

@@ -1,0 +1,109 @@
+"""The Square attack (Andriushchenko et al. 2020): random search, without gradients.
+
+Each image draws its own windows, so that its result does not depend on the others in the batch.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.losses import lead, share_right
+from jaxpure.attacks.search import Search, State, Tick, where
+from jaxpure.diffusion.noise import Stream, addressed, unit
+from jaxpure.protocols import Images, Keys
+
+Picture = Float[Array, "h w c"]
+
+_HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000])
+
+
+def sides(height: int, width: int, norm: str) -> np.ndarray:
+    """The window's side after 0, 1, ... halvings of its area."""
+    side = np.sqrt(0.8 / 2 ** np.arange(len(_HALVINGS) + 1) * height * width).round().astype(np.int32)
+    return np.minimum(side.clip(min=1) if norm == "linf" else side.clip(min=3) | 1, min(height, width))
+
+
+def pattern(side: Array | int, most: int) -> Float[Array, "most most"]:
+    """A bump above a dip in the top left side x side cells, at length 1."""
+    row, column = jnp.indices((most, most))
+    sums = jnp.asarray(np.concatenate([[0], np.cumsum(1 / np.arange(1, most + 2) ** 2)]), jnp.float32)
+
+    def bump(top: Array | int, rows: Array | int) -> Array:
+        ring = jnp.maximum(jnp.abs(row - top - rows // 2), jnp.abs(column - side // 2))
+        inside = (row >= top) & (row < top + rows) & (column < side)
+        return unit((inside * (sums[side // 2 + 1] - sums[ring]))[..., None])
+
+    return unit(bump(0, side // 2) - bump(side // 2, side - side // 2))[..., 0]
+
+
+def _signed_pattern(key: Array, side: Array | int, most: int, channels: int) -> Picture:
+    turn, sign = jax.random.split(key)
+    cells = pattern(side, most)
+    return jnp.where(jax.random.bernoulli(turn), cells.T, cells)[..., None] * jax.random.rademacher(sign, (channels,))
+
+
+def _window(key: Array, side: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """A square's mask and its corner."""
+    corner = (jax.random.uniform(key, (2,), jnp.float32) * (jnp.array(shape[:2]) - side)).astype(jnp.int32)
+    offsets = jnp.indices(shape[:2]) - corner[:, None, None]
+    return ((offsets >= 0) & (offsets < side)).all(0)[..., None], corner
+
+
+def _channel_lengths(x: Picture) -> Array:
+    return jnp.sqrt(jnp.square(x).sum((0, 1)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Square(Search):
+    """An iteration is one query. The first tick evaluates the start."""
+
+    gradients = 0
+    forwards = 1
+
+    def _first_change(self, key: Array, x: Picture) -> Picture:
+        height, width, channels = x.shape
+        if self.ball.norm == "linf":
+            return jnp.broadcast_to(jax.random.rademacher(key, (width, channels), x.dtype), x.shape)
+        side = max(1, min(height, width) // 5)
+        rows, columns = height // side, width // side
+        tiles = jax.vmap(lambda key: _signed_pattern(key, side, side, channels))(jax.random.split(key, rows * columns))
+        tiles = tiles.reshape(rows, columns, side, side, -1).swapaxes(1, 2).reshape(rows * side, columns * side, -1)
+        corner = (height % side // 2, width % side // 2, 0)
+        return jax.lax.dynamic_update_slice(jnp.zeros_like(x), unit(tiles).astype(x.dtype), corner)
+
+    def _next_change(self, key: Array, change: Picture, side: Array) -> Picture:
+        height, width, channels = change.shape
+        first, second, signs = jax.random.split(key, 3)
+        window, corner = _window(first, side, change.shape)
+        if self.ball.norm == "linf":
+            return change + 2 * self.ball.budget * window * jax.random.rademacher(signs, (channels,))
+        emptied = _window(second, side, change.shape)[0]
+        cells = _signed_pattern(signs, side, max(height, width), channels)[:height, :width]
+        new = jnp.roll(cells, corner, (0, 1)) + change * window / (_channel_lengths(change * window) + 1e-12)
+        unused = jnp.maximum(self.ball.budget**2 - jnp.square(change).sum(), 0)
+        length = jnp.sqrt(unused / channels + _channel_lengths(change * (window | emptied)) ** 2)
+        new *= length / (_channel_lengths(new) + 1e-12)
+        return self.ball.budget * unit(jnp.where(window, new, change * ~emptied))
+
+    def start(self, keys: Keys, x: Images) -> State:
+        z = (x + self.ball.budget * jax.vmap(self._first_change)(keys, x)).clip(0, 1)
+        return {"z": z, "lead": jnp.full(len(x), -jnp.inf, x.dtype), "right": jnp.ones(len(x), jnp.float32)}
+
+    def step(self, defence: Defence, keys: Keys, state: State) -> Tick:
+        x, z, tick = state["x"], state["z"], state["tick"]
+        side = jnp.asarray(sides(x.shape[1], x.shape[2], self.ball.norm))[(tick[:, None] - 1 > _HALVINGS).sum(1)]
+        change = jax.vmap(self._next_change)(addressed(keys, Stream.DIRECTION, 0), z - x, side)
+        proposal = where(tick > 0, self.ball.project(x, x + change), z)
+        logits = defence.logits(keys, proposal, self.draws)
+        seen = {
+            "z": proposal,
+            "lead": lead(logits, state["label"]).mean(0),
+            "right": share_right(logits, state["label"]),
+        }
+        changes = {name: where(seen["lead"] > state["lead"], value, state[name]) for name, value in seen.items()}
+        return Tick(changes, tick, changes["right"], (tick >= self.iterations) | (changes["right"] == 0))
