@@ -18,7 +18,7 @@ DATASETS = {
 _DEMO_IMAGES = Path(__file__).parent.parent / "assets" / "demo_images.npz"
 
 
-def load_data(source: str, split: str = "test") -> Dataset:
+def load_data(source: str, split: str = "test", size: int | None = None) -> Dataset:
     """A name in `DATASETS`, an `.npz` file, a CIFAR-10 archive or a folder. Only CIFAR-10 has splits."""
     name, path = source.lower(), Path(source).expanduser()
     if name in ("cifar10", "cifar-10") and not path.exists():

@@ -10,14 +10,14 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure import files
-from jaxpure.checkpoints.store import Model, restore_model, save_model
+from jaxpure.checkpoints.store import Model
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
 from jaxpure.models.convnet import ConvNet, ConvNetConfig
+from jaxpure.training.folder import trained_in
 from jaxpure.training.loop import fit
+from jaxpure.training.recipe import rows_at
 
-FORMAT = 1
 _MEAN, _STD = (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)
 _SHIFT = 2
 
@@ -33,9 +33,7 @@ class Recipe:
 
 
 def _batch(data: Dataset, recipe: Recipe, step: int) -> tuple[np.ndarray, np.ndarray]:
-    epoch, position = divmod(step, len(data) // recipe.batch)
-    order = np.random.default_rng([recipe.seed, 0, epoch]).permutation(len(data))
-    chosen = data[order[position * recipe.batch :][: recipe.batch]]
+    epoch, chosen = step // (len(data) // recipe.batch), data[rows_at(step, len(data), recipe.batch, recipe.seed)]
     size = chosen.image_size
     padded = np.pad(chosen.floats(), ((0, 0), (_SHIFT, _SHIFT), (_SHIFT, _SHIFT), (0, 0)), "reflect")
     corners = np.random.default_rng([recipe.seed, 1, step]).integers(0, 2 * _SHIFT + 1, (recipe.batch, 2))
@@ -78,25 +76,19 @@ def training_steps(data: Dataset, recipe: Recipe) -> int:
 def train_classifier(data: Dataset, recipe: Recipe, folder: Path, on_step: Callable[[int, float], None]) -> Model:
     """Train into `folder`, or go on from what it holds. The finished model is `folder / "model"`."""
     steps = training_steps(data, recipe)
-    settings = {"format": FORMAT, **dataclasses.asdict(recipe), "images": len(data), "data": data.digest()}
-    record = folder / "training.json"
-    if files.visible(folder) and not record.exists():
-        raise InputError(f"{folder} is not empty and holds no training run. Choose another --out.")
-    with files.exclusive(folder):
-        if record.exists():
-            files.refuse_changes(folder, files.read_json(record, FORMAT), settings)
-        files.write_json(record, settings)
-        if not (folder / "model").exists():
-            config = ConvNetConfig(classes=int(data.require_labels().max()) + 1, image_size=data.image_size)
-            network = fit(
-                ConvNet(config, nnx.Rngs(recipe.seed)),
-                _loss,
-                _optimizer(recipe, steps),
-                lambda step: _batch(data, recipe, step),
-                steps=steps,
-                folder=folder / "checkpoints",
-                save_every=steps // recipe.epochs,
-                on_step=on_step,
-            )
-            save_model(Model(network, _MEAN, _STD, {"training": settings}), folder / "model")
-        return restore_model(folder / "model")
+
+    def train() -> Model:
+        config = ConvNetConfig(classes=int(data.require_labels().max()) + 1, image_size=data.image_size)
+        network = fit(
+            ConvNet(config, nnx.Rngs(recipe.seed)),
+            _loss,
+            _optimizer(recipe, steps),
+            lambda step: _batch(data, recipe, step),
+            steps=steps,
+            folder=folder,
+            save_every=steps // recipe.epochs,
+            on_step=on_step,
+        )
+        return Model(network, _MEAN, _STD)
+
+    return trained_in(folder, dataclasses.asdict(recipe), data, train)

@@ -1,0 +1,45 @@
+"""Training an energy by persistent contrastive divergence."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.noise import image_keys
+from jaxpure.models.energy import Energy, EnergyConfig
+from jaxpure.purifiers.ebm import TAU, langevin
+from jaxpure.training.recipe import OnStep, Recipe
+
+_DATA_NOISE = 0.02
+
+
+class _WithBank(nnx.Module):
+    """The chains are part of the training's state, so that they are in its checkpoints."""
+
+    def __init__(self, energy: Energy, bank: Array) -> None:
+        self.energy, self.bank = energy, nnx.Variable(bank)
+
+
+def train_energy(
+    config: EnergyConfig, data: Dataset, langevin_steps: int, recipe: Recipe, folder: Path, on_step: OnStep
+) -> Energy:
+    """Lower U on the data and raise it on a bank of chains, which start at the training images."""
+
+    def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        images = 2 * data[rows].floats() - 1
+        positives = images + _DATA_NOISE * rng.standard_normal(images.shape, np.float32)
+        return positives, rng.choice(len(data), len(rows), replace=False), rng.integers(2**31, size=len(rows))
+
+    def loss(model: _WithBank, batch: tuple[Array, Array, Array]) -> Array:
+        positives, chains, addresses = batch
+        bank, frozen = model.bank.get_value(), jax.lax.stop_gradient(model.energy)
+        negatives = langevin(frozen, image_keys(recipe.seed, addresses), bank[chains], langevin_steps)
+        model.bank.set_value(bank.at[chains].set(negatives))
+        return (model.energy(positives).mean() - model.energy(negatives).mean()) / (TAU**2 / 2)
+
+    model = _WithBank(Energy(config, nnx.Rngs(recipe.seed)), jnp.asarray(2 * data.floats() - 1))
+    return recipe.fit(model, loss, draw, len(data), folder, on_step).energy

@@ -1,0 +1,39 @@
+"""Training a score model: the U-Net of Ho et al. 2020 predicts the noise at a uniformly drawn level."""
+
+import math
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.schedule import STEPS, at_level
+from jaxpure.models.ddpm import DDPM, DDPMConfig
+from jaxpure.training.recipe import OnStep, Recipe, mirrored
+
+
+def score_config(image_size: int, width: int, blocks: int) -> DDPMConfig:
+    """The layout of ddpm-cifar10 at any width, with attention on the first halving of 16x16 or less."""
+    attention = tuple(level for level in range(1, 4) if image_size >> level <= 16)[:1]
+    widths = (width, 2 * width, 2 * width, 2 * width)
+    return DDPMConfig(
+        image_size, widths=widths, blocks=blocks, attention_levels=attention, groups=math.gcd(32, width // 4)
+    )
+
+
+def _loss(network: DDPM, batch: tuple[Array, Array, Array]) -> Array:
+    images, levels, noise = batch
+    predicted = network(at_level(images, levels[:, None, None, None], noise), network.timestep(levels / STEPS))
+    return jnp.square(predicted - noise).mean()
+
+
+def train_score(config: DDPMConfig, data: Dataset, recipe: Recipe, folder: Path, on_step: OnStep) -> DDPM:
+    """The mean squared error to the noise, under flips."""
+
+    def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        images = mirrored(2 * data[rows].floats() - 1, rng)
+        return images, rng.integers(1, STEPS + 1, len(rows)), rng.standard_normal(images.shape, np.float32)
+
+    return recipe.fit(DDPM(config, nnx.Rngs(recipe.seed)), _loss, draw, len(data), folder, on_step)
