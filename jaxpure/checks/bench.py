@@ -15,6 +15,8 @@ from jaxpure.checks import time_jax
 from jaxpure.checks.workload import TASKS, Workload, bench_model
 from jaxpure.errors import InputError, RunError, choose
 from jaxpure.models.tuning import PRECISIONS
+from jaxpure.runs.precision import resolve
+from jaxpure.runs.purifiers import Chosen, lazy_score
 
 _log = logging.getLogger("jaxpure")
 # Per task: the batches to try, and the steps of the chain.
@@ -38,12 +40,17 @@ class Settings:
     reference: str | None = None
     batches: Sequence[int] | None = None
     steps: int | None = None
+    purifier: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(
             self, "tasks", [task for task in TASKS if task in {choose("task", t, TASKS) for t in self.tasks}]
         )
         object.__setattr__(self, "precision", choose("precision", self.precision, ("auto", *PRECISIONS)))
+        if self.purifier:
+            if self.against_torch:
+                raise InputError("Only the plain chain has a PyTorch twin. Give --purifier or --against, not both.")
+            object.__setattr__(self, "tasks", [task for task in self.tasks if task != "injection"])
         if not self.tasks or min(self.batches or [1]) < 1 or not (self.steps is None or 1 <= self.steps <= 1000):
             raise InputError("A benchmark needs a task, batches of 1 or more, and --steps from 1 to 1000.")
 
@@ -55,6 +62,8 @@ def _isolated(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _survey(settings: Settings) -> dict[str, Any]:
     """Also builds the reference once, so that a bad one is refused before anything is timed."""
+    if settings.purifier:
+        Chosen(settings.purifier, {}, lazy_score(settings.model, None))
     if not settings.against_torch:
         return time_jax.survey(settings.model)
     try:
@@ -93,7 +102,7 @@ def _measure(workload: Workload, platform: str) -> tuple[list[dict[str, float]],
 
 def _workloads(settings: Settings, facts: dict[str, Any]) -> Iterator[Workload]:
     platform = facts["device"]["platform"]
-    precision = settings.precision if settings.precision != "auto" else "float32" if platform == "cpu" else "bfloat16"
+    precision = resolve(settings.precision, "chains", platform)
     for task in settings.tasks:
         batches, steps = (_CPU_SIZES if platform == "cpu" else _ACCELERATOR_SIZES)[task]
         sides = [("jaxpure", precision)]
@@ -103,9 +112,11 @@ def _workloads(settings: Settings, facts: dict[str, Any]) -> Iterator[Workload]:
         if settings.against_torch:
             sides += [("torch-eager", "float32"), ("torch-best", facts["torch_best_precision"])]
         chosen = tuple(sorted(settings.batches)) if settings.batches and task != "latency" else batches
-        length = max(settings.steps or steps, 10 if task == "injection" else 1)
+        length = max(settings.steps or steps * (not settings.purifier), 10 * (task == "injection"))
         for implementation, used in sides:
-            yield Workload(implementation, settings.model, task, used, chosen, length, settings.reference)
+            yield Workload(
+                implementation, settings.model, task, used, chosen, length, settings.reference, settings.purifier
+            )
 
 
 def run_bench(settings: Settings, announce: Callable[[str], None]) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
@@ -128,9 +139,14 @@ def run_bench(settings: Settings, announce: Callable[[str], None]) -> Iterator[t
         if problem:
             _log.warning("%s was not measured at every batch: %s", workload.implementation, problem)
         names = {key: getattr(workload, key) for key in ("implementation", "model", "task", "precision")}
+        names |= {"purifier": workload.purifier} if workload.purifier else {}
         facts["every_batch"] += [names | row for row in measured]
         if measured:
-            rows.append(names | max(measured, key=lambda row: row["evals_per_s"]) | {"steps": workload.steps})
+            rows.append(
+                names
+                | max(measured, key=lambda row: row["images_per_s" if workload.purifier else "evals_per_s"])
+                | {"steps": workload.steps}
+            )
             yield _with_ratios(pd.DataFrame(rows), facts), facts
 
 
@@ -138,6 +154,8 @@ def _with_ratios(table: pd.DataFrame, facts: dict[str, Any]) -> pd.DataFrame:
     table = table.sort_values("task", key=lambda tasks: tasks.map(TASKS.index), kind="stable")
     ours = table.task.map(table[table.implementation == "jaxpure"].set_index("task").evals_per_s)
     passes = table.task.map({"gradient": 3}).fillna(1)  # Forward, forward again, and backward.
+    if "purifier" in table:
+        return table  # The shares are those of the score model's arithmetic alone.
     return table.assign(
         jaxpure_speedup=ours / table.evals_per_s,
         matrix_share=passes * table.evals_per_s * facts["flops_per_evaluation"] / facts["matrix_flops_per_s"],

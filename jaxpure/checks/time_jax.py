@@ -11,15 +11,16 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxpure.analysis.experiments import injection
 from jaxpure.checkpoints.loading import as_score
 from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, bench_model, median_seconds, resident_peak, seconds
+from jaxpure.devices import default_batch
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import pack
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.tree import Tree
 from jaxpure.models.adapters import ScoreModel
-from jaxpure.purifiers.diffusion import diffusion_purifier
-from jaxpure.runs.plan import default_batch
-from jaxpure.runs.runner import environment
+from jaxpure.purifiers.cost import network_calls
+from jaxpure.runs.purifiers import Chosen, lazy_score
+from jaxpure.runs.session import environment
 
 
 def survey(source: str) -> dict[str, Any]:
@@ -45,6 +46,13 @@ def survey(source: str) -> dict[str, Any]:
     }
 
 
+def _purifier(workload: Workload, score: ScoreModel) -> Any:
+    chosen = Chosen(
+        workload.purifier or "diffusion", {"horizon": workload.steps or None}, lazy_score(workload.model, None)
+    )
+    return chosen.with_score(lambda: score)
+
+
 def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
     """How to compile the task, and how to run it."""
     keys = image_keys(0, jnp.arange(batch))
@@ -64,7 +72,7 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callabl
             jax.grad(lambda x: jnp.square(purify(keys, x)).sum())(x) if workload.task == "gradient" else purify(keys, x)
         )
 
-    program, arguments = jax.jit(task), (diffusion_purifier(score, workload.steps), keys, images)
+    program, arguments = jax.jit(task), (_purifier(workload, score), keys, images)
     return lambda: program.lower(*arguments).compile(), lambda: program(*arguments).block_until_ready()
 
 
@@ -86,9 +94,13 @@ def measure(workload: Workload) -> Iterator[dict[str, float]]:
             traffic = (
                 compiled.cost_analysis()["bytes accessed"] / batch if workload.task != "injection" else float("nan")
             )
+            calls = (
+                batch * network_calls(_purifier(workload, score)) if workload.purifier else workload.evaluations(batch)
+            )
             yield {
                 "batch": batch,
-                "evals_per_s": workload.evaluations(batch) / elapsed,
+                "evals_per_s": calls / elapsed,
+                "images_per_s": batch / elapsed,
                 "compile_s": cold,
                 "cached_compile_s": cached,
                 "peak_bytes": (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", resident_peak()),

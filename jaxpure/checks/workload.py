@@ -30,7 +30,10 @@ _REPEATS, _ENOUGH_SECONDS = 5, 8
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """One task for one implementation, tried at each batch. For injection the batch is the number of images."""
+    """One task for one implementation, tried at each batch. For injection the batch is the number of images.
+
+    A named `purifier` stands in for the plain chain; `steps` of 0 leave it its own horizon.
+    """
 
     implementation: str
     model: str
@@ -39,6 +42,7 @@ class Workload:
     batches: tuple[int, ...]
     steps: int
     reference: str | None = None
+    purifier: str | None = None
 
     def evaluations(self, batch: int) -> int:
         """The steps that the task needs, whatever an implementation spends on them."""

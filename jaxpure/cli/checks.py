@@ -73,6 +73,9 @@ def bench(
         str | None, typer.Option(metavar="torch", help="Also time PyTorch, eager and at its best.")
     ] = None,
     reference: options.Reference = None,
+    purifier: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Time this purifier, on images of the score model's size.")
+    ] = None,
     tasks: Annotated[str, typer.Option(metavar="LIST", help="What to time.")] = "sample,gradient,latency,injection",
     batch: Annotated[str | None, typer.Option(metavar="LIST", help="Batches to try. Default: by device.")] = None,
     steps: Annotated[int | None, typer.Option(help="The chain's length. Default: by device and task.")] = None,
@@ -82,11 +85,13 @@ def bench(
     """Measure evaluations per second, compile time and memory."""
     from jaxpure.checks.bench import Settings, run_bench
     from jaxpure.report.bench import bench_display, write_bench
-    from jaxpure.runs.parsing import convert
+    from jaxpure.settings import convert
 
     batches = convert("batch", batch, tuple[int, ...]) if batch else None
     torch = bool(reference) or (against is not None and choose("baseline", against, ("torch",)) == "torch")
-    settings = Settings(score, convert("tasks", tasks, tuple[str, ...]), precision, torch, reference, batches, steps)
+    settings = Settings(
+        score, convert("tasks", tasks, tuple[str, ...]), precision, torch, reference, batches, steps, purifier
+    )
     for table, facts in run_bench(settings, say):
         if out:
             write_bench(out, table, facts)

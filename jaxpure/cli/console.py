@@ -42,8 +42,9 @@ class Meter:
         self._bar, self._unit, self._task = bar, unit, bar.add_task("compiling", total=None)
         self.begin(0)
 
-    def begin(self, total: int) -> "Meter":
+    def begin(self, total: int, unit: str | None = None) -> "Meter":
         """Start counting toward `total`."""
+        self._unit = unit or self._unit
         self._total, self._done, self._logged = total, 0, time.monotonic()
         self._first: tuple[float, int] | None = None
         self._bar.update(self._task, total=total or None, completed=0)

@@ -4,11 +4,12 @@ import logging
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
-from jaxpure.cli import checks, models, purify, studies
+from jaxpure.cli import checks, models, purify, studies, train
+from jaxpure.cli.cluster import cluster
 from jaxpure.download import cache_folder
 from jaxpure.errors import InputError, RunError
 
@@ -25,16 +26,25 @@ app = typer.Typer(
 )
 app.command()(studies.demo)
 app.command()(studies.run)
+app.command()(studies.evaluate)
 for _name, _command in studies.EXPERIMENT_COMMANDS.items():
     app.command(_name)(_command)
 for _function in (studies.report, purify.purify, models.convert, checks.parity, checks.bench):
     app.command()(_function)
 app.command("list")(models.list_names)
-app.add_typer(models.train, name="train")
+app.add_typer(train.train, name="train")
 
 
 @app.callback()
-def _start() -> None:
+def _start(
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where host 0 listens. Not needed under Slurm or on TPUs.")
+    ] = None,
+    hosts: Annotated[int | None, typer.Option(min=1, help="The processes that share the job.")] = None,
+    host_index: Annotated[int | None, typer.Option(min=0, help="Which of them this is, from 0.")] = None,
+    host_timeout: Annotated[int, typer.Option(min=2, help="Seconds of silence after which a host is lost.")] = 100,
+) -> None:
+    cluster.coordinator, cluster.hosts, cluster.index, cluster.timeout = coordinator, hosts, host_index, host_timeout
     # Set before JAX is imported, and here alone: the library never changes its callers' JAX settings.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
 
@@ -44,7 +54,9 @@ def _stop(*_: object) -> NoReturn:
 
 
 def _fail(message: object, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
+    print(message, file=sys.stderr, flush=True)
+    if cluster.joined:
+        os._exit(status)  # An orderly exit would wait for hosts that are waiting for this one.
     sys.exit(status)
 
 

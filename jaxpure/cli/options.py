@@ -20,7 +20,7 @@ Reference = Annotated[
 
 def normalization(mean: str | None, std: str | None) -> dict[str, Any]:
     """`--mean` and `--std` as overrides for a classifier."""
-    from jaxpure.runs.parsing import convert
+    from jaxpure.settings import convert
 
     given = {"mean": mean, "std": std}
     return {key: convert(key, text, tuple[float, ...]) for key, text in given.items() if text is not None}

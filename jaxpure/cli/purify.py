@@ -17,12 +17,16 @@ def purify(
     resize: Annotated[
         bool, typer.Option("--resize", help="Crop the centre square and scale it to the model's size.")
     ] = False,
+    purifier: Annotated[
+        str, typer.Option(metavar="NAME", help="As 'jaxpure list' shows, with options, or package.module:name.")
+    ] = "diffusion",
+    weights: Annotated[str | None, typer.Option(metavar="DIR", help="A trained purifier's folder.")] = None,
     score: options.Score = "ddpm-cifar10",
     classifier: options.Classifier = None,
     horizon: Annotated[
-        str, typer.Option("--horizon", "--horizons", metavar="N", help="The step of 1000 to start from.")
-    ] = "100",
-    sampler: Annotated[str, typer.Option(metavar="NAME", help="euler, diffpure, ddpm or ddim.")] = "euler",
+        str | None, typer.Option("--horizon", "--horizons", metavar="N", help="The step of 1000 to start from.")
+    ] = None,
+    sampler: Annotated[str | None, typer.Option(metavar="NAME", help="euler, diffpure, ddpm or ddim.")] = None,
     stride: Annotated[int, typer.Option(help="Take fewer steps, each this long.")] = 1,
     seed: options.Seed = 0,
     precision: options.Precision = "auto",
@@ -36,20 +40,22 @@ def purify(
     import numpy as np
     import pandas as pd
 
-    from jaxpure.purifiers.diffusion import diffusion_purifier
-    from jaxpure.report.sheet import write_sheet
+    from jaxpure.devices import default_batch
+    from jaxpure.diffusion.noise import image_keys
+    from jaxpure.purifiers.dual_path import DualPath
+    from jaxpure.report.sheet import write_rounds, write_sheet
     from jaxpure.report.text import write_csv
     from jaxpure.runs.inputs import Loaded, predict_all
-    from jaxpure.runs.parsing import convert
-    from jaxpure.runs.plan import default_batch
     from jaxpure.runs.precision import resolve
-    from jaxpure.runs.purify import SHEET, gather, purify_pictures, save_pictures
+    from jaxpure.runs.purifiers import Chosen, lazy_score
+    from jaxpure.runs.purify import ROUNDS, SHEET, gather, noise_ids, purify_pictures, save_pictures
 
-    model = Loaded(score, "score", image_size=image_size)
-    network = model.at(resolve(precision, "chains", jax.default_backend()))
-    purifier = diffusion_purifier(network, convert("horizons", horizon, int), sampler=sampler, stride=stride)
-    pictures = gather(inputs, out, model.image_size, resize)
+    defaults = {"horizon": horizon, "sampler": sampler, "stride": stride, "weights": weights}
+    chosen = Chosen(purifier, defaults, lazy_score(score, image_size))
+    pictures = gather(inputs, out, chosen.image_size, resize)
     size, names = pictures.pixels.shape[1], [str(path) for path in pictures.paths]
+    chosen.check(size, "The input")
+    function = chosen.at(resolve(precision, "chains", jax.default_backend()))
     judge = (
         Loaded(classifier, "classifier", image_size=image_size, **options.normalization(mean, std))
         if classifier
@@ -59,12 +65,16 @@ def purify(
         judge.output_shape(size, "The input")
 
     with meter("images") as progress:
-        purified = purify_pictures(purifier, pictures, seed, batch or default_batch(size), progress.begin(len(names)))
+        purified = purify_pictures(function, pictures, seed, batch or default_batch(size), progress.begin(len(names)))
     sides = (pictures.pixels, purified)
     classes = np.stack([predict_all(judge.at("float32"), side / np.float32(255)) for side in sides]) if judge else None
     write_sheet(out / SHEET, [path.name for path in pictures.paths], *sides, classes)
     save_pictures(pictures, purified)
-    (out / "predictions.csv").unlink(missing_ok=True)
+    for earlier in ("predictions.csv", ROUNDS):
+        (out / earlier).unlink(missing_ok=True)
+    if isinstance(function, DualPath):
+        first = (image_keys(seed, noise_ids(pictures.pixels[:1])), pictures.pixels[:1] / np.float32(255))
+        write_rounds(out / ROUNDS, first[1][0], jax.device_get(jax.jit(DualPath.trace)(function, *first)[0]))
     if classes is not None:
         table = pd.DataFrame({"file": names, "before": classes[0], "after": classes[1]})
         write_csv(out / "predictions.csv", table)

@@ -13,6 +13,15 @@ from jaxpure.report.text import Display, number, percent, write_csv
 
 def bench_display(table: pd.DataFrame) -> Display:
     """The table for reading."""
+    if "purifier" in table:
+        columns = {"images_per_s": "images/s", "evals_per_s": "network calls/s", "compile_s": "compile s"}
+        cells = [
+            [row.task, row.implementation, row.precision, str(row.batch), *(number(row[name]) for name in columns)]
+            for _, row in table.iterrows()
+        ]
+        return Display(
+            "bench", table.purifier[0], ["task", "implementation", "precision", "batch", *columns.values()], cells
+        )
     header = [
         "task",
         "implementation",
@@ -43,18 +52,19 @@ def write_bench(folder: Path, table: pd.DataFrame, facts: Mapping[str, Any]) -> 
     write_csv(folder / "bench.csv", table)
     every_batch = [{key: value for key, value in row.items() if pd.notna(value)} for row in facts["every_batch"]]
     files.write_json(folder / "bench.json", {"format": 1, **facts, "every_batch": every_batch})
+    rate, what = ("images_per_s", "Images") if "purifier" in table else ("evals_per_s", "Network evaluations")
     with styled():
         figure, axes = grid(table.task.nunique(), 1, 0.45 + 0.2 * table.implementation.nunique())
         for axis, (task, rows) in zip(axes.flat, table.groupby("task", sort=False), strict=True):
             colours = [BLUE if name.startswith("jaxpure") else ORANGE for name in rows.implementation]
-            bars = axis.barh(rows.implementation, rows.evals_per_s, color=colours)
+            bars = axis.barh(rows.implementation, rows[rate], color=colours)
             axis.bar_label(
                 bars,
-                [f"{number(r.evals_per_s)} ({r.precision}, batch {r.batch})" for r in rows.itertuples()],
+                [f"{number(r[rate])} ({r.precision}, batch {r.batch})" for _, r in rows.iterrows()],
                 padding=3,
                 fontsize=7,
             )
-            axis.set(title=task, xlim=(0, 1.45 * rows.evals_per_s.max()))
+            axis.set(title=task, xlim=(0, 1.45 * rows[rate].max()))
             axis.invert_yaxis()
-        figure.supxlabel(f"Network evaluations per second ({facts['device']['kind']})")
+        figure.supxlabel(f"{what} per second ({facts['device']['kind']})")
         Drawn("bench", "", figure).save(folder)

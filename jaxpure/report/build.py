@@ -9,8 +9,11 @@ from typing import Any
 import jinja2
 
 from jaxpure import files
+from jaxpure.analysis.doubts import doubts
+from jaxpure.analysis.robustness import summarize_evaluation
 from jaxpure.analysis.summaries import summarize
 from jaxpure.errors import InputError
+from jaxpure.report import robustness
 from jaxpure.report.accuracy_figures import damping_figures, horizon_figures
 from jaxpure.report.displays import displays
 from jaxpure.report.drawing import styled
@@ -23,6 +26,11 @@ from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.paper import settings_rows
 
 _SECTIONS = {
+    "evaluate": (
+        robustness.figures,
+        "Each attacked image is scored on the real purifier, under draws of noise that no attack saw. Mean is the "
+        "share of draws that are right, majority their vote, and worst asks that all be right.",
+    ),
     "trajectory": (
         trajectory_figures,
         "A clean image and its attacked twin get the same forward noise, and their distance is followed to the end.",
@@ -52,7 +60,16 @@ class Report:
     page: Path
     findings: list[str]
     summaries: list[Display]
+    warnings: list[str]
     preview: bool
+
+
+def settings_display(settings: Mapping[str, Any]) -> Display:
+    """A run's settings; those of a study, with their departures from the paper."""
+    rows = [list(row) for row in settings_rows(settings)]
+    if settings.get("command") == "evaluate":
+        return Display("settings", "Of the latest call", ["setting", "value"], [row[:2] for row in rows])
+    return Display("settings", "* marks a departure from the paper", ["setting", "value", "departure"], rows)
 
 
 def _provenance(description: Mapping[str, Any], prefix: str = "") -> Iterator[list[str]]:
@@ -69,10 +86,11 @@ def build_report(path: Path) -> Report:
     description, records = folder.description(), folder.records()
     if description is None or not records:
         raise InputError(f"{path} holds no records to report.")
-    tables = summarize(records)
+    evaluates = "evaluate" in records
+    tables = summarize_evaluation(records) if evaluates else summarize(records)
     for name, table in tables.items():
         write_csv(path / f"{name}.csv", table)
-    shown = list(displays(tables))
+    shown = list((robustness.displays if evaluates else displays)(tables))
     for display in shown:
         files.write_text(path / "latex" / f"{display.name}.tex", display.latex())
 
@@ -86,20 +104,19 @@ def build_report(path: Path) -> Report:
                 sections.append((name, introduction, [d for d in shown if d.name.startswith(name)], figures))
 
     settings = description.pop("settings")
-    summaries = [display for display in shown if display.name in ("trajectory", "injection", "horizon")]
-    report = Report(path / "report.html", findings(tables), summaries, settings["preview"])
+    if evaluates:
+        report = Report(path / "report.html", robustness.findings(tables), shown, doubts(records["evaluate"]), False)
+    else:
+        summaries = [display for display in shown if display.name in ("trajectory", "injection", "horizon")]
+        report = Report(path / "report.html", findings(tables), summaries, [], settings["preview"])
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxpure.report", "."), autoescape=True, trim_blocks=True
     )
     page = environment.get_template("page.html.j2").render(
         report=report,
         sections=sections,
-        settings=Display(
-            "settings",
-            "* marks a departure from the paper",
-            ["setting", "value", "departure"],
-            [*map(list, settings_rows(settings))],
-        ),
+        evaluates=evaluates,
+        settings=settings_display(settings),
         provenance=Display(
             "provenance", "Inputs, software and cost", ["item", "value"], list(_provenance(description))
         ),

@@ -1,4 +1,4 @@
-"""The before-and-after sheet of purified files."""
+"""Pictures of purified files: before and after, and the stages of the dual path."""
 
 import math
 import warnings
@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from jaxpure import files
+from jaxpure.purifiers.dual_path import Round
 from jaxpure.report.drawing import grid, show, styled
 
 _COLUMNS, _MOST = 6, 24
+_STAGES = ("input x", "target y", "CT(x, y)", "a = P(x)", "b = P(CT(x, y))", "CT(b, a)")
 
 
 def write_sheet(
@@ -32,5 +34,20 @@ def write_sheet(
                 if classes is not None:
                     axis.set_xlabel(f"class {classes[side, index]}", fontsize=7, labelpad=2)
             axes[2 * row, column].set_title(name if len(name) <= 16 else f"…{name[-15:]}", fontsize=6, parse_math=False)
+        with files.atomic(path) as partial:
+            figure.savefig(partial, dpi=240)
+
+
+def write_rounds(path: Path, image: np.ndarray, rounds: Round) -> None:
+    """A row for each round of the dual path on one image."""
+    inputs = [image, *rounds.merged[:-1, 0]]
+    with styled():
+        figure, axes = grid(len(inputs), len(_STAGES), 0.9)
+        for index, row in enumerate(axes):
+            pictures = [inputs[index], *(stage[index, 0] for stage in rounds)]
+            for axis, title, picture in zip(row, _STAGES, pictures, strict=True):
+                show(axis, np.asarray(picture))
+                axis.set_title("" if index else title, fontsize=7)
+            row[0].set_ylabel(f"round {index + 1}")
         with files.atomic(path) as partial:
             figure.savefig(partial, dpi=240)

@@ -15,6 +15,7 @@ _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", MISSING: "--"}
     | {"ε": r"$\varepsilon$", "ρ": r"$\rho$", "→": r"$\to$", "≤": r"$\le$", "≥": r"$\ge$", "<": "$<$", ">": "$>$"}
+    | {"∞": r"$\infty$", "|": r"\textbar{}", "\n": " ", "\r": " "}
 )
 
 

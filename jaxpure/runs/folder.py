@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import logging
 import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +15,15 @@ from jaxpure import files
 from jaxpure.errors import InputError
 
 FORMAT = 1
+_log = logging.getLogger("jaxpure")
+
+
+def _is_damaged(chunk: Path) -> bool:
+    try:
+        hashes = files.read_json(chunk / "chunk.json")["tables"]
+        return any(files.sha256(chunk / f"{name}.parquet") != digest for name, digest in hashes.items())
+    except (InputError, FileNotFoundError, KeyError):
+        return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +31,7 @@ class RunFolder:
     """Chunks appear whole or not at all and never change, so whatever is there can be trusted and reported."""
 
     path: Path
+    _read: dict[Path, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def description(self) -> dict[str, Any] | None:
         """The content of `run.json`, or None for a folder that is new or empty."""
@@ -38,7 +49,17 @@ class RunFolder:
 
     def _chunks(self) -> dict[Path, dict[str, Any]]:
         folders = [path for path in files.visible(self.path / "records") if path.is_dir()]
-        return {folder: files.read_json(folder / "chunk.json") for folder in folders}
+        self._read.update(
+            {folder: files.read_json(folder / "chunk.json") for folder in folders if folder not in self._read}
+        )
+        return {folder: self._read[folder] for folder in folders}
+
+    def set_aside_damage(self) -> None:
+        """Move chunks that fail their hashes to `damaged/`, so that their rows are run again."""
+        for folder in filter(_is_damaged, filter(Path.is_dir, files.visible(self.path / "records"))):
+            (self.path / "damaged").mkdir(exist_ok=True)
+            folder.rename(self.path / "damaged" / folder.name)
+            _log.warning("%s is damaged. It is moved to %s, and done again.", folder, self.path / "damaged")
 
     def done(self) -> dict[str, set[int]]:
         """The finished rows of each part."""
@@ -60,12 +81,14 @@ class RunFolder:
     def records(self) -> dict[str, pd.DataFrame]:
         """Every table, joined over chunks."""
         pieces = collections.defaultdict(list)
-        for folder, chunk in self._chunks().items():
-            for name, digest in chunk["tables"].items():
-                path = folder / f"{name}.parquet"
-                if not path.is_file() or files.sha256(path) != digest:
-                    raise InputError(f"{path} is damaged. Delete the folder {folder}; the run's command will redo it.")
-                pieces[name].append(pd.read_parquet(path))
+        for folder in filter(_is_damaged, filter(Path.is_dir, files.visible(self.path / "records"))):
+            raise InputError(f"{folder} is damaged. The run's own command will set it aside and redo it.")
+        # In the order of the purifiers and attacks that were asked for.
+        for folder, chunk in sorted(
+            self._chunks().items(), key=lambda item: (item[1]["rows"][0], item[1].get("order", 0))
+        ):
+            for name in chunk["tables"]:
+                pieces[name].append(pd.read_parquet(folder / f"{name}.parquet"))
         return {name: pd.concat(tables, ignore_index=True) for name, tables in pieces.items()}
 
     def attacked(self, rows: Iterable[int]) -> dict[int, np.ndarray]:
@@ -75,7 +98,10 @@ class RunFolder:
         for path in (self.path / "attacked").glob("[0-9]*-*.npy"):
             stored = range(*map(int, path.stem.split("-")))
             if wanted.intersection(stored):
-                images = np.load(path, mmap_mode="r")
+                try:
+                    images = np.load(path, mmap_mode="r")
+                except (ValueError, EOFError):
+                    raise InputError(f"{path} is damaged. Delete it, and its images will be attacked again.") from None
                 found |= {row: np.array(images[row - stored.start]) for row in wanted.intersection(stored)}
         return found
 

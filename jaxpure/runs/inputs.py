@@ -14,15 +14,33 @@ import numpy as np
 
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_model
 from jaxpure.data.dataset import Dataset
+from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
 from jaxpure.protocols import Images, Logits, as_pytree
+from jaxpure.runs.study import Inputs
 
 _OBJECT = re.compile(r"[A-Za-z_][\w.]+:[A-Za-z_][\w.]*")
 
 
+def is_object(name: str) -> bool:
+    """Whether the name has the form "package.module:name"."""
+    return bool(_OBJECT.fullmatch(name))
+
+
+def own_identity(name: str, function: Any) -> dict[str, Any]:
+    """Of a user's function, only the name and the arrays can be known."""
+    leaves = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(function))
+    return {"sha256": hashlib.sha256(leaves).hexdigest(), "architecture": name}
+
+
+def study_data(inputs: Inputs) -> Dataset:
+    """The whole source that a run's images are taken from."""
+    return load_data(inputs.data, size=inputs.crop)
+
+
 def import_object(name: str) -> Any:
     """The callable at "package.module:name", which may lie in the current folder."""
-    if not _OBJECT.fullmatch(name):
+    if not is_object(name):
         raise InputError(f"{name!r} is not of the form package.module:name.")
     module, attribute = name.split(":")
     if os.getcwd() not in sys.path:
@@ -41,7 +59,7 @@ class Loaded:
 
     def __init__(self, source: str, kind: str, **overrides: Any) -> None:
         self.source, self.kind = source, kind
-        self.model = None if _OBJECT.fullmatch(source) else open_model(source, **overrides)
+        self.model = None if is_object(source) else open_model(source, **overrides)
         self._by_precision: dict[str, Any] = {}
         self.image_size: int | None = getattr(self.at("float32"), "image_size", None)
 
@@ -54,11 +72,8 @@ class Loaded:
         return self._by_precision[precision]
 
     def identity(self) -> dict[str, Any]:
-        """What must stay the same for a run to go on. Of a user's function, only name and arrays can be known."""
-        if self.model is None:
-            leaves = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.at("float32")))
-            return {"sha256": hashlib.sha256(leaves).hexdigest(), "architecture": self.source}
-        return self.model.identity()
+        """What must stay the same for a run to go on."""
+        return self.model.identity() if self.model else own_identity(self.source, self.at("float32"))
 
     def output_shape(self, size: int, name: str) -> tuple[int, ...]:
         """The shape of the output for one image of `name`, refusing a size that the model does not take."""
@@ -74,12 +89,10 @@ class Loaded:
         arguments = [jnp.zeros((1, size, size, 3)), *([jnp.ones(())] if self.kind == "score" else [])]
         return jax.eval_shape(lambda function, *rest: function(*rest), self.at("float32"), *arguments).shape
 
-
-def check_score(score: Loaded, data: Dataset) -> None:
-    """Refuse a score that does not return an array like its input."""
-    shape = score.output_shape(data.image_size, data.name)
-    if shape != (1, *data.images.shape[1:]):
-        raise InputError(f"{score.source} returns shape {shape} for one image; a score has its input's shape.")
+    def check_score(self, size: int, name: str) -> None:
+        """Refuse a score that does not return an array like its input."""
+        if (shape := self.output_shape(size, name)) != (1, size, size, 3):
+            raise InputError(f"{self.source} returns shape {shape} for one image; a score has its input's shape.")
 
 
 def check_classifier(classifier: Loaded, data: Dataset) -> None:

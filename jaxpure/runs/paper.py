@@ -6,10 +6,11 @@ from typing import Any
 from jaxpure.runs.study import Damping, Experiment, Injection, Study, Trajectory
 
 _DEFAULTS = Study(trajectory=Trajectory(), injection=Injection(), horizon=Experiment(), damping=Damping()).flat()
-_NOT_STATED = ("mean", "std", "image_size", "offset", "subset_seed", "seed", "precision", "batch", "preview")
+_NOT_STATED = ("mean", "std", "image_size", "offset", "subset_seed", "seed", "precision", "batch", "preview", "crop")
 _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STATED} | {
     "score": "checkpoint_8.pth",
     "classifier": "one with 94.6% clean accuracy",
+    "purifier": "diffusion",
     "coupling": "shared",
     "control_images": 0,
 }

@@ -3,11 +3,11 @@
 import dataclasses
 import itertools
 import math
-import os
 from collections.abc import Mapping, Sequence
 
 import jax
 
+from jaxpure.devices import padded_count
 from jaxpure.runs.jobs import Job, Part, SensitivityJob, TangentJob, TreeJob
 from jaxpure.runs.study import Study
 
@@ -30,19 +30,6 @@ def parts_of(study: Study) -> list[Part]:
     return [part for part in parts if part.images]
 
 
-def default_batch(image_size: int) -> int:
-    """Enough to fill the device: 16 CIFAR images on a small CPU, 256 on an accelerator.
-
-    An accelerator is given 256 MiB for each, twice what the deep DDPM++ needs for a float32 gradient.
-    """
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
-        states = min(64, max(16, 4 * (os.cpu_count() or 1)))
-    else:
-        states = min(256, (device.memory_stats() or {}).get("bytes_limit", 2**34) // 2**28)
-    return max(1, int(states * min(1, (32 / image_size) ** 2)))
-
-
 @dataclasses.dataclass(frozen=True)
 class Chunk:
     """A job on the images at `rows` of the run's selection; the unit that is stored and resumed."""
@@ -51,9 +38,19 @@ class Chunk:
     rows: range
 
     @property
-    def evaluations(self) -> int:
-        """Score-network evaluations per single image, summed, padding included."""
+    def parts(self) -> list[str]:
+        """The names of the parts that it finishes."""
+        return [part.name for part in self.job.parts]
+
+    @property
+    def work(self) -> int:
+        """Score-network evaluations per single image, summed."""
         return self.job.evaluations * len(self.rows)
+
+    @property
+    def evaluations(self) -> int:
+        """The same with the images that only fill up the devices."""
+        return self.job.evaluations * padded_count(len(self.rows))
 
 
 def _kind(part: Part) -> type[Job]:
@@ -65,7 +62,7 @@ def plan(study: Study, precisions: Mapping[str, str], done: Mapping[str, set[int
     groups: dict[tuple[type[Job], str, bool], list[Part]] = {}
     for part in parts_of(study):
         groups.setdefault((_kind(part), precisions[part.work], part.single_lane), []).append(part)
-    chunks = []
+    chunks, devices = [], jax.local_device_count()
     for (kind, precision, _), parts in groups.items():
 
         def missing(row: int, parts: Sequence[Part] = parts) -> tuple[Part, ...]:
@@ -74,9 +71,10 @@ def plan(study: Study, precisions: Mapping[str, str], done: Mapping[str, set[int
         for needed, run in itertools.groupby(range(max(part.images for part in parts)), missing):
             if needed:
                 rows = list(run)
-                job = kind(study, needed, precision, batch, len(rows))
-                # Sizes differ by one at most, so nothing is padded and at most two shapes are compiled.
-                count = math.ceil(len(rows) / job.images)
-                edges = [rows[0] + len(rows) * index // count for index in range(count + 1)]
+                rounds = math.ceil(len(rows) / devices)
+                job = kind(study, needed, precision, batch, math.ceil(rounds / jax.process_count()))
+                # Each device's share differs by one image at most, so at most two shapes are compiled.
+                count = math.ceil(rounds / job.images)
+                edges = [rows[0] + min(len(rows), devices * (rounds * index // count)) for index in range(count + 1)]
                 chunks += [Chunk(job, range(*pair)) for pair in itertools.pairwise(edges)]
     return sorted(chunks, key=lambda chunk: chunk.rows.start)

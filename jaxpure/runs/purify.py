@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jaxtyping import UInt8
 from PIL import Image
@@ -14,11 +14,13 @@ from PIL import Image
 from jaxpure import files
 from jaxpure.data.dataset import refuse_oversized
 from jaxpure.data.pictures import picture_files, read_picture, to_bytes
+from jaxpure.devices import Spread, replicated
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import InputError, RunError
 from jaxpure.protocols import Purify
 
-SHEET = "before-and-after.png"
+SHEET, ROUNDS = "before-and-after.png", "dual-path-rounds.png"
+_purified = Spread(lambda purify, keys, x: purify(keys, x), (None, 0, 0), 0)
 
 
 class Pictures(NamedTuple):
@@ -54,7 +56,7 @@ def gather(inputs: Sequence[Path], out: Path, size: int | None, resize: bool) ->
         raise InputError(f"{out} is not empty and holds no earlier results of purify. Choose another --out.")
     named = _named(inputs, out)
     # Results are PNG, since JPEG would add its own filtering. a.jpg keeps its suffix if a.png is there too.
-    stems = collections.Counter([SHEET, *(str(name.with_suffix(".png")).casefold() for name in named.values())])
+    stems = collections.Counter([SHEET, ROUNDS, *(str(name.with_suffix(".png")).casefold() for name in named.values())])
     outputs: dict[str, tuple[Path, Path]] = {}
     for path, name in named.items():
         target = name.with_suffix(".png")
@@ -75,14 +77,19 @@ def gather(inputs: Sequence[Path], out: Path, size: int | None, resize: bool) ->
     return Pictures(list(named), [target for _, target in outputs.values()], np.stack(pixels))
 
 
+def noise_ids(pixels: UInt8[np.ndarray, "n size size 3"]) -> np.ndarray:
+    """An image's noise follows from its own pixels, not from what other files were given."""
+    return np.array([zlib.crc32(picture.tobytes()) >> 1 for picture in pixels])
+
+
 def purify_pictures(
     purify: Purify, pictures: Pictures, seed: int, batch: int, done: Callable[[int], Any]
 ) -> np.ndarray:
-    """The purified pixels. An image's noise follows from its own pixels, not from what other files were given."""
-    ids = np.array([zlib.crc32(picture.tobytes()) >> 1 for picture in pictures.pixels])
+    """The purified pixels, `batch` at a time on each device."""
+    ids, purify = noise_ids(pictures.pixels), replicated(purify)
     results = np.empty_like(pictures.pixels)
-    for rows in np.array_split(np.arange(len(ids)), -(-len(ids) // batch)):
-        purified = np.asarray(purify(image_keys(seed, ids[rows]), jnp.asarray(pictures.pixels[rows] / np.float32(255))))
+    for rows in np.array_split(np.arange(len(ids)), -(-len(ids) // (batch * jax.local_device_count()))):
+        purified = np.asarray(_purified(purify, image_keys(seed, ids[rows]), pictures.pixels[rows] / np.float32(255)))
         for row in rows[~np.isfinite(purified).all((1, 2, 3))]:
             raise RunError(f"The purified {pictures.paths[row]} is not finite. Try --precision float32.")
         results[rows] = to_bytes(purified)

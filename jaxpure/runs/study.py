@@ -6,22 +6,19 @@ import math
 from typing import Any
 
 from jaxpure.analysis.gains import check_gains
-from jaxpure.attacks.pgd import NORMS, check_attack
+from jaxpure.attacks.ball import NORMS, check_attack
 from jaxpure.diffusion.noise import COUPLINGS
 from jaxpure.diffusion.sampler import Sampler, check_horizon
 from jaxpure.errors import InputError, choose
 from jaxpure.models.tuning import PRECISIONS
+from jaxpure.purifiers.catalogue import Chain, Dual, method
+from jaxpure.settings import require
 
 _log = logging.getLogger("jaxpure")
 
 EXPERIMENTS = ("trajectory", "injection", "horizon", "damping", "sensitivity")
 MAX_STEPS = 1_000_000
 """The most network evaluations per image that one experiment's grid may ask for."""
-
-
-def _require(holds: bool, key: str, value: Any, rule: str) -> None:
-    if not holds:
-        raise InputError(f"{key} must be {rule}, not {value}.")
 
 
 @dataclasses.dataclass
@@ -47,8 +44,8 @@ class Experiment:
     horizons: tuple[int, ...] = (100, 200, 300, 400)
 
     def __post_init__(self) -> None:
-        _require(self.images >= 1, "images", self.images, "1 or more")
-        _require(bool(self.horizons), "horizons", "empty", "a list of at least one")
+        require(self.images >= 1, "images", self.images, "1 or more")
+        require(bool(self.horizons), "horizons", "empty", "a list of at least one")
         self.horizons = tuple(map(check_horizon, self.horizons))
 
     @property
@@ -78,10 +75,10 @@ class Injection(Experiment):
         super().__post_init__()
         self.method = choose("method", self.method, ("difference", "tangent"))
         positive = bool(self.epsilons) and all(0 < epsilon < math.inf for epsilon in self.epsilons)
-        _require(positive, "epsilons", self.epsilons, "above 0 (the null control, ε = 0, is added for you)")
+        require(positive, "epsilons", self.epsilons, "above 0 (the null control, ε = 0, is added for you)")
         inside = bool(self.positions) and all(0 <= q < 1 for q in self.positions)
-        _require(inside, "positions", self.positions, "fractions in [0, 1)")
-        _require(self.check_images >= 0, "check_images", self.check_images, "0 or more")
+        require(inside, "positions", self.positions, "fractions in [0, 1)")
+        require(self.check_images >= 0, "check_images", self.check_images, "0 or more")
 
     @property
     def chains(self) -> int:
@@ -99,8 +96,8 @@ class Damping(Experiment):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require(bool(self.alphas) and all(0 <= a <= 1 for a in self.alphas), "alphas", self.alphas, "in [0, 1]")
-        _require(min(self.steps, default=-1) >= 0, "The damped steps", self.steps, "0 or more")
+        require(bool(self.alphas) and all(0 <= a <= 1 for a in self.alphas), "alphas", self.alphas, "in [0, 1]")
+        require(min(self.steps, default=-1) >= 0, "The damped steps", self.steps, "0 or more")
 
     @property
     def chains(self) -> int:
@@ -127,8 +124,8 @@ class Sensitivity(Experiment):
 
 
 @dataclasses.dataclass
-class Study:
-    """Any set of experiments on one model and data set. `batch` is how many states the network takes at once."""
+class Inputs:
+    """The models and images of any run. `batch` is how many states a network takes at once, on each device."""
 
     score: str = "ddpm-cifar10"
     classifier: str = "cifar10-resnet56"
@@ -136,15 +133,29 @@ class Study:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     image_size: int | None = None
+    crop: int | None = None
     offset: int = 0
     subset_seed: int | None = None
     seed: int = 0
+    precision: str = "auto"
+    batch: int | None = None
+
+    def __post_init__(self) -> None:
+        self.precision = choose("precision", self.precision, ("auto", *PRECISIONS))
+        for key in ("offset", "subset_seed", "seed"):
+            require(0 <= (getattr(self, key) or 0) < 2**31, key, getattr(self, key), "from 0 to 2³¹ - 1")
+        require(self.batch is None or self.batch >= 1, "batch", self.batch, "1 or more")
+
+
+@dataclasses.dataclass
+class Study(Inputs):
+    """Any set of experiments on one model and data set. A `purifier` stands in for the plain `sampler`."""
+
+    purifier: str | None = None
     coupling: tuple[str, ...] = tuple(COUPLINGS)
     sampler: str = "euler"
     stride: int = 1
-    precision: str = "auto"
     control_images: int = 32
-    batch: int | None = None
     preview: bool = False
     attack: Attack = dataclasses.field(default_factory=Attack)
     trajectory: Trajectory | None = None
@@ -154,18 +165,18 @@ class Study:
     sensitivity: Sensitivity | None = None
 
     def __post_init__(self) -> None:
-        self.sampler = self.rule.name
-        self.precision = choose("precision", self.precision, ("auto", *PRECISIONS))
+        super().__post_init__()
+        self.sampler = Sampler(self.sampler, self.stride).name
         chosen = {choose("coupling", name, COUPLINGS) for name in self.coupling}
         self.coupling = tuple(name for name in COUPLINGS if name in chosen)
-        _require(bool(self.coupling), "coupling", "empty", "shared, independent or both")
-        for key in ("offset", "subset_seed", "seed", "control_images"):
-            _require(0 <= (getattr(self, key) or 0) < 2**31, key, getattr(self, key), "from 0 to 2³¹ - 1")
-        _require(self.batch is None or self.batch >= 1, "batch", self.batch, "1 or more")
+        require(bool(self.coupling), "coupling", "empty", "shared, independent or both")
+        require(self.control_images >= 0, "control_images", self.control_images, "0 or more")
         if not self.experiments:
             raise InputError(f"The study has no experiment. Add a section: [{'], ['.join(EXPERIMENTS)}].")
         for name, experiment in self.experiments.items():
-            size = experiment.chains * len(self.coupling) * sum(h // self.stride + 1 for h in experiment.horizons)
+            size = (
+                experiment.chains * len(self.coupling) * sum(len(self.rule(h).levels(h)) for h in experiment.horizons)
+            )
             if size > MAX_STEPS:
                 raise InputError(f"The {name} grid has up to {size:,} steps per image; the limit is {MAX_STEPS:,}.")
         if self.injection:
@@ -175,22 +186,40 @@ class Study:
 
     def _warn_of_crowding(self, injection: Injection) -> None:
         for horizon in injection.horizons:
-            levels = [self.rule.level_at(horizon, q) for q in injection.positions]
+            levels = [self.rule(horizon).level_at(horizon, q) for q in injection.positions]
             if len(set(levels)) < len(levels):
                 _log.warning(
                     "Horizon %d at stride %d has too few steps to tell the positions apart: they fall on levels %s.",
                     *(horizon, self.stride, ", ".join(map(str, levels))),
                 )
 
-    @property
-    def rule(self) -> Sampler:
-        """The sampler."""
-        return Sampler(self.sampler, self.stride)
+    def chain(self, horizon: int) -> Chain:
+        """The purifier's settings at a horizon."""
+        chain = method(
+            self.purifier or "diffusion", {"horizon": horizon, "sampler": self.sampler, "stride": self.stride}
+        )
+        if not isinstance(chain, Chain) or isinstance(chain, Dual):
+            hint = " Each path of dual-path is a chain of oap-guided." * isinstance(chain, Dual)
+            raise InputError(f"The experiments follow one diffusion chain, and {self.purifier} is not one.{hint}")
+        if chain.horizon != horizon or chain.size:
+            raise InputError(
+                "In an experiment, give --horizons and --crop in place of the purifier's horizon and size."
+            )
+        return chain
+
+    def rule(self, horizon: int, network: Any = None) -> Sampler:
+        """The sampler at a horizon. Without the purifier's trained network, it serves for planning alone."""
+        return self.chain(horizon).rule(network)
 
     @property
     def experiments(self) -> dict[str, Experiment]:
         """The experiments that are to run."""
         return {name: getattr(self, name) for name in EXPERIMENTS if getattr(self, name) is not None}
+
+    @property
+    def first_horizon(self) -> int:
+        """One of the horizons, for what is the same at all."""
+        return next(iter(self.experiments.values())).horizons[0]
 
     @property
     def attacks(self) -> bool:

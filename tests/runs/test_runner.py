@@ -7,7 +7,8 @@ import pytest
 
 from jaxpure import files
 from jaxpure.errors import InputError, RunError
-from jaxpure.runs import jobs, runner
+from jaxpure.runs import jobs
+from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.parsing import parse_study
 from jaxpure.runs.runner import Run
 from tests.support import tiny_score_file
@@ -66,14 +67,12 @@ def test_a_stopped_run_resumes_and_redoes_one_chunk_at_most(run, tmp_path):
 
 
 def test_more_images_extend_and_each_is_attacked_once(run, monkeypatch):
-    attacked, pgd = [], runner.pgd
-    monkeypatch.setattr(
-        runner, "pgd", lambda logits, x, *rest, **options: attacked.append(len(x)) or pgd(logits, x, *rest, **options)
-    )
+    attacked, add = [], RunFolder.add_attacked
+    monkeypatch.setattr(RunFolder, "add_attacked", lambda self, rows, x: attacked.extend(rows) or add(self, rows, x))
     content = {"horizons": 10, "control_images": 0, "trajectory": {}, "sensitivity": {"worst_at": "none"}}
     run(content=content, images=2)
     extended = run(content=content, images=4)
-    assert sum(attacked) == 4
+    assert attacked == [0, 1, 2, 3]
     assert_same_records(extended, run("whole", content, images=4))
     run(content=content, images=3, progress=pytest.fail)
 

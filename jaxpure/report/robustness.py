@@ -1,0 +1,110 @@
+"""An evaluation's tables, findings and figure."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from jaxpure.analysis.robustness import CELL, SCORINGS, WORST_CASE
+from jaxpure.analysis.summaries import Tables
+from jaxpure.report.drawing import Drawn, grid, legend_below, marks
+from jaxpure.report.text import MISSING, Display, counted, estimate, number, percent
+
+_COLUMNS = 3
+
+
+def _count(value: Any) -> str:
+    return MISSING if pd.isna(value) else f"{value:,}"
+
+
+def _grouped(rows: list[list[str]]) -> list[list[str]]:
+    """Each purifier is named once."""
+    return [[row[0] * (not index or row[0] != rows[index - 1][0]), *row[1:]] for index, row in enumerate(rows)]
+
+
+def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
+    first, robust = table.iloc[0], []
+    for key, group in table.groupby(CELL, sort=False):
+        settings = [_count(group.iloc[0][name]) for name in ("iterations", "eot", "images")]
+        robust.append([*key, *settings, *(estimate(row, "robust", percent) for _, row in group.iterrows())])
+    threat = f"{'L∞' if first.norm == 'linf' else 'L2'} {first.budget:.4g}"
+    header = [*CELL, "steps", "EOT", "images", *SCORINGS]
+    yield Display(
+        "evaluate", f"Robust accuracy at {threat}, over {counted(first.draws, 'draw')}", header, _grouped(robust)
+    )
+    clean = [
+        [name, _count(group.images.iloc[0]), *(estimate(row, "clean", percent) for _, row in group.iterrows())]
+        for name, rows in table.groupby("purifier", sort=False)
+        for group in [rows[rows.images == rows.images.max()].head(len(SCORINGS))]
+    ]
+    yield Display("evaluate_clean", "Clean accuracy", ["purifier", "images", *SCORINGS], clean)
+
+
+def displays(tables: Tables) -> Iterator[Display]:
+    """Robust and clean accuracy, cost, and the adjoint's error."""
+    yield from _accuracies(tables["evaluate"])
+    columns = {
+        "defence_seconds": "defence (s)",
+        "attack_seconds": "attack (s)",
+        "time_ratio": "ratio",
+        "modelled_ratio": "modelled ratio",
+        "defence_calls": "defence calls",
+        "attack_calls": "attack calls",
+    }
+    rows = [[*row[CELL], *(number(row[name]) for name in columns)] for _, row in tables["evaluate_cost"].iterrows()]
+    title = "Cost per image; calls are those of the purifier's networks"
+    yield Display("evaluate_cost", title, [*CELL, *columns.values()], _grouped(rows))
+    if "evaluate_adjoint" in tables:
+        rows = [
+            [row.purifier, str(row.images), percent(row.error), percent(row.same_sign)]
+            for row in tables["evaluate_adjoint"].itertuples()
+        ]
+        header = ["purifier", "images", "median relative error", "pixels of the same sign"]
+        yield Display("evaluate_adjoint", "The adjoint gradient against the exact one", header, rows)
+
+
+def findings(tables: Tables) -> list[str]:
+    """For each purifier, the attack that left least."""
+    found = []
+    for name, rows in tables["evaluate"].query("scoring == 'mean'").groupby("purifier", sort=False):
+        single = rows[rows.attack != WORST_CASE]
+        row = single.loc[single.robust.idxmin()]
+        blind = name != "none" and (single.gradient == "classifier").all()
+        found.append(
+            f"{name}: {estimate(row, 'clean', percent)} clean and {estimate(row, 'robust', percent)} under "
+            f"{row.attack} ({row.gradient}){', the strongest here' * (len(single) > 1)}, on {counted(row.images)}."
+            + " No attack saw the purifier, so this is not a robust accuracy."
+            * bool(blind)
+        )
+    return found
+
+
+def figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+    """Accuracy against attack iteration, a panel for each purifier."""
+    curves = tables["evaluate_curve"]
+    groups = list(curves.groupby("purifier", sort=False))
+    styles = {key: style for (key, _), style in zip(curves.groupby(CELL[1:], sort=False), marks(), strict=False)}
+    columns = min(_COLUMNS, len(groups))
+    figure, axes = grid(-(-len(groups) // columns), columns, 2.0 if len(groups) <= columns else 1.4, sharey=True)
+    for axis in axes.flat[len(groups) :]:
+        axis.set_visible(False)
+    for axis, (name, rows) in zip(axes.flat, groups, strict=False):
+        for key, line in rows.groupby(CELL[1:], sort=False):
+            dashes = "--" if key[1] == "classifier" else "-"
+            label = "{} ({})".format(*key)
+            axis.plot(line.iteration, line.in_loop_accuracy, dashes, markevery=0.15, label=label, **styles[key])
+        axis.set_title(name if len(name) <= 30 else f"{name[:29]}…", parse_math=False)
+        axis.set(ylim=(-0.03, 1.03), xlabel="Attack iteration")
+        axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    for axis in axes[:, 0]:
+        axis.set_ylabel("In-loop accuracy")
+        axis.yaxis.set_major_formatter(PercentFormatter(1))
+    legend_below(figure, 3)
+    caption = (
+        "Accuracy as each attack saw it, on its own draws and its own view of the defence: a classifier-only attack "
+        "sees no purifier. A curve that is still falling at its end calls for more iterations."
+    )
+    with warnings.catch_warnings(action="ignore"):  # A name may use letters that the font lacks.
+        yield Drawn("accuracy_by_iteration", caption, figure)
