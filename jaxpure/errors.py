@@ -20,3 +20,9 @@ def choose(what: str, value: str, accepted: Collection[str]) -> str:
     nearest = difflib.get_close_matches(name, list(accepted), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise InputError(f"Unknown {what} {value!r}.{hint} Accepted: {', '.join(accepted)}.")
+
+
+def refuse_oversized(name: object, size: int, limit: int) -> None:
+    """Refuse what would expand to more than `limit` bytes."""
+    if size > limit:
+        raise InputError(f"{name} expands to {size / 2**30:.1f} GiB; the limit is {limit // 2**30} GiB.")

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -107,3 +108,23 @@ def exploding(x, s):
 
 def images(count, seed=0):
     return np.random.default_rng(seed).uniform(0.2, 0.8, (count, SIZE, SIZE, 3)).astype(np.float32)
+
+
+def noisy(keys, x):
+    """A user's own random purifier."""
+    return (x + 0.2 * jax.vmap(lambda key: jax.random.normal(key, x.shape[1:], jnp.float32))(keys)).clip(0, 1)
+
+
+def curved_score(x, s):
+    """Couples pixels and depends on the time, so that a wrong state, time or noise shows in a gradient."""
+    return -3 * jnp.tanh(4 * x + jnp.roll(x, 1, 1) + jnp.sin(300 * s))
+
+
+def curved_logits(x):
+    """Five classes, from a fixed network with one hidden layer."""
+    first, second = (np.random.default_rng(1).normal(size=shape).astype(np.float32) for shape in ((N, 16), (16, 5)))
+    return jnp.tanh((x - 0.5).reshape(len(x), -1) @ first / 2) @ second
+
+
+def flags(settings):
+    return [word for key, value in settings.items() for word in (f"--{key}", value)]

@@ -7,11 +7,14 @@ from jaxpure.checkpoints.keys import KeyTable
 from jaxpure.checkpoints.reading import Tensors
 from jaxpure.checkpoints.score_families import indices
 from jaxpure.checkpoints.store import Model
+from jaxpure.errors import InputError
+from jaxpure.models.bottleneck import BottleneckConfig, BottleneckResNet
 from jaxpure.models.resnet import ResNet, ResNetConfig
+from jaxpure.models.swin import Swin, SwinConfig
 from jaxpure.models.wideresnet import WideResNet, WideResNetConfig
 
 # The (mean, std) that each source trained with; checkpoints do not hold them.
-_AKAMASTER = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CHENYAOFO_CIFAR10 = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 _CHENYAOFO_CIFAR100 = (0.507, 0.4865, 0.4409), (0.2673, 0.2564, 0.2761)
 _ROBUSTBENCH = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
@@ -36,7 +39,7 @@ def resnet(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         image_size=hints.get("image_size", 32),
     )
     published = _CHENYAOFO_CIFAR100 if config.classes == 100 else _CHENYAOFO_CIFAR10
-    return Model(ResNet(config), *(published if projection else _AKAMASTER), assumed=_ASSUMED)
+    return Model(ResNet(config), *(published if projection else _IMAGENET), assumed=_ASSUMED)
 
 
 def wideresnet_table(config: WideResNetConfig) -> KeyTable:
@@ -53,3 +56,64 @@ def wideresnet(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         image_size=hints.get("image_size", 32),
     )
     return Model(WideResNet(config), *_ROBUSTBENCH, assumed=_ASSUMED)
+
+
+def bottleneck_table(config: BottleneckConfig) -> KeyTable:
+    """The names that torchvision and timm share."""
+    return KeyTable(inner={"Bottleneck.shortcut": "downsample.0", "Bottleneck.shortcut_bn": "downsample.1"})
+
+
+def bottleneck(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
+    """An empty ResNet-50, -101 or -152 that fits the tensors."""
+    config = BottleneckConfig(
+        depths=tuple(len(indices(tensors, rf"layer{stage}\.(\d+)\.")) for stage in indices(tensors, r"layer(\d+)\.")),
+        width=len(tensors["conv1.weight"]),
+        classes=len(tensors["fc.weight"]),
+        image_size=hints.get("image_size", 224),
+    )
+    return Model(BottleneckResNet(config), *_IMAGENET, assumed=_ASSUMED)
+
+
+def swin_table(config: SwinConfig) -> KeyTable:
+    """The names of transformers."""
+    outer = {
+        "embed": "swinv2.embeddings.patch_embeddings.projection",
+        "embed_norm": "swinv2.embeddings.norm",
+        "norm": "swinv2.layernorm",
+    }
+    for index, name in enumerate(Swin(config).names):
+        outer[f"blocks.{index}.logit_scale"] = f"{name}.attention.self.logit_scale"
+    inner = {
+        **{name: f"attention.self.{name}" for name in ("query", "key", "value")},
+        "offsets": "attention.self.continuous_position_bias_mlp.0",
+        "biases": "attention.self.continuous_position_bias_mlp.2",
+        "out": "attention.output.dense",
+        "norm1": "layernorm_before",
+        "expand": "intermediate.dense",
+        "contract": "output.dense",
+        "norm2": "layernorm_after",
+    }
+    return KeyTable(outer, {f"SwinBlock.{ours}": theirs for ours, theirs in inner.items()})
+
+
+def swin(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
+    """An empty SwinV2 that fits the tensors and their config.json."""
+    saved = hints.get("saved", {})
+    if "window_size" not in saved:
+        raise InputError("its window size is in config.json, which must lie beside the weights.")
+    if (saved.get("hidden_act", "gelu"), saved.get("layer_norm_eps", 1e-5)) != ("gelu", 1e-5):
+        raise InputError("only hidden_act = gelu and layer_norm_eps = 1e-5 are supported.")
+    stages = [f"swinv2.encoder.layers.{stage}.blocks" for stage in indices(tensors, r"swinv2\.encoder\.layers\.(\d+)")]
+    width, _, patch, _ = tensors["swinv2.embeddings.patch_embeddings.projection.weight"].shape
+    config = SwinConfig(
+        width=width,
+        depths=tuple(len(indices(tensors, rf"{stage}\.(\d+)\.")) for stage in stages),
+        heads=tuple(len(tensors[f"{stage}.0.attention.self.logit_scale"]) for stage in stages),
+        mlp_ratio=len(tensors[f"{stages[0]}.0.intermediate.dense.weight"]) / width,
+        patch=patch,
+        window=saved["window_size"],
+        trained_windows=tuple(saved.get("pretrained_window_sizes") or [0] * len(stages)),
+        classes=len(tensors["classifier.weight"]),
+        image_size=hints.get("image_size", saved["image_size"]),
+    )
+    return Model(Swin(config), *_IMAGENET, assumed=("mean", "std"))

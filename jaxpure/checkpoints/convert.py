@@ -15,7 +15,7 @@ from jaxpure.errors import InputError
 
 
 class Family(NamedTuple):
-    """A checkpoint layout: a key prefix that only it has, its architecture reader and its key table."""
+    """A checkpoint layout: a key prefix that no later family has, its architecture reader and its key table."""
 
     title: str
     marker: str
@@ -27,6 +27,8 @@ FAMILIES = {
     "ncsnpp": Family("score_sde NCSN++/DDPM++", "all_modules.", scores.ncsnpp, scores.ncsnpp_table),
     "ddpm": Family("diffusers UNet2DModel", "down_blocks.", scores.ddpm, scores.ddpm_table),
     "adm": Family("guided-diffusion ADM", "input_blocks.", scores.adm, scores.adm_table),
+    "bottleneck": Family("ResNet-50", "layer1.0.conv3.", classifiers.bottleneck, classifiers.bottleneck_table),
+    "swinv2": Family("transformers SwinV2", "swinv2.", classifiers.swin, classifiers.swin_table),
     "resnet": Family("CIFAR ResNet", "layer1.", classifiers.resnet, classifiers.resnet_table),
     "wideresnet": Family("WideResNet", "block1.", classifiers.wideresnet, classifiers.wideresnet_table),
 }
@@ -60,11 +62,11 @@ def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model
 
 
 def from_file(path: Path, hints: Mapping[str, Any]) -> Model:
-    """Read a checkpoint, with the JSON settings that diffusers saves beside its weights."""
+    """Read a checkpoint, with the JSON settings that diffusers and transformers save beside the weights."""
     tensors = read_tensors(path)
     saved: dict[str, Any] = {}
     for name in ("config.json", "scheduler_config.json", "../scheduler/scheduler_config.json"):
-        if "conv_in.weight" in tensors and (path.parent / name).is_file():
+        if {"conv_in.weight", "swinv2.layernorm.weight"} & tensors.keys() and (path.parent / name).is_file():
             saved |= files.read_json(path.parent / name)
-    model = from_tensors(str(path), tensors, {**hints, "diffusers": saved})
+    model = from_tensors(str(path), tensors, {**hints, "saved": saved})
     return dataclasses.replace(model, origin={"file": path.name, "file_sha256": files.sha256(path)})

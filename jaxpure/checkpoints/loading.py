@@ -18,8 +18,10 @@ from jaxpure.models.tuning import tuned
 Source = str | os.PathLike[str]
 
 _log = logging.getLogger("jaxpure")
-_DIFFUSERS_FILES = [
-    f"{folder}diffusion_pytorch_model.{suffix}" for folder in ("", "unet/") for suffix in ("safetensors", "bin")
+_SAVED_FILES = [
+    *(f"{folder}diffusion_pytorch_model.{suffix}" for folder in ("", "unet/") for suffix in ("safetensors", "bin")),
+    "model.safetensors",
+    "pytorch_model.bin",
 ]
 
 
@@ -36,10 +38,12 @@ def locate(source: Source) -> tuple[Path, dict[str, str]]:
         raise InputError(f"The training in {path} is not finished. Its own command goes on with it.")
     if not path.is_dir():
         raise InputError(f"{source} is no file, folder or registered model ({', '.join(MODELS)}).")
-    for file in _DIFFUSERS_FILES:
+    for file in _SAVED_FILES:
         if (path / file).is_file():
             return path / file, {}
-    raise InputError(f"{path} is neither a converted model (no {DESCRIPTION}) nor a diffusers folder.")
+    raise InputError(
+        f"{path} is neither a converted model (no {DESCRIPTION}) nor a diffusers, timm or transformers folder."
+    )
 
 
 def open_model(source: Source, **overrides: Any) -> Model:

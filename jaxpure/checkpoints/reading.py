@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxpure.errors import InputError
+from jaxpure.errors import InputError, refuse_oversized
 
 Tensors = dict[str, np.ndarray]
 
 MAX_BYTES = 16 * 2**30
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
-_IGNORED = re.compile(r"sigmas|.*\.num_batches_tracked|sub_block1\..*")
+_IGNORED = re.compile(r"sigmas|.*\.(num_batches_tracked|relative_coords_table|relative_position_index)|sub_block1\..*")
 
 
 def read_tensors(path: Path) -> Tensors:
@@ -34,15 +34,10 @@ def read_tensors(path: Path) -> Tensors:
     return {key: np.asarray(value, np.float32) for key, value in tensors.items()}
 
 
-def _refuse_oversized(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"{path} expands to {size / 2**30:.1f} GiB; the limit is {MAX_BYTES // 2**30} GiB.")
-
-
 def _read_safetensors(path: Path) -> dict[str, Any]:
     import safetensors.flax  # The NumPy reader has no bfloat16.
 
-    _refuse_oversized(path, path.stat().st_size)
+    refuse_oversized(path, path.stat().st_size, MAX_BYTES)
     try:
         return safetensors.flax.load_file(path)
     except safetensors.SafetensorError as error:
@@ -67,8 +62,8 @@ def _read_torch(path: Path) -> dict[str, Any]:
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                _refuse_oversized(path, sum(entry.file_size for entry in archive.infolist()))
-        _refuse_oversized(path, path.stat().st_size)
+                refuse_oversized(path, sum(entry.file_size for entry in archive.infolist()), MAX_BYTES)
+        refuse_oversized(path, path.stat().st_size, MAX_BYTES)
         with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except InputError:

@@ -11,16 +11,17 @@ ASSETS = Path(__file__).parent.parent / "assets"
 
 @dataclasses.dataclass(frozen=True)
 class HubModel:
-    """A diffusers repository on the Hugging Face hub."""
+    """A repository on the Hugging Face hub."""
 
     summary: str
     repository: str
+    weights: str = "diffusion_pytorch_model.safetensors"
 
     def locate(self) -> tuple[Path, dict[str, str]]:
         """The weights, downloaded if need be, and the revision that they came from."""
         import huggingface_hub
 
-        names = ("config.json", "diffusion_pytorch_model.safetensors")
+        names = ("config.json", self.weights)
         cached = [huggingface_hub.try_to_load_from_cache(self.repository, name) for name in names]
         try:
             paths = [
@@ -66,6 +67,9 @@ MODELS: dict[str, HubModel | PublishedFile | Bundled] = {
         "Classifier: chenyaofo's CIFAR-10 ResNet-56, published at 94.37%",
         "https://github.com/chenyaofo/pytorch-cifar-models/releases/download/resnet/cifar10_resnet56-187c023a.pt",
         "187c023a",
+    ),
+    "imagenet-resnet50": HubModel(
+        "Classifier: timm's ImageNet ResNet-50, a1 recipe", "timm/resnet50.a1_in1k", "model.safetensors"
     ),
     "demo-classifier": Bundled("Classifier: small, for the demo alone", "demo_classifier"),
 }

@@ -115,8 +115,8 @@ def modern_diffusers_names(tensors: Tensors) -> Tensors:
 
 
 def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
-    """An empty diffusers U-Net that fits the tensors. `hints["diffusers"]` holds its JSON settings, if any."""
-    saved = hints.get("diffusers", {})
+    """An empty diffusers U-Net that fits the tensors. `hints["saved"]` holds its JSON settings, if any."""
+    saved = hints.get("saved", {})
     for key, value in _DIFFUSERS_FIXED.items():
         if saved.get(key) not in (None, value):
             raise InputError(f"its configuration has {key} = {saved[key]!r}, and only {value!r} is supported.")

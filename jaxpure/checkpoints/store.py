@@ -13,12 +13,14 @@ from flax import nnx
 from jaxpure import files, hosts
 from jaxpure.errors import InputError
 from jaxpure.models.adm import ADM, ADMConfig
+from jaxpure.models.bottleneck import BottleneckConfig, BottleneckResNet
 from jaxpure.models.convnet import ConvNet, ConvNetConfig
 from jaxpure.models.ddpm import DDPM, DDPMConfig
 from jaxpure.models.energy import Energy, EnergyConfig
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 from jaxpure.models.resnet import ResNet, ResNetConfig
 from jaxpure.models.restorer import Restorer, RestorerConfig
+from jaxpure.models.swin import Swin, SwinConfig
 from jaxpure.models.wideresnet import WideResNet, WideResNetConfig
 
 FORMAT = 1
@@ -30,6 +32,8 @@ ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     "adm": (ADM, ADMConfig),
     "resnet": (ResNet, ResNetConfig),
     "wideresnet": (WideResNet, WideResNetConfig),
+    "bottleneck": (BottleneckResNet, BottleneckConfig),
+    "swinv2": (Swin, SwinConfig),
     "convnet": (ConvNet, ConvNetConfig),
     "restorer": (Restorer, RestorerConfig),
     "energy": (Energy, EnergyConfig),

@@ -1,4 +1,4 @@
-"""The official CIFAR-10 archives, Python or binary version, packed or unpacked."""
+"""The official CIFAR-10 and CIFAR-100 archives, Python or binary version, packed or unpacked."""
 
 import codecs
 import io
@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxpure.data.dataset import Dataset, refuse_oversized
+from jaxpure.data.dataset import Dataset
+from jaxpure.data.limits import check_expansion
 from jaxpure.errors import InputError
 
-_BATCHES = {"test": re.compile(r"test_batch(\.bin)?"), "train": re.compile(r"data_batch_\d(\.bin)?")}
+_BATCHES = {"test": re.compile(r"test(_batch)?(\.bin)?"), "train": re.compile(r"(data_batch_\d|train)(\.bin)?")}
 _PICKLED: dict[str, Any] = {
     "_reconstruct": np.empty(0).__reduce__()[0],
     "ndarray": np.ndarray,
@@ -32,20 +33,20 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 def batch_files(folder: Path, split: str) -> list[Path]:
     """The split's batches in an unpacked archive, or in the folder that it was unpacked into."""
-    paths = [*folder.glob("*_batch*"), *folder.glob("cifar-10-batches-*/*")]
-    return sorted(path for path in paths if _BATCHES[split].fullmatch(path.name))
+    paths = [*folder.glob("*"), *folder.glob("cifar-10*/*")]
+    return sorted(path for path in paths if _BATCHES[split].fullmatch(path.name) and path.is_file())
 
 
 def _contents(path: Path, split: str) -> dict[str, bytes]:
     if path.is_dir():
         paths = batch_files(path, split)
-        refuse_oversized(path, sum(file.stat().st_size for file in paths))
+        check_expansion(path, sum(file.stat().st_size for file in paths))
         return {file.name: file.read_bytes() for file in paths if file.parent == paths[0].parent}
     contents, size = {}, 0
     with tarfile.open(path) as archive:
         for member in archive:
             size += member.size
-            refuse_oversized(path, size)
+            check_expansion(path, size)
             name = Path(member.name).name
             if _BATCHES[split].fullmatch(name) and (handle := archive.extractfile(member)):
                 contents[name] = handle.read()
@@ -53,11 +54,12 @@ def _contents(path: Path, split: str) -> dict[str, bytes]:
 
 
 def _parse(name: str, content: bytes) -> tuple[np.ndarray, np.ndarray]:
+    hundred = "batch" not in name  # CIFAR-100 gives a coarse label before the fine one.
     if name.endswith(".bin"):
-        rows = np.frombuffer(content, np.uint8).reshape(-1, 1 + 3 * 32 * 32)
-        return rows[:, 1:], rows[:, 0]
+        rows = np.frombuffer(content, np.uint8).reshape(-1, 1 + hundred + 3 * 32 * 32)
+        return rows[:, 1 + hundred :], rows[:, int(hundred)]
     batch = _ArrayUnpickler(io.BytesIO(content), encoding="bytes").load()
-    return batch[b"data"], np.asarray(batch[b"labels"])
+    return batch[b"data"], np.asarray(batch[b"fine_labels" if hundred else b"labels"])
 
 
 def read_cifar(path: Path, split: str) -> Dataset:
@@ -68,8 +70,8 @@ def read_cifar(path: Path, split: str) -> Dataset:
         raise
     except (tarfile.TarError, pickle.UnpicklingError, zlib.error, EOFError, KeyError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise InputError(f"{path} is truncated or not a CIFAR-10 archive: {cause}.") from None
+        raise InputError(f"{path} is truncated or not a CIFAR archive: {cause}.") from None
     if not batches:
-        raise InputError(f"{path} holds no CIFAR-10 {split} batch.")
+        raise InputError(f"{path} holds no CIFAR {split} batch.")
     pixels, labels = map(np.concatenate, zip(*batches, strict=True))
     return Dataset.from_arrays(str(path), pixels.reshape(-1, 3, 32, 32), labels)

@@ -2,25 +2,22 @@
 
 import dataclasses
 import hashlib
+from typing import cast
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+from jaxpure.data.cropping import Cropped
+from jaxpure.data.limits import check_side
 from jaxpure.errors import InputError
-
-MAX_BYTES = 8 * 2**30
-"""The most that a data set or an archive may expand to in memory."""
-
-
-def refuse_oversized(name: object, size: int) -> None:
-    """Refuse data whose expanded size is past `MAX_BYTES`."""
-    if size > MAX_BYTES:
-        raise InputError(f"{name} expands to {size / 2**30:.1f} GiB; the limit is {MAX_BYTES // 2**30} GiB.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """`images` are uint8, or float32 in [0, 1]. An id is a position in the whole source; it addresses noise."""
+    """`images` are uint8, or float32 in [0, 1]. An id is a position in the whole source; it addresses noise.
+
+    The images of a whole source may be `Cropped`; those of any selection from it are an array.
+    """
 
     name: str
     images: Shaped[np.ndarray, "n size size 3"]
@@ -36,6 +33,7 @@ class Dataset:
             images = images.transpose(0, 2, 3, 1)
         if images.ndim != 4 or images.shape[3] != 3 or images.shape[1] != images.shape[2]:
             raise InputError(f"{name} holds shape {images.shape}, not square RGB images as NHWC or NCHW.")
+        check_side(name, images.shape[1])
         if images.dtype.kind not in "uif":
             raise InputError(f"{name} holds images of type {images.dtype}, not numbers.")
         kind, top = ("floats", 1) if images.dtype.kind == "f" else ("integers", 255)
@@ -51,6 +49,12 @@ class Dataset:
             labels = labels.astype(np.int32)
         images = images.astype(np.float32 if top == 1 else np.uint8, copy=False)
         return cls(name, images, labels, np.arange(len(images), dtype=np.int32))
+
+    @classmethod
+    def on_demand(cls, name: str, images: Cropped, labels: Int[np.ndarray, " n"] | None) -> "Dataset":
+        """A source too large to hold, of which only the selected pictures are read."""
+        labels = None if labels is None else labels.astype(np.int32)
+        return cls(name, cast(np.ndarray, images), labels, np.arange(len(images), dtype=np.int32))
 
     def __len__(self) -> int:
         return len(self.images)
@@ -90,6 +94,9 @@ class Dataset:
 
     def digest(self) -> str:
         """A SHA-256 of pixels and labels, the same whichever file they came from."""
-        digest = hashlib.sha256(np.ascontiguousarray(self.images).data)
+        pixels = (
+            self.images.fingerprint() if isinstance(self.images, Cropped) else np.ascontiguousarray(self.images).data
+        )
+        digest = hashlib.sha256(pixels)
         digest.update(b"" if self.labels is None else self.labels.tobytes())
         return digest.hexdigest()

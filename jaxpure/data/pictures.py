@@ -5,12 +5,15 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image, ImageOps
 
-from jaxpure.data.dataset import Dataset, refuse_oversized
+from jaxpure.data.cropping import Cropped
+from jaxpure.data.dataset import Dataset
+from jaxpure.data.limits import check_expansion
 from jaxpure.errors import InputError
 
 MAX_PIXELS = 64_000_000
@@ -30,7 +33,7 @@ def picture_files(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path | IO[bytes]) -> Iterator[Image.Image]:
     too_large = InputError(f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit.")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=("PNG", "JPEG")) as picture:
@@ -43,7 +46,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"{path} is truncated, or not a PNG or JPEG image ({error}).") from None
 
 
-def read_picture(path: Path, size: int | None = None) -> UInt8[np.ndarray, "h w 3"]:
+def read_picture(path: Path | IO[bytes], size: int | None = None) -> UInt8[np.ndarray, "h w 3"]:
     """The picture as a viewer shows it: upright, over white, in 8 bits. `size` crops a square and scales it."""
     with _opened(path) as opened:
         picture = ImageOps.exif_transpose(opened)
@@ -59,10 +62,10 @@ def to_bytes(images: Float[np.ndarray, "..."]) -> UInt8[np.ndarray, "..."]:
     return np.round(np.clip(images, 0, 1) * 255).astype(np.uint8)
 
 
-def read_folder(folder: Path) -> Dataset:
+def read_folder(folder: Path, crop: int | None = None) -> Dataset:
     """The pictures of a folder. Subfolders are classes: numbered by their names if those are numbers, else A-Z.
 
-    Classes take turns, so that the first N images are not all of one class.
+    Classes take turns, so that the first N images are not all of one class. With `crop`, pictures may have any size.
     """
     paths = picture_files(folder)
     if not paths:
@@ -77,13 +80,22 @@ def read_folder(folder: Path) -> Dataset:
     labels = {name: int(name) if numbered else index for index, name in enumerate(sorted(groups, key=str.casefold))}
     rows = sorted((turn, labels[name], path) for name, group in groups.items() for turn, path in enumerate(group))
 
+    classes = None if "" in groups else np.array([row[1] for row in rows])
+    if crop:
+        listing = "".join(f"{path.relative_to(folder).as_posix()} {path.stat().st_size}\n" for _, _, path in rows)
+        return Dataset.on_demand(
+            str(folder), Cropped(lambda row: read_picture(rows[row][2]), len(rows), crop, listing), classes
+        )
+
     first = read_picture(paths[0])
-    refuse_oversized(folder, first.nbytes * len(paths))
+    check_expansion(folder, first.nbytes * len(paths))
     images = np.empty((len(paths), *first.shape), np.uint8)
     for index, (_, _, path) in enumerate(rows):
         picture = read_picture(path)
         if picture.shape != first.shape:
             sizes = [f"{p.shape[1]}x{p.shape[0]}" for p in (picture, first)]
-            raise InputError(f"{path} is {sizes[0]} but {paths[0]} is {sizes[1]}; a data set has one size.")
+            raise InputError(
+                f"{path} is {sizes[0]} but {paths[0]} is {sizes[1]}; a data set has one size. Give --crop."
+            )
         images[index] = picture
-    return Dataset.from_arrays(str(folder), images, None if "" in groups else np.array([row[1] for row in rows]))
+    return Dataset.from_arrays(str(folder), images, classes)

@@ -62,5 +62,5 @@ class Classifier(nnx.Module):
         self.classes: int = network.config.classes
 
     def __call__(self, x: Images) -> Float[Array, "batch classes"]:
-        x = _checked(x, 3, 4)
+        x = _checked(x, 3, getattr(self.network, "size_multiple", 4))
         return self.network((x - jnp.asarray(self.mean, x.dtype)) / jnp.asarray(self.std, x.dtype))

@@ -36,13 +36,14 @@ def _filled(width: int, value: float, rngs: Rngs) -> Any:
 class Dense(nnx.Module):
     """x · kernel + bias over the last axis."""
 
-    def __init__(self, cin: int, cout: int, rngs: Rngs) -> None:
+    def __init__(self, cin: int, cout: int, rngs: Rngs, *, bias: bool = True) -> None:
         self.kernel = random_weight((cin, cout), rngs)
-        self.bias = nnx.Param(_filled(cout, 0, rngs))
+        self.bias = nnx.Param(_filled(cout, 0, rngs)) if bias else None
 
     def __call__(self, x: Float[Array, "... cin"]) -> Float[Array, "... cout"]:
         kernel = self.kernel.get_value()
-        return jnp.matmul(x.astype(kernel.dtype), kernel, precision=exact(kernel)) + self.bias.get_value()
+        y = jnp.matmul(x.astype(kernel.dtype), kernel, precision=exact(kernel))
+        return y if self.bias is None else y + self.bias.get_value()
 
 
 class Conv(nnx.Module):
@@ -92,6 +93,19 @@ class GroupNorm(nnx.Module):
             gain, shift = jnp.split(modulation.astype(scale.dtype), 2, axis=-1)
             scale, bias = scale * (1 + gain), bias * (1 + gain) + shift
         return self.function(x, scale, bias, groups=self.groups, epsilon=self.epsilon, silu=self.silu)
+
+
+class LayerNorm(nnx.Module):
+    """Affine normalisation of the last axis."""
+
+    def __init__(self, width: int, rngs: Rngs) -> None:
+        self.scale = nnx.Param(_filled(width, 1, rngs))
+        self.bias = nnx.Param(_filled(width, 0, rngs))
+
+    def __call__(self, x: Float[Array, "... c"]) -> Float[Array, "... c"]:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        normal = jax.nn.standardize(wide, epsilon=1e-5, algorithm="stable")
+        return (normal * self.scale.get_value() + self.bias.get_value()).astype(x.dtype)
 
 
 class BatchNorm(nnx.Module):

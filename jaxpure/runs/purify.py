@@ -12,7 +12,7 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from jaxpure import files
-from jaxpure.data.dataset import refuse_oversized
+from jaxpure.data.limits import check_expansion
 from jaxpure.data.pictures import picture_files, read_picture, to_bytes
 from jaxpure.devices import Spread, replicated
 from jaxpure.diffusion.noise import image_keys
@@ -65,7 +65,7 @@ def gather(inputs: Sequence[Path], out: Path, size: int | None, resize: bool) ->
             raise InputError(f"{other} and {path} would both be written as {target}. Give their common folder instead.")
 
     size = size or min(read_picture(next(iter(named))).shape[:2])
-    refuse_oversized("The input", len(named) * size * size * 3)
+    check_expansion("The input", len(named) * size * size * 3)
     pixels = []
     for path in named:
         pixels.append(read_picture(path, size if resize else None))

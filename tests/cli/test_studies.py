@@ -9,6 +9,7 @@ import pytest
 
 from jaxpure.report.text import Display
 from tests import support
+from tests.support import flags
 
 STUDY = """
 images = 24
@@ -36,10 +37,6 @@ COLUMNS = {
     "damping": "coupling horizon alpha steps clean attacked damage both",
     "sensitivity": "horizon t rms_gain worst_gain",
 }
-
-
-def flags(settings):
-    return [word for key, value in settings.items() for word in (f"--{key}", value)]
 
 
 def test_a_whole_study(cli, toy, tmp_path):

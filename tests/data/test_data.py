@@ -1,4 +1,3 @@
-import hashlib
 import io
 import os
 import pickle
@@ -9,10 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxpure.data import dataset, pictures
+from jaxpure.data import dataset, limits, pictures
 from jaxpure.data.loading import load_data
 from jaxpure.data.pictures import read_picture
 from jaxpure.errors import InputError
+from jaxpure.files import sha256
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (24, 32, 32, 3), np.uint8)
 LABELS = np.arange(24) % 10
@@ -60,8 +60,7 @@ def test_tfds_keeps_the_official_order_without_tensorflow(server, tmp_path, monk
     from jaxpure.data import tfds
 
     path = cifar_archive(server.folder / "cifar-10-binary.tar.gz", binary=True)
-    monkeypatch.setattr(tfds, "URL", f"{server.url}/{path.name}")
-    monkeypatch.setattr(tfds, "SHA256", hashlib.sha256(path.read_bytes()).hexdigest())
+    monkeypatch.setitem(tfds.ARCHIVES, "cifar10", (f"{server.url}/{path.name}", sha256(path)))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     assert_holds(load_data("cifar10"), slice(10, 24))
     monkeypatch.setattr(tfds, "fetch", pytest.fail)
@@ -119,7 +118,7 @@ def test_bad_arrays(arrays, message, tmp_path):
 def test_limits_come_before_loading(tmp_path, monkeypatch):
     np.savez_compressed(tmp_path / "data.npz", images=0 * IMAGES)
     Image.fromarray(IMAGES[0]).save(tmp_path / "a.png")
-    monkeypatch.setattr(dataset, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(limits, "MAX_BYTES", 10_000)
     monkeypatch.setattr(pictures, "MAX_PIXELS", 1000)
     monkeypatch.setattr(np, "load", pytest.fail)
     for path in (tmp_path / "data.npz", cifar_archive(tmp_path / "cifar.tgz", binary=True), tmp_path):
@@ -167,3 +166,60 @@ def test_exif_rotation(tmp_path):
     np.testing.assert_array_equal(
         read_picture(tmp_path / "turned.JPG"), np.rot90(read_picture(tmp_path / "plain.jpg"), -1)
     )
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_cifar100_has_its_fine_labels(binary, server, monkeypatch):
+    from jaxpure.data import tfds
+
+    pixels, coarse = IMAGES.transpose(0, 3, 1, 2).reshape(-1, 3072), np.full(24, 19)
+    if binary:
+        content = np.column_stack([coarse, LABELS, pixels]).astype(np.uint8).tobytes()
+    else:
+        content = pickle.dumps({b"data": pixels, b"coarse_labels": coarse, b"fine_labels": LABELS}, protocol=2)
+    path = server.folder / "cifar-100.tar.gz"
+    write_archive(path, {f"cifar-100/{split}{'.bin' * binary}": content for split in ("train", "test")})
+    monkeypatch.setitem(tfds.ARCHIVES, "cifar100", (f"{server.url}/{path.name}", sha256(path)))
+    assert_holds(load_data("CIFAR-100" if binary else str(path)), slice(None))
+
+
+def jpeg(pixels, mode="RGB"):
+    Image.fromarray(pixels).convert(mode).save(encoded := io.BytesIO(), "JPEG", quality=95)
+    return encoded.getvalue()
+
+
+def test_imagenet_keeps_the_official_order_and_labels(tmp_path, monkeypatch):
+    from jaxpure.data import tfds
+
+    synsets = tfds._synsets
+    monkeypatch.setattr(tfds, "_synsets", lambda name: synsets(name)[: 16 if "validation" in name else None])
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    archive = tmp_path / "downloads" / "manual" / "ILSVRC2012_img_val.tar"
+    with pytest.raises(InputError, match=f"save it as {archive}"):
+        load_data("imagenet")
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    flat = {n: jpeg(np.full((20, 30 + n, 3), 10 * n, np.uint8), ("RGB", "L", "CMYK")[n % 3]) for n in range(16, 0, -1)}
+    members = {f"ILSVRC2012_val_{n:08d}.JPEG": content for n, content in flat.items()}
+    write_archive(archive, dict(list(members.items())[:9]))
+    with pytest.raises(InputError, match="truncated"):
+        load_data("imagenet")
+    write_archive(archive, members)
+    data = load_data("imagenet").select(16)
+    assert data.images.shape == (16, 224, 224, 3)
+    np.testing.assert_allclose(data.images.mean((1, 2, 3)), 10 * np.arange(1, 17), atol=1)
+    assert list(data.labels[:10]) == [65, 970, 230, 809, 516, 57, 334, 415, 674, 332]  # As in Caffe's val.txt.
+
+
+def test_cropping_is_torchs_resize_then_centre(tmp_path):
+    import torch
+
+    pixels = np.asarray(Image.fromarray(IMAGES[0]).resize((500, 375), Image.Resampling.BICUBIC))
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    (tmp_path / "b.png").write_text("never read")
+    scaled = torch.nn.functional.interpolate(
+        torch.tensor(pixels).permute(2, 0, 1)[None].float(), (256, 341), mode="bilinear", antialias=True
+    )
+    cropped = load_data(str(tmp_path), size=224).select(1).images[0]
+    np.testing.assert_allclose(cropped, scaled[0, :, 16:240, 58:282].permute(1, 2, 0), atol=1.01)
+    with pytest.raises(InputError, match="limit is 4096x4096"):
+        load_data(str(tmp_path), size=5000)

@@ -1,0 +1,14 @@
+"""Convert an ImageNet ResNet-50, -101 or -152 with the names of torchvision or timm.
+
+Give the state dict, or a timm folder such as https://huggingface.co/timm/resnet50.a1_in1k. The mean and the deviation
+default to ImageNet's.
+
+    python converters/resnet50.py resnet50-11ad3fa6.pth --out models/resnet50
+"""
+
+import sys
+
+from jaxpure.cli.main import main
+
+if __name__ == "__main__":
+    main(["convert", *sys.argv[1:]])

@@ -1,0 +1,59 @@
+"""Large sets of pictures of any size, read and cropped only when some are selected."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import UInt8
+from PIL import Image
+
+from jaxpure.data.limits import check_expansion
+
+_CROPPED_SHARE = 0.875
+
+
+def centre_crop(pixels: UInt8[np.ndarray, "h w 3"], size: int) -> UInt8[np.ndarray, "size size 3"]:
+    """ImageNet's preprocessing: the short side to size / 0.875 (256 for 224), bilinearly, then the centre.
+
+    A picture that has the size already is taken as it is.
+    """
+    if pixels.shape[:2] == (size, size):
+        return pixels
+    short = int(size / _CROPPED_SHARE)
+    height, width = (int(short * side / min(pixels.shape[:2])) for side in pixels.shape[:2])
+    top, left = (round((side - size) / 2) for side in (height, width))
+    # Only the kept part is computed, so that a thin picture cannot swell past the memory.
+    across, down = pixels.shape[1] / width, pixels.shape[0] / height
+    box = (left * across, top * down, (left + size) * across, (top + size) * down)
+    return np.asarray(Image.fromarray(pixels).resize((size, size), Image.Resampling.BILINEAR, box))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cropped:
+    """Stands for an array of `count` images. `read` gives one picture, and `identity` tells this set from others."""
+
+    read: Callable[[int], UInt8[np.ndarray, "h w 3"]]
+    count: int
+    size: int
+    identity: str
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """That of the array."""
+        return self.count, self.size, self.size, 3
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, rows: slice | np.ndarray) -> UInt8[np.ndarray, "n size size 3"]:
+        chosen = np.arange(self.count)[rows]
+        check_expansion(f"A selection of {len(chosen):,} images", len(chosen) * self.size**2 * 3)
+        images = np.empty((len(chosen), *self.shape[1:]), np.uint8)
+        for image, row in zip(images, chosen, strict=True):
+            image[...] = centre_crop(self.read(int(row)), self.size)
+        return images
+
+    def fingerprint(self) -> bytes:
+        """Known without reading any picture."""
+        return hashlib.sha256(f"{self.identity} {self.size}".encode(errors="replace")).digest()
