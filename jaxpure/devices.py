@@ -51,6 +51,11 @@ def default_batch(image_size: int) -> int:
     return max(1, int(states * min(1, (32 / image_size) ** 2)))
 
 
+def out_of_memory(error: Exception) -> bool:
+    """Whether XLA failed for lack of device memory."""
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
 def padded_count(images: int) -> int:
     """The images that are really computed, since every device takes the same number."""
     return images + -images % jax.local_device_count()

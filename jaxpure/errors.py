@@ -12,6 +12,9 @@ class RunError(RuntimeError):
     """Work that began from valid input cannot go on. The command line exits with status 1."""
 
 
+HOST_LOST = "A host of this job was lost or failed. Finished work is kept; the same command, on any hosts, goes on."
+
+
 def choose(what: str, value: str, accepted: Collection[str]) -> str:
     """Return the accepted name that `value` spells in any letter case, or refuse and suggest the nearest."""
     name = value.strip().lower()

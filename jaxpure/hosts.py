@@ -12,13 +12,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxpure import files
-from jaxpure.errors import InputError, RunError
+from jaxpure.errors import HOST_LOST, InputError, RunError
 
 _Item = TypeVar("_Item")
 _meetings = itertools.count()
 _WEEK_MS = 7 * 24 * 3600 * 1000
-
-LOST = "Another host was lost or failed. Finished work is kept; the same command, on any hosts, goes on from it."
 
 
 def leads() -> bool:
@@ -39,7 +37,7 @@ def meet() -> None:
         try:
             ocp.multihost.get_barrier_sync_fn()(key=f"jaxpure{next(_meetings)}", timeout_ms=_WEEK_MS)
         except (jax.errors.JaxRuntimeError, TimeoutError) as error:
-            raise RunError(LOST) from error
+            raise RunError(HOST_LOST) from error
 
 
 def agreed(number: int) -> int:

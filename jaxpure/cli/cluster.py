@@ -4,9 +4,10 @@ import dataclasses
 import importlib.util
 import os
 import re
+import subprocess
 from pathlib import Path
 
-from jaxpure.errors import InputError, RunError
+from jaxpure.errors import HOST_LOST, InputError, RunError
 
 
 @dataclasses.dataclass
@@ -18,6 +19,7 @@ class Cluster:
     index: int | None = None
     timeout: int = 100
     joined: bool = False
+    witness: "subprocess.Popen[bytes] | None" = None
 
 
 cluster = Cluster()
@@ -46,6 +48,19 @@ def _explicit() -> dict[str, object]:
     }
 
 
+def _call_witness() -> None:
+    """JAX aborts a process whose peer is lost, past any handler. A child outlives it, to say what that means."""
+    script = ["sh", "-c", 'read -r line || echo "$0" >&2', f"Error: {HOST_LOST}"]
+    cluster.witness = subprocess.Popen(script, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def sign_off() -> None:
+    """Tell the witness that this process ends of its own accord."""
+    if cluster.witness:
+        cluster.witness.communicate(b"\n")
+        cluster.witness = None
+
+
 def join() -> None:
     """Call before JAX computes anything. Does nothing on a single host."""
     if cluster.joined:
@@ -66,5 +81,6 @@ def join() -> None:
             raise InputError("JAX cannot find the other hosts. Give --coordinator, --hosts and --host-index.") from None
         return
     cluster.joined = True
+    _call_witness()
     if jax.device_count() != jax.process_count() * jax.local_device_count():
         raise RunError("Every host of a job must have the same number of devices.")

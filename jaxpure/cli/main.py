@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from jaxpure.cli import checks, models, purify, studies, train
-from jaxpure.cli.cluster import cluster
+from jaxpure.cli.cluster import cluster, sign_off
 from jaxpure.download import cache_folder
 from jaxpure.errors import InputError, RunError
 
@@ -56,6 +56,7 @@ def _stop(*_: object) -> NoReturn:
 def _fail(message: object, status: int) -> NoReturn:
     print(message, file=sys.stderr, flush=True)
     if cluster.joined:
+        sign_off()
         os._exit(status)  # An orderly exit would wait for hosts that are waiting for this one.
     sys.exit(status)
 
@@ -77,6 +78,7 @@ def main(arguments: list[str] | None = None) -> None:
     except _Stopped:
         _fail("Stopped. Finished work is kept; the same command goes on from it.", 1)
     finally:
+        sign_off()
         log.removeHandler(handler)
         log.propagate = True
         for number, action in previous.items():

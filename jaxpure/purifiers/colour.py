@@ -1,5 +1,7 @@
 """An image's colours as a cloud of RGB points, compared and moved by entropic optimal transport."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,13 +26,20 @@ def _costs(s: Points, r: Points) -> Float[Array, "s r"]:
 def _potentials(s: Points, r: Points) -> tuple[Array, Array]:
     """(p, h) after a fixed number of Sinkhorn iterations, which are differentiated as they ran."""
     from ott.geometry.geometry import Geometry
-    from ott.problems.linear.linear_problem import LinearProblem
-    from ott.solvers.linear.sinkhorn import Sinkhorn
 
-    solver = Sinkhorn(threshold=-1, min_iterations=_ITERATIONS, max_iterations=_ITERATIONS, implicit_diff=None)
-    # OTT updates its second potential first, and folds the points' weights into both.
-    result = solver(LinearProblem(Geometry(cost_matrix=_costs(r, s), epsilon=_WEIGHT)))
-    return result.g + _WEIGHT * np.log(len(s)).item(), result.f + _WEIGHT * np.log(len(r)).item()
+    costs, log_s, log_r = _costs(s, r), -math.log(len(s)), -math.log(len(r))
+
+    # OTT's own loop cannot be differentiated inside `jax.checkpoint`: it adds cotangents of its integer settings.
+    @jax.checkpoint
+    def iterate(potentials: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        (p, h), geometry = potentials, Geometry(cost_matrix=costs, epsilon=_WEIGHT)
+        p = geometry.update_potential(p, h, log_s, axis=1)
+        return (p, geometry.update_potential(p, h, log_r, axis=0)), None
+
+    # OTT folds the points' weights into the potentials.
+    start = jnp.zeros(len(s), costs.dtype), jnp.full(len(r), _WEIGHT * log_r, costs.dtype)
+    p, h = jax.lax.scan(iterate, start, length=_ITERATIONS)[0]
+    return p - _WEIGHT * log_s, h - _WEIGHT * log_r
 
 
 def transport_cost(s: Points, r: Points) -> Float[Array, ""]:

@@ -12,6 +12,7 @@ import jax
 
 import jaxpure
 from jaxpure import files, hosts
+from jaxpure.devices import out_of_memory
 from jaxpure.diffusion.lanes import Progress
 from jaxpure.errors import RunError
 from jaxpure.runs.folder import RunFolder
@@ -127,7 +128,7 @@ class Session(abc.ABC):
                 if hosts.leads():
                     self.folder.describe(self.description)
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            if not out_of_memory(error):
                 raise
             if self.batch == 1:
                 raise RunError("The device is out of memory even at --batch 1.") from error

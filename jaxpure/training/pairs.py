@@ -1,5 +1,6 @@
 """The inputs and targets of DISCO and of the opposite adversarial path, made once and kept in the cache."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ from jaxpure import files, hosts
 from jaxpure.attacks.pgd import pgd, walk
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
+from jaxpure.devices import Spread, replicated
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.download import cache_folder
 from jaxpure.protocols import Images, Logits, as_pytree
@@ -53,14 +55,15 @@ def make_pairs(
     budget, iterations, steps = (settings[key] for key in ("budget", "iterations", "opposite_steps"))
     common = {"classifier": settings["classifier"], "budget": budget}
 
+    attacked = Spread(functools.partial(pgd, budget=budget, iterations=iterations), (None, 0, 0, 0), 0)
+    opposed = Spread(functools.partial(opposite_path, budget=budget, steps=steps), (None, 0, 0), 0)
+    logits = replicated(as_pytree(logits))
+
     def attack(part: Dataset) -> Images:
-        keys = image_keys(seed, part.ids)
-        return pgd(
-            logits, jnp.asarray(part.floats()), part.require_labels(), keys, budget=budget, iterations=iterations
-        )
+        return attacked(logits, part.floats(), part.require_labels(), image_keys(seed, part.ids))
 
     def oppose(part: Dataset) -> Images:
-        return opposite_path(logits, jnp.asarray(part.floats()), part.require_labels(), budget, steps)
+        return opposed(logits, part.floats(), part.require_labels())
 
     inputs = _cached(data, common | {"iterations": iterations, "seed": seed}, attack, done)
     return inputs, _cached(data, common | {"opposite_steps": steps}, oppose, done)

@@ -12,7 +12,8 @@ from jaxtyping import Int
 
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
-from jaxpure.training.loop import Loss, fit
+from jaxpure.training.loop import fit
+from jaxpure.training.update import Loss
 
 _MOST_STEPS_BETWEEN_SAVES = 1000
 

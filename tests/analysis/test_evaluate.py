@@ -47,7 +47,7 @@ def test_accuracy_under_gaussian_noise_has_its_closed_form():
 
 
 def test_every_gradient_mode_in_one_table():
-    purifiers = {"none": None, "chain": jaxpure.diffusion_purifier(support.score, 10)}
+    purifiers = {"none": None, "chain": jaxpure.diffusion_purifier(lambda x, s: -jnp.tanh(4 * x), 10)}
     modes = ["classifier", "bpda", "exact", "surrogate", "adjoint"]
     result = jaxpure.evaluate(
         purifiers, support.logits, X, LABELS, gradient=modes, iterations=4, eot=2, draws=3, batch=16

@@ -51,7 +51,8 @@ def test_attacks_find_what_a_linear_classifier_allows(norm, dual):
     distance = np.where(gaps > 0, gaps / np.maximum(lengths, 1e-9), np.inf).min(1)
     budget, attacks = float(np.median(distance)), ["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square", "autoattack"]
     result = jaxpure.evaluate(None, linear, X, labels, attack=attacks, norm=norm, budget=budget, batch=4)
-    slack = {"apgd-ce": 0.7, "apgd-dlr": 0.7, "square": 0.6, "fab-t": 0.9}
+    # Random search reaches less far under L2: pyautoattack's own ends at 0.43 of the budget on such a classifier.
+    slack = {"apgd-ce": 0.7, "apgd-dlr": 0.7, "square": 0.6 if norm == "linf" else 0.4, "fab-t": 0.9}
     for (_, attack, _), images in result.attacked.items():
         broken = linear(images).argmax(1) != labels
         assert (

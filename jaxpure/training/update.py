@@ -1,0 +1,103 @@
+"""One update of the weights, on all devices and within their memory."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float
+
+from jaxpure.devices import out_of_memory
+from jaxpure.errors import HOST_LOST, RunError
+
+Loss = Callable[[Any, Any], Float[Array, ""]]
+_log = logging.getLogger("jaxpure")
+
+
+class _TooLarge(RunError):
+    """An update did not fit the device."""
+
+
+def _sharding(*axes: str) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec(*axes))
+
+
+def _everywhere(tree: Any) -> Any:
+    """Every host holds the same values, so nothing is sent between them."""
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(_sharding(), np.asarray(x)), tree)
+
+
+def update_program(network: nnx.Module, loss: Loss, optimizer: Any, ema: float | None) -> tuple[Any, Any]:
+    """The compiled `update(state, batch, step, parts)` and the first state.
+
+    The batch goes through in `parts` equal parts, one after another, each divided among all devices.
+    """
+    graph = nnx.graphdef(network)
+    params, statistics = nnx.to_pure_dict(nnx.state(network, nnx.Param)), nnx.state(network, nnx.Not(nnx.Param))
+
+    @functools.partial(jax.value_and_grad, has_aux=True)
+    def objective(params: Any, statistics: Any, part: Any) -> tuple[Array, Any]:
+        current = nnx.merge(graph, params, statistics, copy=True)
+        value = loss(current, jax.lax.with_sharding_constraint(part, _sharding("batch")))
+        return value, nnx.state(current, nnx.Not(nnx.Param))
+
+    def in_parts(params: Any, statistics: Any, batch: Any, parts: int) -> Any:
+        def add(carry: Any, part: Any) -> tuple[Any, Array]:
+            (value, statistics), gradients = objective(params, carry[0], part)
+            return (statistics, optax.tree.add_scale(carry[1], 1 / parts, gradients)), value
+
+        split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
+        (statistics, gradients), values = jax.lax.scan(add, (statistics, optax.tree.zeros_like(params)), split)
+        return (values.mean(), statistics), gradients
+
+    @functools.partial(jax.jit, static_argnums=3, donate_argnums=0, out_shardings=_sharding())
+    def update(state: Any, batch: Any, step: Array, parts: int) -> tuple[Any, Array]:
+        params, statistics, moments, average = state
+        differentiate = objective if parts == 1 else functools.partial(in_parts, parts=parts)
+        (value, statistics), gradients = differentiate(params, statistics, batch)
+        updates, moments = optimizer.update(gradients, moments, params)
+        params = optax.apply_updates(params, updates)
+        if ema:
+            # The memory grows with the run, so that a short one does not average in its random start.
+            average = optax.incremental_update(params, average, 1 - jax.numpy.minimum(ema, step / (step + 9)))
+        return (params, statistics, moments, average), value
+
+    return update, (params, statistics, optimizer.init(params), params if ema else None)
+
+
+class Updates:
+    """Takes steps. The first one finds into how many parts the batch must be split to fit the devices."""
+
+    def __init__(self, update: Any, state: Any) -> None:
+        self.state, self._update, self._parts = state, update, 0
+
+    def _in(self, parts: int, state: Any, batch: Any, step: int) -> float:
+        try:
+            state, value = self._update(state, _everywhere(batch), step, parts)
+            value, self.state, self._parts = float(value), state, parts
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if out_of_memory(error):
+                raise _TooLarge(f"The device ran out of memory at step {step}. The same command goes on.") from error
+            if jax.process_count() > 1:
+                raise RunError(f"{str(error).splitlines()[0]}\n{HOST_LOST}") from error
+            raise
+        return value
+
+    def take(self, batch: Any, step: int) -> float:
+        """Update `state`, and return the loss."""
+        if self._parts:
+            return self._in(self._parts, self.state, batch, step)
+        size, parts = len(jax.tree.leaves(batch)[0]), 1
+        while True:
+            with contextlib.suppress(_TooLarge):
+                return self._in(parts, _everywhere(self.state), batch, step)
+            if parts == size:
+                raise RunError("The device is out of memory even for one image at a time.")
+            parts = next(more for more in range(parts + 1, size + 1) if size % more == 0)
+            _log.warning("The device ran out of memory; going on with %d images of a batch at a time.", size // parts)
