@@ -25,6 +25,7 @@ def _child(arguments, log, devices, environment, prepare):
             os.dup2(output.fileno(), stream)
     os.environ.update(environment)
     jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_disable_most_optimizations", True)  # Toy programs take longer to compile than to run.
     jax.config.update("jax_compilation_cache_dir", str(Path(log).parent / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for function in prepare:
@@ -43,11 +44,13 @@ def without_report():
 
 
 class Command:
-    """A running `jaxpure` command, with its log under `folder`."""
+    """A running `jaxpure` command. Its log and the cache are under `folder`."""
 
-    def __init__(self, folder, *arguments, devices=1, environment=None, prepare=()):
-        self.log = folder / f"{time.time_ns()}.log"
-        environment = {"JAXPURE_CACHE": os.environ["JAXPURE_CACHE"]} | (environment or {})
+    folder = None
+
+    def __init__(self, *arguments, devices=1, environment=None, prepare=()):
+        self.log = self.folder / f"{time.time_ns()}.log"
+        environment = {"JAXPURE_CACHE": str(self.folder)} | (environment or {})
         job = ([str(argument) for argument in arguments], self.log, devices, environment, (without_report, *prepare))
         self.process = _context.Process(target=_child, args=job, daemon=True)
         self.process.start()
@@ -58,6 +61,12 @@ class Command:
             assert time.monotonic() < deadline, self.log.read_text()
             time.sleep(0.002)
         return self
+
+    def wait_until_logged(self, text):
+        deadline = time.monotonic() + 10
+        while text not in self.log.read_text():
+            assert time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.01)
 
     def send(self, number=signal.SIGKILL):
         if self.process.is_alive():
@@ -79,6 +88,6 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def on_two_hosts(folder, *arguments, **options):
-    cluster = ["--coordinator", f"127.0.0.1:{free_port()}", "--hosts", 2, "--host-timeout", 10]
-    return [Command(folder, *cluster, "--host-index", index, *arguments, **options) for index in (0, 1)]
+def on_two_hosts(*arguments, **options):
+    cluster = ["--coordinator", f"127.0.0.1:{free_port()}", "--hosts", 2, "--host-timeout", 6]
+    return [Command(*cluster, "--host-index", index, *arguments, **options) for index in (0, 1)]

@@ -29,7 +29,7 @@ def test_imports_point_one_way():
         assert upward == [], path
 
 
-@pytest.mark.parametrize("name", ["audit", "diffusion_purifier", "gains", "pgd"])
+@pytest.mark.parametrize("name", ["audit", "diffusion_purifier", "evaluate", "gains", "load_purifier", "pgd"])
 def test_docstring_examples(name):
     (example,) = doctest.DocTestFinder().find(getattr(jaxpure, name), name, globs={})
     result = doctest.DocTestRunner().run(example)

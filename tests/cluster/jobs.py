@@ -35,6 +35,13 @@ def command(kind, toy, folder):
     return ["convert", tiny_score_file()]
 
 
+def finished(out):
+    """The folders of finished chunks, or of checkpoints."""
+    return sorted(out.glob("records/[0-9]*")) or sorted(
+        (path for path in out.glob("checkpoints/*") if path.name.isdigit()), key=lambda path: int(path.name)
+    )
+
+
 def results(folder):
     """Everything but times, in an order that does not depend on the chunks."""
     if not (folder / "run.json").exists():

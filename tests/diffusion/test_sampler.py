@@ -13,6 +13,7 @@ from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.sampler import Sampler, damped, diffpure_grid, stack
 from jaxpure.diffusion.schedule import ALPHA_BAR
 from jaxpure.errors import InputError
+from jaxpure.models.adm import ADM
 from tests import support
 from tests.support import error, golden, nhwc
 
@@ -28,6 +29,8 @@ def test_diffpure_grids_are_exact():
     np.testing.assert_allclose(ALPHA_BAR[1:], stored["alphas_cumprod"], rtol=1e-5)
     for horizon in (1, 20, 75, 100, 125, 150, 500, 1000):
         np.testing.assert_array_equal(diffpure_grid(horizon), stored[f"tau_{horizon}"])
+        times = jnp.asarray(stack(Sampler("diffpure").steps(horizon)).s)
+        np.testing.assert_array_equal(ADM.diffpure_timestep(None, times), stored[f"adm_index_{horizon}"])
 
 
 def test_ancestral_golden_with_learned_variance():

@@ -51,6 +51,20 @@ def test_winograd_transforms_as_the_plain_convolution_does(transform):
     assert error(jax.jit(lambda: transform(fast))(), jax.jit(lambda: transform(plain))()) < 1e-5
 
 
+@pytest.mark.parametrize(("stride", "padding"), [(1, (1, 1)), (2, (1, 1)), (2, (0, 1)), (3, (0, 0))])
+@pytest.mark.parametrize("transform", ["reverse", "kernel", "reverse over reverse", "vmap of gradient"])
+def test_the_convolutions_own_transpose_is_xlas(transform, stride, padding):
+    def ours(x, kernel=KERNEL):
+        return convolve(x, kernel, stride, padding)
+
+    def xlas(x, kernel=KERNEL):
+        return jax.lax.conv_general_dilated(
+            x, kernel, (stride,) * 2, (padding,) * 2, None, None, ("NHWC", "HWIO", "NHWC")
+        )
+
+    assert error(*jax.jit(lambda: [TRANSFORMS[transform](f) for f in (ours, xlas)])()) < 1e-5
+
+
 @pytest.mark.parametrize(("platform", "convolves"), [("cpu", False), ("cuda", True), ("tpu", True)])
 def test_winograd_is_for_cpus_alone(platform, convolves):
     module = jax.export.export(jax.jit(fast), platforms=[platform])(X).mlir_module()

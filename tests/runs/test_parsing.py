@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxpure.errors import InputError
+from jaxpure.runs.evaluation import parse_evaluation
 from jaxpure.runs.paper import settings_rows
 from jaxpure.runs.parsing import STUDIES, parse_study, read_study
 from jaxpure.runs.precision import resolve
@@ -87,7 +88,8 @@ def test_any_table_gives_a_study_or_a_message(top, name, section):
     "path", [*sorted(STUDIES.glob("*.toml")), *sorted((ROOT / "experiments").glob("*.toml"))], ids=lambda p: p.name
 )
 def test_shipped_studies_parse(path):
-    assert parse_study(read_study(str(path)), {}).experiments
+    content = read_study(str(path))
+    assert parse_evaluation(content, {}).purifier if "evaluate" in content else parse_study(content, {}).experiments
 
 
 def test_the_commented_paper_study_is_the_named_one():
