@@ -11,12 +11,15 @@ import time
 from pathlib import Path
 
 STAGES = ("device_parity", "sample", "latency", "fast_paths", "profile_step", "gradient", "injection", "gain_cost")
+STAGES += ("attack_cost", "scaling")
 
 
 def command(stage: str, arguments: argparse.Namespace) -> list[str]:
     score = ["--score", arguments.score]
     if stage == "fast_paths":
         return ["benchmarks.fast_paths", *score, "--data", arguments.data, "--classifier", arguments.classifier]
+    if stage == "scaling":
+        return ["benchmarks.scaling", "--out", str(arguments.out / stage)]
     if stage in ("sample", "latency", "gradient", "injection"):
         return ["jaxpure", "bench", *score, "--against", "torch", "--tasks", stage, "--out", str(arguments.out / stage)]
     return [f"benchmarks.{stage}", *score]

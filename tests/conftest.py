@@ -3,6 +3,7 @@ import http.server
 import threading
 import types
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -20,6 +21,14 @@ settings.load_profile("quick")
 def _private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPURE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache" / "compiled"))
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiling(request):
+    """A toy program takes longer to compile than to run. Tests of rounding and of real networks compile as users do."""
+    numerical = request.path.parent.name in ("models", "kernels", "checks", "diffusion")
+    as_users_do = numerical or "hub_weights" in request.fixturenames or request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", not as_users_do)
 
 
 @pytest.fixture

@@ -67,8 +67,8 @@ def test_eot_averages_independent_draws_however_they_are_batched():
         assert error(gradient(as_pytree(support.noisy), draws=Draws(4, group)), mean) < 1e-5
 
     def spread(count):
-        keys = (jaxpure.image_keys(seed, [0, 1]) for seed in (1, 2))
-        first, second = (gradient(as_pytree(support.noisy), draws=Draws(count, 16), keys=k) for k in keys)
+        estimate = jax.jit(lambda keys: gradient(as_pytree(support.noisy), draws=Draws(count, 16), keys=keys))
+        first, second = (estimate(jaxpure.image_keys(seed, [0, 1])) for seed in (1, 2))
         return float(jnp.square(first - second).sum())
 
     assert 16 / 3 < spread(16) / spread(256) < 16 * 3

@@ -39,6 +39,7 @@ def test_results_do_not_depend_on_the_batch(run):
     assert_same_records(run("one", batch=1), run("many", batch=64))
 
 
+@pytest.mark.optimised
 def test_shared_controls_are_exactly_zero_on_a_real_network(run):
     """This network's last convolution rounds the final image of a batch differently from the others."""
     content = SMALL | {"horizons": 5, "images": 2, "injection": {"epsilons": 0.01, "positions": [0.2, 0.4, 0.6]}}

@@ -1,0 +1,77 @@
+"""Time and peak memory of whole commands at N images and at ten times N: `python -m benchmarks.scaling --out DIR`.
+
+The default models cost next to nothing, so that what could grow faster than the images is not hidden behind a
+network: planning, records and the report. A first run fills the compile cache and is not counted.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+COMMANDS = {
+    "trajectory": ["--horizons", "10", "--iterations", "2"],
+    "evaluate": ["--horizons", "5", "--iterations", "2", "--eot", "1", "--draws", "2"],
+}
+
+
+def score(x: Any, s: Any) -> Any:
+    """The score of unit Gaussian data."""
+    return -x
+
+
+def logits(x: Any) -> Any:
+    """The brightest colour channel."""
+    return x.mean((1, 2))
+
+
+def measure(command: list[str], count: int, folder: Path) -> dict[str, float]:
+    """One run in a process of its own, on a file of just so many random images."""
+    images = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+    np.savez(folder / "images.npz", images=images, labels=images.mean((1, 2)).argmax(1))
+    out = Path(tempfile.mkdtemp(dir=folder))
+    flags = ["--data", str(folder / "images.npz"), "--images", str(count), "--out", str(out)]
+    start = time.monotonic()
+    process = subprocess.Popen([sys.executable, "-m", "jaxpure", *command, *flags], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed.")
+    return {
+        "images": count,
+        "seconds": time.monotonic() - start,
+        "processor_seconds": usage.ru_utime + usage.ru_stime,
+        "chunk_seconds": json.loads((out / "run.json").read_text())["seconds"],
+        "peak_mib": usage.ru_maxrss / 1024,
+        "input_mib": images.nbytes / 2**20,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--score", default="benchmarks.scaling:score")
+    parser.add_argument("--classifier", default="benchmarks.scaling:logits")
+    options, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, flags in COMMANDS.items():
+            command = [name, *flags, "--score", options.score, "--classifier", options.classifier]
+            _, small, large = (measure(command, options.images * n, Path(folder)) for n in (1, 1, 10))
+            rows += [{"command": name} | row for row in (small, large)]
+            ratios = {key: large[key] / small[key] for key in small if key.endswith("seconds")}
+            growth = {key: large[key] - small[key] for key in small if key.endswith("mib")}
+            print(name, *(f"{k} x{v:.1f}" for k, v in ratios.items()), *(f"{k} {v:+.0f}" for k, v in growth.items()))
+    options.out.mkdir(parents=True, exist_ok=True)
+    pd.DataFrame(rows).round(1).to_csv(options.out / "scaling.csv", index=False)
+
+
+if __name__ == "__main__":
+    main()
