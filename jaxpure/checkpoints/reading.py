@@ -74,6 +74,11 @@ def _read_torch(path: Path) -> dict[str, Any]:
             raise InputError(
                 f"{path} would run code ({called[1]}) when loaded, so it is refused. Save only its state_dict."
             ) from None
+        if "not in the zipfile format" in str(error):
+            raise InputError(
+                f"{path} is no zip file, and PyTorch {torch.__version__} does not read its old format safely. "
+                "If the download is whole, run 'jaxpure convert' on it once with PyTorch 2.14 or earlier."
+            ) from None
         raise InputError(f"{path} is truncated, or not a PyTorch or safetensors file. Download it again.") from error
 
     state = _inference_weights(path, content)

@@ -4,20 +4,24 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import jaxpure
+from jaxpure.analysis.robustness import summarize_evaluation
 from jaxpure.analysis.summaries import summarize
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
+from jaxpure.runs.evaluation import parse_evaluation
+from jaxpure.runs.evaluator import Evaluator
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.parsing import parse_study, read_study
 from jaxpure.runs.runner import Run
 from jaxpure.training.classifier import Recipe, train_classifier
-from tests.support import tiny_score_file
+from tests.support import error, tiny_score_file
 
 HERE = Path(__file__).parent
 
@@ -47,6 +51,23 @@ def test_run_format_1_extends_with_the_same_noise(tmp_path):
     both = before.merge(after, on=["image", "coupling", "t"], validate="one_to_one")
     assert len(both) == len(before)
     np.testing.assert_allclose(both.distance_x, both.distance_y, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["restorer", "energy", "bottleneck", "swinv2"])
+def test_model_format_1_gives_its_outputs(name):
+    network = open_model(HERE / "models-1" / name).network
+    x = np.random.default_rng(0).random((1, *[network.config.image_size] * 2, 3), np.float32)
+    assert error(jax.jit(lambda f, x: f(x))(network, x), np.load(HERE / "models-1.npz")[name]) < 1e-4
+
+
+def test_run_format_1_resumes_inside_an_attack(tmp_path):
+    """One row of the table is finished, and the other's attack stopped after two of its five gradients."""
+    folder, passes = RunFolder(shutil.copytree(HERE / "evaluation-1", tmp_path / "run")), []
+    settings = parse_evaluation(read_study(str(HERE / "evaluation-1.toml")), {"data": str(HERE / "images.npz")})
+    Evaluator(settings, folder.path).execute(lambda total: passes.append)
+    assert passes[:4] == [passes[0]] * 3 + [4 * 3]
+    expected = pd.read_csv(HERE / "evaluation-1.csv").drop(columns=["iterations", "eot"])
+    pd.testing.assert_frame_equal(summarize_evaluation(folder.records())["evaluate"][expected.columns], expected)
 
 
 def test_training_format_1_resumes(tmp_path, monkeypatch):
