@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from jaxpure.diffusion.sampler import Guide, Sampler, check_horizon
 from jaxpure.errors import InputError, choose
 from jaxpure.protocols import Purify, Score
-from jaxpure.purifiers import adp, baselines, ebm, guides
+from jaxpure.purifiers import adp, baselines, ebm, guides, jpeg
 from jaxpure.purifiers.diffusion import DiffusionPurifier
 from jaxpure.purifiers.dual_path import DiffusingDualPath, DualPath
 from jaxpure.purifiers.restoring import Restoring
@@ -277,7 +277,7 @@ class JPEG(Method):
         _within(self, quality=(1, 100))
 
     def make(self, score: Callable[[], Score], network: Any) -> Purify:
-        return baselines.JPEG(self.quality)
+        return jpeg.JPEG(self.quality)
 
 
 @dataclasses.dataclass

@@ -63,15 +63,9 @@ def test_gradient_modes(gradient):
     assert tick_lowers(built("diffpure"), ("pgd",), gradient)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "jpeg"])
+@pytest.mark.parametrize("name", NAMES)
 def test_purifiers_and_their_gradients(name):
     assert lowers(trial._loss_gradient, Defence(built(name), LOGITS), KEYS, X, LABELS)
-
-
-def test_jpeg_lowers_to_a_call_of_the_host():
-    """`jax.export` refuses such calls, since it could not store them."""
-    traced = purify._purified.program.trace(built("jpeg"), KEYS, X)
-    assert "callback" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_scoring_and_margins():

@@ -1,14 +1,18 @@
 """Each purifier against what its formulas imply."""
 
+import io
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy import ndimage, special
 
 import jaxpure
 from jaxpure.checkpoints.store import Model
+from jaxpure.data.loading import load_data
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.schedule import ALPHA_BAR
 from jaxpure.models.restorer import Restorer, RestorerConfig
@@ -84,6 +88,16 @@ def test_filters_match_scipy_and_pytorch():
     for side in (10, 40):
         scaled = torch.nn.functional.interpolate(scaled, side, mode="bicubic", antialias=True)
     np.testing.assert_allclose(low_pass(X, 4), scaled[..., 16:24, 16:24].permute(0, 2, 3, 1), atol=1e-6)
+
+
+@pytest.mark.parametrize(("quality", "side"), [(25, 32), (75, 27)])
+def test_jpeg_is_pillows_but_for_its_integer_arithmetic(quality, side):
+    pixels, theirs = load_data("demo-images").images[:, :side, :side], []
+    for picture in pixels:
+        Image.fromarray(picture).save(file := io.BytesIO(), "JPEG", quality=quality)
+        theirs.append(np.asarray(Image.open(file), float))
+    ours = 255 * jaxpure.load_purifier("jpeg", quality=quality)(None, pixels / np.float32(255))
+    assert np.abs(ours - np.stack(theirs)).mean() < 0.5 < np.abs(pixels - np.stack(theirs)).mean() / 5
 
 
 def test_the_opposite_path_descends_within_its_bounds():
