@@ -66,7 +66,7 @@ def as_os_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if not (code := re.search(r"OS error (\d+)", str(error))):
+        if not (code := re.search(r"os_error_code='(\d+)", str(error))):
             raise
         raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
 

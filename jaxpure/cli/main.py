@@ -53,6 +53,12 @@ def _stop(*_: object) -> NoReturn:
     raise _Stopped
 
 
+def _unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """After one write of Orbax's has failed, each of its others reports that nobody waits for it."""
+    if "Event loop is closed" not in str(event.exc_value):
+        sys.__unraisablehook__(event)
+
+
 def _fail(message: object, status: int) -> NoReturn:
     print(message, file=sys.stderr, flush=True)
     if cluster.joined:
@@ -66,6 +72,8 @@ def main(arguments: list[str] | None = None) -> None:
     handler, log = logging.StreamHandler(), logging.getLogger("jaxpure")
     log.addHandler(handler)
     log.propagate = False
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, with a traceback, each error that it raises.
+    sys.unraisablehook = _unraisable
     previous = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         app(arguments, prog_name="jaxpure")

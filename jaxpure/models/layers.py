@@ -104,7 +104,7 @@ class LayerNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "... c"]) -> Float[Array, "... c"]:
         wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        normal = jax.nn.standardize(wide, epsilon=1e-5, algorithm="stable")
+        normal = jax.nn.standardize(wide, epsilon=1e-5, algorithm="stable")  # type: ignore[call-arg]
         return (normal * self.scale.get_value() + self.bias.get_value()).astype(x.dtype)
 
 

@@ -52,6 +52,7 @@ class Restorer(nnx.Module):
             layer.kernel.set_value(kernel)
         for conv in self.body[1::2]:
             conv.kernel.set_value(0.1 * conv.kernel.get_value())
+        assert self.cell.bias is not None and self.out.bias is not None
         # The offset of 3 keeps the three channels on the open side of every ReLU.
         self.cell.bias.set_value(self.cell.bias.get_value().at[:3].set(3))
         self.out.kernel.set_value(jnp.eye(self.config.hidden, 3, dtype=jnp.float32))

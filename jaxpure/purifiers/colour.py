@@ -27,7 +27,7 @@ def _potentials(s: Points, r: Points) -> tuple[Array, Array]:
     """(p, h) after a fixed number of Sinkhorn iterations, which are differentiated as they ran."""
     from ott.geometry.geometry import Geometry
 
-    costs, log_s, log_r = _costs(s, r), -math.log(len(s)), -math.log(len(r))
+    costs, log_s, log_r = _costs(s, r), jnp.asarray(-math.log(len(s))), jnp.asarray(-math.log(len(r)))
 
     # OTT's own loop cannot be differentiated inside `jax.checkpoint`: it adds cotangents of its integer settings.
     @jax.checkpoint
