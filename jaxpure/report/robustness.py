@@ -1,5 +1,6 @@
 """An evaluation's tables, findings and figure."""
 
+import textwrap
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -95,7 +96,8 @@ def figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
             dashes = "--" if key[1] == "classifier" else "-"
             label = "{} ({})".format(*key)
             axis.plot(line.iteration, line.in_loop_accuracy, dashes, markevery=0.15, label=label, **styles[key])
-        axis.set_title(name if len(name) <= 30 else f"{name[:29]}…", parse_math=False)
+        title = textwrap.fill(name.replace(":", " "), 72 // columns, max_lines=3, placeholder="…")
+        axis.set_title(title, parse_math=False)
         axis.set(ylim=(-0.03, 1.03), xlabel="Attack iteration")
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     for axis in axes[:, 0]:
