@@ -36,8 +36,12 @@ def _shape(x: Any, kernel: Any, *, stride: int, dilation: int, padding: Padding)
     return x.update(shape=(x.shape[0], *((span - kernel.shape[0]) // stride + 1 for span in spans), kernel.shape[3]))
 
 
-def _transpose(dy: Any, x: Any, kernel: Array, *, stride: int, dilation: int, padding: Padding) -> tuple[Any, None]:
-    dy, size = ad.instantiate_zeros(dy), kernel.shape[0]
+def _transpose(dy: Any, x: Any, kernel: Any, *, stride: int, dilation: int, padding: Padding) -> tuple[Any, Any]:
+    dy = ad.instantiate_zeros(dy)
+    if ad.is_undefined_primal(kernel):
+        along_kernel = functools.partial(_plain, x, stride=stride, dilation=dilation, padding=padding)
+        return None, jax.linear_transpose(along_kernel, kernel.aval)(dy)[0]
+    size = kernel.shape[0]
     back = tuple(
         (size - 1 - low, (side - 1) * dilation - (out - 1) * stride + low)
         for side, out, (low, _) in zip(x.aval.shape[1:3], dy.shape[1:3], padding, strict=True)
