@@ -61,8 +61,8 @@ def sign_off() -> None:
         cluster.witness = None
 
 
-def join(*, collectives: bool = False) -> None:
-    """Call before JAX computes anything, saying if programs will span the hosts. Does nothing on a single host."""
+def join() -> None:
+    """Call before JAX computes anything. Does nothing on a single host."""
     if cluster.joined:
         return
     if (cluster.coordinator, cluster.hosts, cluster.index) != (None, None, None):
@@ -82,7 +82,7 @@ def join(*, collectives: bool = False) -> None:
         return
     cluster.joined = True
     _call_witness()
-    if collectives and jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu":
         # Only host 0 fills the cache, and its cached program deadlocks with the others' freshly compiled ones.
         jax.config.update("jax_enable_compilation_cache", False)
     if jax.device_count() != jax.process_count() * jax.local_device_count():

@@ -48,7 +48,7 @@ def _shown(progress: Meter, steps: int) -> Callable[[int, float], None]:
 def _images(source: str, count: int | None, size: int | None, multiple: int = 1) -> "Dataset":
     from jaxpure.data.loading import load_data
 
-    cluster.join(collectives=True)
+    cluster.join()
     data = load_data(source, "train", size).select(count)
     if data.image_size % multiple:
         raise InputError(
