@@ -63,9 +63,10 @@ def test_model_format_1_gives_its_outputs(name):
 def test_run_format_1_resumes_inside_an_attack(tmp_path):
     """One row of the table is finished, and the other's attack stopped after two of its five gradients."""
     folder, passes = RunFolder(shutil.copytree(HERE / "evaluation-1", tmp_path / "run")), []
-    settings = parse_evaluation(read_study(str(HERE / "evaluation-1.toml")), {"data": str(HERE / "images.npz")})
+    data = {"data": str(HERE / "evaluation-1.npz")}
+    settings = parse_evaluation(read_study(str(HERE / "evaluation-1.toml")), data)
     Evaluator(settings, folder.path).execute(lambda total: passes.append)
-    assert passes[:4] == [passes[0]] * 3 + [4 * 3]
+    assert passes[:4] == [4 * 2] * 3 + [4 * 3]  # Three gradients of two draws on four images, then the scoring.
     expected = pd.read_csv(HERE / "evaluation-1.csv").drop(columns=["iterations", "eot"])
     pd.testing.assert_frame_equal(summarize_evaluation(folder.records())["evaluate"][expected.columns], expected)
 
