@@ -1,26 +1,52 @@
 """Self-attention over all positions of an image."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.kernels.convolution import exact
+from jaxpure.kernels.cpu import attention as cpu
+from jaxpure.kernels.platforms import Passes, per_platform
 from jaxpure.kernels.twin import with_twin
 
 Heads = Float[Array, "batch positions heads width"]
+QKV = Float[Array, "batch positions heads 3 width"]
 
 
-def attend(q: Heads, k: Heads, v: Heads) -> Heads:
+def attend(qkv: QKV) -> Heads:
     """softmax(q kᵀ / √width) v, with the softmax in at least float32."""
+    q, k, v = jnp.unstack(qkv, axis=3)
     wide = jnp.promote_types(q.dtype, jnp.float32)
     logits = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision=exact(q), preferred_element_type=wide)
     weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5).astype(v.dtype)
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision=exact(v))
 
 
-def _cudnn(q: Heads, k: Heads, v: Heads) -> Heads:
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+def _cudnn(qkv: QKV) -> Heads:
+    return jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=3), implementation="cudnn")
 
 
 attend_cudnn = with_twin(_cudnn, attend)
 """cuDNN's fused attention, for half precision on NVIDIA GPUs. It has no forward-mode derivative of its own."""
+
+
+def _heads(qkv: Any, _: None) -> Any:
+    return qkv.update(shape=(*qkv.shape[:3], qkv.shape[4]))
+
+
+_PLAIN = Passes(
+    lambda qkv, _: attend(qkv),
+    lambda images, _: jax.jvp(attend, images[:1], images[1:])[1],
+    lambda images, _: jax.vjp(attend, images[0])[1](images[1])[0],
+)
+_passes = per_platform("attention", _PLAIN, {"cpu": cpu.PASSES}, _heads, _heads)
+_in_float32 = jax.custom_jvp(lambda qkv: _passes.forward(qkv, None))
+_in_float32.defjvps(lambda change, _, qkv: _passes.tangent((qkv, change), None))
+
+
+@jax.jit
+def attend_fused(qkv: QKV) -> Heads:
+    """Equal to `attend`. In float32 on a CPU, values and first derivatives take the compiled kernel."""
+    return _in_float32(qkv) if qkv.dtype == jnp.float32 and qkv.size else attend(qkv)

@@ -1,31 +1,68 @@
-"""Group normalisation as per-channel sums followed by one multiply-add."""
+"""Normalisation as per-channel sums followed by one multiply-add, which the next convolution applies as it reads."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxpure.protocols import Images, static
+
+PerChannel = Float[Array, "#batch c"]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"none": lambda x: x, "silu": jax.nn.silu, "relu": jax.nn.relu}
+"""In the order of `Activation` in cpu/convolution.h."""
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+class Features(NamedTuple):
+    """Images, and each channel's sum and sum of squares over the pixels. Sums that nothing uses are compiled away."""
+
+    values: Images
+    sums: Float[Array, "batch 2 c"]
+
+    @classmethod
+    def of(cls, x: Images) -> "Features":
+        """The sums are at least float32 whatever the type of `x`."""
+        wide = _wide(x)
+        return cls(x, jnp.stack([wide.sum((1, 2)), (wide * wide).sum((1, 2))], axis=1))
+
+    def joined(self, other: "Features") -> "Features":
+        """These channels, then the other's."""
+        return Features(*(jnp.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Normalized:
+    """activation(x · gain + shift), not yet computed. The gain and the shift are given together or not at all."""
+
+    x: Images
+    gain: PerChannel | None = None
+    shift: PerChannel | None = None
+    activation: str = static("none")
+
+    @property
+    def values(self) -> Images:
+        """The result, computed in at least float32 and returned in the type of x."""
+        y = _wide(self.x)
+        if self.gain is not None and self.shift is not None:
+            y = y * self.gain[:, None, None] + self.shift[:, None, None]
+        return ACTIVATIONS[self.activation](y).astype(self.x.dtype)
+
 
 def group_norm(
-    x: Float[Array, "batch h w c"],
-    scale: Float[Array, "#batch c"],
-    bias: Float[Array, "#batch c"],
-    *,
-    groups: int,
-    epsilon: float,
-    silu: bool,
-) -> Float[Array, "batch h w c"]:
-    """Normalise over contiguous channel groups, then apply SiLU if asked.
-
-    Statistics are at least float32 whatever the type of `x`. The image is read twice, and never reshaped.
-    """
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-    def group_mean(values: Array) -> Array:
-        per_group = values.mean((1, 2)).reshape(len(x), groups, -1).mean(-1)
-        return jnp.repeat(per_group, x.shape[-1] // groups, axis=-1)
-
-    mean = group_mean(wide)
-    variance = jnp.maximum(group_mean(wide * wide) - mean * mean, 0)
-    gain = scale * jax.lax.rsqrt(variance + epsilon)
-    y = wide * gain[:, None, None] + (bias - mean * gain)[:, None, None]
-    return (jax.nn.silu(y) if silu else y).astype(x.dtype)
+    features: Features, scale: PerChannel, bias: PerChannel, *, groups: int, epsilon: float, silu: bool
+) -> Normalized:
+    """Normalise over contiguous channel groups, then apply SiLU if asked."""
+    n, h, w, c = features.values.shape
+    members = c // groups
+    means = features.sums.reshape(n, 2, groups, members).sum(-1) / (h * w * members)
+    mean, square = jnp.unstack(jnp.repeat(means, members, axis=-1), axis=1)
+    gain = scale * jax.lax.rsqrt(jnp.maximum(square - mean * mean, 0) + epsilon)
+    return Normalized(features.values, gain, bias - mean * gain, "silu" if silu else "none")

@@ -4,7 +4,6 @@ A block holds all pixels of a slab of whole groups in shared memory, so the imag
 The benchmark times it as a candidate. It is no default until it has won there on a real GPU.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -13,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxpure.kernels.normalization import group_norm
+from jaxpure.kernels.normalization import Features, Normalized, PerChannel, group_norm
 from jaxpure.kernels.twin import with_twin
 
 _ROWS = 64  # A warpgroup holds tiles of this many rows.
@@ -55,26 +54,30 @@ def _normalize(
 
 
 def pallas_group_norm(
-    x: Float[Array, "batch h w c"],
-    scale: Float[Array, "#batch c"],
-    bias: Float[Array, "#batch c"],
+    features: Features,
+    scale: PerChannel,
+    bias: PerChannel,
     *,
     groups: int,
     epsilon: float,
     silu: bool,
     interpret: Any = None,
-) -> Float[Array, "batch h w c"]:
+) -> Normalized:
     """Equal to `group_norm`, which takes over for derivatives and for shapes that fit no block.
 
     `interpret` takes Pallas's parameters for simulating the GPU on a CPU.
     """
-    plain = functools.partial(group_norm, groups=groups, epsilon=epsilon, silu=silu)
+
+    def plain(x: Array, scale: Array, bias: Array) -> Array:
+        return group_norm(Features.of(x), scale, bias, groups=groups, epsilon=epsilon, silu=silu).values
+
+    x = features.values
     pixels, width = x.shape[1] * x.shape[2], x.shape[3]
     members = width // groups
     slab = math.lcm(members, 32) if 32 % members == 0 else math.lcm(members, 16)
     fits = slab <= _ROWS and pixels * slab * x.dtype.itemsize <= _SHARED_BYTES
     if not fits or width % slab or pixels % _ROWS or len(scale) > 1:
-        return plain(x, scale, bias)
+        return Normalized(plain(x, scale, bias))
     averaging = (np.arange(_ROWS)[:, None] // members == np.arange(slab) // members) / np.float32(members * pixels)
 
     def kernel(rows: Any, averaging: Any, scale: Any, bias: Any, out: Any, *scratch: Any) -> None:
@@ -113,4 +116,4 @@ def pallas_group_norm(
             return jax.vmap(plain, [0 if flag else None for flag in batched])(x, scale, bias), True
         return fast(x.reshape(-1, *x.shape[2:]), scale, bias).reshape(x.shape), True
 
-    return with_twin(fast, plain)(x, scale, bias)
+    return Normalized(with_twin(fast, plain)(x, scale, bias))

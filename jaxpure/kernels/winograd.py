@@ -1,4 +1,4 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3) (Lavin and Gray 2016), for CPUs.
+"""3x3 convolution by Winograd's F(4x4, 3x3) (Lavin and Gray 2016) in XLA, for CPUs that lack the compiled kernel.
 
 A 4x4 output tile costs 36 multiplications per channel pair instead of 144. The operation is a JAX primitive
 so that the choice between it and XLA's convolution is made last, when `vmap` has given the true batch, and
@@ -28,9 +28,11 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-_G = _evaluation(3)
+# Lagrange's denominators go with the kernel. That leaves Bᵀ exact in binary, and as cpu/winograd.h writes it out.
+_DENOMINATORS = np.append((_POINTS[:, None] - _POINTS + np.eye(5)).prod(1), 1)[:, None]
+_G = _evaluation(3) / _DENOMINATORS
 _AT = _evaluation(4).T
-_BT = np.linalg.inv(_evaluation(6)).T.round(12)
+_BT = (np.linalg.inv(_evaluation(6)).T * _DENOMINATORS).round(12)
 
 
 def transform_kernel(kernel: Float[np.ndarray, "3 3 cin cout"]) -> Float[np.ndarray, "36 cin cout"]:

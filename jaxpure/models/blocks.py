@@ -10,10 +10,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxpure.kernels.attention import attend, attend_cudnn
+from jaxpure.kernels.attention import QKV, Heads, attend
+from jaxpure.kernels.normalization import Features, Normalized
 from jaxpure.models.layers import Conv, Dense, GroupNorm, Rngs
 from jaxpure.models.resampling import Resampler
-from jaxpure.protocols import Images
 
 Times = Float[Array, "#batch"]
 Embedding = Float[Array, "#batch width"]
@@ -77,15 +77,17 @@ class ResBlock(nnx.Module):
         self.shortcut = Conv(cin, cout, rngs, size=1) if projects else None
         self.style, self.resample = style, resample
 
-    def __call__(self, x: Images, embedding: Embedding) -> Images:
-        h = self.norm1(x)
+    def __call__(self, features: Features, embedding: Embedding) -> Features:
+        x, normalized, time = features.values, self.norm1(features), self.time(embedding)
         if self.resample is not None:
-            h, x = self.resample(h), self.resample(x)
-        h, time = self.conv1(h), self.time(embedding)
-        h = self.norm2(h, time) if self.style.modulated else self.norm2(h + time[:, None, None])
+            x, normalized = self.resample(x), Normalized(self.resample(normalized.values))
+        if self.style.modulated:
+            normalized = self.norm2(self.conv1.fused(normalized), time)
+        else:
+            normalized = self.norm2(self.conv1.fused(normalized, shift=time))
         if self.shortcut is not None:
             x = self.shortcut(x)
-        return (x + self.conv2(h)) * self.style.residual_scale
+        return self.conv2.fused(normalized, residual=x, scale=self.style.residual_scale)
 
 
 class Attention(nnx.Module):
@@ -96,10 +98,10 @@ class Attention(nnx.Module):
         self.qkv = Dense(width, 3 * width, rngs)
         self.out = Dense(width, width, rngs)
         self.style, self.heads = style, heads
-        self.cudnn = False
+        self.function: Callable[[QKV], Heads] = attend
 
-    def __call__(self, x: Images) -> Images:
+    def __call__(self, features: Features) -> Features:
+        x = features.values
         n, h, w, _ = x.shape
-        qkv = self.qkv(self.norm(x)).reshape(n, h * w, self.heads, 3, -1)
-        mixed = (attend_cudnn if self.cudnn else attend)(*jnp.unstack(qkv, axis=3))
-        return (x + self.out(mixed.reshape(x.shape))) * self.style.residual_scale
+        qkv = self.qkv.fused(self.norm(features)).values.reshape(n, h * w, self.heads, 3, -1)
+        return self.out.fused(self.function(qkv).reshape(x.shape), residual=x, scale=self.style.residual_scale)

@@ -33,10 +33,10 @@ class Bottleneck(nnx.Module):
         self.shortcut_bn = BatchNorm(4 * inner, rngs) if projects else None
 
     def __call__(self, x: Images) -> Images:
-        h = jax.nn.relu(self.bn2(self.conv2(jax.nn.relu(self.bn1(self.conv1(x))))))
+        h = self.bn2.after(self.conv2, self.bn1.after(self.conv1, x))
         if self.shortcut is not None and self.shortcut_bn is not None:
             x = self.shortcut_bn(self.shortcut(x))
-        return jax.nn.relu(self.bn3(self.conv3(h)) + x)
+        return self.bn3.after(self.conv3, h, residual=x)
 
 
 class BottleneckResNet(nnx.Module):

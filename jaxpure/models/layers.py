@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxpure.kernels.convolution import convolve, exact
-from jaxpure.kernels.normalization import group_norm
-from jaxpure.kernels.winograd import winograd_convolve
+from jaxpure.kernels.convolution import exact
+from jaxpure.kernels.fused import fused_convolve
+from jaxpure.kernels.normalization import Features, Normalized, PerChannel, group_norm
+from jaxpure.kernels.plain_fused import Filter, Operands, added
 from jaxpure.protocols import Images
 
 Rngs = nnx.Rngs | None
@@ -33,12 +34,48 @@ def _filled(width: int, value: float, rngs: Rngs) -> Any:
     return jnp.full(width, value, jnp.float32)
 
 
-class Dense(nnx.Module):
+class Linear(nnx.Module):
+    """A kernel and perhaps a bias. `tuning.tuned` may add the kernel in the form that a fast path reads."""
+
+    stride = 1
+    padding: tuple[int, int] | None = None
+
+    def __init__(self, shape: tuple[int, ...], rngs: Rngs, bias: bool) -> None:
+        self.kernel = random_weight(shape, rngs)
+        self.bias = nnx.Param(_filled(shape[-1], 0, rngs)) if bias else None
+        self.spectrum: Array | None = nnx.data(None)
+        self.packed: Array | None = nnx.data(None)
+
+    @property
+    def square_kernel(self) -> Float[Array, "k k cin cout"]:
+        """A dense layer's matrix is a 1x1 kernel."""
+        kernel = self.kernel.get_value()
+        return kernel if kernel.ndim == 4 else kernel[None, None]
+
+    def fused(
+        self,
+        x: Images | Normalized,
+        *,
+        gain: Float[Array, " cout"] | None = None,
+        shift: PerChannel | None = None,
+        residual: Images | None = None,
+        scale: float = 1.0,
+        relu: bool = False,
+    ) -> Features:
+        """(layer(x) · gain + shift + residual) · scale on images, then ReLU if asked, as one operation."""
+        if self.bias is not None:
+            bias = self.bias.get_value()[None] if gain is None else self.bias.get_value()[None] * gain
+            shift = bias if shift is None else bias + shift
+        weights = Filter(self.square_kernel, gain, self.spectrum, self.packed, self.stride, self.padding, scale, relu)
+        x = x if isinstance(x, Normalized) else Normalized(x.astype(weights.kernel.dtype))
+        return fused_convolve(Operands(x, shift, residual), weights)
+
+
+class Dense(Linear):
     """x · kernel + bias over the last axis."""
 
     def __init__(self, cin: int, cout: int, rngs: Rngs, *, bias: bool = True) -> None:
-        self.kernel = random_weight((cin, cout), rngs)
-        self.bias = nnx.Param(_filled(cout, 0, rngs)) if bias else None
+        super().__init__((cin, cout), rngs, bias)
 
     def __call__(self, x: Float[Array, "... cin"]) -> Float[Array, "... cout"]:
         kernel = self.kernel.get_value()
@@ -46,8 +83,8 @@ class Dense(nnx.Module):
         return y if self.bias is None else y + self.bias.get_value()
 
 
-class Conv(nnx.Module):
-    """A square convolution. `spectrum`, once `tuning.tuned` has set it, selects the Winograd path."""
+class Conv(Linear):
+    """A square convolution."""
 
     def __init__(
         self,
@@ -60,33 +97,23 @@ class Conv(nnx.Module):
         padding: tuple[int, int] | None = None,
         bias: bool = True,
     ) -> None:
-        self.kernel = random_weight((size, size, cin, cout), rngs)
-        self.bias = nnx.Param(_filled(cout, 0, rngs)) if bias else None
-        self.spectrum: Array | None = nnx.data(None)
+        super().__init__((size, size, cin, cout), rngs, bias)
         self.stride, self.padding = stride, padding
 
-    def __call__(self, x: Images) -> Images:
-        kernel = self.kernel.get_value()
-        x = x.astype(kernel.dtype)
-        if self.spectrum is not None:
-            y = winograd_convolve(x, kernel, self.spectrum)
-        elif kernel.shape[0] == self.stride == 1:
-            y = jnp.matmul(x, kernel[0, 0], precision=exact(x))
-        else:
-            y = convolve(x, kernel, self.stride, self.padding)
-        return y if self.bias is None else y + self.bias.get_value()
+    def __call__(self, x: Images | Normalized) -> Images:
+        return self.fused(x).values
 
 
 class GroupNorm(nnx.Module):
-    """Affine group normalisation, followed by SiLU unless `silu` is off."""
+    """Affine group normalisation, followed by SiLU unless `silu` is off. The layer that reads the result applies it."""
 
     def __init__(self, width: int, groups: int, epsilon: float, rngs: Rngs, *, silu: bool = True) -> None:
         self.scale = nnx.Param(_filled(width, 1, rngs))
         self.bias = nnx.Param(_filled(width, 0, rngs))
         self.groups, self.epsilon, self.silu = groups, epsilon, silu
-        self.function: Callable[..., Images] = group_norm
+        self.function: Callable[..., Normalized] = group_norm
 
-    def __call__(self, x: Images, modulation: Float[Array, "#batch 2*c"] | None = None) -> Images:
+    def __call__(self, x: Features, modulation: Float[Array, "#batch 2*c"] | None = None) -> Normalized:
         """`modulation` holds (gain, shift): the normalised value n becomes n (1 + gain) + shift."""
         scale, bias = self.scale.get_value()[None], self.bias.get_value()[None]
         if modulation is not None:
@@ -118,12 +145,27 @@ class BatchNorm(nnx.Module):
         self.variance = nnx.BatchStat(_filled(width, 1, rngs))
         self.use_running_average = True
 
-    def __call__(self, x: Images) -> Images:
+    def _affine(self, mean: Array, variance: Array) -> tuple[Array, Array]:
+        gain = self.scale.get_value() * jax.lax.rsqrt(variance + 1e-5)
+        return gain, self.bias.get_value() - mean * gain
+
+    def before(self, x: Images, activation: str = "none") -> Normalized:
+        """activation(norm(x)), for the convolution that reads it to apply."""
         mean, variance = self.mean.get_value(), self.variance.get_value()
         if not self.use_running_average:
             rows = x.reshape(-1, x.shape[-1]).astype(mean.dtype)
             mean, variance = rows.mean(0), rows.var(0)
             self.mean.set_value(0.9 * self.mean.get_value() + 0.1 * mean)
             self.variance.set_value(0.9 * self.variance.get_value() + 0.1 * variance)
-        gain = self.scale.get_value() * jax.lax.rsqrt(variance + 1e-5)
-        return (x * gain + (self.bias.get_value() - mean * gain)).astype(x.dtype)
+        gain, shift = self._affine(mean, variance)
+        return Normalized(x, gain[None], shift[None], activation)
+
+    def after(self, conv: Conv, x: Images, residual: Images | None = None) -> Images:
+        """relu(norm(conv(x)) + residual), as one operation unless the batch's own statistics are needed."""
+        if not self.use_running_average:
+            return jax.nn.relu(added(self(conv(x)), None, residual))
+        gain, shift = self._affine(self.mean.get_value(), self.variance.get_value())
+        return conv.fused(x, gain=gain, shift=shift[None], residual=residual, relu=True).values
+
+    def __call__(self, x: Images) -> Images:
+        return self.before(x).values

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxpure.models.blocks import Tap, untapped
@@ -35,12 +35,12 @@ class BasicBlock(nnx.Module):
         self.shortcut_bn = BatchNorm(cout, rngs) if projects else None
 
     def __call__(self, x: Images) -> Images:
-        h = self.bn2(self.conv2(jax.nn.relu(self.bn1(self.conv1(x)))))
+        h = self.bn1.after(self.conv1, x)
         if self.shortcut is not None and self.shortcut_bn is not None:
             x = self.shortcut_bn(self.shortcut(x))
         elif h.shape != x.shape:
-            x = jnp.pad(x[:, ::2, ::2], ((0, 0), (0, 0), (0, 0), (h.shape[-1] // 4,) * 2))
-        return jax.nn.relu(h + x)
+            x = jnp.pad(lax.slice(x, (0,) * 4, x.shape, (1, 2, 2, 1)), ((0, 0), (0, 0), (0, 0), (h.shape[-1] // 4,) * 2))
+        return self.bn2.after(self.conv2, h, residual=x)
 
 
 class ResNet(nnx.Module):
@@ -57,7 +57,7 @@ class ResNet(nnx.Module):
         self.fc = Dense(64, config.classes, rngs)
 
     def __call__(self, x: Images, tap: Tap = untapped) -> Float[Array, "batch classes"]:
-        h = jax.nn.relu(self.bn1(tap(self.conv1, self.conv1(x))))
+        h = self.bn1.before(tap(self.conv1, self.conv1(x)), "relu").values
         for block in self.blocks:
             h = tap(block, block(h))
         return tap(self.fc, self.fc(h.mean((1, 2)))).astype(x.dtype)

@@ -48,7 +48,7 @@ class Restorer(nnx.Module):
         for layer in layers:
             kernel = layer.kernel.get_value().at[..., :3].set(0)
             if layer not in (self.tail, self.cell):
-                kernel = kernel.at[(1, 1)[: kernel.ndim - 2] + (slice(3), slice(3))].set(jnp.eye(3))
+                kernel = kernel.at[(1, 1)[: kernel.ndim - 2] + (slice(3), slice(3))].set(jnp.eye(3, dtype=kernel.dtype))
             layer.kernel.set_value(kernel)
         for conv in self.body[1::2]:
             conv.kernel.set_value(0.1 * conv.kernel.get_value())

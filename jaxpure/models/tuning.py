@@ -1,7 +1,9 @@
 """Preparing a float32 network for inference at a given precision on the current device."""
 
-from collections.abc import Collection
-from typing import TypeVar
+import functools
+import logging
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,31 +11,54 @@ import numpy as np
 from flax import nnx
 
 from jaxpure.errors import choose
+from jaxpure.kernels.attention import attend_cudnn, attend_fused
+from jaxpure.kernels.cpu import library
+from jaxpure.kernels.cpu.convolution import pack
+from jaxpure.kernels.fused import takes_kernel
+from jaxpure.kernels.normalization import group_norm
 from jaxpure.kernels.winograd import transform_kernel
 from jaxpure.models.blocks import Attention, TimeMLP
-from jaxpure.models.layers import Conv, Dense, GroupNorm
+from jaxpure.models.layers import Conv, GroupNorm, Linear
 
 PRECISIONS = ("float32", "bfloat16", "float16")
-# In narrower layers the tile transforms cost more than the matrix products save.
+# In narrower layers XLA's tile transforms cost more than the matrix products save.
 _WINOGRAD_MIN_WIDTH = 64
 
+_log = logging.getLogger("jaxpure")
 _Network = TypeVar("_Network", bound=nnx.Module)
+
+
+@functools.cache
+def _best_on_the_cpu() -> str:
+    try:
+        library.load()
+    except library.Unavailable as reason:
+        _log.warning("Taking the slower path without the CPU kernel: %s. Install jaxpure again to build it.", reason)
+        return "winograd"
+    return "fused-cpu"
+
+
+def _modules(tree: Any) -> Iterator[nnx.Module]:
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Module)):
+        if isinstance(leaf, nnx.Module):
+            yield from (module for _, module in nnx.iter_modules(leaf))
 
 
 def tuned(network: _Network, precision: str = "float32", kernels: Collection[str] | None = None) -> _Network:
     """A copy whose convolutions and dense layers run in `precision`, on the fastest path for this device.
 
-    Normalisation statistics and the time embedding stay float32. `kernels` replaces the device's default
-    choice among "winograd", "cudnn-attention" and "pallas-norm"; one is a default only where it was measured to win.
+    Normalisation statistics and the time embedding stay float32. `kernels` replaces the device's default choice
+    among "fused-cpu", "winograd", "cudnn-attention" and "pallas-norm"; one is a default only where it was measured
+    to win.
     """
-    if kernels is None:
-        kernels = ("winograd",) if jax.default_backend() == "cpu" else ()
     precision = choose("precision", precision, PRECISIONS)
+    if kernels is None:
+        kernels = (_best_on_the_cpu(),) if jax.default_backend() == "cpu" and precision == "float32" else ()
     network = nnx.clone(network)
-    layers = [module for _, module in nnx.iter_modules(network)]
+    layers = list(_modules(network))
     kept = {id(layer) for m in layers if isinstance(m, TimeMLP) for layer in (m.dense1, m.dense2)}
     for layer in layers:
-        if isinstance(layer, Conv | Dense) and id(layer) not in kept:
+        if isinstance(layer, Linear) and id(layer) not in kept:
             for weight in (layer.kernel, layer.bias):
                 if weight is not None:
                     weight.set_value(weight.get_value().astype(precision))
@@ -41,14 +66,39 @@ def tuned(network: _Network, precision: str = "float32", kernels: Collection[str
             from jaxpure.kernels.pallas_norm import pallas_group_norm  # Pallas is slow to import.
 
             layer.function = pallas_group_norm
-        if isinstance(layer, Attention):
-            layer.cudnn = "cudnn-attention" in kernels and precision != "float32"
-        if isinstance(layer, Conv) and "winograd" in kernels and precision == "float32" and _suits_winograd(layer):
-            layer.spectrum = jnp.asarray(transform_kernel(np.asarray(layer.kernel.get_value())))
+        if isinstance(layer, Attention) and "cudnn-attention" in kernels and precision != "float32":
+            layer.function = attend_cudnn
+        if isinstance(layer, Attention) and "fused-cpu" in kernels and precision == "float32":
+            layer.function = attend_fused
+        if precision == "float32":
+            for linear in _on_images(layer):
+                _prepare(linear, kernels)
     return network
 
 
-def _suits_winograd(layer: Conv) -> bool:
-    size, _, cin, cout = layer.kernel.shape
-    plain = size == 3 and layer.stride == 1 and layer.padding is None
-    return plain and min(cin, cout) >= _WINOGRAD_MIN_WIDTH
+def _on_images(layer: nnx.Module) -> list[Linear]:
+    return [layer.qkv, layer.out] if isinstance(layer, Attention) else [layer] if isinstance(layer, Conv) else []
+
+
+def _prepare(layer: Linear, kernels: Collection[str]) -> None:
+    kernel = np.asarray(layer.square_kernel)
+    size, _, cin, cout = kernel.shape
+    if "fused-cpu" in kernels and takes_kernel(size, layer.stride, layer.padding):
+        layer.packed = jnp.asarray(pack(kernel))
+    elif "winograd" in kernels and (size, layer.stride, layer.padding) == (3, 1, None):
+        layer.spectrum = jnp.asarray(transform_kernel(kernel)) if min(cin, cout) >= _WINOGRAD_MIN_WIDTH else None
+
+
+def kernels_in(networks: Any) -> list[str]:
+    """The fast paths that the networks in a pytree take, by the names that `tuned` knows them by."""
+    found = set()
+    for layer in _modules(networks):
+        if isinstance(layer, Linear) and layer.packed is not None:
+            found.add(f"fused-cpu ({library.load()})")
+        if isinstance(layer, Linear) and layer.spectrum is not None:
+            found.add("winograd")
+        if isinstance(layer, Attention) and layer.function is attend_cudnn:
+            found.add("cudnn-attention")
+        if isinstance(layer, GroupNorm) and layer.function is not group_norm:
+            found.add("pallas-norm")
+    return sorted(found)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from jaxpure.kernels.normalization import Features
 from jaxpure.models.blocks import Embedding, ResBlock, Style, Tap, TimeMLP, Times, untapped
 from jaxpure.models.layers import Conv, Rngs
 from jaxpure.models.resampling import fir, nearest_up
@@ -18,8 +19,8 @@ class Upsample(nnx.Module):
     def __init__(self, width: int, rngs: Rngs) -> None:
         self.conv = Conv(width, width, rngs)
 
-    def __call__(self, x: Images) -> Images:
-        return self.conv(nearest_up(x))
+    def __call__(self, features: Features) -> Features:
+        return self.conv.fused(nearest_up(features.values))
 
 
 class PyramidDown(nnx.Module):
@@ -98,15 +99,25 @@ class UNet(nnx.Module):
     def __call__(self, x: Images, t: Times, tap: Tap = untapped) -> Images:
         """The network's raw output, in the type of `x`. One time for the whole batch is embedded once."""
         embedding = self.time(self.features(t), tap)
-        h = pyramid = x
-        skips: list[Array] = []
-        for index, block in enumerate(self.blocks):
+        *body, norm, conv = self.blocks
+        h = pyramid = Features.of(x)
+        skips: list[Features] = []
+        for index, block in enumerate(body):
             if index in self.pops:
-                h = jnp.concatenate([h, skips.pop()], axis=-1)
+                h = h.joined(skips.pop())
             if isinstance(block, PyramidDown):
-                h = pyramid = (h + tap(block, block(pyramid))) * self.style.residual_scale
+                h = pyramid = Features.of((h.values + tap(block, block(pyramid.values))) * self.style.residual_scale)
             else:
-                h = tap(block, block(h, embedding) if isinstance(block, ResBlock) else block(h))
+                h = _through(block, h, embedding)
+                tap(block, h.values)
             if index in self.pushes:
                 skips.append(h)
-        return h.astype(x.dtype)
+        normalized = norm(h)
+        tap(norm, normalized.values)
+        return tap(conv, conv(normalized)).astype(x.dtype)
+
+
+def _through(block: Any, h: Features, embedding: Embedding) -> Features:
+    if isinstance(block, Conv):
+        return block.fused(h.values)
+    return block(h, embedding) if isinstance(block, ResBlock) else block(h)

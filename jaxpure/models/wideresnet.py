@@ -32,9 +32,9 @@ class PreActivationBlock(nnx.Module):
         self.shortcut = Conv(cin, cout, rngs, size=1, stride=stride, bias=False) if cin != cout else None
 
     def __call__(self, x: Images) -> Images:
-        activated = jax.nn.relu(self.bn1(x))
-        h = self.conv2(jax.nn.relu(self.bn2(self.conv1(activated))))
-        return h + (x if self.shortcut is None else self.shortcut(activated))
+        activated = self.bn1.before(x, "relu")
+        residual = x if self.shortcut is None else self.shortcut(activated)
+        return self.conv2.fused(self.bn2.before(self.conv1(activated), "relu"), residual=residual).values
 
 
 class WideResNet(nnx.Module):

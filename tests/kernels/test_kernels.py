@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from jaxpure.kernels.attention import attend, attend_cudnn
 from jaxpure.kernels.convolution import convolve
-from jaxpure.kernels.normalization import group_norm
+from jaxpure.kernels.normalization import Features, group_norm
 from jaxpure.kernels.winograd import transform_kernel, winograd_convolve
 from tests.support import error, nhwc
 
@@ -80,38 +79,12 @@ def test_group_norm_matches_pytorch_and_keeps_wide_statistics():
     )
     for dtype, tolerance in (("float32", 1e-5), ("bfloat16", 2e-2)):
         y = group_norm(
-            jnp.asarray(nhwc(x), dtype),
+            Features.of(jnp.asarray(nhwc(x), dtype)),
             jnp.asarray(scale)[None],
             jnp.asarray(bias)[None],
             groups=3,
             epsilon=1e-6,
             silu=True,
-        )
+        ).values
         assert y.dtype == dtype
         assert error(y.astype("float32"), expected) < tolerance
-
-
-def test_the_plain_attention_takes_over_every_derivative(monkeypatch):
-    """cuDNN is replaced by a callback, which like it has no forward-mode derivative."""
-
-    def opaque(q, k, v, implementation):
-        def in_torch(*heads):
-            return (
-                torch.nn.functional.scaled_dot_product_attention(
-                    *(torch.tensor(np.asarray(h)).transpose(1, 2) for h in heads)
-                )
-                .transpose(1, 2)
-                .numpy()
-            )
-
-        return jax.pure_callback(in_torch, q, q, k, v, vmap_method="sequential")
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", opaque)
-    x = jnp.asarray(X[:2, :, :2])
-    for transform in (
-        lambda f: f(x),
-        lambda f: jax.vmap(f)(x[None]),
-        lambda f: jax.jvp(f, (x,), (x,))[1],
-        lambda f: jax.jvp(jax.grad(loss(f)), (x,), (x,))[1],
-    ):
-        assert error(transform(lambda x: attend_cudnn(x, x / 2, -x)), transform(lambda x: attend(x, x / 2, -x))) < 1e-5

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-from jaxpure.kernels.normalization import group_norm
+from jaxpure.kernels.normalization import Features, group_norm
 from jaxpure.kernels.pallas_norm import pallas_group_norm
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
@@ -28,10 +28,13 @@ def test_the_interpreted_kernel_equals_its_twin(name, groups, width, silu):
         random.standard_normal(shape, np.float32) for shape in ((2, 16, 8, width), (1, width), (1, width))
     )
     options = {"scale": scale, "bias": bias, "groups": groups, "epsilon": 1e-6, "silu": silu}
-    fast, plain = (
-        functools.partial(pallas_group_norm, interpret=InterpretGPUParams(), **options),
-        functools.partial(group_norm, **options),
-    )
+
+    def fast(x):
+        return pallas_group_norm(Features.of(x), interpret=InterpretGPUParams(), **options).values
+
+    def plain(x):
+        return group_norm(Features.of(x), **options).values
+
     assert "barrier" in str(jax.make_jaxpr(fast)(x))
     assert error(*(jax.jit(functools.partial(TRANSFORMS[name], f))(x + 1) for f in (fast, plain))) < 1e-5
 

@@ -1,0 +1,121 @@
+// What the fused convolution computes, and how the work is divided. plain_fused.py has the same operation in plain JAX.
+//
+// A value's arithmetic never depends on the division: a product adds its input channels in order, and an image's
+// sums add its strips in order. So neither the threads nor the other images of the batch change a bit of a result.
+
+#pragma once
+
+#include "sizes.h"
+
+namespace jaxpure {
+
+enum class Activation : std::int32_t { kNone, kSilu, kRelu };
+
+// activation(x * gain + shift), with a gain and a shift for each image and channel. Both may be null.
+struct Normalized {
+  const float* x = nullptr;
+  const float* gain = nullptr;
+  const float* shift = nullptr;
+  Activation activation = Activation::kNone;
+};
+
+// Images are NHWC, and "in" and "out" are those of this call. A null operand is left out.
+//
+// Forward:  output = (convolve(input) * gain + bias + residual) * scale, then ReLU if asked.
+//           `sums` gets each image's and channel's sum of the output, and of its square.
+// Backward: the input is the cotangent of a convolution whose own input was `primal`. The output is the cotangent
+//           of `primal.x`, and `sums` gets those of `primal.shift` and `primal.gain`.
+struct Convolution {
+  Index images, height, width, channels_in, channels_out;
+  bool winograd;  // 3x3 with zero padding; otherwise 1x1.
+  bool backward;
+  Normalized input, primal;
+  const float* weights;
+  const float* gain = nullptr;  // [channels_out]
+  const float* bias = nullptr;  // [images, channels_out]
+  const float* residual = nullptr;
+  float scale = 1;
+  bool relu = false;
+  float* output;
+  float* sums;  // [images, 2, channels_out]
+};
+
+// A run of 4x4 tiles from left to right, or for 1x1 a run of pixels. Each is a row of the matrix products.
+struct Strip {
+  Index image, y, x, rows;
+};
+
+// Strips depend on the image's size alone. A task takes a block of strips and a slice of the output channels.
+struct Plan {
+  Index planes;        // Matrix products per block.
+  Index strip_rows;    // At most.
+  Index line_rows;     // Tiles across an image, or all its pixels.
+  Index line_strips, image_strips, strips;
+  Index blocks, slices;
+  Index units;  // What slices are made of: pairs of panels, as the widest vectors take them.
+
+  Plan(const Convolution& p, Index threads) {
+    planes = p.winograd ? 36 : 1;
+    line_rows = p.winograd ? divide_up(p.width, 4) : p.height * p.width;
+    strip_rows = std::min<Index>(line_rows, p.winograd ? 16 : 32);
+    line_strips = divide_up(line_rows, strip_rows);
+    image_strips = line_strips * (p.winograd ? divide_up(p.height, 4) : 1);
+    strips = p.images * image_strips;
+    units = divide_up(p.channels_out, 2 * kPanel);
+
+    // Each block reads all weights, which favours large blocks; its own rows should stay in cache.
+    const Index in = padded(p.channels_in), out = padded(p.channels_out);
+    const Index block_rows = p.winograd ? std::clamp<Index>(3 * in * out / (4 * (in + out)), 24, 96) : 96;
+    blocks = divide_up(strips, divide_up(block_rows, strip_rows));
+    if (blocks >= threads) {
+      blocks = std::min(strips, divide_up(blocks, threads) * threads);
+    } else {
+      blocks = std::clamp<Index>(4 * strips * strip_rows / block_rows, blocks, std::min(strips, threads));
+    }
+    slices = std::min(units, divide_up(threads, blocks));
+  }
+
+  Index tasks() const { return blocks * slices; }
+  Index first_strip(Index block) const { return block * strips / blocks; }
+  Index first_channel(Index slice) const { return slice * units / slices * 2 * kPanel; }
+
+  Strip strip(Index index) const {
+    const Index within = index % image_strips, start = within % line_strips * strip_rows;
+    const Index side = planes > 1 ? 4 : 1;
+    return {index / image_strips, within / line_strips * side, start * side, std::min(strip_rows, line_rows - start)};
+  }
+};
+
+// A thread's working memory, counted in floats.
+struct Scratch {
+  Index in_row, in_plane, out_row, out_plane, pixels, panels, size;
+
+  Scratch(const Convolution& p, const Plan& plan) {
+    const Index rows = divide_up(plan.strips, plan.blocks) * plan.strip_rows;
+    const Index out = std::min(padded(p.channels_out), divide_up(plan.units, plan.slices) * 2 * kPanel);
+    in_row = odd(padded(p.channels_in)), in_plane = odd(rows * in_row);
+    out_row = odd(out), out_plane = odd(rows * out_row);
+    pixels = p.winograd ? 6 * odd((4 * plan.strip_rows + 2) * std::max(in_row, out_row)) : 0;
+    panels = p.backward ? 2 * kPanel * padded(p.channels_in) : 0;
+    size = plan.planes * (in_plane + out_plane) + pixels + panels;
+  }
+};
+
+// Each strip's share of `Convolution::sums`, as [strips, 2, padded(channels_out)].
+inline Index strip_sums_size(const Convolution& p, const Plan& plan) { return plan.strips * 2 * padded(p.channels_out); }
+
+inline void add_strip_sums(const Convolution& p, const Plan& plan, const float* strip_sums) {
+  const Index width = padded(p.channels_out);
+  for (Index line = 0; line < 2 * p.images; ++line) {
+    const float* first = strip_sums + (line / 2 * plan.image_strips * 2 + line % 2) * width;
+    for (Index channel = 0; channel < p.channels_out; channel += kPanel) {
+      double total[kPanel] = {};
+      for (Index strip = 0; strip < plan.image_strips; ++strip) {
+        for (Index c = 0; c < kPanel; ++c) total[c] += first[strip * 2 * width + channel + c];
+      }
+      std::copy_n(total, std::min(kPanel, p.channels_out - channel), p.sums + line * p.channels_out + channel);
+    }
+  }
+}
+
+}  // namespace jaxpure

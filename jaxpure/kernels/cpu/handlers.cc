@@ -1,0 +1,142 @@
+// The kernels as XLA custom calls. An operand without elements is left out.
+
+#include "job.h"
+#include "widths.h"
+
+namespace jaxpure {
+namespace {
+
+using Floats = ffi::Buffer<ffi::F32>;
+using Images = ffi::BufferR4<ffi::F32>;
+
+const Tasks& tasks() {
+  static const Tasks widest = tasks_for(widest_lanes());
+  return widest;
+}
+
+ffi::Future misfit() { return failure(ffi::Error::InvalidArgument("The operands do not fit each other")); }
+
+// Collects a convolution's operands, and notes any of the wrong size.
+struct Call {
+  Convolution problem = {};
+  bool fits = true;
+
+  Call(Images input, Floats weights, ffi::Result<Images> output, ffi::Result<Floats> sums, float scale) {
+    const auto sides = input.dimensions();
+    problem.images = sides[0], problem.height = sides[1], problem.width = sides[2];
+    problem.channels_in = sides[3], problem.channels_out = output->dimensions()[3];
+    const Index plane = padded(problem.channels_in) * padded(problem.channels_out);
+    problem.winograd = Index(weights.element_count()) != plane;
+    problem.input.x = input.typed_data();
+    problem.weights = operand(weights, problem.winograd ? 36 * plane : plane);
+    problem.output = operand(*output, output_size());
+    problem.sums = operand(*sums, 2 * problem.images * problem.channels_out);
+    problem.scale = scale;
+    fits = fits && problem.weights && problem.output && problem.sums;
+  }
+
+  Index output_size() const { return problem.images * problem.height * problem.width * problem.channels_out; }
+
+  template <typename Buffer>
+  float* operand(Buffer buffer, Index size) {
+    if (buffer.element_count() == 0) return nullptr;
+    fits = fits && Index(buffer.element_count()) == size;
+    return buffer.typed_data();
+  }
+
+  Normalized normalized(const float* x, Floats gain, Floats shift, Index channels, std::int32_t activation) {
+    const Index size = problem.images * channels;
+    fits = fits && gain.element_count() == shift.element_count();
+    return {x, operand(gain, size), operand(shift, size), Activation{activation}};
+  }
+
+  ffi::Future run(ffi::ThreadPool pool) const {
+    if (!fits) return misfit();
+    const Convolution p = problem;
+    const Index pixels = std::max<Index>(64, p.images * p.height * p.width);  // A lone tile still reads all weights.
+    const Index threads = threads_for(pool, pixels * padded(p.channels_in) * padded(p.channels_out) * (1 + p.winograd));
+    const Plan plan(p, threads);
+    const std::shared_ptr<float[]> sums(new (std::nothrow) float[strip_sums_size(p, plan)]);
+    if (!sums) return failure(no_memory());
+    const auto run = [=](Index task, float* scratch) { tasks().convolve(p, plan, task, scratch, sums.get()); };
+    const auto finish = [=] { add_strip_sums(p, plan, sums.get()); };
+    return start({plan.tasks(), Scratch(p, plan).size, run, finish}, pool, threads);
+  }
+};
+
+ffi::Future forward(ffi::ThreadPool pool, Images x, Floats weights, Floats in_gain, Floats in_shift, Floats gain,
+                    Floats bias, Floats residual, ffi::Result<Images> output, ffi::Result<Floats> sums,
+                    std::int32_t activation, float scale, bool relu) {
+  Call call(x, weights, output, sums, scale);
+  Convolution& p = call.problem;
+  p.input = call.normalized(p.input.x, in_gain, in_shift, p.channels_in, activation);
+  p.gain = call.operand(gain, p.channels_out);
+  p.bias = call.operand(bias, p.images * p.channels_out);
+  p.residual = call.operand(residual, call.output_size());
+  p.relu = relu;
+  return call.run(pool);
+}
+
+ffi::Future backward(ffi::ThreadPool pool, Images cotangent, Floats weights, Floats gain, Floats shift, Floats primal,
+                     Floats primal_gain, Floats primal_shift, ffi::Result<Images> output, ffi::Result<Floats> sums,
+                     std::int32_t activation, float scale) {
+  Call call(cotangent, weights, output, sums, scale);
+  Convolution& p = call.problem;
+  p.backward = true;
+  p.input = call.normalized(p.input.x, gain, shift, p.channels_in, 0);
+  p.primal = call.normalized(call.operand(primal, call.output_size()), primal_gain, primal_shift, p.channels_out,
+                             activation);
+  return call.run(pool);
+}
+
+ffi::Future attention(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 5> qkv, Floats change, ffi::Result<Floats> output,
+                      std::int32_t which) {
+  const auto sides = qkv.dimensions();
+  Attention p = {sides[0], sides[1], sides[2], sides[4], Pass{which},
+                 qkv.typed_data(), change.typed_data(), output->typed_data()};
+  const Index size = p.images * p.positions * p.heads * p.width;
+  const Index given = p.pass == Pass::kForward ? 0 : p.pass == Pass::kTangent ? 3 * size : size;
+  const Index made = p.pass == Pass::kBackward ? 3 * size : size;
+  if (!size || sides[3] != 3 || Index(change.element_count()) != given || Index(output->element_count()) != made) {
+    return misfit();
+  }
+  const Index threads = threads_for(pool, 2 * size * p.positions);
+  p.divide_among(threads);
+  const auto run = [=](Index task, float* scratch) { tasks().attend(p, task, scratch); };
+  return start({p.tasks(), p.scratch_size(), run, [] {}}, pool, threads);
+}
+
+auto attention_binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<ffi::Buffer<ffi::F32, 5>>()
+      .Arg<Floats>()
+      .Ret<Floats>()
+      .Attr<std::int32_t>("which");
+}
+
+auto binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<Images>()
+      .Arg<Floats>()
+      .Arg<Floats>()
+      .Arg<Floats>()
+      .Arg<Floats>()
+      .Arg<Floats>()
+      .Arg<Floats>()
+      .Ret<Images>()
+      .Ret<Floats>()
+      .Attr<std::int32_t>("activation")
+      .Attr<float>("scale");
+}
+
+}  // namespace
+}  // namespace jaxpure
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_forward, jaxpure::forward, jaxpure::binding().Attr<bool>("relu"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_backward, jaxpure::backward, jaxpure::binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_attention, jaxpure::attention, jaxpure::attention_binding());
+extern "C" int jaxpure_lanes() { return jaxpure::widest_lanes(); }
+#pragma GCC visibility pop

@@ -1,0 +1,42 @@
+"""Loading the library that the package's build makes of this folder's C++, and calling its handlers."""
+
+import ctypes
+import functools
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+_HANDLERS = ("jaxpure_forward", "jaxpure_backward", "jaxpure_attention")
+_VECTORS = {4: "128-bit", 8: "AVX2", 16: "AVX-512"}
+
+
+class Unavailable(Exception):
+    """Why the library cannot be used."""
+
+
+@functools.cache
+def load() -> str:
+    """Register the handlers with XLA, and return the name of the vectors that they use on this processor."""
+    found = importlib.util.find_spec("jaxpure.kernels.cpu._built")
+    if not (found and found.origin):
+        raise Unavailable("it was not built, which takes a C++17 compiler at install")
+    jax.devices("cpu")  # Until the back end has started, JAX may put off registering, and would fail only then.
+    try:
+        library = ctypes.CDLL(found.origin)
+        for name in _HANDLERS:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    except (OSError, jax.errors.JaxRuntimeError) as error:
+        raise Unavailable(f"its build does not fit this system or this jaxlib ({error})") from error
+    return _VECTORS[library.jaxpure_lanes()]
+
+
+def call(handler: str, shapes: Sequence[tuple[int, ...]], *operands: Array | None, **options: Any) -> Sequence[Array]:
+    """The handler's float32 results, of these shapes. An operand that is None goes as an empty array."""
+    load()
+    function = jax.ffi.ffi_call(handler, [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes])
+    return function(*(np.zeros(0, np.float32) if operand is None else operand for operand in operands), **options)

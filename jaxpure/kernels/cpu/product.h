@@ -1,0 +1,64 @@
+// Matrix products: plain rows times panels, which are [padded depth, 16 columns] each. A sum runs along the depth.
+
+constexpr int kRows = 6;  // With two vectors each, 12 sums and their operands fill 15 of AVX2's 16 registers.
+
+// A few rows times a vector or two of columns.
+struct Product {
+  const float* rows;
+  Index row_step, depth;
+  const float* columns;
+  float* out;
+  Index out_step;
+  // Meanwhile it fetches an eighth of the next panel from memory: two cache lines for each square, so far apart.
+  const float* ahead;
+  Index ahead_step;
+};
+
+template <int kHeight, int kVectors>
+void multiply(const Product& at) {
+  Vector sums[kHeight][kVectors] = {};
+  const float *rows = at.rows, *columns = at.columns, *ahead = at.ahead;
+  const Index row_step = at.row_step, second = kLanes < kPanel ? kLanes : at.depth * kPanel;
+  for (const float* end = rows + at.depth; rows < end; rows += kPanel, columns += kPanel * kPanel) {
+    __builtin_prefetch(ahead, 0, 2);
+    __builtin_prefetch(ahead + kPanel, 0, 2);
+    ahead += at.ahead_step;
+#pragma GCC unroll 4
+    for (int step = 0; step < kPanel; ++step) {
+      Vector weights[kVectors];
+      for (int v = 0; v < kVectors; ++v) weights[v] = load(columns + step * kPanel + v * second);
+#pragma GCC unroll 6
+      for (int r = 0; r < kHeight; ++r) {
+        const Vector value = splat(rows[r * row_step + step]);
+        for (int v = 0; v < kVectors; ++v) sums[r][v] += value * weights[v];
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < kHeight; ++r) {
+    for (int v = 0; v < kVectors; ++v) store(at.out + r * at.out_step + v * kLanes, sums[r][v]);
+  }
+}
+
+// All rows, in groups of nearly equal height: a last one of a row or two would wait on its own sums.
+template <int kVectors>
+void multiply_rows(Product at, Index rows, Index eighth) {
+  constexpr void (*kByHeight[])(const Product&) = {multiply<1, kVectors>, multiply<2, kVectors>, multiply<3, kVectors>,
+                                                   multiply<4, kVectors>, multiply<5, kVectors>, multiply<6, kVectors>};
+  const Index groups = divide_up(rows, kRows), least = rows / groups, taller = rows % groups;
+  for (Index group = 0; group < groups; ++group) {
+    const Index height = least + (group < taller);
+    kByHeight[height - 1](at);
+    at.rows += height * at.row_step, at.out += height * at.out_step;
+    if (group < 7) at.ahead += eighth;
+  }
+}
+
+// The columns of one panel, or of two where a pair of vectors is that wide. `columns` says how many there are.
+constexpr Index kWide = std::max<Index>(kPanel, 2 * kLanes);
+
+void multiply_panels(Product at, Index rows, Index columns, Index eighth) {
+  for (Index c = 0; c < columns; c += 2 * kLanes, at.columns += 2 * kLanes, at.out += 2 * kLanes) {
+    (columns > kLanes ? multiply_rows<2> : multiply_rows<1>)(at, rows, eighth);
+  }
+}

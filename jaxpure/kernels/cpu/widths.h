@@ -1,0 +1,21 @@
+// The tasks that threads run, for vectors of 4, 8 or 16 floats.
+
+#pragma once
+
+#include "attention.h"
+#include "convolution.h"
+
+namespace jaxpure {
+
+// `scratch` is the thread's own working memory.
+struct Tasks {
+  void (*convolve)(const Convolution&, const Plan&, Index task, float* scratch, float* strip_sums);
+  void (*attend)(const Attention&, Index task, float* scratch);
+};
+
+// The floats in this processor's widest vectors.
+int widest_lanes();
+
+Tasks tasks_for(int lanes);
+
+}  // namespace jaxpure

@@ -1,0 +1,87 @@
+"""Normalise, activate, convolve and add as one operation, and its derivatives.
+
+A platform's kernel supplies the passes that `plain_fused` defines, and joins `_KERNELS`. It then serves values and
+first derivatives along the images. Weight gradients and higher derivatives take the plain version.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from jaxpure.kernels import plain_fused
+from jaxpure.kernels.cpu import convolution as cpu
+from jaxpure.kernels.normalization import Features
+from jaxpure.kernels.plain_fused import Filter, Operands, added
+from jaxpure.kernels.platforms import per_platform
+from jaxpure.protocols import Images
+
+_KERNELS = {"cpu": cpu.PASSES}
+
+
+def _output(normalized: Any, weights: Filter) -> Any:
+    x, (cin, cout) = normalized.x, weights.kernel.shape[2:]
+    if x.shape[3] != cin:  # Padding would hide it from the kernel.
+        raise TypeError(f"The convolution takes {cin} channels, not {x.shape[3]}.")
+    return x.update(shape=(*x.shape[:3], cout))
+
+
+def _features(operands: Operands, weights: Filter) -> Features:
+    y = _output(operands.input, weights)
+    return Features(y, y.update(shape=(y.shape[0], 2, y.shape[3])))
+
+
+_passes = per_platform("fused", plain_fused.PASSES, _KERNELS, _features, _output)
+
+
+@jax.custom_jvp
+def _differentiable(operands: Operands, weights: Filter) -> Features:
+    return _passes.forward(operands, weights)
+
+
+def _jvp(primals: tuple[Operands, Filter], tangents: tuple[Operands, Filter]) -> tuple[Features, Features]:
+    operands, weights = primals
+    weights_move = not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents[1]))
+    tangents = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype) if isinstance(t, SymbolicZero) else t, tangents)
+    if weights_move:
+        return jax.jvp(plain_fused.forward, primals, tangents)
+    y, change = _differentiable(operands, weights), tangents[0]
+    bias, residual = jax.tree.map(lambda term: term * weights.scale, (change.bias, change.residual))
+    dy = added(_passes.tangent((operands.input, change.input), weights), bias, residual)
+    if weights.relu:
+        dy = jnp.where(y.values > 0, dy, 0)
+    return y, Features(dy, jnp.stack([dy.sum((1, 2)), 2 * (y.values * dy).sum((1, 2))], axis=1))
+
+
+_differentiable.defjvp(_jvp, symbolic_zeros=True)
+
+
+def takes_kernel(size: int, stride: int, padding: tuple[int, int] | None) -> bool:
+    """Whether a convolution of this form can run on a platform's kernel, once its weights are packed."""
+    if stride == 2:
+        return size == 3 and padding in (None, (1, 1), (0, 1))
+    return stride == 1 and size in (1, 3) and padding is None
+
+
+def _strided(operands: Operands, weights: Filter) -> Images:
+    """Every second pixel of the whole convolution: Winograd's saving pays for the others."""
+    whole = fused_convolve(operands, dataclasses.replace(weights, stride=1, padding=None)).values
+    start = 1 if weights.padding == (0, 1) else 0
+    return jax.lax.slice(whole, (0, start, start, 0), whole.shape, (1, 2, 2, 1))
+
+
+@jax.jit
+def fused_convolve(operands: Operands, weights: Filter) -> Features:
+    """(convolve(activation(x · gain + shift)) · gain + bias + residual) · scale, and the next norm's sums.
+
+    Packed float32 weights take the platform's kernel. All others take `plain_fused.forward`.
+    """
+    x = operands.input.x
+    single = all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves((operands, weights)))
+    if weights.packed is None or not single or not x.size or (weights.stride > 1 and operands.residual is not None):
+        return plain_fused.forward(operands, weights)
+    if weights.stride > 1:
+        return Features.of(_strided(operands, weights))
+    return _differentiable(jax.tree.map(lambda a: jnp.broadcast_to(a, (len(x), *a.shape[1:])), operands), weights)

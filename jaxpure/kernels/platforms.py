@@ -1,0 +1,124 @@
+"""An operation with a plain version and a kernel for some platforms, as JAX primitives.
+
+The kernel is chosen when a program is lowered, so one trace serves every platform. Derivatives of a primitive
+itself, and `vmap` over its weights, take the plain version.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
+
+Function = Callable[[Any, Any], Any]
+"""Of two pytrees: `images`, whose arrays all lead with the batch as the results' do, and `weights`."""
+
+
+class Passes(NamedTuple):
+    """An operation and its first derivative.
+
+    The images of `tangent` are an input and its change, and it returns the change of the output. `backward` is its
+    transpose: the images are an input and a cotangent of the output, and it returns the input's.
+    """
+
+    forward: Function
+    tangent: Function
+    backward: Function
+
+
+def _flat(function: Function) -> Callable[..., list[Any]]:
+    return lambda *leaves, tree: jax.tree.leaves(function(*tree.unflatten(leaves)))
+
+
+class _Pass:
+    """`shapes` gives the results' abstract values from the arguments'.
+
+    A function that is linear in some of its images may have a `transpose(cotangent, images, weights)`, which returns
+    a cotangent for each of the images.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        plain: Function,
+        kernels: Mapping[str, Function],
+        shapes: Function,
+        transpose: Callable[[Any, Any, Any], Any] | None = None,
+    ) -> None:
+        self._plain, self._shapes, self._transpose = _flat(plain), shapes, transpose
+        self._primitive = primitive = Primitive(name)
+        primitive.multiple_results = True
+        primitive.def_impl(jax.jit(primitive.bind, static_argnames="tree"))
+        primitive.def_abstract_eval(_flat(shapes))
+        ad.primitive_jvps[primitive] = self._jvp
+        batching.primitive_batchers[primitive] = self._vmap
+        if transpose:
+            ad.primitive_transposes[primitive] = self._transposed
+        mlir.register_lowering(primitive, mlir.lower_fun(self._plain))
+        for platform, kernel in kernels.items():
+            mlir.register_lowering(primitive, mlir.lower_fun(_flat(kernel)), platform=platform)
+
+    def __call__(self, images: Any, weights: Any) -> Any:
+        leaves, tree = jax.tree.flatten((images, weights))
+        return self._results(tree, map(jax.typeof, leaves)).unflatten(self._primitive.bind(*leaves, tree=tree))
+
+    def _results(self, tree: PyTreeDef, avals: Iterable[Any]) -> PyTreeDef:
+        return jax.tree.structure(self._shapes(*tree.unflatten(avals)))
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, tree: PyTreeDef) -> Any:
+        moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+        def plain(moved: dict[int, Any]) -> list[Any]:
+            return self._plain(*(moved.get(index, value) for index, value in enumerate(primals)), tree=tree)
+
+        return jax.jvp(plain, ({index: primals[index] for index in moving},), ({i: tangents[i] for i in moving},))
+
+    def _transposed(self, cotangents: Sequence[Any], *leaves: Any, tree: PyTreeDef) -> list[Any]:
+        assert self._transpose
+        images, weights = tree.unflatten(leaves)
+        avals = (leaf.aval if ad.is_undefined_primal(leaf) else jax.typeof(leaf) for leaf in leaves)
+        cotangent = self._results(tree, avals).unflatten(map(ad.instantiate_zeros, cotangents))
+        found = jax.tree.leaves((self._transpose(cotangent, images, weights), weights))
+        return [value if ad.is_undefined_primal(leaf) else None for leaf, value in zip(leaves, found, strict=True)]
+
+    def _vmap(self, leaves: Sequence[Any], axes: Sequence[int | None], *, tree: PyTreeDef) -> Any:
+        """The mapped axis joins the batch."""
+        count = tree.children()[0].num_leaves
+        if any(axis is not None for axis in axes[count:]):
+            results = jax.vmap(functools.partial(self._plain, tree=tree), tuple(axes))(*leaves)
+            return results, [0] * len(results)
+        size = next(leaf.shape[axis] for leaf, axis in zip(leaves, axes, strict=True) if axis is not None)
+        images = [
+            jnp.broadcast_to(leaf, (size, *leaf.shape)) if axis is None else jnp.moveaxis(leaf, axis, 0)
+            for leaf, axis in zip(leaves[:count], axes[:count], strict=True)
+        ]
+        merged = (jax.lax.collapse(image, 0, 2) for image in images)
+        results = self._primitive.bind(*merged, *leaves[count:], tree=tree)
+        return [result.reshape(*images[0].shape[:2], *result.shape[1:]) for result in results], [0] * len(results)
+
+
+def per_platform(name: str, plain: Passes, kernels: Mapping[str, Passes], results: Function, output: Function) -> Passes:
+    """The passes as primitives, `tangent` and `backward` being each other's transpose.
+
+    Two functions give abstract values: `results` those of `forward`, and `output` that of `tangent`, from its input.
+    """
+
+    def make(which: str, shapes: Function, transpose: Any = None) -> _Pass:
+        chosen = {platform: getattr(passes, which) for platform, passes in kernels.items()}
+        return _Pass(f"{name}_{which}", getattr(plain, which), chosen, shapes, transpose)
+
+    tangent: _Pass = make(
+        "tangent",
+        lambda images, weights: output(images[0], weights),
+        lambda cotangent, images, weights: (images[0], backward((images[0], cotangent), weights)),
+    )
+    backward: _Pass = make(
+        "backward",
+        lambda images, weights: images[0],
+        lambda change, images, weights: (images[0], tangent((images[0], change), weights)),
+    )
+    return Passes(make("forward", results), tangent, backward)

@@ -1,0 +1,171 @@
+// Runs the CPU kernels on odd shapes, at every vector width and on buffers of exactly the right size, for a sanitiser
+// to watch. Results must match a direct convolution in double precision, and be the same however the work is divided.
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <vector>
+
+#include "widths.cc"
+
+using namespace jaxpure;
+using Floats = std::vector<float>;
+
+std::mt19937 generator(0);
+
+Index pick(std::vector<Index> choices) { return choices[generator() % choices.size()]; }
+
+Floats draw(Index size) {
+  Floats values(size);
+  for (float& value : values) value = std::normal_distribution<float>()(generator);
+  return values;
+}
+
+// `pack` of cpu/convolution.py, for a kernel of [taps, cin, cout].
+Floats pack(const Floats& kernel, Index cin, Index cout, bool winograd) {
+  const double points[5] = {0, 0.625, -0.625, 1.5, -1.5};
+  double g[6][3] = {};
+  g[5][2] = 1;
+  for (int i = 0; i < 5; ++i) {
+    double denominator = 1;
+    for (int j = 0; j < 5; ++j) denominator *= i == j ? 1 : points[i] - points[j];
+    for (int power = 0; power < 3; ++power) g[i][power] = std::pow(points[i], power) / denominator;
+  }
+  const Index planes = winograd ? 36 : 1;
+  Floats packed(planes * padded(cin) * padded(cout));
+  for (Index at = 0; at < planes * cin * cout; ++at) {
+    const Index plane = at / (cin * cout), c = at / cout % cin, k = at % cout;
+    double value = winograd ? 0 : kernel[at];
+    for (Index tap = 0; winograd && tap < 9; ++tap) {
+      value += g[plane / 6][tap / 3] * g[plane % 6][tap % 3] * kernel[(tap * cin + c) * cout + k];
+    }
+    packed[(plane * padded(cout) + k / kPanel * kPanel) * padded(cin) + c * kPanel + k % kPanel] = value;
+  }
+  return packed;
+}
+
+// The activation's value, or its slope.
+double activated(const Normalized& in, Index at, Index channel, bool slope) {
+  const double x = in.gain ? double(in.x[at]) * in.gain[channel] + in.shift[channel] : in.x[at];
+  const double sigmoid = 1 / (1 + std::exp(-x));
+  if (in.activation == Activation::kSilu) return slope ? sigmoid * (1 + x * (1 - sigmoid)) : x * sigmoid;
+  if (in.activation == Activation::kRelu && x <= 0) return 0;
+  return slope ? 1 : x;
+}
+
+// The output, then the sums.
+std::vector<double> directly(const Convolution& p, const Floats& kernel) {
+  const Index in = p.channels_in, out = p.channels_out, reach = p.winograd, pixels = p.images * p.height * p.width;
+  const Index taps = p.winograd ? 9 : 1;
+  std::vector<double> input(pixels * in), results((pixels + 2 * p.images) * out);
+  for (Index at = 0; at < pixels * in; ++at) {
+    input[at] = activated(p.input, at, at / in / (p.height * p.width) * in + at % in, false);
+  }
+  for (Index at = 0; at < pixels * out; ++at) {
+    const Index k = at % out, x = at / out % p.width, y = at / out / p.width % p.height;
+    const Index image = at / out / p.width / p.height, channel = image * out + k;
+    double value = 0;
+    for (Index tap = 0; tap < taps; ++tap) {
+      const Index v = y + tap / 3 - reach, u = x + tap % 3 - reach;
+      if (v < 0 || v >= p.height || u < 0 || u >= p.width) continue;
+      for (Index c = 0; c < in; ++c) {
+        const Index weight = p.backward ? ((taps - 1 - tap) * out + k) * in + c : (tap * in + c) * out + k;
+        value += kernel[weight] * input[((image * p.height + v) * p.width + u) * in + c];
+      }
+    }
+    double factor;
+    if (p.backward) {
+      value *= p.scale * activated(p.primal, at, channel, true), factor = p.primal.x[at];
+      results[at] = value * (p.primal.gain ? p.primal.gain[channel] : 1);
+    } else {
+      value = (value * p.gain[k] + p.bias[channel] + p.residual[at]) * p.scale;
+      results[at] = factor = value = p.relu ? std::max(value, 0.) : value;
+    }
+    results[(pixels + 2 * image) * out + k] += value;
+    results[(pixels + 2 * image + 1) * out + k] += value * factor;
+  }
+  return results;
+}
+
+Floats by_kernel(Convolution p, int lanes, Index threads) {
+  const Plan plan(p, threads);
+  Floats output(p.images * p.height * p.width * p.channels_out, NAN), sums(2 * p.images * p.channels_out, NAN);
+  Floats strip_sums(strip_sums_size(p, plan), NAN);
+  p.output = output.data(), p.sums = sums.data();
+  for (Index task = plan.tasks(); task-- > 0;) {
+    Floats scratch(Scratch(p, plan).size, NAN);  // Whatever is read before it is written spoils the result.
+    tasks_for(lanes).convolve(p, plan, task, scratch.data(), strip_sums.data());
+  }
+  add_strip_sums(p, plan, strip_sums.data());
+  output.insert(output.end(), sums.begin(), sums.end());
+  return output;
+}
+
+bool close(const Floats& ours, const std::vector<double>& expected, Index first, Index last) {
+  double largest = 1;
+  for (Index at = first; at < last; ++at) largest = std::max(largest, std::abs(expected[at]));
+  for (Index at = first; at < last; ++at) {
+    if (!(std::abs(ours[at] - expected[at]) <= 1e-5 * largest)) return false;
+  }
+  return true;
+}
+
+bool convolution_agrees() {
+  Convolution p = {};
+  p.images = pick({1, 2, 5}), p.height = pick({1, 2, 3, 4, 5, 9}), p.width = pick({1, 3, 4, 6, 13, 67});
+  p.channels_in = pick({1, 3, 8, 16, 17, 35}), p.channels_out = pick({1, 3, 7, 16, 33, 48, 70});
+  p.winograd = pick({0, 1, 1}), p.backward = pick({0, 1}), p.relu = pick({0, 1}), p.scale = 0.7f;
+  const Index in = p.channels_in, out = p.channels_out, pixels = p.images * p.height * p.width;
+  const Floats x = draw(pixels * in), in_gain = draw(p.images * in), in_shift = draw(p.images * in);
+  const Floats other = draw(pixels * out), out_gain = draw(p.images * out), bias = draw(p.images * out);
+  const Floats kernel = draw((p.winograd ? 9 : 1) * in * out), gain = draw(out);
+  const Floats packed = p.backward ? pack(kernel, out, in, p.winograd) : pack(kernel, in, out, p.winograd);
+  const auto normalized = [](const Floats& x, const Floats& gain, const Floats& shift) {
+    const auto activation = Activation(pick({0, 1, 2}));
+    return pick({0, 1}) ? Normalized{x.data(), gain.data(), shift.data(), activation}
+                        : Normalized{x.data(), nullptr, nullptr, activation};
+  };
+  p.input = normalized(x, in_gain, in_shift), p.primal = normalized(other, out_gain, bias);
+  p.weights = packed.data(), p.gain = gain.data(), p.bias = bias.data(), p.residual = other.data();
+
+  const std::vector<double> expected = directly(p, kernel);
+  for (int lanes : {4, 8, 16}) {
+    const Floats ours = by_kernel(p, lanes, 1);
+    const bool right = close(ours, expected, 0, pixels * out) && close(ours, expected, pixels * out, ours.size());
+    if (!right || ours != by_kernel(p, lanes, pick({2, 3, 7, 64}))) return false;
+  }
+  return true;
+}
+
+Floats by_kernel(Attention p, int lanes, Index threads) {
+  Floats output(p.images * p.positions * p.heads * p.width * (p.pass == Pass::kBackward ? 3 : 1), NAN);
+  p.output = output.data();
+  p.divide_among(threads);
+  for (Index task = p.tasks(); task-- > 0;) tasks_for(lanes).attend(p, task, Floats(p.scratch_size(), NAN).data());
+  return output;
+}
+
+// The widths are compared with each other. test_attention.py compares one of them with PyTorch.
+bool attention_agrees() {
+  Attention p = {pick({1, 3}), pick({1, 5, 16, 49, 70}), pick({1, 2}), pick({1, 7, 16, 33, 64}), Pass(pick({0, 1, 2}))};
+  const Index size = p.images * p.positions * p.heads * p.width;
+  const Floats qkv = draw(3 * size), change = draw(p.pass == Pass::kTangent ? 3 * size : size);
+  p.qkv = qkv.data(), p.change = change.data();
+  const Floats narrowest = by_kernel(p, 4, 1);
+  for (int lanes : {4, 8, 16}) {
+    const Floats ours = by_kernel(p, lanes, 1);
+    const bool right = close(ours, {narrowest.begin(), narrowest.end()}, 0, ours.size());
+    if (!right || ours != by_kernel(p, lanes, pick({2, 3, 7, 64}))) return false;
+  }
+  return true;
+}
+
+int main(int, char** arguments) {
+  const int cases = std::atoi(arguments[1]);
+  for (int index = 0; index < cases; ++index) {
+    if (!convolution_agrees()) return std::printf("convolution %d differs\n", index), 1;
+    if (!attention_agrees()) return std::printf("attention %d differs\n", index), 1;
+  }
+  std::printf("%d cases agree\n", cases);
+}
