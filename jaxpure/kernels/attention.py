@@ -46,7 +46,6 @@ _in_float32 = jax.custom_jvp(lambda qkv: _passes.forward(qkv, None))
 _in_float32.defjvps(lambda change, _, qkv: _passes.tangent((qkv, change), None))
 
 
-@jax.jit
 def attend_fused(qkv: QKV) -> Heads:
     """Equal to `attend`. In float32 on a CPU, values and first derivatives take the compiled kernel."""
-    return _in_float32(qkv) if qkv.dtype == jnp.float32 and qkv.size else attend(qkv)
+    return jax.jit(_in_float32)(qkv) if qkv.dtype == jnp.float32 and qkv.size else attend(qkv)

@@ -1,7 +1,7 @@
 """An operation with a plain version and a kernel for some platforms, as JAX primitives.
 
 The kernel is chosen when a program is lowered, so one trace serves every platform. Derivatives of a primitive
-itself, and `vmap` over its weights, take the plain version.
+itself and `vmap` over its weights take the plain version. So does `jax.export`, whose programs must run without us.
 """
 
 import functools
@@ -52,7 +52,7 @@ class _Pass:
         self._plain, self._shapes, self._transpose = _flat(plain), shapes, transpose
         self._primitive = primitive = Primitive(name)
         primitive.multiple_results = True
-        primitive.def_impl(jax.jit(primitive.bind, static_argnames="tree"))
+        primitive.def_impl(self._plain)
         primitive.def_abstract_eval(_flat(shapes))
         ad.primitive_jvps[primitive] = self._jvp
         batching.primitive_batchers[primitive] = self._vmap
@@ -60,11 +60,15 @@ class _Pass:
             ad.primitive_transposes[primitive] = self._transposed
         mlir.register_lowering(primitive, mlir.lower_fun(self._plain))
         for platform, kernel in kernels.items():
-            mlir.register_lowering(primitive, mlir.lower_fun(_flat(kernel)), platform=platform)
+            mlir.register_lowering(primitive, functools.partial(self._lower, _flat(kernel)), platform=platform)
 
     def __call__(self, images: Any, weights: Any) -> Any:
         leaves, tree = jax.tree.flatten((images, weights))
         return self._results(tree, map(jax.typeof, leaves)).unflatten(self._primitive.bind(*leaves, tree=tree))
+
+    def _lower(self, kernel: Callable[..., list[Any]], context: Any, *operands: Any, tree: PyTreeDef) -> Any:
+        exporting = context.module_context.lowering_parameters.for_export
+        return mlir.lower_fun(self._plain if exporting else kernel)(context, *operands, tree=tree)
 
     def _results(self, tree: PyTreeDef, avals: Iterable[Any]) -> PyTreeDef:
         return jax.tree.structure(self._shapes(*tree.unflatten(avals)))
@@ -101,7 +105,9 @@ class _Pass:
         return [result.reshape(*images[0].shape[:2], *result.shape[1:]) for result in results], [0] * len(results)
 
 
-def per_platform(name: str, plain: Passes, kernels: Mapping[str, Passes], results: Function, output: Function) -> Passes:
+def per_platform(
+    name: str, plain: Passes, kernels: Mapping[str, Passes], results: Function, output: Function
+) -> Passes:
     """The passes as primitives, `tangent` and `backward` being each other's transpose.
 
     Two functions give abstract values: `results` those of `forward`, and `output` that of `tangent`, from its input.

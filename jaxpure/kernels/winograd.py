@@ -19,20 +19,18 @@ from jaxtyping import Array, Float
 from jaxpure.kernels.convolution import convolve, merging_batches
 
 # Toom-Cook points, besides infinity. These round less in float32 than the usual 0, ±1, ±2.
-_POINTS = np.array([0, 5 / 8, -5 / 8, 3 / 2, -3 / 2])
+POINTS = np.array([0, 5 / 8, -5 / 8, 3 / 2, -3 / 2])
 # With fewer tiles, reading weights four times as large costs more than the saved multiplications.
 _MIN_TILES = 16
 
 
 def _evaluation(terms: int) -> np.ndarray:
-    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+    return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-# Lagrange's denominators go with the kernel. That leaves Bᵀ exact in binary, and as cpu/winograd.h writes it out.
-_DENOMINATORS = np.append((_POINTS[:, None] - _POINTS + np.eye(5)).prod(1), 1)[:, None]
-_G = _evaluation(3) / _DENOMINATORS
+_G = _evaluation(3)
 _AT = _evaluation(4).T
-_BT = (np.linalg.inv(_evaluation(6)).T * _DENOMINATORS).round(12)
+_BT = np.linalg.inv(_evaluation(6)).T.round(12)
 
 
 def transform_kernel(kernel: Float[np.ndarray, "3 3 cin cout"]) -> Float[np.ndarray, "36 cin cout"]:

@@ -25,6 +25,7 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 _WINOGRAD_MIN_WIDTH = 64
 
 _log = logging.getLogger("jaxpure")
+_Tree = TypeVar("_Tree")
 _Network = TypeVar("_Network", bound=nnx.Module)
 
 
@@ -87,6 +88,16 @@ def _prepare(layer: Linear, kernels: Collection[str]) -> None:
         layer.packed = jnp.asarray(pack(kernel))
     elif "winograd" in kernels and (size, layer.stride, layer.padding) == (3, 1, None):
         layer.spectrum = jnp.asarray(transform_kernel(kernel)) if min(cin, cout) >= _WINOGRAD_MIN_WIDTH else None
+
+
+def without_cpu_kernel(networks: _Tree) -> _Tree:
+    """A copy of a pytree, with the arrays that its networks would hold had the CPU kernel not been built."""
+    networks = jax.tree.map(lambda leaf: leaf, networks)
+    for layer in _modules(networks):
+        if isinstance(layer, Linear) and layer.packed is not None:
+            layer.packed = None
+            _prepare(layer, ("winograd",))
+    return networks
 
 
 def kernels_in(networks: Any) -> list[str]:

@@ -17,8 +17,9 @@ class Use(NamedTuple):
 
 
 def parameters(network: Any) -> int:
-    """The trained values of one of our networks, or all array values of any other callable."""
-    weights = nnx.state(network, nnx.Param) if isinstance(network, nnx.Module) else network
+    """The trained values of our networks within a callable, and all of its other array values."""
+    parts = jax.tree.leaves(network, is_leaf=lambda node: isinstance(node, nnx.Module))
+    weights = [nnx.state(part, nnx.Param) if isinstance(part, nnx.Module) else part for part in parts]
     return sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(weights))
 
 

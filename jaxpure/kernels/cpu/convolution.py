@@ -11,16 +11,21 @@ from jaxpure.kernels.cpu.library import call
 from jaxpure.kernels.normalization import ACTIVATIONS, Features, Normalized
 from jaxpure.kernels.plain_fused import Filter, Operands, activation_tangent
 from jaxpure.kernels.platforms import Passes
-from jaxpure.kernels.winograd import transform_kernel
+from jaxpure.kernels.winograd import POINTS, transform_kernel
 from jaxpure.protocols import Images
 
 _PANEL = 16
+# Lagrange's denominators go with the weights. That leaves the input transform of winograd.h exact in binary.
+_DENOMINATORS = np.append((POINTS[:, None] - POINTS + np.eye(5)).prod(1), 1)
 
 
 def pack(kernel: Float[np.ndarray, "k k cin cout"]) -> Float[np.ndarray, "planes panels depth 16"]:
     """The kernel's matrices, 36 of Winograd's or the one of a 1x1, padded with zeros and cut into panels of columns."""
-    planes = transform_kernel(kernel) if len(kernel) == 3 else kernel[0]
-    planes = np.pad(planes, [(0, 0), *((0, -channels % _PANEL) for channels in planes.shape[1:])])
+    planes = kernel[0]
+    if len(kernel) == 3:
+        planes = transform_kernel(kernel.astype(np.float64))
+        planes /= np.kron(_DENOMINATORS, _DENOMINATORS)[:, None, None]
+    planes = np.pad(planes.astype(np.float32), [(0, 0), *((0, -channels % _PANEL) for channels in planes.shape[1:])])
     return np.ascontiguousarray(planes.reshape(*planes.shape[:2], -1, _PANEL).swapaxes(1, 2))
 
 

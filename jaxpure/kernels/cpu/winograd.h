@@ -1,4 +1,4 @@
-// The tile transforms of Winograd's F(4x4, 3x3), at the points 0, ±a, ±b and infinity of winograd.py.
+// The tile transforms of Winograd's F(4x4, 3x3), at the points 0, ±a, ±b and infinity of ../winograd.py.
 //
 // The backward pass needs the mirrored kernel. It mirrors each tile going in and coming out instead, by negative
 // steps, so that one set of weights serves both directions.
