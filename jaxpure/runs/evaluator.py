@@ -68,15 +68,16 @@ class Evaluator(Session):
         largest = max(getattr(p.settings, "size", None) or source.image_size for p in chosen.values()) if chosen else 1
         self.batch, self.rows = settings.batch or default_batch(largest), len(self.data)
         identities = {name: model.identity() for name, model in models.items()} | {"data": {"sha256": source.digest()}}
+        purifiers = {name: purifier.at(self.precisions["evaluation"]) for name, purifier in chosen.items()}
+        self.environment = environment((purifiers, classifier.at("float32")))
         self.description = {
             "settings": {"command": "evaluate", **vars(settings)},
             "precision": self.precisions,
             "inputs": identities | {f"purifier {name}": purifier.identity() for name, purifier in chosen.items()},
             "origins": {name: loaded.model.origin for name, loaded in models.items() if loaded.model},
-            **environment(),
+            **self.environment,
         }
         self.refuse_changes()
-        purifiers = {name: purifier.at(self.precisions["evaluation"]) for name, purifier in chosen.items()}
         self.trial = Trial(
             purifiers,
             classifier.at("float32"),
@@ -149,5 +150,5 @@ class Evaluator(Session):
         records, evaluations = self.trial.score(cell, data, standing, report)
         seconds = round(time.perf_counter() - started, 2)
         facts = {"evaluations": evaluations, "seconds": seconds, "order": self.trial.cells.index(cell)}
-        self.folder.add_chunk(rows, records, parts=chunk.parts, **facts, **environment())
+        self.folder.add_chunk(rows, records, parts=chunk.parts, **facts, **self.environment)
         report(unreported)

@@ -16,6 +16,7 @@ from jaxpure.checkpoints.loading import as_classifier, as_score, open_model
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
+from jaxpure.models.tuning import without_cpu_kernel
 from jaxpure.protocols import Images, Logits, as_pytree
 from jaxpure.runs.study import Inputs
 
@@ -28,8 +29,11 @@ def is_object(name: str) -> bool:
 
 
 def own_identity(name: str, function: Any) -> dict[str, Any]:
-    """Of a user's function, only the name and the arrays can be known."""
-    leaves = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(function))
+    """Of a user's function, only the name and the arrays can be known.
+
+    It may hold one of our networks. Stored hashes are of their arrays without the CPU kernel, built or not.
+    """
+    leaves = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(without_cpu_kernel(function)))
     return {"sha256": hashlib.sha256(leaves).hexdigest(), "architecture": name}
 
 

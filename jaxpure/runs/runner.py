@@ -54,12 +54,14 @@ class Run(Session):
         self.precisions: dict[str, str] = resolved | (self.stored or {}).get("precision", {})
         self.batch = study.batch or default_batch(source.image_size)
         identities = {name: model.identity() for name, model in models.items()} | {"data": {"sha256": source.digest()}}
+        scores = [self.score.at(self.precisions[work]) for work in works]
+        self.environment = environment((scores, self.logits, self.guide))
         self.description = {
             "settings": study.flat(),
             "precision": self.precisions,
             "inputs": identities | ({"guide": guide.identity()} if guide else {}),
             "origins": {name: loaded.model.origin for name, loaded in models.items() if loaded.model},
-            **environment(),
+            **self.environment,
         }
         self.refuse_changes()
 
@@ -103,7 +105,7 @@ class Run(Session):
                 "Nothing of its chunk was stored."
             ) from None
         facts = {"evaluations": chunk.evaluations, "seconds": round(time.perf_counter() - started, 2)}
-        self.folder.add_chunk(rows, joined(results), parts=chunk.parts, **facts, **environment())
+        self.folder.add_chunk(rows, joined(results), parts=chunk.parts, **facts, **self.environment)
 
     def _attacked(self, rows: range) -> np.ndarray:
         """Each image is attacked once in a run, so all experiments and couplings see the same perturbation."""

@@ -15,6 +15,7 @@ from jaxpure import files, hosts
 from jaxpure.devices import out_of_memory
 from jaxpure.diffusion.lanes import Progress
 from jaxpure.errors import RunError
+from jaxpure.models.tuning import kernels_in
 from jaxpure.runs.folder import RunFolder
 
 _log = logging.getLogger("jaxpure")
@@ -31,14 +32,15 @@ class Estimate(NamedTuple):
     seconds: float
 
 
-def environment() -> dict[str, Any]:
-    """The versions and the devices in use."""
+def environment(networks: Any) -> dict[str, Any]:
+    """The versions and the devices in use, and the kernels of a pytree of networks."""
     device = jax.local_devices()[0]
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "numpy")}
     counts = {"count": jax.device_count(), "hosts": jax.process_count()}
     return {
         "versions": {"jaxpure": jaxpure.__version__, "python": platform.python_version(), **versions},
         "device": {"platform": device.platform, "kind": device.device_kind, **counts},
+        "kernels": kernels_in(networks),
     }
 
 

@@ -15,9 +15,11 @@ from jaxpure.analysis.summaries import summarize
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
+from jaxpure.models.tuning import kernels_in
 from jaxpure.runs.evaluation import parse_evaluation
 from jaxpure.runs.evaluator import Evaluator
 from jaxpure.runs.folder import RunFolder
+from jaxpure.runs.inputs import own_identity
 from jaxpure.runs.parsing import parse_study, read_study
 from jaxpure.runs.runner import Run
 from jaxpure.training.classifier import Recipe, train_classifier
@@ -69,6 +71,16 @@ def test_run_format_1_resumes_inside_an_attack(tmp_path):
     assert passes[:4] == [4 * 2] * 3 + [4 * 3]  # Three gradients of two draws on four images, then the scoring.
     expected = pd.read_csv(HERE / "evaluation-1.csv").drop(columns=["iterations", "eot"])
     pd.testing.assert_frame_equal(summarize_evaluation(folder.records())["evaluate"][expected.columns], expected)
+
+
+def test_run_format_1_knows_a_users_function_that_holds_one_of_our_networks():
+    """The hash that it stored covers the network's fast paths, which must not change it."""
+    logits = jaxpure.load_classifier("demo-classifier")
+    assert (
+        own_identity("mine:logits", logits)["sha256"]
+        == "966ae824c35b65496369a9932dfd148b92402da41814b23a404cafb5a5aa9005"
+    )
+    assert kernels_in(logits)[0].startswith("fused-cpu")
 
 
 def test_training_format_1_resumes(tmp_path, monkeypatch):
