@@ -32,7 +32,13 @@ def sigma(s: Array) -> Array:
     return jnp.sqrt(-jnp.expm1(-integrated_beta(s)))
 
 
+def log_alpha_bar(level: ArrayLike, like: Array) -> Array:
+    """log ᾱ at discrete levels, in the type of `like`."""
+    # A copy each time: JAX remembers an array's type from its first use, whether or not float64 was on then.
+    return jnp.asarray(LOG_ALPHA_BAR.astype(like.dtype))[level]
+
+
 def at_level(u: Array, level: ArrayLike, z: Array) -> Array:
     """√ᾱ u + √(1 - ᾱ) z: states taken to a discrete level, which broadcasts against them."""
-    log_signal = jnp.asarray(LOG_ALPHA_BAR, u.dtype)[level]
+    log_signal = log_alpha_bar(level, u)
     return jnp.exp(log_signal / 2) * u + jnp.sqrt(-jnp.expm1(log_signal)) * z

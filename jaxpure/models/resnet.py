@@ -39,7 +39,9 @@ class BasicBlock(nnx.Module):
         if self.shortcut is not None and self.shortcut_bn is not None:
             x = self.shortcut_bn(self.shortcut(x))
         elif h.shape != x.shape:
-            x = jnp.pad(lax.slice(x, (0,) * 4, x.shape, (1, 2, 2, 1)), ((0, 0), (0, 0), (0, 0), (h.shape[-1] // 4,) * 2))
+            x = jnp.pad(
+                lax.slice(x, (0,) * 4, x.shape, (1, 2, 2, 1)), ((0, 0), (0, 0), (0, 0), (h.shape[-1] // 4,) * 2)
+            )
         return self.bn2.after(self.conv2, h, residual=x)
 
 

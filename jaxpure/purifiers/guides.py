@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.sampler import Anchor, Rule, Step
-from jaxpure.diffusion.schedule import LOG_ALPHA_BAR, at_level
+from jaxpure.diffusion.schedule import at_level, log_alpha_bar
 from jaxpure.protocols import Images, static
 from jaxpure.purifiers.filters import gaussian, low_pass
 
@@ -46,7 +46,7 @@ class GDMP:
             return (-ssim(x, target) if self.distance == "ssim" else jnp.square(x - target).mean((1, 2, 3))).sum()
 
         # From logarithms, so that 1 - ᾱ keeps its digits at low levels in float32.
-        now, then = (jnp.asarray(LOG_ALPHA_BAR)[level] for level in (step.level, step.after))
+        now, then = log_alpha_bar(step.level, x), log_alpha_bar(step.after, x)
         scale = 3 * self.strength * jnp.sqrt(jnp.expm1(-now)) / (16 / 255)
         return rule(x)[0] + jnp.expm1(now - then) * scale * jax.grad(distance)(x)
 
