@@ -1,17 +1,47 @@
-"""Parity of this device's float32 with PyTorch on the CPU. Unlike `jaxpure parity`, it takes random weights."""
+"""Parity of this device's float32 with PyTorch on the CPU, or without PyTorch, with our plain network on the CPU.
+
+Unlike `jaxpure parity`, it takes random weights.
+"""
 
 import sys
 
+import jax
+import numpy as np
+
 from benchmarks.common import parser
-from jaxpure.checks.parity import compare, layer_names
-from jaxpure.checks.recording import record
-from jaxpure.checks.references import reference_module
+from jaxpure.checkpoints.store import Model
+from jaxpure.checks.parity import Golden, compare, layer_names
 from jaxpure.checks.workload import bench_model
+from jaxpure.errors import InputError
+
+
+def on_the_cpu(model: Model) -> Golden:
+    """The untuned network's output and input gradient, in the NCHW layout of a golden file."""
+    config, random, t = model.network.config, np.random.default_rng(0), np.float32([9.0, 349.5])
+    x = random.uniform(-1, 1, (2, config.image_size, config.image_size, config.channels)).astype(np.float32)
+
+    @jax.jit
+    def run(network: object, x: jax.Array) -> dict[str, jax.Array]:
+        y, pull = jax.vjp(lambda x: network(x, t), x)
+        cotangent = jax.random.normal(jax.random.key(0), y.shape)
+        return {"x": x, "y": y, "cotangent": cotangent, "grad_x": pull(cotangent)[0]}
+
+    found = run(*jax.device_put((model.network, x), jax.devices("cpu")[0]))
+    return {name: np.moveaxis(np.asarray(value), -1, 1) for name, value in found.items()} | {"t": t}
 
 
 def main() -> None:
     model, path = bench_model(parser(__doc__).parse_args().score)
-    golden = record(reference_module(model, path, None)[0], model, layer_names(model), horizon=3, seed=0)
+    try:
+        from jaxpure.checks.recording import record
+        from jaxpure.checks.references import reference_module
+
+        module = reference_module(model, path, None)[0]
+    except (ImportError, InputError) as error:
+        print(f"No PyTorch reference ({error}). Comparing with our own plain network on the CPU.")
+        golden = on_the_cpu(model)
+    else:
+        golden = record(module, model, layer_names(model), horizon=3, seed=0)
     checks = compare(model, golden).checks
     for check in checks:
         print(f"{check.quantity}: {check.error:.1e} of {check.tolerance:.0e} allowed")

@@ -1,7 +1,8 @@
 """Check, time and profile everything on this device in one call: `python -m benchmarks.everything --out DIR`.
 
 It runs from a checkout that is not installed. With the default model it needs no download and no diffusers.
-Each stage has its own process, and one that fails does not stop the others.
+Each stage has its own process, and one that fails does not stop the others. Where PyTorch is missing or cannot use
+the device, jaxpure is timed alone.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from pathlib import Path
 
 STAGES = ("device_parity", "sample", "latency", "fast_paths", "profile_step", "gradient", "injection", "gain_cost")
 STAGES += ("attack_cost", "scaling")
+REFUSED = 2  # The exit status of `jaxpure bench` when it turns down its arguments, before it has timed anything.
 
 
 def command(stage: str, arguments: argparse.Namespace) -> list[str]:
@@ -21,8 +23,31 @@ def command(stage: str, arguments: argparse.Namespace) -> list[str]:
     if stage == "scaling":
         return ["benchmarks.scaling", "--out", str(arguments.out / stage)]
     if stage in ("sample", "latency", "gradient", "injection"):
-        return ["jaxpure", "bench", *score, "--against", "torch", "--tasks", stage, "--out", str(arguments.out / stage)]
+        return ["jaxpure", "bench", *score, "--tasks", stage, "--out", str(arguments.out / stage)]
     return [f"benchmarks.{stage}", *score]
+
+
+def run(words: list[str], log: Path) -> int:
+    """Run a module, with each line of its output shown and logged at once, so that a time limit loses nothing."""
+    start, streams = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with log.open("a", encoding="utf-8") as file, subprocess.Popen([sys.executable, "-um", *words], **streams) as child:
+
+        def note(line: str) -> None:
+            for stream in (file, sys.stdout):
+                print(line, end="", file=stream, flush=True)
+
+        note(f"== {' '.join(words)}\n")
+        for line in child.stdout:
+            note(line)
+        note(f"-- status {child.wait()} after {time.monotonic() - start:.0f} s\n")
+    return child.returncode
+
+
+def run_stage(stage: str, arguments: argparse.Namespace) -> int:
+    words, log = command(stage, arguments), arguments.out / "everything.log"
+    if words[0] == "jaxpure" and (status := run([*words, "--against", "torch"], log)) != REFUSED:
+        return status
+    return run(words, log)
 
 
 def main() -> None:
@@ -35,19 +60,7 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    failed = []
-    with (arguments.out / "everything.log").open("a", encoding="utf-8") as log:
-        for stage in arguments.stages:
-            start = time.monotonic()
-            done = subprocess.run(
-                [sys.executable, "-m", *command(stage, arguments)],
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-            failed += [stage] if done.returncode else []
-            for stream in (log, sys.stdout):
-                print(f"== {stage}: {time.monotonic() - start:.0f} s\n{done.stdout}", file=stream, flush=True)
+    failed = [stage for stage in arguments.stages if run_stage(stage, arguments)]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -1,9 +1,10 @@
 """The error of each fast path against plain float32: for one evaluation, for a chain, and in purified accuracy."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 
 import jaxpure
 from benchmarks.common import parser
@@ -18,7 +19,12 @@ from jaxpure.runs.inputs import predict_all
 
 HORIZON = 100
 PATHS = {
-    "cpu": {"Winograd": ("float32", ["winograd"]), "bfloat16": ("bfloat16", []), "float16": ("float16", [])},
+    "cpu": {
+        "CPU kernel": ("float32", ["fused-cpu"]),
+        "Winograd in XLA": ("float32", ["winograd"]),
+        "bfloat16": ("bfloat16", []),
+        "float16": ("float16", []),
+    },
     "gpu": {
         "bfloat16": ("bfloat16", []),
         "float16": ("float16", []),
@@ -43,6 +49,8 @@ def main() -> None:
     options.add_argument("--classifier", default="cifar10-resnet56")
     options.add_argument("--images", type=int, default=32)
     options.add_argument("--stride", type=int, default=1)
+    paths = PATHS[jax.default_backend()]
+    options.add_argument("--paths", nargs="+", choices=paths, default=list(paths))
     arguments = options.parse_args()
     model, data = bench_model(arguments.score)[0], load_data(arguments.data).select(arguments.images)
     logits, sampler = jaxpure.load_classifier(arguments.classifier), Sampler(stride=arguments.stride)
@@ -57,17 +65,24 @@ def main() -> None:
             x = advance(score, sampler, keys, x, step)[0]
         return psi, x, predict_all(logits, np.asarray(to_images(x)))
 
-    plain = purify("float32", [])
-    rows = {"plain float32": {"accuracy": (plain[2] == data.labels).mean()}}
-    for name, path in PATHS[jax.default_backend()].items():
-        psi, x, classes = purify(*path)
-        rows[name] = {
+    plain, failed = purify("float32", []), []
+    print(f"plain float32: accuracy {(plain[2] == data.labels).mean():.3g}", flush=True)
+    # Each row is printed as it comes, and candidates go last: a kernel that fails can take the process with it.
+    for name in arguments.paths:
+        try:
+            psi, x, classes = purify(*paths[name])
+        except Exception as error:  # Whatever a device or a compiler refuses a kernel with.
+            print(f"{name}: not measured. {type(error).__name__}: {str(error).strip()[:300]}", flush=True)
+            failed.append(name)
+            continue
+        row = {
             "accuracy": (classes == data.labels).mean(),
             "changed classes": (classes != plain[2]).sum(),
-            "one evaluation, relative L2": float((norms(psi - plain[0]) / norms(plain[0])).mean()),
-            "chain, L2": float(norms(x - plain[1]).mean()),
+            "relative L2 of one evaluation": float((norms(psi - plain[0]) / norms(plain[0])).mean()),
+            "L2 of the chain": float(norms(x - plain[1]).mean()),
         }
-    print(pd.DataFrame(rows).T.to_string(float_format="{:.3g}".format))
+        print(f"{name}:", ", ".join(f"{quantity} {value:.3g}" for quantity, value in row.items()), flush=True)
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

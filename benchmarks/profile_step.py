@@ -16,6 +16,8 @@ from jaxpure.models.adapters import ScoreModel
 
 # The first pattern to match an instruction's name and source operation gives its kind.
 KINDS = {
+    "fused convolutions": r"jaxpure_(forward|backward)",
+    "fused attention": r"jaxpure_attention",
     "Winograd matrix products": r"at[ck],ack",
     "direct convolutions": r"conv_general|cudnn-conv",
     "dense layers and attention": r"dot_general|gemm|cublas|fmha|^ynn_fusion\S* $",
@@ -28,7 +30,9 @@ KINDS = {
 
 def profile(function: Callable[[ScoreModel, jax.Array], jax.Array], score: ScoreModel, x: jax.Array) -> None:
     compiled = jax.jit(function).lower(score, x).compile()
-    sources = dict(re.findall(r'%(\S+) = .*op_name="([^"]*)"', compiled.as_text()))
+    text = compiled.as_text()
+    sources = dict(re.findall(r'%(\S+) = .*op_name="([^"]*)"', text))
+    sources |= dict(re.findall(r'%(\S+) = .*custom_call_target="(jaxpure_\w+)"', text))
     compiled(score, x).block_until_ready()
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, create_perfetto_trace=True):

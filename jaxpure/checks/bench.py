@@ -23,7 +23,7 @@ _log = logging.getLogger("jaxpure")
 _CPU_SIZES = {"sample": ((16, 32), 2), "gradient": ((8, 16), 2), "latency": ((1,), 10), "injection": ((4,), 10)}
 _ACCELERATOR_SIZES = {
     "sample": ((128, 512), 20),
-    "gradient": ((128,), 100),
+    "gradient": ((64, 128, 256), 20),
     "latency": ((1,), 100),
     "injection": ((16,), 50),
 }
@@ -65,7 +65,7 @@ def _survey(settings: Settings) -> dict[str, Any]:
     if settings.purifier:
         Chosen(settings.purifier, {}, lazy_score(settings.model, None))
     if not settings.against_torch:
-        return time_jax.survey(settings.model)
+        return time_jax.survey(settings.model, settings.precision)
     try:
         import torch
 
@@ -78,9 +78,15 @@ def _survey(settings: Settings) -> dict[str, Any]:
         raise InputError(f"This PyTorch cannot use the {platform.upper()}, so both sides cannot share one device.")
     # Emulated bfloat16 is many times slower than float32, and would make a weak baseline.
     half = platform == "gpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
-    facts = time_jax.survey(settings.model)
+    facts = time_jax.survey(settings.model, settings.precision)
     facts["versions"]["torch"] = importlib.metadata.version("torch")
-    return facts | {"reference": reference, "torch_best_precision": "bfloat16" if half else "float32"}
+    # From Ampere on, PyTorch by default rounds the operands of a float32 convolution to TF32.
+    tf32 = platform == "gpu" and torch.cuda.is_tf32_supported()
+    return facts | {
+        "reference": reference,
+        "torch_eager_precision": "tf32" if tf32 else "float32",
+        "torch_best_precision": "bfloat16" if half else "float32",
+    }
 
 
 def _measure(workload: Workload, platform: str) -> tuple[list[dict[str, float]], str | None]:
@@ -91,6 +97,9 @@ def _measure(workload: Workload, platform: str) -> tuple[list[dict[str, float]],
 
         measured = time_torch.measure(workload, "cpu" if platform == "cpu" else "cuda")
     else:
+        # One device, as PyTorch has: the injection task would spread over all of them.
+        for option, one in (("num_cpu_devices", 1), ("cuda_visible_devices", "0"), ("rocm_visible_devices", "0")):
+            jax.config.update(f"jax_{option}", one)
         measured = time_jax.measure(workload)
     rows: list[dict[str, float]] = []
     try:
@@ -110,7 +119,9 @@ def _workloads(settings: Settings, facts: dict[str, Any]) -> Iterator[Workload]:
             sides += [(f"jaxpure+{kernel}", precision) for kernel in ("cudnn-attention", "pallas-norm")]
             sides += [("jaxpure-float32", "float32")]
         if settings.against_torch:
-            sides += [("torch-eager", "float32"), ("torch-best", facts["torch_best_precision"])]
+            sides += [("torch-eager", facts["torch_eager_precision"]), ("torch-best", facts["torch_best_precision"])]
+            if task == "sample" and facts["torch_eager_precision"] != "float32":
+                sides += [("torch-eager-float32", "float32")]
         chosen = tuple(sorted(settings.batches)) if settings.batches and task != "latency" else batches
         length = max(settings.steps or steps * (not settings.purifier), 10 * (task == "injection"))
         for implementation, used in sides:
@@ -124,10 +135,11 @@ def run_bench(settings: Settings, announce: Callable[[str], None]) -> Iterator[t
     facts = _isolated(_survey, settings)
     rows: list[dict[str, Any]] = []
     facts["every_batch"] = []
-    # PyTorch compiles for minutes per shape, so it goes last, and on a CPU only at the batch that suited it eagerly.
+    # PyTorch compiles for minutes per shape, so it goes last. Where that is slowest, it takes eager's best batch only.
     for workload in sorted(_workloads(settings, facts), key=lambda workload: workload.implementation == "torch-best"):
         eager = [row["batch"] for row in rows if (row["implementation"], row["task"]) == ("torch-eager", workload.task)]
-        if workload.implementation == "torch-best" and facts["device"]["platform"] == "cpu" and eager:
+        slow_to_compile = facts["device"]["platform"] == "cpu" or workload.task == "gradient"
+        if workload.implementation == "torch-best" and slow_to_compile and eager:
             workload = dataclasses.replace(workload, batches=tuple(eager))
         announce(f"Timing {workload.task} for {workload.implementation}")
         try:

@@ -1,5 +1,7 @@
 """Timing our side: the same functions that the commands run."""
 
+import math
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,13 +21,16 @@ from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.tree import Tree
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.purifiers.cost import network_calls
+from jaxpure.runs.precision import resolve
 from jaxpure.runs.purifiers import Chosen, lazy_score
 from jaxpure.runs.session import environment
 
 
-def survey(source: str) -> dict[str, Any]:
-    """The device, the model's arithmetic per evaluation, and the device's measured ceilings."""
-    score = as_score(bench_model(source)[0], source, "float32", kernels=())
+def survey(source: str, precision: str) -> dict[str, Any]:
+    """The device and its kernels, the model's arithmetic per evaluation, and the device's measured ceilings."""
+    model = bench_model(source)[0]
+    facts = environment(as_score(model, source, resolve(precision, "chains", jax.default_backend())))
+    score = as_score(model, source, "float32", kernels=())
     x = jnp.zeros((1, score.image_size, score.image_size, 3))
     with jax.default_device(jax.devices("cpu")[0]):  # Only the CPU back end counts before compiling.
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (score, x))
@@ -39,7 +44,7 @@ def survey(source: str) -> dict[str, Any]:
     cpu = jax.default_backend() == "cpu"
     side, length = (2048, 2**26) if cpu else (8192, 2**28)
     matrix = jax.random.normal(jax.random.key(0), (side, side), "float32" if cpu else "bfloat16") / side**0.5
-    return environment() | {
+    return facts | {
         "flops_per_evaluation": cost["flops"],
         "matrix_flops_per_s": rate(2 * side**3, jnp.matmul, matrix),
         "copy_bytes_per_s": rate(8 * length, lambda b, _: b + 1, jnp.zeros(length, jnp.float32)),
@@ -76,6 +81,13 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callabl
     return lambda: program.lower(*arguments).compile(), lambda: program(*arguments).block_until_ready()
 
 
+def bytes_touched(compiled: Any) -> float:
+    """XLA's count, and the operands and results of our own kernels, which it leaves out."""
+    calls = "".join(re.findall(r'.*custom_call_target="jaxpure_.*', compiled.as_text()))
+    floats = sum(math.prod(map(int, sides.split(","))) for sides in re.findall(r"f32\[([\d,]+)\]", calls))
+    return compiled.cost_analysis()["bytes accessed"] + 4 * floats
+
+
 def measure(workload: Workload) -> Iterator[dict[str, float]]:
     """A row per batch that fits. Compiling is timed into an empty cache, and then again out of it."""
     _, *kernels = workload.implementation.split("+")
@@ -91,14 +103,13 @@ def measure(workload: Workload) -> Iterator[dict[str, float]]:
             run()
             elapsed = median_seconds(run)
             # XLA counts a loop's body once, so this is the traffic of one step.
-            traffic = (
-                compiled.cost_analysis()["bytes accessed"] / batch if workload.task != "injection" else float("nan")
-            )
+            traffic = bytes_touched(compiled) / batch if workload.task != "injection" else float("nan")
             calls = (
                 batch * network_calls(_purifier(workload, score)) if workload.purifier else workload.evaluations(batch)
             )
             yield {
                 "batch": batch,
+                "devices": jax.local_device_count() if workload.task == "injection" else 1,
                 "evals_per_s": calls / elapsed,
                 "images_per_s": batch / elapsed,
                 "compile_s": cold,

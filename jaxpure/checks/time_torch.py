@@ -90,9 +90,10 @@ def measure(workload: Workload, device: str) -> Iterator[dict[str, float]]:
     module = references.reference_module(model, path, workload.reference)[0].to(device)
     size, architecture = model.network.config.image_size, model.architecture
     del model
+    torch.backends.cudnn.allow_tf32 = workload.precision != "float32"
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        eager = workload.implementation == "torch-eager"
+        eager = workload.implementation.startswith("torch-eager")
         step = (
             functools.partial(references.euler_step, module, architecture)
             if eager
@@ -104,6 +105,7 @@ def measure(workload: Workload, device: str) -> Iterator[dict[str, float]]:
             elapsed = median_seconds(run)
             yield {
                 "batch": batch,
+                "devices": 1,
                 "evals_per_s": workload.evaluations(batch) / elapsed,
                 "compile_s": 0.0 if eager else max(0.0, first - elapsed),
                 "peak_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else resident_peak(),
