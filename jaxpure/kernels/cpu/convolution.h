@@ -30,7 +30,7 @@ struct Convolution {
   bool winograd;  // 3x3 with zero padding; otherwise 1x1.
   bool backward;
   Normalized input, primal;
-  const float* weights;
+  const float* weights;  // As `pack` in convolution.py lays them out.
   const float* gain = nullptr;  // [channels_out]
   const float* bias = nullptr;  // [images, channels_out]
   const float* residual = nullptr;
@@ -47,9 +47,9 @@ struct Strip {
 
 // Strips depend on the image's size alone. A task takes a block of strips and a slice of the output channels.
 struct Plan {
-  Index planes;        // Matrix products per block.
-  Index strip_rows;    // At most.
-  Index line_rows;     // Tiles across an image, or all its pixels.
+  Index planes;      // Matrix products per block.
+  Index strip_rows;  // At most.
+  Index line_rows;   // Tiles across an image, or all its pixels.
   Index line_strips, image_strips, strips;
   Index blocks, slices;
   Index units;  // What slices are made of: pairs of panels, as the widest vectors take them.
@@ -93,7 +93,7 @@ struct Scratch {
   Scratch(const Convolution& p, const Plan& plan) {
     const Index rows = divide_up(plan.strips, plan.blocks) * plan.strip_rows;
     const Index out = std::min(padded(p.channels_out), divide_up(plan.units, plan.slices) * 2 * kPanel);
-    in_row = odd(padded(p.channels_in)), in_plane = odd(rows * in_row);
+    in_row = odd(p.channels_in), in_plane = odd(rows * in_row);
     out_row = odd(out), out_plane = odd(rows * out_row);
     pixels = p.winograd ? 6 * odd((4 * plan.strip_rows + 2) * std::max(in_row, out_row)) : 0;
     panels = p.backward ? 2 * kPanel * padded(p.channels_in) : 0;
@@ -102,7 +102,9 @@ struct Scratch {
 };
 
 // Each strip's share of `Convolution::sums`, as [strips, 2, padded(channels_out)].
-inline Index strip_sums_size(const Convolution& p, const Plan& plan) { return plan.strips * 2 * padded(p.channels_out); }
+inline Index strip_sums_size(const Convolution& p, const Plan& plan) {
+  return plan.strips * 2 * padded(p.channels_out);
+}
 
 inline void add_strip_sums(const Convolution& p, const Plan& plan, const float* strip_sums) {
   const Index width = padded(p.channels_out);

@@ -18,24 +18,24 @@ ffi::Future misfit() { return failure(ffi::Error::InvalidArgument("The operands 
 
 // Collects a convolution's operands, and notes any of the wrong size.
 struct Call {
-  Convolution problem = {};
+  Convolution p = {};
   bool fits = true;
 
   Call(Images input, Floats weights, ffi::Result<Images> output, ffi::Result<Floats> sums, float scale) {
     const auto sides = input.dimensions();
-    problem.images = sides[0], problem.height = sides[1], problem.width = sides[2];
-    problem.channels_in = sides[3], problem.channels_out = output->dimensions()[3];
-    const Index plane = padded(problem.channels_in) * padded(problem.channels_out);
-    problem.winograd = Index(weights.element_count()) != plane;
-    problem.input.x = input.typed_data();
-    problem.weights = operand(weights, problem.winograd ? 36 * plane : plane);
-    problem.output = operand(*output, output_size());
-    problem.sums = operand(*sums, 2 * problem.images * problem.channels_out);
-    problem.scale = scale;
-    fits = fits && problem.weights && problem.output && problem.sums;
+    p.images = sides[0], p.height = sides[1], p.width = sides[2];
+    p.channels_in = sides[3], p.channels_out = output->dimensions()[3];
+    const Index plane = padded(p.channels_in) * padded(p.channels_out);
+    p.winograd = Index(weights.element_count()) != plane;
+    p.input.x = input.typed_data();
+    p.weights = operand(weights, p.winograd ? 36 * plane : plane);
+    p.output = operand(*output, output_size());
+    p.sums = operand(*sums, 2 * p.images * p.channels_out);
+    p.scale = scale;
+    fits = fits && p.weights && p.output && p.sums;
   }
 
-  Index output_size() const { return problem.images * problem.height * problem.width * problem.channels_out; }
+  Index output_size() const { return p.images * p.height * p.width * p.channels_out; }
 
   template <typename Buffer>
   float* operand(Buffer buffer, Index size) {
@@ -45,21 +45,22 @@ struct Call {
   }
 
   Normalized normalized(const float* x, Floats gain, Floats shift, Index channels, std::int32_t activation) {
-    const Index size = problem.images * channels;
+    const Index size = p.images * channels;
     fits = fits && gain.element_count() == shift.element_count();
     return {x, operand(gain, size), operand(shift, size), Activation{activation}};
   }
 
   ffi::Future run(ffi::ThreadPool pool) const {
     if (!fits) return misfit();
-    const Convolution p = problem;
     const Index pixels = std::max<Index>(64, p.images * p.height * p.width);  // A lone tile still reads all weights.
     const Index threads = threads_for(pool, pixels * padded(p.channels_in) * padded(p.channels_out) * (1 + p.winograd));
     const Plan plan(p, threads);
     const std::shared_ptr<float[]> sums(new (std::nothrow) float[strip_sums_size(p, plan)]);
     if (!sums) return failure(no_memory());
-    const auto run = [=](Index task, float* scratch) { tasks().convolve(p, plan, task, scratch, sums.get()); };
-    const auto finish = [=] { add_strip_sums(p, plan, sums.get()); };
+    const auto run = [p = p, plan, sums](Index task, float* scratch) {
+      tasks().convolve(p, plan, task, scratch, sums.get());
+    };
+    const auto finish = [p = p, plan, sums] { add_strip_sums(p, plan, sums.get()); };
     return start({plan.tasks(), Scratch(p, plan).size, run, finish}, pool, threads);
   }
 };
@@ -68,7 +69,7 @@ ffi::Future forward(ffi::ThreadPool pool, Images x, Floats weights, Floats in_ga
                     Floats bias, Floats residual, ffi::Result<Images> output, ffi::Result<Floats> sums,
                     std::int32_t activation, float scale, bool relu) {
   Call call(x, weights, output, sums, scale);
-  Convolution& p = call.problem;
+  Convolution& p = call.p;
   p.input = call.normalized(p.input.x, in_gain, in_shift, p.channels_in, activation);
   p.gain = call.operand(gain, p.channels_out);
   p.bias = call.operand(bias, p.images * p.channels_out);
@@ -81,7 +82,7 @@ ffi::Future backward(ffi::ThreadPool pool, Images cotangent, Floats weights, Flo
                      Floats primal_gain, Floats primal_shift, ffi::Result<Images> output, ffi::Result<Floats> sums,
                      std::int32_t activation, float scale) {
   Call call(cotangent, weights, output, sums, scale);
-  Convolution& p = call.problem;
+  Convolution& p = call.p;
   p.backward = true;
   p.input = call.normalized(p.input.x, gain, shift, p.channels_in, 0);
   p.primal = call.normalized(call.operand(primal, call.output_size()), primal_gain, primal_shift, p.channels_out,
@@ -115,7 +116,7 @@ auto attention_binding() {
       .Attr<std::int32_t>("which");
 }
 
-auto binding() {
+auto convolution_binding() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
       .Arg<Images>()
@@ -135,8 +136,8 @@ auto binding() {
 }  // namespace jaxpure
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_forward, jaxpure::forward, jaxpure::binding().Attr<bool>("relu"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_backward, jaxpure::backward, jaxpure::binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_forward, jaxpure::forward, jaxpure::convolution_binding().Attr<bool>("relu"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_backward, jaxpure::backward, jaxpure::convolution_binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_attention, jaxpure::attention, jaxpure::attention_binding());
 extern "C" int jaxpure_lanes() { return jaxpure::widest_lanes(); }
 #pragma GCC visibility pop

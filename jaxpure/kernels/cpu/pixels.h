@@ -1,4 +1,4 @@
-// The only code that touches the images in memory: runs of pixels on their way into and out of working memory.
+// The only code of a convolution that touches the images in memory: pixels on their way into and out of cache.
 
 template <Activation kActivation>
 JAXPURE_INLINE void read_vector(const Normalized& in, Index at, Index channel, Index count, float* to) {
@@ -33,8 +33,8 @@ struct Slice {
 };
 
 template <bool kBackward, Activation kActivation>
-JAXPURE_INLINE void write_vector(const Convolution& p, const Slice& slice, Index image, Index pixel, Index c, Index count,
-                                 Vector value) {
+JAXPURE_INLINE void write_vector(const Convolution& p, const Slice& slice, Index image, Index pixel, Index c,
+                                 Index count, Vector value) {
   const Index channel = slice.first + c, at = pixel * p.channels_out + channel;
   const Index affine = image * p.channels_out + channel;
   Vector factor;

@@ -60,7 +60,8 @@ void restore_tile(const float* row, Index plane, Index channels, float* tile, In
 }
 
 // Read a strip's lines and transform them into `rows`. If they hold the strip above, two of them serve again.
-void read_tiles(const Convolution& p, const Scratch& sizes, const Strip& strip, bool follows, Lines& lines, float* rows) {
+void read_tiles(const Convolution& p, const Scratch& sizes, const Strip& strip, bool follows, Lines& lines,
+                float* rows) {
   const Index across = sizes.in_row, columns = 4 * strip.rows + 2;
   const Index left = strip.x - 1, first = std::max<Index>(left, 0), last = std::min(left + columns, p.width);
   if (follows) std::swap(lines[0], lines[4]), std::swap(lines[1], lines[5]);
@@ -79,8 +80,8 @@ void read_tiles(const Convolution& p, const Scratch& sizes, const Strip& strip, 
 }
 
 // Transform a strip's `rows` back, and write those of its pixels that lie in the image.
-void write_tiles(const Convolution& p, const Scratch& sizes, const Strip& strip, const Slice& slice, const float* rows,
-                 float* pixels) {
+void write_tiles(const Convolution& p, const Scratch& sizes, const Strip& strip, const Slice& slice,
+                 const float* rows, float* pixels) {
   const Index across = sizes.out_row, down = odd(4 * strip.rows * across), sign = p.backward ? -1 : 1;
   float* corner = pixels + (p.backward ? 3 * (down + across) : 0);
   for (Index tile = 0; tile < strip.rows; ++tile) {
