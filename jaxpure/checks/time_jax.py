@@ -83,7 +83,9 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callabl
 
 def bytes_touched(compiled: Any) -> float:
     """XLA's count, and the operands and results of our own kernels, which it leaves out."""
-    calls = "".join(re.findall(r'.*custom_call_target="jaxpure_.*', compiled.as_text()))
+    calls = "\n".join(re.findall(r'.*custom_call_target="jaxpure_.*', compiled.as_text()))
+    # Of a convolution's last operand, the unpacked kernel, only a sample is read.
+    calls = re.sub(r'("jaxpure_(?:forward|backward)".*?)f32\[[\d,]+\]\{[\d,]+\}\}', r"\1", calls)
     floats = sum(math.prod(map(int, sides.split(","))) for sides in re.findall(r"f32\[([\d,]+)\]", calls))
     return compiled.cost_analysis()["bytes accessed"] + 4 * floats
 

@@ -169,6 +169,23 @@ def test_silu_and_its_slope_hold_over_the_whole_range():
     np.testing.assert_allclose(to.input.x.ravel(), sigmoid * (1 + x * (1 - sigmoid)), atol=2e-6)
 
 
+@pytest.mark.parametrize("size", [3, 1])
+@pytest.mark.parametrize("changed", [np.s_[:], np.s_[:, :, 20], np.s_[..., 18]], ids=["all", "an input", "an output"])
+def test_weights_changed_after_packing_count(size, changed):
+    operands, weights = case((2, 5, 6, 21), 19, size)
+    weights.kernel[changed] *= -2
+    cotangents = (operands.residual, np.ones((2, 2, 19), np.float32))
+    ours, expected = (jax.tree.leaves(pulled(operands, w, cotangents)) for w in (weights, unpacked(weights)))
+    assert max(map(error, ours, expected)) < 5e-6
+
+
+def test_unchanged_weights_are_not_packed_again():
+    """Only a packed copy that is wrong where nothing compares it can tell."""
+    operands, weights = case((2, 5, 6, 21), 19)
+    weights.packed[0] = np.nan
+    assert np.isnan(fused_convolve(operands, weights).values).any()
+
+
 def test_operands_that_do_not_fit_are_refused():
     with pytest.raises(jax.errors.JaxRuntimeError, match="do not fit"):
         fused_convolve(OPERANDS._replace(bias=np.zeros((4, 6), np.float32)), WEIGHTS).values.block_until_ready()

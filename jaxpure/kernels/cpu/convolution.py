@@ -39,7 +39,7 @@ def _options(x: Normalized, weights: Filter) -> dict[str, Any]:
 
 def _forward(operands: Operands, weights: Filter) -> Features:
     x, bias, residual = operands
-    arrays = (x.x, weights.packed, x.gain, x.shift, weights.gain, bias, residual)
+    arrays = (x.x, weights.packed, x.gain, x.shift, weights.gain, bias, residual, weights.kernel)
     shapes = _shapes(x.x, weights.kernel.shape[3])
     return Features(*call("jaxpure_forward", shapes, *arrays, **_options(x, weights), relu=weights.relu))
 
@@ -54,7 +54,7 @@ def _backward(images: tuple[Normalized, Images], weights: Filter) -> Normalized:
     gain: Array | None = None if weights.gain is None else jnp.tile(weights.gain, (len(cotangent), 1))
     shift = None if gain is None else jnp.zeros_like(gain)
     x = None if primal.gain is None and primal.activation == "none" else primal.x
-    arrays = (cotangent, weights.packed, gain, shift, x, primal.gain, primal.shift)
+    arrays = (cotangent, weights.packed, gain, shift, x, primal.gain, primal.shift, weights.kernel)
     to_x, sums = call("jaxpure_backward", _shapes(cotangent, primal.x.shape[3]), *arrays, **_options(primal, weights))
     to_shift, to_gain = (None, None) if primal.gain is None else jnp.unstack(sums, axis=1)
     return Normalized(to_x, to_gain, to_shift, primal.activation)

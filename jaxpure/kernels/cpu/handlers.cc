@@ -1,6 +1,7 @@
 // The kernels as XLA custom calls. An operand without elements is left out.
 
 #include "job.h"
+#include "packing.h"
 #include "widths.h"
 
 namespace jaxpure {
@@ -19,20 +20,22 @@ ffi::Future misfit() { return failure(ffi::Error::InvalidArgument("The operands 
 // Collects a convolution's operands, and notes any of the wrong size.
 struct Call {
   Convolution p = {};
+  Kernel kernel;
   bool fits = true;
 
-  Call(Images input, Floats weights, ffi::Result<Images> output, ffi::Result<Floats> sums, float scale) {
-    const auto sides = input.dimensions();
+  Call(Images input, Floats packed, Images taps, ffi::Result<Images> output, ffi::Result<Floats> sums, float scale) {
+    const auto sides = input.dimensions(), shape = taps.dimensions();
+    kernel = {taps.typed_data(), shape[0], shape[2], shape[3]};
     p.images = sides[0], p.height = sides[1], p.width = sides[2];
     p.channels_in = sides[3], p.channels_out = output->dimensions()[3];
-    const Index plane = padded(p.channels_in) * padded(p.channels_out);
-    p.winograd = Index(weights.element_count()) != plane;
+    p.winograd = kernel.side == 3;
     p.input.x = input.typed_data();
-    p.weights = operand(weights, p.winograd ? 36 * plane : plane);
+    p.weights = operand(packed, kernel.packed_size());
     p.output = operand(*output, output_size());
     p.sums = operand(*sums, 2 * p.images * p.channels_out);
     p.scale = scale;
-    fits = fits && p.weights && p.output && p.sums;
+    fits = fits && p.weights && p.output && p.sums && shape[0] == shape[1] && (p.winograd || kernel.side == 1);
+    fits = fits && std::minmax(kernel.in, kernel.out) == std::minmax(p.channels_in, p.channels_out);
   }
 
   Index output_size() const { return p.images * p.height * p.width * p.channels_out; }
@@ -50,14 +53,21 @@ struct Call {
     return {x, operand(gain, size), operand(shift, size), Activation{activation}};
   }
 
-  ffi::Future run(ffi::ThreadPool pool) const {
+  ffi::Future run(ffi::ThreadPool pool) {
     if (!fits) return misfit();
+    std::shared_ptr<float[]> repacked;
+    if (!kernel.matches(p.weights)) {
+      repacked.reset(new (std::nothrow) float[kernel.packed_size()]);
+      if (!repacked) return failure(no_memory());
+      kernel.pack(repacked.get());
+      p.weights = repacked.get();
+    }
     const Index pixels = std::max<Index>(64, p.images * p.height * p.width);  // A lone tile still reads all weights.
     const Index threads = threads_for(pool, pixels * padded(p.channels_in) * padded(p.channels_out) * (1 + p.winograd));
     const Plan plan(p, threads);
     const std::shared_ptr<float[]> sums(new (std::nothrow) float[strip_sums_size(p, plan)]);
     if (!sums) return failure(no_memory());
-    const auto run = [p = p, plan, sums](Index task, float* scratch) {
+    const auto run = [p = p, plan, sums, repacked](Index task, float* scratch) {
       tasks().convolve(p, plan, task, scratch, sums.get());
     };
     const auto finish = [p = p, plan, sums] { add_strip_sums(p, plan, sums.get()); };
@@ -65,10 +75,10 @@ struct Call {
   }
 };
 
-ffi::Future forward(ffi::ThreadPool pool, Images x, Floats weights, Floats in_gain, Floats in_shift, Floats gain,
-                    Floats bias, Floats residual, ffi::Result<Images> output, ffi::Result<Floats> sums,
+ffi::Future forward(ffi::ThreadPool pool, Images x, Floats packed, Floats in_gain, Floats in_shift, Floats gain,
+                    Floats bias, Floats residual, Images kernel, ffi::Result<Images> output, ffi::Result<Floats> sums,
                     std::int32_t activation, float scale, bool relu) {
-  Call call(x, weights, output, sums, scale);
+  Call call(x, packed, kernel, output, sums, scale);
   Convolution& p = call.p;
   p.input = call.normalized(p.input.x, in_gain, in_shift, p.channels_in, activation);
   p.gain = call.operand(gain, p.channels_out);
@@ -78,10 +88,10 @@ ffi::Future forward(ffi::ThreadPool pool, Images x, Floats weights, Floats in_ga
   return call.run(pool);
 }
 
-ffi::Future backward(ffi::ThreadPool pool, Images cotangent, Floats weights, Floats gain, Floats shift, Floats primal,
-                     Floats primal_gain, Floats primal_shift, ffi::Result<Images> output, ffi::Result<Floats> sums,
-                     std::int32_t activation, float scale) {
-  Call call(cotangent, weights, output, sums, scale);
+ffi::Future backward(ffi::ThreadPool pool, Images cotangent, Floats packed, Floats gain, Floats shift, Floats primal,
+                     Floats primal_gain, Floats primal_shift, Images kernel, ffi::Result<Images> output,
+                     ffi::Result<Floats> sums, std::int32_t activation, float scale) {
+  Call call(cotangent, packed, kernel, output, sums, scale);
   Convolution& p = call.p;
   p.backward = true;
   p.input = call.normalized(p.input.x, gain, shift, p.channels_in, 0);
@@ -126,6 +136,7 @@ auto convolution_binding() {
       .Arg<Floats>()
       .Arg<Floats>()
       .Arg<Floats>()
+      .Arg<Images>()
       .Ret<Images>()
       .Ret<Floats>()
       .Attr<std::int32_t>("activation")
