@@ -3,6 +3,7 @@
 import http.client
 import os
 import shutil
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def fetch(url: str, sha256_prefix: str) -> Path:
             with urllib.request.urlopen(url, timeout=30) as response, partial.open("wb") as target:
                 shutil.copyfileobj(response, target)
         except (OSError, http.client.HTTPException) as error:
+            if isinstance(error, urllib.error.HTTPError):
+                error.close()  # It is also the open response.
             raise RunError(f"Could not download {url} ({error}). {advice}") from None
         if not files.sha256(partial).startswith(sha256_prefix):
             raise RunError(f"The download of {url} is not the published file: its SHA-256 differs. {advice}")

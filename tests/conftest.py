@@ -1,5 +1,7 @@
 import functools
+import gc
 import http.server
+import os
 import threading
 import types
 
@@ -11,16 +13,53 @@ from hypothesis import settings
 from jaxpure.checkpoints.loading import locate
 from jaxpure.cli.main import main
 from jaxpure.errors import RunError
+from jaxpure.report.drawing import Drawn
 from tests import support
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Also run the slow tests, and render every figure.")
+
+
+def pytest_configure(config):
+    """All workers, the processes that tests start, and later test runs share one compile cache."""
+    cache = {"compilation_cache_dir": str(config.cache.mkdir("compiled")), "persistent_cache_min_compile_time_secs": 0}
+    for option, value in cache.items():
+        os.environ[f"JAX_{option.upper()}"] = str(value)
+        jax.config.update(f"jax_{option}", value)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise walk all that the tests import, for most of a second."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPURE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache" / "compiled"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_programs():
+    """JAX keeps every program that it has compiled, and the weights that it has seen with them."""
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _each_figure_once(request, monkeypatch):
+    if not (request.node.get_closest_marker("draws") or request.config.getoption("--slow")):
+        monkeypatch.setattr(Drawn, "save", lambda self, folder: b"")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Commands in real processes. They fork from one that has imported everything, and share compiled programs."""
+"""Commands in real processes. They fork from one that has imported everything."""
 
 import multiprocessing
 import os
@@ -6,7 +6,6 @@ import signal
 import socket
 import time
 import types
-from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -26,8 +25,6 @@ def _child(arguments, log, devices, environment, prepare):
     os.environ.update(environment)
     jax.config.update("jax_num_cpu_devices", devices)
     jax.config.update("jax_disable_most_optimizations", True)  # Toy programs take longer to compile than to run.
-    jax.config.update("jax_compilation_cache_dir", str(Path(log).parent / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for function in prepare:
         function()
     try:
@@ -44,7 +41,7 @@ def without_report():
 
 
 class Command:
-    """A running `jaxpure` command. Its log and the cache are under `folder`."""
+    """A running `jaxpure` command. Its log and its downloads are under `folder`."""
 
     folder = None
 

@@ -42,7 +42,7 @@ def test_pgd_follows_foolbox(norm, budget):
         np.testing.assert_allclose(ours.attacked["none", "pgd", "exact"], theirs, atol=1e-5)
 
 
-@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
+@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), pytest.param("l2", 2, marks=pytest.mark.slow)])
 def test_attacks_find_what_a_linear_classifier_allows(norm, dual):
     """The distance to each boundary has a closed form, and the budget is its median."""
     logits = linear(X)

@@ -1,11 +1,19 @@
 """That the benchmark runs and counts its work rightly. No test looks at how fast anything is."""
 
+import json
+
+import jax
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 
-from jaxpure.checks import bench, time_torch
+from jaxpure.checks import bench, time_jax, time_torch
 from jaxpure.checks.workload import TASKS, Workload
+from jaxpure.kernels.attention import attend_fused
+from jaxpure.kernels.fused import fused_convolve
+from jaxpure.runs.session import environment
+from tests.kernels.test_fused import case
 from tests.support import tiny_score_file
 
 
@@ -18,11 +26,35 @@ def test_pytorch_does_the_work_that_it_is_credited_with(task):
     assert sum(calls) == workload.evaluations(2) * (2 if task == "gradient" else 1)
 
 
+@pytest.mark.draws
+def test_the_table_and_plot_of_given_timings(cli, tmp_path, monkeypatch):
+    rates = {"jaxpure": (6, 12), "torch-eager": (4, 3), "torch-best": (8,)}
+    facts = environment(()) | {"flops_per_evaluation": 5, "matrix_flops_per_s": 100, "copy_bytes_per_s": 48}
+    facts |= {"reference": "twin", "torch_eager_precision": "float32", "torch_best_precision": "float32"}
+    row = {"compile_s": 1, "cached_compile_s": 1, "peak_bytes": 2**30, "bytes_per_evaluation": 2}
+
+    def given(function, workload, *platform):
+        if function is bench._survey:
+            return facts
+        timed = zip(workload.batches, rates[workload.implementation], strict=True)
+        return [row | {"batch": batch, "evals_per_s": rate} for batch, rate in timed], None
+
+    monkeypatch.setattr(bench, "_isolated", given)
+    result = cli("bench", "--tasks", "sample", "--batch", "2,4", "--against", "torch", "--out", tmp_path)
+    assert result.status == 0, result.err
+    table = pd.read_csv(tmp_path / "bench.csv")
+    assert (list(table.batch), list(table.jaxpure_speedup)) == ([4, 2, 2], [1, 3, 1.5])
+    assert (table.matrix_share[0], table.copy_share[0]) == (0.6, 0.5)
+    assert (tmp_path / "bench.png").exists()
+
+
+@pytest.mark.slow
 def test_the_command_writes_its_table_and_plot(cli, tmp_path, monkeypatch):
     workloads = bench._workloads
     # Compiling PyTorch takes minutes and a C++ compiler.
     monkeypatch.setattr(bench, "_workloads", lambda *a: [w for w in workloads(*a) if w.implementation != "torch-best"])
-    options = ("--tasks", "sample", "--batch", 2, "--steps", 2, "--against", "torch", "--out", tmp_path)
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+    options = ("--tasks", "injection", "--batch", 2, "--steps", 2, "--against", "torch", "--out", tmp_path)
     result = cli("bench", "--score", tiny_score_file(), *options)
     assert result.status == 0, result.err
     table = pd.read_csv(tmp_path / "bench.csv").set_index("implementation")
@@ -31,3 +63,22 @@ def test_the_command_writes_its_table_and_plot(cli, tmp_path, monkeypatch):
     ratio = table.evals_per_s["jaxpure"] / table.evals_per_s["torch-eager"]
     assert table.jaxpure_speedup["torch-eager"] == pytest.approx(ratio, rel=1e-5)
     assert (tmp_path / "bench.png").exists()
+    assert json.loads((tmp_path / "bench.json").read_text())["device"]["count"] == 2
+    assert list(table.devices) == [1, 1]
+
+
+def test_on_a_gpu_tf32_is_named_and_the_gradient_tries_several_batches():
+    facts = {"device": {"platform": "gpu"}, "torch_eager_precision": "tf32", "torch_best_precision": "bfloat16"}
+    rows = {(w.task, w.implementation): w for w in bench._workloads(bench.Settings("model", against_torch=True), facts)}
+    assert [rows["sample", name].precision for name in ("torch-eager", "torch-eager-float32")] == ["tf32", "float32"]
+    assert len(rows["gradient", "jaxpure"].batches) > 1
+
+
+def test_the_bytes_of_our_own_kernels_are_counted():
+    qkv = np.zeros((2, 64, 1, 3, 32), np.float32)
+    assert time_jax.bytes_touched(jax.jit(attend_fused).lower(qkv).compile()) == pytest.approx(
+        4 / 3 * qkv.nbytes, abs=9
+    )
+    operands, weights = case((2, 8, 8, 16), 16, bare=True)
+    expected = 2 * operands.input.x.nbytes + weights.packed.nbytes + 2 * 2 * 16 * 4
+    assert time_jax.bytes_touched(fused_convolve.lower(operands, weights).compile()) == pytest.approx(expected, abs=99)

@@ -24,6 +24,11 @@ def test_the_twin_reproduces_the_goldens(name):
     assert_reproduces(reference_module(open_model(path), path, "twin")[0], f"{name}.npz")
 
 
+def test_the_twin_reproduces_a_golden_from_exported_weights():
+    assert_reproduces(reference_module(open_model(golden("tiny_ddpmpp.pth")), None, None)[0], "tiny_ddpmpp.npz")
+
+
+@pytest.mark.slow
 def test_the_twin_reproduces_the_deep_model_from_exported_weights():
     tensors = recipe_tensors("ddpmpp_deep_manifest.json")
     del tensors["sigmas"]
@@ -59,6 +64,7 @@ def test_a_failure_names_the_first_layer_that_differs(cli):
     assert result.out.count("FAIL") == 5
 
 
+@pytest.mark.slow
 def test_the_real_model_against_diffusers(cli, hub_weights):
     result = cli("parity", "--horizon", 3)
     assert result.status == 0, result.out + result.err

@@ -15,6 +15,7 @@ from tests.support import flags, shared
 QUICK = {"images": 6, "horizons": 5, "iterations": 4, "eot": 2, "draws": 2, "batch": 12}
 
 
+@pytest.mark.draws
 def test_several_purifiers_in_one_report(cli, toy, tmp_path):
     names, out = ["none", "diffusion", "tests.support:noisy"], tmp_path / "résumé of runs"
     arguments = ["evaluate", *flags(toy | QUICK), "--purifier", ",".join(names), "--out", out]
@@ -66,6 +67,7 @@ def test_cifar100_end_to_end(cli, tmp_path):
     settings = {"purifier": "none", "images": 8, "iterations": 4, "out": tmp_path / "run"}
     result = cli("evaluate", *flags(inputs | settings))
     assert result.status == 0, result.err
+    assert json.loads((tmp_path / "run/run.json").read_text())["kernels"][0].startswith("fused-cpu")
     records = RunFolder(tmp_path / "run").records()["evaluate"]
     expected = np.load(shared("data/cifar100_resnet56_logits_first64.npy"))[:8].argmax(1)
     assert list(np.concatenate(list(records.clean))) == list(expected)

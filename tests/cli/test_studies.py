@@ -7,6 +7,7 @@ import sys
 import pandas as pd
 import pytest
 
+from jaxpure.kernels.cpu import library
 from jaxpure.report.text import Display
 from tests import support
 from tests.support import flags
@@ -39,6 +40,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.draws
 def test_a_whole_study(cli, toy, tmp_path):
     (tmp_path / "study.toml").write_text(STUDY)
     out, data = tmp_path / "run", shutil.copy(toy["data"], tmp_path / "<b>[red]é.npz")
@@ -49,6 +51,7 @@ def test_a_whole_study(cli, toy, tmp_path):
     assert result.status == 0, result.err
     assert result.out.splitlines()[-1] == f"Report: {out / 'report.html'}"
     evaluations = json.loads((out / "run.json").read_text())["evaluations"]
+    assert json.loads((out / "run.json").read_text())["kernels"] == []  # The models are the user's own functions.
     assert f"{evaluations:,} network evaluations" in planned.out
     assert f"{evaluations:,}/{evaluations:,}" in result.err
 
@@ -108,6 +111,7 @@ def test_the_demo_runs_on_the_real_model(cli, hub_weights, tmp_path):
     assert result.status == 0, result.err
     assert "This is a preview" in result.out
     assert "<strong>Preview.</strong>" in (tmp_path / "demo/report.html").read_text()
+    assert json.loads((tmp_path / "demo/run.json").read_text())["kernels"] == [f"fused-cpu ({library.load()})"]
     rho = pd.read_csv(tmp_path / "demo/injection_summary.csv").set_index("coupling").rho
     assert rho["independent"] > 1 > rho["shared"]
 

@@ -18,8 +18,6 @@ from jaxpure.training import update
 from tests.cluster.jobs import assert_same, command, finished
 from tests.processes import Command, on_two_hosts
 
-KILLS = 20
-
 
 def eventful():
     """Attacks save at every tick, and every write is announced, so that kills can be aimed at the work itself."""
@@ -40,12 +38,13 @@ def stamps(out):
     return {path: path.stat().st_mtime_ns for path in out.glob("records/[0-9]*/chunk.json")}
 
 
+@pytest.mark.parametrize("times", [3, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["study", "attack", "training", "conversion"])
-def test_kills_at_random_moments_change_nothing(kind, toy, reference, tmp_path):
+def test_kills_at_random_moments_change_nothing(kind, times, toy, reference, tmp_path):
     """Each kill comes a random time after a random write has begun. A run that got through is compared, and the
     next one starts anew."""
     job, rng, kills, lap = command(kind, toy, tmp_path), random.Random(0), 0, 0
-    while kills < KILLS:
+    while kills < times:
         out, count = tmp_path / f"out{lap}", rng.randint(1, 2 if kind == "conversion" else 4)
         before, running = stamps(out), Command(*job, "--out", out, prepare=[eventful])
         running.wait_for(lambda running=running, count=count: writes(running) >= count)
@@ -130,7 +129,14 @@ def test_a_second_process_is_turned_away(kind, cli, toy, tmp_path):
     assert "Another process is writing" in result.err
 
 
-@pytest.mark.parametrize(("kind", "lost"), [("attack", 0), ("attack", 1), ("training", 0), ("training", 1)])
+@pytest.mark.parametrize(
+    ("kind", "lost"),
+    [
+        ("attack", 0),
+        ("training", 1),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("attack", 1), ("training", 0)]),
+    ],
+)
 def test_a_lost_host_is_named_and_one_host_finishes(kind, lost, toy, reference, tmp_path):
     job = [*command(kind, toy, tmp_path), "--out", tmp_path / "out"]
     hosts = on_two_hosts(*job, prepare=[eventful])

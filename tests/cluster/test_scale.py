@@ -34,7 +34,7 @@ def inspect_programs():
     Spread._padded = inspected
 
 
-@pytest.mark.parametrize("kind", ["study", "attack", "training"])
+@pytest.mark.parametrize("kind", [pytest.param("study", marks=pytest.mark.slow), "attack", "training"])
 def test_eight_devices_and_two_hosts_give_the_results_of_one(kind, toy, reference, tmp_path):
     job = command(kind, toy, tmp_path)
     output = Command(*job, "--out", tmp_path / "eight", devices=8, prepare=[inspect_programs]).succeed()

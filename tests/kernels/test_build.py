@@ -61,7 +61,9 @@ def test_without_a_usable_library_a_run_says_so_and_gives_the_same(state, messag
     if state == "newer":
         path = compiled(path, tmp_path / "library.so", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}")
     found, find = None if state == "absent" else types.SimpleNamespace(origin=str(path)), importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: found if "_built" in name else find(name, *rest))
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: found if "_built" in name else find(name, *rest)
+    )
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
     monkeypatch.setattr(tuning, "_best_on_the_cpu", tuning._best_on_the_cpu.__wrapped__)
     slow = tuning.tuned(conv)

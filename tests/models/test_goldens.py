@@ -10,8 +10,10 @@ from jaxpure.checkpoints.convert import key_table
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.checkpoints.store import Model
 from jaxpure.checks.parity import compare, read_golden
+from jaxpure.models import tuning
 from jaxpure.models.adm import ADM, ADMConfig
-from jaxpure.models.ncsnpp import NCSNppConfig
+from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
+from jaxpure.models.wideresnet import WideResNet, WideResNetConfig
 from jaxpure.runs.inputs import predict_all
 from tests.support import error, golden, nhwc, recipe_tensors, shared, tiny_score_file
 
@@ -42,11 +44,18 @@ def test_tiny_checkpoints(file, overrides, parameters):
     assert_passes(model, f"{file.split('.')[0]}.npz")
 
 
+@pytest.mark.parametrize("file", ["tiny_ddpmpp.pth", "tiny_wrn.pt"])
+def test_the_path_without_the_cpu_kernel(file, monkeypatch):
+    monkeypatch.setattr(tuning, "_best_on_the_cpu", lambda: "winograd")
+    assert_passes(open_model(golden(file)), f"{file.split('.')[0]}.npz")
+
+
 def test_fourier_features():
     stored, network = np.load(golden("tiny_ncsnpp_fourier.npz")), open_model(golden("tiny_ncsnpp_fourier.pth")).network
     assert error(network.features(stored["t"])[0], stored["act/all_modules.0"]) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "parameters"), [("ddpmpp_deep", 106_632_579), ("wrn_28_10", 36_479_194)])
 def test_full_size_models(name, parameters, tmp_path):
     save_file(recipe_tensors(f"{name}_manifest.json"), tmp_path / "weights.safetensors")
@@ -56,10 +65,15 @@ def test_full_size_models(name, parameters, tmp_path):
     assert_passes(model, f"{name}.npz")
 
 
-def test_adm_has_the_published_shapes():
-    model = Model(ADM(ADMConfig()))
+@pytest.mark.parametrize(
+    ("name", "kind", "config"),
+    [("adm_256", ADM, ADMConfig), ("ddpmpp_deep", NCSNpp, NCSNppConfig), ("wrn_28_10", WideResNet, WideResNetConfig)],
+)
+def test_full_size_models_have_the_published_shapes(name, kind, config):
+    model = Model(kind(config()))
     shapes = {key: list(entry.shape) for entry in key_table(model).entries(model.network) for key in entry.keys}
-    assert shapes == {t["key"]: t["shape"] for t in json.loads(golden("adm_256_manifest.json").read_text())["tensors"]}
+    published = json.loads(golden(f"{name}_manifest.json").read_text())["tensors"]
+    assert shapes == {t["key"]: t["shape"] for t in published if not t["key"].endswith(("sigmas", "batches_tracked"))}
 
 
 def test_published_ddpm(hub_weights):
@@ -80,7 +94,9 @@ def test_load_score_returns_the_score(name):
     assert max(map(error, ours, nhwc(stored["score"]) * rounding[:, None, None, None])) < 5e-5
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.1), ("float16", 0.01)])
+@pytest.mark.parametrize(
+    ("precision", "bound"), [("bfloat16", 0.1), pytest.param("float16", 0.01, marks=pytest.mark.slow)]
+)
 def test_half_precision_networks_keep_float32_at_their_edges(precision, bound):
     stored = np.load(golden("tiny_ddpmpp_bare_legacy.npz"))
     score, s = jaxpure.load_score(tiny_score_file(), precision=precision), float(stored["t"][0]) / 999
@@ -90,10 +106,12 @@ def test_half_precision_networks_keep_float32_at_their_edges(precision, bound):
     assert 1e-5 < error(-y * np.sqrt(-np.expm1(-0.1 * s - 9.95 * s * s)), nhwc(stored["y"])) < bound
 
 
-def test_float32_is_never_left_to_the_devices_default_precision():
-    lowered = jax.jit(lambda score, x: score(x, 0.1)).lower(
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_float32_is_never_left_to_the_devices_default_precision(platform):
+    traced = jax.jit(lambda score, x: score(x, 0.1)).trace(
         jaxpure.load_score(tiny_score_file()), np.zeros((1, 32, 32, 3))
     )
+    lowered = traced.lower(lowering_platforms=(platform,))
     products = [
         line for line in lowered.as_text().splitlines() if "stablehlo.convolution" in line or "dot_general" in line
     ]
@@ -105,7 +123,8 @@ def test_float32_is_never_left_to_the_devices_default_precision():
     ("file", "data", "published"),
     [
         ("resnet20-12fca82f.th", "cifar10_test.npz", 0.9173),
-        ("resnet56-4bfd9763.th", "cifar10_test.npz", 0.9339),
+        ("resnet56-4bfd9763.th", "cifar10_test.npz", None),
+        pytest.param("resnet56-4bfd9763.th", "cifar10_test.npz", 0.9339, marks=pytest.mark.slow),
         ("cifar100_resnet56-f2eff4c8.pt", "cifar100_test_2k.npz", None),
     ],
 )

@@ -48,7 +48,7 @@ def pickled(score):
     return gradient(pickle.loads(pickle.dumps(score)), X)
 
 
-@pytest.mark.parametrize("use", [exported, without_jit, sharded, pickled])
+@pytest.mark.parametrize("use", [exported, pytest.param(without_jit, marks=pytest.mark.slow), sharded, pickled])
 def test_a_tuned_network_still_works(use):
     assert error(use(ScoreModel(tuned(NETWORK))), gradient(ScoreModel(NETWORK), X)) < 1e-5
 

@@ -34,6 +34,7 @@ def train(cli, tmp_path):
     return run
 
 
+@pytest.mark.draws
 def test_disco_restores_and_oap_goes_beyond(train, cli, tmp_path):
     attacked, options = jaxpure.pgd(support.logits, FLAT, LABELS, KEYS), NARROW | {"classifier": "tests.support:logits"}
     disco, oap = (jaxpure.load_purifier(n, weights=train(n, **options))(KEYS, attacked) for n in ("disco", "oap"))
