@@ -1,4 +1,4 @@
-"""Each member of AutoAttack, and the suite, against pyautoattack on the same images: verdicts and time.
+"""Each component of AutoAttack, and the suite, against pyautoattack on the same images: verdicts and time.
 
     taskset -c 0 python -m benchmarks.autoattack_peer --classifier resnet20-12fca82f.th --data cifar10 --out runs/peer
 
@@ -14,15 +14,15 @@ import numpy as np
 import pandas as pd
 
 import jaxpure
-from jaxpure.analysis.intervals import mcnemar
 from jaxpure.data.loading import load_data
-from jaxpure.runs.inputs import predict_all
+from jaxpure.intervals import mcnemar
+from jaxpure.models.adapters import predict_all
 
 ATTACKS = ("apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square", "autoattack")
 
 
 def theirs(classifier: str, attack: str, images: np.ndarray, labels: np.ndarray, budget: float) -> np.ndarray:
-    """pyautoattack's attacked images, with the standard suite's settings for every member."""
+    """pyautoattack's attacked images, with the standard suite's settings for every component."""
     import torch
     from pyautoattack import AutoAttack
 
@@ -79,7 +79,7 @@ def main() -> None:
     options = parser.parse_args()
     out, data = Path(options.out), load_data(options.data).select(options.images)
     out.mkdir(parents=True, exist_ok=True)
-    images, labels, judge = data.floats(), data.require_labels(), jaxpure.load_classifier(options.classifier)
+    images, labels, logits = data.floats(), data.require_labels(), jaxpure.load_classifier(options.classifier)
     for attack in options.attacks:
         for side in options.sides:
             if not (path := out / f"{side}-{attack}.npz").exists():
@@ -88,7 +88,7 @@ def main() -> None:
                 seconds = time.process_time() - start
                 if np.abs(attacked - images).max() > options.budget + 1e-6:
                     raise SystemExit(f"{side}'s {attack} left the budget.")
-                np.savez(path, robust=predict_all(judge, attacked) == labels, seconds=seconds)
+                np.savez(path, robust=predict_all(logits, attacked) == labels, seconds=seconds)
     table = compare(out)
     table.to_csv(out / "autoattack_peer.csv", index=False)
     print(table.to_string(index=False))

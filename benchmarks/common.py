@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxpure.checkpoints.loading import as_score
 from jaxpure.checks.workload import bench_model
-from jaxpure.devices import default_batch
 from jaxpure.models.adapters import ScoreModel
+from jaxpure.runs.devices import default_batch
 from jaxpure.runs.precision import resolve
 
 
@@ -21,6 +21,6 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def default_setting(source: str) -> tuple[ScoreModel, jax.Array]:
     """The model as this device runs it by default, and a default batch of random images."""
-    score = as_score(bench_model(source)[0], source, resolve("auto", "chains", jax.default_backend()))
+    score = as_score(bench_model(source)[0], resolve("auto", "chains", jax.default_backend()))
     shape = (default_batch(score.image_size), score.image_size, score.image_size, 3)
     return score, jax.random.uniform(jax.random.key(0), shape, jnp.float32)

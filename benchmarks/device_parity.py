@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from benchmarks.common import parser
-from jaxpure.checkpoints.store import Model
+from jaxpure.checkpoints.model import Model
 from jaxpure.checks.parity import Golden, compare, layer_names
 from jaxpure.checks.workload import bench_model
 from jaxpure.errors import InputError

@@ -13,9 +13,9 @@ from jaxpure.checks.workload import bench_model
 from jaxpure.data.loading import load_data
 from jaxpure.diffusion.chain import noised, reverse_noise, to_images
 from jaxpure.diffusion.noise import norms
-from jaxpure.diffusion.sampler import Sampler, Step
-from jaxpure.models.adapters import ScoreModel
-from jaxpure.runs.inputs import predict_all
+from jaxpure.diffusion.sampler import Sampler
+from jaxpure.diffusion.step import Step
+from jaxpure.models.adapters import ScoreModel, predict_all
 
 HORIZON = 100
 PATHS = {
@@ -58,7 +58,7 @@ def main() -> None:
 
     def purify(precision: str, kernels: list[str]) -> tuple[jax.Array, jax.Array, np.ndarray]:
         """The first score, the last state and its classes."""
-        score = as_score(model, arguments.score, precision, kernels)
+        score = as_score(model, precision, kernels)
         first, *rest = sampler.steps(HORIZON)
         x, psi = advance(score, sampler, keys, noised(sampler, HORIZON, keys, jnp.asarray(data.floats())), first)
         for step in rest:

@@ -8,15 +8,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxpure.analysis.audit import audit
-    from jaxpure.analysis.evaluate import evaluate
-    from jaxpure.analysis.gains import gains
     from jaxpure.attacks.pgd import pgd
     from jaxpure.checkpoints.loading import load_classifier, load_score
     from jaxpure.checkpoints.purifiers import load_purifier
+    from jaxpure.checks.audit import audit
     from jaxpure.diffusion.noise import image_keys
     from jaxpure.errors import InputError
+    from jaxpure.evaluation.evaluate import evaluate
     from jaxpure.purifiers.diffusion import diffusion_purifier
+    from jaxpure.study.gains import gains
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,10 +34,10 @@ __all__ = [
 
 _MODULES = {
     "InputError": "errors",
-    "audit": "analysis.audit",
+    "audit": "checks.audit",
     "diffusion_purifier": "purifiers.diffusion",
-    "evaluate": "analysis.evaluate",
-    "gains": "analysis.gains",
+    "evaluate": "evaluation.evaluate",
+    "gains": "study.gains",
     "image_keys": "diffusion.noise",
     "load_classifier": "checkpoints.loading",
     "load_purifier": "checkpoints.purifiers",

@@ -1,7 +1,7 @@
 """Errors that the command line shows as a message, without a traceback."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 
 class InputError(ValueError):
@@ -23,6 +23,11 @@ def choose(what: str, value: str, accepted: Collection[str]) -> str:
     nearest = difflib.get_close_matches(name, list(accepted), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise InputError(f"Unknown {what} {value!r}.{hint} Accepted: {', '.join(accepted)}.")
+
+
+def choose_each(what: str, values: Iterable[str], accepted: Collection[str]) -> tuple[str, ...]:
+    """`choose` for several values, in their order and without repeats."""
+    return tuple(dict.fromkeys(choose(what, value, accepted) for value in values))
 
 
 def refuse_oversized(name: object, size: int, limit: int) -> None:

@@ -103,16 +103,6 @@ def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
     return content
 
 
-def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    """Refuse to continue a folder's work under other settings, naming each difference."""
-    wanted = json.loads(json.dumps(wanted))
-    changes = [
-        f"{key} is {stored.get(key)} there and {value} now" for key, value in wanted.items() if stored.get(key) != value
-    ]
-    if changes:
-        raise InputError(f"{folder} was started with other settings: {'; '.join(changes)}. Choose another --out.")
-
-
 def sha256(path: Path) -> str:
     """The file's SHA-256 in hexadecimal."""
     with path.open("rb") as handle:

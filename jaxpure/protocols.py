@@ -1,8 +1,11 @@
-"""The callables that the rest of the package works on, and how they enter compiled programs."""
+"""The callables that the package works on, what else they may be able to do, and how they enter compiled programs.
+
+A plain function is enough everywhere. Code asks for a further ability with `isinstance` and one of the protocols here.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 import jax
 from jaxtyping import Array, Float, Key
@@ -19,7 +22,99 @@ Logits = Callable[[Images], Float[Array, "batch classes"]]
 Purify = Callable[[Keys, Images], Images]
 """`purify(keys, x)` from [0, 1] to [0, 1], with one key per image."""
 
+Progress = Callable[[int], None]
+"""Told of units of work as they finish."""
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@runtime_checkable
+class HasImageSize(Protocol):
+    """A score or classifier that was trained at one size."""
+
+    image_size: int
+
+
+@runtime_checkable
+class HasVariance(Protocol):
+    """A score whose network may have learned each step's variance."""
+
+    def with_variance(self, x: Images, s: Float[Array, ""]) -> tuple[Images, Images | None]:
+        """The score, and the variance's code in [-1, 1] or None."""
+
+
+@runtime_checkable
+class HasDiffPureTime(Protocol):
+    """A score whose network DiffPure gives another time input than its authors do."""
+
+    def as_in_diffpure(self, x: Images, s: Float[Array, ""]) -> Images:
+        """The score with that input."""
+
+
+@runtime_checkable
+class DeclaresRandomness(Protocol):
+    """A purifier that need not be tried with several keys."""
+
+    @property
+    def random(self) -> bool:
+        """Whether the output depends on the keys."""
+
+
+class NetworkCalls(NamedTuple):
+    """The calls of one network per purified image. `chain_steps` is 0 unless it is a score network."""
+
+    times: int
+    parameters: int
+    chain_steps: int = 0
+
+
+@runtime_checkable
+class DeclaresCost(Protocol):
+    """A purifier whose cost can be told before it runs."""
+
+    @property
+    def network_calls(self) -> Sequence[NetworkCalls]:
+        """An entry for each network."""
+
+
+@runtime_checkable
+class HasSurrogate(Protocol):
+    """A purifier that the surrogate gradient applies to."""
+
+    def surrogate(self, factor: int) -> Purify:
+        """The same noise level, removed in steps `factor` times as long."""
+
+
+@runtime_checkable
+class HasAdjoint(Protocol):
+    """A purifier that the adjoint gradient applies to."""
+
+    def adjoint(self) -> Purify:
+        """The same outputs, with the adjoint method's gradient."""
+
+
+@runtime_checkable
+class HasDeviation(Protocol):
+    """A purifier that DiffAttack applies to."""
+
+    def with_deviation(self, keys: Keys, x: Images) -> tuple[Images, Float[Array, " batch"]]:
+        """The purified images, and the mean squared gap between the chain and the input noised to the same levels."""
+
+
+@runtime_checkable
+class NamesFailedStep(Protocol):
+    """A purifier that can tell where its state stopped being finite."""
+
+    def check_finite(self, keys: Keys, x: Images) -> None:
+        """Raise a `NonFiniteError` that names the step, if there is one."""
+
+
+@runtime_checkable
+class HasGuideCost(Protocol):
+    """A guide that calls networks beyond the step's one evaluation of the score."""
+
+    def calls_per_step(self) -> tuple[int, Any]:
+        """Its derivative passes through the score network, and the network of its own that it calls once, or None."""
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:

@@ -1,12 +1,26 @@
-"""Typed settings from TOML values and from the text of flags."""
+"""Declaring a setting once. Its flag, its key in a study file and its keyword in Python follow from the declaration.
+
+    @dataclasses.dataclass(kw_only=True)
+    class Example(Settings):
+        draws: int = setting(10, "Draws that each image is scored on.", within=Range(1, 10_000))
+
+Neither this module nor one that declares a command's settings imports JAX, so that `--help` is instant.
+"""
 
 import dataclasses
+import inspect
+import math
+import re
 import types
 import typing
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from jaxpure.errors import InputError, choose
+
+_Settings = TypeVar("_Settings", bound="Settings")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_COMMA_OUTSIDE_A_PATH = re.compile(r",(?=\s*[\w.-]*\s*(?:[:,]|$))")
 
 
 def require(holds: bool, key: str, value: Any, rule: str) -> None:
@@ -26,47 +40,178 @@ def number(key: str, value: Any) -> float:
         raise InputError(f"{key} must be a number such as 0.03 or 8/255, not {value!r}.") from None
 
 
-def convert(key: str, value: Any, kind: Any) -> Any:
-    """A TOML value or a flag's text as the annotated type. Lists may be comma-separated text, or "none"."""
-    if isinstance(kind, types.UnionType):
-        kind = typing.get_args(kind)[0]
-    if dataclasses.is_dataclass(kind):
-        return build(kind, proper_keys(key, value, kind), f"{key}.")
-    if typing.get_origin(kind) is tuple:
+def as_text(value: Any) -> str:
+    """A value as a user would type it."""
+    if isinstance(value, list | tuple):
+        return ", ".join(map(as_text, value)) or "none"
+    if not isinstance(value, float):
+        return str(value)
+    in_pixel_steps = 0 < value < 1 and round(value * 255, 9).is_integer() and round(value, 6) != value
+    return f"{value * 255:g}/255" if in_pixel_steps else f"{value:g}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The finite numbers from `low` to `high`. An open end is left out."""
+
+    low: float
+    high: float = math.inf
+    open_low: bool = False
+    open_high: bool = False
+    hint: str = ""
+
+    def __contains__(self, value: float) -> bool:
+        at_open_end = (self.open_low and value == self.low) or (self.open_high and value == self.high)
+        return self.low <= value <= self.high and math.isfinite(value) and not at_open_end
+
+    def __str__(self) -> str:
+        low = f"above {self.low:,}" if self.open_low else f"{self.low:,}"
+        high = f"below {self.high:,}" if self.open_high else f"{self.high:,}"
+        unbounded = low if self.open_low else f"{low} or more"
+        bounds = unbounded if self.high == math.inf else f"from {low} to {high}"
+        return f"{bounds} ({self.hint})" if self.hint else bounds
+
+
+class Declaration(NamedTuple):
+    """What `setting` takes besides the default. The checks apply to each item of a list."""
+
+    help: str
+    metavar: str | None = None
+    """What the help calls the value, if not what its type suggests."""
+    within: Range | None = None
+    choices: tuple[str, ...] = ()
+    check: Callable[[Any], Any] | None = None
+    """A function that refuses a bad number with a message of its own."""
+    keep_order: bool = False
+    """For a list of numbers that is not a set. Others are sorted, and lose their repeats."""
+    may_be_empty: bool = False
+    repeatable: bool = False
+    """For a list of names that may hold options and paths. Its flag may be given several times."""
+    other_flag: str | None = None
+
+
+def setting(default: Any, help: str, **more: Any) -> Any:
+    """A field of a `Settings` class. `more` holds the other fields of `Declaration`."""
+    return dataclasses.field(default=default, metadata={"declaration": Declaration(help, **more)})
+
+
+def same_as(kind: type["Settings"], name: str, **changes: Any) -> Any:
+    """Another class's setting, perhaps with another `default` or with other fields of its `Declaration`."""
+    original = declared(kind)[name]
+    return setting(changes.pop("default", original.default), **original.declaration._replace(**changes)._asdict())
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A declared setting, with its field's name, type and default."""
+
+    name: str
+    annotation: Any
+    default: Any
+    declaration: Declaration
+
+    @property
+    def kind(self) -> Any:
+        """The type of a value that is given."""
+        return without_none(self.annotation)
+
+    @property
+    def is_list(self) -> bool:
+        """Whether it holds a tuple."""
+        return typing.get_origin(self.kind) is tuple
+
+    def read(self, value: Any, prefix: str = "") -> Any:
+        """A flag's text, a TOML value or a Python value, converted and checked. `prefix` names its section."""
+        key, declaration = prefix + self.name, self.declaration
+        if value is None and self.default is None:
+            return None
+        if not self.is_list:
+            return self._read_item(key, value, self.kind)
+        items = [self._read_item(key, item, typing.get_args(self.kind)[0]) for item in self._split(value)]
+        require(bool(items) or declaration.may_be_empty, key, "empty", "a list of at least one")
+        if declaration.keep_order or declaration.repeatable:
+            return tuple(items)
+        return tuple(sorted(set(items), key=declaration.choices.index if declaration.choices else None))
+
+    def _split(self, value: Any) -> list[Any]:
+        """The items of a list, which may be comma-separated text, or "none"."""
+        is_single = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+        given = [value] if is_single else list(value)
+        if self.declaration.repeatable and all(isinstance(text, str) for text in given):
+            return [name.strip() for text in given for name in _COMMA_OUTSIDE_A_PATH.split(text) if name.strip()]
         if isinstance(value, str):
-            value = [] if value.strip().lower() == "none" else value.replace(",", " ").split()
-        items = [
-            convert(key, item, typing.get_args(kind)[0])
-            for item in (value if isinstance(value, list | tuple) else [value])
-        ]
-        return tuple(items if key in ("mean", "std") else sorted(set(items)))
-    if kind is float:
-        return number(key, value)
-    if kind is int:
+            return [] if value.strip().lower() == "none" else value.replace(",", " ").split()
+        return given
+
+    def _read_item(self, key: str, value: Any, kind: type) -> Any:
+        declaration = self.declaration
+        if kind is bool:
+            require(value in (True, False), key, repr(value), "true or false")
+            return bool(value)
+        if kind is str:
+            require(isinstance(value, str), key, repr(value), "text in quotes")
+            return choose(self.name, value, declaration.choices) if declaration.choices else value
         found = number(key, value)
-        if not found.is_integer() and not key.endswith(
-            ("horizon", "horizons")
-        ):  # Horizons have a better message of their own.
-            raise InputError(f"{key} must be a whole number, not {value}.")
-        return int(found) if found.is_integer() else found
-    if not isinstance(value, kind):
-        raise InputError(f"{key} must be {'true or false' if kind is bool else 'text in quotes'}, not {value!r}.")
-    return value
+        if declaration.check:
+            declaration.check(found)
+        require(kind is float or found.is_integer(), key, value, "a whole number")
+        if declaration.within:
+            require(found in declaration.within, key, value, str(declaration.within))
+        return kind(found)
 
 
-def proper_keys(name: str, table: Any, kind: Any, extra: tuple[str, ...] = ()) -> dict[str, Any]:
+def without_none(annotation: Any) -> Any:
+    """X, of the annotation X or `X | None`."""
+    return typing.get_args(annotation)[0] if isinstance(annotation, types.UnionType) else annotation
+
+
+def declared(kind: type["Settings"]) -> dict[str, Setting]:
+    """A class's settings by name, without its sections."""
+    annotations = typing.get_type_hints(kind)
+    return {
+        field.name: Setting(field.name, annotations[field.name], field.default, field.metadata["declaration"])
+        for field in dataclasses.fields(kind)
+        if "declaration" in field.metadata
+    }
+
+
+@dataclasses.dataclass(kw_only=True)
+class Settings:
+    """Converts and checks each declared field when it is made. Any other field is a section: `Settings` itself."""
+
+    def __post_init__(self) -> None:
+        for name, own in declared(type(self)).items():
+            setattr(self, name, own.read(getattr(self, name)))
+
+    @classmethod
+    def from_table(cls: type[_Settings], table: Mapping[str, Any], section: str = "") -> _Settings:
+        """From values under their proper keys. Messages name the `section`."""
+        own, prefix = declared(cls), f"{section}." if section else ""
+        return cls(**{key: own[key].read(value, prefix) if key in own else value for key, value in table.items()})
+
+
+def proper_keys(name: str, table: Any, kind: type[Settings], extra: tuple[str, ...] = ()) -> dict[str, Any]:
     """The table under its proper keys, which may be typed in any letter case and with hyphens."""
     if not isinstance(table, Mapping):
         hint = " A list of horizons is called 'horizons'." if name == "horizon" else ""
         raise InputError(f"{name} must be a section, [{name}], not {table!r}.{hint}")
-    accepted = [*typing.get_type_hints(kind), *extra]
+    accepted = [*(field.name for field in dataclasses.fields(kind)), *extra]
     proper = {choose(f"{name} key", key.replace("-", "_"), accepted): value for key, value in table.items()}
     if len(proper) < len(table):
         raise InputError(f"A {name} key is given twice, in different spellings: {', '.join(table)}.")
     return proper
 
 
-def build(kind: Any, table: Mapping[str, Any], prefix: str = "", **ready: Any) -> Any:
-    """The dataclass `kind`, from values under its fields' names and from some that are `ready`."""
-    hints = typing.get_type_hints(kind)
-    return kind(**{key: convert(prefix + key, value, hints[key]) for key, value in table.items()}, **ready)
+def with_keywords(kind: type[Settings]) -> Callable[[_Function], _Function]:
+    """Show a class's settings in a function's signature, in place of the `**keywords` that it makes the class from."""
+
+    def decorate(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        parameters = list(signature.parameters.values())[:-1]
+        for own in declared(kind).values():
+            keyword = inspect.Parameter(own.name, inspect.Parameter.KEYWORD_ONLY, default=own.default)
+            parameters.append(keyword.replace(annotation=own.annotation))
+        function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return function
+
+    return decorate

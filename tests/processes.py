@@ -9,7 +9,7 @@ import types
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["tests.support", "jaxpure.cli.main", "jaxpure.runs.runner", "jaxpure.runs.evaluator", "jaxpure.report.build"]
+    ["tests.support", "jaxpure.cli.main", "jaxpure.study.run", "jaxpure.evaluation.run", "jaxpure.report.build"]
     + ["jaxpure.training.restorer", "jaxpure.training.pairs"]
 )
 
@@ -47,6 +47,7 @@ class Command:
 
     def __init__(self, *arguments, devices=1, environment=None, prepare=()):
         self.log = self.folder / f"{time.time_ns()}.log"
+        self.log.touch()
         environment = {"JAXPURE_CACHE": str(self.folder)} | (environment or {})
         job = ([str(argument) for argument in arguments], self.log, devices, environment, (without_report, *prepare))
         self.process = _context.Process(target=_child, args=job, daemon=True)

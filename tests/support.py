@@ -128,3 +128,18 @@ def curved_logits(x):
 
 def flags(settings):
     return [word for key, value in settings.items() for word in (f"--{key}", value)]
+
+
+class Steps(list):
+    """Stands in for a training's meter, and holds the steps that it was shown."""
+
+    def __init__(self, stop_at=None):
+        self.stop_at = stop_at
+
+    def begin(self, total, unit):
+        return self
+
+    def reach(self, step, note):
+        if step == self.stop_at:
+            raise KeyboardInterrupt
+        self.append(step)

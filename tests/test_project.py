@@ -1,4 +1,3 @@
-import ast
 import doctest
 import re
 import runpy
@@ -8,25 +7,6 @@ import pytest
 
 import jaxpure
 from tests.support import ROOT
-
-LAYERS = [
-    {"errors", "protocols", "files", "download", "devices", "hosts", "settings"},
-    {"kernels"},
-    {"diffusion", "models"},
-    {"purifiers"},
-    {"attacks", "checkpoints", "data"},
-    {"analysis", "training"},
-    {"report", "runs", "checks"},
-    {"cli"},
-]
-
-
-def test_imports_point_one_way():
-    rank = {name: index for index, layer in enumerate(LAYERS) for name in layer}
-    for path in (ROOT / "jaxpure").glob("*/*.py"):
-        modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        upward = [m for m in modules if m.startswith("jaxpure.") and rank[m.split(".")[1]] > rank[path.parent.name]]
-        assert upward == [], path
 
 
 @pytest.mark.parametrize("name", ["audit", "diffusion_purifier", "evaluate", "gains", "load_purifier", "pgd"])

@@ -1,1 +1,1 @@
-"""Attacks, the gradients that they follow, and the scoring of their results."""
+"""One file for each attack, and the gradients that they follow."""

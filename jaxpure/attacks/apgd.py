@@ -1,15 +1,17 @@
 """Auto-PGD (Croce and Hein 2020), and DiffAttack's variant of it (Kang, Song and Li 2023)."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import objective, share_right
-from jaxpure.attacks.search import Search, State, Tick, finite, where
+from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
 from jaxpure.protocols import Images, Keys, static
 
 
@@ -25,81 +27,101 @@ def windows(iterations: int) -> np.ndarray:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class APGD(Search):
-    """`loss` is an index of `LOSSES`. With `last_draw`, loss and success come from one draw, as in AutoAttack."""
+    """`loss` is a `Loss`. `deviation` adds DiffAttack's loss on the chain's states."""
 
-    loss: int  # type: ignore[misc]
-    deviation: bool = static()
-    last_draw: bool = static()
+    loss: int
+    deviation: bool = static(False)
 
-    def start(self, keys: Keys, x: Images) -> State:
-        def draw(key: jax.Array) -> jax.Array:
-            uniform = self.ball.norm == "linf"
-            return (
-                jax.random.uniform(key, x.shape[1:], x.dtype, -1, 1)
-                if uniform
-                else jax.random.normal(key, x.shape[1:], x.dtype)
-            )
+    class Memory(NamedTuple):
+        z: Images
+        previous: Images
+        best: Images
+        """The iterate of highest loss."""
+        wrong: Images
+        """The latest of the iterates that were right least often."""
+        best_gradient: Images
+        best_loss: Float[Array, " batch"]
+        last_loss: Float[Array, " batch"]
+        best_at_check: Float[Array, " batch"]
+        """The best loss at the last checkpoint."""
+        least_right: Float[Array, " batch"]
+        size: Float[Array, " batch"]
+        """The step size."""
+        rises: Float[Array, " batch"]
+        """How often the loss rose since the last checkpoint."""
+        halved: Bool[Array, " batch"]
+        """Whether the last checkpoint halved the step size."""
 
-        noise, ones = jax.vmap(draw)(keys), jnp.ones(len(x), x.dtype)
+    def start(self, keys: Keys, x: Images) -> Memory:
+        def draw(key: Array) -> Array:
+            if self.ball.norm == "linf":
+                return jax.random.uniform(key, x.shape[1:], x.dtype, -1, 1)
+            return jax.random.normal(key, x.shape[1:], x.dtype)
+
+        noise, zeros, ones = jax.vmap(draw)(keys), jnp.zeros(len(x), x.dtype), jnp.ones(len(x), x.dtype)
         z = (x + self.ball.budget * noise / per_image(self.ball.length(noise))).clip(0, 1)
-        return dict.fromkeys(("z", "previous", "best", "wrong"), z) | {
-            "best_gradient": jnp.zeros_like(x),
-            "best_loss": -jnp.inf * ones,
-            "last_loss": 0 * ones,
-            "best_at_check": 0 * ones,
-            "least_right": ones,
-            "size": 2 * self.ball.budget * ones,
-            "rises": 0 * ones,
-            "halved": ones > 0,
-        }
+        return self.Memory(
+            z=z,
+            previous=z,
+            best=z,
+            wrong=z,
+            best_gradient=jnp.zeros_like(x),
+            best_loss=-jnp.inf * ones,
+            last_loss=zeros,
+            best_at_check=zeros,
+            least_right=ones,
+            size=2 * self.ball.budget * ones,
+            rises=zeros,
+            halved=jnp.ones(len(x), bool),
+        )
 
-    def step(self, defence: Defence, keys: Keys, state: State) -> Tick:
-        x, z, labels, tick = state["x"], state["z"], state["label"], state["tick"]
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+        old: APGD.Memory = state.memory
+        x, z, labels, tick = state.clean, old.z, state.label, state.tick
         found = defence.gradient(
             keys,
             z,
             self.draws,
-            lambda logits: objective(self.loss, logits, labels, state["target"]),
+            lambda logits: objective(self.loss, logits, labels, state.target),
             deviation=self.deviation,
         )
-        judged, gradient = slice(-1 if self.last_draw else 0, None), finite(found.mean)
-        loss, right = found.losses[judged].mean(0), share_right(found.logits[judged], labels)
-        better = loss > state["best_loss"]
-        best, best_loss = where(better, z, state["best"]), where(better, loss, state["best_loss"])
-        best_gradient = where(better, gradient, state["best_gradient"])
+        counted_draws, gradient = slice(-1 if self.last_draw else 0, None), finite(found.mean)
+        loss, right = found.losses[counted_draws].mean(0), share_right(found.logits[counted_draws], labels)
+        better = loss > old.best_loss
+        best, best_loss = where(better, z, old.best), where(better, loss, old.best_loss)
+        best_gradient = where(better, gradient, old.best_gradient)
 
         # The start's loss counts as 0 here, as in the authors' code.
-        rises = state["rises"] + ((tick > 0) & (loss > state["last_loss"]))
+        rises = old.rises + ((tick > 0) & (loss > old.last_loss))
         window = jnp.asarray(windows(self.iterations))[tick]
-        checks = window > 0
-        stalled = ~state["halved"] & (best_loss <= state["best_at_check"])
-        halves = checks & ((rises <= 0.75 * window) | stalled)
-        size = jnp.where(halves, state["size"] / 2, state["size"])
+        at_checkpoint = window > 0
+        oscillates = rises <= 0.75 * window
+        stalls = ~old.halved & (best_loss <= old.best_at_check)
+        halves = at_checkpoint & (oscillates | stalls)
+        size = jnp.where(halves, old.size / 2, old.size)
         here, gradient = where(halves, best, z), where(halves, best_gradient, gradient)
 
         ahead = self.ball.project(x, here + per_image(size) * self.ball.direction(gradient))
         weight = per_image(jnp.where(tick > 0, 0.75, 1))
-        least_right = jnp.minimum(right, state["least_right"])
-        changes = {
-            "z": self.ball.project(x, here + weight * (ahead - here) + (1 - weight) * (here - state["previous"])),
-            "previous": here,
-            "best": best,
-            "wrong": where(right <= state["least_right"], z, state["wrong"]),
-            "best_gradient": best_gradient,
-            "best_loss": best_loss,
-            "last_loss": jnp.where(tick > 0, loss, 0),
-            "best_at_check": jnp.where(checks, best_loss, state["best_at_check"]),
-            "least_right": least_right,
-            "size": size,
-            "rises": jnp.where(checks, 0, rises),
-            "halved": jnp.where(checks, halves, state["halved"]),
-        }
-        return Tick(
-            changes, tick, least_right, (tick >= self.iterations) | (self.stop_early & (right == 0)), found.mean
+        with_momentum = here + weight * (ahead - here) + (1 - weight) * (here - old.previous)
+        memory = self.Memory(
+            z=self.ball.project(x, with_momentum),
+            previous=here,
+            best=best,
+            wrong=where(right <= old.least_right, z, old.wrong),
+            best_gradient=best_gradient,
+            best_loss=best_loss,
+            last_loss=jnp.where(tick > 0, loss, 0),
+            best_at_check=jnp.where(at_checkpoint, best_loss, old.best_at_check),
+            least_right=jnp.minimum(right, old.least_right),
+            size=size,
+            rises=jnp.where(at_checkpoint, 0, rises),
+            halved=jnp.where(at_checkpoint, halves, old.halved),
         )
+        finished = (tick >= self.iterations) | (self.stop_early & (right == 0))
+        return Tick(memory, tick, memory.least_right, finished, found.mean)
 
-    def candidates(self, state: State) -> list[Images]:
-        """The latest of the iterates that were right least often, and the one of highest loss."""
-        return [state["wrong"], state["best"]]
+    def candidates(self, state: SearchState) -> list[Images]:
+        return [state.memory.wrong, state.memory.best]

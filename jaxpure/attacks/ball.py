@@ -1,26 +1,13 @@
 """The threat model: a norm ball around each image, within the pixel range."""
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.diffusion.noise import norms, unit
-from jaxpure.errors import InputError
 from jaxpure.protocols import Images, static
-
-NORMS = ("linf", "l2")
-
-
-def check_attack(norm: str, budget: float, iterations: int, step: float | None) -> None:
-    """Refuse settings that make no sense for images in [0, 1]."""
-    if not (0 <= budget < math.inf and iterations >= 0 and (step is None or 0 <= step < math.inf)):
-        raise InputError(f"The budget, iterations and step must be 0 or more, not {budget:g}, {iterations}, {step}.")
-    for name, size in (("budget", budget), ("step", step or 0)):
-        if norm == "linf" and size >= 1:
-            raise InputError(f"An L∞ {name} of {size:g} spans the whole pixel range [0, 1]. Did you mean {size:g}/255?")
 
 
 def per_image(values: Array) -> Array:

@@ -1,65 +1,71 @@
 """BPDA+EOT (Hill, Mitchell and Zhu 2021): an attack on the mean logits of many purified copies."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import cross_entropy
-from jaxpure.attacks.search import Search, State, Tick, finite, where
-from jaxpure.protocols import Images, Keys, static
+from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
+from jaxpure.protocols import Images, Keys
+
+_CHECKS = 10
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class BPDAEOT(Search):
-    """An iterate that looks misclassified waits for `checks` more ticks of fresh copies.
+    """On a random defence, an iterate that looks misclassified waits for ten more ticks of fresh copies.
 
-    If their mean logits are wrong too, it is kept. Otherwise the step that was due is taken. Iteration -1 is the
-    baseline pass, which does not move.
+    If their mean logits are wrong too, it is kept. Otherwise the step that was due is taken.
     """
 
-    size: float  # type: ignore[misc]
-    classes: int = static()
-    checks: int = static()
+    class Memory(NamedTuple):
+        z: Images
+        due: Images
+        """The next iterate, should the check fail."""
+        iteration: Int[Array, " batch"]
+        """-1 for the baseline pass, which does not move."""
+        checked: Int[Array, " batch"]
+        """The ticks that the check has taken; -1 outside one."""
+        sum: Float[Array, "batch classes"]
+        """Of those ticks' mean logits."""
 
-    def start(self, keys: Keys, x: Images) -> State:
-        zeros = jnp.zeros(len(x), jnp.int32)
-        return {
-            "z": x,
-            "due": x,
-            "iteration": zeros - 1,
-            "checked": zeros - 1,
-            "sum": jnp.zeros((len(x), self.classes)),
-        }
+    def start(self, keys: Keys, x: Images) -> Memory:
+        before = jnp.full(len(x), -1, jnp.int32)
+        return self.Memory(z=x, due=x, iteration=before, checked=before, sum=jnp.zeros((len(x), self.classes)))
 
-    def step(self, defence: Defence, keys: Keys, state: State) -> Tick:
-        z, labels, iteration = state["z"], state["label"], state["iteration"]
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+        old: BPDAEOT.Memory = state.memory
+        z, labels, iteration = old.z, state.label, old.iteration
         copies = self.draws.map(lambda keys: defence.purify(keys, self.draws.copies(z)), keys)
 
         def loss(copies: Array) -> tuple[Array, Array]:
             logits = jax.lax.map(jax.checkpoint(lambda group: defence.classify(group), prevent_cse=False), copies)
-            mean = logits.reshape(self.draws.count, len(z), -1).mean(0)
-            return cross_entropy(mean, labels).sum(), mean
+            mean_logits = logits.reshape(self.draws.count, len(z), -1).mean(0)
+            return cross_entropy(mean_logits, labels).sum(), mean_logits
 
-        gradients, mean = jax.grad(loss, has_aux=True)(copies)
+        gradients, mean_logits = jax.grad(loss, has_aux=True)(copies)
         gradient = gradients.reshape(-1, *z.shape).mean(0)
-        moved = self.ball.project(state["x"], z + self.size * self.ball.direction(finite(gradient)))
+        moved = self.ball.project(state.clean, z + self.step_size * self.ball.direction(finite(gradient)))
+        may_move = (iteration >= 0) & (iteration < self.iterations)
 
-        checking = state["checked"] >= 0
-        due = where(checking, state["due"], where((iteration >= 0) & (iteration < self.iterations), moved, z))
-        total = jnp.where(checking[:, None], state["sum"] + mean, 0)
-        wrong = jnp.where(checking[:, None], total, mean).argmax(-1) != labels
-        waits = (checking | wrong) & (state["checked"] + 1 < self.checks)
+        checking, checks = old.checked >= 0, _CHECKS if self.random else 0
+        due = where(checking, old.due, where(may_move, moved, z))
+        total = jnp.where(checking[:, None], old.sum + mean_logits, 0)
+        wrong = jnp.where(checking[:, None], total, mean_logits).argmax(-1) != labels
+        waits = (checking | wrong) & (old.checked + 1 < checks)
         broken = wrong & ~waits
         goes_on = ~waits & ~broken
-        changes = {
-            "z": where(goes_on, due, z),
-            "due": due,
-            "iteration": iteration + goes_on,
-            "checked": jnp.where(waits, state["checked"] + 1, -1),
-            "sum": total,
-        }
-        return Tick(changes, iteration, ~broken, broken | (goes_on & (iteration == self.iterations)), gradient)
+        memory = self.Memory(
+            z=where(goes_on, due, z),
+            due=due,
+            iteration=iteration + goes_on,
+            checked=jnp.where(waits, old.checked + 1, -1),
+            sum=total,
+        )
+        finished = broken | (goes_on & (iteration == self.iterations))
+        return Tick(memory, iteration, ~broken, finished, gradient)

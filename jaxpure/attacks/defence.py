@@ -1,4 +1,4 @@
-"""A purifier before a classifier, as it is scored and as each gradient mode shows it to the attacker."""
+"""A purifier before a classifier, and its gradient in expectation over the purifier's noise."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,16 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxpure.attacks.losses import Scores, Values
 from jaxpure.diffusion.noise import Stream, addressed
-from jaxpure.protocols import Images, Keys, Logits, Purify, static
-from jaxpure.purifiers.baselines import Identity
-
-GRADIENTS = {
-    "exact": "Backpropagation through the purifier, recomputing each step",
-    "classifier": "Not adaptive: the attack sees the classifier alone",
-    "bpda": "The real purifier forward, and the identity backward",
-    "surrogate": "The exact gradient of a chain with longer steps",
-    "adjoint": "The adjoint method: constant memory, but not exact",
-}
+from jaxpure.protocols import HasDeviation, Images, Keys, Logits, Purify, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,16 +52,6 @@ class Defence:
     classify: Logits
     bpda: bool = static(False)
 
-    def seen_by(self, gradient: str, surrogate: int) -> "Defence":
-        """What an attacker with that gradient mode runs. `surrogate` is how much longer its steps are."""
-        if gradient == "classifier":
-            return Defence(Identity(), self.classify)
-        if gradient == "surrogate":
-            return Defence(self.purify.surrogate(surrogate), self.classify)  # type: ignore[attr-defined]
-        if gradient == "adjoint":
-            return Defence(self.purify.adjoint(), self.classify)  # type: ignore[attr-defined]
-        return Defence(self.purify, self.classify, bpda=gradient == "bpda")
-
     def __call__(self, keys: Keys, x: Images) -> Float[Array, "batch classes"]:
         if not self.bpda:
             return self.classify(self.purify(keys, x))
@@ -88,7 +69,8 @@ class Defence:
 
         def total(x: Images, keys: Keys) -> tuple[Array, tuple[Array, Array]]:
             if deviation:
-                purified, gaps = self.purify.with_deviation(keys, draws.copies(x))  # type: ignore[attr-defined]
+                assert isinstance(self.purify, HasDeviation)
+                purified, gaps = self.purify.with_deviation(keys, draws.copies(x))
                 logits = self.classify(purified)
             else:
                 logits, gaps = self(keys, draws.copies(x)), jnp.zeros(len(keys))

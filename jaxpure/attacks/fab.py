@@ -1,6 +1,7 @@
 """The targeted fast adaptive boundary attack (Croce and Hein 2020)."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import logit_of, share_right
-from jaxpure.attacks.search import Search, State, Tick, finite, where
+from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
 from jaxpure.protocols import Images, Keys
 
 _NEWTON_STEPS = 24
@@ -40,35 +41,41 @@ def move_to_plane(point: Images, normal: Images, gap: Float[Array, " batch"], no
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class FAB(Search):
     """Seeks the nearest misclassified point, and succeeds if that lies within the budget."""
 
-    forwards = 1
+    forward_passes = 1
 
-    def start(self, keys: Keys, x: Images) -> State:
-        return {"z": x, "nearest": x, "distance": jnp.full(len(x), jnp.inf, x.dtype)}
+    class Memory(NamedTuple):
+        z: Images
+        nearest: Images
+        distance: Float[Array, " batch"]
 
-    def step(self, defence: Defence, keys: Keys, state: State) -> Tick:
-        x, z, labels, norm = state["x"], state["z"], state["label"], self.ball.norm
-        found = defence.gradient(keys, z, self.draws, lambda f: logit_of(f, state["target"]) - logit_of(f, labels))
+    def start(self, keys: Keys, x: Images) -> Memory:
+        return self.Memory(z=x, nearest=x, distance=jnp.full(len(x), jnp.inf, x.dtype))
+
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+        old: FAB.Memory = state.memory
+        x, z, labels, norm = state.clean, old.z, state.label, self.ball.norm
+        found = defence.gradient(keys, z, self.draws, lambda f: logit_of(f, state.target) - logit_of(f, labels))
         gap, normal = -found.losses.mean(0), finite(found.mean)
-        from_z, from_x = move_to_plane(z, normal, gap, norm), move_to_plane(x, normal, gap + _dot(normal, z - x), norm)
+        from_z = move_to_plane(z, normal, gap, norm)
+        from_x = move_to_plane(x, normal, gap + _dot(normal, z - x), norm)
         near, far = (jnp.maximum(self.ball.length(move), 1e-8) for move in (from_z, from_x))
         bias = per_image(jnp.minimum(near / (near + far), 0.1))
         z = ((1 - bias) * (z + 1.05 * from_z) + bias * (x + 1.05 * from_x)).clip(0, 1)
 
         wrong, length = share_right(defence.logits(keys, z, self.draws), labels) < 0.5, self.ball.length(z - x)
-        record = wrong & (length < state["distance"])
-        changes = {
-            "z": where(wrong, x + 0.9 * (z - x), z),
-            "nearest": where(record, z, state["nearest"]),
-            "distance": where(record, length, state["distance"]),
-        }
-        broken, iteration = changes["distance"] <= self.ball.budget, state["tick"] + 1
-        return Tick(
-            changes, iteration, ~broken, (iteration >= self.iterations) | (self.stop_early & broken), found.mean
+        is_nearest = wrong & (length < old.distance)
+        memory = self.Memory(
+            z=where(wrong, x + 0.9 * (z - x), z),
+            nearest=where(is_nearest, z, old.nearest),
+            distance=where(is_nearest, length, old.distance),
         )
+        broken, iteration = memory.distance <= self.ball.budget, state.tick + 1
+        finished = (iteration >= self.iterations) | (self.stop_early & broken)
+        return Tick(memory, iteration, ~broken, finished, found.mean)
 
-    def candidates(self, state: State) -> list[Images]:
-        return [where(state["distance"] <= self.ball.budget, state["nearest"], state["x"])]
+    def candidates(self, state: SearchState) -> list[Images]:
+        return [where(state.memory.distance <= self.ball.budget, state.memory.nearest, state.clean)]

@@ -1,5 +1,7 @@
 """What attacks maximise. Logits may have leading axes of draws."""
 
+import enum
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -8,8 +10,16 @@ Scores = Float[Array, "*draws batch classes"]
 Classes = Int[Array, " batch"]
 Values = Float[Array, "*draws batch"]
 
-LOSSES = ("ce", "dlr", "targeted")
-FEWEST_CLASSES = {"dlr": 3, "targeted": 4}
+DLR_CLASSES, TARGETED_DLR_CLASSES = 3, 4
+"""The fewest classes that the denominators of the two difference-of-logits ratios need."""
+
+
+class Loss(enum.IntEnum):
+    """What `objective` can compute."""
+
+    CROSS_ENTROPY = 0
+    DLR = 1
+    TARGETED_DLR = 2
 
 
 def _own(logits: Scores, classes: Classes) -> Array:
@@ -37,13 +47,13 @@ def share_right(logits: Float[Array, "draws batch classes"], labels: Classes) ->
 
 
 def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targets: Classes) -> Values:
-    """The loss at that index of `LOSSES`, which is an argument so that all three share one compiled program.
+    """One `Loss`, which is an argument so that all three share one compiled program.
 
     The two difference-of-logits ratios go unscaled where there are too few classes for their denominators.
     """
     classes = logits.shape[-1]
     top = jax.lax.top_k(logits, min(4, classes))[0]
-    spread = top[..., 0] - top[..., 2] + 1e-12 if classes >= FEWEST_CLASSES["dlr"] else 1
-    wider = top[..., 0] - top[..., 2:].mean(-1) + 1e-12 if classes >= FEWEST_CLASSES["targeted"] else 1
+    dlr_scale = top[..., 0] - top[..., 2] + 1e-12 if classes >= DLR_CLASSES else 1
+    targeted_scale = top[..., 0] - top[..., 2:].mean(-1) + 1e-12 if classes >= TARGETED_DLR_CLASSES else 1
     toward = logit_of(logits, targets) - logit_of(logits, labels)
-    return jnp.stack([cross_entropy(logits, labels), lead(logits, labels) / spread, toward / wider])[loss]
+    return jnp.stack([cross_entropy(logits, labels), lead(logits, labels) / dlr_scale, toward / targeted_scale])[loss]

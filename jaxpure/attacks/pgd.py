@@ -1,44 +1,51 @@
-"""Projected gradient descent on the cross-entropy (Madry et al. 2018)."""
+"""Projected gradient descent on the cross-entropy (Madry et al. 2018), as a search and as one call."""
 
-import functools
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxpure.attacks.ball import NORMS, Ball, check_attack
-from jaxpure.diffusion.noise import Stream, addressed, direction
-from jaxpure.errors import choose
-from jaxpure.protocols import Images, Keys, Logits, as_pytree
+from jaxpure.attacks.ball import Ball
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.losses import cross_entropy, share_right
+from jaxpure.attacks.search import Search, SearchState, Tick, finite, first_state, take_tick, where
+from jaxpure.attacks.settings import PGDSettings
+from jaxpure.diffusion.noise import Stream, addressed, direction, image_keys
+from jaxpure.protocols import Images, Keys, Logits, as_pytree, static
+from jaxpure.purifiers.baselines import Identity
+from jaxpure.settings import with_keywords
 
 
-def pgd(
-    logits: Logits,
-    images: Images,
-    labels: Int[ArrayLike, " batch"],
-    keys: Keys | None = None,
-    *,
-    norm: str = "linf",
-    budget: float = 8 / 255,
-    iterations: int = 20,
-    step: float | None = None,
-) -> Images:
-    """Repeat z ← P(z + step · d) on NHWC images in [0, 1], and return the last iterate.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PGD(Search):
+    """From the clean image to the last iterate, in expectation over the defence's noise (Lee and Kim 2023).
 
-    d is the sign of the cross-entropy's gradient for "linf", and the gradient at unit length for "l2". P
-    projects on the ball of radius `budget` around the image, then clips to [0, 1]. The step defaults to a
-    quarter of the budget. With `keys`, one per image, the start is uniform in the ball; without, the image.
-
-    >>> import jaxpure, jax.numpy as jnp
-    >>> x = jnp.full((1, 2, 2, 3), 0.5)
-    >>> attacked = jaxpure.pgd(lambda x: x.mean((1, 2)), x, [0], budget=0.25)
-    >>> attacked[0, 0, 0].tolist()
-    [0.25, 0.75, 0.75]
+    With `by_sign`, an L2 attack too steps by the gradient's sign.
     """
-    norm = choose("norm", norm, NORMS)
-    check_attack(norm, budget, iterations, step)
-    step = budget / 4 if step is None else step
-    return walk(as_pytree(logits), jnp.asarray(images), jnp.asarray(labels), keys, budget, step, iterations, norm)
+
+    by_sign: bool = static(False)
+
+    class Memory(NamedTuple):
+        z: Images
+
+    @property
+    def last_seen(self) -> int:
+        return self.iterations - 1
+
+    def start(self, keys: Keys, x: Images) -> Memory:
+        return self.Memory(x)
+
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+        z = state.memory.z
+        found = defence.gradient(keys, z, self.draws, lambda logits: cross_entropy(logits, state.label))
+        gradient = finite(found.mean)
+        ascent = jnp.sign(gradient) if self.by_sign else self.ball.direction(gradient)
+        moved = self.ball.project(state.clean, z + self.step_size * ascent)
+        right = share_right(found.logits, state.label)
+        return Tick(self.Memory(moved), state.tick, right, state.tick >= self.last_seen, found.mean)
 
 
 def _random_start(keys: Keys, images: Images, norm: str) -> Images:
@@ -50,25 +57,53 @@ def _random_start(keys: Keys, images: Images, norm: str) -> Images:
     return direction(keys, Stream.ATTACK, 1, images) * uniform ** (1 / images[0].size)
 
 
-@functools.partial(jax.jit, static_argnames="norm")
-def walk(
+@jax.jit
+def _last_iterate(search: PGD, logits: Logits, images: Images, labels: Array, keys: Keys | None) -> Images:
+    ball, defence = search.ball, Defence(Identity(), logits)
+    unused_keys = image_keys(0, jnp.arange(len(images)))
+    state = first_state(search, unused_keys, images, labels, labels)
+    if keys is not None:
+        start = ball.project(images, images + ball.budget * _random_start(keys, images, ball.norm))
+        state = state._replace(memory=PGD.Memory(start))
+    state = jax.lax.fori_loop(0, search.iterations, lambda _, state: take_tick(defence, search, state), state)
+    # There is no warning here to say that a gradient was taken as 0, so the image must not pass for attacked.
+    return where(state.not_finite_gradients == 0, state.memory.z, jnp.full_like(images, jnp.nan))
+
+
+def attack_classifier(
     logits: Logits,
     images: Images,
-    labels: Array,
+    labels: Int[ArrayLike, " batch"],
     keys: Keys | None,
-    budget: float,
-    step: float,
-    iterations: int,
-    norm: str,
+    settings: PGDSettings,
+    *,
+    descend: bool = False,
 ) -> Images:
-    """`pgd`, compiled and unchecked. A negative step descends."""
-    ball = Ball(budget, norm)
+    """`pgd` under checked settings. With `descend`, the steps lower the loss."""
+    logits, images = as_pytree(logits), jnp.asarray(images)
+    search = PGD(
+        ball=Ball(settings.budget, settings.norm),
+        step_size=-settings.step_size if descend else settings.step_size,
+        iterations=settings.iterations,
+    )
+    return _last_iterate(search, logits, images, jnp.asarray(labels), keys)
 
-    def loss(z: Images) -> Array:
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits(z)), labels[:, None], axis=1).sum()
 
-    def ascend(_: Array, z: Images) -> Images:
-        return ball.project(images, z + step * ball.direction(jax.grad(loss)(z)))
+@with_keywords(PGDSettings)
+def pgd(
+    logits: Logits, images: Images, labels: Int[ArrayLike, " batch"], keys: Keys | None = None, **settings: Any
+) -> Images:
+    """Repeat z ← P(z + step · d) on NHWC images in [0, 1], and return the last iterate.
 
-    start = images if keys is None else ball.project(images, images + budget * _random_start(keys, images, norm))
-    return jax.lax.fori_loop(0, iterations, ascend, start)
+    d is the sign of the cross-entropy's gradient for "linf", and the gradient at unit length for "l2". P
+    projects on the ball of radius `budget` around the image, then clips to [0, 1]. The step defaults to a
+    quarter of the budget. With `keys`, one per image, the start is uniform in the ball; without, the image.
+    An image whose gradient was not finite comes back as NaN.
+
+    >>> import jaxpure, jax.numpy as jnp
+    >>> x = jnp.full((1, 2, 2, 3), 0.5)
+    >>> attacked = jaxpure.pgd(lambda x: x.mean((1, 2)), x, [0], budget=0.25)
+    >>> attacked[0, 0, 0].tolist()
+    [0.25, 0.75, 0.75]
+    """
+    return attack_classifier(logits, images, labels, keys, PGDSettings(**settings))

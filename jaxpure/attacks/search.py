@@ -1,4 +1,4 @@
-"""Attacks as state machines with a state per image, and the one compiled loop that steps them.
+"""A search is one run of one attack algorithm, as a state machine with a state per image. One loop steps them all.
 
 Each image has its own count of ticks, so a batch may hold any images at any point of their search. A finished
 image gives its place to another, and a search can be stored and taken up after any tick.
@@ -16,51 +16,76 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpure.attacks.ball import Ball, per_image
 from jaxpure.attacks.defence import Defence, Draws
-from jaxpure.devices import Spread
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, static
-
-State = dict[str, Any]
-"""Arrays with a leading axis of images: `x`, `label`, `target` and `tick`, and whatever an attack remembers."""
+from jaxpure.sharding import Sharded
 
 _CURVE_POINTS = 100
 
 
-class Tick(NamedTuple):
-    """What one tick changed, and what it saw: `right` is the accuracy, on its own draws, at `iteration`."""
+class SearchState(NamedTuple):
+    """Arrays with a leading axis of images, on the device or on the host."""
 
-    changes: State
+    key_data: Any
+    clean: Any
+    label: Any
+    target: Any
+    tick: Any
+    """The ticks taken so far."""
+    finished: Any
+    curve: Any
+    """The accuracy at each iteration of `Search.curve_at`."""
+    zero_gradients: Any
+    not_finite_gradients: Any
+    memory: Any
+    """The search's own `Memory`."""
+
+
+class Tick(NamedTuple):
+    """The memory after one tick, and what the tick saw: `right` is the accuracy, on its own draws, at `iteration`."""
+
+    memory: Any
     iteration: Int[Array, " batch"]
     right: Float[Array, " batch"]
     finished: Bool[Array, " batch"]
     gradient: Images | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Search(abc.ABC):
-    """One run of one attack. With `stop_early`, an image is finished once it is misclassified."""
+    """A subclass is a pytree dataclass. Its further fields are the `options` of its row in the table of attacks."""
 
     ball: Ball
+    step_size: float
     iterations: int = static()
-    draws: Draws = static()
-    stop_early: bool = static()
+    classes: int = static(0)
+    """The classifier's, or 0 where they are not known."""
+    draws: Draws = static(Draws(1, 1))
+    random: bool = static(False)
+    """Whether the attacked defence draws noise."""
+    stop_early: bool = static(False)
+    """Whether an image is finished once it is misclassified."""
+    last_draw: bool = static(False)
+    """Whether loss and success come from one draw, as in AutoAttack, where a search offers that."""
 
-    gradients: ClassVar[int] = 1
+    Memory: ClassVar[Any]
+    """A NamedTuple of what it keeps per image, the iterate `z` among it. Run folders store it by its fields' names."""
+    gradient_passes: ClassVar[int] = 1
     """Passes through the defence per tick and draw, with a gradient."""
-    forwards: ClassVar[int] = 0
+    forward_passes: ClassVar[int] = 0
     """The same without one."""
 
     @abc.abstractmethod
-    def start(self, keys: Keys, x: Images) -> State:
-        """The attack's own part of the first state."""
+    def start(self, keys: Keys, x: Images) -> Any:
+        """The first `Memory`."""
 
     @abc.abstractmethod
-    def step(self, defence: Defence, keys: Keys, state: State) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
         """One tick, with keys that no other has."""
 
-    def candidates(self, state: State) -> list[Images]:
+    def candidates(self, state: SearchState) -> list[Images]:
         """The images worth keeping of a finished search."""
-        return [state["z"]]
+        return [state.memory.z]
 
     @property
     def last_seen(self) -> int:
@@ -68,9 +93,10 @@ class Search(abc.ABC):
         return self.iterations
 
     @property
-    def curve_at(self) -> np.ndarray:
+    def curve_at(self) -> Int[np.ndarray, " points"]:
         """The iterations at which accuracy is recorded."""
-        return np.linspace(0, self.last_seen, min(self.last_seen, _CURVE_POINTS) + 1).round().astype(np.int32)
+        points = min(self.last_seen, _CURVE_POINTS) + 1
+        return np.linspace(0, self.last_seen, points).round().astype(np.int32)
 
 
 def finite(gradient: Images) -> Images:
@@ -84,40 +110,48 @@ def where(chosen: Bool[Array, " batch"], first: Array, second: Array) -> Array:
 
 
 @jax.jit
-def first_state(search: Search, keys: Keys, x: Images, labels: Array, targets: Array) -> State:
+def first_state(search: Search, keys: Keys, x: Images, labels: Array, targets: Array) -> SearchState:
     """The state before any tick."""
-    counts = dict.fromkeys(("tick", "zero", "not_finite"), jnp.zeros(len(x), jnp.int32))
-    return {
-        **search.start(addressed(keys, Stream.DIRECTION, 0), x),
-        **counts,
-        "key": jax.random.key_data(keys),
-        "x": x,
-        "label": labels,
-        "target": targets,
-        "finished": jnp.zeros(len(x), bool),
-        "curve": jnp.ones((len(x), len(search.curve_at)), jnp.float32),
-    }
+    none = jnp.zeros(len(x), jnp.int32)
+    return SearchState(
+        key_data=jax.random.key_data(keys),
+        clean=x,
+        label=labels,
+        target=targets,
+        tick=none,
+        finished=jnp.zeros(len(x), bool),
+        curve=jnp.ones((len(x), len(search.curve_at)), jnp.float32),
+        zero_gradients=none,
+        not_finite_gradients=none,
+        memory=search.start(addressed(keys, Stream.DIRECTION, 0), x),
+    )
 
 
-@functools.partial(Spread, in_axes=(None, None, None, 0), out_axes=0)
-def run_search(defence: Defence, search: Search, ticks: Array, state: State) -> State:
+def take_tick(defence: Defence, search: Search, state: SearchState) -> SearchState:
+    """The state one tick later."""
+    keys = addressed(jax.random.wrap_key_data(state.key_data), Stream.ATTACK, state.tick)
+    seen = search.step(defence, keys, state)
+    from_here_on = search.curve_at >= seen.iteration[:, None]
+    curve = jnp.where(from_here_on, seen.right[:, None], state.curve)
+    after = state._replace(tick=state.tick + 1, finished=seen.finished, curve=curve, memory=seen.memory)
+    if seen.gradient is not None:
+        after = after._replace(
+            zero_gradients=state.zero_gradients + (seen.gradient == 0).all((1, 2, 3)),
+            not_finite_gradients=state.not_finite_gradients + ~jnp.isfinite(seen.gradient).all((1, 2, 3)),
+        )
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), after, state)
+
+
+@functools.partial(Sharded, in_axes=(None, None, None, 0), out_axes=0)
+def run_search(defence: Defence, search: Search, ticks: Array, state: SearchState) -> SearchState:
     """Take up to `ticks` ticks, stopping as soon as any image is finished."""
 
-    def tick(carry: tuple[Array, State]) -> tuple[Array, State]:
+    def goes_on(carry: tuple[Array, SearchState]) -> Array:
         taken, state = carry
-        seen = search.step(
-            defence, addressed(jax.random.wrap_key_data(state["key"]), Stream.ATTACK, state["tick"]), state
-        )
-        changes = seen.changes | {
-            "tick": state["tick"] + 1,
-            "finished": seen.finished,
-            "curve": jnp.where(search.curve_at >= seen.iteration[:, None], seen.right[:, None], state["curve"]),
-        }
-        if seen.gradient is not None:
-            changes["zero"] = state["zero"] + (seen.gradient == 0).all((1, 2, 3))
-            changes["not_finite"] = state["not_finite"] + ~jnp.isfinite(seen.gradient).all((1, 2, 3))
-        return taken + 1, state | {name: value.astype(state[name].dtype) for name, value in changes.items()}
+        return (taken < ticks) & ~state.finished.any()
 
-    return jax.lax.while_loop(
-        lambda carry: (carry[0] < ticks) & ~carry[1]["finished"].any(), tick, (jnp.int32(0), state)
-    )[1]
+    def tick(carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
+        taken, state = carry
+        return taken + 1, take_tick(defence, search, state)
+
+    return jax.lax.while_loop(goes_on, tick, (jnp.int32(0), state))[1]

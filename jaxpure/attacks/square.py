@@ -4,6 +4,7 @@ Each image draws its own windows, so that its result does not depend on the othe
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import lead, share_right
-from jaxpure.attacks.search import Search, State, Tick, where
+from jaxpure.attacks.search import Search, SearchState, Tick, where
 from jaxpure.diffusion.noise import Stream, addressed, unit
 from jaxpure.protocols import Images, Keys
 
@@ -58,12 +59,17 @@ def _channel_lengths(x: Picture) -> Array:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Square(Search):
     """An iteration is one query. The first tick evaluates the start."""
 
-    gradients = 0
-    forwards = 1
+    gradient_passes = 0
+    forward_passes = 1
+
+    class Memory(NamedTuple):
+        z: Images
+        lead: Float[Array, " batch"]
+        right: Float[Array, " batch"]
 
     def _first_change(self, key: Array, x: Picture) -> Picture:
         height, width, channels = x.shape
@@ -90,20 +96,18 @@ class Square(Search):
         new *= length / (_channel_lengths(new) + 1e-12)
         return self.ball.budget * unit(jnp.where(window, new, change * ~emptied))
 
-    def start(self, keys: Keys, x: Images) -> State:
+    def start(self, keys: Keys, x: Images) -> Memory:
         z = (x + self.ball.budget * jax.vmap(self._first_change)(keys, x)).clip(0, 1)
-        return {"z": z, "lead": jnp.full(len(x), -jnp.inf, x.dtype), "right": jnp.ones(len(x), jnp.float32)}
+        return self.Memory(z, lead=jnp.full(len(x), -jnp.inf, x.dtype), right=jnp.ones(len(x), jnp.float32))
 
-    def step(self, defence: Defence, keys: Keys, state: State) -> Tick:
-        x, z, tick = state["x"], state["z"], state["tick"]
-        side = jnp.asarray(sides(x.shape[1], x.shape[2], self.ball.norm))[(tick[:, None] - 1 > _HALVINGS).sum(1)]
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+        old: Square.Memory = state.memory
+        x, z, tick = state.clean, old.z, state.tick
+        halvings = (tick[:, None] - 1 > _HALVINGS).sum(1)
+        side = jnp.asarray(sides(x.shape[1], x.shape[2], self.ball.norm))[halvings]
         change = jax.vmap(self._next_change)(addressed(keys, Stream.DIRECTION, 0), z - x, side)
         proposal = where(tick > 0, self.ball.project(x, x + change), z)
         logits = defence.logits(keys, proposal, self.draws)
-        seen = {
-            "z": proposal,
-            "lead": lead(logits, state["label"]).mean(0),
-            "right": share_right(logits, state["label"]),
-        }
-        changes = {name: where(seen["lead"] > state["lead"], value, state[name]) for name, value in seen.items()}
-        return Tick(changes, tick, changes["right"], (tick >= self.iterations) | (changes["right"] == 0))
+        seen = self.Memory(proposal, lead(logits, state.label).mean(0), share_right(logits, state.label))
+        memory = jax.tree.map(lambda new, kept: where(seen.lead > old.lead, new, kept), seen, old)
+        return Tick(memory, tick, memory.right, (tick >= self.iterations) | (memory.right == 0))

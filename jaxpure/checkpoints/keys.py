@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxpure.checkpoints.model import variables
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.checkpoints.store import variables
 from jaxpure.errors import InputError
 
 _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "variance": "running_var"}
@@ -69,13 +69,10 @@ class Entry:
     def _axes(self) -> tuple[int, ...]:
         """Our axes in PyTorch's order. score_sde's `W` is (in, out) already; it is square, so no shape tells."""
         rank = len(self.variable.shape)
-        return (
-            (3, 2, 0, 1)
-            if rank == 4
-            else (1, 0)
-            if rank == 2 and not self.keys[0].endswith(".W")
-            else tuple(range(rank))
-        )
+        if rank == 4:
+            return (3, 2, 0, 1)
+        is_transposed = rank == 2 and not self.keys[0].endswith(".W")
+        return (1, 0) if is_transposed else tuple(range(rank))
 
     @property
     def shape(self) -> tuple[int, ...]:

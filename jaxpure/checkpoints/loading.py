@@ -1,4 +1,9 @@
-"""Opening a model from a name, a checkpoint file or a folder."""
+"""Loading a score model or a classifier, in two steps.
+
+`open_source` reads what a name, a file, a folder or an import path stands for. `as_score` or `as_classifier` then
+builds the network, in the precision asked for. `load_score` and `load_classifier` take both steps. A run takes them
+one by one, since it also stores the identity of what was read.
+"""
 
 import dataclasses
 import logging
@@ -8,9 +13,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxpure.checkpoints.convert import from_file
+from jaxpure.checkpoints.foreign import from_file
+from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.registry import MODELS
-from jaxpure.checkpoints.store import DESCRIPTION, Model, restore_model
+from jaxpure.checkpoints.settings import DEFAULT_CLASSIFIER, DEFAULT_SCORE
+from jaxpure.checkpoints.store import DESCRIPTION, restore_model
+from jaxpure.checkpoints.user_functions import UserFunction, is_import_path
 from jaxpure.errors import InputError
 from jaxpure.models.adapters import Classifier, ScoreModel
 from jaxpure.models.tuning import tuned
@@ -61,7 +69,15 @@ def open_model(source: Source, **overrides: Any) -> Model:
         known = config | {"mean": model.mean, "std": model.std}
         assumed = ", ".join(f"{key} = {known[key]}" for key in model.assumed)
         _log.warning("%s: its shapes do not tell everything; assuming %s.", path.name, assumed)
-    return dataclasses.replace(model, origin=model.origin | origin)
+    return dataclasses.replace(model, origin=model.origin | origin, source=os.fspath(source))
+
+
+def open_source(source: Source, **overrides: Any) -> Model | UserFunction:
+    """A model as `open_model` reads it, or the user's function at "package.module:name"."""
+    name = os.fspath(source)
+    if is_import_path(name) and not os.path.exists(name):
+        return UserFunction.imported(name)
+    return open_model(source, **overrides)
 
 
 def _per_channel(name: str, values: Sequence[float]) -> tuple[float, ...]:
@@ -71,36 +87,41 @@ def _per_channel(name: str, values: Sequence[float]) -> tuple[float, ...]:
     return tuple(map(float, values)) * (3 // len(values))
 
 
-def as_score(model: Model, source: Source, precision: str, kernels: Sequence[str] | None = None) -> ScoreModel:
+def as_score(model: Model | UserFunction, precision: str, kernels: Sequence[str] | None = None) -> ScoreModel:
     """The model as `score(x, s)`, if it is one."""
+    if isinstance(model, UserFunction):
+        return model.function
     if model.role != "score model":
-        raise InputError(f"{source} is a {model.role} ({model.architecture}), not a score model.")
+        raise InputError(f"{model.source} is a {model.role} ({model.architecture}), not a score model.")
     if getattr(model.network.config, "fourier", False):
-        raise InputError(f"{source} is a variance-exploding (VE) model, and the samplers follow the VP schedule.")
+        raise InputError(f"{model.source} is a variance-exploding (VE) model, and the samplers follow the VP schedule.")
     return ScoreModel(tuned(model.network, precision, kernels))
 
 
-def as_classifier(model: Model, source: Source, precision: str) -> Classifier:
+def as_classifier(model: Model | UserFunction, precision: str = "float32") -> Classifier:
     """The model as `logits(x)`, if it is one."""
+    if isinstance(model, UserFunction):
+        return model.function
     if model.mean is None or model.std is None:
-        raise InputError(f"{source} is a {model.role} ({model.architecture}), not a classifier.")
+        raise InputError(f"{model.source} is a {model.role} ({model.architecture}), not a classifier.")
     return Classifier(tuned(model.network, precision), model.mean, model.std)
 
 
 def load_score(
-    source: Source = "ddpm-cifar10", *, precision: str = "float32", image_size: int | None = None
+    source: Source = DEFAULT_SCORE, *, precision: str = "float32", image_size: int | None = None
 ) -> ScoreModel:
     """Return `score(x, s)` = ∇ log p_s(x), for NHWC states x on the [-1, 1] scale and a scalar s in (0, 1].
 
     `source` is a registered name, a PyTorch or safetensors file, a diffusers folder or a converted folder.
     `precision` is the network's: "float32" (true float32, never TF32), "bfloat16" or "float16"; inputs and
-    outputs stay float32. The result is a pytree: pass it to `jax.jit` as an argument.
+    outputs stay float32. The result is a pytree: pass it to `jax.jit` as an argument. A source of the form
+    "package.module:name" gives that function as it is.
     """
-    return as_score(open_model(source, image_size=image_size), source, precision)
+    return as_score(open_source(source, image_size=image_size), precision)
 
 
 def load_classifier(
-    source: Source = "cifar10-resnet56",
+    source: Source = DEFAULT_CLASSIFIER,
     *,
     precision: str = "float32",
     mean: Sequence[float] | None = None,
@@ -111,4 +132,4 @@ def load_classifier(
     `source` and `precision` are as for `load_score`. `mean` and `std` default to those of the checkpoint's
     family, or to those stored in a converted folder.
     """
-    return as_classifier(open_model(source, mean=mean, std=std), source, precision)
+    return as_classifier(open_source(source, mean=mean, std=std), precision)

@@ -1,41 +1,86 @@
-"""Purifiers by name, with their trained weights."""
+"""Loading a purifier, in the two steps of a model: `open_purifier`, then `build`."""
 
-import functools
+import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxpure.checkpoints.loading import Source, load_score, open_model
-from jaxpure.checkpoints.store import Model
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.settings import DEFAULT_SCORE
+from jaxpure.checkpoints.user_functions import UserFunction, is_import_path
 from jaxpure.errors import InputError
 from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Purify, Score, as_pytree
-from jaxpure.purifiers.catalogue import Method, method, split_name
+from jaxpure.purifiers.catalogue import PURIFIERS, options_of, split_name
+from jaxpure.purifiers.options import PurifierOptions, TrainedOptions
 
 
-def trained_model(name: str, settings: Method) -> Model | None:
-    """The model that a purifier's `weights` name; None if it needs none. It never runs on random ones."""
-    if not settings.trained_by:
-        return None
-    name, weights = split_name(name)[0], getattr(settings, "weights", None)
-    command = f"'jaxpure train {settings.trained_by[0]} --out DIR'"
+def is_user_purifier(name: str) -> bool:
+    """Whether the name is "package.module:name", and not one of ours with a mistyped option."""
+    return is_import_path(name) and name.split(":")[0].lower() not in PURIFIERS
+
+
+@dataclasses.dataclass(kw_only=True)
+class _UserOptions(PurifierOptions):
+    imported: UserFunction
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        return self.imported.function
+
+
+@dataclasses.dataclass(frozen=True)
+class PurifierSource:
+    """What a purifier's name stands for: its options, and the trained model that they point to."""
+
+    name: str
+    options: PurifierOptions
+    trained: Model | None = None
+
+    def network(self) -> Any:
+        """Its own network, in float32 on every device: its work is in differences that half precision loses."""
+        return tuned(self.trained.network) if self.trained else None
+
+    def build(self, score: Score | None) -> Purify:
+        """The callable pytree. It needs a score only if `options.diffuses`."""
+        return self.options.make(score, self.network())
+
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for a run to go on. The hash stands for the path of the weights."""
+        if isinstance(self.options, _UserOptions):
+            return self.options.imported.identity()
+        options = {key: value for key, value in dataclasses.asdict(self.options).items() if key != "weights"}
+        weights = {"sha256": self.trained.digest()} if self.trained else {}
+        return {"method": split_name(self.name)[0].lower(), **options, **weights}
+
+
+def _trained_model(name: str, options: TrainedOptions) -> Model:
+    """A purifier never runs on random weights."""
+    weights, command = options.weights, f"'jaxpure train {options.trained_by[0]} --out DIR'"
     if not (weights and Path(weights).expanduser().exists()):
         missing = f", and {weights} does not exist" if weights else ""
         raise InputError(
             f"{name} needs trained weights{missing}. Make them with {command}, then give {name}:weights=DIR."
         )
     model = open_model(weights)
-    if model.role not in settings.trained_by:
+    if model.role not in options.trained_by:
         raise InputError(f"{weights} holds a {model.role} network, which {name} cannot use. Make one with {command}.")
     return model
 
 
-def ready(model: Model | None) -> Any:
-    """A purifier's own network, in float32 on every device: its work is in differences that half precision loses."""
-    return model and tuned(model.network)
+def open_purifier(name: str, defaults: Mapping[str, Any] = {}, **keywords: Any) -> PurifierSource:  # noqa: B006
+    """A named purifier, with options as for `options_of`, or the user's function at "package.module:name"."""
+    if is_user_purifier(name):
+        if keywords:
+            raise InputError(f"The purifier {name} has no options.")
+        return PurifierSource(name, _UserOptions(imported=UserFunction.imported(name)))
+    options = options_of(name, defaults, **keywords)
+    trained = _trained_model(split_name(name)[0], options) if isinstance(options, TrainedOptions) else None
+    return PurifierSource(name, options, trained)
 
 
-def load_purifier(name: str, score: Score | Source = "ddpm-cifar10", **options: Any) -> Purify:
+def load_purifier(name: str, score: Score | Source = DEFAULT_SCORE, **options: Any) -> Purify:
     """Return `purify(keys, x)` for a name that `jaxpure list` shows, with options as keywords or in the name.
 
     `score` is a function or a source for `load_score`, and is loaded only if the purifier needs it. Trained
@@ -46,6 +91,8 @@ def load_purifier(name: str, score: Score | Source = "ddpm-cifar10", **options: 
     >>> purify(jaxpure.image_keys(0, [0, 1]), jnp.zeros((2, 8, 8, 3))).shape
     (2, 8, 8, 3)
     """
-    settings = method(name, **{key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in options.items()})
-    scoring = functools.cache(lambda: as_pytree(score) if callable(score) else load_score(score))
-    return settings.make(scoring, ready(trained_model(name, settings)))
+    keywords = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
+    source = open_purifier(name, {}, **keywords)
+    if not source.options.diffuses:
+        return source.build(None)
+    return source.build(as_pytree(score) if callable(score) else load_score(score))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpure.checkpoints.keys import KeyTable
+from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.checkpoints.store import Model
 from jaxpure.errors import InputError
 from jaxpure.models.adm import ADM, ADMConfig
 from jaxpure.models.ddpm import DDPM, DDPMConfig

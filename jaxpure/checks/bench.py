@@ -5,18 +5,18 @@ import dataclasses
 import importlib.metadata
 import logging
 import multiprocessing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import pandas as pd
 
+from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.checks import time_jax
-from jaxpure.checks.workload import TASKS, Workload, bench_model
-from jaxpure.errors import InputError, RunError, choose
-from jaxpure.models.tuning import PRECISIONS
+from jaxpure.checks.settings import TASKS, BenchSettings
+from jaxpure.checks.workload import Workload, bench_model
+from jaxpure.errors import InputError, RunError
 from jaxpure.runs.precision import resolve
-from jaxpure.runs.purifiers import Chosen, lazy_score
 
 _log = logging.getLogger("jaxpure")
 # Per task: the batches to try, and the steps of the chain.
@@ -29,56 +29,30 @@ _ACCELERATOR_SIZES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """What to time. `batches` and `steps` replace the device's defaults."""
-
-    model: str
-    tasks: Sequence[str] = TASKS
-    precision: str = "auto"
-    against_torch: bool = False
-    reference: str | None = None
-    batches: Sequence[int] | None = None
-    steps: int | None = None
-    purifier: str | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "tasks", [task for task in TASKS if task in {choose("task", t, TASKS) for t in self.tasks}]
-        )
-        object.__setattr__(self, "precision", choose("precision", self.precision, ("auto", *PRECISIONS)))
-        if self.purifier:
-            if self.against_torch:
-                raise InputError("Only the plain chain has a PyTorch twin. Give --purifier or --against, not both.")
-            object.__setattr__(self, "tasks", [task for task in self.tasks if task != "injection"])
-        if not self.tasks or min(self.batches or [1]) < 1 or not (self.steps is None or 1 <= self.steps <= 1000):
-            raise InputError("A benchmark needs a task, batches of 1 or more, and --steps from 1 to 1000.")
-
-
 def _isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def _survey(settings: Settings) -> dict[str, Any]:
+def _survey(settings: BenchSettings) -> dict[str, Any]:
     """Also builds the reference once, so that a bad one is refused before anything is timed."""
     if settings.purifier:
-        Chosen(settings.purifier, {}, lazy_score(settings.model, None))
+        open_purifier(settings.purifier)
     if not settings.against_torch:
-        return time_jax.survey(settings.model, settings.precision)
+        return time_jax.survey(settings.score, settings.precision)
     try:
         import torch
 
         from jaxpure.checks.references import reference_module
     except ImportError:
         raise InputError("--against torch needs PyTorch: install jaxpure's 'reference' extra.") from None
-    reference = reference_module(*bench_model(settings.model), settings.reference)[1]
+    reference = reference_module(*bench_model(settings.score), settings.reference)[1]
     platform = jax.default_backend()
     if platform != "cpu" and not (platform == "gpu" and torch.cuda.is_available()):
         raise InputError(f"This PyTorch cannot use the {platform.upper()}, so both sides cannot share one device.")
     # Emulated bfloat16 is many times slower than float32, and would make a weak baseline.
     half = platform == "gpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
-    facts = time_jax.survey(settings.model, settings.precision)
+    facts = time_jax.survey(settings.score, settings.precision)
     facts["versions"]["torch"] = importlib.metadata.version("torch")
     # From Ampere on, PyTorch by default rounds the operands of a float32 convolution to TF32.
     tf32 = platform == "gpu" and torch.cuda.is_tf32_supported()
@@ -109,7 +83,7 @@ def _measure(workload: Workload, platform: str) -> tuple[list[dict[str, float]],
     return rows, None
 
 
-def _workloads(settings: Settings, facts: dict[str, Any]) -> Iterator[Workload]:
+def _workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Workload]:
     platform = facts["device"]["platform"]
     precision = resolve(settings.precision, "chains", platform)
     for task in settings.tasks:
@@ -122,15 +96,19 @@ def _workloads(settings: Settings, facts: dict[str, Any]) -> Iterator[Workload]:
             sides += [("torch-eager", facts["torch_eager_precision"]), ("torch-best", facts["torch_best_precision"])]
             if task == "sample" and facts["torch_eager_precision"] != "float32":
                 sides += [("torch-eager-float32", "float32")]
-        chosen = tuple(sorted(settings.batches)) if settings.batches and task != "latency" else batches
-        length = max(settings.steps or steps * (not settings.purifier), 10 * (task == "injection"))
+        chosen = settings.batch if settings.batch and task != "latency" else batches
+        length = settings.steps or (0 if settings.purifier else steps)
+        if task == "injection":
+            length = max(length, 10)  # A step for each position.
         for implementation, used in sides:
             yield Workload(
-                implementation, settings.model, task, used, chosen, length, settings.reference, settings.purifier
+                implementation, settings.score, task, used, chosen, length, settings.reference, settings.purifier
             )
 
 
-def run_bench(settings: Settings, announce: Callable[[str], None]) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+def run_bench(
+    settings: BenchSettings, announce: Callable[[str], None]
+) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     """After each measurement: a row per implementation and task so far, at its best batch, and the device's facts."""
     facts = _isolated(_survey, settings)
     rows: list[dict[str, Any]] = []

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpure.checkpoints.convert import key_table
-from jaxpure.checkpoints.store import Model
+from jaxpure.checkpoints.foreign import key_table
+from jaxpure.checkpoints.model import Model
 from jaxpure.diffusion.chain import denoise
-from jaxpure.diffusion.sampler import Sampler, stack
+from jaxpure.diffusion.sampler import Sampler
+from jaxpure.diffusion.step import stack
 from jaxpure.errors import InputError
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.models.layers import GroupNorm

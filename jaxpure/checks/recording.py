@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxpure.checkpoints.store import Model
+from jaxpure.checkpoints.model import Model
 from jaxpure.checks.references import call, euler_step, noised
 from jaxpure.errors import InputError
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from jaxpure import files
-from jaxpure.checkpoints.convert import key_table
+from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.keys import export
+from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import read_tensors
 from jaxpure.checkpoints.score_families import modern_diffusers_names
-from jaxpure.checkpoints.store import Model
+from jaxpure.checkpoints.user_functions import import_object
 from jaxpure.checks.twin import Twin
 from jaxpure.errors import InputError
-from jaxpure.runs.inputs import import_object
 
 _OWN = {"ddpm": "diffusers", "ncsnpp": "twin"}
 

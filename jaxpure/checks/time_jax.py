@@ -10,27 +10,26 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxpure.analysis.experiments import injection
 from jaxpure.checkpoints.loading import as_score
+from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, bench_model, median_seconds, resident_peak, seconds
-from jaxpure.devices import default_batch
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import pack
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.tree import Tree
 from jaxpure.models.adapters import ScoreModel
-from jaxpure.purifiers.cost import network_calls
+from jaxpure.purifiers.cost import all_calls
+from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.precision import resolve
-from jaxpure.runs.purifiers import Chosen, lazy_score
-from jaxpure.runs.session import environment
+from jaxpure.study.experiments import injection
 
 
 def survey(source: str, precision: str) -> dict[str, Any]:
     """The device and its kernels, the model's arithmetic per evaluation, and the device's measured ceilings."""
     model = bench_model(source)[0]
-    facts = environment(as_score(model, source, resolve(precision, "chains", jax.default_backend())))
-    score = as_score(model, source, "float32", kernels=())
+    facts = environment(as_score(model, resolve(precision, "chains", jax.default_backend())))
+    score = as_score(model, "float32", kernels=())
     x = jnp.zeros((1, score.image_size, score.image_size, 3))
     with jax.default_device(jax.devices("cpu")[0]):  # Only the CPU back end counts before compiling.
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (score, x))
@@ -52,10 +51,7 @@ def survey(source: str, precision: str) -> dict[str, Any]:
 
 
 def _purifier(workload: Workload, score: ScoreModel) -> Any:
-    chosen = Chosen(
-        workload.purifier or "diffusion", {"horizon": workload.steps or None}, lazy_score(workload.model, None)
-    )
-    return chosen.with_score(lambda: score)
+    return open_purifier(workload.purifier or "diffusion", {"horizon": workload.steps or None}).build(score)
 
 
 def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
@@ -93,7 +89,7 @@ def bytes_touched(compiled: Any) -> float:
 def measure(workload: Workload) -> Iterator[dict[str, float]]:
     """A row per batch that fits. Compiling is timed into an empty cache, and then again out of it."""
     _, *kernels = workload.implementation.split("+")
-    score = as_score(bench_model(workload.model)[0], workload.model, workload.precision, kernels or None)
+    score = as_score(bench_model(workload.model)[0], workload.precision, kernels or None)
     with tempfile.TemporaryDirectory() as cache:
         jax.config.update("jax_compilation_cache_dir", cache)
         compilation_cache.reset_cache()
@@ -106,9 +102,7 @@ def measure(workload: Workload) -> Iterator[dict[str, float]]:
             elapsed = median_seconds(run)
             # XLA counts a loop's body once, so this is the traffic of one step.
             traffic = bytes_touched(compiled) / batch if workload.task != "injection" else float("nan")
-            calls = (
-                batch * network_calls(_purifier(workload, score)) if workload.purifier else workload.evaluations(batch)
-            )
+            calls = batch * all_calls(_purifier(workload, score)) if workload.purifier else workload.evaluations(batch)
             yield {
                 "batch": batch,
                 "devices": jax.local_device_count() if workload.task == "injection" else 1,

@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from jaxpure.checks import references
 from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, bench_model, median_seconds, resident_peak, seconds
 
-Step = Callable[[Tensor, Tensor, Tensor], Tensor]
+TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _best(module: torch.nn.Module, architecture: str, workload: Workload, device: str) -> Step:
+def _best(module: torch.nn.Module, architecture: str, workload: Workload, device: str) -> TorchStep:
     """Channels-last weights in the workload's precision, and the whole step compiled, as a CUDA graph on a GPU."""
     dtype, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
     torch.nn.Module.to(module, dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -41,7 +41,7 @@ def _best(module: torch.nn.Module, architecture: str, workload: Workload, device
     return run
 
 
-def _task(workload: Workload, step: Step, images: Tensor) -> Callable[[], object]:
+def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], object]:
     horizon = workload.steps
     times = [torch.tensor(t / 1000, device=images.device) for t in range(horizon + 1)]
 

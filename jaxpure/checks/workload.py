@@ -14,11 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpure.checkpoints.loading import as_score, locate, open_model
-from jaxpure.checkpoints.store import Model
+from jaxpure.checkpoints.model import Model
 from jaxpure.models.ddpm import DDPM, DDPMConfig
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 
-TASKS = ("sample", "gradient", "latency", "injection")
 POSITIONS = tuple(tenth / 10 for tenth in range(1, 10))
 EPSILON = 1e-3
 RANDOM_MODELS: dict[str, Callable[[], Any]] = {
@@ -54,7 +53,7 @@ def bench_model(source: str) -> tuple[Model, Path | None]:
     """A score model and its file, or a full-size one with random weights, which take as long as trained ones."""
     if source.lower() not in RANDOM_MODELS:
         model = open_model(source)
-        as_score(model, source, "float32", kernels=())
+        as_score(model, "float32", kernels=())
         return model, locate(source)[0]
     generator = np.random.default_rng(0)
 

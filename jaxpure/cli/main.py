@@ -9,9 +9,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from jaxpure.cli import checks, models, purify, studies, train
-from jaxpure.cli.cluster import cluster, sign_off
 from jaxpure.download import cache_folder
 from jaxpure.errors import InputError, RunError
+from jaxpure.runs.cluster import cluster, sign_off
 
 
 class _Stopped(BaseException):

@@ -1,105 +1,119 @@
 """The commands that fill a run folder: an experiment, an evaluation, a study file or the demo."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxpure.cli import cluster
-from jaxpure.cli.console import duration, meter, say, show_table
-from jaxpure.cli.flags import ALL, ATTACKED, EVALUATION, INPUTS, PAIRED, SECTIONS, study_key, with_flags
+from jaxpure.attacks.settings import PGDSettings
+from jaxpure.cli.console import say, show_table
+from jaxpure.cli.flags import Command, given, with_flags
 from jaxpure.errors import InputError
+from jaxpure.evaluation.settings import EvaluationSettings
+from jaxpure.runs import cluster
+from jaxpure.runs.progress import duration, meter
+from jaxpure.runs.study_files import read_study
+from jaxpure.settings import Setting, declared
+from jaxpure.study.settings import CLASSIFIER_SETTINGS, EXPERIMENTS, Experiment, Study
 
 if TYPE_CHECKING:
-    from jaxpure.runs.session import Session
-
-_EXPERIMENTS = {
-    "trajectory": ("Follow the distance between a clean and an attacked chain.", ()),
-    "injection": ("Push the chain at nine steps, and measure the gain to the output.", tuple(ATTACKED)),
-    "horizon": ("Measure accuracy after purification, clean and attacked, at each horizon.", ("control_images",)),
-    "damping": ("Measure accuracy when the first steps are damped, beside the undamped chain.", ("control_images",)),
-    "sensitivity": (
-        "Differentiate the chain: random, adversarial and worst-case gains.",
-        ("control_images", "coupling"),
-    ),
-}
+    from jaxpure.runs.run import Run
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/ and the study's name.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Give evaluations, memory and time, and write nothing.")]
 
 
-def _carry_out(session: "Session", unit: str, dry_run: bool, estimates: tuple[str, str]) -> None:
-    from jaxpure import hosts
+def _flags_of(experiment: type[Experiment]) -> dict[str, Setting]:
+    """The settings that apply to one experiment."""
+    settings = declared(Study) | declared(experiment) | (declared(PGDSettings) if experiment.attacks else {})
+    left_out = ["preview", "step"]
+    left_out += [] if experiment.attacks else CLASSIFIER_SETTINGS
+    left_out += [] if experiment.has_control else ["control_images"]
+    left_out += [] if experiment.pairs_chains else ["coupling"]
+    # Repeatable, so that a second purifier is refused and does not replace the first.
+    purifier = settings["purifier"]
+    settings["purifier"] = dataclasses.replace(purifier, declaration=purifier.declaration._replace(repeatable=True))
+    return {name: setting for name, setting in settings.items() if name not in left_out}
+
+
+_STUDY_FLAGS = {name: setting for kind in EXPERIMENTS.values() for name, setting in _flags_of(kind).items()}
+_EVALUATION_FLAGS = declared(EvaluationSettings)
+
+
+def _carry_out(run: "Run", dry_run: bool, *, unit: str, bound: str, not_timed: str) -> None:
+    """`bound` goes before an estimate that is an upper one, and `not_timed` is what it leaves out."""
     from jaxpure.report.build import settings_display
+    from jaxpure.runs import hosts
 
     if hosts.leads():
-        settings = settings_display(session.description["settings"])
+        settings = settings_display(run.description.settings)
         show_table("Settings", settings.header, settings.rows)
-    precisions = ", ".join(f"{work} in {name}" for work, name in session.description["precision"].items())
-    device = session.description["device"]
+    precisions = ", ".join(f"{work} in {name}" for work, name in run.description.precision.items())
+    device = run.description.environment["device"]
     devices = f"{device['count']} x {device['kind']}" if device["count"] > 1 else device["kind"]
-    say(f"On {devices}, {session.batch} states at a time: {precisions}.")
+    say(f"On {devices}, {run.job.batch} states at a time: {precisions}.")
     if dry_run:
-        cost, (bound, besides) = session.estimate(), estimates
+        cost = run.estimate()
         memory = f"in about {cost.memory / 2**30:.2f} GiB of memory"
         say(f"Still to run: {bound}{cost.evaluations:,} network evaluations, {memory}.")
-        say(f"Expected time on this device: {bound}{duration(cost.seconds / device['hosts'])}, besides {besides}.")
+        say(f"Expected time on this device: {bound}{duration(cost.seconds / device['hosts'])}, besides {not_timed}.")
         return
     with meter(unit) as progress:
-        session.execute(progress.begin)
+        run.execute(progress.begin)
     if hosts.leads():
-        report(session.folder.path)
+        report(run.folder.path)
 
 
-def _run(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool) -> None:
-    from jaxpure.runs.parsing import parse_study
-    from jaxpure.runs.runner import Run
+def _study(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool) -> None:
+    from jaxpure.study.parsing import parse_study
+    from jaxpure.study.run import open_study
 
-    given = {name: value for name, value in flags.items() if value not in (None, [])}
-    for name in given.keys() & EVALUATION.keys() - {"step"}:
+    flags = given(flags)
+    for name in flags.keys() - _STUDY_FLAGS.keys() - declared(PGDSettings).keys():
         raise InputError(f"--{name.replace('_', '-')} belongs to evaluations, and this study has no [evaluate].")
-    if "purifier" in given:
-        given["purifier"], *more = given["purifier"]
+    if "purifier" in flags:
+        flags["purifier"], *more = flags["purifier"]
         if more:
             raise InputError("An experiment follows one purifier. Give each its own --out.")
-    study = parse_study(content, {study_key(name): value for name, value in given.items()})
+    study = parse_study(content, flags)
     cluster.join()
-    _carry_out(Run(study, out), "evaluations", dry_run, ("", "compiling and attacks"))
+    _carry_out(open_study(study, out), dry_run, unit="evaluations", bound="", not_timed="compiling and attacks")
 
 
-def _evaluate(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool) -> None:
-    from jaxpure.runs.evaluation import parse_evaluation
-    from jaxpure.runs.evaluator import Evaluator
+def _evaluation(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool) -> None:
+    from jaxpure.evaluation.parsing import parse_evaluation
+    from jaxpure.evaluation.run import open_evaluation
 
-    settings = parse_evaluation(content, {name: value or None for name, value in flags.items()})
+    settings = parse_evaluation(content, {name: value for name, value in flags.items() if value})
     cluster.join()
-    _carry_out(Evaluator(settings, out), "passes", dry_run, ("up to ", "compiling and checks of candidates"))
+    not_timed = "compiling and checks of candidates"
+    _carry_out(open_evaluation(settings, out), dry_run, unit="passes", bound="up to ", not_timed=not_timed)
 
 
-def experiment_command(name: str) -> Callable[..., None]:
-    """The command for one experiment, with the flags that apply to it."""
-    summary, left_out = _EXPERIMENTS[name]
+def experiment_command(name: str) -> Command:
+    """The command for one experiment."""
 
-    @with_flags(flag for flag in INPUTS | PAIRED | ATTACKED | SECTIONS.get(name, {}) if flag not in left_out)
+    @with_flags(_flags_of(EXPERIMENTS[name]).values())
     def command(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
         tangent = (flags.get("method") or "").lower() == "tangent"
-        _run({name: {}} | ({"coupling": "shared"} if tangent else {}), flags, out or Path("runs", name), dry_run)
+        _study({name: {}} | ({"coupling": "shared"} if tangent else {}), flags, out or Path("runs", name), dry_run)
 
-    command.__doc__ = summary
+    command.__doc__ = EXPERIMENTS[name].__doc__
     return command
 
 
-EXPERIMENT_COMMANDS = {name: experiment_command(name) for name in _EXPERIMENTS}
+EXPERIMENT_COMMANDS = {name: experiment_command(name) for name in EXPERIMENTS}
 
 
-@with_flags(INPUTS | ATTACKED | EVALUATION)
+@with_flags(_EVALUATION_FLAGS.values())
 def evaluate(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
     """Measure robust accuracy. Purifiers, attacks and gradients may be lists, or package.module:name for a purifier."""
-    _evaluate({}, flags, out or Path("runs", "evaluate"), dry_run)
+    _evaluation({}, flags, out or Path("runs", "evaluate"), dry_run)
 
 
-@with_flags(ALL)
+@with_flags((_EVALUATION_FLAGS | _STUDY_FLAGS).values(), show_defaults=False)
 def run(
     study: Annotated[str, typer.Argument(help="A TOML file, or 'paper' for the whole paper.")],
     out: Out = None,
@@ -107,23 +121,19 @@ def run(
     **flags: Any,
 ) -> None:
     """Run a study. Flags override the file; the same command resumes."""
-    from jaxpure.runs.parsing import read_study
-
     content = read_study(study)
-    carry_out = _evaluate if "evaluate" in map(str.lower, content) else _run
+    carry_out = _evaluation if "evaluate" in map(str.lower, content) else _study
     carry_out(content, flags, out or Path("runs", Path(study).stem), dry_run)
 
 
-@with_flags(["score", "images", "stride", "seed", "precision", "batch"])
+@with_flags([_STUDY_FLAGS[n] for n in ("score", "images", "stride", "seed", "precision", "batch")], show_defaults=False)
 def demo(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
     """Preview every experiment on the real ddpm-cifar10 model, in minutes, with nothing to configure."""
     import jax
 
-    from jaxpure.runs.parsing import read_study
-
     cluster.join()
     study = "demo" if jax.default_backend() == "cpu" else "demo-accelerator"
-    _run(read_study(study), flags, out or Path("runs", "demo"), dry_run)
+    _study(read_study(study), flags, out or Path("runs", "demo"), dry_run)
 
 
 def report(folder: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:

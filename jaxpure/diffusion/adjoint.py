@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from jaxpure.diffusion.chain import denoise, reverse_noise
 from jaxpure.diffusion.noise import Stream, normal
-from jaxpure.diffusion.sampler import Anchor, Sampler, Step
+from jaxpure.diffusion.sampler import Anchor, Sampler
+from jaxpure.diffusion.step import Step
 from jaxpure.protocols import Images, Score
 
 
@@ -35,8 +36,10 @@ def _backward(kept: tuple, cotangent: Images) -> tuple:
         z = reverse_noise(keys, x)(step)
         moved, pull = jax.vjp(lambda x, image: within_round.advance(score, x, step, z, Anchor(keys, image)), x, image)
         to_state, through_guide = pull(to_state)
-        x = (2 * x - moved - step.lift_noise * normal(keys, Stream.ROUND, step.t, x)) / step.lift
-        return (x.astype(final.dtype), (step.lift * to_state).astype(final.dtype), to_image + through_guide), None
+        before_move = 2 * x - moved
+        x = (before_move - step.renoise_sigma * normal(keys, Stream.ROUND, step.t, x)) / step.renoise_alpha
+        to_state = step.renoise_alpha * to_state
+        return (x.astype(final.dtype), to_state.astype(final.dtype), to_image + through_guide), None
 
     (_, to_state, to_image), _ = jax.lax.scan(undo, (final, cotangent, jnp.zeros_like(image)), undoing, reverse=True)
     return None, None, None, None, to_state, Anchor(None, to_image)  # type: ignore[arg-type]

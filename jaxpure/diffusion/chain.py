@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.diffusion.noise import Stream, normal
-from jaxpure.diffusion.sampler import Anchor, Sampler, Step
+from jaxpure.diffusion.sampler import Anchor, Sampler
+from jaxpure.diffusion.step import Step
 from jaxpure.protocols import Images, Keys, Score
 
 _States = TypeVar("_States", Array, np.ndarray)

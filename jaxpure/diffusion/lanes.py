@@ -1,7 +1,7 @@
 """Running a packed tree: one `lax.scan` over ticks, vmapped over lanes, in which the network appears once."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxpure.devices import Spread, replicated
 from jaxpure.diffusion.chain import noised
 from jaxpure.diffusion.noise import Stream, direction, normal, norms
 from jaxpure.diffusion.packing import SPARE, Packing, Table
-from jaxpure.diffusion.sampler import Anchor, Sampler, Step
+from jaxpure.diffusion.sampler import Anchor, Sampler
+from jaxpure.diffusion.step import Step
 from jaxpure.errors import RunError
-from jaxpure.protocols import Images, Keys, Score, as_pytree
+from jaxpure.protocols import Images, Keys, Progress, Score, as_pytree
+from jaxpure.sharding import Sharded, replicated
 
 Slots = Float[Array, "slots batch h w c"]
-Progress = Callable[[int], None]
-"""Told of network evaluations, counted per single image, as they finish."""
 
 
 class NonFiniteError(RunError):
@@ -40,12 +39,12 @@ class Outcome(NamedTuple):
 def _ticks(
     score: Score, sampler: Sampler, keys: Keys, slots: Slots, table: Table
 ) -> tuple[Slots, tuple[Float[Array, "ticks probes batch"], Bool[Array, "ticks lanes batch"]]]:
-    def lane(x: Images, image: Images, stream: Array, kick: Array, step: Step) -> Images:
-        x = x + kick.astype(x.dtype) * direction(keys, Stream.DIRECTION, step.t, x)
+    def lane(x: Images, image: Images, stream: Array, perturbation: Array, step: Step) -> Images:
+        x = x + perturbation.astype(x.dtype) * direction(keys, Stream.DIRECTION, step.t, x)
         return sampler.advance(score, x, step, normal(keys, stream, step.t, x), Anchor(keys, image))
 
     def tick(slots: Slots, row: Table) -> tuple[Slots, tuple[Array, Array]]:
-        moved = jax.vmap(lane)(slots[row.source], slots[row.anchor], row.stream, row.kick, row.step)
+        moved = jax.vmap(lane)(slots[row.source], slots[row.anchor], row.stream, row.perturbation, row.step)
         slots = slots.at[row.target].set(moved)
         gaps = norms(slots[row.probes[:, 0]] - slots[row.probes[:, 1]])
         return slots, (gaps, jnp.isfinite(moved).all((2, 3, 4)) | (row.target == SPARE)[:, None])
@@ -53,7 +52,7 @@ def _ticks(
     return jax.lax.scan(tick, slots, table)
 
 
-run_ticks = Spread(_ticks, (None, None, 0, 1, None), (1, (2, 2)), donate=3)
+run_ticks = Sharded(_ticks, (None, None, 0, 1, None), (1, (2, 2)), donate=3)
 """The compiled program. The table is an argument, so a larger grid does not make a larger program."""
 
 
@@ -73,7 +72,8 @@ def run_tree(
     """Run every chain for one batch. `sources` holds, by name, the images in [0, 1] that the roots refer to.
 
     The one program is called a few ticks at a time on donated slots. That gives progress and a prompt Ctrl-C
-    without host callbacks, which would keep it out of the compile cache.
+    without host callbacks, which would keep it out of the compile cache. `progress` counts network evaluations of
+    single images.
     """
     score, sampler = replicated((as_pytree(score), sampler))
     starts = jnp.stack([noised(sampler, root.horizon, keys, sources[root.source]) for root in packing.roots])

@@ -14,7 +14,7 @@ class Stream(enum.IntEnum):
 
     FORWARD = 0
     REVERSE = 1
-    TWIN = 2
+    INDEPENDENT = 2
     DIRECTION = 3
     ATTACK = 4
     PROBE = 5
@@ -23,10 +23,6 @@ class Stream(enum.IntEnum):
     PATH = 8
     SELECTION = 9
     SCORING = 10
-
-
-COUPLINGS = {"shared": Stream.REVERSE, "independent": Stream.TWIN}
-"""The reverse noise of the second chain of a pair. The first always takes `Stream.REVERSE`."""
 
 
 def image_keys(seed: int, ids: Int[ArrayLike, " batch"]) -> Keys:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxpure.diffusion.noise import Stream
-from jaxpure.diffusion.sampler import Step, stack
+from jaxpure.diffusion.step import Step, stack
 from jaxpure.diffusion.tree import Move, Root, Tree
 
 MAX_PADDING = 0.25
@@ -26,7 +26,7 @@ class Table(NamedTuple):
     target: Any
     anchor: Any
     stream: Any
-    kick: Any
+    perturbation: Any
     step: Step
     probes: Any
 
@@ -141,14 +141,16 @@ def pack(tree: Tree, most_lanes: int) -> Packing:
     for row in ticks:
         for number in row:
             move = moves[number]
-            cells.append((slot[move.parent], slot[number], anchor[number], move.stream, move.kick or 0.0, move.step))
+            cells.append(
+                (slot[move.parent], slot[number], anchor[number], move.stream, move.perturbation or 0.0, move.step)
+            )
         cells += [idle] * (lanes - len(row))
     *columns, steps = zip(*cells, strict=True)
-    source, target, origin, stream, kick, step = jax.tree.map(
+    source, target, origin, stream, perturbation, step = jax.tree.map(
         lambda column: column.reshape(-1, lanes), (*map(np.array, columns), stack(steps))
     )
     return Packing(
-        table=Table(source, target, origin, stream, kick, step, probes),
+        table=Table(source, target, origin, stream, perturbation, step, probes),
         slots=_round_up(next(fresh), 64),
         segment=_segment(len(ticks)),
         roots={root: slot[number] for root, number in roots.items()},

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-STEPS = 1000
+from jaxpure.diffusion.levels import STEPS
+
 BETA_MIN, BETA_MAX = 0.1, 20.0
 
 ALPHA_BAR = np.concatenate([[1.0], np.cumprod(1 - np.linspace(BETA_MIN, BETA_MAX, STEPS) / STEPS)])

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxpure.devices import Spread, replicated
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise
 from jaxpure.diffusion.lanes import NonFiniteError
-from jaxpure.diffusion.sampler import Anchor, Sampler, Step, stack
+from jaxpure.diffusion.sampler import Anchor, Sampler
+from jaxpure.diffusion.step import Step, stack
 from jaxpure.protocols import Images, Keys, Score, as_pytree
+from jaxpure.sharding import Sharded, replicated
 
 Vectors = Float[Array, "vectors batch h w c"]
 Indices = Int[np.ndarray, " vectors"]
@@ -48,7 +49,7 @@ class StoredChain:
         return lambda x: self.sampler.advance(self.score, x, step, reverse_noise(self.keys, x)(step), self.anchor)
 
 
-@functools.partial(Spread, in_axes=(None, None, None, 0, 0), out_axes=(0, 1))
+@functools.partial(Sharded, in_axes=(None, None, None, 0, 0), out_axes=(0, 1))
 def chain_program(score: Score, sampler: Sampler, steps: Step, anchor: Anchor, start: Images) -> tuple[Images, Array]:
     """The last state and all earlier ones."""
     return denoise(score, sampler, steps, start, reverse_noise(anchor.keys, start), anchor)
@@ -89,10 +90,10 @@ def _sweep(
 
 
 @functools.cache
-def sweep_program(measure: Measure, *, backward: bool) -> Spread:
+def sweep_program(measure: Measure, *, backward: bool) -> Sharded:
     """The compiled sweep, a function of (chain, vectors, entries). `measure` keeps the vector and batch axes."""
     chain_axes = StoredChain(None, None, None, 0, 1, 0)  # type: ignore[arg-type]
-    return Spread(functools.partial(_sweep, measure=measure, backward=backward), (chain_axes, 1, None), (1, 2))
+    return Sharded(functools.partial(_sweep, measure=measure, backward=backward), (chain_axes, 1, None), (1, 2))
 
 
 def push(chain: StoredChain, tangents: Vectors, entries: Indices, measure: Measure) -> tuple[Vectors, Array]:

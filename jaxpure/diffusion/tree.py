@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxpure.diffusion.noise import Stream
-from jaxpure.diffusion.sampler import Step
+from jaxpure.diffusion.step import Step
 
 
 class Root(NamedTuple):
@@ -15,12 +15,12 @@ class Root(NamedTuple):
 
 
 class Move(NamedTuple):
-    """The state `parent`, pushed by `kick` along its level's random direction, and then stepped once."""
+    """The state `parent`, moved by `perturbation` along its level's random direction, and then stepped once."""
 
     parent: int
     step: Step
     stream: Stream
-    kick: float | None
+    perturbation: float | None
 
 
 class Tree:
@@ -42,12 +42,11 @@ class Tree:
         """A starting state. Roots of one horizon share their forward noise."""
         return self._add(Root(source, horizon))
 
-    def chain(self, start: int, steps: Sequence[Step], stream: Stream, kick: float | None = None) -> list[int]:
-        """The states from `start` on. A `kick` always makes a new branch, so that one of 0 is a real control."""
+    def chain(self, start: int, steps: Sequence[Step], stream: Stream, perturbation: float | None = None) -> list[int]:
+        """The states from `start` on. Any `perturbation` makes a new branch, so that one of 0 is a real control."""
         states = [start]
         for index, step in enumerate(steps):
-            kicked = kick is not None and index == 0
-            states.append(self._add(Move(states[-1], step, stream, kick if kicked else None)))
+            states.append(self._add(Move(states[-1], step, stream, perturbation if index == 0 else None)))
         return states
 
     def keep(self, state: int) -> int:

@@ -1,1 +1,1 @@
-"""Tuned code paths, each beside its plain twin."""
+"""Tuned code paths, each beside its plain version."""

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from jaxpure.kernels.convolution import exact
 from jaxpure.kernels.cpu import attention as cpu
+from jaxpure.kernels.plain_derivatives import with_plain_derivatives
 from jaxpure.kernels.platforms import Passes, per_platform
-from jaxpure.kernels.twin import with_twin
 
 Heads = Float[Array, "batch positions heads width"]
 QKV = Float[Array, "batch positions heads 3 width"]
@@ -28,7 +28,7 @@ def _cudnn(qkv: QKV) -> Heads:
     return jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=3), implementation="cudnn")
 
 
-attend_cudnn = with_twin(_cudnn, attend)
+attend_cudnn = with_plain_derivatives(_cudnn, attend)
 """cuDNN's fused attention, for half precision on NVIDIA GPUs. It has no forward-mode derivative of its own."""
 
 

@@ -50,7 +50,7 @@ def _transpose(dy: Any, x: Any, kernel: Any, *, stride: int, dilation: int, padd
 
 
 def merging_batches(primitive: Primitive, plain: Callable[..., Array]) -> Callable[..., tuple[Array, int]]:
-    """A `vmap` rule for a convolution: more images join the batch, and many kernels go to its plain twin."""
+    """A `vmap` rule for a convolution: more images join the batch, and many kernels go to its plain version."""
 
     def rule(args: Sequence[Array], axes: Sequence[int | None], **options: Any) -> tuple[Array, int]:
         if axes[0] is None or any(axis is not None for axis in axes[1:]):

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxpure.kernels.normalization import Features, Normalized, PerChannel, group_norm
-from jaxpure.kernels.twin import with_twin
+from jaxpure.kernels.plain_derivatives import with_plain_derivatives
 
 _ROWS = 64  # A warpgroup holds tiles of this many rows.
 _SHARED_BYTES = 200 * 1024  # Of Hopper's 227 KiB; the rest is for the small operands.
@@ -116,4 +116,4 @@ def pallas_group_norm(
             return jax.vmap(plain, [0 if flag else None for flag in batched])(x, scale, bias), True
         return fast(x.reshape(-1, *x.shape[2:]), scale, bias).reshape(x.shape), True
 
-    return Normalized(with_twin(fast, plain)(x, scale, bias))
+    return Normalized(with_plain_derivatives(fast, plain)(x, scale, bias))

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxpure.diffusion.schedule import sigma
 from jaxpure.errors import InputError
 from jaxpure.models.unet import UNet
-from jaxpure.protocols import Images
+from jaxpure.protocols import Images, Logits
 
 
 def _checked(x: Images, channels: int, multiple: int) -> Images:
@@ -64,3 +66,13 @@ class Classifier(nnx.Module):
     def __call__(self, x: Images) -> Float[Array, "batch classes"]:
         x = _checked(x, 3, getattr(self.network, "size_multiple", 4))
         return self.network((x - jnp.asarray(self.mean, x.dtype)) / jnp.asarray(self.std, x.dtype))
+
+
+@jax.jit
+def _predict(logits: Logits, images: Images) -> jax.Array:
+    return logits(images).argmax(-1)
+
+
+def predict_all(logits: Logits, images: Float[np.ndarray, "n h w c"]) -> Int[np.ndarray, " n"]:
+    """The most likely class of each image in [0, 1], a few hundred at a time."""
+    return np.concatenate([_predict(logits, images[start : start + 250]) for start in range(0, len(images), 250)])

@@ -29,6 +29,8 @@ class ADMConfig:
 class ADM(UNet):
     """Returns twice the image's channels: the predicted noise, then a code for the step's variance."""
 
+    architecture = "adm"
+
     def __init__(self, config: ADMConfig, rngs: Rngs = None) -> None:
         self.config = config
         widths, last = config.widths, len(config.widths) - 1

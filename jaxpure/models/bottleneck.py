@@ -42,6 +42,8 @@ class Bottleneck(nnx.Module):
 class BottleneckResNet(nnx.Module):
     """Logits of normalised images of any size."""
 
+    architecture = "bottleneck"
+
     size_multiple = 1
 
     def __init__(self, config: BottleneckConfig, rngs: Rngs = None) -> None:

@@ -23,6 +23,8 @@ class ConvNetConfig:
 class ConvNet(nnx.Module):
     """Logits of normalised images."""
 
+    architecture = "convnet"
+
     def __init__(self, config: ConvNetConfig, rngs: Rngs = None) -> None:
         self.config = config
         pairs = zip((3, *config.widths), config.widths, strict=False)

@@ -27,6 +27,8 @@ class DDPMConfig:
 class DDPM(UNet):
     """Predicts the noise in x at a timestep index in 0..999, which may be fractional."""
 
+    architecture = "ddpm"
+
     def __init__(self, config: DDPMConfig, rngs: Rngs = None) -> None:
         self.config = config
         widths, last = config.widths, len(config.widths) - 1

@@ -22,6 +22,8 @@ class EnergyConfig:
 class Energy(nnx.Module):
     """U(u) for states on the [-1, 1] scale. Past 32x32, the energies of all windows are added."""
 
+    architecture = "energy"
+
     def __init__(self, config: EnergyConfig, rngs: Rngs = None) -> None:
         self.config = config
         widths = [config.width * 2**level for level in range(3)]

@@ -37,6 +37,8 @@ class NCSNppConfig:
 class NCSNpp(UNet):
     """A variance-preserving model predicts the noise in x at t = 999 s."""
 
+    architecture = "ncsnpp"
+
     def __init__(self, config: NCSNppConfig, rngs: Rngs = None) -> None:
         self.config = config
         widths, last = config.widths, len(config.widths) - 1

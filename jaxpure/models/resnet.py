@@ -48,6 +48,8 @@ class BasicBlock(nnx.Module):
 class ResNet(nnx.Module):
     """Logits of normalised images."""
 
+    architecture = "resnet"
+
     def __init__(self, config: ResNetConfig, rngs: Rngs = None) -> None:
         self.config = config
         self.conv1 = Conv(3, 16, rngs, bias=False)

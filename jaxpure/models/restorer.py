@@ -28,6 +28,8 @@ class RestorerConfig:
 class Restorer(nnx.Module):
     """Images to images, unclipped. `palettes` holds a training image per class, for the dual path's colours."""
 
+    architecture = "restorer"
+
     def __init__(self, config: RestorerConfig, rngs: Rngs = None) -> None:
         self.config = config
         width, hidden = config.width, config.hidden

@@ -106,6 +106,8 @@ class Merging(nnx.Module):
 class Swin(nnx.Module):
     """Logits of normalised images of the configured size."""
 
+    architecture = "swinv2"
+
     def __init__(self, config: SwinConfig, rngs: Rngs = None) -> None:
         self.config = config
         self.embed = Conv(3, config.width, rngs, size=config.patch, stride=config.patch, padding=(0, 0))

@@ -19,8 +19,8 @@ from jaxpure.kernels.normalization import group_norm
 from jaxpure.kernels.winograd import transform_kernel
 from jaxpure.models.blocks import Attention, TimeMLP
 from jaxpure.models.layers import Conv, GroupNorm, Linear
+from jaxpure.models.precisions import PRECISIONS
 
-PRECISIONS = ("float32", "bfloat16", "float16")
 # In narrower layers XLA's tile transforms cost more than the matrix products save.
 _WINOGRAD_MIN_WIDTH = 64
 

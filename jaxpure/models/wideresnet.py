@@ -40,6 +40,8 @@ class PreActivationBlock(nnx.Module):
 class WideResNet(nnx.Module):
     """Logits of images."""
 
+    architecture = "wideresnet"
+
     def __init__(self, config: WideResNetConfig, rngs: Rngs = None) -> None:
         self.config = config
         self.conv1 = Conv(3, 16, rngs, bias=False)

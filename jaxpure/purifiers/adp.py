@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpure.diffusion.noise import Stream, normal
-from jaxpure.protocols import Images, Keys, static
-from jaxpure.purifiers.cost import Use, parameters
+from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
+from jaxpure.purifiers.cost import parameters
+from jaxpure.purifiers.options import MAX_STEPS, TrainedOptions
+from jaxpure.settings import Range, setting
 
 _PROBE, _LEAST_STEP, _SHARE = 1e-3, 1e-3, 0.05
 
@@ -44,6 +47,18 @@ class ADP:
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, length=self.steps)[0][0]
 
     @property
-    def uses(self) -> list[Use]:
+    def network_calls(self) -> list[NetworkCalls]:
         """Images that have stopped are still computed."""
-        return [Use(2 * self.steps, parameters(self.network))]
+        return [NetworkCalls(2 * self.steps, parameters(self.network))]
+
+
+@dataclasses.dataclass(kw_only=True)
+class ADPOptions(TrainedOptions):
+    """Noise, then denoising with adaptive step sizes"""
+
+    sigma: float = setting(0.25, "The deviation of the added noise, on the 0 to 1 scale.", within=Range(0, 1))
+    steps: int = setting(10, "The most denoising steps.", within=Range(0, MAX_STEPS))
+    trained_by = ("adp",)
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        return ADP(network, self.sigma, self.steps)

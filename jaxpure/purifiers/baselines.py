@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxpure.protocols import Images, Keys, static
+from jaxpure.protocols import Images, Keys, Purify, Score, static
 from jaxpure.purifiers.filters import gaussian
+from jaxpure.purifiers.options import PurifierOptions
+from jaxpure.settings import Range, setting
 
 
 @jax.tree_util.register_dataclass
@@ -15,7 +18,7 @@ from jaxpure.purifiers.filters import gaussian
 class Identity:
     """No defence."""
 
-    random, uses = False, ()
+    random, network_calls = False, ()
 
     def __call__(self, keys: Keys, x: Images) -> Images:
         return jnp.asarray(x)
@@ -28,8 +31,26 @@ class Blur:
 
     sigma: float = static()
 
-    random, uses = False, ()
+    random, network_calls = False, ()
 
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return gaussian(x, self.sigma, math.ceil(4 * self.sigma), mirrored=True).clip(0, 1)
+
+
+@dataclasses.dataclass(kw_only=True)
+class IdentityOptions(PurifierOptions):
+    """No purification: the bare classifier"""
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        return Identity()
+
+
+@dataclasses.dataclass(kw_only=True)
+class BlurOptions(PurifierOptions):
+    """Baseline: a Gaussian blur"""
+
+    sigma: float = setting(0.7, "The Gaussian's deviation in pixels.", within=Range(0.01, 32))
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        return Blur(self.sigma)

@@ -1,19 +1,12 @@
 """What a purifier spends, and the cost model of Yeh, Yu and Lu 2024."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from flax import nnx
 
-
-class Use(NamedTuple):
-    """The calls of one network per purified image. `chain` is the length of a score network's chains, else 0."""
-
-    calls: int
-    parameters: int
-    chain: int = 0
+from jaxpure.protocols import DeclaresCost, Purify
 
 
 def parameters(network: Any) -> int:
@@ -23,19 +16,33 @@ def parameters(network: Any) -> int:
     return sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(weights))
 
 
-def network_calls(purify: Any, *, score_only: bool = False) -> float:
-    """Network calls per purification; unknown for a user's own purifier."""
-    if not hasattr(purify, "uses"):
-        return 0 if score_only else math.nan
-    return sum(use.calls for use in purify.uses if use.chain or not score_only)
+def all_calls(purify: Purify) -> float:
+    """Calls of all its networks per purification; NaN for a purifier that does not declare them."""
+    if not isinstance(purify, DeclaresCost):
+        return math.nan
+    return sum(calls.times for calls in purify.network_calls)
 
 
-def modelled_ratio(uses: Sequence[Use], classifier: int, eot: int) -> float:
+def score_calls(purify: Purify) -> int:
+    """Calls of the score network per purification; 0 for a purifier that does not declare them."""
+    if not isinstance(purify, DeclaresCost):
+        return 0
+    return sum(calls.times for calls in purify.network_calls if calls.chain_steps)
+
+
+def modelled_ratio(purify: Purify, classifier_parameters: int, eot: int) -> float:
     """The cost of one adaptive gradient over that of the defence, with parameter counts standing for time.
 
     The adjoint method adds a factor log₂ T to a chain of T steps. Without a chain, the model leaves the
-    classifier out of the defence. NaN if the purifier's networks are unknown.
+    classifier out of the defence. NaN if the purifier has no networks, or does not declare them.
     """
-    defence = sum(use.calls * use.parameters for use in uses)
-    attack = sum(use.calls * use.parameters * math.log2(max(use.chain, 2)) for use in uses) + classifier
-    return eot * attack / (defence + classifier * any(use.chain for use in uses)) if defence else math.nan
+    if not isinstance(purify, DeclaresCost):
+        return math.nan
+    networks = purify.network_calls
+    forward = sum(calls.times * calls.parameters for calls in networks)
+    if not forward:
+        return math.nan
+    backward = sum(calls.times * calls.parameters * math.log2(max(calls.chain_steps, 2)) for calls in networks)
+    has_chain = any(calls.chain_steps for calls in networks)
+    defence = forward + classifier_parameters if has_chain else forward
+    return eot * (backward + classifier_parameters) / defence

@@ -9,11 +9,14 @@ from jaxtyping import Array, Float
 
 from jaxpure.diffusion.adjoint import denoise_adjoint
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise, to_images
+from jaxpure.diffusion.levels import check_horizon
 from jaxpure.diffusion.noise import Stream, normal
-from jaxpure.diffusion.sampler import Anchor, Sampler, check_horizon, stack
+from jaxpure.diffusion.sampler import Anchor, Sampler
+from jaxpure.diffusion.step import stack
 from jaxpure.diffusion.sweeps import stored_chain
-from jaxpure.protocols import Images, Keys, Purify, Score, as_pytree, static
-from jaxpure.purifiers.cost import Use, parameters
+from jaxpure.protocols import HasGuideCost, Images, Keys, NetworkCalls, Purify, Score, as_pytree, static
+from jaxpure.purifiers.cost import parameters
+from jaxpure.purifiers.settings import SharedOptions
 
 
 def _scaled(x: Images, sides: tuple[int, ...]) -> Images:
@@ -41,7 +44,7 @@ class DiffusionPurifier:
         start, anchor = noised(self.sampler, self.horizon, keys, inside), Anchor(keys, 2 * inside - 1)
         steps, states = stack(self.sampler.steps(self.horizon)), None
         if self.by_adjoint:
-            undoing = stack(self.sampler.steps(self.horizon, backward=True))
+            undoing = stack(self.sampler.steps(self.horizon, undoing=True))
             final = denoise_adjoint(self.score, self.sampler, steps, undoing, start, anchor)
         else:
             final, states = denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start), anchor)
@@ -56,10 +59,9 @@ class DiffusionPurifier:
         purified, states = self._run(keys, x)
         inside = jax.lax.stop_gradient(2 * self._entering(x) - 1)
         # Before a later round's first step, the state has not been noised again yet.
-        levels = [0 if step.lift_noise else step.level for step in self.sampler.steps(self.horizon)]
-        alpha, sigma = np.array([self.sampler.scales(level) for level in levels], x.dtype).T[
-            ..., None, None, None, None
-        ]
+        levels = [0 if step.renoise_sigma else step.level for step in self.sampler.steps(self.horizon)]
+        scales = np.array([self.sampler.scales(level) for level in levels], x.dtype)
+        alpha, sigma = scales.T.reshape(2, len(levels), 1, 1, 1, 1)
         forward = alpha * inside + sigma * normal(keys, Stream.FORWARD, self.horizon, inside)
         return purified, jnp.square(states - forward).mean((0, 2, 3, 4))
 
@@ -77,14 +79,21 @@ class DiffusionPurifier:
         stored_chain(self.score, self.sampler, self.horizon, keys, self._entering(x))
 
     @property
-    def uses(self) -> list[Use]:
-        """A guide's `score_passes` are derivative passes through the score network."""
+    def network_calls(self) -> list[NetworkCalls]:
+        """The score network, and the guide's own if it has one."""
         steps, guide = len(self.sampler.levels(self.horizon)) - 1, self.sampler.guide
-        own = Use(steps * (1 + getattr(guide, "score_passes", 0)), parameters(self.score), steps)
-        return [own, Use(steps, parameters(guide.network))] if guide and hasattr(guide, "network") else [own]
+        derivative_passes, guide_network = guide.calls_per_step() if isinstance(guide, HasGuideCost) else (0, None)
+        of_score = NetworkCalls(steps * (1 + derivative_passes), parameters(self.score), steps)
+        return [of_score] if guide_network is None else [of_score, NetworkCalls(steps, parameters(guide_network))]
 
 
-def diffusion_purifier(score: Score, horizon: int = 100, *, sampler: str = "euler", stride: int = 1) -> Purify:
+def diffusion_purifier(
+    score: Score,
+    horizon: int = SharedOptions.horizon,
+    *,
+    sampler: str = SharedOptions.sampler,
+    stride: int = SharedOptions.stride,
+) -> Purify:
     """Return `purify(keys, x)`: noise NHWC images in [0, 1] to level `horizon` of 1,000, then denoise them.
 
     `sampler` is "euler", "diffpure", "ddpm" or "ddim", and `stride` makes its steps fewer and longer. The

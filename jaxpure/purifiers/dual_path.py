@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.diffusion.noise import Stream, addressed
-from jaxpure.protocols import Images, Keys, static
+from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
+from jaxpure.purifiers.chains import OAPGuidedOptions, round_depths
 from jaxpure.purifiers.colour import Picture, cloud, transfer, transport_cost
-from jaxpure.purifiers.cost import Use
+from jaxpure.purifiers.diffusion import DiffusionPurifier
+from jaxpure.purifiers.restoring import Restoring
+from jaxpure.settings import Range, setting
 
 
 class Round(NamedTuple):
@@ -83,9 +86,9 @@ class DualPath:
         return self.trace(keys, x)[0].merged[-1]
 
     @property
-    def uses(self) -> list[Use]:
+    def network_calls(self) -> list[NetworkCalls]:
         """Two paths in every round."""
-        return [use._replace(calls=2 * use.calls) for purify in self.rounds for use in purify.uses]
+        return [calls._replace(times=2 * calls.times) for purify in self.rounds for calls in purify.network_calls]
 
 
 @jax.tree_util.register_dataclass
@@ -110,3 +113,28 @@ class DiffusingDualPath(DualPath):
 def _each(function: Any, images: Any) -> Array:
     """On a CPU one image at a time, so that its cost matrix stays in the cache."""
     return jax.lax.map(function, images, batch_size=None if jax.default_backend() == "cpu" else 32)
+
+
+@dataclasses.dataclass(kw_only=True)
+class DualPathOptions(OAPGuidedOptions):
+    """Two such chains, joined by colour transfer"""
+
+    rounds: str = setting(None, "Each round's level. Default: two rounds of half the horizon.")
+    paths: str = setting("chain", "What purifies each path.", choices=("chain", "network"))
+    side: int = setting(32, "The most pixels a side that colour transfer matches.", within=Range(1, 64))
+
+    def fill_defaults(self) -> None:
+        self.rounds = self.rounds or f"{max(1, self.horizon // 2)}x2"
+        round_depths(self.rounds)  # Refuses other text.
+
+    @property
+    def diffuses(self) -> bool:
+        return self.paths == "chain"
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        palettes, depths = network.palettes.get_value(), round_depths(self.rounds)
+        if not self.diffuses:
+            return DualPath((Restoring(network),) * len(depths), palettes, self.side)
+        assert score is not None
+        chains = tuple(DiffusionPurifier(score, self.make_sampler(network), depth, self.size) for depth in depths)
+        return DiffusingDualPath(chains, palettes, self.side)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ from jaxtyping import Array, Float
 
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, normal
-from jaxpure.protocols import Images, Keys, static
-from jaxpure.purifiers.cost import Use, parameters
+from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
+from jaxpure.purifiers.cost import parameters
+from jaxpure.purifiers.options import MAX_STEPS, TrainedOptions
+from jaxpure.settings import Range, setting
 
 TAU = 0.01
 Potential = Callable[[Images], Float[Array, " batch"]]
@@ -40,6 +43,17 @@ class EBM:
         return to_images(langevin(self.network, keys, 2 * x - 1, self.steps))
 
     @property
-    def uses(self) -> list[Use]:
+    def network_calls(self) -> list[NetworkCalls]:
         """A step is a pass forward and one back."""
-        return [Use(2 * self.steps, parameters(self.network))]
+        return [NetworkCalls(2 * self.steps, parameters(self.network))]
+
+
+@dataclasses.dataclass(kw_only=True)
+class EBMOptions(TrainedOptions):
+    """Langevin dynamics on a learned energy"""
+
+    steps: int = setting(1500, "The chain's length.", within=Range(0, MAX_STEPS))
+    trained_by = ("ebm",)
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        return EBM(network, self.steps)

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.diffusion.noise import Stream, normal
-from jaxpure.diffusion.sampler import Anchor, Rule, Step
+from jaxpure.diffusion.sampler import Anchor, Rule
 from jaxpure.diffusion.schedule import at_level, log_alpha_bar
+from jaxpure.diffusion.step import Step
 from jaxpure.protocols import Images, static
 from jaxpure.purifiers.filters import gaussian, low_pass
 
@@ -72,7 +73,9 @@ class DDA:
     strength: float
     factor: int = static()
 
-    score_passes = 1
+    def calls_per_step(self) -> tuple[int, None]:
+        """The gradient of the distance passes through the score network."""
+        return 1, None
 
     def __call__(self, rule: Rule, x: Images, step: Step, anchor: Anchor) -> Images:
         def distance(x: Images) -> tuple[Array, Images]:
@@ -91,6 +94,10 @@ class OppositePath:
 
     strength: float
     network: Callable[[Images], Images]
+
+    def calls_per_step(self) -> tuple[int, Callable[[Images], Images]]:
+        """Its own network, once."""
+        return 0, self.network
 
     def __call__(self, rule: Rule, x: Images, step: Step, anchor: Anchor) -> Images:
         moved = rule(x)[0]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,9 @@ from jaxtyping import Array, Float
 from PIL import Image
 from scipy.fft import dct
 
-from jaxpure.protocols import Images, Keys, static
+from jaxpure.protocols import Images, Keys, Purify, Score, static
+from jaxpure.purifiers.options import PurifierOptions
+from jaxpure.settings import Range, setting
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _TO_YCBCR = np.stack([_LUMA, (np.eye(3)[2] - _LUMA) / 1.772, (np.eye(3)[0] - _LUMA) / 1.402], axis=1)
@@ -46,7 +49,7 @@ class JPEG:
 
     quality: int = static()
 
-    random, uses = False, ()
+    random, network_calls = False, ()
 
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
@@ -60,3 +63,13 @@ class JPEG:
         chroma = _bytes(chroma, (8 / 16, 7 / 16))
         planes = jnp.concatenate([part[:, :height, :width] for part in (luma, chroma)], axis=3) - _OFFSET
         return _bytes(jnp.matmul(planes, np.linalg.inv(_TO_YCBCR).astype(x.dtype), precision=_EXACT)) / 255
+
+
+@dataclasses.dataclass(kw_only=True)
+class JPEGOptions(PurifierOptions):
+    """Baseline: JPEG compression"""
+
+    quality: int = setting(50, "As Pillow takes it.", within=Range(1, 100))
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        return JPEG(self.quality)

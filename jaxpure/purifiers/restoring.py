@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxpure.diffusion.chain import to_images
-from jaxpure.protocols import Images, Keys, static
-from jaxpure.purifiers.cost import Use, parameters
+from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
+from jaxpure.purifiers.cost import parameters
+from jaxpure.purifiers.options import MAX_ROUNDS, TrainedOptions
+from jaxpure.settings import Range, setting
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +30,24 @@ class Restoring:
         return jax.lax.scan(once, jnp.asarray(x), length=self.cascade)[0]
 
     @property
-    def uses(self) -> list[Use]:
+    def network_calls(self) -> list[NetworkCalls]:
         """The network's calls."""
-        return [Use(self.cascade, parameters(self.network))]
+        return [NetworkCalls(self.cascade, parameters(self.network))]
+
+
+@dataclasses.dataclass(kw_only=True)
+class DiscoOptions(TrainedOptions):
+    """A network from attacked to clean images"""
+
+    cascade: int = setting(1, "How often the network is applied.", within=Range(1, MAX_ROUNDS))
+    trained_by: ClassVar[tuple[str, ...]] = ("disco",)
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        return Restoring(network, self.cascade)
+
+
+@dataclasses.dataclass(kw_only=True)
+class OAPOptions(DiscoOptions):
+    """The same, trained toward the opposite adversarial path"""
+
+    trained_by = ("oap", "oap-guided")

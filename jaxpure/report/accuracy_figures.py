@@ -7,9 +7,10 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from jaxpure.analysis.summaries import OUTCOMES, Tables
 from jaxpure.report import published
 from jaxpure.report.drawing import COUPLING_COLOURS, MARKERS, Drawn, errors, grid, heat_map, legend_below
+from jaxpure.runs.records import Tables
+from jaxpure.study.summaries import OUTCOMES
 
 _TITLES = {"clean": "Clean accuracy", "attacked": "Attacked accuracy", "damage": "Damage", "both": "Both right"}
 

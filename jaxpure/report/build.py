@@ -9,10 +9,9 @@ from typing import Any
 import jinja2
 
 from jaxpure import files
-from jaxpure.analysis.doubts import doubts
-from jaxpure.analysis.robustness import summarize_evaluation
-from jaxpure.analysis.summaries import summarize
 from jaxpure.errors import InputError
+from jaxpure.evaluation.summaries import summarize_evaluation
+from jaxpure.evaluation.warnings import find_warnings
 from jaxpure.report import robustness
 from jaxpure.report.accuracy_figures import damping_figures, horizon_figures
 from jaxpure.report.displays import displays
@@ -23,7 +22,8 @@ from jaxpure.report.sensitivity_figures import sensitivity_figures
 from jaxpure.report.text import Display, write_csv
 from jaxpure.report.trajectory_figures import trajectory_figures
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.paper import settings_rows
+from jaxpure.study.paper import settings_rows
+from jaxpure.study.summaries import summarize
 
 _SECTIONS = {
     "evaluate": (
@@ -33,7 +33,7 @@ _SECTIONS = {
     ),
     "trajectory": (
         trajectory_figures,
-        "A clean image and its attacked twin get the same forward noise, and their distance is followed to the end.",
+        "A clean image and its attacked version get the same forward noise, and their distance is followed to the end.",
     ),
     "injection": (
         injection_figures,
@@ -105,7 +105,8 @@ def build_report(path: Path) -> Report:
 
     settings = description.pop("settings")
     if evaluates:
-        report = Report(path / "report.html", robustness.findings(tables), shown, doubts(records["evaluate"]), False)
+        warnings = find_warnings(records["evaluate"])
+        report = Report(path / "report.html", robustness.findings(tables), shown, warnings, preview=False)
     else:
         summaries = [display for display in shown if display.name in ("trajectory", "injection", "horizon")]
         report = Report(path / "report.html", findings(tables), summaries, [], settings["preview"])

@@ -5,9 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from jaxpure.analysis.summaries import OUTCOMES, Tables
 from jaxpure.report import published
 from jaxpure.report.text import MISSING, Display, estimate, number, percent, push_size, whole
+from jaxpure.runs.records import Tables
+from jaxpure.study.summaries import OUTCOMES
 
 Style = Callable[[float], str]
 _NAMES = {

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from jaxpure.analysis.summaries import Tables
 from jaxpure.report import published
 from jaxpure.report.text import counted, estimate, number, percent, push_size, whole
+from jaxpure.runs.records import Tables
 
 
 def _control(tests: pd.DataFrame | None, where: dict[str, Any], what: str, control: str) -> str:

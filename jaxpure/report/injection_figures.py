@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxpure.analysis.summaries import Tables
 from jaxpure.report.drawing import Drawn, curve, grid, heat_map, legend_below, marks
 from jaxpure.report.findings import headline_rows
 from jaxpure.report.text import number, push_size
+from jaxpure.runs.records import Tables
 
 _POSITION = "Position q (0 is the first step)"
 

@@ -8,10 +8,11 @@ from typing import Any
 import pandas as pd
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from jaxpure.analysis.robustness import CELL, SCORINGS, WORST_CASE
-from jaxpure.analysis.summaries import Tables
+from jaxpure.attacks.gradients import GRADIENTS
+from jaxpure.evaluation.summaries import COMBINATION, SCORINGS, WORST_CASE
 from jaxpure.report.drawing import Drawn, grid, legend_below, marks
 from jaxpure.report.text import MISSING, Display, counted, estimate, number, percent
+from jaxpure.runs.records import Tables
 
 _COLUMNS = 3
 
@@ -22,16 +23,17 @@ def _count(value: Any) -> str:
 
 def _grouped(rows: list[list[str]]) -> list[list[str]]:
     """Each purifier is named once."""
-    return [[row[0] * (not index or row[0] != rows[index - 1][0]), *row[1:]] for index, row in enumerate(rows)]
+    names_above = [None, *(row[0] for row in rows)]
+    return [["" if name == above else name, *rest] for (name, *rest), above in zip(rows, names_above, strict=False)]
 
 
 def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
     first, robust = table.iloc[0], []
-    for key, group in table.groupby(CELL, sort=False):
+    for key, group in table.groupby(COMBINATION, sort=False):
         settings = [_count(group.iloc[0][name]) for name in ("iterations", "eot", "images")]
         robust.append([*key, *settings, *(estimate(row, "robust", percent) for _, row in group.iterrows())])
     threat = f"{'L∞' if first.norm == 'linf' else 'L2'} {first.budget:.4g}"
-    header = [*CELL, "steps", "EOT", "images", *SCORINGS]
+    header = [*COMBINATION, "steps", "EOT", "images", *SCORINGS]
     yield Display(
         "evaluate", f"Robust accuracy at {threat}, over {counted(first.draws, 'draw')}", header, _grouped(robust)
     )
@@ -54,9 +56,11 @@ def displays(tables: Tables) -> Iterator[Display]:
         "defence_calls": "defence calls",
         "attack_calls": "attack calls",
     }
-    rows = [[*row[CELL], *(number(row[name]) for name in columns)] for _, row in tables["evaluate_cost"].iterrows()]
+    rows = [
+        [*row[COMBINATION], *(number(row[name]) for name in columns)] for _, row in tables["evaluate_cost"].iterrows()
+    ]
     title = "Cost per image; calls are those of the purifier's networks"
-    yield Display("evaluate_cost", title, [*CELL, *columns.values()], _grouped(rows))
+    yield Display("evaluate_cost", title, [*COMBINATION, *columns.values()], _grouped(rows))
     if "evaluate_adjoint" in tables:
         rows = [
             [row.purifier, str(row.images), percent(row.error), percent(row.same_sign)]
@@ -72,12 +76,12 @@ def findings(tables: Tables) -> list[str]:
     for name, rows in tables["evaluate"].query("scoring == 'mean'").groupby("purifier", sort=False):
         single = rows[rows.attack != WORST_CASE]
         row = single.loc[single.robust.idxmin()]
-        blind = name != "none" and (single.gradient == "classifier").all()
+        strongest = ", the strongest here" if len(single) > 1 else ""
+        blind = name != "none" and not any(GRADIENTS[gradient].adaptive for gradient in single.gradient)
+        caveat = " No attack saw the purifier, so this is not a robust accuracy." if blind else ""
         found.append(
             f"{name}: {estimate(row, 'clean', percent)} clean and {estimate(row, 'robust', percent)} under "
-            f"{row.attack} ({row.gradient}){', the strongest here' * (len(single) > 1)}, on {counted(row.images)}."
-            + " No attack saw the purifier, so this is not a robust accuracy."
-            * bool(blind)
+            f"{row.attack} ({row.gradient}){strongest}, on {counted(row.images)}.{caveat}"
         )
     return found
 
@@ -86,14 +90,14 @@ def figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
     """Accuracy against attack iteration, a panel for each purifier."""
     curves = tables["evaluate_curve"]
     groups = list(curves.groupby("purifier", sort=False))
-    styles = {key: style for (key, _), style in zip(curves.groupby(CELL[1:], sort=False), marks(), strict=False)}
+    styles = {key: style for (key, _), style in zip(curves.groupby(COMBINATION[1:], sort=False), marks(), strict=False)}
     columns = min(_COLUMNS, len(groups))
     figure, axes = grid(-(-len(groups) // columns), columns, 2.0 if len(groups) <= columns else 1.4, sharey=True)
     for axis in axes.flat[len(groups) :]:
         axis.set_visible(False)
     for axis, (name, rows) in zip(axes.flat, groups, strict=False):
-        for key, line in rows.groupby(CELL[1:], sort=False):
-            dashes = "--" if key[1] == "classifier" else "-"
+        for key, line in rows.groupby(COMBINATION[1:], sort=False):
+            dashes = "-" if GRADIENTS[key[1]].adaptive else "--"
             label = "{} ({})".format(*key)
             axis.plot(line.iteration, line.in_loop_accuracy, dashes, markevery=0.15, label=label, **styles[key])
         title = textwrap.fill(name.replace(":", " "), 72 // columns, max_lines=3, placeholder="…")

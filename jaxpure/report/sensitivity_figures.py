@@ -8,7 +8,6 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from jaxpure.analysis.summaries import Tables
 from jaxpure.report.drawing import (
     BLUE,
     GREEN,
@@ -24,6 +23,7 @@ from jaxpure.report.drawing import (
     show,
 )
 from jaxpure.report.text import number
+from jaxpure.runs.records import Tables
 
 
 def _gains(table: pd.DataFrame) -> Figure:

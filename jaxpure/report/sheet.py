@@ -1,4 +1,4 @@
-"""Pictures of purified files: before and after, and the stages of the dual path."""
+"""What `jaxpure purify` writes: the results, a sheet of before and after, and the stages of the dual path."""
 
 import math
 import warnings
@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from jaxpure import files
+from jaxpure.pictures.files import ROUNDS, SHEET, save_pictures
+from jaxpure.pictures.purify import PurifiedPictures
 from jaxpure.purifiers.dual_path import Round
 from jaxpure.report.drawing import grid, show, styled
+from jaxpure.report.text import write_csv
 
 _COLUMNS, _MOST = 6, 24
 _STAGES = ("input x", "target y", "CT(x, y)", "a = P(x)", "b = P(CT(x, y))", "CT(b, a)")
@@ -51,3 +55,19 @@ def write_rounds(path: Path, image: np.ndarray, rounds: Round) -> None:
             row[0].set_ylabel(f"round {index + 1}")
         with files.atomic(path) as partial:
             figure.savefig(partial, dpi=240)
+
+
+def write_purified(out: Path, result: PurifiedPictures) -> pd.DataFrame | None:
+    """Write everything. Returns the table of predictions, if there is one."""
+    pictures, classes = result.pictures, result.classes
+    write_sheet(out / SHEET, [path.name for path in pictures.paths], pictures.pixels, result.purified, classes)
+    save_pictures(pictures, result.purified)
+    for earlier in ("predictions.csv", ROUNDS):
+        (out / earlier).unlink(missing_ok=True)
+    if result.rounds:
+        write_rounds(out / ROUNDS, pictures.pixels[0] / np.float32(255), result.rounds)
+    if classes is None:
+        return None
+    table = pd.DataFrame({"file": [str(path) for path in pictures.paths], "before": classes[0], "after": classes[1]})
+    write_csv(out / "predictions.csv", table)
+    return table

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxpure.analysis.summaries import Tables, wide
 from jaxpure.report import published
 from jaxpure.report.drawing import (
     COUPLING_COLOURS,
@@ -22,6 +21,8 @@ from jaxpure.report.drawing import (
     show,
 )
 from jaxpure.report.text import counted, number
+from jaxpure.runs.records import Tables
+from jaxpure.study.summaries import wide
 
 _PAIR = ["coupling", "horizon"]
 

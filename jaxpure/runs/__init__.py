@@ -1,1 +1,1 @@
-"""Study settings, the cost plan and the resumable run folder."""
+"""What every long job shares: its folder, chunks, resuming, devices and hosts, progress and full memory."""

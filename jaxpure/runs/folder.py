@@ -1,18 +1,20 @@
-"""A run on disk: `run.json`, a folder under `records/` for each finished chunk, and the attacked images."""
+"""A run on disk: `run.json`, and a folder under `records/` for each finished chunk."""
 
 import collections
 import dataclasses
 import logging
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from jaxpure import files
 from jaxpure.errors import InputError
+from jaxpure.runs.description import read_description
+from jaxpure.runs.job import Chunk, ChunkResult
+from jaxpure.runs.records import Records, joined
 
 FORMAT = 1
 _log = logging.getLogger("jaxpure")
@@ -35,11 +37,11 @@ class RunFolder:
 
     def description(self) -> dict[str, Any] | None:
         """The content of `run.json`, or None for a folder that is new or empty."""
-        if (self.path / "run.json").is_file():
-            return files.read_json(self.path / "run.json", FORMAT)
-        if self.path.is_file() or files.visible(self.path):
-            raise InputError(f"{self.path} is not empty and is not a run folder (it has no run.json).")
-        return None
+        return read_description(self.path / "run.json", FORMAT, "run")
+
+    def precisions(self) -> dict[str, str]:
+        """The precision that each kind of work began in, which holds on any later device."""
+        return (self.description() or {}).get("precision", {})
 
     def describe(self, description: Mapping[str, Any]) -> None:
         """Write `run.json`, with the totals of the chunks so far."""
@@ -54,58 +56,47 @@ class RunFolder:
         )
         return {folder: self._read[folder] for folder in folders}
 
+    def _damaged(self) -> list[Path]:
+        return [path for path in files.visible(self.path / "records") if path.is_dir() and _is_damaged(path)]
+
     def set_aside_damage(self) -> None:
         """Move chunks that fail their hashes to `damaged/`, so that their rows are run again."""
-        for folder in filter(_is_damaged, filter(Path.is_dir, files.visible(self.path / "records"))):
+        for folder in self._damaged():
             (self.path / "damaged").mkdir(exist_ok=True)
             folder.rename(self.path / "damaged" / folder.name)
             _log.warning("%s is damaged. It is moved to %s, and done again.", folder, self.path / "damaged")
 
     def done(self) -> dict[str, set[int]]:
-        """The finished rows of each part."""
+        """The finished rows of each measurement."""
         rows: dict[str, set[int]] = collections.defaultdict(set)
         for chunk in self._chunks().values():
-            for part in chunk["parts"]:
-                rows[part].update(range(*chunk["rows"]))
+            for measurement in chunk["parts"]:
+                rows[measurement].update(range(*chunk["rows"]))
         return dict(rows)
 
-    def add_chunk(self, rows: range, tables: Mapping[str, pd.DataFrame], **facts: Any) -> None:
-        """Store a chunk's tables with their hashes, and its `parts`, `evaluations` and `seconds`."""
-        with files.atomic(self.path / "records" / f"{rows.start:06d}-{uuid.uuid4().hex[:8]}") as partial:
+    def add_chunk(self, chunk: Chunk, result: ChunkResult, seconds: float, environment: Mapping[str, Any]) -> None:
+        """Store a chunk's tables, with their hashes and what they cost."""
+        with files.atomic(self.path / "records" / f"{chunk.rows.start:06d}-{uuid.uuid4().hex[:8]}") as partial:
             partial.mkdir()
-            for name, table in tables.items():
+            for name, table in result.records.items():
                 table.to_parquet(partial / f"{name}.parquet", index=False)
-            hashes = {name: files.sha256(partial / f"{name}.parquet") for name in tables}
-            files.write_json(partial / "chunk.json", {"rows": [rows.start, rows.stop], **facts, "tables": hashes})
+            facts = {
+                "rows": [chunk.rows.start, chunk.rows.stop],
+                "parts": list(chunk.measurements),
+                "evaluations": result.evaluations,
+                "seconds": round(seconds, 2),
+                "order": result.order,
+                **environment,
+                "tables": {name: files.sha256(partial / f"{name}.parquet") for name in result.records},
+            }
+            files.write_json(partial / "chunk.json", facts)
 
-    def records(self) -> dict[str, pd.DataFrame]:
-        """Every table, joined over chunks."""
-        pieces = collections.defaultdict(list)
-        for folder in filter(_is_damaged, filter(Path.is_dir, files.visible(self.path / "records"))):
+    def records(self) -> Records:
+        """Every table, joined over chunks: by first row, and then in the order that the work was asked for."""
+        for folder in self._damaged():
             raise InputError(f"{folder} is damaged. The run's own command will set it aside and redo it.")
-        # In the order of the purifiers and attacks that were asked for.
-        for folder, chunk in sorted(
-            self._chunks().items(), key=lambda item: (item[1]["rows"][0], item[1].get("order", 0))
-        ):
-            for name in chunk["tables"]:
-                pieces[name].append(pd.read_parquet(folder / f"{name}.parquet"))
-        return {name: pd.concat(tables, ignore_index=True) for name, tables in pieces.items()}
-
-    def attacked(self, rows: Iterable[int]) -> dict[int, np.ndarray]:
-        """Those of the rows' attacked images that are stored."""
-        wanted = set(rows)
-        found: dict[int, np.ndarray] = {}
-        for path in (self.path / "attacked").glob("[0-9]*-*.npy"):
-            stored = range(*map(int, path.stem.split("-")))
-            if wanted.intersection(stored):
-                try:
-                    images = np.load(path, mmap_mode="r")
-                except (ValueError, EOFError):
-                    raise InputError(f"{path} is damaged. Delete it, and its images will be attacked again.") from None
-                found |= {row: np.array(images[row - stored.start]) for row in wanted.intersection(stored)}
-        return found
-
-    def add_attacked(self, rows: range, images: np.ndarray) -> None:
-        """Store attacked images."""
-        with files.atomic(self.path / "attacked" / f"{rows.start:06d}-{rows.stop:06d}.npy") as partial:
-            np.save(partial, images)
+        chunks = self._chunks()
+        in_order = sorted(chunks, key=lambda folder: (chunks[folder]["rows"][0], chunks[folder].get("order", 0)))
+        return joined(
+            [{name: pd.read_parquet(f / f"{name}.parquet") for name in chunks[f]["tables"]} for f in in_order]
+        )

@@ -2,8 +2,8 @@
 
 import logging
 
-from jaxpure.errors import choose
-from jaxpure.models.tuning import PRECISIONS
+from jaxpure.runs.settings import Inputs
+from jaxpure.settings import declared
 
 _log = logging.getLogger("jaxpure")
 
@@ -24,7 +24,7 @@ _RISKS = {
 
 def resolve(requested: str, work: str, platform: str) -> str:
     """The network's precision for one kind of work, with a warning if the user forces too little."""
-    requested = choose("precision", requested, ("auto", *PRECISIONS))
+    requested = declared(Inputs)["precision"].read(requested)
     if requested == "auto":
         return "float32" if platform == "cpu" else _ON_ACCELERATORS[work]
     if work in _RISKS and requested not in ("float32", _ON_ACCELERATORS[work]):

@@ -1,8 +1,7 @@
 """Training the small classifier: cross-entropy, flips and shifts, and Muon on the convolutions."""
 
-import dataclasses
-from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,33 +9,36 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.checkpoints.store import Model
+from jaxpure.checkpoints.loading import as_classifier
+from jaxpure.checkpoints.model import Model
 from jaxpure.data.dataset import Dataset
+from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
+from jaxpure.intervals import Interval, wilson
+from jaxpure.models.adapters import predict_all
 from jaxpure.models.convnet import ConvNet, ConvNetConfig
+from jaxpure.runs.progress import Meter
+from jaxpure.training.batches import rows_at, training_data
 from jaxpure.training.folder import trained_in
-from jaxpure.training.loop import fit
-from jaxpure.training.recipe import rows_at
+from jaxpure.training.loop import fit, shown_on
+from jaxpure.training.settings import ClassifierTraining
 
 _MEAN, _STD = (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)
-_SHIFT = 2
+_SHIFT, _LEARNING_RATE = 2, 0.03
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """What fixes a training run, besides its data."""
+class TestAccuracy(NamedTuple):
+    """With its 95% interval."""
 
-    epochs: int = 18
-    batch: int = 125
-    learning_rate: float = 0.03
-    seed: int = 0
+    share: Interval
+    images: int
 
 
-def _batch(data: Dataset, recipe: Recipe, step: int) -> tuple[np.ndarray, np.ndarray]:
-    epoch, chosen = step // (len(data) // recipe.batch), data[rows_at(step, len(data), recipe.batch, recipe.seed)]
+def _batch(data: Dataset, settings: ClassifierTraining, step: int) -> tuple[np.ndarray, np.ndarray]:
+    epoch, chosen = step // (len(data) // settings.batch), data[rows_at(step, len(data), settings.batch, settings.seed)]
     size = chosen.image_size
     padded = np.pad(chosen.floats(), ((0, 0), (_SHIFT, _SHIFT), (_SHIFT, _SHIFT), (0, 0)), "reflect")
-    corners = np.random.default_rng([recipe.seed, 1, step]).integers(0, 2 * _SHIFT + 1, (recipe.batch, 2))
+    corners = np.random.default_rng([settings.seed, 1, step]).integers(0, 2 * _SHIFT + 1, (settings.batch, 2))
     images = np.stack([x[i : i + size, j : j + size] for x, (i, j) in zip(padded, corners, strict=True)])
     # Each image is mirrored in every second epoch, which covers both views sooner than a coin does.
     mirrored = (chosen.ids + epoch) % 2 == 1
@@ -50,10 +52,10 @@ def _loss(network: ConvNet, batch: tuple[Array, Array]) -> Array:
     return optax.softmax_cross_entropy(network(images), targets).mean()
 
 
-def _optimizer(recipe: Recipe, steps: int) -> optax.GradientTransformation:
+def _optimizer(steps: int) -> optax.GradientTransformation:
     warm_up = steps // 20
-    rising = optax.linear_schedule(0, recipe.learning_rate, warm_up)
-    falling = optax.linear_schedule(recipe.learning_rate, 0, steps - warm_up)
+    rising = optax.linear_schedule(0, _LEARNING_RATE, warm_up)
+    falling = optax.linear_schedule(_LEARNING_RATE, 0, steps - warm_up)
     kernel = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
     return optax.contrib.muon(
         optax.join_schedules([rising, falling], [warm_up]),
@@ -63,32 +65,37 @@ def _optimizer(recipe: Recipe, steps: int) -> optax.GradientTransformation:
     )
 
 
-def training_steps(data: Dataset, recipe: Recipe) -> int:
-    """The number of updates, refusing a recipe or data that cannot be trained on."""
-    if recipe.epochs < 1 or not 1 <= recipe.batch <= len(data) or recipe.seed < 0:
-        raise InputError(f"Training needs --epochs of 1 or more, a --batch from 1 to {len(data)} and a --seed from 0.")
-    if data.image_size % 8:
-        raise InputError(f"The classifier needs an image size that 8 divides, not {data.image_size}.")
-    data.require_labels()
-    return recipe.epochs * (len(data) // recipe.batch)
-
-
-def train_classifier(data: Dataset, recipe: Recipe, folder: Path, on_step: Callable[[int, float], None]) -> Model:
-    """Train into `folder`, or go on from what it holds. The finished model is `folder / "model"`."""
-    steps = training_steps(data, recipe)
+def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -> TestAccuracy | None:
+    """Train into `folder`, or go on from what it holds. Returns the accuracy on the test data, if there is any."""
+    data = training_data(settings, size_multiple=8)
+    config = ConvNetConfig(classes=int(data.require_labels().max()) + 1, image_size=data.image_size)
+    test = load_data(settings.test_data) if settings.test_data else None
+    if test is not None and (test.image_size != data.image_size or test.labels is None):
+        raise InputError(f"{test.name} must hold labelled images of the training size, {data.image_size}.")
+    steps_per_epoch = len(data) // settings.batch
+    steps = settings.epochs * steps_per_epoch
 
     def train() -> Model:
-        config = ConvNetConfig(classes=int(data.require_labels().max()) + 1, image_size=data.image_size)
         network = fit(
-            ConvNet(config, nnx.Rngs(recipe.seed)),
+            ConvNet(config, nnx.Rngs(settings.seed)),
             _loss,
-            _optimizer(recipe, steps),
-            lambda step: _batch(data, recipe, step),
+            _optimizer(steps),
+            lambda step: _batch(data, settings, step),
             steps=steps,
             folder=folder,
-            save_every=steps // recipe.epochs,
-            on_step=on_step,
+            save_every=steps_per_epoch,
+            on_step=shown_on(meter, steps),
         )
         return Model(network, _MEAN, _STD)
 
-    return trained_in(folder, dataclasses.asdict(recipe), data, train)
+    recipe = {
+        "epochs": settings.epochs,
+        "batch": settings.batch,
+        "learning_rate": _LEARNING_RATE,
+        "seed": settings.seed,
+    }
+    model = trained_in(folder, recipe, data, train)
+    if test is None:
+        return None
+    right = np.equal(predict_all(as_classifier(model), test.floats()), test.require_labels())
+    return TestAccuracy(wilson(right), len(test))

@@ -8,11 +8,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.data.dataset import Dataset
+from jaxpure.checkpoints.model import Model
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.models.energy import Energy, EnergyConfig
 from jaxpure.purifiers.ebm import TAU, langevin
-from jaxpure.training.recipe import OnStep, Recipe
+from jaxpure.runs.progress import Meter
+from jaxpure.training.adam import adam_recipe, fit_adam
+from jaxpure.training.batches import training_data
+from jaxpure.training.folder import trained_in
+from jaxpure.training.settings import EnergyTraining
 
 _DATA_NOISE = 0.02
 
@@ -24,10 +28,10 @@ class _WithBank(nnx.Module):
         self.energy, self.bank = energy, nnx.Variable(bank)
 
 
-def train_energy(
-    config: EnergyConfig, data: Dataset, langevin_steps: int, recipe: Recipe, folder: Path, on_step: OnStep
-) -> Energy:
+def train_energy(settings: EnergyTraining, folder: Path, meter: Meter) -> None:
     """Lower U on the data and raise it on a bank of chains, which start at the training images."""
+    data = training_data(settings, settings.size, size_multiple=8)
+    config = EnergyConfig(width=settings.width, image_size=data.image_size)
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         images = 2 * data[rows].floats() - 1
@@ -37,9 +41,13 @@ def train_energy(
     def loss(model: _WithBank, batch: tuple[Array, Array, Array]) -> Array:
         positives, chains, addresses = batch
         bank, frozen = model.bank.get_value(), jax.lax.stop_gradient(model.energy)
-        negatives = langevin(frozen, image_keys(recipe.seed, addresses), bank[chains], langevin_steps)
+        negatives = langevin(frozen, image_keys(settings.seed, addresses), bank[chains], settings.langevin_steps)
         model.bank.set_value(bank.at[chains].set(negatives))
         return (model.energy(positives).mean() - model.energy(negatives).mean()) / (TAU**2 / 2)
 
-    model = _WithBank(Energy(config, nnx.Rngs(recipe.seed)), jnp.asarray(2 * data.floats() - 1))
-    return recipe.fit(model, loss, draw, len(data), folder, on_step).energy
+    def train() -> Model:
+        model = _WithBank(Energy(config, nnx.Rngs(settings.seed)), jnp.asarray(2 * data.floats() - 1))
+        return Model(fit_adam(model, loss, draw, data, settings, folder, meter).energy)
+
+    recipe = adam_recipe(config, settings) | {"langevin_steps": settings.langevin_steps}
+    trained_in(folder, recipe, data, train)

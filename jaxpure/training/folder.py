@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpure import files, hosts
-from jaxpure.checkpoints.store import Model, restore_model, save_model
+from jaxpure import files
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.store import restore_model, save_model
 from jaxpure.data.dataset import Dataset
-from jaxpure.errors import InputError
+from jaxpure.runs import hosts
+from jaxpure.runs.description import read_description, refuse_changes
 
 FORMAT = 1
 
@@ -17,12 +19,10 @@ def trained_in(folder: Path, recipe: Mapping[str, Any], data: Dataset, train: Ca
     """The folder's finished model. `train` is called unless it is there, and only under the same recipe and data."""
     settings = {"format": FORMAT, **recipe, "images": len(data), "data": data.digest()}
     record = folder / "training.json"
-    if folder.is_file() or (files.visible(folder) and not record.exists()):
-        raise InputError(f"{folder} is not empty and holds no training run. Choose another --out.")
+    read_description(record, FORMAT, "training")  # Refuses a folder of other things, before locking it.
     with hosts.exclusive(folder):
-        if record.exists():
-            stored = files.read_json(record, FORMAT)
-            files.refuse_changes(folder, stored, dict.fromkeys(stored) | settings)
+        if stored := read_description(record, FORMAT, "training"):
+            refuse_changes(folder, stored, settings)
         elif hosts.leads():
             files.write_json(record, settings)
         if not (folder / "model").exists():

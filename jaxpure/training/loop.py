@@ -12,8 +12,11 @@ import orbax.checkpoint as ocp
 from flax import nnx
 from jaxtyping import Float
 
-from jaxpure import files, hosts
+from jaxpure import files
+from jaxpure.checkpoints.store import without_other_hosts
 from jaxpure.errors import InputError, RunError
+from jaxpure.runs import hosts
+from jaxpure.runs.progress import Meter
 from jaxpure.training.update import Loss, Updates, update_program
 
 _Network = TypeVar("_Network", bound=nnx.Module)
@@ -26,6 +29,12 @@ def read_losses(folder: Path) -> Float[np.ndarray, " steps"]:
         if (folder / "loss.csv").exists()
         else np.empty(0)
     )
+
+
+def shown_on(meter: Meter, steps: int) -> Callable[[int, float], None]:
+    """An `on_step` for `fit` that shows the step and its loss."""
+    meter.begin(steps, "steps")
+    return lambda step, loss: meter.reach(step, f"loss {loss:.4g}")
 
 
 def fit(
@@ -49,7 +58,7 @@ def fit(
     checkpoints = folder.absolute() / "checkpoints"
     checkpoints.mkdir(exist_ok=True)
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=2, create=False, enable_async_checkpointing=False, multiprocessing_options=hosts.alone()
+        max_to_keep=2, create=False, enable_async_checkpointing=False, multiprocessing_options=without_other_hosts()
     )
     with ocp.CheckpointManager(checkpoints, options=options) as manager:
         done = manager.latest_step() or 0

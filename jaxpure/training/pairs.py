@@ -4,34 +4,41 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Int, UInt8
 
-from jaxpure import files, hosts
-from jaxpure.attacks.pgd import pgd, walk
+from jaxpure import files
+from jaxpure.attacks.pgd import attack_classifier
+from jaxpure.attacks.settings import PGDSettings
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
-from jaxpure.devices import Spread, replicated
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.download import cache_folder
-from jaxpure.protocols import Images, Logits, as_pytree
+from jaxpure.protocols import Images, Logits, Progress, as_pytree
+from jaxpure.runs import hosts
+from jaxpure.sharding import Sharded, replicated
+from jaxpure.training.settings import DiscoTraining
 
 _PIXELS_AT_ONCE = 100 * 32 * 32
+
+
+class Pairs(NamedTuple):
+    """PGD's images and their targets, in 8 bits."""
+
+    inputs: UInt8[np.ndarray, "n h w 3"]
+    targets: UInt8[np.ndarray, "n h w 3"]
 
 
 def opposite_path(
     logits: Logits, images: Images, labels: Int[ArrayLike, " batch"], budget: float, steps: int
 ) -> Images:
     """The images after `steps` steps of a quarter of the L∞ budget against the attack's direction."""
-    return walk(as_pytree(logits), jnp.asarray(images), jnp.asarray(labels), None, budget, -budget / 4, steps, "linf")
+    return attack_classifier(logits, images, labels, None, PGDSettings(budget=budget, iterations=steps), descend=True)
 
 
-def _cached(
-    data: Dataset, facts: Mapping[str, Any], make: Callable[[Dataset], Images], done: Callable[[int], Any]
-) -> np.ndarray:
+def _cached(data: Dataset, facts: Mapping[str, Any], make: Callable[[Dataset], Images], done: Progress) -> np.ndarray:
     name = hashlib.sha256(json.dumps({"data": data.digest(), **facts}, sort_keys=True).encode()).hexdigest()[:24]
     size, pieces = max(1, _PIXELS_AT_ONCE // data.image_size**2), []
     for start in range(0, len(data), size):
@@ -46,24 +53,22 @@ def _cached(
 
 
 def make_pairs(
-    logits: Logits, data: Dataset, settings: Mapping[str, Any], seed: int, done: Callable[[int], Any]
-) -> tuple[UInt8[np.ndarray, "n h w 3"], UInt8[np.ndarray, "n h w 3"]]:
-    """PGD's images and their targets, in 8 bits. `done` is told of both as they are made.
-
-    `settings` holds `budget`, `iterations`, `opposite_steps` and, under `classifier`, what identifies `logits`.
-    """
-    budget, iterations, steps = (settings[key] for key in ("budget", "iterations", "opposite_steps"))
-    common = {"classifier": settings["classifier"], "budget": budget}
-
-    attacked = Spread(functools.partial(pgd, budget=budget, iterations=iterations), (None, 0, 0, 0), 0)
-    opposed = Spread(functools.partial(opposite_path, budget=budget, steps=steps), (None, 0, 0), 0)
+    logits: Logits, identity: Mapping[str, Any], data: Dataset, settings: DiscoTraining, done: Progress
+) -> Pairs:
+    """`identity` is that of `logits`. `done` is told of inputs and of targets as they are made."""
+    budget, steps, seed = settings.budget, settings.opposite_steps, settings.seed
+    attacked = Sharded(functools.partial(attack_classifier, settings=settings.attack), (None, 0, 0, 0), 0)
+    opposed = Sharded(functools.partial(opposite_path, budget=budget, steps=steps), (None, 0, 0), 0)
     logits = replicated(as_pytree(logits))
 
-    def attack(part: Dataset) -> Images:
-        return attacked(logits, part.floats(), part.require_labels(), image_keys(seed, part.ids))
+    def attack(some: Dataset) -> Images:
+        return attacked(logits, some.floats(), some.require_labels(), image_keys(seed, some.ids))
 
-    def oppose(part: Dataset) -> Images:
-        return opposed(logits, part.floats(), part.require_labels())
+    def oppose(some: Dataset) -> Images:
+        return opposed(logits, some.floats(), some.require_labels())
 
-    inputs = _cached(data, common | {"iterations": iterations, "seed": seed}, attack, done)
-    return inputs, _cached(data, common | {"opposite_steps": steps}, oppose, done)
+    common = {"classifier": identity, "budget": budget}
+    return Pairs(
+        _cached(data, common | {"iterations": settings.iterations, "seed": seed}, attack, done),
+        _cached(data, common | {"opposite_steps": steps}, oppose, done),
+    )

@@ -1,17 +1,26 @@
 """Training DISCO's network: on attacked images for `disco`, `oap` and `oap-guided`, and on noise for `adp`."""
 
+import functools
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, UInt8
+from jaxtyping import Array
 
+from jaxpure.checkpoints.loading import as_classifier, open_source
+from jaxpure.checkpoints.model import Model
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level
 from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
-from jaxpure.training.recipe import OnStep, Recipe, mirrored
+from jaxpure.runs.inputs import check_classifier
+from jaxpure.runs.progress import Meter
+from jaxpure.training.adam import adam_recipe, fit_adam
+from jaxpure.training.batches import mirrored, training_data
+from jaxpure.training.folder import trained_in
+from jaxpure.training.pairs import Pairs, make_pairs
+from jaxpure.training.settings import ADPTraining, DiscoTraining
 
 _ADP_LEVELS = 232
 
@@ -28,29 +37,36 @@ def _restoring_loss(network: Restorer, batch: tuple[Array, Array, Array, Array])
     return jnp.abs(network(at_level(inputs, levels[:, None, None, None], noise)) - targets).mean()
 
 
-def train_restorer(
-    config: RestorerConfig,
-    pairs: tuple[UInt8[np.ndarray, "n h w 3"], UInt8[np.ndarray, "n h w 3"]],
-    data: Dataset,
-    horizon: int,
-    recipe: Recipe,
-    folder: Path,
-    on_step: OnStep,
-) -> Restorer:
-    """L1 from input to target, under flips and transposes. Inputs are noised to a level from 0 to `horizon`."""
+def _draw_pairs(pairs: Pairs, horizon: int, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    both = np.concatenate([side[rows] for side in pairs], axis=3) / np.float32(127.5) - 1
+    both = mirrored(mirrored(both, rng).swapaxes(1, 2), rng)
+    both = np.where(rng.random(len(rows))[:, None, None, None] < 0.5, both.swapaxes(1, 2), both)
+    inputs, targets = np.split(both, 2, axis=3)
+    return inputs, targets, rng.integers(0, horizon + 1, len(rows)), rng.standard_normal(inputs.shape, np.float32)
 
-    def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        both = np.concatenate([side[rows] for side in pairs], axis=3) / np.float32(127.5) - 1
-        both = mirrored(mirrored(both, rng).swapaxes(1, 2), rng)
-        both = np.where(rng.random(len(rows))[:, None, None, None] < 0.5, both.swapaxes(1, 2), both)
-        inputs, targets = np.split(both, 2, axis=3)
-        return inputs, targets, rng.integers(0, horizon + 1, len(rows)), rng.standard_normal(inputs.shape, np.float32)
 
-    network = Restorer(config, nnx.Rngs(recipe.seed))
-    network.start_as_identity()
-    if network.palettes is not None:
-        network.palettes.set_value(_palettes(data, recipe.seed))
-    return recipe.fit(network, _restoring_loss, draw, len(data), folder, on_step)
+def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
+    """L1 from input to target, under flips and transposes. Inputs are noised to a level from 0 to the horizon."""
+    data = training_data(settings, settings.size)
+    classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std)
+    logits, identity = as_classifier(classifier), classifier.identity()
+    check_classifier(classifier, logits, data)
+    palettes = 0 if settings.purpose == "disco" else len(set(data.require_labels()))
+    config = RestorerConfig(
+        settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size
+    )
+
+    def train() -> Model:
+        pairs = make_pairs(logits, identity, data, settings, meter.begin(2 * len(data), "inputs and targets"))
+        network = Restorer(config, nnx.Rngs(settings.seed))
+        network.start_as_identity()
+        if network.palettes is not None:
+            network.palettes.set_value(_palettes(data, settings.seed))
+        draw = functools.partial(_draw_pairs, pairs, settings.horizon)
+        return Model(fit_adam(network, _restoring_loss, draw, data, settings, folder, meter))
+
+    of_pairs = {key: getattr(settings, key) for key in ("budget", "iterations", "opposite_steps", "horizon")}
+    trained_in(folder, adam_recipe(config, settings) | {"classifier": identity} | of_pairs, data, train)
 
 
 def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:
@@ -58,15 +74,19 @@ def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:
     return 0.5 * jnp.square(network(2 * noisy - 1) + noise).mean()
 
 
-def train_adp(
-    config: RestorerConfig, data: Dataset, noise: float, recipe: Recipe, folder: Path, on_step: OnStep
-) -> Restorer:
-    """Predict minus the unit noise, untold of its level: one of 232 from `noise` down to 0.01."""
-    levels = np.geomspace(noise, 0.01, _ADP_LEVELS, dtype=np.float32)
+def train_adp(settings: ADPTraining, folder: Path, meter: Meter) -> None:
+    """Predict minus the unit noise, untold of its level: one of 232 from the largest down to 0.01."""
+    data = training_data(settings, settings.size)
+    config = RestorerConfig("adp", settings.width, settings.blocks, settings.hidden, 0, data.image_size)
+    levels = np.geomspace(settings.noise, 0.01, _ADP_LEVELS, dtype=np.float32)
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         images = mirrored(data[rows].floats(), rng)
         z = rng.standard_normal(images.shape, np.float32)
         return images + rng.choice(levels, (len(rows), 1, 1, 1)) * z, z
 
-    return recipe.fit(Restorer(config, nnx.Rngs(recipe.seed)), _denoising_loss, draw, len(data), folder, on_step)
+    def train() -> Model:
+        network = Restorer(config, nnx.Rngs(settings.seed))
+        return Model(fit_adam(network, _denoising_loss, draw, data, settings, folder, meter))
+
+    trained_in(folder, adam_recipe(config, settings) | {"noise": settings.noise}, data, train)

@@ -8,10 +8,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.data.dataset import Dataset
-from jaxpure.diffusion.schedule import STEPS, at_level
+from jaxpure.checkpoints.model import Model
+from jaxpure.diffusion.levels import STEPS
+from jaxpure.diffusion.schedule import at_level
 from jaxpure.models.ddpm import DDPM, DDPMConfig
-from jaxpure.training.recipe import OnStep, Recipe, mirrored
+from jaxpure.runs.progress import Meter
+from jaxpure.training.adam import adam_recipe, fit_adam
+from jaxpure.training.batches import mirrored, training_data
+from jaxpure.training.folder import trained_in
+from jaxpure.training.settings import ScoreTraining
 
 
 def score_config(image_size: int, width: int, blocks: int) -> DDPMConfig:
@@ -29,11 +34,16 @@ def _loss(network: DDPM, batch: tuple[Array, Array, Array]) -> Array:
     return jnp.square(predicted - noise).mean()
 
 
-def train_score(config: DDPMConfig, data: Dataset, recipe: Recipe, folder: Path, on_step: OnStep) -> DDPM:
+def train_score(settings: ScoreTraining, folder: Path, meter: Meter) -> None:
     """The mean squared error to the noise, under flips."""
+    data = training_data(settings, settings.size, size_multiple=8)
+    config = score_config(data.image_size, settings.width, settings.blocks)
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         images = mirrored(2 * data[rows].floats() - 1, rng)
         return images, rng.integers(1, STEPS + 1, len(rows)), rng.standard_normal(images.shape, np.float32)
 
-    return recipe.fit(DDPM(config, nnx.Rngs(recipe.seed)), _loss, draw, len(data), folder, on_step)
+    def train() -> Model:
+        return Model(fit_adam(DDPM(config, nnx.Rngs(settings.seed)), _loss, draw, data, settings, folder, meter))
+
+    trained_in(folder, adam_recipe(config, settings), data, train)

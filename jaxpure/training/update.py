@@ -1,8 +1,6 @@
 """One update of the weights, on all devices and within their memory."""
 
-import contextlib
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +11,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from jaxpure.devices import out_of_memory
 from jaxpure.errors import HOST_LOST, RunError
+from jaxpure.runs.devices import out_of_memory, with_first_that_fits
 
 Loss = Callable[[Any, Any], Float[Array, ""]]
-_log = logging.getLogger("jaxpure")
-
-
-class _TooLarge(RunError):
-    """An update did not fit the device."""
 
 
 def _sharding(*axes: str) -> NamedSharding:
@@ -82,9 +75,9 @@ class Updates:
             state, value = self._update(state, _everywhere(batch), step, parts)
             value, self.state, self._parts = float(value), state, parts
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if out_of_memory(error):
-                raise _TooLarge(f"The device ran out of memory at step {step}. The same command goes on.") from error
-            if jax.process_count() > 1:
+            if out_of_memory(error) and self._parts:  # The state was donated, so this step cannot be tried again.
+                raise RunError(f"The device ran out of memory at step {step}. The same command goes on.") from error
+            if jax.process_count() > 1 and not out_of_memory(error):
                 raise RunError(f"{str(error).splitlines()[0]}\n{HOST_LOST}") from error
             raise
         return value
@@ -93,11 +86,9 @@ class Updates:
         """Update `state`, and return the loss."""
         if self._parts:
             return self._in(self._parts, self.state, batch, step)
-        size, parts = len(jax.tree.leaves(batch)[0]), 1
-        while True:
-            with contextlib.suppress(_TooLarge):
-                return self._in(parts, _everywhere(self.state), batch, step)
-            if parts == size:
-                raise RunError("The device is out of memory even for one image at a time.")
-            parts = next(more for more in range(parts + 1, size + 1) if size % more == 0)
-            _log.warning("The device ran out of memory; going on with %d images of a batch at a time.", size // parts)
+        size = len(jax.tree.leaves(batch)[0])
+        return with_first_that_fits(
+            lambda at_once: self._in(size // at_once, _everywhere(self.state), batch, step),
+            [at_once for at_once in range(size, 0, -1) if size % at_once == 0],
+            "{} images of a batch at a time".format,
+        )

@@ -11,7 +11,7 @@ from jaxpure.attacks import search
 from jaxpure.attacks.apgd import windows
 from jaxpure.attacks.fab import move_to_plane
 from jaxpure.attacks.losses import objective
-from jaxpure.attacks.pgd_eot import PGD
+from jaxpure.attacks.pgd import PGD
 from jaxpure.attacks.square import sides
 from tests import support
 from tests.support import N, curved_logits
@@ -67,16 +67,16 @@ def test_a_suite_skips_broken_images_and_compiles_few_shapes(monkeypatch):
     calls, timed = [], search.run_search.timed
 
     def watched(view, attack, ticks, state):
-        calls.append((type(attack).__name__, state["x"]))
+        calls.append((type(attack).__name__, state.clean))
         return timed(view, attack, ticks, state)
 
     monkeypatch.setattr(search.run_search, "timed", watched)
     labels, attacks = linear(X).argmax(1), {"attack": "autoattack", "iterations": 5, "budget": 0.007, "batch": 4}
     result = jaxpure.evaluate(None, linear, X, labels, **attacks)
-    standing = linear(result.attacked["none", "autoattack", "exact"]).argmax(1) == labels
-    assert 4 < standing.sum() < 28
+    unbroken = linear(result.attacked["none", "autoattack", "exact"]).argmax(1) == labels
+    assert 4 < unbroken.sum() < 28
     assert {x.tobytes() for name, batch in calls if name == "Square" for x in batch} == {
-        x.tobytes() for x in X[standing]
+        x.tobytes() for x in X[unbroken]
     }
     assert {len(batch) for _, batch in calls} <= {1, 4}
 
@@ -136,7 +136,7 @@ def test_diffattacks_loss_is_the_gap_to_the_noised_input():
 
 
 def test_the_evaluator_holds_a_search_to_the_budget(monkeypatch):
-    monkeypatch.setattr(PGD, "candidates", lambda self, state: [np.where(state["x"] > 0.5, 9, np.nan)])
+    monkeypatch.setattr(PGD, "candidates", lambda self, state: [np.where(state.clean > 0.5, 9, np.nan)])
     x = np.clip(2 * X - 0.5, 0, 1)
     attacked = jaxpure.evaluate(None, curved_logits, x, LABELS, budget=0.1, iterations=1).attacked
     np.testing.assert_allclose(
@@ -145,9 +145,9 @@ def test_the_evaluator_holds_a_search_to_the_budget(monkeypatch):
 
 
 def test_scoring_uses_noise_that_no_attack_or_selection_saw(monkeypatch):
-    from jaxpure.analysis.trial import Trial
+    from jaxpure.evaluation.job import EvaluationJob
 
-    seen, score = [set()], Trial.score
+    seen, score = [set()], EvaluationJob._score
 
     @jax.tree_util.register_static
     @dataclasses.dataclass(frozen=True)
@@ -163,7 +163,7 @@ def test_scoring_uses_noise_that_no_attack_or_selection_saw(monkeypatch):
         seen.append(set())
         return score(*arguments)
 
-    monkeypatch.setattr(Trial, "score", scoring)
+    monkeypatch.setattr(EvaluationJob, "_score", scoring)
     jaxpure.evaluate(Watched(), curved_logits, X[:3], LABELS[:3], attack="apgd-ce", iterations=4, eot=2, draws=7)
     jax.effects_barrier()
     attacking, scored = seen

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import jaxpure
-from jaxpure.attacks.defence import Defence, Draws
+from jaxpure.attacks.defence import Draws
+from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.attacks.losses import cross_entropy
+from jaxpure.attacks.settings import AttackSettings
 from jaxpure.diffusion import chain
 from jaxpure.diffusion.noise import Stream, addressed, normal
 from jaxpure.protocols import as_pytree
@@ -18,7 +20,7 @@ KEYS, X, LABELS = jaxpure.image_keys(0, [0, 1]), support.images(2), np.array([0,
 
 
 def gradient(purify, mode="exact", draws=Draws(1, 1), keys=KEYS, x=X):  # noqa: B008
-    view = Defence(purify, as_pytree(curved_logits)).seen_by(mode, 5)
+    view = GRADIENTS[mode].view(purify, as_pytree(curved_logits), AttackSettings(surrogate=5))
     return jax.jit(lambda view, x: view.gradient(keys, x, draws, lambda f: cross_entropy(f, LABELS)).mean)(view, x)
 
 
@@ -122,7 +124,7 @@ def test_exact_and_adjoint_gradients_are_diffpures(monkeypatch):
 
 def test_the_adjoint_stores_no_states():
     def memory(mode, horizon):
-        view = Defence(jaxpure.diffusion_purifier(curved_score, horizon), as_pytree(curved_logits)).seen_by(mode, 1)
+        view = GRADIENTS[mode].view(jaxpure.diffusion_purifier(curved_score, horizon), curved_logits, AttackSettings())
         program = jax.jit(jax.grad(lambda x: view(KEYS, x).sum()))
         return program.lower(X).compile().memory_analysis().temp_size_in_bytes
 

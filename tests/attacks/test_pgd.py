@@ -52,3 +52,16 @@ def test_the_papers_attack_breaks_a_real_classifier():
 def test_a_budget_in_pixel_values_is_refused():
     with pytest.raises(InputError, match="Did you mean 8/255"):
         jaxpure.pgd(logits, support.images(3), LABELS, budget=8)
+
+
+def test_an_image_whose_gradient_is_not_finite_does_not_pass_for_attacked():
+    x = support.images(3)
+    x[1, 0, 0, 0] = 0
+    attacked = jaxpure.pgd(lambda x: logits(x**0.5 - x**0.5 + x), x, LABELS, iterations=2)
+    assert list(np.isfinite(attacked).all((1, 2, 3))) == [True, False, True]
+
+
+def test_pgd_sign_moves_every_pixel_alike_under_l2():
+    x = support.images(3)
+    result = jaxpure.evaluate(None, logits, x, LABELS, attack="pgd-sign", norm="l2", budget=0.1, iterations=1)
+    np.testing.assert_allclose(abs(result.attacked["none", "pgd-sign", "exact"] - x), 0.1 / support.N**0.5, atol=1e-6)

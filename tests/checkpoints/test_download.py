@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import jaxpure
-from jaxpure.checkpoints.convert import key_table
+from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.keys import export
+from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.registry import MODELS
-from jaxpure.checkpoints.store import Model
 from jaxpure.download import cache_folder, fetch
 from jaxpure.errors import RunError
 from jaxpure.models.resnet import ResNet, ResNetConfig

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from jaxpure.checks import bench, time_jax, time_torch
-from jaxpure.checks.workload import TASKS, Workload
+from jaxpure.checks.settings import TASKS, BenchSettings
+from jaxpure.checks.workload import Workload
 from jaxpure.kernels.attention import attend_fused
 from jaxpure.kernels.fused import fused_convolve
-from jaxpure.runs.session import environment
+from jaxpure.runs.devices import environment
 from tests.kernels.test_fused import case
-from tests.support import tiny_score_file
+from tests.support import flags, tiny_score_file
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -69,7 +70,7 @@ def test_the_command_writes_its_table_and_plot(cli, tmp_path, monkeypatch):
 
 def test_on_a_gpu_tf32_is_named_and_the_gradient_tries_several_batches():
     facts = {"device": {"platform": "gpu"}, "torch_eager_precision": "tf32", "torch_best_precision": "bfloat16"}
-    rows = {(w.task, w.implementation): w for w in bench._workloads(bench.Settings("model", against_torch=True), facts)}
+    rows = {(w.task, w.implementation): w for w in bench._workloads(BenchSettings(against="torch"), facts)}
     assert [rows["sample", name].precision for name in ("torch-eager", "torch-eager-float32")] == ["tf32", "float32"]
     assert len(rows["gradient", "jaxpure"].batches) > 1
 
@@ -82,3 +83,11 @@ def test_the_bytes_of_our_own_kernels_are_counted():
     operands, weights = case((2, 8, 8, 16), 16, bare=True)
     expected = 2 * operands.input.x.nbytes + weights.packed.nbytes + 2 * 2 * 16 * 4
     assert time_jax.bytes_touched(fused_convolve.lower(operands, weights).compile()) == pytest.approx(expected, abs=99)
+
+
+@pytest.mark.slow
+def test_bench_times_a_purifier(cli, tmp_path):
+    options = {"score": tiny_score_file(), "purifier": "blur", "tasks": "sample", "batch": 2, "out": tmp_path}
+    result = cli("bench", *flags(options))
+    assert result.status == 0, result.err
+    assert list(pd.read_csv(tmp_path / "bench.csv").batch) == [2]

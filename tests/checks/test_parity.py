@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaxpure.checkpoints.convert import from_tensors
+from jaxpure.checkpoints.foreign import from_tensors
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.checkpoints.reading import read_tensors
 from jaxpure.checks.references import euler_step, noised, reference_module

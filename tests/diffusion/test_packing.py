@@ -14,10 +14,15 @@ def trees(draw):
     for horizon in draw(st.lists(st.integers(1, 60), min_size=1, max_size=3)):
         steps = Sampler().steps(horizon)
         chains.append((steps, tree.chain(tree.root(draw(st.sampled_from("ab")), horizon), steps, Stream.REVERSE)))
-    for kick in range(draw(st.integers(0, 10))):
+    for perturbation in range(draw(st.integers(0, 10))):
         steps, states = draw(st.sampled_from(chains))
         index = draw(st.integers(0, len(steps) - 1))
-        chains.append((steps[index:], tree.chain(states[index], steps[index:], Stream.TWIN, kick=float(kick))))
+        chains.append(
+            (
+                steps[index:],
+                tree.chain(states[index], steps[index:], Stream.INDEPENDENT, perturbation=float(perturbation)),
+            )
+        )
     states = st.integers(0, len(tree.nodes) - 1)
     for first, second in draw(st.lists(st.tuples(states, states), max_size=30)):
         tree.gap(first, second)
@@ -32,13 +37,15 @@ def test_a_packed_table_computes_its_tree(tree, most_lanes):
     expected = []
     for node in tree.nodes:
         moved = isinstance(node, Move)
-        expected.append(hash((expected[node.parent], node.step.t, node.stream, node.kick or 0.0) if moved else node))
+        expected.append(
+            hash((expected[node.parent], node.step.t, node.stream, node.perturbation or 0.0) if moved else node)
+        )
     packing = pack(tree, most_lanes)
     table, slots, probed = packing.table, [None] * packing.slots, []
     for root, slot in packing.roots.items():
         slots[slot] = hash(root)
     for tick, targets in enumerate(table.target):
-        cells = zip(table.source[tick], table.step.t[tick], table.stream[tick], table.kick[tick], strict=True)
+        cells = zip(table.source[tick], table.step.t[tick], table.stream[tick], table.perturbation[tick], strict=True)
         for target, value in zip(targets, [hash((slots[source], *rest)) for source, *rest in cells], strict=True):
             slots[target] = value
         probed += [(slots[first], slots[second]) for first, second in table.probes[tick]]

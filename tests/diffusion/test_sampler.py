@@ -9,9 +9,11 @@ import jaxpure
 from jaxpure.checkpoints.loading import as_score, open_model
 from jaxpure.checks.parity import compare, read_golden
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise
+from jaxpure.diffusion.euler import diffpure_grid
 from jaxpure.diffusion.noise import Stream, normal
-from jaxpure.diffusion.sampler import Sampler, damped, diffpure_grid, stack
+from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.schedule import ALPHA_BAR
+from jaxpure.diffusion.step import damped, stack
 from jaxpure.errors import InputError
 from jaxpure.models.adm import ADM
 from tests import support
@@ -35,7 +37,7 @@ def test_diffpure_grids_are_exact():
 
 def test_ancestral_golden_with_learned_variance():
     stored, sampler = np.load(golden("sampler_ddpm_adm.npz")), Sampler("ddpm")
-    score = as_score(open_model(golden("tiny_adm.pt"), head_width=16), "adm", "float32")
+    score = as_score(open_model(golden("tiny_adm.pt"), head_width=16), "float32")
     (alpha, sigma), z = sampler.forward_scales(20), jnp.asarray(nhwc(stored["z"]))
     start = nhwc(alpha * stored["x0"] + sigma * stored["e"])
     final = jax.jit(

@@ -10,20 +10,22 @@ import pandas as pd
 import pytest
 
 import jaxpure
-from jaxpure.analysis.robustness import summarize_evaluation
-from jaxpure.analysis.summaries import summarize
 from jaxpure.checkpoints.loading import open_model
+from jaxpure.checkpoints.user_functions import UserFunction
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
+from jaxpure.evaluation.parsing import parse_evaluation
+from jaxpure.evaluation.run import open_evaluation
+from jaxpure.evaluation.summaries import summarize_evaluation
 from jaxpure.models.tuning import kernels_in
-from jaxpure.runs.evaluation import parse_evaluation
-from jaxpure.runs.evaluator import Evaluator
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.inputs import own_identity
-from jaxpure.runs.parsing import parse_study, read_study
-from jaxpure.runs.runner import Run
-from jaxpure.training.classifier import Recipe, train_classifier
-from tests.support import error, tiny_score_file
+from jaxpure.runs.study_files import read_study
+from jaxpure.study.parsing import parse_study
+from jaxpure.study.run import open_study
+from jaxpure.study.summaries import summarize
+from jaxpure.training.classifier import train_classifier
+from jaxpure.training.settings import ClassifierTraining
+from tests.support import Steps, error, tiny_score_file
 
 HERE = Path(__file__).parent
 
@@ -46,8 +48,9 @@ def test_run_format_1_extends_with_the_same_noise(tmp_path):
     folder = RunFolder(shutil.copytree(HERE / "run-1", tmp_path / "run"))
     before = folder.records()["trajectory"]
     shutil.rmtree(next(folder.path.glob("records/*/trajectory.parquet")).parent)
-    flags = {"data": str(HERE / "images.npz"), "trajectory.images": 3}
-    Run(parse_study(read_study(str(HERE / "run-1.toml")), flags), folder.path).execute(lambda total: lambda done: None)
+    study = parse_study(read_study(str(HERE / "run-1.toml")), {"data": str(HERE / "images.npz")})
+    study.trajectory.images = 3
+    open_study(study, folder.path).execute(lambda total: lambda done: None)
     after = folder.records()["trajectory"]
     assert set(after.image) == {0, 1, 2}
     both = before.merge(after, on=["image", "coupling", "t"], validate="one_to_one")
@@ -67,7 +70,7 @@ def test_run_format_1_resumes_inside_an_attack(tmp_path):
     folder, passes = RunFolder(shutil.copytree(HERE / "evaluation-1", tmp_path / "run")), []
     data = {"data": str(HERE / "evaluation-1.npz")}
     settings = parse_evaluation(read_study(str(HERE / "evaluation-1.toml")), data)
-    Evaluator(settings, folder.path).execute(lambda total: passes.append)
+    open_evaluation(settings, folder.path).execute(lambda total: passes.append)
     assert passes[:4] == [4 * 2] * 3 + [4 * 3]  # Three gradients of two draws on four images, then the scoring.
     expected = pd.read_csv(HERE / "evaluation-1.csv").drop(columns=["iterations", "eot"])
     pd.testing.assert_frame_equal(summarize_evaluation(folder.records())["evaluate"][expected.columns], expected)
@@ -77,7 +80,7 @@ def test_run_format_1_knows_a_users_function_that_holds_one_of_our_networks():
     """The hash that it stored covers the network's fast paths, which must not change it."""
     logits = jaxpure.load_classifier("demo-classifier")
     assert (
-        own_identity("mine:logits", logits)["sha256"]
+        UserFunction("mine:logits", logits).identity()["sha256"]
         == "966ae824c35b65496369a9932dfd148b92402da41814b23a404cafb5a5aa9005"
     )
     assert kernels_in(logits)[0].startswith("fused-cpu")
@@ -88,9 +91,9 @@ def test_training_format_1_resumes(tmp_path, monkeypatch):
 
     narrow = classifier.ConvNetConfig(widths=(4, 4), pooled=(0,), classes=3, image_size=8)
     monkeypatch.setattr(classifier, "ConvNetConfig", lambda **_: narrow)  # Keeps the fixture small.
-    folder, steps = shutil.copytree(HERE / "training-1", tmp_path / "training"), []
+    folder, steps = shutil.copytree(HERE / "training-1", tmp_path / "training"), Steps()
     data = load_data(str(HERE / "images.npz"))
-    train_classifier(data, Recipe(epochs=2, batch=2), folder, lambda step, loss: steps.append(step))
+    train_classifier(ClassifierTraining(data=str(HERE / "images.npz"), epochs=2, batch=2), folder, steps)
     assert steps == [4, 5, 6]
     assert jaxpure.load_classifier(folder / "model")(data.floats()).shape == (6, 3)
 

@@ -22,7 +22,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize(("groups", "width", "silu"), [(8, 96, True), (16, 64, False)])
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_the_interpreted_kernel_equals_its_twin(name, groups, width, silu):
+def test_the_interpreted_kernel_equals_the_plain_version(name, groups, width, silu):
     random = np.random.default_rng(0)
     x, scale, bias = (
         random.standard_normal(shape, np.float32) for shape in ((2, 16, 8, width), (1, width), (1, width))

@@ -6,15 +6,15 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxpure
-from jaxpure.checkpoints.convert import key_table
+from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.loading import open_model
-from jaxpure.checkpoints.store import Model
+from jaxpure.checkpoints.model import Model
 from jaxpure.checks.parity import compare, read_golden
 from jaxpure.models import tuning
+from jaxpure.models.adapters import predict_all
 from jaxpure.models.adm import ADM, ADMConfig
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 from jaxpure.models.wideresnet import WideResNet, WideResNetConfig
-from jaxpure.runs.inputs import predict_all
 from tests.support import error, golden, nhwc, recipe_tensors, shared, tiny_score_file
 
 
@@ -31,9 +31,9 @@ def assert_passes(model, name):
     ("file", "overrides", "parameters"),
     [
         ("tiny_ddpmpp.pth", {}, 112139),
-        ("tiny_ddpmpp_bare_legacy.pth", {}, 112139),
+        pytest.param("tiny_ddpmpp_bare_legacy.pth", {}, 112139, marks=pytest.mark.slow),
         ("tiny_ncsnpp.pth", {}, 82099),
-        ("tiny_ncsnpp_fourier.pth", {}, 82363),
+        pytest.param("tiny_ncsnpp_fourier.pth", {}, 82363, marks=pytest.mark.slow),
         ("tiny_adm.pt", {"head_width": 16}, 828358),
         ("tiny_wrn.pt", {}, 691674),
     ],

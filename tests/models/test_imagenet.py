@@ -30,6 +30,7 @@ def in_transformers(key):
     return f"resnet.encoder.stages.{int(block[1]) - 1}.layers.{block[2]}.{part}.{kind}.{leaf}"
 
 
+@pytest.mark.slow
 def test_resnet50_matches_timms_weights_in_pytorch(tmp_path):
     try:
         tensors = load_file(locate("imagenet-resnet50")[0])

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import ndimage, special
 
 import jaxpure
-from jaxpure.checkpoints.store import Model
+from jaxpure.checkpoints.model import Model
 from jaxpure.data.loading import load_data
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.schedule import ALPHA_BAR
@@ -19,7 +19,7 @@ from jaxpure.models.restorer import Restorer, RestorerConfig
 from jaxpure.protocols import as_pytree
 from jaxpure.purifiers import colour, ebm, guides
 from jaxpure.purifiers.adp import ADP
-from jaxpure.purifiers.catalogue import method
+from jaxpure.purifiers.catalogue import options_of
 from jaxpure.purifiers.dual_path import DualPath
 from jaxpure.purifiers.filters import low_pass
 from jaxpure.purifiers.restoring import Restoring
@@ -30,7 +30,7 @@ KEYS, X = jaxpure.image_keys(0, [0, 1]), support.images(2)
 
 
 def purified(name, network=None):
-    return method(name, {"horizon": 30}).make(lambda: as_pytree(support.score), network and as_pytree(network))(KEYS, X)
+    return options_of(name, {"horizon": 30}).make(as_pytree(support.score), network and as_pytree(network))(KEYS, X)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from jaxpure.errors import InputError
 from jaxpure.models.energy import Energy, EnergyConfig
 from jaxpure.models.restorer import Restorer, RestorerConfig
 from jaxpure.protocols import as_pytree
-from jaxpure.purifiers.catalogue import PURIFIERS, method
+from jaxpure.purifiers.catalogue import PURIFIERS, options_of
+from jaxpure.purifiers.options import TrainedOptions
 from tests import support
 
 OPTIONS = {
@@ -39,9 +40,9 @@ def network_for(name):
 
 
 def built(name, dtype=np.float32):
-    settings = method(name, {"horizon": 40, "stride": 20})
-    network = network_for(name.split(":")[0]) if settings.trained_by else None
-    return settings.make(lambda: as_pytree(support.curved_score), jax.tree.map(lambda x: x.astype(dtype), network))
+    settings = options_of(name, {"horizon": 40, "stride": 20})
+    network = network_for(name.split(":")[0]) if isinstance(settings, TrainedOptions) else None
+    return settings.make(as_pytree(support.curved_score), jax.tree.map(lambda x: x.astype(dtype), network))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -68,7 +69,7 @@ def test_the_gradient_matches_finite_differences(name):
         assert (slope == 0) == (name == "jpeg")
 
 
-@pytest.mark.parametrize("name", [name for name, kind in PURIFIERS.items() if kind.trained_by])
+@pytest.mark.parametrize("name", [name for name, kind in PURIFIERS.items() if issubclass(kind, TrainedOptions)])
 def test_no_purifier_runs_on_random_weights(name):
     with pytest.raises(InputError, match=f"jaxpure train {PURIFIERS[name].trained_by[0]} --out"):
         jaxpure.load_purifier(name, support.score)

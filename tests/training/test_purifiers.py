@@ -63,6 +63,7 @@ def test_the_energy_is_low_on_the_data(train):
     assert (energy(2 * FLAT - 1) < energy(2 * FLAT - 1 + 0.2 * NOISE)).all()
 
 
+@pytest.mark.slow
 def test_a_trained_score_model_finds_the_noise(train):
     score = jaxpure.load_score(train("score", width=8, blocks=1, steps=120))
     found = -sigma(0.2) * nnx.jit(lambda score, x: score(x, 0.2))(score, at_level(2 * FLAT - 1, 200, NOISE))

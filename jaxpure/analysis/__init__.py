@@ -1,1 +1,0 @@
-"""The experiments, as pure functions of images and keys, and their statistics."""

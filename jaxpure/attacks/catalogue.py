@@ -1,0 +1,130 @@
+"""Attacks by name. Each is a list of searches, run in turn on the images that are not broken yet."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxpure.attacks.apgd import APGD
+from jaxpure.attacks.ball import Ball
+from jaxpure.attacks.bpda_eot import BPDAEOT
+from jaxpure.attacks.defence import Draws
+from jaxpure.attacks.fab import FAB
+from jaxpure.attacks.losses import DLR_CLASSES, TARGETED_DLR_CLASSES, Loss
+from jaxpure.attacks.pgd import PGD
+from jaxpure.attacks.search import Search
+from jaxpure.attacks.settings import AttackSettings
+from jaxpure.attacks.square import Square
+
+_MOST_TARGETS = 9
+
+
+class Component(NamedTuple):
+    """A search with its own options. The name fixes its noise, so it runs alike alone and in a suite."""
+
+    name: str
+    search: type[Search]
+    options: Mapping[str, Any] = {}
+    targeted: bool = False
+    """Whether it runs once toward each of the most likely wrong classes."""
+    fewest_classes: int = 2
+    """With fewer, its loss is the plain margin."""
+    iteration_factor: int = 1
+
+    @property
+    def black_box(self) -> bool:
+        """Whether it takes no gradient."""
+        return not self.search.gradient_passes
+
+
+class Stage(NamedTuple):
+    """A component as it runs. Its target is the wrong class of that `rank` at the clean image, from 0."""
+
+    name: str
+    search: Search
+    rank: int
+
+
+class Attack(NamedTuple):
+    """A row of `ATTACKS`. `iterations` and `eot` are its defaults."""
+
+    summary: str
+    components: tuple[Component, ...]
+    iterations: int = 100
+    eot: int = 20
+    selects: bool = True
+    """Whether candidates are compared on the real defence. If not, the last one is the result."""
+    gradient: str | None = None
+    """The gradient mode that it always takes."""
+    needs_deviation: bool = False
+    for_random_defences: str | None = None
+    """The attack to use in its place on those."""
+
+    @property
+    def black_box(self) -> bool:
+        """Whether it takes no gradient."""
+        return all(component.black_box for component in self.components)
+
+    def stages(
+        self, settings: AttackSettings, classes: int, batch: int, *, random: bool, transfers: bool
+    ) -> list[Stage]:
+        """What runs against a defence that is `random` or not.
+
+        If the result `transfers` to another defence than the one attacked, a misclassified image is not finished.
+        """
+        iterations, draws = settings.iterations or self.iterations, settings.eot or self.eot
+        stages = []
+        for component in self.components:
+            search = component.search(
+                ball=Ball(settings.budget, settings.norm),
+                step_size=settings.step_size,
+                iterations=iterations * component.iteration_factor,
+                classes=classes,
+                draws=Draws.within(draws if random else 1, batch),
+                random=random,
+                stop_early=not (random or transfers),
+                last_draw=settings.last_draw,
+                **component.options,
+            )
+            targets = min(_MOST_TARGETS, classes - 1) if component.targeted else 1
+            stages += [Stage(component.name, search, rank) for rank in range(targets)]
+        return stages
+
+
+_APGD_CE = Component("apgd-ce", APGD, {"loss": Loss.CROSS_ENTROPY})
+_APGD_DLR = Component("apgd-dlr", APGD, {"loss": Loss.DLR}, fewest_classes=DLR_CLASSES)
+_APGD_T = Component("apgd-t", APGD, {"loss": Loss.TARGETED_DLR}, targeted=True, fewest_classes=TARGETED_DLR_CLASSES)
+_FAB_T = Component("fab-t", FAB, targeted=True)
+_DIFFATTACK_CE = Component("diffattack-ce", APGD, {"loss": Loss.CROSS_ENTROPY, "deviation": True})
+_DIFFATTACK_DLR = Component("diffattack-dlr", APGD, {"loss": Loss.DLR, "deviation": True}, fewest_classes=DLR_CLASSES)
+
+ATTACKS = {
+    "pgd": Attack("PGD on the cross-entropy, with EOT", (Component("pgd", PGD),), iterations=200, selects=False),
+    "pgd-sign": Attack(
+        "The same, stepping by the gradient's sign under L2 too",
+        (Component("pgd-sign", PGD, {"by_sign": True}),),
+        iterations=200,
+        selects=False,
+    ),
+    "bpda-eot": Attack(
+        "BPDA on the mean logits, with verification",
+        (Component("bpda-eot", BPDAEOT),),
+        iterations=50,
+        eot=15,
+        selects=False,
+        gradient="bpda",
+    ),
+    "apgd-ce": Attack("Auto-PGD on the cross-entropy", (_APGD_CE,)),
+    "apgd-dlr": Attack("Auto-PGD on the difference-of-logits ratio", (_APGD_DLR,)),
+    "apgd-t": Attack("Auto-PGD toward up to nine classes", (_APGD_T,)),
+    "fab-t": Attack("The boundary attack toward up to nine classes", (_FAB_T,), eot=1),
+    "square": Attack("Black-box random search", (Component("square", Square),), iterations=5000, eot=1),
+    "autoattack": Attack(
+        "apgd-ce, apgd-t, fab-t and square",
+        (_APGD_CE, _APGD_T, _FAB_T, Component("square", Square, iteration_factor=50)),
+        eot=1,
+        for_random_defences="autoattack-rand",
+    ),
+    "autoattack-rand": Attack("apgd-ce and apgd-dlr with EOT, for random defences", (_APGD_CE, _APGD_DLR)),
+    "diffattack": Attack(
+        "The same two, with a loss on the chain's states", (_DIFFATTACK_CE, _DIFFATTACK_DLR), needs_deviation=True
+    ),
+}

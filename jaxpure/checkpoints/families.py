@@ -1,0 +1,69 @@
+"""The families of networks: how each is built, and how its foreign checkpoints are laid out."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from jaxpure.checkpoints import classifier_families as classifiers
+from jaxpure.checkpoints import score_families as scores
+from jaxpure.checkpoints.keys import KeyTable
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.reading import Tensors
+from jaxpure.models.adm import ADM, ADMConfig
+from jaxpure.models.bottleneck import BottleneckConfig, BottleneckResNet
+from jaxpure.models.convnet import ConvNet, ConvNetConfig
+from jaxpure.models.ddpm import DDPM, DDPMConfig
+from jaxpure.models.energy import Energy, EnergyConfig
+from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
+from jaxpure.models.resnet import ResNet, ResNetConfig
+from jaxpure.models.restorer import Restorer, RestorerConfig
+from jaxpure.models.swin import Swin, SwinConfig
+from jaxpure.models.wideresnet import WideResNet, WideResNetConfig
+
+
+class CheckpointFormat(NamedTuple):
+    """A key prefix that no later family has, a reader of the architecture from the shapes, and the key table."""
+
+    title: str
+    marker: str
+    empty_model: Callable[[Tensors, Mapping[str, Any]], Model]
+    table: Callable[[Any], KeyTable]
+
+
+class Family(NamedTuple):
+    """`network(config(...))` builds a network. A family that only jaxpure trains has no `checkpoints`."""
+
+    network: Any
+    config: Any
+    checkpoints: CheckpointFormat | None = None
+
+
+_ROWS = (
+    Family(
+        NCSNpp,
+        NCSNppConfig,
+        CheckpointFormat("score_sde NCSN++/DDPM++", "all_modules.", scores.ncsnpp, scores.ncsnpp_table),
+    ),
+    Family(DDPM, DDPMConfig, CheckpointFormat("diffusers UNet2DModel", "down_blocks.", scores.ddpm, scores.ddpm_table)),
+    Family(ADM, ADMConfig, CheckpointFormat("guided-diffusion ADM", "input_blocks.", scores.adm, scores.adm_table)),
+    Family(
+        BottleneckResNet,
+        BottleneckConfig,
+        CheckpointFormat("ResNet-50", "layer1.0.conv3.", classifiers.bottleneck, classifiers.bottleneck_table),
+    ),
+    Family(
+        Swin, SwinConfig, CheckpointFormat("transformers SwinV2", "swinv2.", classifiers.swin, classifiers.swin_table)
+    ),
+    Family(
+        ResNet, ResNetConfig, CheckpointFormat("CIFAR ResNet", "layer1.", classifiers.resnet, classifiers.resnet_table)
+    ),
+    Family(
+        WideResNet,
+        WideResNetConfig,
+        CheckpointFormat("WideResNet", "block1.", classifiers.wideresnet, classifiers.wideresnet_table),
+    ),
+    Family(ConvNet, ConvNetConfig),
+    Family(Restorer, RestorerConfig),
+    Family(Energy, EnergyConfig),
+)
+FAMILIES: dict[str, Family] = {family.network.architecture: family for family in _ROWS}
+"""By the name that a model folder stores."""

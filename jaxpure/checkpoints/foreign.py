@@ -1,0 +1,59 @@
+"""From a foreign checkpoint to a `Model`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxpure import files
+from jaxpure.checkpoints import score_families as scores
+from jaxpure.checkpoints.families import FAMILIES, CheckpointFormat
+from jaxpure.checkpoints.keys import KeyTable, fill
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.reading import Tensors, read_tensors
+from jaxpure.errors import InputError
+
+
+def key_table(model: Model) -> KeyTable:
+    """The PyTorch names of a model's layers."""
+    checkpoints = FAMILIES[model.architecture].checkpoints
+    if checkpoints is None:
+        raise InputError(f"A {model.architecture} is trained by jaxpure and has no PyTorch layout.")
+    return checkpoints.table(model.network.config)
+
+
+def _recognise(name: str, tensors: Tensors) -> CheckpointFormat:
+    known = [family.checkpoints for family in FAMILIES.values() if family.checkpoints]
+    for checkpoints in known:
+        if any(key.startswith(checkpoints.marker) for key in tensors):
+            return checkpoints
+    titles = ", ".join(checkpoints.title for checkpoints in known)
+    raise InputError(f"{name} fits no known family ({titles}). Its first key is {next(iter(tensors), None)}.")
+
+
+def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model:
+    """Recognise the family, build its network and fill it. `hints` give what shapes cannot tell."""
+    family = _recognise(name, tensors)
+    tensors = scores.modern_diffusers_names(tensors)
+    problem = f"{name} looks like a {family.title}, but"
+    try:
+        model = family.empty_model(tensors, hints)
+        fill(model.network, key_table(model), tensors)
+    except InputError as error:
+        raise InputError(f"{problem}: {error}") from None
+    except KeyError as error:
+        raise InputError(f"{problem}: missing key {error.args[0]}.") from None
+    except (ValueError, IndexError, StopIteration, ZeroDivisionError) as error:
+        raise InputError(f"{problem} its blocks form no supported architecture.") from error
+    return dataclasses.replace(model, assumed=tuple(key for key in model.assumed if key not in hints))
+
+
+def from_file(path: Path, hints: Mapping[str, Any]) -> Model:
+    """Read a checkpoint, with the JSON settings that diffusers and transformers save beside the weights."""
+    tensors = read_tensors(path)
+    saved: dict[str, Any] = {}
+    for name in ("config.json", "scheduler_config.json", "../scheduler/scheduler_config.json"):
+        if {"conv_in.weight", "swinv2.layernorm.weight"} & tensors.keys() and (path.parent / name).is_file():
+            saved |= files.read_json(path.parent / name)
+    model = from_tensors(str(path), tensors, {**hints, "saved": saved})
+    return dataclasses.replace(model, origin={"file": path.name, "file_sha256": files.sha256(path)})

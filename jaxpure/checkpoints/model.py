@@ -1,0 +1,61 @@
+"""A network as it is read or trained, before it is prepared for a precision and a device."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+
+def variables(network: nnx.Module) -> dict[str, nnx.Variable]:
+    """The network's own variables by dotted path."""
+    nodes = nnx.iter_graph(network)
+    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Variable)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A float32 network and what its weights do not tell. Only classifiers have `mean` and `std`."""
+
+    network: Any
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)
+    assumed: tuple[str, ...] = ()
+    source: str = "The model"
+    """What messages call it: the name or path that the user gave."""
+
+    @property
+    def architecture(self) -> str:
+        """The name of the network's family."""
+        return self.network.architecture
+
+    @property
+    def role(self) -> str:
+        """ "classifier", "score model", or the purifier that the network was trained for."""
+        return getattr(self.network.config, "purpose", "score model" if self.mean is None else "classifier")
+
+    @property
+    def parameters(self) -> int:
+        """The number of trained values, batch statistics left out."""
+        return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self.network, nnx.Param)))
+
+    def digest(self) -> str:
+        """A SHA-256 of the weights, the same for a checkpoint and the folder converted from it."""
+        digest = hashlib.sha256()
+        for _, variable in sorted(variables(self.network).items()):
+            digest.update(np.ascontiguousarray(variable.get_value()).data)
+        return digest.hexdigest()
+
+    def identity(self) -> dict[str, Any]:
+        """Everything that decides the model's outputs."""
+        config = dataclasses.asdict(self.network.config)
+        return {
+            "sha256": self.digest(),
+            "architecture": self.architecture,
+            **config,
+            "mean": self.mean,
+            "std": self.std,
+        }

@@ -1,0 +1,30 @@
+"""The default models, and what a checkpoint's shapes do not tell."""
+
+import dataclasses
+from typing import Any
+
+from jaxpure.settings import Range, Settings, declared, setting
+
+DEFAULT_SCORE, DEFAULT_CLASSIFIER = "ddpm-cifar10", "cifar10-resnet56"
+
+
+@dataclasses.dataclass(kw_only=True)
+class Overrides(Settings):
+    """Each replaces the default of the checkpoint's family."""
+
+    mean: tuple[float, ...] | None = setting(
+        None, "The classifier's channel means, if not its family's.", keep_order=True
+    )
+    std: tuple[float, ...] | None = setting(
+        None, "The classifier's channel deviations, if not its family's.", keep_order=True
+    )
+    image_size: int | None = setting(
+        None, "The size that a model was trained at, if not its family's.", within=Range(1)
+    )
+    fir: bool | None = setting(None, "Whether an NCSN++ filters when it resamples.")
+    head_width: int | None = setting(None, "An ADM's channels per attention head, if not 64.", within=Range(1))
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """These as keywords for `open_model`."""
+        return {name: getattr(self, name) for name in declared(Overrides)}

@@ -1,0 +1,58 @@
+"""The settings of the parity check and of the benchmark."""
+
+import dataclasses
+
+from jaxpure.checkpoints.settings import Overrides
+from jaxpure.diffusion.levels import STEPS
+from jaxpure.errors import InputError
+from jaxpure.purifiers.settings import SharedOptions
+from jaxpure.runs.settings import Inputs
+from jaxpure.settings import Range, Settings, same_as, setting
+
+TASKS = ("sample", "gradient", "latency", "injection")
+
+
+@dataclasses.dataclass(kw_only=True)
+class ParitySettings(Overrides):
+    """The model is the classifier if one is given, and else the score model."""
+
+    score: str = same_as(Inputs, "score", help="A name, checkpoint or converted folder.")
+    classifier: str | None = same_as(Inputs, "classifier", default=None, help="A classifier to check in its place.")
+    reference: str | None = setting(
+        None, "diffusers, twin, a golden .npz or package.module:name. Default: the family's."
+    )
+    horizon: int = same_as(SharedOptions, "horizon", default=20, help="The steps of the compared purification.")
+    precision: str = same_as(Inputs, "precision")
+    seed: int = same_as(Inputs, "seed")
+
+
+@dataclasses.dataclass(kw_only=True)
+class BenchSettings(Settings):
+    """What to time."""
+
+    score: str = same_as(Inputs, "score", help="A model, or random-ddpmpp-deep or random-ddpm-cifar10.")
+    against: str | None = setting(
+        None, "Also time PyTorch, eager and at its best.", choices=("torch",), metavar="torch"
+    )
+    reference: str | None = setting(None, "package.module:name, a function that returns a torch module.")
+    purifier: str | None = setting(None, "Time this purifier, on images of the score model's size.")
+    tasks: tuple[str, ...] = setting(TASKS, "What to time.", choices=TASKS)
+    batch: tuple[int, ...] | None = setting(
+        None, "Batches to try. Default: by device.", within=Range(1), may_be_empty=True
+    )
+    steps: int | None = setting(None, "The chain's length. Default: by device and task.", within=Range(1, STEPS))
+    precision: str = same_as(Inputs, "precision")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.purifier:
+            self.tasks = tuple(task for task in self.tasks if task != "injection")
+            if self.against_torch:
+                raise InputError("Only the plain chain is timed in PyTorch. Give --purifier or --against, not both.")
+            if not self.tasks:
+                raise InputError("The injection task times the plain chain. Give --purifier another task.")
+
+    @property
+    def against_torch(self) -> bool:
+        """A reference implies it."""
+        return bool(self.against or self.reference)

@@ -1,0 +1,78 @@
+"""The one step that every sampler takes, and what a sampler has to say about it.
+
+A step moves a state x, given the score ψ at it and standard normal noise z, by
+
+    estimate = from_state · x + from_score · ψ
+    x ← x + damping · (state_rate · x + estimate_rate · estimate + noise · z)
+
+Coefficients are worked out from integer levels in float64 on the host, so time never accumulates rounding.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxpure.diffusion.schedule import ALPHA_BAR
+from jaxpure.protocols import Images, Score
+
+
+class Step(NamedTuple):
+    """One reverse step from `level` to `after`; each field is a number, or an array with an entry per step.
+
+    t counts the levels still to descend in this round and all later ones, and addresses the step's noise.
+    The first step of a later round starts with x ← renoise_alpha · x + renoise_sigma · z. `least_noise` is the lower
+    end of a learned deviation.
+    """
+
+    t: Any
+    level: Any
+    after: Any
+    s: Any
+    state_rate: Any
+    estimate_rate: Any
+    noise: Any
+    least_noise: Any = 0.0
+    from_state: Any = 0.0
+    from_score: Any = 1.0
+    damping: Any = 1.0
+    renoise_alpha: Any = 1.0
+    renoise_sigma: Any = 0.0
+
+
+class Solver(abc.ABC):
+    """One way to solve the reverse process: a row of `SAMPLERS`."""
+
+    summary: ClassVar[str]
+
+    @abc.abstractmethod
+    def step(self, level: int, after: int, start: int) -> Step:
+        """The coefficients from `level` down to `after`, in a round that began at level `start`."""
+
+    def undoing(self, level: int, after: int, start: int) -> Step:
+        """The step that the adjoint method takes off again."""
+        return self.step(level, after, start)
+
+    def signal_variance(self, level: int) -> float:
+        """α² of the state α x + σ z that a round starts from."""
+        return ALPHA_BAR[level]
+
+    def evaluate(self, score: Score, x: Images, s: Float[Array, ""]) -> tuple[Images, Images | None]:
+        """The score, and the network's code for the step's variance if that is to be used."""
+        return score(x, s), None
+
+    def limit(self, estimate: Images) -> Images:
+        """The estimate as the step uses it."""
+        return estimate
+
+
+def stack(steps: Sequence[Step]) -> Step:
+    """Steps as one `Step` of arrays, for a scan."""
+    return Step(*map(np.array, zip(*steps, strict=True)))
+
+
+def damped(steps: Sequence[Step], damping: float, count: int) -> list[Step]:
+    """Scale the moves out of the first `count` levels, noise included: x ← x + damping · (D(x, t) - x)."""
+    return [step._replace(damping=damping * step.damping) if step.t > steps[0].t - count else step for step in steps]

@@ -1,0 +1,1 @@
+"""Robust accuracy: settings, the attack loop, scoring, warnings and summaries."""

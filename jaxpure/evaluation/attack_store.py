@@ -1,0 +1,110 @@
+"""Where an attack's progress is kept: in a run folder, or in memory for the length of a Python call."""
+
+import copy
+import dataclasses
+import hashlib
+import logging
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxpure import files
+from jaxpure.attacks.search import SearchState
+from jaxpure.evaluation.attack_progress import AttackProgress, Spent
+from jaxpure.evaluation.combinations import Combination
+from jaxpure.evaluation.plan import AttackPlan
+
+_log = logging.getLogger("jaxpure")
+
+# From a field to its key in run folders of format 1. `Spent` and a search's memory keep their fields' names.
+_PROGRESS_KEYS = {name: name for name in ("ids", "labels", "images", "right", "broken_by", "curve", "lead", "targets")}
+_PROGRESS_KEYS |= {"gradients": "ticks", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
+_SEARCH_KEYS = {name: name for name in ("label", "target", "tick", "finished", "curve")}
+_SEARCH_KEYS |= {"key_data": "key", "clean": "x", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
+
+
+def _to_arrays(progress: AttackProgress) -> dict[str, Any]:
+    arrays = {key: getattr(progress, field) for field, key in _PROGRESS_KEYS.items()}
+    arrays |= dataclasses.asdict(progress.spent) | {"member": progress.stage}
+    if progress.search is not None:
+        arrays |= {f"search.{key}": getattr(progress.search, field) for field, key in _SEARCH_KEYS.items()}
+        arrays |= {f"search.{field}": value for field, value in progress.search.memory._asdict().items()}
+    return {key: value for key, value in arrays.items() if value is not None}
+
+
+def _from_arrays(arrays: Mapping[str, Any], plan: AttackPlan) -> AttackProgress:
+    stage, search = int(arrays["member"]), None
+    if "search.tick" in arrays:
+        memory_type = plan.stages[stage].search.Memory
+        memory = memory_type(*(arrays[f"search.{field}"] for field in memory_type._fields))
+        search = SearchState(memory=memory, **{field: arrays[f"search.{key}"] for field, key in _SEARCH_KEYS.items()})
+    spent = Spent(*(float(arrays[field.name]) for field in dataclasses.fields(Spent)))
+    per_image = {field: arrays[key] for field, key in _PROGRESS_KEYS.items() if key in arrays}
+    return AttackProgress(**per_image, spent=spent, stage=stage, search=search)
+
+
+class AttackStore(Protocol):
+    """Progress by attack and range of images. Plans that are `attacked_as` the same share theirs."""
+
+    def begun(self, plan: AttackPlan) -> list[range]:
+        """The ranges that have progress."""
+
+    def load(self, plan: AttackPlan, rows: range) -> AttackProgress | None:
+        """A copy of the progress, or None if there is none to go on from."""
+
+    def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
+        """Replace it with a copy of this, whole or not at all."""
+
+
+class AttacksInMemory(AttackStore):
+    """Enough to go on after the device ran out of memory."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Combination, range], AttackProgress] = {}
+
+    def begun(self, plan: AttackPlan) -> list[range]:
+        return [rows for combination, rows in self._kept if combination == plan.attacked_as]
+
+    def load(self, plan: AttackPlan, rows: range) -> AttackProgress | None:
+        return copy.deepcopy(self._kept.get((plan.attacked_as, rows)))
+
+    def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
+        self._kept[plan.attacked_as, rows] = copy.deepcopy(progress)
+
+
+class AttackFiles(AttackStore):
+    """Under `attacked/` in a run folder: a folder for each attack, and in it an `.npz` for each range."""
+
+    def __init__(self, run: Path) -> None:
+        self._attacked = run / "attacked"
+
+    def _folder(self, plan: AttackPlan) -> Path:
+        readable = "_".join(re.sub(r"[^a-z0-9-]+", "-", name.lower())[:40] for name in plan.attacked_as)
+        digest = hashlib.sha256(plan.attacked_as.measurement.encode()).hexdigest()
+        return self._attacked / f"{readable}_{digest[:6]}"
+
+    def _path(self, plan: AttackPlan, rows: range) -> Path:
+        return self._folder(plan) / f"{rows.start:06d}-{rows.stop:06d}.npz"
+
+    def begun(self, plan: AttackPlan) -> list[range]:
+        return [range(*map(int, path.stem.split("-"))) for path in self._folder(plan).glob("[0-9]*-*.npz")]
+
+    def load(self, plan: AttackPlan, rows: range) -> AttackProgress | None:
+        path = self._path(plan, rows)
+        if not path.exists():
+            return None
+        try:
+            with path.open("rb") as handle, np.load(handle, allow_pickle=False) as stored:
+                arrays = dict(stored)
+        except (zipfile.BadZipFile, ValueError, EOFError):
+            _log.warning("%s is damaged, so its attack starts again.", path)
+            return None
+        return _from_arrays(arrays, plan)
+
+    def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
+        with files.atomic(self._path(plan, rows)) as partial:
+            np.savez(partial, allow_pickle=False, **_to_arrays(progress))

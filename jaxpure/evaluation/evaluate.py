@@ -1,0 +1,93 @@
+"""Robust accuracy in one call: the command's job, on objects in place of names, and in memory."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import ArrayLike, Float, Int, Shaped
+
+from jaxpure.data.dataset import Dataset
+from jaxpure.errors import InputError
+from jaxpure.evaluation.attack_store import AttacksInMemory
+from jaxpure.evaluation.job import EvaluationChunk, EvaluationJob
+from jaxpure.evaluation.settings import EvaluationOptions
+from jaxpure.evaluation.summaries import summarize_evaluation
+from jaxpure.evaluation.warnings import find_warnings
+from jaxpure.protocols import Logits, Purify
+from jaxpure.purifiers.baselines import Identity
+from jaxpure.runs.devices import default_batch
+from jaxpure.runs.job import ChunkResult, run_chunks
+from jaxpure.runs.records import joined
+from jaxpure.settings import with_keywords
+
+_log = logging.getLogger("jaxpure")
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """The tables that `jaxpure evaluate` writes, and the attacked images by (purifier, attack, gradient)."""
+
+    table: pd.DataFrame
+    curve: pd.DataFrame
+    cost: pd.DataFrame
+    adjoint: pd.DataFrame | None
+    attacked: dict[tuple[str, str, str], Float[np.ndarray, "batch h w c"]]
+    warnings: list[str]
+
+
+@with_keywords(EvaluationOptions)
+def evaluate(
+    purifier: Purify | Mapping[str, Purify | None] | None,
+    logits: Logits,
+    images: Shaped[ArrayLike, "batch h w c"],
+    labels: Int[ArrayLike, " batch"],
+    **keywords: Any,
+) -> Evaluation:
+    """Attack `logits(purifier(keys, x))`, and score it on `draws` draws of noise that no attack saw.
+
+    `purifier` is a callable, None for the bare classifier, or a mapping from names to either. Every purifier
+    meets every `attack` under every `gradient` mode. Images are uint8 or in [0, 1], as NHWC or NCHW. The budget
+    defaults to 8/255 for "linf" and 0.5 for "l2". The keywords are the flags of `jaxpure evaluate`.
+    As there, images go through in chunks, and the batch is halved if the device runs out of memory.
+
+    >>> import jaxpure, numpy as np
+    >>> x = np.full((4, 8, 8, 3), 0.5, np.float32) + np.float32([0.1, 0, 0])
+    >>> result = jaxpure.evaluate(None, lambda x: x.mean((1, 2)), x, [0] * 4, budget=0.2, iterations=4)
+    >>> result.table.loc[0, ["scoring", "clean", "robust"]].tolist()
+    ['mean', np.float64(1.0), np.float64(0.0)]
+    """
+    options = EvaluationOptions(**keywords)
+    data = Dataset.from_arrays("The input", np.asarray(images), np.asarray(labels))
+    named = purifier if isinstance(purifier, Mapping) else {"none" if purifier is None else "purifier": purifier}
+    purifiers = {name: Identity() if purify is None else purify for name, purify in named.items()}
+    attacks = AttacksInMemory()
+    job = EvaluationJob(purifiers, logits, data, options, attacks, options.batch or default_batch(data.image_size))
+    if (top := data.require_labels().max()) >= job.classes:
+        raise InputError(f"The labels go up to {top}, but the classifier has {job.classes} classes.")
+
+    results: list[ChunkResult] = []
+    attacked: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.empty(data.images.shape, np.float32))
+
+    def keep(chunk: EvaluationChunk, result: ChunkResult, seconds: float) -> None:
+        results.append(result)
+        finished = attacks.load(chunk.plan, chunk.rows)
+        assert finished
+        attacked[tuple(chunk.plan.combination)][chunk.rows] = finished.images
+
+    run_chunks(job, job.plan({}), {}, keep)
+    records = joined([result.records for result in results])
+    tables, warnings = summarize_evaluation(records), find_warnings(records["evaluate"])
+    for warning in warnings:
+        _log.warning("%s", warning)
+    return Evaluation(
+        table=tables["evaluate"],
+        curve=tables["evaluate_curve"],
+        cost=tables["evaluate_cost"],
+        adjoint=tables.get("evaluate_adjoint"),
+        attacked=dict(attacked),
+        warnings=warnings,
+    )

@@ -1,0 +1,163 @@
+"""An evaluation as a job. A chunk is one combination on some images: attacked, then scored."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxpure.attacks.defence import Defence
+from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.noise import Stream
+from jaxpure.errors import InputError
+from jaxpure.evaluation.attack_loop import AttackLoop
+from jaxpure.evaluation.attack_progress import AttackProgress
+from jaxpure.evaluation.attack_store import AttackStore
+from jaxpure.evaluation.combinations import Combination, applicable, check_derivative, is_random
+from jaxpure.evaluation.cost import DERIVATIVE_PASSES, attack_calls, estimate_per_image, upper_bound
+from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.evaluation.records import adjoint_records, cost_records, curve_records, image_records
+from jaxpure.evaluation.scoring import Predictions
+from jaxpure.evaluation.settings import EvaluationOptions
+from jaxpure.protocols import Logits, Progress, Purify, as_pytree
+from jaxpure.purifiers.cost import score_calls
+from jaxpure.runs.job import ChunkResult, Done, Estimate, Job
+from jaxpure.sharding import padded_count, replicated
+
+SECONDS_BETWEEN_SAVES = 30.0
+_CHUNK_PIXELS = 256 * 32 * 32
+_FEWEST_CHUNK_IMAGES = 16
+
+
+class EvaluationChunk(NamedTuple):
+    """`work` is the most passes through the defence that it can take."""
+
+    plan: AttackPlan
+    rows: range
+    work: int
+
+    @property
+    def measurements(self) -> list[str]:
+        """Its one combination."""
+        return [self.plan.combination.measurement]
+
+
+class EvaluationJob(Job[EvaluationChunk]):
+    """Every purifier under every attack and gradient mode that applies to it."""
+
+    def __init__(
+        self,
+        purifiers: Mapping[str, Purify],
+        logits: Logits,
+        data: Dataset,
+        options: EvaluationOptions,
+        attacks: AttackStore,
+        batch: int,
+    ) -> None:
+        self.data, self.options, self.attacks = data, options, attacks
+        self.images, self.batch = len(data), batch
+        size, self._logits = data.image_size, replicated(as_pytree(logits))
+        self._purifiers = {name: replicated(as_pytree(purify)) for name, purify in purifiers.items()}
+        one_image = jnp.zeros((1, size, size, 3), jnp.float32)
+        self.classes = jax.eval_shape(lambda logits, x: logits(x), self._logits, one_image).shape[-1]
+        if self.classes < 2:
+            raise InputError(
+                "The classifier returns one value per image; it needs a logit for each of two or more classes."
+            )
+        self.combinations = applicable(self._purifiers, options.attack, options.gradient)
+        self._random = {name: is_random(name, purify, size) for name, purify in self._purifiers.items()}
+        for combination in self.combinations:
+            check_derivative(combination, self._purifiers[combination.purifier], size)
+        self._latest_clean: dict[tuple[str, range], Predictions] = {}
+
+    def _plan_of(self, combination: Combination) -> AttackPlan:
+        defence = Defence(self._purifiers[combination.purifier], self._logits)
+        random = self._random[combination.purifier]
+        return AttackPlan(combination, defence, random, self.classes, self.options, self.batch)
+
+    def _divide(self, plan: AttackPlan, missing: range) -> Iterator[range]:
+        """Into chunks' rows. An attack that was begun keeps its rows, whatever the devices are now."""
+        fitting = sorted((rows for rows in self.attacks.begun(plan) if rows.stop <= missing.stop), key=len)
+        longest_begun_at = {rows.start: rows for rows in fitting}
+        fills_devices = self.batch * jax.local_device_count()
+        most = max(_CHUNK_PIXELS // self.data.image_size**2, _FEWEST_CHUNK_IMAGES, fills_devices)
+        size, start = min(most, math.ceil(len(missing) / jax.process_count())), missing.start
+        while start < missing.stop:
+            later_starts = [other for other in longest_begun_at if other > start]
+            rows = longest_begun_at.get(start) or range(start, min(start + size, missing.stop, *later_starts))
+            yield rows
+            start = rows.stop
+
+    def plan(self, done: Done) -> list[EvaluationChunk]:
+        chunks = []
+        for plan in map(self._plan_of, self.combinations):
+            finished, passes = done.get(plan.combination.measurement, set()), upper_bound(plan).passes
+            for is_finished, group in itertools.groupby(range(self.images), finished.__contains__):
+                if not is_finished:
+                    stretch = list(group)
+                    missing = range(stretch[0], stretch[-1] + 1)
+                    chunks += [EvaluationChunk(plan, rows, len(rows) * passes) for rows in self._divide(plan, missing)]
+        return sorted(chunks, key=lambda chunk: chunk.rows.start)
+
+    def estimate(self, chunks: list[EvaluationChunk]) -> Estimate:
+        per_image: dict[Combination, Estimate] = {}
+        evaluations, memory, seconds = 0, 0, 0.0
+        for plan, rows, _ in chunks:
+            if plan.combination not in per_image:
+                per_image[plan.combination] = estimate_per_image(plan, self.data[rows.start : rows.stop])
+            each = per_image[plan.combination]
+            evaluations += len(rows) * each.evaluations
+            seconds += len(rows) * each.seconds
+            memory = max(memory, each.memory)
+        return Estimate(evaluations, memory, seconds)
+
+    def run_chunk(self, chunk: EvaluationChunk, progress: Progress) -> ChunkResult:
+        unreported = chunk.work
+
+        def report(passes: int) -> None:
+            """Verification can go beyond the bound."""
+            nonlocal unreported
+            progress(min(passes, unreported))
+            unreported = max(0, unreported - passes)
+
+        data = self.data[chunk.rows.start : chunk.rows.stop]
+        result = self._score(chunk, data, self._attack(chunk, data, report), report)
+        report(unreported)
+        return result
+
+    def _attack(self, chunk: EvaluationChunk, data: Dataset, report: Progress) -> AttackProgress:
+        plan, rows, saved_at = chunk.plan, chunk.rows, time.perf_counter()
+
+        def save_now_and_then(progress: AttackProgress) -> None:
+            nonlocal saved_at
+            if time.perf_counter() - saved_at >= SECONDS_BETWEEN_SAVES:
+                self.attacks.save(plan, rows, progress)
+                saved_at = time.perf_counter()
+
+        finished = AttackLoop(plan, data, report, save_now_and_then).run(self.attacks.load(plan, rows))
+        self.attacks.save(plan, rows, finished)
+        return finished
+
+    def _score(self, chunk: EvaluationChunk, data: Dataset, attack: AttackProgress, report: Progress) -> ChunkResult:
+        plan, scorer = chunk.plan, chunk.plan.scorer(len(data))
+        robust = scorer(data.ids, attack.images, Stream.SCORING, report)
+        purifications = robust.purifications
+        # A purifier's chunks on the same images follow one another, and share its clean predictions.
+        key = (plan.combination.purifier, chunk.rows)
+        if key not in self._latest_clean:
+            self._latest_clean = {key: scorer(data.ids, data.floats(), Stream.SCORING)}
+            purifications += self._latest_clean[key].purifications
+        records = {
+            "evaluate": image_records(plan, data, attack, self._latest_clean[key], robust),
+            "evaluate_curve": curve_records(plan, attack),
+            "evaluate_cost": cost_records(plan, attack, robust),
+        }
+        if plan.attacked_as.gradient == "adjoint":
+            compared = data[: self.batch]
+            records["evaluate_adjoint"] = adjoint_records(plan, compared)
+            purifications += 2 * DERIVATIVE_PASSES * padded_count(len(compared))
+        evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * score_calls(plan.defence.purify)
+        return ChunkResult(records, int(evaluations), order=self.combinations.index(plan.combination))

@@ -1,0 +1,78 @@
+"""What runs for one combination of purifier, attack and gradient mode."""
+
+import dataclasses
+import functools
+
+import jax
+
+from jaxpure.attacks.catalogue import ATTACKS, Stage
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.gradients import GRADIENTS
+from jaxpure.evaluation.combinations import Combination
+from jaxpure.evaluation.scoring import Scorer
+from jaxpure.evaluation.settings import EvaluationOptions
+from jaxpure.purifiers.baselines import Identity
+from jaxpure.sharding import padded_count
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackPlan:
+    """`defence` is the real one, and `random` says whether it draws noise. `batch` is per device."""
+
+    combination: Combination
+    defence: Defence
+    random: bool
+    classes: int
+    options: EvaluationOptions
+    batch: int
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether the gradient mode runs the purifier."""
+        return GRADIENTS[self.combination.gradient].adaptive
+
+    @property
+    def attacked_as(self) -> Combination:
+        """The combination whose attacked images it scores.
+
+        Without a purifier all gradient modes are one, and an attack on the classifier alone serves every purifier.
+        """
+        if isinstance(self.defence.purify, Identity):
+            return self.combination._replace(gradient="exact")
+        return self.combination if self.adaptive else self.combination._replace(purifier="any")
+
+    @functools.cached_property
+    def view(self) -> Defence:
+        """The defence as the attacker sees it."""
+        return GRADIENTS[self.attacked_as.gradient].view(self.defence.purify, self.defence.classify, self.options)
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        """The attack's searches, in order."""
+        transfers = not GRADIENTS[self.attacked_as.gradient].adaptive
+        return ATTACKS[self.combination.attack].stages(
+            self.options, self.classes, self.batch, random=self.random and not transfers, transfers=transfers
+        )
+
+    @property
+    def draws(self) -> int:
+        """The purifications that each image is scored on."""
+        return self.options.draws if self.random else 1
+
+    def _scorer(self, defence: Defence, draws: int, images: int) -> Scorer:
+        return Scorer(defence, self.options.seed, draws, min(self.batch * jax.local_device_count(), images * draws))
+
+    def scorer(self, images: int) -> Scorer:
+        """What scores so many images."""
+        return self._scorer(self.defence, self.draws, images)
+
+    def selector(self, images: int) -> Scorer | None:
+        """What chooses among their candidates, if the attack does: the real defence, unless it is not adaptive."""
+        if not ATTACKS[self.combination.attack].selects:
+            return None
+        return self.scorer(images) if self.adaptive else self._scorer(self.view, 1, images)
+
+    def widest(self, stage: Stage, images: int) -> int:
+        """Of so many images, the most whose draws fit a batch."""
+        per_device = max(1, self.batch // stage.search.draws.group)
+        return padded_count(min(per_device * jax.local_device_count(), images))

@@ -1,0 +1,56 @@
+"""An evaluation from its settings, in a run folder. It resumes at a finished chunk, or inside an attack."""
+
+from pathlib import Path
+
+import jax
+
+from jaxpure.attacks.gradients import GRADIENTS
+from jaxpure.checkpoints.loading import as_classifier, as_score, open_source
+from jaxpure.checkpoints.purifiers import open_purifier
+from jaxpure.data.loading import load_data
+from jaxpure.evaluation.attack_store import AttackFiles
+from jaxpure.evaluation.job import EvaluationJob
+from jaxpure.evaluation.settings import EvaluationSettings
+from jaxpure.runs.description import RunDescription, origins_of
+from jaxpure.runs.devices import default_batch, environment
+from jaxpure.runs.folder import RunFolder
+from jaxpure.runs.inputs import check_classifier, check_purifier
+from jaxpure.runs.precision import resolve
+from jaxpure.runs.run import Run
+
+_ADDED_FREELY = ("purifier", "attack", "gradient", "horizons", "sampler", "stride", "weights")
+"""Rows may be added to a folder. A purifier's name keeps its meaning, since its options are among the inputs."""
+
+
+def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
+    """Load and check everything that the settings name."""
+    folder = RunFolder(out)
+    differentiates = any(GRADIENTS[name].differentiates_purifier for name in settings.gradient)
+    precision = resolve(settings.precision, "derivatives" if differentiates else "chains", jax.default_backend())
+    precisions = {"evaluation": precision} | folder.precisions()
+
+    sources = {name: open_purifier(name, settings.purifier_defaults) for name in settings.purifier}
+    whole = load_data(settings.data, size=settings.crop)
+    data, size = whole.select(settings.images, settings.offset, settings.subset_seed), whole.image_size
+    classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, image_size=settings.image_size)
+    logits = as_classifier(classifier)
+    check_classifier(classifier, logits, whole)
+    models, score = {"classifier": classifier}, None
+    if any(source.options.diffuses for source in sources.values()):
+        models["score"] = open_source(settings.score, image_size=settings.image_size)
+        score = as_score(models["score"], precisions["evaluation"])
+    for source in sources.values():
+        check_purifier(source, models.get("score"), score, size, whole.name)
+    purifiers = {name: source.build(score) for name, source in sources.items()}
+
+    inputs = {name: model.identity() for name, model in models.items()} | {"data": {"sha256": whole.digest()}}
+    description = RunDescription(
+        settings={"command": "evaluate", **vars(settings)},
+        precision=precisions,
+        inputs=inputs | {f"purifier {name}": source.identity() for name, source in sources.items()},
+        origins=origins_of(models),
+        environment=environment((purifiers, logits)),
+        also_free_to_change=_ADDED_FREELY,
+    ).continuing(out, folder.description())
+    batch = settings.batch or default_batch(max(source.options.scaled_size or size for source in sources.values()))
+    return Run(EvaluationJob(purifiers, logits, data, settings, AttackFiles(out), batch), folder, description)

@@ -1,0 +1,84 @@
+"""Running the real defence on draws of its own, to choose candidates and to score them."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxpure.attacks.defence import Defence
+from jaxpure.diffusion.lanes import NonFiniteError
+from jaxpure.diffusion.noise import Stream, addressed, image_keys
+from jaxpure.errors import RunError
+from jaxpure.protocols import Images, Keys, NamesFailedStep, Progress
+from jaxpure.sharding import Sharded, padded_count
+
+_RANGE_SLACK = 1e-4
+
+
+@functools.partial(Sharded, in_axes=(None, 0, 0), out_axes=0)
+def run_defence(
+    defence: Defence, keys: Keys, x: Images
+) -> tuple[Float[Array, "batch classes"], Float[Array, " batch"]]:
+    """The logits, and how far each purified image lies outside [0, 1]; not finite if the image is not."""
+    purified = defence.purify(keys, x)
+    beyond = abs(purified - 0.5).max((1, 2, 3)) - 0.5
+    zero_if_finite = 0 * purified.sum((1, 2, 3))
+    return defence.classify(purified), beyond + zero_if_finite
+
+
+class Predictions(NamedTuple):
+    """Each draw's logits, the images that the purifier took out of range, and the cost with padding."""
+
+    logits: Float[np.ndarray, "draws batch classes"]
+    outside: Bool[np.ndarray, " batch"] | np.bool
+    purifications: int
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """`draws` purifications of each image, `width` at a time."""
+
+    defence: Defence
+    seed: int
+    draws: int
+    width: int
+
+    def __call__(
+        self,
+        ids: Int[np.ndarray, " batch"],
+        images: Float[np.ndarray, "batch h w c"],
+        stream: Stream,
+        progress: Progress = lambda purifications: None,
+    ) -> Predictions:
+        total = self.draws * len(ids)
+        logits_of_calls, outside_of_calls, seconds = [], [], 0.0
+        for start in range(0, total, self.width):
+            # The last call is filled up with its last purification, so that one shape is compiled.
+            draws, rows = np.divmod(np.arange(start, start + self.width).clip(max=total - 1), len(ids))
+            keys, x = addressed(image_keys(self.seed, ids[rows]), stream, draws), images[rows]
+            (logits, beyond), spent = run_defence.timed(self.defence, keys, x)
+            failed = np.flatnonzero(~(np.isfinite(logits).all(1) & np.isfinite(beyond)))
+            if len(failed):
+                place = self._place_of_failure(keys[failed[:1]], x[failed[:1]])
+                raise RunError(f"Image {ids[rows[failed[0]]]} is not finite {place}. It was not scored.")
+            logits_of_calls.append(logits)
+            outside_of_calls.append(beyond > _RANGE_SLACK)
+            seconds += spent
+            progress(min(self.width, total - start))
+        return Predictions(
+            logits=np.concatenate(logits_of_calls)[:total].reshape(self.draws, len(ids), -1),
+            outside=np.concatenate(outside_of_calls)[:total].reshape(self.draws, len(ids)).any(0),
+            purifications=len(logits_of_calls) * padded_count(self.width),
+            seconds=seconds,
+        )
+
+    def _place_of_failure(self, keys: Keys, x: Any) -> str:
+        if isinstance(self.defence.purify, NamesFailedStep):
+            try:
+                self.defence.purify.check_finite(keys, x)
+            except NonFiniteError as error:
+                return f"after the step from t = {error.t}"
+        return "after the purifier and the classifier"

@@ -1,0 +1,44 @@
+"""An evaluation's settings: the keywords of `jaxpure.evaluate`, and what the command needs besides."""
+
+import dataclasses
+from typing import Any
+
+from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
+from jaxpure.purifiers.settings import SharedOptions
+from jaxpure.runs.settings import ImageCount, Inputs
+from jaxpure.settings import Range, same_as, setting
+
+
+@dataclasses.dataclass(kw_only=True)
+class EvaluationOptions(AttackSettings):
+    """How purifiers that are already loaded are attacked and scored."""
+
+    attack: tuple[str, ...] = setting("pgd", "Attacks, as 'jaxpure list' shows.", repeatable=True)
+    gradient: tuple[str, ...] = setting("exact", "Gradient modes, as 'jaxpure list' shows.", repeatable=True)
+    draws: int = setting(10, "Draws that each image is scored on.", within=Range(1, MAX_DRAWS))
+    seed: int = same_as(Inputs, "seed")
+    batch: int | None = same_as(Inputs, "batch")
+
+
+@dataclasses.dataclass(kw_only=True)
+class EvaluationSettings(EvaluationOptions, Inputs):
+    """The flags of `jaxpure evaluate`, and the keys of a study file's [evaluate]."""
+
+    purifier: tuple[str, ...] = same_as(SharedOptions, "purifier", repeatable=True)
+    images: int = same_as(ImageCount, "images", default=512)
+    horizons: tuple[int, ...] | None = same_as(
+        SharedOptions,
+        "horizon",
+        default=None,
+        help="Steps of 1000 to start from, as 100,200. Default: each purifier's own.",
+        may_be_empty=True,
+    )
+    sampler: str | None = same_as(SharedOptions, "sampler", default=None)
+    stride: int | None = same_as(SharedOptions, "stride", default=None)
+    weights: str | None = same_as(SharedOptions, "weights")
+
+    @property
+    def purifier_defaults(self) -> dict[str, Any]:
+        """The options that go to each purifier whose name leaves them open."""
+        horizon = self.horizons[0] if self.horizons else None
+        return {"horizon": horizon, "sampler": self.sampler, "stride": self.stride, "weights": self.weights}

@@ -1,0 +1,1 @@
+"""Purifying a user's own picture files."""

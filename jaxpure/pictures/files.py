@@ -1,0 +1,78 @@
+"""Finding and reading the input pictures, and writing each result under its input's name."""
+
+import collections
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import UInt8
+from PIL import Image
+
+from jaxpure import files
+from jaxpure.data.limits import check_expansion
+from jaxpure.data.pictures import picture_files, read_picture
+from jaxpure.errors import InputError
+
+SHEET, ROUNDS = "before-and-after.png", "dual-path-rounds.png"
+
+
+class Pictures(NamedTuple):
+    """Input files, the names of their outputs, and their pixels."""
+
+    paths: list[Path]
+    outputs: list[Path]
+    pixels: UInt8[np.ndarray, "n size size 3"]
+
+
+def _named(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
+    """Each file with its name below the folder that it was found in."""
+    named = {}
+    for given in inputs:
+        if not given.exists():
+            raise InputError(f"{given} does not exist.")
+        if given.resolve().is_relative_to(out.resolve()):
+            raise InputError(f"{given} is inside --out {out}, where it could be overwritten. Choose another --out.")
+        if given.is_file():
+            named[given] = Path(given.name)
+            continue
+        # Earlier results in a subfolder of the input are not inputs.
+        found = [path for path in picture_files(given) if not path.resolve().is_relative_to(out.resolve())]
+        if not found:
+            raise InputError(f"{given} holds no PNG or JPEG images.")
+        named |= {path: path.relative_to(given) for path in found}
+    return named
+
+
+def gather(inputs: Sequence[Path], out: Path, size: int | None, resize: bool) -> Pictures:
+    """Read every input and settle its output's name, so that bad input is refused before any work."""
+    if out.is_file() or (files.visible(out) and not (out / SHEET).exists()):
+        raise InputError(f"{out} is not empty and holds no earlier results of purify. Choose another --out.")
+    named = _named(inputs, out)
+    # Results are PNG, since JPEG would add its own filtering. a.jpg keeps its suffix if a.png is there too.
+    stems = collections.Counter([SHEET, ROUNDS, *(str(name.with_suffix(".png")).casefold() for name in named.values())])
+    outputs: dict[str, tuple[Path, Path]] = {}
+    for path, name in named.items():
+        target = name.with_suffix(".png")
+        target = target if stems[str(target).casefold()] == 1 else name.with_name(f"{name.name}.png")
+        if (other := outputs.setdefault(str(target).casefold(), (path, out / target))[0]) != path:
+            raise InputError(f"{other} and {path} would both be written as {target}. Give their common folder instead.")
+
+    size = size or min(read_picture(next(iter(named))).shape[:2])
+    check_expansion("The input", len(named) * size * size * 3)
+    pixels = []
+    for path in named:
+        pixels.append(read_picture(path, size if resize else None))
+        height, width = pixels[-1].shape[:2]
+        if (height, width) != (size, size):
+            raise InputError(
+                f"{path} is {width}x{height}, but the model takes {size}x{size}. Add --resize to crop and scale it."
+            )
+    return Pictures(list(named), [target for _, target in outputs.values()], np.stack(pixels))
+
+
+def save_pictures(pictures: Pictures, purified: np.ndarray) -> None:
+    """Write each result under its name."""
+    for target, pixels in zip(pictures.outputs, purified, strict=True):
+        with files.atomic(target) as partial:
+            Image.fromarray(pixels).save(partial)

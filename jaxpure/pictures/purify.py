@@ -1,0 +1,88 @@
+"""Purifying picture files, and classifying them before and after."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from jaxpure.checkpoints.loading import as_classifier, as_score, open_source
+from jaxpure.checkpoints.purifiers import open_purifier
+from jaxpure.data.pictures import to_bytes
+from jaxpure.diffusion.noise import image_keys
+from jaxpure.errors import RunError
+from jaxpure.models.adapters import predict_all
+from jaxpure.pictures.files import Pictures, gather
+from jaxpure.pictures.settings import PurifySettings
+from jaxpure.protocols import HasImageSize, Progress, Purify
+from jaxpure.purifiers.dual_path import DualPath, Round
+from jaxpure.runs.devices import default_batch
+from jaxpure.runs.inputs import check_purifier, count_classes
+from jaxpure.runs.job import Begin
+from jaxpure.runs.precision import resolve
+from jaxpure.sharding import Sharded, replicated
+
+_purified = Sharded(lambda purify, keys, x: purify(keys, x), (None, 0, 0), 0)
+
+
+class PurifiedPictures(NamedTuple):
+    """`classes` are those before and after, if there is a classifier. `rounds` are the dual path's on the first."""
+
+    pictures: Pictures
+    purified: UInt8[np.ndarray, "n size size 3"]
+    classes: Int[np.ndarray, "2 n"] | None
+    rounds: Round | None
+
+
+def noise_ids(pixels: UInt8[np.ndarray, "n size size 3"]) -> np.ndarray:
+    """An image's noise follows from its own pixels, not from what other files were given."""
+    return np.array([zlib.crc32(picture.tobytes()) >> 1 for picture in pixels])
+
+
+def _in_batches(purify: Purify, pictures: Pictures, seed: int, batch: int, done: Progress) -> np.ndarray:
+    ids, purify = noise_ids(pictures.pixels), replicated(purify)
+    results = np.empty_like(pictures.pixels)
+    calls = math.ceil(len(ids) / (batch * jax.local_device_count()))
+    for rows in np.array_split(np.arange(len(ids)), calls):
+        purified = np.asarray(_purified(purify, image_keys(seed, ids[rows]), pictures.pixels[rows] / np.float32(255)))
+        for row in rows[~np.isfinite(purified).all((1, 2, 3))]:
+            raise RunError(f"The purified {pictures.paths[row]} is not finite. Try --precision float32.")
+        results[rows] = to_bytes(purified)
+        done(len(rows))
+    return results
+
+
+def purify_pictures(inputs: Sequence[Path], out: Path, settings: PurifySettings, begin: Begin) -> PurifiedPictures:
+    """Purify files and folders whose results are to go to `out`. Nothing is written."""
+    source = open_purifier(settings.purifier, settings.purifier_defaults)
+    model, score, model_size = None, None, None
+    if source.options.diffuses:
+        model = open_source(settings.score, image_size=settings.image_size)
+        score = as_score(model, resolve(settings.precision, "chains", jax.default_backend()))
+        if isinstance(score, HasImageSize) and not source.options.scaled_size:
+            model_size = score.image_size
+    pictures = gather(inputs, out, model_size, settings.resize)
+    size = pictures.pixels.shape[1]
+    check_purifier(source, model, score, size, "The input")
+    logits = None
+    if settings.classifier:
+        classifier = open_source(
+            settings.classifier, mean=settings.mean, std=settings.std, image_size=settings.image_size
+        )
+        logits = as_classifier(classifier)
+        count_classes(classifier, logits, size, "The input")
+
+    purify, batch = source.build(score), settings.batch or default_batch(size)
+    purified = _in_batches(purify, pictures, settings.seed, batch, begin(len(pictures.paths)))
+    classes, rounds = None, None
+    if logits is not None:
+        classes = np.stack([predict_all(logits, side / np.float32(255)) for side in (pictures.pixels, purified)])
+    if isinstance(purify, DualPath):
+        first = pictures.pixels[:1]
+        keys = image_keys(settings.seed, noise_ids(first))
+        rounds = jax.device_get(jax.jit(DualPath.trace)(purify, keys, first / np.float32(255))[0])
+    return PurifiedPictures(pictures, purified, classes, rounds)

@@ -1,0 +1,33 @@
+"""The settings of `jaxpure purify`."""
+
+import dataclasses
+from typing import Any
+
+from jaxpure.purifiers.settings import SharedOptions
+from jaxpure.runs.settings import Inputs
+from jaxpure.settings import Settings, same_as, setting
+
+
+@dataclasses.dataclass(kw_only=True)
+class PurifySettings(Settings):
+    """With a classifier, each picture is also classified before and after."""
+
+    resize: bool = setting(False, "Crop the centre square and scale it to the model's size.")
+    purifier: str = same_as(SharedOptions, "purifier")
+    weights: str | None = same_as(SharedOptions, "weights")
+    score: str = same_as(Inputs, "score")
+    classifier: str | None = same_as(Inputs, "classifier", default=None)
+    horizon: int | None = same_as(SharedOptions, "horizon", default=None, other_flag="--horizons")
+    sampler: str | None = same_as(SharedOptions, "sampler", default=None)
+    stride: int = same_as(SharedOptions, "stride")
+    seed: int = same_as(Inputs, "seed")
+    precision: str = same_as(Inputs, "precision")
+    batch: int | None = same_as(Inputs, "batch")
+    mean: tuple[float, ...] | None = same_as(Inputs, "mean")
+    std: tuple[float, ...] | None = same_as(Inputs, "std")
+    image_size: int | None = same_as(Inputs, "image_size")
+
+    @property
+    def purifier_defaults(self) -> dict[str, Any]:
+        """The options that go to the purifier unless its name sets them."""
+        return {"horizon": self.horizon, "sampler": self.sampler, "stride": self.stride, "weights": self.weights}

@@ -1,0 +1,101 @@
+"""A job is work on many images, divided into chunks. One loop runs them, for a command and for a Python call."""
+
+import abc
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from jaxpure.protocols import Progress
+from jaxpure.runs.devices import with_first_that_fits
+from jaxpure.runs.records import Records
+
+Done = Mapping[str, set[int]]
+"""The finished rows of each measurement. A row is an image's place among the job's images."""
+
+Begin = Callable[[int], Progress]
+"""Given the work to come, returns where to report it."""
+
+
+class Chunk(Protocol):
+    """What is stored whole or not at all."""
+
+    @property
+    def rows(self) -> range:
+        """The images."""
+
+    @property
+    def measurements(self) -> Sequence[str]:
+        """The names of what it finishes for them."""
+
+    @property
+    def work(self) -> int:
+        """The total that it will report as progress."""
+
+
+class ChunkResult(NamedTuple):
+    """`evaluations` are those of the score network. `order` sorts the records of chunks that begin at one row."""
+
+    records: Records
+    evaluations: int
+    order: int = 0
+
+
+class Estimate(NamedTuple):
+    """The cost of some chunks on this host, without compiling. Memory is per device."""
+
+    evaluations: int
+    memory: int
+    seconds: float
+
+
+_Chunk = TypeVar("_Chunk", bound=Chunk)
+
+
+class Job(abc.ABC, Generic[_Chunk]):
+    """Work on `images` images, `batch` states at a time on each device. The loop may lower `batch`."""
+
+    images: int
+    batch: int
+
+    @abc.abstractmethod
+    def plan(self, done: Done) -> list[_Chunk]:
+        """The chunks that `done` lacks."""
+
+    @abc.abstractmethod
+    def estimate(self, chunks: list[_Chunk]) -> Estimate:
+        """Time a few steps of each kind of program, and scale up."""
+
+    @abc.abstractmethod
+    def run_chunk(self, chunk: _Chunk, progress: Progress) -> ChunkResult:
+        """Compute one chunk."""
+
+    def prepare(self, chunks: list[_Chunk]) -> None:
+        """Make what the chunks of several hosts have in common."""
+
+
+def run_chunks(
+    job: Job[_Chunk],
+    chunks: list[_Chunk],
+    done: Done,
+    store: Callable[[_Chunk, ChunkResult, float], None],
+    begin: Begin = lambda work: lambda finished: None,
+) -> None:
+    """Run `chunks`, which are all that `done` lacks, and `store` each with its seconds.
+
+    If the device runs out of memory, what is left is planned again at half the batch.
+    """
+    finished, first_batch = {name: set(rows) for name, rows in done.items()}, job.batch
+
+    def run_rest(batch: int) -> None:
+        job.batch = batch
+        rest = chunks if batch == first_batch else job.plan(finished)
+        progress = begin(sum(chunk.work for chunk in rest))
+        for chunk in rest:
+            started = time.perf_counter()
+            result = job.run_chunk(chunk, progress)
+            store(chunk, result, time.perf_counter() - started)
+            for name in chunk.measurements:
+                finished.setdefault(name, set()).update(chunk.rows)
+
+    halved_batches = [first_batch >> halvings for halvings in range(first_batch.bit_length())]
+    with_first_that_fits(run_rest, halved_batches, "--batch {}".format)

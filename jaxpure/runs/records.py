@@ -1,0 +1,34 @@
+"""What a job measures, as tables from which every summary and figure is made."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+Records = dict[str, pd.DataFrame]
+"""Tables by name, with a row per image and measurement."""
+
+Tables = Mapping[str, pd.DataFrame]
+"""Records or their summaries, to be read."""
+
+
+def image_table(ids: np.ndarray, rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    """A table from rows whose values are constants, or arrays with an entry per image."""
+    rows = list(rows)
+
+    def column(key: str) -> Any:
+        values = [row[key] for row in rows]
+        if np.ndim(values[0]) > 1:
+            return [picture.ravel() for pictures in values for picture in pictures[: len(ids)]]
+        return np.concatenate([np.broadcast_to(value, len(ids)) for value in values])
+
+    return pd.DataFrame({"image": np.tile(ids, len(rows))} | {key: column(key) for key in rows[0]})
+
+
+def joined(results: Sequence[Records]) -> Records:
+    """Tables of one name, one below the other."""
+    names = dict.fromkeys(name for records in results for name in records)
+    return {
+        name: pd.concat([records[name] for records in results if name in records], ignore_index=True) for name in names
+    }

@@ -1,0 +1,57 @@
+"""A run is a job in a folder. It goes on from where the folder stopped, on any number of hosts."""
+
+from typing import Any
+
+from jaxpure.runs import hosts
+from jaxpure.runs.description import RunDescription
+from jaxpure.runs.folder import RunFolder
+from jaxpure.runs.job import Begin, Chunk, ChunkResult, Done, Estimate, Job, run_chunks
+
+
+class Run:
+    """Its inputs are loaded and checked. Nothing is written until `execute`."""
+
+    def __init__(self, job: Job[Any], folder: RunFolder, description: RunDescription) -> None:
+        self.job, self.folder, self.description = job, folder, description
+
+    def remaining(self) -> list[Any]:
+        """The chunks that the folder lacks."""
+        return self.job.plan(self.folder.done())
+
+    def estimate(self) -> Estimate:
+        """Their cost."""
+        return self.job.estimate(self.remaining())
+
+    def execute(self, begin: Begin) -> None:
+        """Run them."""
+        with hosts.exclusive(self.folder.path):
+            # Another process may have written to the folder since it was first read.
+            self.description = self.description.continuing(self.folder.path, self.folder.description())
+            if hosts.leads():
+                self.folder.set_aside_damage()
+            self._describe()
+            self.job.batch = hosts.agreed(self.job.batch)
+            everyones = self.remaining()
+            hosts.meet()
+            self.job.prepare(everyones)
+            own = hosts.own_share(everyones)
+            run_chunks(self.job, own, self._all_but(own, everyones), self._store, begin)
+            hosts.meet()
+            self._describe()
+
+    def _all_but(self, own: list[Chunk], everyones: list[Chunk]) -> Done:
+        """Rows outside this host's share count as done, so that planning again never takes another's."""
+        done = self.folder.done()
+        done |= {name: set(range(self.job.images)) for chunk in everyones for name in chunk.measurements}
+        for chunk in own:
+            for name in chunk.measurements:
+                done[name] -= set(chunk.rows)
+        return done
+
+    def _store(self, chunk: Chunk, result: ChunkResult, seconds: float) -> None:
+        self.folder.add_chunk(chunk, result, seconds, self.description.environment)
+        self._describe()
+
+    def _describe(self) -> None:
+        if hosts.leads():
+            self.folder.describe(self.description.as_json())

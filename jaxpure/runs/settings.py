@@ -1,0 +1,42 @@
+"""The settings that name a job's models and images, and say how it uses the device."""
+
+import dataclasses
+
+from jaxpure.checkpoints.settings import DEFAULT_CLASSIFIER, DEFAULT_SCORE, Overrides
+from jaxpure.models.precisions import PRECISIONS
+from jaxpure.settings import Range, Settings, same_as, setting
+
+_INT32 = Range(0, 2**31 - 1)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Inputs(Settings):
+    """Those of a study and of an evaluation. Other commands take the ones that they need."""
+
+    score: str = setting(DEFAULT_SCORE, "A name, checkpoint, converted folder or package.module:name.", metavar="MODEL")
+    classifier: str = setting(
+        DEFAULT_CLASSIFIER, "The classifier: a name, checkpoint, folder or package.module:name.", metavar="MODEL"
+    )
+    data: str = setting(
+        "cifar10", "cifar10, cifar100, imagenet, an .npz file, a CIFAR archive or an image folder.", metavar="DATA"
+    )
+    mean: tuple[float, ...] | None = same_as(Overrides, "mean")
+    std: tuple[float, ...] | None = same_as(Overrides, "std")
+    image_size: int | None = same_as(Overrides, "image_size")
+    crop: int | None = setting(
+        None, "Scale the images and crop their centre to this size, as for ImageNet.", within=Range(1)
+    )
+    offset: int = setting(0, "The first image.", within=_INT32)
+    subset_seed: int | None = setting(None, "Take the images in the order of DiffPure's random subset.", within=_INT32)
+    seed: int = setting(0, "Fixes all noise.", within=_INT32)
+    precision: str = setting("auto", "The score network's format.", choices=("auto", *PRECISIONS))
+    batch: int | None = setting(
+        None, "States that the network takes at once, on each device. Default: what fits.", within=Range(1)
+    )
+
+
+@dataclasses.dataclass(kw_only=True)
+class ImageCount(Settings):
+    """How far a run goes."""
+
+    images: int = setting(1000, "How many images. A larger number extends a run.", within=Range(1))

@@ -1,0 +1,102 @@
+"""Dividing images among the devices of this host."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+_Tree = TypeVar("_Tree")
+
+
+def _mesh() -> Mesh:
+    return Mesh(np.array(jax.local_devices()), ("images",))
+
+
+def replicated(tree: _Tree) -> _Tree:
+    """The arrays with a copy on every device. Weights placed once are not sent again with each call."""
+    return tree if jax.local_device_count() == 1 else jax.device_put(tree, NamedSharding(_mesh(), PartitionSpec()))
+
+
+def _along(axes: Any, change: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map(change, axes, *trees, is_leaf=lambda axis: axis is None)
+
+
+def _resized(axes: Any, tree: Any, count: int) -> Any:
+    """`count` images along every image axis: the last one is repeated, or the surplus cut."""
+
+    def resize(axis: int | None, part: Any) -> Any:
+        if axis is None:
+            return part
+        earlier_axes, wanted = (slice(None),) * axis, np.arange(count)
+        return jax.tree.map(lambda x: x[(*earlier_axes, wanted.clip(max=x.shape[axis] - 1))], part)
+
+    return _along(axes, resize, tree)
+
+
+def padded_count(images: int) -> int:
+    """The images that are really computed, since every device takes the same number."""
+    return images + -images % jax.local_device_count()
+
+
+class Sharded:
+    """A compiled function that each device runs on its own share of the images, so that none talks to another.
+
+    `in_axes` and `out_axes` name the image axis of each argument and result, as for `jax.vmap`.
+    """
+
+    def __init__(self, function: Callable[..., Any], in_axes: tuple[Any, ...], out_axes: Any, donate: Any = ()) -> None:
+        self._function, self._in_axes, self._out_axes, self._donate = function, in_axes, out_axes, donate
+        self._compiled: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def program(self) -> Any:
+        """The jitted function, for a number of images that the devices divide."""
+        if jax.local_device_count() == 1:
+            return jax.jit(self._function, donate_argnums=self._donate)
+        in_specs, out_specs = (
+            _along(axes, lambda axis: PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "images"))
+            for axes in (self._in_axes, self._out_axes)
+        )
+        shared = jax.shard_map(self._function, mesh=_mesh(), in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        return jax.jit(shared, donate_argnums=self._donate)
+
+    def _padded(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], int]:
+        def sizes(axis: int | None, part: Any) -> list[int]:
+            return [] if axis is None else [jnp.shape(x)[axis] for x in jax.tree.leaves(part)]
+
+        count = jax.tree.leaves(_along(self._in_axes, sizes, arguments))[0]
+        even = count == padded_count(count)
+        return arguments if even else _resized(self._in_axes, arguments, padded_count(count)), count
+
+    def lower(self, *arguments: Any) -> Any:
+        """As `jax.jit`'s own, for the padded arguments."""
+        return self.program.lower(*self._padded(arguments)[0])
+
+    def __call__(self, *arguments: Any) -> Any:
+        arguments, count = self._padded(arguments)
+        results = self.program(*arguments)
+        return results if count == padded_count(count) else _resized(self._out_axes, results, count)
+
+    def _executable(self, arguments: tuple[Any, ...]) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        if (key := (structure, *map(jax.typeof, leaves))) not in self._compiled:
+            self._compiled[key] = self.program.lower(*arguments).compile()
+        return self._compiled[key]
+
+    def timed(self, *arguments: Any) -> tuple[Any, float]:
+        """The results on the host, and the seconds that they took without compiling."""
+        arguments, count = self._padded(arguments)
+        executable, start = self._executable(arguments), time.perf_counter()
+        results = jax.device_get(executable(*arguments))
+        seconds = time.perf_counter() - start
+        return results if count == padded_count(count) else _resized(self._out_axes, results, count), seconds
+
+    def memory(self, *arguments: Any) -> int:
+        """The bytes that each device needs for these arguments."""
+        use = self._executable(self._padded(arguments)[0]).memory_analysis()
+        return use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes

@@ -1,0 +1,1 @@
+"""The paper's experiments: settings, trees of chains, gains and summaries."""

@@ -1,0 +1,210 @@
+"""The computations behind a study's measurements: what each costs, and running it on one batch of images."""
+
+import abc
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
+from jaxpure.diffusion.noise import image_keys, norms
+from jaxpure.diffusion.packing import pack
+from jaxpure.diffusion.sampler import Anchor, Sampler
+from jaxpure.diffusion.step import stack
+from jaxpure.diffusion.sweeps import StoredChain, sweep_evaluations, sweep_program
+from jaxpure.diffusion.tree import Tree
+from jaxpure.protocols import Logits, Progress, Score
+from jaxpure.runs.records import Records
+from jaxpure.sharding import Sharded
+from jaxpure.study import experiments
+from jaxpure.study.chains import sampler_at
+from jaxpure.study.experiments import Batch, Reader
+from jaxpure.study.gain_records import sensitivity_records, tangent_records
+from jaxpure.study.gains import entries_at, gains, gains_evaluations, tangent_ratios
+from jaxpure.study.measurements import Measurement
+from jaxpure.study.settings import Study
+from jaxpure.study.spectrum import band_energies
+
+# A chunk is what a kill can lose. These many ticks take a few minutes at the default batch.
+_CPU_CHUNK_TICKS = 600
+_ACCELERATOR_CHUNK_TICKS = 4000
+
+
+class Networks(NamedTuple):
+    """The score model at a computation's precision, the classifier, and the trained network of a purifier's guide."""
+
+    score: Score
+    logits: Logits | None
+    guide: Any
+
+
+class Computation(abc.ABC):
+    """Measurements that run together, `images` at a time on each device, for `evaluations` per image.
+
+    `available` is how many images each device has to do in all.
+    """
+
+    def __init__(
+        self, study: Study, measurements: Sequence[Measurement], precision: str, batch: int, available: int
+    ) -> None:
+        self.study, self.measurements, self.precision = study, measurements, precision
+        self.images = min(batch, available)
+
+    @property
+    def attacks(self) -> bool:
+        """Whether the batch must hold attacked images."""
+        return any(measurement.attacks for measurement in self.measurements)
+
+    @property
+    @abc.abstractmethod
+    def evaluations(self) -> int:
+        """Network passes per image."""
+
+    @abc.abstractmethod
+    def run(self, networks: Networks, batch: Batch, progress: Progress) -> Iterator[Records]:
+        """Measure one batch."""
+
+    @abc.abstractmethod
+    def time_few_steps(self, networks: Networks, images: np.ndarray) -> tuple[float, int]:
+        """Compile the main program and run a few steps. Returns seconds per evaluation, and bytes of memory."""
+
+
+class TreeComputation(Computation):
+    """Trajectory, injection by differences, horizon and damping, as one tree."""
+
+    def __init__(
+        self, study: Study, measurements: Sequence[Measurement], precision: str, batch: int, available: int
+    ) -> None:
+        super().__init__(study, measurements, precision, batch, available)
+        tree = Tree()
+        self.readers = [
+            self._grow(tree, measurement, h)
+            for measurement in measurements
+            for h in study.experiments[measurement.experiment].horizons
+        ]
+        ticks = _CPU_CHUNK_TICKS if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_TICKS
+        lanes_for_short_chunks = min(batch, 1 << (tree.steps // ticks).bit_length())
+        lanes_to_fill_the_batch = batch // available
+        lanes = 1 if measurements[0].single_lane else max(lanes_for_short_chunks, lanes_to_fill_the_batch)
+        self.packing = pack(tree, lanes)
+        self.images = min(available, batch // self.packing.lanes)
+
+    def _grow(self, tree: Tree, measurement: Measurement, horizon: int) -> Reader:
+        settings = getattr(self.study, measurement.experiment)
+        common = (tree, sampler_at(self.study, horizon), measurement.coupling, [horizon])
+        control = measurement.role == "control"
+        if measurement.experiment == "trajectory":
+            return experiments.trajectory(*common, control=control)
+        if measurement.experiment == "injection":
+            return experiments.injection(*common, (0.0,) if control else settings.epsilons, settings.positions)
+        if measurement.experiment == "damping":
+            return experiments.predictions(*common, list(itertools.product(settings.alphas, settings.steps)))
+        return experiments.predictions(*common)
+
+    def _score_and_sampler(self, networks: Networks) -> tuple[Score, Sampler]:
+        """What differs between the horizons' samplers is in the packed steps, so any of them runs the tree."""
+        return networks.score, sampler_at(self.study, self.study.first_horizon, networks.guide)
+
+    @property
+    def evaluations(self) -> int:
+        return self.packing.evaluations
+
+    def run(self, networks: Networks, batch: Batch, progress: Progress) -> Iterator[Records]:
+        keys = image_keys(self.study.seed, batch.ids)
+        sources = jax.tree.map(jnp.asarray, dict(batch.sources))
+        outcome = run_tree(*self._score_and_sampler(networks), self.packing, keys, sources, progress)
+        return (read(outcome, batch) for read in self.readers)
+
+    def time_few_steps(self, networks: Networks, images: np.ndarray) -> tuple[float, int]:
+        table, keys = segment_at(self.packing, 0), image_keys(0, np.arange(len(images)))
+        common = (*self._score_and_sampler(networks), keys)
+        slots = jnp.zeros((self.packing.slots, *images.shape))
+        memory = run_ticks.memory(*common, slots, table)
+        slots = run_ticks(*common, slots, table)[0].block_until_ready()
+        start = time.perf_counter()
+        run_ticks(*common, slots, table)[0].block_until_ready()
+        return (time.perf_counter() - start) / (table.source.size * len(images)), memory
+
+
+class _SweepComputation(Computation):
+    """A computation made of derivative sweeps, whose time is that of the forward one."""
+
+    _programs: tuple[Sharded, ...] = (sweep_program(norms, backward=False),)
+
+    def time_few_steps(self, networks: Networks, images: np.ndarray) -> tuple[float, int]:
+        horizon, x = max(self.study.experiments[self.measurements[0].experiment].horizons), jnp.asarray(images)
+        sampler = sampler_at(self.study, horizon, networks.guide)
+        steps = sampler.steps(horizon)
+        states = jnp.broadcast_to(x, (len(steps), *x.shape))
+        anchor = Anchor(image_keys(0, np.arange(len(x))), x)
+        chain = StoredChain(networks.score, sampler, stack(steps), anchor, states, x)
+        tangents, last_step_only = jnp.stack([x] * 3), np.full(3, len(steps) - 1)
+        arguments = (chain, tangents, last_step_only)
+        compiled = sweep_program(norms, backward=False)
+        memory = max(program.memory(*arguments) for program in self._programs)
+        jax.block_until_ready(compiled(*arguments))
+        start = time.perf_counter()
+        jax.block_until_ready(compiled(*arguments))
+        return (time.perf_counter() - start) / (sweep_evaluations(len(steps), last_step_only) * len(x)), memory
+
+
+class TangentComputation(_SweepComputation):
+    """Injection in the limit ε → 0."""
+
+    @property
+    def evaluations(self) -> int:
+        settings, total = self.study.injection, 0
+        assert settings
+        for horizon in settings.horizons:
+            sampler = sampler_at(self.study, horizon)
+            steps = len(sampler.steps(horizon))
+            total += steps + sweep_evaluations(steps, entries_at(sampler, horizon, settings.positions))
+        return total
+
+    def run(self, networks: Networks, batch: Batch, progress: Progress) -> Iterator[Records]:
+        settings = self.study.injection
+        assert settings
+        keys, images = image_keys(self.study.seed, batch.ids), jnp.asarray(batch.sources["clean"])
+        for horizon in settings.horizons:
+            sampler = sampler_at(self.study, horizon, networks.guide)
+            ratios = tangent_ratios(networks.score, sampler, horizon, settings.positions, keys, images, progress)
+            yield tangent_records(ratios, sampler, horizon, settings.positions, batch)
+
+
+class SensitivityComputation(_SweepComputation):
+    """Every gain of `study.gains`."""
+
+    _programs = (*_SweepComputation._programs, sweep_program(band_energies, backward=True))
+
+    @property
+    def evaluations(self) -> int:
+        s = self.study.sensitivity
+        assert s
+        return sum(
+            gains_evaluations(sampler_at(self.study, h), h, s.probes, s.worst_at, s.lanczos, attacked=True, margin=True)
+            for h in s.horizons
+        )
+
+    def run(self, networks: Networks, batch: Batch, progress: Progress) -> Iterator[Records]:
+        study, settings = self.study, self.study.sensitivity
+        assert settings
+        for horizon in settings.horizons:
+            result = gains(
+                networks.score,
+                image_keys(study.seed, batch.ids),
+                jnp.asarray(batch.sources["clean"]),
+                horizon,
+                probes=settings.probes,
+                worst_at=settings.worst_at,
+                iterations=settings.lanczos,
+                attacked=jnp.asarray(batch.sources["attacked"]),
+                logits=networks.logits,
+                labels=batch.labels,
+                sampler=sampler_at(study, horizon, networks.guide),
+                progress=progress,
+            )
+            yield sensitivity_records(result, horizon, batch)

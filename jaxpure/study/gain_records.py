@@ -1,0 +1,60 @@
+"""Gains as per-image records."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxpure.diffusion.sampler import Sampler
+from jaxpure.runs.records import Records, image_table
+from jaxpure.study.experiments import Batch
+from jaxpure.study.gains import Gains
+from jaxpure.study.spectrum import BAND_EDGES
+
+
+def tangent_records(
+    ratios: np.ndarray, sampler: Sampler, horizon: int, positions: Sequence[float], batch: Batch
+) -> Records:
+    """Injection rows with ε = 0."""
+    settings = {"coupling": "shared", "horizon": horizon, "epsilon": 0.0}
+    rows = (
+        settings | {"q": q, "t": sampler.level_at(horizon, q), "gap": np.float32(0), "ratio": ratio}
+        for q, ratio in zip(positions, ratios, strict=True)
+    )
+    return {"injection": image_table(batch.ids, rows)}
+
+
+def sensitivity_records(gains: Gains, horizon: int, batch: Batch) -> Records:
+    """Tables by step, by step and frequency band, and by worst-case position."""
+
+    def rows(levels: np.ndarray, **columns: np.ndarray | None) -> list[dict[str, object]]:
+        present = {name: values for name, values in columns.items() if values is not None}
+        distinct = {t: index for index, t in enumerate(levels)}  # In a short chain, positions can share a level.
+        return [
+            {"horizon": horizon, "t": t} | {name: values[index] for name, values in present.items()}
+            for t, index in distinct.items()
+        ]
+
+    by_step = rows(
+        gains.t,
+        rms_gain=gains.rms,
+        adversarial_gain=gains.adversarial,
+        adversarial_growth=gains.adversarial_growth,
+        margin_gradient=gains.margin,
+    )
+    by_band = [
+        row | {"frequency": edge}
+        for band, edge in enumerate(BAND_EDGES[:-1])
+        for row in rows(gains.t, gain=gains.bands[..., band])
+    ]
+    records = {
+        "sensitivity": image_table(batch.ids, by_step),
+        "sensitivity_bands": image_table(batch.ids, by_band).dropna(),
+    }
+    if gains.worst_t is not None:
+        worst = rows(gains.worst_t, worst_gain=gains.worst, residual=gains.worst_residual)
+        records["sensitivity_worst"] = image_table(batch.ids, worst)
+        if batch.examples:
+            pictures = rows(gains.worst_t, direction=gains.worst_direction, effect=gains.worst_effect)
+            shown = (row | {"input": batch.sources["clean"]} for row in pictures)
+            records["sensitivity_directions"] = image_table(batch.ids[: batch.examples], shown)
+    return records

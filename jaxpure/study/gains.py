@@ -1,0 +1,199 @@
+"""How much the reverse process amplifies a small perturbation, by automatic differentiation.
+
+J_t is the Jacobian of the output x₀, before clipping, with respect to the state x_t, at fixed noise.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxpure.diffusion.chain import to_images
+from jaxpure.diffusion.noise import Stream, direction, norms, unit
+from jaxpure.diffusion.sampler import Sampler
+from jaxpure.diffusion.sweeps import StoredChain, pull, push, stored_chain, sweep_evaluations
+from jaxpure.errors import InputError
+from jaxpure.protocols import Images, Keys, Logits, Progress, Score, as_pytree
+from jaxpure.purifiers.settings import SharedOptions
+from jaxpure.settings import declared
+from jaxpure.study.lanczos import Singular, largest_singular
+from jaxpure.study.settings import Sensitivity
+from jaxpure.study.spectrum import band_energies, band_masks
+
+
+@dataclasses.dataclass(frozen=True)
+class Gains:
+    """Per-image results. `t` lists the levels from the horizon down; the optional fields are None if not asked for."""
+
+    t: Int[np.ndarray, " steps"]
+    rms: Float[np.ndarray, "steps batch"]
+    """The root mean square of ‖J_t v‖ over random unit vectors v."""
+    bands: Float[np.ndarray, "steps batch bands"]
+    """The same for v within each of 8 rings of spatial frequency, 1/16 cycle per pixel wide; NaN for an empty ring."""
+    worst_t: Int[np.ndarray, " positions"] | None = None
+    worst: Float[np.ndarray, "positions batch"] | None = None
+    """A lower bound on the largest singular value of J_t, attained by `worst_direction`."""
+    worst_residual: Float[np.ndarray, "positions batch"] | None = None
+    """Lanczos's relative residual; it falls to 0 as `worst` converges."""
+    worst_direction: Float[np.ndarray, "positions batch h w c"] | None = None
+    worst_effect: Float[np.ndarray, "positions batch h w c"] | None = None
+    """J_t times `worst_direction`."""
+    adversarial: Float[np.ndarray, "steps batch"] | None = None
+    """‖v₀‖ / ‖v_t‖, where v_t is the attack's perturbation as the chain has carried it from the horizon to t."""
+    adversarial_growth: Float[np.ndarray, "steps batch"] | None = None
+    """‖v_t‖ / ‖v_H‖."""
+    margin: Float[np.ndarray, "steps batch"] | None = None
+    """‖∂m/∂x_t‖, where m is the label's logit less the largest other one, on the purified image."""
+
+
+def entries_at(sampler: Sampler, horizon: int, positions: Sequence[float]) -> np.ndarray:
+    """The index of the step that leaves level H (1 - q), for each position q."""
+    levels = sampler.levels(horizon)
+    return np.array([levels.index(sampler.level_at(horizon, q)) for q in positions], int)
+
+
+def gains_evaluations(
+    sampler: Sampler,
+    horizon: int,
+    probes: int,
+    worst_at: Sequence[float],
+    iterations: int,
+    *,
+    attacked: bool,
+    margin: bool,
+) -> int:
+    """The network passes per image that `gains` makes, a derivative pass counting as one."""
+    steps = len(sampler.steps(horizon))
+    worst = sweep_evaluations(steps, entries_at(sampler, horizon, worst_at)) if worst_at else 0
+    return steps * (2 + probes + margin + 2 * attacked) + 2 * iterations * worst
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sweeper:
+    """Sweeps with a fixed number of lanes, so that one compiled program serves each direction."""
+
+    chain: StoredChain
+    lanes: int
+    progress: Progress
+
+    def __call__(self, vectors: ArrayLike, entries: np.ndarray, *, backward: bool) -> tuple[np.ndarray, np.ndarray]:
+        steps, count, final = len(self.chain.states), len(entries), self.chain.final
+        padded = jnp.zeros((self.lanes, *final.shape), final.dtype)
+        padded = padded.at[:count].set(jnp.asarray(vectors, final.dtype).reshape(count, *final.shape))
+        idle = np.pad(entries, (0, self.lanes - count), constant_values=steps)
+        sweep, measure = (pull, band_energies) if backward else (push, norms)
+        carried, measured = jax.device_get(sweep(self.chain, padded, idle, measure))
+        self.progress(sweep_evaluations(steps, entries) * len(final))
+        return carried[:count], measured[:, :count]
+
+
+@jax.jit
+def _margin_gradient(logits: Logits, final: Images, labels: Array) -> Images:
+    def margin(state: Images) -> Array:
+        scores = logits(to_images(state))
+        own = jax.nn.one_hot(labels, scores.shape[-1], dtype=bool)
+        return (scores.sum(-1, where=own) - scores.max(-1, where=~own, initial=-jnp.inf)).sum()
+
+    return jax.grad(margin)(final)
+
+
+def _worst(sweep: _Sweeper, entries: np.ndarray, iterations: int) -> Singular:
+    final = sweep.chain.final
+    flat = (len(entries), len(final), -1)
+    start = np.stack([direction(sweep.chain.keys, Stream.PROBE, 0, final)] * len(entries))
+    return largest_singular(
+        lambda v: sweep(v, entries, backward=False)[0].reshape(flat),
+        lambda u: sweep(u, entries, backward=True)[0].reshape(flat),
+        start.reshape(flat),
+        iterations,
+    )
+
+
+def gains(
+    score: Score,
+    keys: Keys,
+    images: Images,
+    horizon: int = SharedOptions.horizon,
+    *,
+    probes: int = Sensitivity.probes,
+    worst_at: Sequence[float] = (),
+    iterations: int = Sensitivity.lanczos,
+    attacked: Images | None = None,
+    logits: Logits | None = None,
+    labels: Int[ArrayLike, " batch"] | None = None,
+    sampler: str | Sampler = SharedOptions.sampler,
+    stride: int = SharedOptions.stride,
+    progress: Progress = lambda evaluations: None,
+) -> Gains:
+    """Measure the gain from every step of a purification to its output, for NHWC images in [0, 1].
+
+    For random unit u and v, E‖J v‖² = E‖Jᵀ u‖², so each of the `probes` backward passes gives the
+    root-mean-square gain of all steps at once. `worst_at` adds the worst direction at levels H (1 - q), by
+    `iterations` Lanczos steps; `attacked` adds the gain along `attacked - images`; `logits` with `labels` adds
+    the gradient of the classifier's margin. `sampler` is a name, or the `sampler` of a diffusion purifier, whose guide
+    then keeps its target fixed. `progress` is told of network passes as they finish.
+
+    >>> import jaxpure, jax.numpy as jnp
+    >>> result = jaxpure.gains(lambda x, s: -x, jaxpure.image_keys(0, [0]), jnp.zeros((1, 8, 8, 3)), 100)
+    >>> print(f"{result.rms[0, 0]:.3f}")
+    0.946
+    """
+    ranges = declared(Sensitivity)
+    ranges["probes"].read(probes)
+    ranges["worst_at"].read(worst_at)
+    dataclasses.replace(ranges["lanczos"], name="iterations").read(iterations)
+    if (logits is None) != (labels is None):
+        raise InputError("The margin needs both logits and labels.")
+    sampler = sampler if isinstance(sampler, Sampler) else Sampler(sampler, stride)
+    chain = stored_chain(score, sampler, horizon, keys, images)
+    progress(len(chain.states) * len(keys))
+    cotangents = [direction(keys, Stream.PROBE, probe, chain.final) for probe in range(probes)]
+    if logits is not None:
+        cotangents.append(_margin_gradient(as_pytree(logits), chain.final, jnp.asarray(labels)))
+    sweep = _Sweeper(chain, max(len(cotangents), len(worst_at)), progress)
+
+    energies = sweep(jnp.stack(cotangents), np.zeros(len(cotangents), int), backward=True)[1]
+    mean = energies[:, :probes].mean(1)
+    shares = band_masks(*chain.final.shape[1:3]).mean((1, 2))
+    result = Gains(chain.steps.t, np.sqrt(mean.sum(-1)), np.sqrt(mean / np.where(shares > 0, shares, np.nan)))
+    if logits is not None:
+        result = dataclasses.replace(result, margin=np.sqrt(energies[:, probes].sum(-1)))
+    if attacked is not None:
+        start = unit(jnp.asarray(attacked - images))
+        lengths = np.vstack([norms(start), sweep(start, np.zeros(1, int), backward=False)[1][:, 0]])
+        with np.errstate(invalid="ignore"):  # An image that the attack left alone has no direction.
+            result = dataclasses.replace(
+                result, adversarial=lengths[-1] / lengths[:-1], adversarial_growth=lengths[:-1] / lengths[0]
+            )
+    if worst_at:
+        entries = entries_at(sampler, horizon, worst_at)
+        found, shape = _worst(sweep, entries, iterations), (len(entries), *chain.final.shape)
+        result = dataclasses.replace(
+            result,
+            worst_t=chain.steps.t[entries],
+            worst=found.value,
+            worst_residual=found.residual,
+            worst_direction=found.direction.reshape(shape).astype(chain.final.dtype),
+            worst_effect=found.image.reshape(shape).astype(chain.final.dtype),
+        )
+    return result
+
+
+def tangent_ratios(
+    score: Score,
+    sampler: Sampler,
+    horizon: int,
+    positions: Sequence[float],
+    keys: Keys,
+    images: Images,
+    progress: Progress,
+) -> Float[np.ndarray, "positions batch"]:
+    """Injection's R in the limit ε → 0 under shared noise: ‖J_t v‖ for the directions that differences use."""
+    chain = stored_chain(score, sampler, horizon, keys, images)
+    progress(len(chain.states) * len(keys))
+    entries = entries_at(sampler, horizon, positions)
+    tangents = jnp.stack([direction(keys, Stream.DIRECTION, t, chain.final) for t in chain.steps.t[entries]])
+    return _Sweeper(chain, len(entries), progress)(tangents, entries, backward=False)[1][-1]

@@ -1,0 +1,55 @@
+"""What a study measures: each experiment under each coupling, with its null control."""
+
+import dataclasses
+from typing import Literal
+
+from jaxpure.study.settings import EXPERIMENTS, Injection, Study
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """One experiment under one coupling, on the run's first `images`."""
+
+    experiment: str
+    coupling: str
+    role: Literal["main", "control", "tangent"]
+    images: int
+
+    @property
+    def name(self) -> str:
+        """The name under which chunks record it."""
+        return f"{self.experiment}/{self.coupling}/{self.role}"
+
+    @property
+    def attacks(self) -> bool:
+        """Whether it needs attacked images."""
+        return EXPERIMENTS[self.experiment].attacks and self.role != "control"
+
+    @property
+    def single_lane(self) -> bool:
+        """A matrix library may round a row by its place in the batch, so only in one lane is 0 exactly 0."""
+        return self.role == "control" and self.coupling == "shared"
+
+    @property
+    def work(self) -> str:
+        """The kind of work, which decides the precision."""
+        if self.experiment == "sensitivity" or self.role == "tangent":
+            return "derivatives"
+        if self.coupling == "shared" and self.experiment in ("trajectory", "injection"):
+            return f"shared {self.experiment}"
+        return "chains"
+
+
+def measurements_of(study: Study) -> list[Measurement]:
+    """All that the study asks for."""
+    found = []
+    for name, experiment in study.experiments.items():
+        for coupling in study.coupling if experiment.pairs_chains else ("shared",):
+            images = experiment.images
+            if isinstance(experiment, Injection) and experiment.method == "tangent" and coupling == "shared":
+                found.append(Measurement(name, coupling, "tangent", images))
+                images = min(images, experiment.check_images)
+            found.append(Measurement(name, coupling, "main", images))
+            if experiment.has_control:
+                found.append(Measurement(name, coupling, "control", min(images, study.control_images)))
+    return [measurement for measurement in found if measurement.images]

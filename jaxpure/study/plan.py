@@ -1,0 +1,73 @@
+"""Dividing what is left of a study's measurements into chunks."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+
+from jaxpure.runs.job import Done
+from jaxpure.sharding import padded_count
+from jaxpure.study.computations import Computation, SensitivityComputation, TangentComputation, TreeComputation
+from jaxpure.study.measurements import Measurement, measurements_of
+from jaxpure.study.settings import Study
+
+
+@dataclasses.dataclass(frozen=True)
+class StudyChunk:
+    """A computation on the images at `rows` of the run's selection."""
+
+    computation: Computation
+    rows: range
+
+    @property
+    def measurements(self) -> list[str]:
+        """The names of those that it finishes."""
+        return [measurement.name for measurement in self.computation.measurements]
+
+    @property
+    def work(self) -> int:
+        """Score-network evaluations per single image, summed."""
+        return self.computation.evaluations * len(self.rows)
+
+    @property
+    def evaluations(self) -> int:
+        """The same with the images that only fill up the devices."""
+        return self.computation.evaluations * padded_count(len(self.rows))
+
+
+def _computation_for(measurement: Measurement) -> type[Computation]:
+    if measurement.role == "tangent":
+        return TangentComputation
+    return SensitivityComputation if measurement.experiment == "sensitivity" else TreeComputation
+
+
+def _stretches(measurements: Sequence[Measurement], done: Done) -> Iterator[tuple[list[Measurement], range]]:
+    """Consecutive rows that lack the same measurements, with those."""
+
+    def lacking(row: int) -> list[Measurement]:
+        return [m for m in measurements if row < m.images and row not in done.get(m.name, ())]
+
+    for needed, group in itertools.groupby(range(max(m.images for m in measurements)), lacking):
+        if needed:
+            rows = list(group)
+            yield needed, range(rows[0], rows[-1] + 1)
+
+
+def plan(study: Study, precisions: Mapping[str, str], done: Done, batch: int) -> list[StudyChunk]:
+    """The chunks still to run. Measurements that need the same images at one precision share a tree, and its chains."""
+    groups = collections.defaultdict(list)
+    for measurement in measurements_of(study):
+        groups[_computation_for(measurement), precisions[measurement.work], measurement.single_lane].append(measurement)
+    chunks, devices = [], jax.local_device_count()
+    for (kind, precision, _), measurements in groups.items():
+        for needed, rows in _stretches(measurements, done):
+            per_device = math.ceil(len(rows) / devices)
+            computation = kind(study, needed, precision, batch, math.ceil(per_device / jax.process_count()))
+            # Each device's share differs by one image at most, so at most two shapes are compiled.
+            count = math.ceil(per_device / computation.images)
+            edges = [devices * (per_device * index // count) for index in range(count + 1)]
+            chunks += [StudyChunk(computation, rows[start:stop]) for start, stop in itertools.pairwise(edges)]
+    return sorted(chunks, key=lambda chunk: chunk.rows.start)

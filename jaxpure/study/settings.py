@@ -1,0 +1,175 @@
+"""A study's settings. The defaults are the paper's. An experiment's docstring is its command's help."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from jaxpure.attacks.settings import PGDSettings
+from jaxpure.errors import InputError
+from jaxpure.purifiers.settings import SharedOptions
+from jaxpure.runs.settings import ImageCount, Inputs
+from jaxpure.settings import Range, same_as, setting
+
+COUPLINGS = ("shared", "independent")
+CLASSIFIER_SETTINGS = ("classifier", "mean", "std")
+_FRACTION_OF_THE_CHAIN = Range(0, 1, open_high=True)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Experiment(ImageCount):
+    """What every experiment has."""
+
+    horizons: tuple[int, ...] = same_as(
+        SharedOptions, "horizon", default=(100, 200, 300, 400), help="Steps of 1000 to start from."
+    )
+
+    attacks: ClassVar[bool] = True
+    """Whether it needs attacked images, and so a classifier and labels."""
+    pairs_chains: ClassVar[bool] = True
+    """Whether it compares two chains, under each coupling."""
+    has_control: ClassVar[bool] = False
+
+    @property
+    def chains(self) -> int:
+        """An upper bound on the chains per horizon and coupling."""
+        return 2
+
+
+@dataclasses.dataclass(kw_only=True)
+class Trajectory(Experiment):
+    """Follow the distance between a clean and an attacked chain."""
+
+    horizons: tuple[int, ...] = same_as(Experiment, "horizons", default=(200,))
+
+    has_control = True
+
+
+@dataclasses.dataclass(kw_only=True)
+class Injection(Experiment):
+    """Push the chain at nine steps, and measure the gain to the output."""
+
+    images: int = same_as(Experiment, "images", default=500)
+    epsilons: tuple[float, ...] = setting(
+        (1e-4, 3e-4, 1e-3),
+        "Lengths of the injected push.",
+        within=Range(0, open_low=True, hint="the null control, ε = 0, is added for you"),
+    )
+    positions: tuple[float, ...] = setting(
+        (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
+        "Where to inject, as fractions q of the chain.",
+        within=_FRACTION_OF_THE_CHAIN,
+    )
+    method: str = setting(
+        "difference", "Tangents give the limit ε → 0 under shared noise.", choices=("difference", "tangent")
+    )
+    check_images: int = setting(0, "With tangents, also take differences on the first N images.", within=Range(0))
+
+    attacks = False
+    has_control = True
+
+    @property
+    def chains(self) -> int:
+        return 1 + len(self.positions) * len(self.epsilons)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Horizon(Experiment):
+    """Measure accuracy after purification, clean and attacked, at each horizon."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class Damping(Experiment):
+    """Measure accuracy when the first steps are damped, beside the undamped chain."""
+
+    images: int = same_as(Experiment, "images", default=500)
+    horizons: tuple[int, ...] = same_as(Experiment, "horizons", default=(200,))
+    alphas: tuple[float, ...] = setting((0.5, 0.7, 0.9), "Damping factors a.", within=Range(0, 1))
+    steps: tuple[int, ...] = setting((20, 40, 60, 80), "Numbers K of damped steps.", within=Range(0))
+
+    @property
+    def chains(self) -> int:
+        return 2 + 2 * len(self.alphas) * len(self.steps)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Sensitivity(Experiment):
+    """Differentiate the chain: random, adversarial and worst-case gains."""
+
+    images: int = same_as(Experiment, "images", default=500)
+    horizons: tuple[int, ...] = same_as(Experiment, "horizons", default=(100,))
+    probes: int = setting(2, "Backward passes for the root-mean-square gain.", within=Range(1, 256))
+    worst_at: tuple[float, ...] = setting(
+        (0.1, 0.5, 0.9),
+        "Positions q for the worst direction, or none.",
+        within=_FRACTION_OF_THE_CHAIN,
+        may_be_empty=True,
+    )
+    lanczos: int = setting(8, "Iterations toward the worst direction.", within=Range(1, 256))
+
+    pairs_chains = False
+
+    @property
+    def chains(self) -> int:
+        return self.probes + 2 * self.lanczos * len(self.worst_at)
+
+
+EXPERIMENTS: dict[str, type[Experiment]] = {
+    "trajectory": Trajectory,
+    "injection": Injection,
+    "horizon": Horizon,
+    "damping": Damping,
+    "sensitivity": Sensitivity,
+}
+
+
+@dataclasses.dataclass(kw_only=True)
+class Study(Inputs):
+    """Any set of experiments on one model and data set. An experiment runs if its section is there."""
+
+    purifier: str | None = setting(
+        None, "A chain in place of the plain one, as 'jaxpure list' shows, with options: gdmp:distance=ssim."
+    )
+    coupling: tuple[str, ...] = setting(COUPLINGS, "The reverse noise of a pair of chains.", choices=COUPLINGS)
+    sampler: str = same_as(SharedOptions, "sampler")
+    stride: int = same_as(SharedOptions, "stride")
+    control_images: int = setting(32, "Run the null control on the first N images.", within=Range(0))
+    preview: bool = setting(False, "Mark the report as a preview.")
+    attack: PGDSettings = dataclasses.field(default_factory=PGDSettings)
+    trajectory: Trajectory | None = None
+    injection: Injection | None = None
+    horizon: Horizon | None = None
+    damping: Damping | None = None
+    sensitivity: Sensitivity | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.attack = dataclasses.replace(self.attack, step=self.attack.step_size)
+        if not self.experiments:
+            raise InputError(f"The study has no experiment. Add a section: [{'], ['.join(EXPERIMENTS)}].")
+        if self.injection and self.injection.method == "tangent" and "shared" not in self.coupling:
+            raise InputError("The tangent method needs shared coupling: with independent noise R has no limit.")
+
+    @property
+    def experiments(self) -> dict[str, Experiment]:
+        """The experiments that are to run."""
+        return {name: getattr(self, name) for name in EXPERIMENTS if getattr(self, name) is not None}
+
+    @property
+    def first_horizon(self) -> int:
+        """One of the horizons, for what is the same at all."""
+        return next(iter(self.experiments.values())).horizons[0]
+
+    @property
+    def attacks(self) -> bool:
+        """Whether any experiment needs attacked images."""
+        return any(experiment.attacks for experiment in self.experiments.values())
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting that applies, under a dotted name."""
+        unused = () if self.attacks else ("attack", *CLASSIFIER_SETTINGS)
+        settings: dict[str, Any] = {}
+        for key, value in dataclasses.asdict(self).items():
+            if isinstance(value, dict) and key not in unused:
+                settings |= {f"{key}.{name}": inner for name, inner in value.items()}
+            elif key not in (*EXPERIMENTS, *unused):
+                settings[key] = value
+        return settings

@@ -1,0 +1,207 @@
+"""From per-image records to the tables of a run, each mean and share with its interval."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxpure.intervals import Interval, bootstrap, holm, mcnemar, wilson
+from jaxpure.runs.records import Tables
+
+Row = dict[str, Any]
+
+EARLY, LATE = 0.3, 0.7
+OUTCOMES = ("clean", "attacked", "damage", "both")
+_PAIR = ["coupling", "horizon"]
+_INJECTION = [*_PAIR, "epsilon"]
+
+
+def _by(records: pd.DataFrame, keys: list[str], rows: Callable[[pd.DataFrame], list[Row]]) -> pd.DataFrame:
+    """Summarise each group; a row whose values are arrays stands for several rows."""
+    pieces = []
+    for values, group in records.groupby(keys):
+        for row in rows(group):
+            row = dict(zip(keys, values, strict=True)) | row
+            pieces.append(pd.DataFrame(row, index=None if any(map(np.ndim, row.values())) else [0]))
+    return pd.concat(pieces, ignore_index=True) if pieces else pd.DataFrame()
+
+
+def wide(records: pd.DataFrame, across: str, value: str) -> pd.DataFrame:
+    """A row per image and a column per `across`; levels t run from the horizon down."""
+    table = records.pivot(index="image", columns=across, values=value).astype(np.float64)
+    return table.sort_index(axis=1, ascending=across != "t")
+
+
+def _trajectory(group: pd.DataFrame) -> list[Row]:
+    d = wide(group, "t", "distance")
+    mean = bootstrap(d.to_numpy())
+    curves = {"t": d.columns, "mean": mean.value, "median": d.median().to_numpy(), "p90": d.quantile(0.9).to_numpy()}
+    return [curves | mean.columns("mean") | {"images": len(d)}]
+
+
+def _landmarks(d: pd.DataFrame) -> dict[str, Interval]:
+    return {
+        "first": bootstrap(d.to_numpy()[:, 0]),
+        "peak": bootstrap(d.to_numpy(), lambda means: means.max(-1)),
+        "peak_t": bootstrap(d.to_numpy(), lambda means: d.columns.to_numpy()[means.argmax(-1)]),
+        "final": bootstrap(d.to_numpy()[:, -1]),
+    }
+
+
+def _columns(intervals: Mapping[str, Interval]) -> Row:
+    return {key: value for name, interval in intervals.items() for key, value in interval.columns(name).items()}
+
+
+def _trajectory_summary(group: pd.DataFrame) -> list[Row]:
+    d = wide(group, "t", "distance")
+    return [_columns(_landmarks(d)) | {"images": len(d)}]
+
+
+def _against(result: Interval, control: Interval, images: int) -> Row:
+    """A result is told from its control when their intervals, on the same images, do not overlap."""
+    distinct = bool(result.low > control.high or result.high < control.low)
+    return result.columns("result") | control.columns("control") | {"distinct": distinct, "images": images}
+
+
+def _trajectory_null(group: pd.DataFrame) -> list[Row]:
+    result, control = (_landmarks(wide(group, "t", name)) for name in ("distance", "distance_control"))
+    count = group.image.nunique()
+    return [{"measure": name} | _against(result[name], control[name], count) for name in ("peak", "final")]
+
+
+def _injection_null(group: pd.DataFrame) -> list[Row]:
+    result, control = (wide(group, "q", name).to_numpy().mean(1) for name in ("gap", "gap_control"))
+    return [_against(bootstrap(result), bootstrap(control), len(result))]
+
+
+def _mean(name: str, across: str) -> Callable[[pd.DataFrame], list[Row]]:
+    def rows(group: pd.DataFrame) -> list[Row]:
+        table = wide(group, across, name)
+        return [{across: table.columns} | bootstrap(table.to_numpy()).columns(name) | {"images": len(table)}]
+
+    return rows
+
+
+def _injection_summary(group: pd.DataFrame) -> list[Row]:
+    ratios = wide(group, "q", "ratio")
+    ends = [ratios.loc[:, ratios.columns <= EARLY].mean(axis=1), ratios.loc[:, ratios.columns >= LATE].mean(axis=1)]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        rho = bootstrap(np.stack(ends, 1), lambda means: means[:, 0] / means[:, 1])
+    intervals = {"early": bootstrap(ends[0].to_numpy()), "late": bootstrap(ends[1].to_numpy()), "rho": rho}
+    return [_columns(intervals) | {"images": len(ratios)}]
+
+
+def _injection_check(group: pd.DataFrame) -> list[Row]:
+    """How far finite differences lie above the tangent: at small ε, that excess is the rounding floor."""
+    both = np.stack([wide(group, "q", name) for name in ("ratio", "ratio_tangent")], 1)
+    excess = bootstrap(both.mean(-1), lambda means: means[:, 0] / means[:, 1] - 1)
+    return [excess.columns("excess") | {"largest": np.abs(both[:, 0] / both[:, 1] - 1).max(), "images": len(both)}]
+
+
+def outcomes(group: pd.DataFrame) -> dict[str, np.ndarray]:
+    """Per image, whether each outcome occurred. Damage counts only images that were right before purification."""
+    group = group.sort_values("image")
+    right = {
+        name: (group[name] == group.label).to_numpy() for name in ("input_clean", "input_attacked", "clean", "attacked")
+    }
+    return right | {"damage": ~right["clean"][right["input_clean"]], "both": right["clean"] & right["attacked"]}
+
+
+def _accuracies(group: pd.DataFrame) -> list[Row]:
+    events = outcomes(group)
+    shares = {name: wilson(event) for name, event in events.items()}
+    return [_columns(shares) | {"images": len(group), "damage_images": len(events["damage"])}]
+
+
+def _damping_paired(group: pd.DataFrame) -> list[Row]:
+    settings = {key: outcomes(rows) for key, rows in group.groupby(["alpha", "steps"])}
+    undamped, rows = settings.pop((1.0, 0)), []
+    for name in OUTCOMES:
+        if len(undamped[name]):
+            p_values = np.array([mcnemar(events[name], undamped[name]) for events in settings.values()])
+            for ((alpha, steps), events), p, adjusted in zip(settings.items(), p_values, holm(p_values), strict=True):
+                difference = bootstrap(events[name].astype(float) - undamped[name]).columns("difference")
+                tests = {"p": p, "p_holm": adjusted, "survives": adjusted < 0.05, "comparisons": len(settings)}
+                rows.append(
+                    {"alpha": alpha, "steps": steps, "measure": name}
+                    | difference
+                    | tests
+                    | {"images": len(undamped[name])}
+                )
+    return rows
+
+
+def _root_mean_square(table: pd.DataFrame) -> Interval:
+    return bootstrap(np.square(table.to_numpy()), np.sqrt)
+
+
+def _sensitivity(group: pd.DataFrame) -> list[Row]:
+    rms = wide(group, "t", "rms_gain")
+    intervals = {"rms_gain": _root_mean_square(rms)}
+    for name in ("adversarial_gain", "adversarial_growth", "margin_gradient"):
+        defined = wide(group, "t", name).dropna()
+        intervals[name] = bootstrap(defined.to_numpy()) if len(defined) else Interval(np.nan, np.nan, np.nan)
+    return [{"t": rms.columns} | _columns(intervals) | {"images": len(rms)}]
+
+
+def _worst(group: pd.DataFrame) -> list[Row]:
+    gain = group.sort_values("image").worst_gain
+    facts = {
+        "worst_median": gain.median(),
+        "worst_above_one": (gain > 1).mean(),
+        "worst_residual": group.residual.max(),
+    }
+    return [bootstrap(gain.to_numpy()).columns("worst_gain") | facts]
+
+
+def _bands(group: pd.DataFrame) -> list[Row]:
+    gain = wide(group, "t", "gain")
+    return [{"t": gain.columns} | _root_mean_square(gain).columns("gain")]
+
+
+def _tables(records: Tables) -> Iterator[tuple[str, pd.DataFrame]]:
+    def joined(name: str, on: list[str]) -> pd.DataFrame:
+        return records[name].merge(records[f"{name}_control"], on=["image", *_PAIR, *on], suffixes=("", "_control"))
+
+    if "trajectory" in records:
+        yield "trajectory", _by(records["trajectory"], _PAIR, _trajectory)
+        yield "trajectory_summary", _by(records["trajectory"], _PAIR, _trajectory_summary)
+        if "trajectory_control" in records:
+            yield "trajectory_control", _by(records["trajectory_control"], _PAIR, _trajectory)
+            yield "trajectory_null_test", _by(joined("trajectory", ["t"]), _PAIR, _trajectory_null)
+    if "injection" in records:
+        injection = records["injection"]
+        yield "injection", _by(injection, _INJECTION, _mean("ratio", "q"))
+        yield "injection_summary", _by(injection, _INJECTION, _injection_summary)
+        tangent, finite = injection[injection.epsilon == 0], injection[injection.epsilon > 0]
+        checked = finite.merge(tangent, on=["image", *_PAIR, "q"], suffixes=("", "_tangent"))
+        yield "injection_check", _by(checked, _INJECTION, _injection_check)
+        if "injection_control" in records:
+            yield "injection_control", _by(records["injection_control"], _PAIR, _mean("gap", "q"))
+            yield (
+                "injection_null_test",
+                _by(joined("injection", ["q"]).query("epsilon > 0"), _INJECTION, _injection_null),
+            )
+    if "horizon" in records:
+        yield "horizon", _by(records["horizon"], _PAIR, _accuracies)
+    if "damping" in records:
+        yield "damping", _by(records["damping"], [*_PAIR, "alpha", "steps"], _accuracies)
+        yield "damping_paired", _by(records["damping"], _PAIR, _damping_paired)
+    if "sensitivity" in records:
+        table, images = _by(records["sensitivity"], ["horizon"], _sensitivity), records["sensitivity"]
+        if "sensitivity_worst" in records:
+            table = table.merge(_by(records["sensitivity_worst"], ["horizon", "t"], _worst), how="left")
+            images = images.merge(records["sensitivity_worst"], how="left")
+        yield "sensitivity", table if "worst_gain" in table else table.assign(worst_gain=np.nan)
+        yield ("sensitivity_images", images.sort_values(["image", "horizon", "t"], ascending=[True, True, False]))
+        yield "sensitivity_bands", _by(records["sensitivity_bands"], ["horizon", "frequency"], _bands)
+
+
+def summarize(records: Tables) -> dict[str, pd.DataFrame]:
+    """Every table that the records allow, with the intervals' columns after the estimates'."""
+    return {
+        name: table[sorted(table.columns, key=lambda column: column.endswith(("_low", "_high")))]
+        for name, table in _tables(records)
+        if len(table)
+    }

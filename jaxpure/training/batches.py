@@ -1,0 +1,31 @@
+"""The training images, and the batch of each step."""
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxpure.data.dataset import Dataset
+from jaxpure.data.loading import load_data
+from jaxpure.errors import InputError
+from jaxpure.training.settings import AdamTraining, Training
+
+
+def training_data(settings: Training, size: int | None = None, size_multiple: int = 1) -> Dataset:
+    """The images, at `size` if there is one, refusing those that the network or the batch cannot take."""
+    data = load_data(settings.data, "train", size).select(settings.images)
+    if data.image_size % size_multiple:
+        hint = " Give --size." if isinstance(settings, AdamTraining) else ""
+        raise InputError(f"This network needs an image size that {size_multiple} divides, not {data.image_size}.{hint}")
+    if settings.batch > len(data):
+        raise InputError(f"Training needs a --batch from 1 to the {len(data)} images, not {settings.batch}.")
+    return data
+
+
+def rows_at(step: int, images: int, batch: int, seed: int) -> Int[np.ndarray, " batch"]:
+    """A step's share of its epoch's order."""
+    epoch, position = divmod(step, images // batch)
+    return np.random.default_rng([seed, 0, epoch]).permutation(images)[position * batch :][:batch]
+
+
+def mirrored(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each image flipped left to right, or not, by a coin."""
+    return np.where(rng.random(len(images))[:, None, None, None] < 0.5, images[:, :, ::-1], images)

@@ -1,0 +1,119 @@
+"""The settings of each training command. A class's docstring is its command's help."""
+
+import dataclasses
+
+from jaxpure.attacks.settings import PGDSettings
+from jaxpure.checkpoints.settings import Overrides
+from jaxpure.diffusion.levels import STEPS
+from jaxpure.runs.settings import Inputs
+from jaxpure.settings import Range, Settings, require, same_as, setting
+
+
+@dataclasses.dataclass(kw_only=True)
+class Training(Settings):
+    """What every training has."""
+
+    data: str = same_as(Inputs, "data", help="The images; of a named data set, the training split.")
+    images: int | None = setting(None, "Train on the first N images only.", within=Range(1))
+    batch: int = setting(128, "Images per update, over all devices.", within=Range(1))
+    seed: int = same_as(Inputs, "seed")
+
+
+@dataclasses.dataclass(kw_only=True)
+class ClassifierTraining(Training):
+    """Train a small convolutional classifier, like the one that the demo uses."""
+
+    batch: int = same_as(Training, "batch", default=125)
+    epochs: int = setting(18, "Passes over the images.", within=Range(1))
+    test_data: str | None = setting(None, "Images to measure the final accuracy on.", metavar="DATA")
+
+
+@dataclasses.dataclass(kw_only=True)
+class AdamTraining(Training):
+    """Adam, warmed up over a twentieth of the steps and then decayed to 0 along a cosine, with a moving average."""
+
+    size: int | None = setting(None, "Scale and crop the images to this size.", within=Range(8))
+    width: int = setting(64, "Channels of the first convolution.", within=Range(4, 1024))
+    steps: int = setting(300_000, "Updates.", within=Range(1))
+    learning_rate: float = setting(1e-4, "Adam's peak learning rate.", within=Range(0, open_low=True))
+    ema: float = setting(
+        0.999, "The decay of the weights' moving average; 0 for none.", within=Range(0, 1, open_high=True)
+    )
+
+
+@dataclasses.dataclass(kw_only=True)
+class RestorerTraining(AdamTraining):
+    """Those of DISCO's network, whatever it is trained for."""
+
+    blocks: int = setting(16, "Residual blocks.", within=Range(1, 64))
+    hidden: int = setting(256, "The width of the MLP.", within=Range(4, 4096))
+
+
+@dataclasses.dataclass(kw_only=True)
+class ScoreTraining(AdamTraining):
+    """Train a score model on your own images, for --score."""
+
+    width: int = same_as(AdamTraining, "width", default=128)
+    blocks: int = same_as(RestorerTraining, "blocks", default=2)
+    steps: int = same_as(AdamTraining, "steps", default=100_000)
+    learning_rate: float = same_as(AdamTraining, "learning_rate", default=2e-4)
+    ema: float = same_as(AdamTraining, "ema", default=0.9999)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.width % 4 == 0, "A score model's width", self.width, "a multiple of 4")
+
+
+@dataclasses.dataclass(kw_only=True)
+class DiscoTraining(RestorerTraining):
+    """Train DISCO: from attacked images to clean ones."""
+
+    classifier: str = same_as(Inputs, "classifier", help="The classifier to attack.")
+    mean: tuple[float, ...] | None = same_as(Overrides, "mean")
+    std: tuple[float, ...] | None = same_as(Overrides, "std")
+    budget: float = same_as(PGDSettings, "budget", help="The L∞ radius of the training attack.")
+    iterations: int = same_as(PGDSettings, "iterations", default=100, help="The steps of the training attack.")
+    opposite_steps: int = setting(0, "Steps against the attack from the clean image to the target.", within=Range(0))
+    horizon: int = setting(0, "Noise each input to a level from 0 to this.", within=Range(0, STEPS))
+
+    purpose = "disco"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.attack = PGDSettings(budget=self.budget, iterations=self.iterations)
+
+
+@dataclasses.dataclass(kw_only=True)
+class OAPTraining(DiscoTraining):
+    """Train the opposite adversarial path: from attacked images to beyond the clean ones."""
+
+    iterations: int = same_as(DiscoTraining, "iterations", default=7)
+    opposite_steps: int = same_as(DiscoTraining, "opposite_steps", default=1)
+
+    purpose = "oap"
+
+
+@dataclasses.dataclass(kw_only=True)
+class OAPGuidedTraining(OAPTraining):
+    """Train the same on noised inputs, for oap-guided and dual-path."""
+
+    horizon: int = same_as(DiscoTraining, "horizon", default=100)
+
+    purpose = "oap-guided"
+
+
+@dataclasses.dataclass(kw_only=True)
+class ADPTraining(RestorerTraining):
+    """Train the denoiser of adaptive denoising purification."""
+
+    noise: float = setting(50.0, "The largest noise level, on the 0 to 1 scale.", within=Range(0.01, 1000))
+
+
+@dataclasses.dataclass(kw_only=True)
+class EnergyTraining(AdamTraining):
+    """Train the energy of Langevin purification."""
+
+    batch: int = same_as(Training, "batch", default=100)
+    width: int = same_as(AdamTraining, "width", default=32)
+    steps: int = same_as(AdamTraining, "steps", default=250_000)
+    langevin_steps: int = setting(100, "The steps of each chain in an update.", within=Range(1))
