@@ -1,0 +1,135 @@
+"""The one loop behind `jaxpure.evaluate` and `jaxpure evaluate`."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxpure
+from jaxpure.attacks import search
+from jaxpure.checkpoints import loading
+from jaxpure.errors import RunError
+from jaxpure.evaluation import job
+from jaxpure.evaluation.attack_store import AttackFiles
+from jaxpure.evaluation.parsing import parse_evaluation
+from jaxpure.evaluation.run import open_evaluation
+from tests import support
+from tests.support import curved_logits, flags
+
+X = support.images(20)
+LABELS = np.asarray(curved_logits(X).argmax(-1))
+OPTIONS = {"attack": "apgd-ce", "gradient": "exact,classifier", "budget": 0.01, "iterations": 4, "eot": 2, "draws": 3}
+NOISY = "tests.support:noisy"
+
+
+def evaluate(**options):
+    return jaxpure.evaluate({NOISY: support.noisy}, curved_logits, X, LABELS, **OPTIONS | options)
+
+
+def assert_same(first, second):
+    pd.testing.assert_frame_equal(first.table, second.table)
+    pd.testing.assert_frame_equal(first.curve, second.curve)
+    assert list(first.attacked) == list(second.attacked)
+    for key, images in first.attacked.items():
+        np.testing.assert_allclose(images, second.attacked[key], atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return evaluate(batch=8)
+
+
+def test_the_function_and_the_command_work_in_the_same_chunks(whole, cli, tmp_path, monkeypatch):
+    chunks, run_chunk = [], job.EvaluationJob.run_chunk
+    monkeypatch.setattr(job, "_CHUNK_PIXELS", 0)
+    monkeypatch.setattr(job.EvaluationJob, "run_chunk", lambda *a: chunks.append(a[1].rows) or run_chunk(*a))
+    assert_same(evaluate(batch=8), whole)
+
+    np.savez(tmp_path / "data.npz", images=X, labels=LABELS)
+    inputs = {"purifier": NOISY, "classifier": "tests.support:curved_logits", "data": tmp_path / "data.npz"}
+    assert (
+        cli("evaluate", *flags(inputs | OPTIONS), "--images", 20, "--batch", 8, "--out", tmp_path / "run").status == 0
+    )
+    assert chunks == 2 * [range(16), range(16), range(16, 20), range(16, 20)]
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "run/evaluate.csv"), whole.table, check_dtype=False)
+
+
+def test_the_function_goes_on_inside_an_attack_when_memory_runs_out(whole, monkeypatch, caplog):
+    ticks, timed = [], search.run_search.timed
+
+    def shrinking_device(view, attack, count, state):
+        if sum(ticks) >= 40 and len(state.clean) * attack.draws.group > 2:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        after, seconds = timed(view, attack, count, state)
+        ticks.append((after.tick - state.tick).sum())
+        return after, seconds
+
+    monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(search.run_search, "timed", shrinking_device)
+    result = evaluate(batch=8)
+    assert [message[-10:] for message in caplog.messages if "memory" in message] == ["--batch 4.", "--batch 2."]
+    assert_same(result, whole)
+    interrupted, ticks[:] = sum(ticks), []
+    evaluate(batch=2)
+    assert interrupted == sum(ticks)  # No tick was taken twice.
+
+
+def test_a_device_that_fits_nothing_is_named(monkeypatch):
+    def full(*arguments):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(search.run_search, "timed", full)
+    with pytest.raises(RunError, match="out of memory even with --batch 1"):
+        evaluate(batch=2)
+
+
+def test_each_network_is_built_once_and_as_asked(tmp_path, monkeypatch):
+    built = []
+    monkeypatch.setattr(loading, "tuned", lambda network, *choices: built.append(choices[0]) or network)
+    settings = {"score": str(support.tiny_score_file()), "classifier": "demo-classifier", "data": "demo-images"}
+    settings |= {"purifier": "diffusion,gdmp", "images": 1, "precision": "bfloat16", "mean": 0.1, "std": 0.2}
+    (chunk, _) = open_evaluation(parse_evaluation(settings, {}), tmp_path / "run").remaining()
+    assert (chunk.plan.defence.classify.mean, chunk.plan.defence.classify.std) == ((0.1,) * 3, (0.2,) * 3)
+    assert built == ["float32", "bfloat16"]  # The classifier, and the score.
+
+
+PROGRESS_KEYS = (
+    "seconds gradients forwards selections ticks zero not_finite images labels ids member right broken_by curve"
+)
+SEARCH_KEYS = "tick zero not_finite key x label target finished curve z"
+
+
+@pytest.mark.parametrize(
+    ("attack", "selects", "own_keys"),
+    [
+        ("pgd", False, ""),
+        ("bpda-eot", False, "due iteration checked sum"),
+        ("fab-t", True, "nearest distance"),
+        ("square", True, "lead right"),
+    ],
+)
+def test_each_search_resumes_from_the_keys_of_format_1(attack, selects, own_keys, toy, tmp_path, monkeypatch):
+    """A folder of that format in tests/formats does the same for APGD."""
+    settings = parse_evaluation(
+        toy | {"purifier": NOISY, "attack": attack, "images": 4, "iterations": 3, "draws": 2, "budget": 0.001}, {}
+    )
+    save = AttackFiles.save
+
+    def stop_inside(self, plan, rows, progress):
+        save(self, plan, rows, progress)
+        if progress.search and progress.search.tick.max() == 2:
+            raise KeyboardInterrupt
+
+    def execute(name):
+        run = open_evaluation(settings, tmp_path / name)
+        run.execute(lambda total: lambda done: None)
+        return run.folder.records()["evaluate"]
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(AttackFiles, "save", stop_inside)
+        execute("stopped")
+    with np.load(next(tmp_path.glob("stopped/attacked/*/*.npz"))) as stored:
+        of_search = {f"search.{key}" for key in f"{SEARCH_KEYS} {own_keys}".split()}
+        assert set(stored) == {*PROGRESS_KEYS.split(), *of_search, *(["lead", "targets"] if selects else [])}
+    pd.testing.assert_frame_equal(execute("stopped"), execute("whole"), check_exact=True)
