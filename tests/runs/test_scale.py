@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jaxpure.sharding import Sharded
-from jaxpure.training.update import Updates
+from jaxpure.training.update import Updates, _everywhere
 from tests.processes import Command, free_port, on_two_hosts
 from tests.runs.jobs import assert_same, command, finished
 from tests.support import flags
@@ -43,7 +43,8 @@ def inspect_programs():
 
     def inspected_update(self, parts, state, batch, step):
         if not self._parts:
-            print(f"\nprogram update {collectives(self._update.lower(state, batch, step, parts))}", flush=True)
+            lowered = self._update.lower(state, _everywhere(batch), step, parts)
+            print(f"\nprogram update {collectives(lowered)}", flush=True)
         return update(self, parts, state, batch, step)
 
     control = Sharded(lambda x: jax.lax.psum(x, "images"), (0,), 0)
@@ -57,8 +58,8 @@ def inspect_programs():
 def test_eight_devices_and_two_hosts_give_the_results_of_one(kind, toy, reference, tmp_path):
     job = command(kind, toy, tmp_path)
     output = Command(*job, "--out", tmp_path / "eight", devices=8, prepare=[inspect_programs]).succeed()
-    if kind != "training":  # Its programs have the next test.
-        assert programs_in(output) == {(name, "none") for name in PROGRAMS[kind]}
+    expected = {("update", "all-reduce")} if kind == "training" else {(name, "none") for name in PROGRAMS[kind]}
+    assert programs_in(output) == expected
     for host in on_two_hosts(*job, "--out", tmp_path / "two"):
         host.succeed()
     for name, counts in (("eight", (8, 1)), ("two", (2, 2))):
