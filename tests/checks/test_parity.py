@@ -56,6 +56,7 @@ def transposed_attention():
     return module
 
 
+@pytest.mark.slow
 def test_a_failure_names_the_first_layer_that_differs(cli):
     reference = "tests.checks.test_parity:transposed_attention"
     result = cli("parity", "--score", tiny_score_file(), "--reference", reference, "--horizon", 3)
