@@ -12,7 +12,7 @@ void multiply_planes(const Convolution& p, const Plan& plan, const Scratch& size
       const Index wide = std::min(kWide, columns - column);
       const float* panels = weights + column * per_channel;
       const float* next = column + wide < columns ? panels + wide * per_channel : weights + depth * width;
-      Product at = {in, sizes.in_row, depth, panels, out + column, sizes.out_row, next, 2 * kPanel};
+      Product at = {in, sizes.in_row, depth, panels, out + column, sizes.out_row, next, kLinesAhead * kPanel};
       if (p.backward) {
         for (Index c = 0; c < wide; c += kPanel) {
           for (Index d = 0; d < depth; d += kPanel) {
@@ -21,7 +21,7 @@ void multiply_planes(const Convolution& p, const Plan& plan, const Scratch& size
         }
         at.columns = transposed, at.ahead_step = width * kPanel;
       }
-      multiply_panels(at, rows, wide, 2 * per_channel);
+      multiply_panels(at, rows, wide, kLinesAhead * per_channel);
     }
   }
 }

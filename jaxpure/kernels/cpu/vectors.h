@@ -56,8 +56,29 @@ JAXPURE_INLINE Vector slope(Vector x, Vector change) {
   return change;
 }
 
-// A 16x16 square, transposed. The rows on either side are so many floats apart.
-JAXPURE_INLINE void transpose_square(const float* from, Index from_step, float* to, Index to_step) {
+// The lanes of `a` and `b` in turn, from `kFirst` on.
+template <int kFirst, int... kLane>
+JAXPURE_INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
+  return Vector{(kLane % 2 ? b : a)[kFirst + kLane / 2]...};
+}
+
+// Where a vector holds a whole row, four perfect shuffles transpose a square within the registers.
+JAXPURE_INLINE void transpose_by_rows(const float* from, Index from_step, float* to, Index to_step) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+  Vector rows[kPanel], shuffled[kPanel];
+  for (int i = 0; i < kPanel; ++i) rows[i] = load(from + i * from_step);
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+    for (int i = 0; i < kPanel / 2; ++i) {
+      shuffled[2 * i] = interleave<0>(rows[i], rows[i + kPanel / 2], lanes);
+      shuffled[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kPanel / 2], lanes);
+    }
+    for (int i = 0; i < kPanel; ++i) rows[i] = shuffled[i];
+  }
+  for (int i = 0; i < kPanel; ++i) store(to + i * to_step, rows[i]);
+}
+
+JAXPURE_INLINE void transpose_by_quads(const float* from, Index from_step, float* to, Index to_step) {
   typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
   for (int i = 0; i < kPanel; i += 4) {
     for (int j = 0; j < kPanel; j += 4) {
@@ -72,4 +93,10 @@ JAXPURE_INLINE void transpose_square(const float* from, Index from_step, float* 
       out(3, Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]});
     }
   }
+}
+
+// A 16x16 square, transposed. The rows on either side are so many floats apart.
+JAXPURE_INLINE void transpose_square(const float* from, Index from_step, float* to, Index to_step) {
+  if (kLanes == kPanel) return transpose_by_rows(from, from_step, to, to_step);
+  transpose_by_quads(from, from_step, to, to_step);
 }
