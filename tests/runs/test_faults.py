@@ -58,7 +58,7 @@ class FinishedWork:
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["study", pytest.param("attack", marks=pytest.mark.slow), "training", "conversion"])
+@pytest.mark.parametrize("kind", ["study", "attack", "training", "conversion"])
 def test_kills_at_random_moments_change_nothing(kind, times, toy, reference, tmp_path):
     """Each kill comes a random time after a random write has begun, but the last as soon as some work is finished.
     A run that got through is compared, and the next one starts anew."""

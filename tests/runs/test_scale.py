@@ -52,8 +52,9 @@ def inspect_programs():
     Sharded._padded, Updates._in = inspected, inspected_update
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["study", "attack", "training"])
+@pytest.mark.parametrize(
+    "kind", ["attack", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("study", "training"))]
+)
 def test_eight_devices_and_two_hosts_give_the_results_of_one(kind, toy, reference, tmp_path):
     job = command(kind, toy, tmp_path)
     output = Command(*job, "--out", tmp_path / "eight", devices=8, prepare=[inspect_programs]).succeed()
