@@ -66,6 +66,8 @@ class NetworkCalls(NamedTuple):
     times: int
     parameters: int
     chain_steps: int = 0
+    differentiated: float = 1.0
+    """The share of them that a gradient goes back over."""
 
 
 @runtime_checkable
@@ -91,6 +93,17 @@ class HasAdjoint(Protocol):
 
     def adjoint(self) -> Purify:
         """The same outputs, with the adjoint method's gradient."""
+
+
+@runtime_checkable
+class HasStrided(Protocol):
+    """A purifier that the strided gradient applies to, and whose chain the staged attack can cut short."""
+
+    def strided(self, long_steps: int) -> Purify:
+        """The same outputs, with a gradient that goes back over each round in so many steps."""
+
+    def shortened(self, steps: int) -> Purify:
+        """The same noise levels, each removed in at most so many steps of the posterior sampler."""
 
 
 @runtime_checkable

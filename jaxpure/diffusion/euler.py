@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.diffusion.levels import STEPS
+from jaxpure.diffusion.posterior import posterior_step
 from jaxpure.diffusion.schedule import beta, integrated_beta
 from jaxpure.diffusion.step import Solver, Step
 from jaxpure.protocols import HasDiffPureTime, Images, Score
@@ -24,6 +25,9 @@ class Euler(Solver):
 
     def step(self, level: int, after: int, start: int) -> Step:
         return _euler_step(level, after, level / STEPS, (level - after) / STEPS)
+
+    def long_step(self, level: int, after: int, start: int) -> Step:
+        return posterior_step(level, after)
 
     def signal_variance(self, level: int) -> float:
         return math.exp(-integrated_beta(level / STEPS))
@@ -46,6 +50,9 @@ class DiffPureEuler(Solver):
     def step(self, level: int, after: int, start: int) -> Step:
         tau = diffpure_grid(start)[::-1]
         return _euler_step(level, after, float(1 - tau[level]), float(tau[after] - tau[level]))
+
+    def long_step(self, level: int, after: int, start: int) -> Step:
+        return posterior_step(level, after)
 
     def undoing(self, level: int, after: int, start: int) -> Step:
         """Going back, DiffPure's solver takes the time at the step's end."""

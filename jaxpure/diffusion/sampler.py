@@ -16,11 +16,18 @@ from jaxpure.diffusion.discrete import DDIM, Ancestral
 from jaxpure.diffusion.euler import DiffPureEuler, Euler
 from jaxpure.diffusion.levels import check_horizon, check_stride
 from jaxpure.diffusion.noise import Stream, normal
+from jaxpure.diffusion.posterior import Posterior
 from jaxpure.diffusion.step import Solver, Step, damped
 from jaxpure.errors import choose
 from jaxpure.protocols import Images, Keys, Score, static
 
-SAMPLERS: dict[str, Solver] = {"euler": Euler(), "diffpure": DiffPureEuler(), "ddpm": Ancestral(), "ddim": DDIM()}
+SAMPLERS: dict[str, Solver] = {
+    "euler": Euler(),
+    "diffpure": DiffPureEuler(),
+    "ddpm": Ancestral(),
+    "ddim": DDIM(),
+    "posterior": Posterior(),
+}
 
 
 class Anchor(NamedTuple):

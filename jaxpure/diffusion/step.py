@@ -55,6 +55,10 @@ class Solver(abc.ABC):
         """The step that the adjoint method takes off again."""
         return self.step(level, after, start)
 
+    def long_step(self, level: int, after: int, start: int) -> Step:
+        """The one step that the strided gradient differentiates in place of several."""
+        return self.step(level, after, start)
+
     def signal_variance(self, level: int) -> float:
         """α² of the state α x + σ z that a round starts from."""
         return ALPHA_BAR[level]

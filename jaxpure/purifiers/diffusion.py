@@ -1,6 +1,7 @@
 """Purification by noising an image and running the reverse process (Nie et al. 2022)."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxpure.diffusion.levels import check_horizon
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.sampler import Anchor, Sampler
 from jaxpure.diffusion.step import stack
+from jaxpure.diffusion.strided import denoise_strided, way_back
 from jaxpure.diffusion.sweeps import stored_chain
 from jaxpure.protocols import HasGuideCost, Images, Keys, NetworkCalls, Purify, Score, as_pytree, static
 from jaxpure.purifiers.cost import parameters
@@ -26,13 +28,17 @@ def _scaled(x: Images, sides: tuple[int, ...]) -> Images:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DiffusionPurifier:
-    """Any sampler as a purifier. With a `size`, the chain runs on the image scaled to it, and is scaled back."""
+    """Any sampler as a purifier. With a `size`, the chain runs on the image scaled to it, and is scaled back.
+
+    The gradient is exact, unless it is taken `by_adjoint` or in `long_steps`.
+    """
 
     score: Score
     sampler: Sampler
     horizon: int = static()
     size: int | None = static(None)
     by_adjoint: bool = static(False)
+    long_steps: int | None = static(None)
 
     random = True
 
@@ -46,6 +52,9 @@ class DiffusionPurifier:
         if self.by_adjoint:
             undoing = stack(self.sampler.steps(self.horizon, undoing=True))
             final = denoise_adjoint(self.score, self.sampler, steps, undoing, start, anchor)
+        elif self.long_steps:
+            back = way_back(self.sampler, self.horizon, self.long_steps)
+            final = denoise_strided(self.score, self.sampler, steps, back, start, anchor)
         else:
             final, states = denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start), anchor)
         return to_images(_scaled(final, x.shape[1:3])), states
@@ -74,6 +83,16 @@ class DiffusionPurifier:
         """The same outputs, with the adjoint method's gradient."""
         return dataclasses.replace(self, by_adjoint=True)
 
+    def strided(self, long_steps: int) -> "DiffusionPurifier":
+        """The same outputs, with a gradient that goes back over each round in so many steps."""
+        return dataclasses.replace(self, long_steps=long_steps)
+
+    def shortened(self, steps: int) -> "DiffusionPurifier":
+        """At most so many posterior steps a round. Damping is left out, since no later step would make up for it."""
+        stride = max(self.sampler.stride, math.ceil(self.horizon / steps))
+        short = Sampler("posterior", stride, self.sampler.rounds, guide=self.sampler.guide)
+        return dataclasses.replace(self, sampler=short)
+
     def check_finite(self, keys: Keys, x: Images) -> None:
         """Raise a `NonFiniteError` that names the step, if a state is not finite."""
         stored_chain(self.score, self.sampler, self.horizon, keys, self._entering(x))
@@ -83,8 +102,10 @@ class DiffusionPurifier:
         """The score network, and the guide's own if it has one."""
         steps, guide = len(self.sampler.levels(self.horizon)) - 1, self.sampler.guide
         derivative_passes, guide_network = guide.calls_per_step() if isinstance(guide, HasGuideCost) else (0, None)
-        of_score = NetworkCalls(steps * (1 + derivative_passes), parameters(self.score), steps)
-        return [of_score] if guide_network is None else [of_score, NetworkCalls(steps, parameters(guide_network))]
+        share = len(way_back(self.sampler, self.horizon, self.long_steps).starts) / steps if self.long_steps else 1.0
+        of_score = NetworkCalls(steps * (1 + derivative_passes), parameters(self.score), steps, share)
+        of_guide = [] if guide_network is None else [NetworkCalls(steps, parameters(guide_network), 0, share)]
+        return [of_score, *of_guide]
 
 
 def diffusion_purifier(
@@ -96,8 +117,9 @@ def diffusion_purifier(
 ) -> Purify:
     """Return `purify(keys, x)`: noise NHWC images in [0, 1] to level `horizon` of 1,000, then denoise them.
 
-    `sampler` is "euler", "diffpure", "ddpm" or "ddim", and `stride` makes its steps fewer and longer. The
-    result is clipped to [0, 1]. The purifier is a pytree, compiled, and exactly differentiable in both modes.
+    `sampler` is "euler", "diffpure", "ddpm", "ddim" or "posterior", which is best where `stride` makes the steps
+    fewer and longer. The result is clipped to [0, 1]. The purifier is a pytree, compiled, and exactly
+    differentiable in both modes.
 
     >>> import jaxpure, jax.numpy as jnp
     >>> purify = jaxpure.diffusion_purifier(lambda x, s: -x, horizon=10)

@@ -109,6 +109,14 @@ class DiffusingDualPath(DualPath):
         """With the adjoint method's gradient through every chain."""
         return dataclasses.replace(self, rounds=tuple(purify.adjoint() for purify in self.rounds))
 
+    def strided(self, long_steps: int) -> "DiffusingDualPath":
+        """With the strided gradient through every chain."""
+        return dataclasses.replace(self, rounds=tuple(purify.strided(long_steps) for purify in self.rounds))
+
+    def shortened(self, steps: int) -> "DiffusingDualPath":
+        """With every chain cut to so many steps."""
+        return dataclasses.replace(self, rounds=tuple(purify.shortened(steps) for purify in self.rounds))
+
 
 def _each(function: Any, images: Any) -> Array:
     """On a CPU one image at a time, so that its cost matrix stays in the cache."""

@@ -1,0 +1,83 @@
+"""The strided gradient of a chain: the real chain forward, and a few long steps back over its states.
+
+For a plain chain, going back over a long step is u ← (u + v (∂ψ/∂x)ᵀ u) / √(1 - v), with ψ at the real state where
+that step begins. A guide and the noising between rounds are differentiated as part of the long step.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int
+
+from jaxpure.diffusion.chain import denoise, reverse_noise
+from jaxpure.diffusion.sampler import Anchor, Sampler
+from jaxpure.diffusion.step import Solver, Step, stack
+from jaxpure.protocols import Images, Score
+
+
+class WayBack(NamedTuple):
+    """Stacked long steps, in the chain's order, and the index of the real step at which each begins."""
+
+    steps: Step
+    starts: Int[np.ndarray, " long_steps"]
+
+
+def _joined(solver: Solver, steps: list[Step], depth: int) -> Step:
+    """One step without noise in place of several, damped as they are on average. A single step stays as it is."""
+    first, last = steps[0], steps[-1]
+    if len(steps) == 1:
+        return first
+    damping = np.average([step.damping for step in steps], weights=[step.level - step.after for step in steps])
+    return solver.long_step(first.level, last.after, depth)._replace(
+        t=first.t,
+        s=first.s,
+        noise=0.0,
+        damping=damping,
+        renoise_alpha=first.renoise_alpha,
+        renoise_sigma=first.renoise_sigma,
+    )
+
+
+def way_back(sampler: Sampler, horizon: int, long_steps: int) -> WayBack:
+    """Each round in `long_steps` even parts, or in its own steps if it has no more."""
+    steps = sampler.steps(horizon)
+    round_edges = [0, *(index + 1 for index, step in enumerate(steps) if step.after == 0)]
+    joined, starts = [], []
+    for begin, end in itertools.pairwise(round_edges):
+        parts = min(long_steps, end - begin)
+        for start, stop in itertools.pairwise(begin + (end - begin) * part // parts for part in range(parts + 1)):
+            joined.append(_joined(sampler.solver, steps[start:stop], steps[begin].level))
+            starts.append(start)
+    return WayBack(stack(joined), np.array(starts))
+
+
+@jax.custom_vjp
+def denoise_strided(score: Score, sampler: Sampler, steps: Step, back: WayBack, x: Images, anchor: Anchor) -> Images:
+    """The last state of `denoise`, differentiable in x and the anchor's image by the long steps of `back`."""
+    return _forward(score, sampler, steps, back, x, anchor)[0]
+
+
+def _forward(score: Score, sampler: Sampler, steps: Step, back: WayBack, x: Images, anchor: Anchor) -> tuple:
+    final, states = denoise(score, sampler, steps, x, reverse_noise(anchor.keys, x), anchor)
+    return final, (score, sampler, back.steps, states[back.starts], anchor)
+
+
+def _backward(kept: tuple, cotangent: Images) -> tuple:
+    score, sampler, long_steps, states, (keys, image) = kept
+
+    def go_back(carry: tuple[Images, Images], place: tuple[Step, Images]) -> tuple[tuple[Images, Images], None]:
+        (to_state, to_image), (step, x) = carry, place
+        z = reverse_noise(keys, x)(step)
+        _, pull = jax.vjp(lambda x, image: sampler.advance(score, x, step, z, Anchor(keys, image)), x, image)
+        to_state, through_guide = pull(to_state)
+        return (to_state, to_image + through_guide), None
+
+    start = (cotangent, jnp.zeros_like(image))
+    (to_state, to_image), _ = jax.lax.scan(go_back, start, (long_steps, states), reverse=True)
+    return None, None, None, None, to_state, Anchor(None, to_image)  # type: ignore[arg-type]
+
+
+denoise_strided.defvjp(_forward, _backward)
