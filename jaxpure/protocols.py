@@ -102,8 +102,8 @@ class HasStrided(Protocol):
     def strided(self, long_steps: int) -> Purify:
         """The same outputs, with a gradient that goes back over each round in so many steps."""
 
-    def shortened(self, steps: int) -> Purify:
-        """The same noise levels, each removed in at most so many steps of the posterior sampler."""
+    def in_one_step(self) -> Purify:
+        """The same noise levels, each removed in one step."""
 
 
 @runtime_checkable
@@ -112,6 +112,15 @@ class HasDeviation(Protocol):
 
     def with_deviation(self, keys: Keys, x: Images) -> tuple[Images, Float[Array, " batch"]]:
         """The purified images, and the mean squared gap between the chain and the input noised to the same levels."""
+
+
+@runtime_checkable
+class ChecksStride(Protocol):
+    """A purifier whose steps may be too long for its sampler."""
+
+    @property
+    def stride_warning(self) -> str | None:
+        """What to tell the user, if they are."""
 
 
 @runtime_checkable

@@ -14,6 +14,7 @@ from jaxpure.errors import InputError
 from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Purify, Score, as_pytree
 from jaxpure.purifiers.catalogue import PURIFIERS, options_of, split_name
+from jaxpure.purifiers.diffusion import warned_of_stride
 from jaxpure.purifiers.options import PurifierOptions, TrainedOptions
 
 
@@ -44,7 +45,7 @@ class PurifierSource:
 
     def build(self, score: Score | None) -> Purify:
         """The callable pytree. It needs a score only if `options.diffuses`."""
-        return self.options.make(score, self.network())
+        return warned_of_stride(self.options.make(score, self.network()))
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to go on. The hash stands for the path of the weights."""

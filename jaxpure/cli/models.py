@@ -34,13 +34,11 @@ def list_names() -> None:
     from jaxpure.data.loading import DATASETS
     from jaxpure.diffusion.sampler import SAMPLERS
     from jaxpure.purifiers.catalogue import PURIFIERS, summary_of
-    from jaxpure.runs.study_files import STUDIES
+    from jaxpure.runs.study_files import shipped_studies
 
     rows = [("model", name, entry.summary) for name, entry in MODELS.items()]
     rows += [("data", name, summary) for name, summary in DATASETS.items()]
-    rows += [
-        ("study", p.stem, p.read_text(encoding="utf-8").splitlines()[0][2:]) for p in sorted(STUDIES.glob("*.toml"))
-    ]
+    rows += [("study", name, p.read_text("utf-8").splitlines()[0][2:]) for name, p in shipped_studies().items()]
     rows += [("sampler", name, solver.summary) for name, solver in SAMPLERS.items()]
     rows += [("purifier", name, summary_of(name)) for name in PURIFIERS]
     rows += [("attack", name, attack.summary) for name, attack in ATTACKS.items()]

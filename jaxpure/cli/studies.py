@@ -14,7 +14,7 @@ from jaxpure.errors import InputError
 from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.runs import cluster
 from jaxpure.runs.progress import duration, meter
-from jaxpure.runs.study_files import read_study
+from jaxpure.runs.study_files import read_study, shipped_studies
 from jaxpure.settings import Setting, declared
 from jaxpure.study.settings import CLASSIFIER_SETTINGS, EXPERIMENTS, Experiment, Study
 
@@ -28,7 +28,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Give evaluations, memor
 def _flags_of(experiment: type[Experiment]) -> dict[str, Setting]:
     """The settings that apply to one experiment."""
     settings = declared(Study) | declared(experiment) | (declared(PGDSettings) if experiment.attacks else {})
-    left_out = ["preview", "step"]
+    left_out = ["preview", "step", "accuracy_sampler"]
     left_out += [] if experiment.attacks else CLASSIFIER_SETTINGS
     left_out += [] if experiment.has_control else ["control_images"]
     left_out += [] if experiment.pairs_chains else ["coupling"]
@@ -66,9 +66,11 @@ def _carry_out(run: "Run", dry_run: bool, *, unit: str, bound: str, not_timed: s
         report(run.folder.path)
 
 
-def _study(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool) -> None:
+def _study(
+    content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool, *, shipped: bool = False
+) -> None:
     from jaxpure.study.parsing import parse_study
-    from jaxpure.study.run import open_study
+    from jaxpure.study.run import as_begun, open_study
 
     flags = given(flags)
     for name in flags.keys() - _STUDY_FLAGS.keys() - declared(PGDSettings).keys():
@@ -77,7 +79,7 @@ def _study(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_
         flags["purifier"], *more = flags["purifier"]
         if more:
             raise InputError("An experiment follows one purifier. Give each its own --out.")
-    study = parse_study(content, flags)
+    study = parse_study(as_begun(content, out) if shipped else content, flags)
     cluster.join()
     _carry_out(open_study(study, out), dry_run, unit="evaluations", bound="", not_timed="compiling and attacks")
 
@@ -121,9 +123,11 @@ def run(
     **flags: Any,
 ) -> None:
     """Run a study. Flags override the file; the same command resumes."""
-    content = read_study(study)
-    carry_out = _evaluation if "evaluate" in map(str.lower, content) else _study
-    carry_out(content, flags, out or Path("runs", Path(study).stem), dry_run)
+    content, out = read_study(study), out or Path("runs", Path(study).stem)
+    if "evaluate" in map(str.lower, content):
+        _evaluation(content, flags, out, dry_run)
+    else:
+        _study(content, flags, out, dry_run, shipped=study.lower() in shipped_studies())
 
 
 @with_flags([_STUDY_FLAGS[n] for n in ("score", "images", "stride", "seed", "precision", "batch")], show_defaults=False)
@@ -133,7 +137,7 @@ def demo(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
 
     cluster.join()
     study = "demo" if jax.default_backend() == "cpu" else "demo-accelerator"
-    _study(read_study(study), flags, out or Path("runs", "demo"), dry_run)
+    _study(read_study(study), flags, out or Path("runs", "demo"), dry_run, shipped=True)
 
 
 def report(folder: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:

@@ -27,6 +27,7 @@ class Ancestral(Solver):
     """
 
     summary = "Ancestral sampling"
+    longest_stride = 5
 
     def step(self, level: int, after: int, start: int) -> Step:
         now, then = float(ALPHA_BAR[level]), float(ALPHA_BAR[after])

@@ -22,6 +22,7 @@ class Euler(Solver):
     """x ← x + β(s) (x/2 + ψ) Δs + √(β(s) Δs) z, with noise in the last step too."""
 
     summary = "The paper's Euler-Maruyama step"
+    longest_stride = 5
 
     def step(self, level: int, after: int, start: int) -> Step:
         return _euler_step(level, after, level / STEPS, (level - after) / STEPS)
@@ -46,6 +47,7 @@ class DiffPureEuler(Solver):
     """The same from DDPM's discrete noise level, on DiffPure's float32 grid, which ends at 1e-5."""
 
     summary = "Euler-Maruyama with DiffPure's starting level and time grid"
+    longest_stride = Euler.longest_stride
 
     def step(self, level: int, after: int, start: int) -> Step:
         tau = diffpure_grid(start)[::-1]

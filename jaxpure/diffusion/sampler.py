@@ -102,6 +102,16 @@ class Sampler:
         addressed = [step._replace(t=t) for step, t in zip(steps, self.levels(horizon), strict=False)]
         return damped(addressed, *self.damping)
 
+    def stride_warning(self, horizon: int) -> str | None:
+        """What to tell a user whose steps are too long for this solver."""
+        longest = max((step.level - step.after for step in self.steps(horizon) if step.noise), default=0)
+        if longest <= self.solver.longest_stride:
+            return None
+        return (
+            f"A stride of {self.stride} is too long for the {self.name} sampler: above {self.solver.longest_stride}, "
+            "its steps add too much noise, and accuracy falls. The posterior sampler is made for short chains."
+        )
+
     def advance(self, score: Score, x: Images, step: Step, z: Images, anchor: Anchor | None = None) -> Images:
         """Take one step, with one evaluation of `score`. A guide and later rounds need the `anchor`."""
         if len(self.rounds) > 1:

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxpure.diffusion.levels import STEPS
 from jaxpure.diffusion.schedule import ALPHA_BAR
 from jaxpure.protocols import Images, Score
 
@@ -46,6 +47,8 @@ class Solver(abc.ABC):
     """One way to solve the reverse process: a row of `SAMPLERS`."""
 
     summary: ClassVar[str]
+    longest_stride: ClassVar[int] = STEPS
+    """Beyond it, a step's noise is so much more than the next level holds that accuracy falls."""
 
     @abc.abstractmethod
     def step(self, level: int, after: int, start: int) -> Step:

@@ -7,7 +7,7 @@ from typing import Any
 from jaxpure.errors import InputError, choose
 from jaxpure.purifiers import adp, baselines, chains, dual_path, ebm, jpeg, restoring
 from jaxpure.purifiers.options import PurifierOptions
-from jaxpure.settings import declared, proper_keys
+from jaxpure.settings import Setting, declared, proper_keys
 
 PURIFIERS: dict[str, type[PurifierOptions]] = {
     "none": baselines.IdentityOptions,
@@ -44,12 +44,18 @@ def split_name(text: str) -> tuple[str, dict[str, str]]:
     return name, options
 
 
+def _can_take(option: Setting | None, value: Any) -> bool:
+    if option is None or value is None:
+        return False
+    return not option.declaration.choices or str(value).strip().lower() in option.declaration.choices
+
+
 def options_of(text: str, defaults: Mapping[str, Any] = {}, **keywords: Any) -> PurifierOptions:  # noqa: B006
-    """A named purifier's options. Of the `defaults`, those apply that it has and that `text` does not give."""
+    """A named purifier's options. Of the `defaults`, those apply that it can take and that `text` does not give."""
     name, written = split_name(text)
     name = choose("purifier", name, PURIFIERS)
     kind = PURIFIERS[name]
     if not declared(kind) and (written or keywords):
         raise InputError(f"The purifier {name} has no options.")
-    fitting = {key: value for key, value in defaults.items() if key in declared(kind) and value is not None}
+    fitting = {key: value for key, value in defaults.items() if _can_take(declared(kind).get(key), value)}
     return kind(**fitting | proper_keys(name, written | keywords, kind))

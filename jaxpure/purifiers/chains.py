@@ -104,7 +104,16 @@ class MultiRoundOptions(DiffusionOptions):
 
 
 @dataclasses.dataclass(kw_only=True)
-class GDMPOptions(ChainOptions):
+class GuidedOptions(ChainOptions):
+    """A guide transforms an ancestral step, so only the two ancestral samplers will do."""
+
+    sampler: str = same_as(SharedOptions, "sampler", default="ddpm", choices=("ddpm", "posterior"))
+
+    added_later = (("sampler", "ddpm"),)
+
+
+@dataclasses.dataclass(kw_only=True)
+class GDMPOptions(GuidedOptions):
     """Rounds guided toward the input, by MSE or SSIM"""
 
     horizon: int = same_as(SharedOptions, "horizon", default=None)
@@ -119,37 +128,38 @@ class GDMPOptions(ChainOptions):
         self.strength = strength if self.strength is None else self.strength
 
     def make_sampler(self, network: Any) -> Sampler:
-        return Sampler("ddpm", self.stride, (1.0,) * self.rounds, guide=guides.GDMP(self.strength, self.distance))
+        guide = guides.GDMP(self.strength, self.distance)
+        return Sampler(self.sampler, self.stride, (1.0,) * self.rounds, guide=guide)
 
 
 @dataclasses.dataclass(kw_only=True)
-class ILVROptions(ChainOptions):
+class ILVROptions(GuidedOptions):
     """Low frequencies taken from the noised input"""
 
     factor: int = setting(4, "How far the low-pass filter shrinks the image.", within=Range(1, MAX_SIZE))
     stop: int = setting(20, "The level at which guidance ends.", within=Range(0, STEPS))
 
     def make_sampler(self, network: Any) -> Sampler:
-        return Sampler("ddpm", self.stride, guide=guides.ILVR(self.stop, self.factor))
+        return Sampler(self.sampler, self.stride, guide=guides.ILVR(self.stop, self.factor))
 
 
 @dataclasses.dataclass(kw_only=True)
-class DDAOptions(ChainOptions):
+class DDAOptions(GuidedOptions):
     """The estimate's low frequencies guided to the input's"""
 
     factor: int = same_as(ILVROptions, "factor")
     strength: float = setting(0.1, "The guide's step per level.", within=Range(0))
 
     def make_sampler(self, network: Any) -> Sampler:
-        return Sampler("ddpm", self.stride, guide=guides.DDA(self.strength, self.factor))
+        return Sampler(self.sampler, self.stride, guide=guides.DDA(self.strength, self.factor))
 
 
 @dataclasses.dataclass(kw_only=True)
-class OAPGuidedOptions(TrainedOptions, ChainOptions):
+class OAPGuidedOptions(TrainedOptions, GuidedOptions):
     """A chain guided by the opposite-path network"""
 
     strength: float = setting(0.0025, "The share of the way to the network's output, per level.", within=Range(0, 1))
     trained_by = ("oap-guided", "oap")
 
     def make_sampler(self, network: Any) -> Sampler:
-        return Sampler("ddpm", self.stride, guide=guides.OppositePath(self.strength, network))
+        return Sampler(self.sampler, self.stride, guide=guides.OppositePath(self.strength, network))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxpure.protocols import DeclaresCost, Purify
+from jaxpure.protocols import DeclaresCost, NetworkCalls, Purify
 
 
 def parameters(network: Any) -> int:
@@ -16,18 +16,23 @@ def parameters(network: Any) -> int:
     return sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(weights))
 
 
-def all_calls(purify: Purify) -> float:
-    """Calls of all its networks per purification; NaN for a purifier that does not declare them."""
+def _passes(calls: NetworkCalls, gradient: bool) -> int:
+    """A call that a gradient goes back over is recomputed, and runs backward."""
+    return calls.times + (2 * round(calls.times * calls.differentiated) if gradient else 0)
+
+
+def all_calls(purify: Purify, gradient: bool = False) -> float:
+    """Calls of all its networks per purification, or per `gradient`; NaN for a purifier that does not declare them."""
     if not isinstance(purify, DeclaresCost):
         return math.nan
-    return sum(calls.times for calls in purify.network_calls)
+    return sum(_passes(calls, gradient) for calls in purify.network_calls)
 
 
-def score_calls(purify: Purify) -> int:
-    """Calls of the score network per purification; 0 for a purifier that does not declare them."""
+def score_calls(purify: Purify, gradient: bool = False) -> int:
+    """The same of the score network alone; 0 for a purifier that does not declare them."""
     if not isinstance(purify, DeclaresCost):
         return 0
-    return sum(calls.times for calls in purify.network_calls if calls.chain_steps)
+    return sum(_passes(calls, gradient) for calls in purify.network_calls if calls.chain_steps)
 
 
 def modelled_ratio(purify: Purify, classifier_parameters: int, eot: int) -> float:

@@ -1,7 +1,7 @@
 """Purification by noising an image and running the reverse process (Nie et al. 2022)."""
 
 import dataclasses
-import math
+import logging
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,11 @@ from jaxpure.diffusion.sampler import Anchor, Sampler
 from jaxpure.diffusion.step import stack
 from jaxpure.diffusion.strided import denoise_strided, way_back
 from jaxpure.diffusion.sweeps import stored_chain
-from jaxpure.protocols import HasGuideCost, Images, Keys, NetworkCalls, Purify, Score, as_pytree, static
+from jaxpure.protocols import ChecksStride, HasGuideCost, Images, Keys, NetworkCalls, Purify, Score, as_pytree, static
 from jaxpure.purifiers.cost import parameters
 from jaxpure.purifiers.settings import SharedOptions
+
+_log = logging.getLogger("jaxpure")
 
 
 def _scaled(x: Images, sides: tuple[int, ...]) -> Images:
@@ -87,15 +89,19 @@ class DiffusionPurifier:
         """The same outputs, with a gradient that goes back over each round in so many steps."""
         return dataclasses.replace(self, long_steps=long_steps)
 
-    def shortened(self, steps: int) -> "DiffusionPurifier":
-        """At most so many posterior steps a round. Damping is left out, since no later step would make up for it."""
-        stride = max(self.sampler.stride, math.ceil(self.horizon / steps))
-        short = Sampler("posterior", stride, self.sampler.rounds, guide=self.sampler.guide)
+    def in_one_step(self) -> "DiffusionPurifier":
+        """One posterior step a round. Damping is left out, since no later step would make up for it."""
+        short = Sampler("posterior", self.horizon, self.sampler.rounds, guide=self.sampler.guide)
         return dataclasses.replace(self, sampler=short)
 
     def check_finite(self, keys: Keys, x: Images) -> None:
         """Raise a `NonFiniteError` that names the step, if a state is not finite."""
         stored_chain(self.score, self.sampler, self.horizon, keys, self._entering(x))
+
+    @property
+    def stride_warning(self) -> str | None:
+        """What to tell the user, if the steps are too long for the sampler."""
+        return self.sampler.stride_warning(self.horizon)
 
     @property
     def network_calls(self) -> list[NetworkCalls]:
@@ -106,6 +112,13 @@ class DiffusionPurifier:
         of_score = NetworkCalls(steps * (1 + derivative_passes), parameters(self.score), steps, share)
         of_guide = [] if guide_network is None else [NetworkCalls(steps, parameters(guide_network), 0, share)]
         return [of_score, *of_guide]
+
+
+def warned_of_stride(purify: Purify) -> Purify:
+    """The same purifier, after logging its `stride_warning` if it has one."""
+    if isinstance(purify, ChecksStride) and purify.stride_warning:
+        _log.warning("%s", purify.stride_warning)
+    return purify
 
 
 def diffusion_purifier(
@@ -126,4 +139,4 @@ def diffusion_purifier(
     >>> purify(jaxpure.image_keys(0, [0, 1]), jnp.zeros((2, 8, 8, 3))).shape
     (2, 8, 8, 3)
     """
-    return DiffusionPurifier(as_pytree(score), Sampler(sampler, stride), check_horizon(horizon))
+    return warned_of_stride(DiffusionPurifier(as_pytree(score), Sampler(sampler, stride), check_horizon(horizon)))

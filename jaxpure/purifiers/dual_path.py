@@ -101,6 +101,11 @@ class DiffusingDualPath(DualPath):
         rounds, deviation = self.trace(keys, x, deviation=True)
         return rounds.merged[-1], deviation
 
+    @property
+    def stride_warning(self) -> str | None:
+        """That of the first chain that has one."""
+        return next(filter(None, (purify.stride_warning for purify in self.rounds)), None)
+
     def surrogate(self, factor: int) -> "DiffusingDualPath":
         """With longer steps in every chain."""
         return dataclasses.replace(self, rounds=tuple(purify.surrogate(factor) for purify in self.rounds))
@@ -113,9 +118,9 @@ class DiffusingDualPath(DualPath):
         """With the strided gradient through every chain."""
         return dataclasses.replace(self, rounds=tuple(purify.strided(long_steps) for purify in self.rounds))
 
-    def shortened(self, steps: int) -> "DiffusingDualPath":
-        """With every chain cut to so many steps."""
-        return dataclasses.replace(self, rounds=tuple(purify.shortened(steps) for purify in self.rounds))
+    def in_one_step(self) -> "DiffusingDualPath":
+        """With every chain cut to one step."""
+        return dataclasses.replace(self, rounds=tuple(purify.in_one_step() for purify in self.rounds))
 
 
 def _each(function: Any, images: Any) -> Array:

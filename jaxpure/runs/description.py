@@ -41,7 +41,10 @@ def origins_of(models: Mapping[str, Model | UserFunction]) -> dict[str, dict[str
 
 @dataclasses.dataclass(frozen=True)
 class RunDescription:
-    """What `run.json` says of a study or an evaluation. `inputs` holds the identity of each model and of the data."""
+    """What `run.json` says of a study or an evaluation. `inputs` holds the identity of each model and of the data.
+
+    `added_later` has, by input, the values of keys that a stored identity may lack.
+    """
 
     settings: dict[str, Any]
     precision: dict[str, str]
@@ -49,6 +52,7 @@ class RunDescription:
     origins: dict[str, dict[str, Any]]
     environment: dict[str, Any]
     also_free_to_change: tuple[str, ...] = ()
+    added_later: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def _fixed(self, settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """What may not change while a run goes on. Image counts may: they only say how far to go."""
@@ -63,7 +67,8 @@ class RunDescription:
         if stored is None:
             return self
         in_both = [name for name in self.inputs if name in stored["inputs"]]
-        before = self._fixed(stored["settings"], {name: stored["inputs"][name] for name in in_both})
+        stored_inputs = {name: self.added_later.get(name, {}) | stored["inputs"][name] for name in in_both}
+        before = self._fixed(stored["settings"], stored_inputs)
         refuse_changes(folder, before, self._fixed(self.settings, {name: self.inputs[name] for name in in_both}))
         inputs, origins = stored["inputs"] | self.inputs, stored.get("origins", {}) | self.origins
         return dataclasses.replace(self, inputs=inputs, origins=origins)

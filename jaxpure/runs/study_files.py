@@ -10,9 +10,14 @@ MAX_BYTES = 2**20
 STUDIES = Path(__file__).parent.parent / "assets" / "studies"
 
 
+def shipped_studies() -> dict[str, Path]:
+    """The files of the studies that have names."""
+    return {path.stem: path for path in sorted(STUDIES.glob("*.toml"))}
+
+
 def read_study(source: str) -> dict[str, Any]:
     """The tables of a TOML file or of a study that ships with the package."""
-    named = {path.stem: path for path in sorted(STUDIES.glob("*.toml"))}
+    named = shipped_studies()
     path = named.get(source.lower(), Path(source).expanduser())
     if not path.is_file():
         raise InputError(f"{source} is no study file or named study ({', '.join(named)}).")

@@ -50,10 +50,15 @@ def _warn_of_crowding(study: Study, injection: Injection) -> None:
 
 def check_chains(study: Study) -> None:
     """Refuse a purifier that is not one chain and a grid that is too large, and warn of a chain that is too short."""
+    warnings = []
     for name, experiment in study.experiments.items():
-        levels = sum(len(sampler_at(study, horizon).levels(horizon)) for horizon in experiment.horizons)
+        samplers = {horizon: sampler_at(study.seen_by(name), horizon) for horizon in experiment.horizons}
+        levels = sum(len(sampler.levels(horizon)) for horizon, sampler in samplers.items())
         steps = experiment.chains * len(study.coupling) * levels
         if steps > MAX_STEPS:
             raise InputError(f"The {name} grid has up to {steps:,} steps per image; the limit is {MAX_STEPS:,}.")
+        warnings += [sampler.stride_warning(horizon) for horizon, sampler in samplers.items()]
+    for warning in dict.fromkeys(filter(None, warnings)):
+        _log.warning("%s", warning)
     if study.injection:
         _warn_of_crowding(study, study.injection)

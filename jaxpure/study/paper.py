@@ -12,6 +12,7 @@ _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STAT
     "score": "checkpoint_8.pth",
     "classifier": "one with 94.6% clean accuracy",
     "purifier": "diffusion",
+    "accuracy_sampler": "euler",
     "coupling": "shared",
     "control_images": 0,
 }

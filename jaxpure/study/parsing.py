@@ -37,7 +37,11 @@ def parse_study(content: Mapping[str, Any], flags: Mapping[str, Any]) -> Study:
             raise InputError(
                 f"{next(iter(own_flags))} is a setting of the {name} experiment, which this study does not run."
             )
+    if "sampler" in flags:
+        top.pop("accuracy_sampler", None)
     study = Study(**top | flags)
     study.sampler = choose("sampler", study.sampler, SAMPLERS)
+    if study.accuracy_sampler is not None:
+        study.accuracy_sampler = choose("sampler", study.accuracy_sampler, SAMPLERS)
     check_chains(study)
     return study

@@ -57,15 +57,17 @@ def _stretches(measurements: Sequence[Measurement], done: Done) -> Iterator[tupl
 
 
 def plan(study: Study, precisions: Mapping[str, str], done: Done, batch: int) -> list[StudyChunk]:
-    """The chunks still to run. Measurements that need the same images at one precision share a tree, and its chains."""
+    """The chunks still to run. Measurements with the same images, precision and sampler share a tree and its chains."""
     groups = collections.defaultdict(list)
     for measurement in measurements_of(study):
-        groups[_computation_for(measurement), precisions[measurement.work], measurement.single_lane].append(measurement)
+        sampler, precision = study.seen_by(measurement.experiment).sampler, precisions[measurement.work]
+        groups[_computation_for(measurement), precision, sampler, measurement.single_lane].append(measurement)
     chunks, devices = [], jax.local_device_count()
-    for (kind, precision, _), measurements in groups.items():
+    for (kind, precision, *_), measurements in groups.items():
+        seen = study.seen_by(measurements[0].experiment)
         for needed, rows in _stretches(measurements, done):
             per_device = math.ceil(len(rows) / devices)
-            computation = kind(study, needed, precision, batch, math.ceil(per_device / jax.process_count()))
+            computation = kind(seen, needed, precision, batch, math.ceil(per_device / jax.process_count()))
             # Each device's share differs by one image at most, so at most two shapes are compiled.
             count = math.ceil(per_device / computation.images)
             edges = [devices * (per_device * index // count) for index in range(count + 1)]

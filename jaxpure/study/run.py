@@ -1,6 +1,8 @@
 """A study from its settings, in a run folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -17,6 +19,13 @@ from jaxpure.study.chains import open_chain
 from jaxpure.study.job import StudyJob
 from jaxpure.study.measurements import measurements_of
 from jaxpure.study.settings import Study
+
+
+def as_begun(shipped: Mapping[str, Any], out: Path) -> dict[str, Any]:
+    """The tables of a study that ships with the package, less the `accuracy_sampler` if `out` was begun without one."""
+    stored = RunFolder(out).description()
+    keeps_it = stored is None or stored["settings"].get("accuracy_sampler")
+    return {key: value for key, value in shipped.items() if keeps_it or key != "accuracy_sampler"}
 
 
 def open_study(study: Study, out: Path) -> Run:

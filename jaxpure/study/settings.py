@@ -130,6 +130,7 @@ class Study(Inputs):
     )
     coupling: tuple[str, ...] = setting(COUPLINGS, "The reverse noise of a pair of chains.", choices=COUPLINGS)
     sampler: str = same_as(SharedOptions, "sampler")
+    accuracy_sampler: str | None = setting(None, "Another sampler for the horizon and damping experiments.")
     stride: int = same_as(SharedOptions, "stride")
     control_images: int = setting(32, "Run the null control on the first N images.", within=Range(0))
     preview: bool = setting(False, "Mark the report as a preview.")
@@ -162,6 +163,11 @@ class Study(Inputs):
     def attacks(self) -> bool:
         """Whether any experiment needs attacked images."""
         return any(experiment.attacks for experiment in self.experiments.values())
+
+    def seen_by(self, experiment: str) -> "Study":
+        """The same study, with the `sampler` that this experiment takes."""
+        measures_accuracy = experiment in ("horizon", "damping")
+        return dataclasses.replace(self, sampler=(measures_accuracy and self.accuracy_sampler) or self.sampler)
 
     def flat(self) -> dict[str, Any]:
         """Every setting that applies, under a dotted name."""
