@@ -1,4 +1,4 @@
-"""What an attack costs beside one purification, under each gradient mode, and the adjoint's error."""
+"""What an attack costs beside one purification, under each gradient mode, and how near each is to the exact one."""
 
 import jaxpure
 from benchmarks.common import default_setting, parser
@@ -10,12 +10,12 @@ def main() -> None:
     options = arguments.parse_args()
     score, images = default_setting(options.score)
     logits = jaxpure.load_classifier("demo-classifier")
-    purify = jaxpure.diffusion_purifier(score, 100, sampler="ddpm", stride=options.stride)
-    modes = ["bpda", "exact", "surrogate", "adjoint"]
+    purify = jaxpure.diffusion_purifier(score, 100, sampler="posterior", stride=options.stride)
+    modes = ["bpda", "exact", "strided", "surrogate", "adjoint"]
     result = jaxpure.evaluate(
         purify, logits, images, logits(images).argmax(-1), gradient=modes, iterations=1, eot=2, draws=1, surrogate=2
     )
-    print(result.cost.to_string(index=False), result.adjoint, sep="\n")
+    print(result.cost.to_string(index=False), result.gradient, result.adjoint, sep="\n")
 
 
 if __name__ == "__main__":

@@ -48,12 +48,13 @@ def main() -> None:
     options.add_argument("--data", default="cifar10")
     options.add_argument("--classifier", default="cifar10-resnet56")
     options.add_argument("--images", type=int, default=32)
+    options.add_argument("--sampler", default="euler")
     options.add_argument("--stride", type=int, default=1)
     paths = PATHS[jax.default_backend()]
     options.add_argument("--paths", nargs="+", choices=paths, default=list(paths))
     arguments = options.parse_args()
     model, data = bench_model(arguments.score)[0], load_data(arguments.data).select(arguments.images)
-    logits, sampler = jaxpure.load_classifier(arguments.classifier), Sampler(stride=arguments.stride)
+    logits, sampler = jaxpure.load_classifier(arguments.classifier), Sampler(arguments.sampler, arguments.stride)
     keys = jaxpure.image_keys(0, data.ids)
 
     def purify(precision: str, kernels: list[str]) -> tuple[jax.Array, jax.Array, np.ndarray]:

@@ -22,6 +22,18 @@ def replicated(tree: _Tree) -> _Tree:
     return tree if jax.local_device_count() == 1 else jax.device_put(tree, NamedSharding(_mesh(), PartitionSpec()))
 
 
+def divided(tree: _Tree) -> _Tree:
+    """Each device gets its share of the arrays' first axis, which they must divide. Nothing passes through the host."""
+    if jax.local_device_count() == 1:
+        return tree
+    return jax.device_put(tree, NamedSharding(_mesh(), PartitionSpec("images")))
+
+
+def gathered(tree: _Tree) -> _Tree:
+    """The arrays whole, on this host's first device."""
+    return jax.device_put(tree, None if jax.local_device_count() == 1 else jax.local_devices()[0])
+
+
 def _along(axes: Any, change: Callable[..., Any], *trees: Any) -> Any:
     return jax.tree.map(change, axes, *trees, is_leaf=lambda axis: axis is None)
 
@@ -89,10 +101,10 @@ class Sharded:
         return self._compiled[key]
 
     def timed(self, *arguments: Any) -> tuple[Any, float]:
-        """The results on the host, and the seconds that they took without compiling."""
+        """The results, still on the device, and the seconds that they took without compiling."""
         arguments, count = self._padded(arguments)
         executable, start = self._executable(arguments), time.perf_counter()
-        results = jax.device_get(executable(*arguments))
+        results = jax.block_until_ready(executable(*arguments))
         seconds = time.perf_counter() - start
         return results if count == padded_count(count) else _resized(self._out_axes, results, count), seconds
 

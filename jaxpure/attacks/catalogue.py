@@ -1,5 +1,6 @@
 """Attacks by name. Each is a list of searches, run in turn on the images that are not broken yet."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.bpda_eot import BPDAEOT
 from jaxpure.attacks.defence import Draws
 from jaxpure.attacks.fab import FAB
+from jaxpure.attacks.gradients import GRADIENTS, View
 from jaxpure.attacks.losses import DLR_CLASSES, TARGETED_DLR_CLASSES, Loss
 from jaxpure.attacks.pgd import PGD
 from jaxpure.attacks.search import Search
 from jaxpure.attacks.settings import AttackSettings
 from jaxpure.attacks.square import Square
+from jaxpure.attacks.staged import MomentumAscent, coarsely_strided, one_step
 
 _MOST_TARGETS = 9
 
@@ -28,6 +31,11 @@ class Component(NamedTuple):
     fewest_classes: int = 2
     """With fewer, its loss is the plain margin."""
     iteration_factor: int = 1
+    eot_factor: int = 1
+    share: float = 1.0
+    """Of the iterations, in a relay."""
+    view: View | None = None
+    """What it sees of the defence, if not what the gradient mode shows."""
 
     @property
     def black_box(self) -> bool:
@@ -41,6 +49,7 @@ class Stage(NamedTuple):
     name: str
     search: Search
     rank: int
+    view: View | None = None
 
 
 class Attack(NamedTuple):
@@ -57,35 +66,48 @@ class Attack(NamedTuple):
     needs_deviation: bool = False
     for_random_defences: str | None = None
     """The attack to use in its place on those."""
+    relay: bool = False
+    """Whether the components share the iterations, and each starts from the best image and the velocity so far."""
+    without_chain: tuple[Component, ...] = ()
+    """Other components, for a purifier that is no diffusion chain."""
 
     @property
     def black_box(self) -> bool:
         """Whether it takes no gradient."""
         return all(component.black_box for component in self.components)
 
+    def _with_iterations(self, total: int, *, chain: bool) -> list[tuple[Component, int]]:
+        """In a relay the last component takes the rest, and at least one."""
+        components = self.components if chain else self.without_chain or self.components
+        if not self.relay:
+            return [(component, total * component.iteration_factor) for component in components]
+        shares_so_far = itertools.accumulate(component.share for component in components[:-1])
+        ends = [min(round(total * share), total - 1) for share in shares_so_far]
+        counts = [end - start for start, end in itertools.pairwise([0, *ends, total])]
+        return [(component, count) for component, count in zip(components, counts, strict=True) if count]
+
     def stages(
-        self, settings: AttackSettings, classes: int, batch: int, *, random: bool, transfers: bool
+        self, settings: AttackSettings, classes: int, batch: int, *, random: bool, transfers: bool, chain: bool = True
     ) -> list[Stage]:
-        """What runs against a defence that is `random` or not.
+        """What runs against a defence that is `random` or not, and a diffusion `chain` or not.
 
         If the result `transfers` to another defence than the one attacked, a misclassified image is not finished.
         """
-        iterations, draws = settings.iterations or self.iterations, settings.eot or self.eot
-        stages = []
-        for component in self.components:
+        draws, stages = settings.eot or self.eot, []
+        for component, iterations in self._with_iterations(settings.iterations or self.iterations, chain=chain):
             search = component.search(
                 ball=Ball(settings.budget, settings.norm),
                 step_size=settings.step_size,
-                iterations=iterations * component.iteration_factor,
+                iterations=iterations,
                 classes=classes,
-                draws=Draws.within(draws if random else 1, batch),
+                draws=Draws.within(draws * component.eot_factor if random else 1, batch),
                 random=random,
                 stop_early=not (random or transfers),
                 last_draw=settings.last_draw,
                 **component.options,
             )
             targets = min(_MOST_TARGETS, classes - 1) if component.targeted else 1
-            stages += [Stage(component.name, search, rank) for rank in range(targets)]
+            stages += [Stage(component.name, search, rank, component.view) for rank in range(targets)]
         return stages
 
 
@@ -95,8 +117,20 @@ _APGD_T = Component("apgd-t", APGD, {"loss": Loss.TARGETED_DLR}, targeted=True, 
 _FAB_T = Component("fab-t", FAB, targeted=True)
 _DIFFATTACK_CE = Component("diffattack-ce", APGD, {"loss": Loss.CROSS_ENTROPY, "deviation": True})
 _DIFFATTACK_DLR = Component("diffattack-dlr", APGD, {"loss": Loss.DLR, "deviation": True}, fewest_classes=DLR_CLASSES)
+_ONE_STEP_STAGE = Component("one-step", MomentumAscent, {"step_factor": 2.0}, share=0.7, view=one_step, eot_factor=4)
+_STRIDED_STAGE = Component("strided", MomentumAscent, {"step_factor": 2.0}, share=0.2, view=coarsely_strided)
+_BPDA_STAGE = Component("bpda", MomentumAscent, {"step_factor": 2.0}, share=0.2, view=GRADIENTS["bpda"].view)
+_EXACT_STAGE = Component("exact", MomentumAscent, {"step_factor": 1.0})
 
 ATTACKS = {
+    "staged": Attack(
+        "Cheap gradients first, and exact ones for the images that still stand",
+        (_ONE_STEP_STAGE, _STRIDED_STAGE, _EXACT_STAGE),
+        iterations=200,
+        gradient="exact",
+        relay=True,
+        without_chain=(_BPDA_STAGE, _EXACT_STAGE),
+    ),
     "pgd": Attack("PGD on the cross-entropy, with EOT", (Component("pgd", PGD),), iterations=200, selects=False),
     "pgd-sign": Attack(
         "The same, stepping by the gradient's sign under L2 too",

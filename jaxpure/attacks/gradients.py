@@ -5,15 +5,20 @@ from typing import Any, NamedTuple
 
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.settings import AttackSettings
-from jaxpure.protocols import HasAdjoint, HasSurrogate, Logits
+from jaxpure.protocols import HasAdjoint, HasStrided, HasSurrogate, Logits
 from jaxpure.purifiers.baselines import Identity
+
+_LONG_STEPS = 10
+
+View = Callable[[Any, Logits, AttackSettings], Defence]
+"""`view(purify, logits, settings)`: the defence as the attacker sees it."""
 
 
 class GradientMode(NamedTuple):
-    """`view(purify, logits, settings)` is the defence as the attacker sees it."""
+    """A row of `GRADIENTS`."""
 
     summary: str
-    view: Callable[[Any, Logits, AttackSettings], Defence]
+    view: View
     needs: type | None = None
     """The protocol that a purifier must follow."""
     adaptive: bool = True
@@ -21,6 +26,8 @@ class GradientMode(NamedTuple):
     differentiates_purifier: bool = True
     keeps_states: bool = False
     """Whether a loss on the chain's states can be differentiated."""
+    approximate: bool = False
+    """Whether it stands in for the exact gradient, and so is checked against that."""
 
 
 GRADIENTS = {
@@ -39,16 +46,25 @@ GRADIENTS = {
         "The real purifier forward, and the identity backward",
         lambda purify, logits, settings: Defence(purify, logits, bpda=True),
         differentiates_purifier=False,
+        approximate=True,
+    ),
+    "strided": GradientMode(
+        f"The real chain forward, and back over its states in {_LONG_STEPS} long steps a round",
+        lambda purify, logits, settings: Defence(purify.strided(_LONG_STEPS), logits),
+        needs=HasStrided,
+        approximate=True,
     ),
     "surrogate": GradientMode(
         "The exact gradient of a chain with longer steps",
         lambda purify, logits, settings: Defence(purify.surrogate(settings.surrogate), logits),
         needs=HasSurrogate,
         keeps_states=True,
+        approximate=True,
     ),
     "adjoint": GradientMode(
         "The adjoint method: constant memory, but not exact",
         lambda purify, logits, settings: Defence(purify.adjoint(), logits),
         needs=HasAdjoint,
+        approximate=True,
     ),
 }

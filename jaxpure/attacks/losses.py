@@ -41,6 +41,11 @@ def lead(logits: Scores, labels: Classes) -> Values:
     return logits.max(-1, where=~_own(logits, labels), initial=-jnp.inf) - logit_of(logits, labels)
 
 
+def log_odds_against(logits: Scores, labels: Classes) -> Values:
+    """log((1 - p) / p) for the label's probability p. It rises with the cross-entropy, and never saturates."""
+    return jax.nn.logsumexp(logits, -1, where=~_own(logits, labels)) - logit_of(logits, labels)
+
+
 def share_right(logits: Float[Array, "draws batch classes"], labels: Classes) -> Float[Array, " batch"]:
     """The share of draws that are classified correctly."""
     return (logits.argmax(-1) == labels).mean(0, dtype=jnp.float32)

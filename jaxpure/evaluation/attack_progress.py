@@ -16,6 +16,8 @@ class Spent:
     gradients: float = 0.0
     forwards: float = 0.0
     selections: float = 0.0
+    gradients_by_stage: Float[np.ndarray, " stages"] | None = None
+    """In a relay, whose stages' gradients differ in cost."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -39,7 +41,9 @@ class AttackProgress:
     """The wrong classes' mean lead at the candidate, if the attack selects."""
     targets: Int[np.ndarray, "batch ranks"] | None = None
     """The most likely wrong classes at the clean image, if the attack selects."""
+    velocity: Float[np.ndarray, "batch h w c"] | None = None
+    """What one stage of a relay hands to the next, besides the best candidate."""
     spent: Spent = dataclasses.field(default_factory=Spent)
     stage: int = 0
     search: SearchState | None = None
-    """The current stage's state, of the images that were not broken when it began."""
+    """The current stage's state, of the images that were not broken when it began. Up to date only when saved."""

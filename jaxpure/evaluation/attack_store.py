@@ -22,6 +22,7 @@ _log = logging.getLogger("jaxpure")
 
 # From a field to its key in run folders of format 1. `Spent` and a search's memory keep their fields' names.
 _PROGRESS_KEYS = {name: name for name in ("ids", "labels", "images", "right", "broken_by", "curve", "lead", "targets")}
+_PROGRESS_KEYS |= {"velocity": "velocity"}
 _PROGRESS_KEYS |= {"gradients": "ticks", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
 _SEARCH_KEYS = {name: name for name in ("label", "target", "tick", "finished", "curve")}
 _SEARCH_KEYS |= {"key_data": "key", "clean": "x", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
@@ -42,7 +43,8 @@ def _from_arrays(arrays: Mapping[str, Any], plan: AttackPlan) -> AttackProgress:
         memory_type = plan.stages[stage].search.Memory
         memory = memory_type(*(arrays[f"search.{field}"] for field in memory_type._fields))
         search = SearchState(memory=memory, **{field: arrays[f"search.{key}"] for field, key in _SEARCH_KEYS.items()})
-    spent = Spent(*(float(arrays[field.name]) for field in dataclasses.fields(Spent)))
+    totals = {name: float(arrays[name]) for name in ("seconds", "gradients", "forwards", "selections")}
+    spent = Spent(**totals, gradients_by_stage=arrays.get("gradients_by_stage"))
     per_image = {field: arrays[key] for field, key in _PROGRESS_KEYS.items() if key in arrays}
     return AttackProgress(**per_image, spent=spent, stage=stage, search=search)
 

@@ -82,14 +82,23 @@ def is_random(name: str, purify: Purify, size: int) -> bool:
     return not all(np.array_equal(first, other, equal_nan=True) for other in others)
 
 
-def check_derivative(combination: Combination, purify: Purify, size: int) -> None:
-    """Refuse a user's purifier that an attack would differentiate, and JAX cannot."""
-    is_ours = isinstance(purify, DeclaresRandomness)
-    if is_ours or combination.gradient != "exact" or ATTACKS[combination.attack].black_box:
-        return
+def why_not_differentiable(purify: Purify, size: int) -> str | None:
+    """What JAX says, if it cannot differentiate a user's purifier."""
+    if isinstance(purify, DeclaresRandomness):
+        return None
     keys, x = _one_image(size)
     try:
         jax.eval_shape(jax.grad(lambda x: purify(keys, x).sum()), x)
     except (ValueError, NotImplementedError) as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(f"JAX cannot differentiate {combination.purifier} ({cause}). Use the bpda gradient.") from None
+        return str(error).splitlines()[0]
+    return None
+
+
+def check_derivative(combination: Combination, purify: Purify, size: int) -> None:
+    """Refuse a purifier that an attack would differentiate, and JAX cannot."""
+    attack = ATTACKS[combination.attack]
+    if combination.gradient == "exact" and not attack.black_box and (cause := why_not_differentiable(purify, size)):
+        advice = "Use the bpda gradient" + (
+            f", with another attack than {combination.attack}" if attack.gradient else ""
+        )
+        raise InputError(f"JAX cannot differentiate {combination.purifier} ({cause}). {advice}.")

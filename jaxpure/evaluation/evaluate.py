@@ -37,6 +37,7 @@ class Evaluation:
     adjoint: pd.DataFrame | None
     attacked: dict[tuple[str, str, str], Float[np.ndarray, "batch h w c"]]
     warnings: list[str]
+    gradient: pd.DataFrame | None = None
 
 
 @with_keywords(EvaluationOptions)
@@ -80,7 +81,8 @@ def evaluate(
 
     run_chunks(job, job.plan({}), {}, keep)
     records = joined([result.records for result in results])
-    tables, warnings = summarize_evaluation(records), find_warnings(records["evaluate"])
+    tables = summarize_evaluation(records)
+    warnings = find_warnings(records["evaluate"], tables.get("evaluate_gradient"))
     for warning in warnings:
         _log.warning("%s", warning)
     return Evaluation(
@@ -90,4 +92,5 @@ def evaluate(
         adjoint=tables.get("evaluate_adjoint"),
         attacked=dict(attacked),
         warnings=warnings,
+        gradient=tables.get("evaluate_gradient"),
     )

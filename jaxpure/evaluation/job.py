@@ -1,8 +1,8 @@
 """An evaluation as a job. A chunk is one combination on some images: attacked, then scored."""
 
+import functools
 import itertools
 import math
-import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -17,9 +17,10 @@ from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackStore
 from jaxpure.evaluation.combinations import Combination, applicable, check_derivative, is_random
-from jaxpure.evaluation.cost import DERIVATIVE_PASSES, attack_calls, estimate_per_image, upper_bound
+from jaxpure.evaluation.cost import attack_calls, check_evaluations, estimate_per_image, upper_bound
+from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.records import adjoint_records, cost_records, curve_records, image_records
+from jaxpure.evaluation.records import cost_records, curve_records, image_records
 from jaxpure.evaluation.scoring import Predictions
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.protocols import Logits, Progress, Purify, as_pytree
@@ -109,7 +110,7 @@ class EvaluationJob(Job[EvaluationChunk]):
             if plan.combination not in per_image:
                 per_image[plan.combination] = estimate_per_image(plan, self.data[rows.start : rows.stop])
             each = per_image[plan.combination]
-            evaluations += len(rows) * each.evaluations
+            evaluations += len(rows) * each.evaluations + checked_images(plan, rows) * check_evaluations(plan)
             seconds += len(rows) * each.seconds
             memory = max(memory, each.memory)
         return Estimate(evaluations, memory, seconds)
@@ -129,16 +130,10 @@ class EvaluationJob(Job[EvaluationChunk]):
         return result
 
     def _attack(self, chunk: EvaluationChunk, data: Dataset, report: Progress) -> AttackProgress:
-        plan, rows, saved_at = chunk.plan, chunk.rows, time.perf_counter()
-
-        def save_now_and_then(progress: AttackProgress) -> None:
-            nonlocal saved_at
-            if time.perf_counter() - saved_at >= SECONDS_BETWEEN_SAVES:
-                self.attacks.save(plan, rows, progress)
-                saved_at = time.perf_counter()
-
-        finished = AttackLoop(plan, data, report, save_now_and_then).run(self.attacks.load(plan, rows))
-        self.attacks.save(plan, rows, finished)
+        save = functools.partial(self.attacks.save, chunk.plan, chunk.rows)
+        loop = AttackLoop(chunk.plan, data, report, save, SECONDS_BETWEEN_SAVES)
+        finished = loop.run(self.attacks.load(chunk.plan, chunk.rows))
+        save(finished)
         return finished
 
     def _score(self, chunk: EvaluationChunk, data: Dataset, attack: AttackProgress, report: Progress) -> ChunkResult:
@@ -155,9 +150,12 @@ class EvaluationJob(Job[EvaluationChunk]):
             "evaluate_curve": curve_records(plan, attack),
             "evaluate_cost": cost_records(plan, attack, robust),
         }
+        evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * score_calls(plan.defence.purify)
         if plan.attacked_as.gradient == "adjoint":
             compared = data[: self.batch]
             records["evaluate_adjoint"] = adjoint_records(plan, compared)
-            purifications += 2 * DERIVATIVE_PASSES * padded_count(len(compared))
-        evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * score_calls(plan.defence.purify)
+            evaluations += padded_count(len(compared)) * check_evaluations(plan)
+        if checked := checked_images(plan, chunk.rows):
+            records["evaluate_gradient"] = cosine_records(plan, data[:checked])
+            evaluations += checked * padded_count(1) * check_evaluations(plan)
         return ChunkResult(records, int(evaluations), order=self.combinations.index(plan.combination))

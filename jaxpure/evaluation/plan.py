@@ -5,14 +5,18 @@ import functools
 
 import jax
 
-from jaxpure.attacks.catalogue import ATTACKS, Stage
+from jaxpure.attacks.catalogue import ATTACKS, Attack, Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.scoring import Scorer
+from jaxpure.evaluation.selection import Selector
 from jaxpure.evaluation.settings import EvaluationOptions
+from jaxpure.protocols import HasStrided
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.sharding import padded_count
+
+_GRADIENTS_PER_DRAW, _MOST_RELAY_DRAWS, _CONFIRMING_FACTOR = 10, 25, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +50,32 @@ class AttackPlan:
         """The defence as the attacker sees it."""
         return GRADIENTS[self.attacked_as.gradient].view(self.defence.purify, self.defence.classify, self.options)
 
+    def view_in(self, stage: Stage) -> Defence:
+        """The same, unless the stage has a view of its own."""
+        return stage.view(self.defence.purify, self.defence.classify, self.options) if stage.view else self.view
+
+    @property
+    def attack(self) -> Attack:
+        """What the combination names."""
+        return ATTACKS[self.combination.attack]
+
+    @property
+    def iterations(self) -> int:
+        """Those asked for, or the attack's own."""
+        return self.options.iterations or self.attack.iterations
+
+    @property
+    def eot(self) -> int:
+        """The draws in each gradient of the last stage. A relay's first, cheap stage takes more."""
+        return self.stages[-1].search.draws.count
+
     @functools.cached_property
     def stages(self) -> list[Stage]:
         """The attack's searches, in order."""
         transfers = not GRADIENTS[self.attacked_as.gradient].adaptive
-        return ATTACKS[self.combination.attack].stages(
-            self.options, self.classes, self.batch, random=self.random and not transfers, transfers=transfers
+        random, chain = self.random and not transfers, isinstance(self.defence.purify, HasStrided)
+        return self.attack.stages(
+            self.options, self.classes, self.batch, random=random, transfers=transfers, chain=chain
         )
 
     @property
@@ -66,11 +90,16 @@ class AttackPlan:
         """What scores so many images."""
         return self._scorer(self.defence, self.draws, images)
 
-    def selector(self, images: int) -> Scorer | None:
+    def selector(self, images: int) -> Selector | None:
         """What chooses among their candidates, if the attack does: the real defence, unless it is not adaptive."""
-        if not ATTACKS[self.combination.attack].selects:
+        if not self.attack.selects:
             return None
-        return self.scorer(images) if self.adaptive else self._scorer(self.view, 1, images)
+        if self.attack.relay and self.random:
+            # A fixed number of draws would cost a short attack more than its stages save.
+            draws = min(max(self.iterations * self.eot // _GRADIENTS_PER_DRAW, 1), _MOST_RELAY_DRAWS)
+            scorer = dataclasses.replace(self._scorer(self.defence, draws, images), narrows=True)
+            return Selector(scorer, confirming=_CONFIRMING_FACTOR * draws)
+        return Selector(self.scorer(images) if self.adaptive else self._scorer(self.view, 1, images))
 
     def widest(self, stage: Stage, images: int) -> int:
         """Of so many images, the most whose draws fit a batch."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 
+from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_source
 from jaxpure.checkpoints.purifiers import open_purifier
@@ -25,7 +26,8 @@ _ADDED_FREELY = ("purifier", "attack", "gradient", "horizons", "sampler", "strid
 def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     """Load and check everything that the settings name."""
     folder = RunFolder(out)
-    differentiates = any(GRADIENTS[name].differentiates_purifier for name in settings.gradient)
+    modes = [ATTACKS[attack].gradient or gradient for attack in settings.attack for gradient in settings.gradient]
+    differentiates = any(GRADIENTS[mode].differentiates_purifier for mode in modes)
     precision = resolve(settings.precision, "derivatives" if differentiates else "chains", jax.default_backend())
     precisions = {"evaluation": precision} | folder.precisions()
 
@@ -51,6 +53,7 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
         origins=origins_of(models),
         environment=environment((purifiers, logits)),
         also_free_to_change=_ADDED_FREELY,
+        added_later={f"purifier {name}": dict(source.options.added_later) for name, source in sources.items()},
     ).continuing(out, folder.description())
     batch = settings.batch or default_batch(max(source.options.scaled_size or size for source in sources.values()))
     return Run(EvaluationJob(purifiers, logits, data, settings, AttackFiles(out), batch), folder, description)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -11,6 +12,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
 from jaxpure.errors import RunError
+from jaxpure.evaluation.widths import width_for
 from jaxpure.protocols import Images, Keys, NamesFailedStep, Progress
 from jaxpure.sharding import Sharded, padded_count
 
@@ -39,12 +41,14 @@ class Predictions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """`draws` purifications of each image, `width` at a time."""
+    """`draws` purifications of each image, `width` at a time. If it `narrows`, the last few take a smaller batch."""
 
     defence: Defence
     seed: int
     draws: int
     width: int
+    first_draw: int = 0
+    narrows: bool = False
 
     def __call__(
         self,
@@ -54,12 +58,13 @@ class Scorer:
         progress: Progress = lambda purifications: None,
     ) -> Predictions:
         total = self.draws * len(ids)
-        logits_of_calls, outside_of_calls, seconds = [], [], 0.0
-        for start in range(0, total, self.width):
-            # The last call is filled up with its last purification, so that one shape is compiled.
-            draws, rows = np.divmod(np.arange(start, start + self.width).clip(max=total - 1), len(ids))
-            keys, x = addressed(image_keys(self.seed, ids[rows]), stream, draws), images[rows]
-            (logits, beyond), spent = run_defence.timed(self.defence, keys, x)
+        logits_of_calls, outside_of_calls, seconds, start, purifications = [], [], 0.0, 0, 0
+        while start < total:
+            width = width_for(total - start, self.width) if self.narrows else self.width
+            # The last call is filled up with its last purification, so that few shapes are compiled.
+            draws, rows = np.divmod(np.arange(start, start + width).clip(max=total - 1), len(ids))
+            keys, x = addressed(image_keys(self.seed, ids[rows]), stream, self.first_draw + draws), images[rows]
+            (logits, beyond), spent = jax.device_get(run_defence.timed(self.defence, keys, x))
             failed = np.flatnonzero(~(np.isfinite(logits).all(1) & np.isfinite(beyond)))
             if len(failed):
                 place = self._place_of_failure(keys[failed[:1]], x[failed[:1]])
@@ -67,11 +72,12 @@ class Scorer:
             logits_of_calls.append(logits)
             outside_of_calls.append(beyond > _RANGE_SLACK)
             seconds += spent
-            progress(min(self.width, total - start))
+            progress(min(width, total - start))
+            start, purifications = start + width, purifications + padded_count(width)
         return Predictions(
             logits=np.concatenate(logits_of_calls)[:total].reshape(self.draws, len(ids), -1),
             outside=np.concatenate(outside_of_calls)[:total].reshape(self.draws, len(ids)).any(0),
-            purifications=len(logits_of_calls) * padded_count(self.width),
+            purifications=purifications,
             seconds=seconds,
         )
 

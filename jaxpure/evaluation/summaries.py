@@ -67,7 +67,7 @@ def _costs(records: pd.DataFrame) -> pd.DataFrame:
 
 
 def summarize_evaluation(records: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
-    """The tables `evaluate`, `evaluate_curve`, `evaluate_cost` (per image) and, if it was used, `evaluate_adjoint`."""
+    """The tables `evaluate`, `evaluate_curve`, `evaluate_cost` (per image) and those that check a gradient mode."""
     curve = records["evaluate_curve"].groupby([*COMBINATION, "iteration"], sort=False).sum()
     tables = {
         "evaluate": _accuracies(records["evaluate"]),
@@ -78,4 +78,8 @@ def summarize_evaluation(records: Mapping[str, pd.DataFrame]) -> dict[str, pd.Da
         by_purifier = records["evaluate_adjoint"].drop_duplicates(["purifier", "image"]).groupby("purifier", sort=False)
         columns = {"images": ("image", "size"), "error": ("error", "median"), "same_sign": ("same_sign", "mean")}
         tables["evaluate_adjoint"] = by_purifier.agg(**columns).reset_index()
+    if "evaluate_gradient" in records:
+        cosines = records["evaluate_gradient"].drop_duplicates(["purifier", "gradient", "image"])
+        by_mode = cosines.groupby(["purifier", "gradient"], sort=False)
+        tables["evaluate_gradient"] = by_mode.agg(images=("image", "size"), cosine=("cosine", "median")).reset_index()
     return tables

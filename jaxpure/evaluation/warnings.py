@@ -11,6 +11,7 @@ from jaxpure.evaluation.summaries import COMBINATION, image_scores
 
 _MARGIN = 0.002
 """AutoAttack's threshold for a gain by a black-box attack."""
+_LEAST_COSINE = 0.8
 _FLAWED_GRADIENTS = (
     ("zero", "zero_gradients", "The defence may mask gradients, or the loss may have saturated: try bpda and apgd-dlr"),
     ("not finite", "not_finite_gradients", "Such values were taken as 0: try float32, or bpda"),
@@ -28,6 +29,8 @@ def _of_combination(combination: Combination, rows: pd.DataFrame) -> Iterator[st
         yield "The classifier seems to return probabilities. Attacks need logits: remove its softmax."
     if rows.outside.any():
         yield f"{purifier} gave the classifier inputs outside [0, 1]."
+    for warning in filter(None, rows.get("stride_warning", pd.Series()).dropna()):
+        yield f"{purifier}: {warning}"
     for component in attack.components:
         if first.classes < component.fewest_classes:
             yield (
@@ -66,11 +69,21 @@ def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
             )
 
 
-def find_warnings(records: pd.DataFrame) -> list[str]:
-    """The warnings that the per-image records of an evaluation call for."""
+def _poor_gradients(cosines: pd.DataFrame) -> Iterator[str]:
+    for row in cosines[cosines.cosine < _LEAST_COSINE].itertuples():
+        yield (
+            f"{row.purifier}: the {row.gradient} gradient has a cosine of {row.cosine:.3f} to the exact one, below "
+            f"{_LEAST_COSINE}. A poor gradient looks like robustness: use the exact one, or the staged attack."
+        )
+
+
+def find_warnings(records: pd.DataFrame, cosines: pd.DataFrame | None = None) -> list[str]:
+    """The warnings that an evaluation's per-image records, and its table `evaluate_gradient`, call for."""
     found: list[str] = []
     for names, rows in records.groupby(COMBINATION, sort=False):
         found += _of_combination(Combination(*names), rows)
     for purifier, rows in records.groupby("purifier", sort=False):
         found += _black_beats_white(purifier, rows)
+    if cosines is not None:
+        found += _poor_gradients(cosines)
     return list(dict.fromkeys(found))

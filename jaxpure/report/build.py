@@ -105,7 +105,7 @@ def build_report(path: Path) -> Report:
 
     settings = description.pop("settings")
     if evaluates:
-        warnings = find_warnings(records["evaluate"])
+        warnings = find_warnings(records["evaluate"], tables.get("evaluate_gradient"))
         report = Report(path / "report.html", robustness.findings(tables), shown, warnings, preview=False)
     else:
         summaries = [display for display in shown if display.name in ("trajectory", "injection", "horizon")]

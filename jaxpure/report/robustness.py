@@ -46,7 +46,7 @@ def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
 
 
 def displays(tables: Tables) -> Iterator[Display]:
-    """Robust and clean accuracy, cost, and the adjoint's error."""
+    """Robust and clean accuracy, cost, and how near the approximate gradients are to the exact one."""
     yield from _accuracies(tables["evaluate"])
     columns = {
         "defence_seconds": "defence (s)",
@@ -61,6 +61,13 @@ def displays(tables: Tables) -> Iterator[Display]:
     ]
     title = "Cost per image; calls are those of the purifier's networks"
     yield Display("evaluate_cost", title, [*COMBINATION, *columns.values()], _grouped(rows))
+    if "evaluate_gradient" in tables:
+        rows = [
+            [row.purifier, row.gradient, str(row.images), MISSING if pd.isna(row.cosine) else f"{row.cosine:.3f}"]
+            for row in tables["evaluate_gradient"].itertuples()
+        ]
+        title = "Approximate gradients against the exact one, where that exists and is not zero"
+        yield Display("evaluate_gradient", title, ["purifier", "gradient", "images", "median cosine"], _grouped(rows))
     if "evaluate_adjoint" in tables:
         rows = [
             [row.purifier, str(row.images), percent(row.error), percent(row.same_sign)]

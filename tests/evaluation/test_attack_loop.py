@@ -63,3 +63,33 @@ def test_one_attack_on_the_classifier_serves_every_purifier_and_does_not_stop_at
     )
     assert result.curve.query("iteration == 1").in_loop_accuracy.max() == 0
     assert sum(ticks) == len(X) * 5
+
+
+def test_a_searchs_state_stays_on_the_device_until_it_is_saved(monkeypatch):
+    fetched, on_device, device_get, timed = [], [], jax.device_get, search.run_search.timed
+
+    def watched(view, attack, count, state):
+        after, seconds = timed(view, attack, count, state)
+        on_device.extend(isinstance(array, jax.Array) for array in jax.tree.leaves((state, after)))
+        return after, seconds
+
+    monkeypatch.setattr(search.run_search, "timed", watched)
+    monkeypatch.setattr(jax, "device_get", lambda tree: fetched.append(type(tree)) or device_get(tree))
+    jaxpure.evaluate(support.noisy, support.logits, X, LABELS, iterations=12, eot=2, batch=4)
+    assert set(on_device) == {True}
+    assert fetched.count(search.SearchState) == 1
+
+
+def test_an_accelerator_takes_several_ticks_of_a_short_chain_in_one_call(monkeypatch):
+    def attacked(horizon):
+        calls.clear()
+        purify = jaxpure.diffusion_purifier(support.score, horizon)
+        return jaxpure.evaluate(purify, support.logits, X, LABELS, iterations=10, eot=2, batch=16).attacked.popitem()[1]
+
+    calls, timed = [], search.run_search.timed
+    monkeypatch.setattr(search.run_search, "timed", lambda *arguments: calls.append(1) or timed(*arguments))
+    tick_by_tick = attacked(40)
+    assert len(calls) == 10
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_array_equal(attacked(40), tick_by_tick)
+    assert len(calls) == 2

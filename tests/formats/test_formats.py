@@ -105,3 +105,17 @@ def test_a_newer_format_is_refused(name, read, tmp_path):
     (tmp_path / name).write_text(json.dumps({"format": 99}))
     with pytest.raises(InputError, match="format 99.*upgrade"):
         read(tmp_path)
+
+
+def test_run_format_1_of_a_guided_chain_means_the_ddpm_sampler(toy, tmp_path):
+    """The release's guided chains had no sampler among their options."""
+
+    def opened(**flags):
+        return open_evaluation(parse_evaluation(toy | {"purifier": "gdmp", "images": 1}, flags), tmp_path)
+
+    stored = json.loads(json.dumps(opened().description.as_json()))
+    del stored["inputs"]["purifier gdmp"]["sampler"]
+    RunFolder(tmp_path).describe(stored)
+    assert opened(sampler="euler").remaining()[0].plan.defence.purify.sampler.name == "ddpm"
+    with pytest.raises(InputError, match="sampler is ddpm there and posterior now"):
+        opened(sampler="posterior")

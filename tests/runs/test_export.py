@@ -12,7 +12,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.attacks.settings import AttackSettings
 from jaxpure.checkpoints.families import FAMILIES
-from jaxpure.evaluation import records, scoring
+from jaxpure.evaluation import gradient_check, scoring
 from jaxpure.models.adapters import Classifier, ScoreModel
 from jaxpure.models.tuning import tuned
 from jaxpure.models.unet import UNet
@@ -69,7 +69,7 @@ def test_gradient_modes(gradient):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_purifiers_and_their_gradients(name):
-    assert lowers(records._loss_gradient, Defence(built(name), LOGITS), KEYS, X, LABELS)
+    assert lowers(gradient_check._loss_gradient, Defence(built(name), LOGITS), KEYS, X, LABELS)
 
 
 def test_scoring_and_margins():

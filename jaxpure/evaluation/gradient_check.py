@@ -1,0 +1,77 @@
+"""Approximate gradients beside the exact one: of the cross-entropy, at the clean images and under the same keys."""
+
+import functools
+import logging
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float
+
+from jaxpure.attacks.defence import Defence, Draws
+from jaxpure.attacks.gradients import GRADIENTS
+from jaxpure.attacks.losses import cross_entropy
+from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.noise import image_keys, norms
+from jaxpure.evaluation.combinations import why_not_differentiable
+from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.protocols import Images, Keys
+from jaxpure.runs.devices import out_of_memory
+from jaxpure.sharding import Sharded
+
+_CHECKED_IMAGES = 4
+_log = logging.getLogger("jaxpure")
+
+
+@functools.partial(Sharded, in_axes=(None, 0, 0, 0), out_axes=0)
+def _loss_gradient(defence: Defence, keys: Keys, x: Images, labels: Array) -> Images:
+    return defence.gradient(keys, x, Draws(1, 1), lambda logits: cross_entropy(logits, labels)).mean
+
+
+def _gradient(defence: Defence, seed: int, data: Dataset) -> Float[np.ndarray, "batch h w c"]:
+    return np.asarray(_loss_gradient(defence, image_keys(seed, data.ids), data.floats(), data.labels))
+
+
+def adjoint_records(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
+    """A row per image, with the adjoint's relative error and its share of right signs."""
+    exact, adjoint = (_gradient(defence, plan.options.seed, data) for defence in (plan.defence, plan.view))
+    errors = {
+        "error": norms(adjoint - exact) / norms(exact),
+        "same_sign": (np.sign(adjoint) == np.sign(exact)).mean((1, 2, 3)),
+    }
+    return pd.DataFrame(plan.combination._asdict() | {"image": data.ids} | jax.device_get(errors))
+
+
+def checked_images(plan: AttackPlan, rows: range) -> int:
+    """How many of these rows get a cosine: those among the run's first, if the attack's gradient is approximate."""
+    is_checked = GRADIENTS[plan.combination.gradient].approximate and not plan.attack.black_box
+    return len(range(rows.start, min(rows.stop, _CHECKED_IMAGES))) if is_checked else 0
+
+
+def _cosine(plan: AttackPlan, image: Dataset) -> float:
+    """In float64, since the gradient of a confident classifier is too small to square."""
+    exact = _gradient(plan.defence, plan.options.seed, image).astype(np.float64)
+    if not (np.isfinite(exact).all() and exact.any()):
+        return np.nan
+    # As in the attacks, a value that is not finite counts as 0.
+    approximate = np.nan_to_num(_gradient(plan.view, plan.options.seed, image).astype(np.float64), posinf=0, neginf=0)
+    lengths = np.linalg.norm(exact) * np.linalg.norm(approximate)
+    return float(np.vdot(exact, approximate) / lengths) if lengths else 0.0
+
+
+def _cosines(plan: AttackPlan, data: Dataset) -> list[float] | float:
+    """One image at a time, since a mode may have been chosen for the memory that it saves."""
+    if why_not_differentiable(plan.defence.purify, data.image_size):
+        return np.nan
+    try:
+        return [_cosine(plan, data[row : row + 1]) for row in range(len(data))]
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not out_of_memory(error):
+            raise
+    _log.warning("The exact gradient of %s does not fit the device, so no cosine is given.", plan.combination.purifier)
+    return np.nan
+
+
+def cosine_records(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
+    """A row per image. The cosine is NaN where the exact gradient is zero, or does not exist."""
+    return pd.DataFrame(plan.combination._asdict() | {"image": data.ids, "cosine": _cosines(plan, data)})

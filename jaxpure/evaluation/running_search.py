@@ -1,0 +1,82 @@
+"""A search's state while it runs. It stays on the device, and the host learns only which images are how far."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.search import Search, SearchState, run_search
+from jaxpure.evaluation.widths import width_for
+from jaxpure.purifiers.baselines import Identity
+from jaxpure.purifiers.cost import all_calls
+from jaxpure.sharding import divided, gathered
+
+_MOST_TICKS = 10
+_ACCELERATOR_CALLS = 200
+"""Network calls in a row that hide the host's part in a call of the search."""
+
+
+class Advance(NamedTuple):
+    """The ticks that one call took over all images, without and with those that only filled the batch."""
+
+    ticks: int
+    padded_ticks: int
+    seconds: float
+
+
+@jax.jit
+def _take(state: SearchState, rows: Int[Array, " width"]) -> SearchState:
+    return jax.tree.map(lambda array: array[rows], state)
+
+
+@jax.jit
+def _put(state: SearchState, rows: Int[Array, " width"], new: SearchState) -> SearchState:
+    """Rows beyond the state's last are dropped."""
+    return jax.tree.map(lambda array, values: array.at[rows].set(values, mode="drop"), state, new)
+
+
+def ticks_per_call(view: Defence, search: Search) -> int:
+    """Enough to keep the device busy. It follows from the work and never from the clock, so that runs repeat."""
+    if isinstance(view.purify, Identity):
+        return _MOST_TICKS
+    calls = all_calls(view.purify) * search.draws.count / search.draws.group
+    if jax.default_backend() == "cpu" or np.isnan(calls):
+        return 1
+    return int(np.clip(_ACCELERATOR_CALLS // max(calls, 1), 1, _MOST_TICKS))
+
+
+class RunningSearch:
+    """Steps the images of `state`, at most `widest` at a time. It makes room for `capacity`, so that shapes are few."""
+
+    def __init__(self, view: Defence, search: Search, state: SearchState, widest: int, capacity: int) -> None:
+        self._view, self._search, self._widest, self._capacity = view, search, widest, capacity
+        self._ticks_per_call = np.int32(ticks_per_call(view, search))
+        self._tick, self._finished = np.array(state.tick), np.array(state.finished)
+        filled_up = np.arange(capacity).clip(max=len(self._tick) - 1)
+        self._state = gathered(jax.tree.map(lambda array: array[filled_up], state))
+
+    @property
+    def finished(self) -> bool:
+        """Whether every image is."""
+        return bool(self._finished.all())
+
+    def advance(self) -> Advance:
+        """One call on one batch. The least advanced go first, so that few ticks are left for a narrow batch."""
+        unfinished = np.flatnonzero(~self._finished)
+        width = width_for(len(unfinished), self._widest)
+        chosen = unfinished[np.argsort(self._tick[unfinished], kind="stable")[:width]].astype(np.int32)
+        padding = (0, width - len(chosen))
+        rows = np.pad(chosen, padding, "edge")
+        before = divided(_take(self._state, rows))
+        after, seconds = run_search.timed(self._view, self._search, self._ticks_per_call, before)
+        self._state = _put(self._state, np.pad(chosen, padding, constant_values=self._capacity), gathered(after))
+        tick, finished = jax.device_get((after.tick, after.finished))
+        taken = tick - self._tick[rows]
+        self._tick[chosen], self._finished[chosen] = tick[: len(chosen)], finished[: len(chosen)]
+        return Advance(int(taken[: len(chosen)].sum()), int(taken.sum()), seconds)
+
+    def on_host(self) -> SearchState:
+        """A copy of the whole state."""
+        return jax.tree.map(lambda array: array[: len(self._tick)], jax.device_get(self._state))

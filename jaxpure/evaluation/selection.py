@@ -1,0 +1,53 @@
+"""Rating an attack's candidates on draws that neither the attack nor the scoring sees."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxpure.diffusion.noise import Stream
+from jaxpure.evaluation.attack_progress import Spent
+from jaxpure.evaluation.scoring import Scorer
+
+
+class Rating(NamedTuple):
+    """The share of draws that are right, the wrong classes' mean lead, and their mean logits."""
+
+    right: Float[np.ndarray, " rows"]
+    lead: Float[np.ndarray, " rows"]
+    wrong_logits: Float[np.ndarray, "rows classes"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Selector:
+    """A candidate that is wrong on all of the scorer's draws gets `confirming` more before it counts as broken."""
+
+    scorer: Scorer
+    confirming: int = 0
+
+    def rate(
+        self,
+        ids: Int[np.ndarray, " rows"],
+        images: Float[np.ndarray, "rows h w c"],
+        labels: Int[np.ndarray, " rows"],
+        spent: Spent,
+    ) -> Rating:
+        """Adds what it takes to `spent`."""
+
+        def logits_of(scorer: Scorer, rows: np.ndarray | slice) -> np.ndarray:
+            predictions = scorer(ids[rows], images[rows], Stream.SELECTION)
+            spent.selections += predictions.purifications
+            spent.seconds += predictions.seconds
+            return predictions.logits
+
+        logits = logits_of(self.scorer, slice(None))
+        right = (logits.argmax(-1) == labels).mean(0)
+        if self.confirming and len(fallen := np.flatnonzero(right == 0)):
+            later = dataclasses.replace(self.scorer, draws=self.confirming, first_draw=self.scorer.draws)
+            right_later = logits_of(later, fallen).argmax(-1) == labels[fallen]
+            right[fallen] = right_later.sum(0) / (self.scorer.draws + self.confirming)
+        is_label = np.arange(logits.shape[-1]) == labels[:, None]
+        wrong_logits = np.where(is_label, -np.inf, logits)
+        lead = wrong_logits.max(-1) - (logits * is_label).sum(-1)
+        return Rating(right, lead.mean(0), wrong_logits.mean(0))

@@ -1,0 +1,151 @@
+"""The staged attack: how it divides the iterations, what it hands on, what it costs and what it leaves."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import fft
+
+import jaxpure
+from jaxpure.attacks import search
+from jaxpure.attacks.catalogue import ATTACKS
+from jaxpure.attacks.losses import log_odds_against
+from jaxpure.attacks.settings import AttackSettings
+from jaxpure.attacks.staged import MomentumAscent
+from jaxpure.errors import InputError
+from jaxpure.evaluation import job
+from jaxpure.evaluation.attack_store import AttackFiles, AttacksInMemory
+from jaxpure.evaluation.parsing import parse_evaluation
+from jaxpure.evaluation.run import open_evaluation
+from tests import support
+from tests.attacks.test_strided import mixture_score
+from tests.evaluation.test_gradient_check import on_the_host
+from tests.support import shared
+
+CHAIN = jaxpure.diffusion_purifier(mixture_score, 100, sampler="posterior", stride=5)
+SHORT = {"iterations": 10, "eot": 2, "batch": 8}
+
+
+def reddish(margins):
+    return 0.5 + np.float32(margins)[:, None, None, None] * np.float32([1, 0, 0]) * np.ones((8, 8, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("total", "chain", "expected"),
+    [(200, True, [140, 40, 20]), (11, True, [8, 2, 1]), (2, True, [1, 1]), (1, True, [1]), (20, False, [4, 16])],
+)
+def test_the_stages_share_the_iterations_and_the_last_is_exact(total, chain, expected):
+    stages = ATTACKS["staged"].stages(AttackSettings(iterations=total), 3, 4, random=True, transfers=False, chain=chain)
+    assert [stage.search.iterations for stage in stages] == expected
+    assert stages[-1].view is None
+
+
+def test_its_loss_does_not_saturate():
+    logits = np.float32([[2, 1, 0], [200, 0, 0]])
+    assert float(log_odds_against(logits, np.array([0, 0]))[0]) == pytest.approx(np.log((np.e + 1) / np.e**2))
+    assert jax.grad(lambda f: log_odds_against(f, np.array([0, 0]))[1])(logits)[1].tolist() == [-1, 0.5, 0.5]
+
+
+def test_each_stage_takes_over_the_images_that_stand_and_its_calls_are_counted(monkeypatch):
+    """Image 0 falls to the first stage, and nothing can break image 1."""
+    first, last, timed = {}, {}, search.run_search.timed
+
+    def watched(view, attack, ticks, state):
+        after, seconds = timed(view, attack, ticks, state)
+        first.setdefault(attack.iterations, []).append(state)
+        last[attack.iterations] = after
+        return after, seconds
+
+    monkeypatch.setattr(search.run_search, "timed", watched)
+    x, options = reddish([0.12, 0.45]), SHORT | {"budget": 0.15, "batch": 1, "gradient": ["bpda", "classifier"]}
+    result = jaxpure.evaluate(CHAIN, support.logits, x, [0, 0], attack="staged", **options)
+    rows = result.table[["gradient", "iterations", "eot", "clean", "robust"]].values.tolist()
+    assert rows == [["exact", 10, 2, 1, 0.5]] * 3
+    assert result.gradient is None
+    assert list(result.curve.iteration) == list(range(10))
+
+    assert {iterations: len(states) for iterations, states in first.items()} == {7: 2 * 7, 2: 2, 1: 1}
+    for earlier, later in ((7, 2), (2, 1)):
+        np.testing.assert_array_equal(first[later][0].clean, x[1:])
+        np.testing.assert_array_equal(first[later][0].memory.velocity, last[earlier].memory.velocity)
+    np.testing.assert_array_equal(first[2][0].memory.z, last[7].memory.z)
+    one_step, strided, exact, rating = 7 * 8 * 3, 2 * 2 * (20 + 2 * 5), 2 * 60, 2 * 20
+    fell, stood = one_step + (2 + 3) * rating, one_step + strided + exact + 4 * rating
+    assert result.cost.attack_calls[0] == (fell + stood) / 2
+    assert stood <= 10 * 2 * 60 / 2  # Half of exact PGD's calls, even for an image that takes every stage.
+
+
+def test_a_stage_that_makes_things_worse_is_undone(monkeypatch):
+    margin_by_iterations = {2: [0.04], 8: [0.06]}
+    monkeypatch.setattr(MomentumAscent, "candidates", lambda self, _: [reddish(margin_by_iterations[self.iterations])])
+    result = jaxpure.evaluate(None, support.logits, reddish([0.05]), [0], attack="staged", budget=0.01, iterations=10)
+    np.testing.assert_allclose(result.attacked["none", "staged", "exact"], reddish([0.04]), atol=1e-6)
+
+
+def test_a_few_wrong_draws_do_not_count_as_a_fall(monkeypatch):
+    """Each draw is a coin's toss. Two are wrong one time in 4, and with six more to confirm them, one in 256."""
+    saved = []
+    monkeypatch.setattr(AttacksInMemory, "save", lambda self, plan, rows, progress: saved.append(progress))
+    monkeypatch.setattr(AttacksInMemory, "load", lambda self, plan, rows: saved[-1] if saved else None)
+    options = SHORT | {"attack": "staged", "budget": 0, "batch": 2048}
+    jaxpure.evaluate(support.noisy, lambda x: support.logits(x)[:, :2], reddish([0] * 2048), [0] * 2048, **options)
+    assert 2 <= (saved[-1].right == 0).sum() <= 16
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_it_leaves_no_more_than_exact_pgd_for_half_the_calls():
+    """On real images and ResNet-20, behind the exact score of a Gaussian with those images' spectrum."""
+    data, basis = np.load(shared("data/cifar10_test.npz")), np.float32(fft.dct(np.eye(32), norm="ortho", axis=0))
+    spectrum = jax.jit(lambda x, basis: jnp.einsum("ah,bw,nhwc->nabc", basis, basis, x))
+    variances = jnp.square(spectrum(data["images"][:1000] / 127.5 - 1, basis)).mean(0)
+
+    def score(x, s):
+        return spectrum(support.gaussian_score(variances)(spectrum(x, basis), s), basis.T)
+
+    purify = jaxpure.diffusion_purifier(score, 20, sampler="posterior")
+    logits, first = (
+        jaxpure.load_classifier(shared("data/resnet20-12fca82f.th")),
+        (data["images"][:32], data["labels"][:32]),
+    )
+    result = jaxpure.evaluate(purify, logits, *first, attack=["staged", "pgd"], budget=2 / 255, **SHORT)
+    staged, pgd, _ = result.table.query("scoring == 'mean'").robust
+    assert 0.05 < staged <= pgd
+    assert result.cost.attack_calls[0] <= result.cost.attack_calls[1] / 2
+
+
+def test_it_resumes_in_any_stage(toy, tmp_path, monkeypatch):
+    options = {"attack": "staged", "horizons": 10, "images": 4, "budget": 0.005, "draws": 2}
+    settings, save = parse_evaluation(toy | SHORT | options, {}), AttackFiles.save
+    stops = [(0, 7), (1, 1), (2, None)]
+
+    def stop_inside(self, plan, rows, progress):
+        save(self, plan, rows, progress)
+        if stops and (progress.stage, progress.search and progress.search.tick.min()) == stops[0]:
+            raise KeyboardInterrupt(stops.pop(0))
+
+    def execute(name):
+        run = open_evaluation(settings, tmp_path / name)
+        run.execute(lambda total: lambda done: None)
+        with np.load(next(tmp_path.glob(f"{name}/attacked/*/*.npz"))) as stored:
+            return {key: stored[key] for key in stored if key != "seconds"}
+
+    whole = execute("whole")
+    monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(AttackFiles, "save", stop_inside)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            execute("stopped")
+    np.testing.assert_equal(execute("stopped"), whole)
+
+
+def test_it_passes_a_purifier_that_hides_its_gradient():
+    result = jaxpure.evaluate(
+        jaxpure.load_purifier("jpeg:quality=100"), support.logits, reddish([0.02]), [0], attack="staged", **SHORT
+    )
+    assert (result.table.clean[0], result.table.robust[0]) == (1, 0)
+
+
+def test_a_purifier_without_a_gradient_is_sent_to_another_attack():
+    with pytest.raises(InputError, match="Use the bpda gradient, with another attack than staged"):
+        jaxpure.evaluate(on_the_host, support.logits, reddish([0.02]), [0], attack="staged")
