@@ -6,11 +6,12 @@ import logging
 import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxpure.attacks.defence import Defence, Draws
 from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.attacks.losses import cross_entropy
+from jaxpure.attacks.search import finite
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys, norms
 from jaxpure.evaluation.combinations import why_not_differentiable
@@ -28,8 +29,8 @@ def _loss_gradient(defence: Defence, keys: Keys, x: Images, labels: Array) -> Im
     return defence.gradient(keys, x, Draws(1, 1), lambda logits: cross_entropy(logits, labels)).mean
 
 
-def _gradient(defence: Defence, seed: int, data: Dataset) -> Float[np.ndarray, "batch h w c"]:
-    return np.asarray(_loss_gradient(defence, image_keys(seed, data.ids), data.floats(), data.labels))
+def _gradient(defence: Defence, seed: int, data: Dataset) -> Images:
+    return _loss_gradient(defence, image_keys(seed, data.ids), data.floats(), data.labels)
 
 
 def adjoint_records(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
@@ -50,11 +51,10 @@ def checked_images(plan: AttackPlan, rows: range) -> int:
 
 def _cosine(plan: AttackPlan, image: Dataset) -> float:
     """In float64, since the gradient of a confident classifier is too small to square."""
-    exact = _gradient(plan.defence, plan.options.seed, image).astype(np.float64)
+    exact = np.asarray(_gradient(plan.defence, plan.options.seed, image), np.float64)
     if not (np.isfinite(exact).all() and exact.any()):
         return np.nan
-    # As in the attacks, a value that is not finite counts as 0.
-    approximate = np.nan_to_num(_gradient(plan.view, plan.options.seed, image).astype(np.float64), posinf=0, neginf=0)
+    approximate = np.asarray(finite(_gradient(plan.view, plan.options.seed, image)), np.float64)
     lengths = np.linalg.norm(exact) * np.linalg.norm(approximate)
     return float(np.vdot(exact, approximate) / lengths) if lengths else 0.0
 

@@ -1,5 +1,6 @@
 """A search's state while it runs. It stays on the device, and the host learns only which images are how far."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -31,7 +32,7 @@ def _take(state: SearchState, rows: Int[Array, " width"]) -> SearchState:
     return jax.tree.map(lambda array: array[rows], state)
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnums=0)
 def _put(state: SearchState, rows: Int[Array, " width"], new: SearchState) -> SearchState:
     """Rows beyond the state's last are dropped."""
     return jax.tree.map(lambda array, values: array.at[rows].set(values, mode="drop"), state, new)

@@ -110,8 +110,9 @@ class DiffusionPurifier:
         derivative_passes, guide_network = guide.calls_per_step() if isinstance(guide, HasGuideCost) else (0, None)
         share = len(way_back(self.sampler, self.horizon, self.long_steps).starts) / steps if self.long_steps else 1.0
         of_score = NetworkCalls(steps * (1 + derivative_passes), parameters(self.score), steps, share)
-        of_guide = [] if guide_network is None else [NetworkCalls(steps, parameters(guide_network), 0, share)]
-        return [of_score, *of_guide]
+        if guide_network is None:
+            return [of_score]
+        return [of_score, NetworkCalls(steps, parameters(guide_network), differentiated=share)]
 
 
 def warned_of_stride(purify: Purify) -> Purify:
