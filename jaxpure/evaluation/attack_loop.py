@@ -14,7 +14,7 @@ from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.search import SearchState, first_state
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
-from jaxpure.evaluation.attack_progress import AttackProgress, Spent
+from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.running_search import RunningSearch
 from jaxpure.evaluation.selection import Rating
@@ -41,7 +41,6 @@ class AttackLoop:
         self.plan, self.report = plan, report
         self._save, self._seconds_between_saves, self._saved_at = save, seconds_between_saves, time.perf_counter()
         self.ids, self.clean, self.labels = data.ids, data.floats(), data.require_labels()
-        self.selector = plan.selector(len(data))
 
     def run(self, progress: AttackProgress | None = None) -> AttackProgress:
         """Go on from stored progress, or else from the clean images."""
@@ -83,16 +82,18 @@ class AttackLoop:
         if self.plan.attack.relay:
             progress.velocity = np.zeros_like(self.clean)
             progress.spent.gradients_by_stage = np.zeros(len(self.plan.stages))
-        if self.selector:
-            rating = self._rate(np.arange(count), self.clean, progress.spent)
+        if self.plan.rates_sparingly:
+            progress.lead = np.full(count, -np.inf)
+        elif self.plan.attack.selects:
+            rating = self._rate(progress, np.arange(count), self.clean)
             ranks = 1 + max(stage.rank for stage in self.plan.stages)
             progress.right, progress.lead = rating.right, rating.lead
             progress.targets = np.argsort(-rating.wrong_logits, axis=1, kind="stable")[:, :ranks]
         return progress
 
-    def _rate(self, rows: Rows, images: Float[np.ndarray, "rows h w c"], spent: Spent) -> Rating:
-        assert self.selector
-        return self.selector.rate(self.ids[rows], images, self.labels[rows], spent)
+    def _rate(self, progress: AttackProgress, rows: Rows, images: Float[np.ndarray, "rows h w c"]) -> Rating:
+        selector = self.plan.selector(len(self.ids), last_stage=progress.stage == len(self.plan.stages) - 1)
+        return selector.rate(self.ids[rows], images, self.labels[rows], progress.spent)
 
     def _save_if_due(self, progress: AttackProgress, running: RunningSearch | None = None) -> None:
         if time.perf_counter() - self._saved_at >= self._seconds_between_saves:
@@ -140,7 +141,7 @@ class AttackLoop:
             images = np.asarray(stage.search.ball.project(jnp.asarray(clean), finite))
             is_new = np.all([(images != earlier).any((1, 2, 3)) for earlier in tried], axis=0)
             tried.append(images)
-            if not self.selector:
+            if not self.plan.attack.selects:
                 progress.images[rows] = images
             elif np.any(is_new):
                 self._keep_if_better(progress, rows[is_new], images[is_new])
@@ -149,7 +150,7 @@ class AttackLoop:
 
     def _keep_if_better(self, progress: AttackProgress, rows: Rows, images: Float[np.ndarray, "rows h w c"]) -> None:
         assert progress.lead is not None
-        rating = self._rate(rows, images, progress.spent)
+        rating = self._rate(progress, rows, images)
         ties = rating.right == progress.right[rows]
         better = (rating.right < progress.right[rows]) | (ties & (rating.lead > progress.lead[rows]))
         progress.images[rows[better]] = images[better]

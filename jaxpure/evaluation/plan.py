@@ -16,7 +16,7 @@ from jaxpure.protocols import HasStrided
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.sharding import padded_count
 
-_GRADIENTS_PER_DRAW, _MOST_RELAY_DRAWS, _CONFIRMING_FACTOR = 10, 25, 3
+_GRADIENTS_PER_DRAW, _MOST_RELAY_DRAWS, _CONFIRMATIONS = 10, 25, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,15 +90,19 @@ class AttackPlan:
         """What scores so many images."""
         return self._scorer(self.defence, self.draws, images)
 
-    def selector(self, images: int) -> Selector | None:
-        """What chooses among their candidates, if the attack does: the real defence, unless it is not adaptive."""
-        if not self.attack.selects:
-            return None
-        if self.attack.relay and self.random:
-            # A fixed number of draws would cost a short attack more than its stages save.
+    @property
+    def rates_sparingly(self) -> bool:
+        """Whether candidates get few draws and the clean images none, as in a relay on a random defence."""
+        return self.attack.relay and self.random
+
+    def selector(self, images: int, *, last_stage: bool = False) -> Selector:
+        """What chooses among their candidates: the real defence, unless it is not adaptive."""
+        if self.rates_sparingly:
+            # A fixed number of draws would cost a short attack more than its stages save. So would confirming a fall
+            # that spares no further stage.
             draws = min(max(self.iterations * self.eot // _GRADIENTS_PER_DRAW, 1), _MOST_RELAY_DRAWS)
             scorer = dataclasses.replace(self._scorer(self.defence, draws, images), narrows=True)
-            return Selector(scorer, confirming=_CONFIRMING_FACTOR * draws)
+            return Selector(scorer, 0 if last_stage else _CONFIRMATIONS)
         return Selector(self.scorer(images) if self.adaptive else self._scorer(self.view, 1, images))
 
     def widest(self, stage: Stage, images: int) -> int:

@@ -21,10 +21,10 @@ class Rating(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Selector:
-    """A candidate that is wrong on all of the scorer's draws gets `confirming` more before it counts as broken."""
+    """A candidate that is wrong on all of the scorer's draws gets as many again, up to `confirmations` times."""
 
     scorer: Scorer
-    confirming: int = 0
+    confirmations: int = 0
 
     def rate(
         self,
@@ -43,10 +43,10 @@ class Selector:
 
         logits = logits_of(self.scorer, slice(None))
         right = (logits.argmax(-1) == labels).mean(0)
-        if self.confirming and len(fallen := np.flatnonzero(right == 0)):
-            later = dataclasses.replace(self.scorer, draws=self.confirming, first_draw=self.scorer.draws)
-            right_later = logits_of(later, fallen).argmax(-1) == labels[fallen]
-            right[fallen] = right_later.sum(0) / (self.scorer.draws + self.confirming)
+        for sets_so_far in range(1, self.confirmations + 1):
+            if len(fallen := np.flatnonzero(right == 0)):
+                later = dataclasses.replace(self.scorer, first_draw=sets_so_far * self.scorer.draws)
+                right[fallen] = (logits_of(later, fallen).argmax(-1) == labels[fallen]).mean(0) / (sets_so_far + 1)
         is_label = np.arange(logits.shape[-1]) == labels[:, None]
         wrong_logits = np.where(is_label, -np.inf, logits)
         lead = wrong_logits.max(-1) - (logits * is_label).sum(-1)

@@ -57,7 +57,7 @@ def test_it_is_exact_on_a_chain_of_ten_steps_a_round(name):
 @pytest.mark.parametrize(
     "name",
     [
-        "damped:alpha=0.2:steps=45",
+        "damped:alpha=0.05:steps=75",
         "multi-round:rounds=25+100+3",
         "gdmp:rounds=2:strength=300",
         "ilvr",

@@ -70,7 +70,7 @@ def test_each_stage_takes_over_the_images_that_stand_and_its_calls_are_counted(m
         np.testing.assert_array_equal(first[later][0].memory.velocity, last[earlier].memory.velocity)
     np.testing.assert_array_equal(first[2][0].memory.z, last[7].memory.z)
     one_step, strided, exact, rating = 7 * 8 * 3, 2 * 2 * (20 + 2 * 5), 2 * 60, 2 * 20
-    fell, stood = one_step + (2 + 3) * rating, one_step + strided + exact + 4 * rating
+    fell, stood = one_step + (1 + 3) * rating, one_step + strided + exact + 3 * rating
     assert result.cost.attack_calls[0] == (fell + stood) / 2
     assert stood <= 10 * 2 * 60 / 2  # Half of exact PGD's calls, even for an image that takes every stage.
 
@@ -87,9 +87,9 @@ def test_a_few_wrong_draws_do_not_count_as_a_fall(monkeypatch):
     saved = []
     monkeypatch.setattr(AttacksInMemory, "save", lambda self, plan, rows, progress: saved.append(progress))
     monkeypatch.setattr(AttacksInMemory, "load", lambda self, plan, rows: saved[-1] if saved else None)
-    options = SHORT | {"attack": "staged", "budget": 0, "batch": 2048}
+    options = SHORT | {"attack": "staged", "budget": 1e-6, "batch": 2048}
     jaxpure.evaluate(support.noisy, lambda x: support.logits(x)[:, :2], reddish([0] * 2048), [0] * 2048, **options)
-    assert 2 <= (saved[-1].right == 0).sum() <= 16
+    assert 2 <= (saved[-1].broken_by == 0).sum() <= 16
 
 
 @pytest.mark.slow
