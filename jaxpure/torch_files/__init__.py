@@ -1,0 +1,1 @@
+"""What `torch.save` wrote, as NumPy arrays and plain values. PyTorch is not needed, and no file can run code."""

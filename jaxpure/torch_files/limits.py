@@ -1,0 +1,41 @@
+"""How much reading one file may take."""
+
+import dataclasses
+from pathlib import Path
+
+from jaxpure.errors import InputError, refuse_oversized
+
+MAX_OBJECTS = 5_000_000
+MAX_NAMES = 2_000
+MAX_DEPTH = 150
+
+
+@dataclasses.dataclass
+class Allowance:
+    """Counts what a file expands to, and refuses it at a limit."""
+
+    path: Path
+    max_bytes: int
+    bytes_taken: int = 0
+    objects_taken: int = 0
+
+    def take_bytes(self, count: int) -> None:
+        """Before so many are read or made."""
+        self.bytes_taken += count
+        refuse_oversized(self.path, self.bytes_taken, self.max_bytes)
+
+    def take_objects(self, count: int) -> None:
+        """Before so many are made or gone through."""
+        self.objects_taken += count
+        if self.objects_taken > MAX_OBJECTS:
+            raise InputError(f"{self.path} holds more than {MAX_OBJECTS:,} objects, which is the limit.")
+
+    def check_names(self, count: int) -> None:
+        """Refuse a pickle that names so many classes and functions."""
+        if count > MAX_NAMES:
+            raise InputError(f"{self.path} names more than {MAX_NAMES:,} classes and functions, which is the limit.")
+
+    def check_depth(self, depth: int) -> None:
+        """Refuse a value inside so many others."""
+        if depth > MAX_DEPTH:
+            raise InputError(f"{self.path} is nested more than {MAX_DEPTH} deep, which is the limit.")
