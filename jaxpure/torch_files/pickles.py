@@ -52,20 +52,25 @@ class _Extent(NamedTuple):
     depth: int
 
 
-def _check_extent(stream: io.BytesIO, allowance: Allowance) -> None:
-    """Go through one pickle without building it.
+def _checked(stream: io.BytesIO, allowance: Allowance) -> bytes:
+    """The stream's next pickle, after going through it without building it.
 
-    The unpickler would allocate whatever a length or a memo index asks for, and hash a tuple of any depth.
+    The unpickler would allocate whatever a length or a memo index asks for, and hash a tuple of any depth. Frames
+    are left out: they only guide buffering, and a false one makes the unpickler skip bytes that were checked here.
     """
+    whole, begun, pieces = stream.getvalue(), stream.tell(), []
     stack: list[_Extent] = []
     marks: list[int] = []
     memo: dict[Any, _Extent] = {}
-    for count, (operation, argument, _) in enumerate(pickletools.genops(stream), 1):
+    for count, (operation, argument, position) in enumerate(pickletools.genops(stream), 1):
         name, before = operation.name, operation.stack_before
         allowance.take_objects(memo[argument].objects if name in _FETCHES else 1)
         if name in _NEVER_WRITTEN or (name in _STORES and int(argument or 0) > count):
             raise pickle.UnpicklingError(f"a stray {name}")
-        if name in _STORES:
+        if name == "FRAME":
+            pieces.append(whole[begun:position])
+            begun = stream.tell()
+        elif name in _STORES:
             memo[len(memo) if argument is None else argument] = stack[-1]
         elif name in _FETCHES:
             stack.append(memo[argument])
@@ -81,6 +86,7 @@ def _check_extent(stream: io.BytesIO, allowance: Allowance) -> None:
                 depths = [part.depth + (index > 0 or name not in _FILLS) for index, part in enumerate(taken)]
                 stack.append(_Extent(1 + sum(part.objects for part in taken), max(depths, default=0)))
                 allowance.check_depth(stack[-1].depth)
+    return b"".join([*pieces, whole[begun : stream.tell()]])
 
 
 class _Unpickler(pickle.Unpickler):
@@ -108,10 +114,6 @@ class _Unpickler(pickle.Unpickler):
 
 def unpickle(stream: io.BytesIO, allowance: Allowance) -> tuple[Any, list[StorageReference]]:
     """The stream's next pickle, of built-in values and `Call`s, and the storages that it refers to."""
-    start = stream.tell()
     with warnings.catch_warnings(action="ignore"):  # Of unknown escapes in damaged text.
-        _check_extent(stream, allowance)
-        length = stream.tell() - start
-        stream.seek(start)
-        unpickler = _Unpickler(stream.read(length), allowance)
+        unpickler = _Unpickler(_checked(stream, allowance), allowance)
         return unpickler.load(), unpickler.references

@@ -140,6 +140,13 @@ def test_nesting_and_sizes_are_bounded(pickled, message, path):
         read(path, b"\x80\x02" + pickled + b".")
 
 
+def test_a_false_frame_hides_nothing_from_the_check(path):
+    """The frame ends inside the text, where the unpickler would lose its place."""
+    text = "xxxxNr\x7f\x7f\x7f\x07.xxxxx"
+    frame = b"\x95" + (6).to_bytes(8, "little")
+    assert read(path, b"\x80\x04" + frame + b"\x8c" + bytes([len(text)]) + text.encode() + b".") == text
+
+
 def test_a_compressed_file_is_refused_by_its_full_size(path):
     torch.save(torch.zeros(10**6), saved := io.BytesIO())
     with zipfile.ZipFile(saved) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed:
