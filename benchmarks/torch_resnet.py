@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from jaxpure.checkpoints.loading import open_model
-from jaxpure.checkpoints.reading import read_tensors
+from jaxpure.checkpoints.weights import read_weights
 
 
 class FoldedResNet(nn.Module):
@@ -18,7 +18,7 @@ class FoldedResNet(nn.Module):
         model = open_model(path)
         self.names = model.network.names
         self.mean, self.std = (torch.tensor(values)[:, None, None] for values in (model.mean, model.std))
-        self.weights = weights = {key: torch.tensor(value) for key, value in read_tensors(path).items()}
+        self.weights = weights = {key: torch.tensor(value) for key, value in read_weights(path).tensors.items()}
         self.folded = {}
         for conv in [key.removesuffix(".weight") for key in weights if "conv" in key]:
             norm = conv.replace("conv", "bn")

@@ -1,7 +1,11 @@
 """Errors that the command line shows as a message, without a traceback."""
 
 import difflib
+import site
+import sysconfig
+import traceback
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -34,3 +38,17 @@ def refuse_oversized(name: object, size: int, limit: int) -> None:
     """Refuse what would expand to more than `limit` bytes."""
     if size > limit:
         raise InputError(f"{name} expands to {size / 2**30:.1f} GiB; the limit is {limit // 2**30} GiB.")
+
+
+def raised_by_user(error: BaseException) -> str | None:
+    """The error with the last line of the user's own code that led to it, or None if there is no such line."""
+    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    not_theirs = (*libraries, f"{Path(__file__).parent}/", "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
+    frames = [frame for frame in frames if Path(frame.filename).is_file()]
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append(traceback.FrameSummary(error.filename, error.lineno, "", line=error.text))
+    if not frames:
+        return None
+    summary = f"{type(error).__name__}: {error}".splitlines()[0]
+    return f"{summary}\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}"

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 from scipy import stats
 
 _RESAMPLES = 2000
+_WEIGHTS_AT_ONCE = 2**18
 
 
 class Interval(NamedTuple):
@@ -33,9 +34,20 @@ def bootstrap(
     estimate = statistic(values.mean(0)[None])[0]
     if count < 2:
         return Interval(estimate, estimate * np.nan, estimate * np.nan)
-    weights = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES) / count
-    low, high = np.percentile(statistic(np.tensordot(weights, values, 1)), [2.5, 97.5], axis=0)
+    generator, at_once = np.random.default_rng(0), max(1, _WEIGHTS_AT_ONCE // count)
+    means = []
+    for start in range(0, _RESAMPLES, at_once):
+        weights = generator.multinomial(count, np.full(count, 1 / count), min(at_once, _RESAMPLES - start)) / count
+        means.append(np.tensordot(weights, values, 1))
+    low, high = np.percentile(statistic(np.concatenate(means)), [2.5, 97.5], axis=0)
     return Interval(estimate, low, high)
+
+
+def student(values: Float[np.ndarray, " images"]) -> Interval:
+    """The mean with Student's interval, which unlike the bootstrap's is wide enough on a few images; NaN for one."""
+    values, count = np.asarray(values, np.float64), len(values)
+    reach = stats.t.ppf(0.975, count - 1) * values.std(ddof=1) / count**0.5 if count > 1 else np.nan
+    return Interval(values.mean(), values.mean() - reach, values.mean() + reach)
 
 
 def wilson(successes: Bool[np.ndarray, " images"]) -> Interval:

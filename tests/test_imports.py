@@ -22,7 +22,7 @@ LAYERS = [
     {"models"},
     {"diffusion"},
     {"kernels"},
-    {"settings", "sharding", "intervals", "download", "torch_files", "contracts"},
+    {"settings", "sharding", "intervals", "download", "torch_files", "contracts", "arguments"},
     {"protocols", "files"},
     {"errors"},
 ]

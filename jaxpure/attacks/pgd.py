@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
+from jaxpure.arguments import as_images, check_keys
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import cross_entropy, share_right
 from jaxpure.attacks.search import Search, SearchState, Tick, finite, first_state, take_tick, where
 from jaxpure.attacks.settings import PGDSettings
+from jaxpure.contracts import classes_in
 from jaxpure.diffusion.noise import Stream, addressed, direction, image_keys
 from jaxpure.protocols import Images, Keys, Logits, as_pytree, static
 from jaxpure.purifiers.baselines import Identity
@@ -59,6 +61,7 @@ def _random_start(keys: Keys, images: Images, norm: str) -> Images:
 
 @jax.jit
 def _last_iterate(search: PGD, logits: Logits, images: Images, labels: Array, keys: Keys | None) -> Images:
+    classes_in("The classifier", logits, images.shape)
     ball, defence = search.ball, Defence(Identity(), logits)
     unused_keys = image_keys(0, jnp.arange(len(images)))
     state = first_state(search, unused_keys, images, labels, labels)
@@ -106,4 +109,7 @@ def pgd(
     >>> attacked[0, 0, 0].tolist()
     [0.25, 0.75, 0.75]
     """
+    images = as_images(images)
+    if keys is not None:
+        check_keys(keys, images)
     return attack_classifier(logits, images, labels, keys, PGDSettings(**settings))

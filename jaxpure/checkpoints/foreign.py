@@ -10,7 +10,9 @@ from jaxpure.checkpoints import score_families as scores
 from jaxpure.checkpoints.families import FAMILIES, CheckpointFormat
 from jaxpure.checkpoints.keys import KeyTable, fill
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.reading import Tensors, read_tensors
+from jaxpure.checkpoints.reading import Tensors
+from jaxpure.checkpoints.schedulers import check_scheduler
+from jaxpure.checkpoints.weights import Weights
 from jaxpure.errors import InputError
 
 
@@ -48,12 +50,20 @@ def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model
     return dataclasses.replace(model, assumed=tuple(key for key in model.assumed if key not in hints))
 
 
-def from_file(path: Path, hints: Mapping[str, Any]) -> Model:
-    """Read a checkpoint, with the JSON settings that diffusers and transformers save beside the weights."""
-    tensors = read_tensors(path)
+def from_file(path: Path, weights: Weights, hints: Mapping[str, Any]) -> Model:
+    """The model of a file's weights, with the JSON settings that diffusers and transformers save beside them."""
     saved: dict[str, Any] = {}
-    for name in ("config.json", "scheduler_config.json", "../scheduler/scheduler_config.json"):
-        if {"conv_in.weight", "swinv2.layernorm.weight"} & tensors.keys() and (path.parent / name).is_file():
-            saved |= files.read_json(path.parent / name)
-    model = from_tensors(str(path), tensors, {**hints, "saved": saved})
-    return dataclasses.replace(model, origin={"file": path.name, "file_sha256": files.sha256(path)})
+    if {"conv_in.weight", "swinv2.layernorm.weight"} & weights.tensors.keys():
+        if (path.parent / "config.json").is_file():
+            saved = files.read_json(path.parent / "config.json")
+        for name in ("scheduler_config.json", "../scheduler/scheduler_config.json"):
+            if "conv_in.weight" in weights.tensors and (path.parent / name).is_file():
+                check_scheduler(path.parent / name)
+    model = from_tensors(str(path), weights.tensors, {**hints, "saved": saved})
+    origin: dict[str, Any] = {"file": path.name, "file_sha256": files.sha256(path)}
+    if weights.is_average:
+        origin["moving_average"] = True
+    names = saved.get("id2label")
+    if isinstance(names, dict) and names.keys() == set(map(str, range(getattr(model.network.config, "classes", -1)))):
+        origin["classes"] = [str(names[str(label)]) for label in range(len(names))]
+    return dataclasses.replace(model, origin=origin)

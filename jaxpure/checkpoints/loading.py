@@ -15,10 +15,12 @@ from typing import Any
 
 from jaxpure.checkpoints.foreign import from_file
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.registry import MODELS
+from jaxpure.checkpoints.registry import CLASSES, MODELS
+from jaxpure.checkpoints.schedulers import SCHEDULE
 from jaxpure.checkpoints.settings import DEFAULT_CLASSIFIER, DEFAULT_SCORE
 from jaxpure.checkpoints.store import DESCRIPTION, restore_model
 from jaxpure.checkpoints.user_functions import UserFunction, is_import_path
+from jaxpure.checkpoints.weights import read_weights
 from jaxpure.errors import InputError
 from jaxpure.models.adapters import Classifier, ScoreModel
 from jaxpure.models.tuning import tuned
@@ -37,7 +39,8 @@ def locate(source: Source) -> tuple[Path, dict[str, str]]:
     """The converted folder or the file of weights that `source` stands for, and where a download came from."""
     name, path = os.fspath(source).lower(), Path(source).expanduser()
     if name in MODELS:
-        return MODELS[name].locate()
+        path, origin = MODELS[name].locate()
+        return path, origin | ({"classes": CLASSES[name]} if name in CLASSES else {})
     if path.is_file() or (path / DESCRIPTION).is_file():
         return path, {}
     if (path / "model" / DESCRIPTION).is_file():
@@ -54,21 +57,40 @@ def locate(source: Source) -> tuple[Path, dict[str, str]]:
     )
 
 
-def open_model(source: Source, **overrides: Any) -> Model:
+def _read_file(path: Path, hints: dict[str, Any], ema: bool | None) -> tuple[Model, str | None]:
+    """The model, with the normalisation of its buffers if it has some, and a remark on the weights taken."""
+    weights = read_weights(path, ema)
+    model = from_file(path, weights, weights.normalisation | hints)
+    if weights.normalisation and model.mean is None:
+        raise InputError(f"{path} has a mean and a deviation among its buffers, which no score model's family has.")
+    for key in weights.normalisation.keys() - hints.keys():
+        values = _per_channel(f"{key} among the buffers of {path}", weights.normalisation[key])
+        model = dataclasses.replace(model, **{key: values})  # type: ignore[arg-type]
+    return model, weights.remark
+
+
+def _assumptions(model: Model) -> list[str]:
+    known = vars(model.network.config) | {"mean": model.mean, "std": model.std}
+    follows_schedule = model.role == "score model" and not known.get("fourier")
+    return [f"{key} = {known[key]}" for key in model.assumed] + [f"schedule = {SCHEDULE}"] * follows_schedule
+
+
+def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> Model:
     """The float32 model at `source`. Each override that is not None replaces a family's default."""
     hints = {key: value for key, value in overrides.items() if value is not None}
     path, origin = locate(source)
-    model = restore_model(path) if path.is_dir() else from_file(path, hints)
-    config = vars(model.network.config)
+    model, remark = (restore_model(path), None) if path.is_dir() else _read_file(path, hints, ema)
     for key, value in hints.items():
         if key in ("mean", "std") and model.mean is not None:
             model = dataclasses.replace(model, **{key: _per_channel(key, value)})  # type: ignore[arg-type]
-        elif config.get(key) != value:
+        elif vars(model.network.config).get(key) != value:
             raise InputError(f"{key} = {value} cannot be set on {source}, a {model.architecture} model.")
-    if model.assumed and os.fspath(source).lower() not in MODELS:
-        known = config | {"mean": model.mean, "std": model.std}
-        assumed = ", ".join(f"{key} = {known[key]}" for key in model.assumed)
-        _log.warning("%s: its shapes do not tell everything; assuming %s.", path.name, assumed)
+    if remark:
+        _log.warning("%s: %s", path.name, remark)
+    elif ema and not model.origin.get("moving_average"):
+        _log.warning("%s has one set of weights, so ema is unused for it.", source)
+    if path.is_file() and os.fspath(source).lower() not in MODELS and (assumed := _assumptions(model)):
+        _log.warning("%s: its shapes do not tell everything; assuming %s.", path.name, ", ".join(assumed))
     return dataclasses.replace(model, origin=model.origin | origin, source=os.fspath(source))
 
 
@@ -76,6 +98,8 @@ def open_source(source: Source, **overrides: Any) -> Model | UserFunction:
     """A model as `open_model` reads it, or the user's function at "package.module:name"."""
     name = os.fspath(source)
     if is_import_path(name) and not os.path.exists(name):
+        if given := [key for key in ("mean", "std") if overrides.get(key) is not None]:
+            _log.warning("%s normalises its own input, so this is unused: %s.", name, ", ".join(given))
         return UserFunction.imported(name)
     return open_model(source, **overrides)
 
@@ -108,16 +132,21 @@ def as_classifier(model: Model | UserFunction, precision: str = "float32") -> Cl
 
 
 def load_score(
-    source: Source = DEFAULT_SCORE, *, precision: str = "float32", image_size: int | None = None
+    source: Source = DEFAULT_SCORE,
+    *,
+    precision: str = "float32",
+    image_size: int | None = None,
+    ema: bool | None = None,
 ) -> ScoreModel:
     """Return `score(x, s)` = ∇ log p_s(x), for NHWC states x on the [-1, 1] scale and a scalar s in (0, 1].
 
     `source` is a registered name, a PyTorch or safetensors file, a diffusers folder or a converted folder.
     `precision` is the network's: "float32" (true float32, never TF32), "bfloat16" or "float16"; inputs and
     outputs stay float32. The result is a pytree: pass it to `jax.jit` as an argument. A source of the form
-    "package.module:name" gives that function as it is.
+    "package.module:name" gives that function as it is. `ema` says whether to take the moving average of a file that
+    has one beside its weights; by default only score_sde's is taken.
     """
-    return as_score(open_source(source, image_size=image_size), precision)
+    return as_score(open_source(source, image_size=image_size, ema=ema), precision)
 
 
 def load_classifier(
@@ -126,10 +155,11 @@ def load_classifier(
     precision: str = "float32",
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    ema: bool | None = None,
 ) -> Classifier:
     """Return `logits(x)` for NHWC images in [0, 1]; (x - mean) / std is applied inside.
 
-    `source` and `precision` are as for `load_score`. `mean` and `std` default to those of the checkpoint's
-    family, or to those stored in a converted folder.
+    `source`, `precision` and `ema` are as for `load_score`. `mean` and `std` default to those among the
+    checkpoint's buffers or in a converted folder, and else to those of its family.
     """
-    return as_classifier(open_source(source, mean=mean, std=std), precision)
+    return as_classifier(open_source(source, mean=mean, std=std, ema=ema), precision)

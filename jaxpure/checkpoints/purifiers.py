@@ -9,7 +9,7 @@ from typing import Any
 from jaxpure.checkpoints.loading import Source, load_score, open_model
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import DEFAULT_SCORE
-from jaxpure.checkpoints.user_functions import UserFunction, is_import_path
+from jaxpure.checkpoints.user_functions import UserFunction, identity_of, is_import_path
 from jaxpure.errors import InputError
 from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Purify, Score, as_pytree
@@ -39,6 +39,11 @@ class PurifierSource:
     options: PurifierOptions
     trained: Model | None = None
 
+    @property
+    def imported(self) -> UserFunction | None:
+        """The user's function, if it is one."""
+        return self.options.imported if isinstance(self.options, _UserOptions) else None
+
     def network(self) -> Any:
         """Its own network, in float32 on every device: its work is in differences that half precision loses."""
         return tuned(self.trained.network) if self.trained else None
@@ -47,10 +52,10 @@ class PurifierSource:
         """The callable pytree. It needs a score only if `options.diffuses`."""
         return warned_of_stride(self.options.make(score, self.network()))
 
-    def identity(self) -> dict[str, Any]:
-        """What must stay the same for a run to go on. The hash stands for the path of the weights."""
-        if isinstance(self.options, _UserOptions):
-            return self.options.imported.identity()
+    def identity(self, size: int) -> dict[str, Any]:
+        """What must stay the same for a run on images of that size. The hash stands for the path of the weights."""
+        if self.imported:
+            return identity_of(self.imported, "purifier", size)
         options = {key: value for key, value in dataclasses.asdict(self.options).items() if key != "weights"}
         weights = {"sha256": self.trained.digest()} if self.trained else {}
         return {"method": split_name(self.name)[0].lower(), **options, **weights}

@@ -1,37 +1,36 @@
-"""PyTorch and safetensors files as named NumPy arrays. No file can run code."""
+"""The state dicts in a PyTorch or safetensors file, wherever they lie in it."""
 
-import pickle
 import re
-import warnings
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxpure.errors import InputError, refuse_oversized
+from jaxpure.torch_files.kinds import first_bytes, is_safetensors
+from jaxpure.torch_files.limits import Allowance
+from jaxpure.torch_files.reading import read_torch_file
+from jaxpure.torch_files.values import Record
 
 Tensors = dict[str, np.ndarray]
 
 MAX_BYTES = 16 * 2**30
-_WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
-_IGNORED = re.compile(r"sigmas|.*\.(num_batches_tracked|relative_coords_table|relative_position_index)|sub_block1\..*")
+SHADOWS = "shadow_params"
+"""What score_sde and torch_ema call a moving average that is a list without names."""
+STATISTIC = re.compile(r"(?:.*\.)?(?:new_|_|pixel_|input_)?(?:mean|mu|std|sigma)")
+"""The names of the buffers in which a model keeps the normalisation of its input."""
+_WRAPPER_DEPTH = 3
 
 
-def read_tensors(path: Path) -> Tensors:
-    """The weights that inference uses, as float32, without wrappers, prefixes and unused buffers."""
-    with path.open("rb") as handle:
-        start = handle.read(256)
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the weights. Fetch them with 'git lfs pull'.")
-    if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)", start, re.IGNORECASE):
-        raise InputError(f"{path} is a web page, not the weights. Download the file itself from that page.")
-    # A safetensors file is an 8-byte length, then JSON; a pickle or a zip file has no brace there.
-    is_safetensors = start[8:9] == b"{"
-    tensors = _read_safetensors(path) if is_safetensors else _read_torch(path)
-    tensors = {key: value for key, value in _unprefixed(tensors).items() if not _IGNORED.fullmatch(key)}
-    return {key: np.asarray(value, np.float32) for key, value in tensors.items()}
+def read_state_dicts(path: Path) -> dict[str, Tensors]:
+    """By the dotted keys that lead to each: "" for a bare one. A list of `SHADOWS` is keyed by position."""
+    content = _read_safetensors(path) if is_safetensors(first_bytes(path)) else read_torch_file(path, MAX_BYTES)
+    found = dict(_state_dicts(content, (), Allowance(path, MAX_BYTES)))
+    if not found:
+        what = f"a call of {content.name}, which is not run" if isinstance(content, Record) else "no named tensors"
+        raise InputError(f"{path} holds no state dict: it has {what}. Write torch.save(model.state_dict(), FILE).")
+    return found
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
@@ -39,69 +38,44 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 
     refuse_oversized(path, path.stat().st_size, MAX_BYTES)
     try:
-        return safetensors.flax.load_file(path)
+        return {key: np.asarray(value, np.float32) for key, value in safetensors.flax.load_file(path).items()}
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is a truncated or damaged safetensors file ({error}). Download it again.") from None
 
 
-def _read_torch(path: Path) -> dict[str, Any]:
-    try:
-        import torch
-    except ImportError:
-        raise InputError(
-            f"Reading {path} needs PyTorch 2.10 or later: install jaxpure's 'torch' extra, or use a folder "
-            "that 'jaxpure convert' wrote elsewhere."
-        ) from None
-    if torch.__version__ < "2.10":  # TorchVersion compares as a version, not as text.
-        raise InputError(f"PyTorch {torch.__version__} cannot load a checkpoint safely. Install 2.10 or later.")
-
-    # score_sde stores its learning rate as a NumPy scalar, under NumPy 1's module name or NumPy 2's.
-    scalar = np.float64(0).__reduce__()[0]
-    allowed: list[Any] = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    allowed += [np.dtype, *(type(np.dtype(name)) for name in ("float64", "float32", "int64"))]
-    try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                refuse_oversized(path, sum(entry.file_size for entry in archive.infolist()), MAX_BYTES)
-        refuse_oversized(path, path.stat().st_size, MAX_BYTES)
-        with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except InputError:
-        raise
-    except Exception as error:  # A cut-off pickle can raise nearly anything.
-        called = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if called:
-            raise InputError(
-                f"{path} would run code ({called[1]}) when loaded, so it is refused. Save only its state_dict."
-            ) from None
-        if "not in the zipfile format" in str(error):
-            raise InputError(
-                f"{path} is no zip file, and PyTorch {torch.__version__} does not read its old format safely. "
-                "If the download is whole, run 'jaxpure convert' on it once with PyTorch 2.14 or earlier."
-            ) from None
-        raise InputError(f"{path} is truncated, or not a PyTorch or safetensors file. Download it again.") from error
-
-    state = _inference_weights(path, content)
-    for key, value in state.items():
-        if not isinstance(key, str) or not isinstance(value, torch.Tensor):
-            raise InputError(f"{path} holds no state dict: its entry {key!r} is not a named tensor.")
-    return {key: value.detach().float().numpy() for key, value in state.items()}
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Record) and isinstance(value.state, dict) and "_modules" in value.state
 
 
-def _inference_weights(path: Path, content: Any) -> Mapping[str, Any]:
-    if not isinstance(content, Mapping):
-        raise InputError(f"{path} holds a {type(content).__name__}, not a state dict.")
-    state = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)), content)
-    if not (isinstance(content.get("ema"), Mapping) and "shadow_params" in content["ema"]):
-        return state
-    # score_sde's moving average is a list without names, in the order of the parameters that train.
-    state, shadows = _unprefixed(state), content["ema"]["shadow_params"]
-    trained = [key for key in state if key not in ("sigmas", "all_modules.0.W")]
-    if len(trained) != len(shadows):
-        raise InputError(f"{path} has {len(shadows)} EMA tensors for the {len(trained)} parameters of its model.")
-    return state | dict(zip(trained, shadows, strict=True))
+def _state_dicts(value: Any, keys: tuple[str, ...], allowance: Allowance) -> Iterator[tuple[str, Tensors]]:
+    if _is_module(value):
+        yield ".".join(keys), dict(_module_tensors(value, "", allowance))
+    elif isinstance(value, dict | list):
+        allowance.take_objects(len(value))
+        is_named = isinstance(value, dict)
+        items = {str(key)[:200]: inner for key, inner in _items(value) if isinstance(key, str) or not is_named}
+        tensors = {key: inner for key, inner in items.items() if isinstance(inner, np.ndarray)}
+        if tensors and (is_named or keys[-1:] == (SHADOWS,)):
+            yield ".".join(keys), tensors
+        for key, inner in items.items() if len(keys) < _WRAPPER_DEPTH else ():
+            yield from _state_dicts(inner, (*keys, key), allowance)
 
 
-def _unprefixed(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what DataParallel, torch.compile and wrapper classes put before the keys."""
-    return {re.sub(r"^((module|model|_orig_mod)\.)+", "", key): value for key, value in state.items()}
+def _items(value: Any) -> Any:
+    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+
+
+def _module_tensors(module: Record, prefix: str, allowance: Allowance) -> Iterator[tuple[str, np.ndarray]]:
+    """What `state_dict()` would give of a module that was saved whole, and any normalisation that it leaves out."""
+    allowance.check_depth(prefix.count("."))
+    left_out = {name for _, name in _items(module.state.get("_non_persistent_buffers_set")) if isinstance(name, str)}
+    allowance.take_objects(1 + len(left_out))
+    for part in ("_parameters", "_buffers", "_modules"):
+        for name, value in _items(module.state.get(part)):
+            allowance.take_objects(1 + len(prefix) // 50)
+            if not isinstance(name, str):
+                continue
+            if _is_module(value):
+                yield from _module_tensors(value, f"{prefix}{name[:200]}.", allowance)
+            elif isinstance(value, np.ndarray) and (name not in left_out or STATISTIC.fullmatch(name)):
+                yield prefix + name[:200], value

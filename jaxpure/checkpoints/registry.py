@@ -73,3 +73,5 @@ MODELS: dict[str, HubModel | PublishedFile | Bundled] = {
     ),
     "demo-classifier": Bundled("Classifier: small, for the demo alone", "demo_classifier"),
 }
+CLASSES = {"cifar10-resnet56": "cifar10", "imagenet-resnet50": "imagenet", "demo-classifier": "cifar10"}
+"""The data set whose classes each classifier tells apart."""

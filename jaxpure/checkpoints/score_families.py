@@ -20,11 +20,6 @@ _DIFFUSERS_FIXED = {
     "mid_block_scale_factor": 1,
     "time_embedding_type": "positional",
     "attn_norm_num_groups": None,
-    "prediction_type": "epsilon",
-    "beta_schedule": "linear",
-    "beta_start": 0.0001,
-    "beta_end": 0.02,
-    "num_train_timesteps": 1000,
 }
 
 

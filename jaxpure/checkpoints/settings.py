@@ -21,6 +21,7 @@ class Overrides(Settings):
     image_size: int | None = setting(
         None, "The size that a model was trained at, if not its family's.", within=Range(1)
     )
+    ema: bool | None = setting(None, "Take a checkpoint's moving average of the weights. Default: score_sde's alone.")
     fir: bool | None = setting(None, "Whether an NCSN++ filters when it resamples.")
     head_width: int | None = setting(None, "An ADM's channels per attention head, if not 64.", within=Range(1))
 

@@ -12,7 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpure.errors import InputError
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.probes import Role, probe
+from jaxpure.errors import InputError, raised_by_user
 from jaxpure.models.tuning import without_cpu_kernel
 from jaxpure.protocols import as_pytree
 
@@ -33,8 +35,10 @@ def import_object(name: str) -> Any:
         sys.path.append(os.getcwd())
     try:
         found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError) as error:
-        raise InputError(f"Cannot import {name}: {error}.") from None
+    except InputError:
+        raise
+    except Exception as error:  # Importing runs the user's code, which may raise anything.
+        raise InputError(f"Cannot import {name}: {raised_by_user(error) or f'{error}.'}") from error
     if not callable(found):
         raise InputError(f"{name} is a {type(found).__name__}, which cannot be called.")
     return found
@@ -53,9 +57,16 @@ class UserFunction:
         return cls(source, as_pytree(import_object(source)))
 
     def identity(self) -> dict[str, Any]:
-        """Only the name and the arrays can be known.
+        """Its name and its arrays. `identity_of` adds what it computes.
 
         It may hold one of our networks. Stored hashes are of their arrays without the CPU kernel, built or not.
         """
         arrays = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(without_cpu_kernel(self.function)))
         return {"sha256": hashlib.sha256(arrays).hexdigest(), "architecture": self.source}
+
+
+def identity_of(model: Model | UserFunction, role: Role, size: int) -> dict[str, Any]:
+    """What must stay the same for a folder's work to go on. A user's function is probed on images of that size."""
+    if isinstance(model, Model):
+        return model.identity()
+    return model.identity() | {"probe": probe(model.function, role, size)}

@@ -12,9 +12,9 @@ from jaxpure import files
 from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.keys import export
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.reading import read_tensors
 from jaxpure.checkpoints.score_families import modern_diffusers_names
 from jaxpure.checkpoints.user_functions import import_object
+from jaxpure.checkpoints.weights import read_weights
 from jaxpure.checks.twin import Twin
 from jaxpure.errors import InputError
 
@@ -63,7 +63,10 @@ def reference_module(model: Model, path: Path | None, name: str | None) -> tuple
             "Give --reference a golden .npz file, or package.module:name."
         )
     path = path if path and path.is_file() else None
-    tensors = modern_diffusers_names(read_tensors(path)) if path else export(model.network, key_table(model))
+    if path:
+        tensors = modern_diffusers_names(read_weights(path, "moving_average" in model.origin).tensors)
+    else:
+        tensors = export(model.network, key_table(model))
     module = Twin(model.network.config) if own == "twin" else _diffusers(model, path)
     module.load_state_dict({key: torch.tensor(value) for key, value in tensors.items()})
     return module.eval().requires_grad_(False), own

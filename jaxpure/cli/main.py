@@ -10,7 +10,7 @@ import typer
 
 from jaxpure.cli import checks, models, purify, studies, train
 from jaxpure.download import cache_folder
-from jaxpure.errors import InputError, RunError
+from jaxpure.errors import InputError, RunError, raised_by_user
 from jaxpure.runs.cluster import cluster, sign_off
 
 
@@ -85,6 +85,10 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(f"Error: {error}. Finished work is kept; the same command goes on from it.", 1)
     except _Stopped:
         _fail("Stopped. Finished work is kept; the same command goes on from it.", 1)
+    except Exception as error:
+        if cause := raised_by_user(error):
+            _fail(f"Error in your function. {cause}", 1)
+        raise
     finally:
         sign_off()
         log.removeHandler(handler)

@@ -16,7 +16,7 @@ _SHOWN = 20
 
 @with_flags(declared(PurifySettings).values())
 def purify(
-    inputs: Annotated[list[Path], typer.Argument(help="PNG or JPEG files, or folders of them.")],
+    inputs: Annotated[list[Path], typer.Argument(help="Picture files, or folders of them.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go, as PNG.")],
     **flags: Any,
 ) -> None:

@@ -44,11 +44,11 @@ _EVALUATION_FLAGS = declared(EvaluationSettings)
 
 def _carry_out(run: "Run", dry_run: bool, *, unit: str, bound: str, not_timed: str) -> None:
     """`bound` goes before an estimate that is an upper one, and `not_timed` is what it leaves out."""
-    from jaxpure.report.build import settings_display
+    from jaxpure.report.content import settings_display
     from jaxpure.runs import hosts
 
     if hosts.leads():
-        settings = settings_display(run.description.settings)
+        settings = settings_display(run.description.as_json())
         show_table("Settings", settings.header, settings.rows)
     precisions = ", ".join(f"{work} in {name}" for work, name in run.description.precision.items())
     device = run.description.environment["device"]
@@ -88,7 +88,7 @@ def _evaluation(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path,
     from jaxpure.evaluation.parsing import parse_evaluation
     from jaxpure.evaluation.run import open_evaluation
 
-    settings = parse_evaluation(content, {name: value for name, value in flags.items() if value})
+    settings = parse_evaluation(content, {name: value for name, value in given(flags).items() if value != ""})
     cluster.join()
     not_timed = "compiling and checks of candidates"
     _carry_out(open_evaluation(settings, out), dry_run, unit="passes", bound="up to ", not_timed=not_timed)

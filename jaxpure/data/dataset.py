@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -10,6 +11,22 @@ from jaxtyping import Float, Int, Shaped
 from jaxpure.data.cropping import Cropped
 from jaxpure.data.limits import check_side
 from jaxpure.errors import InputError
+
+_ROUNDING = 1e-5
+
+
+def _class_numbers(name: str, labels: np.ndarray, count: int) -> Int[np.ndarray, " n"]:
+    if labels.dtype.kind not in "uifb":
+        raise InputError(f"The labels of {name} must be whole class numbers from 0, not of type {labels.dtype}.")
+    if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
+        if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+            raise InputError(f"The labels of {name} have {labels.shape[1]} columns, but are not one-hot.")
+        labels = labels.argmax(1)
+    if labels.size != count:
+        raise InputError(f"{name} holds {count} images but {labels.size} labels.")
+    if not (np.all((labels >= 0) & (labels < np.float64(2**31))) and np.all(labels % 1 == 0)):
+        raise InputError(f"The labels of {name} must be whole class numbers from 0.")
+    return labels.reshape(-1).astype(np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +40,13 @@ class Dataset:
     images: Shaped[np.ndarray, "n size size 3"]
     labels: Int[np.ndarray, " n"] | None
     ids: Int[np.ndarray, " n"]
+    class_names: tuple[str, ...] | None = None
 
     @classmethod
-    def from_arrays(cls, name: str, images: np.ndarray, labels: np.ndarray | None = None) -> "Dataset":
-        """Accept NHWC or NCHW square RGB images, as integers in 0..255 or floats in [0, 1]."""
+    def from_arrays(
+        cls, name: str, images: np.ndarray, labels: np.ndarray | None = None, class_names: tuple[str, ...] | None = None
+    ) -> "Dataset":
+        """Accept NHWC or NCHW square RGB images, as integers in 0..255 or floats in [0, 1]. Labels may be one-hot."""
         if images.size == 0:
             raise InputError(f"{name} holds no images.")
         if images.ndim == 4 and images.shape[1] == 3 and images.shape[3] != 3:
@@ -37,30 +57,32 @@ class Dataset:
         if images.dtype.kind not in "uif":
             raise InputError(f"{name} holds images of type {images.dtype}, not numbers.")
         kind, top = ("floats", 1) if images.dtype.kind == "f" else ("integers", 255)
-        low, high = images.min(), images.max()
-        if not (low >= 0 and high <= top):
+        low, high = float(images.min()), float(images.max())
+        if not (low >= -_ROUNDING and high <= top + _ROUNDING):
             raise InputError(f"{name} holds {kind} from {low:g} to {high:g}; {kind} must lie in [0, {top}].")
-        if labels is not None:
-            labels = labels.reshape(-1)
-            if len(labels) != len(images):
-                raise InputError(f"{name} holds {len(images)} images but {len(labels)} labels.")
-            if labels.dtype.kind not in "uif" or not np.all((labels >= 0) & (labels < 2**31) & (labels % 1 == 0)):
-                raise InputError(f"The labels of {name} must be whole class numbers from 0.")
-            labels = labels.astype(np.int32)
+        labels = None if labels is None else _class_numbers(name, labels, len(images))
         images = images.astype(np.float32 if top == 1 else np.uint8, copy=False)
-        return cls(name, images, labels, np.arange(len(images), dtype=np.int32))
+        images = images.clip(0, top) if low < 0 or high > top else images
+        return cls(name, images, labels, np.arange(len(images), dtype=np.int32), class_names)
 
     @classmethod
-    def on_demand(cls, name: str, images: Cropped, labels: Int[np.ndarray, " n"] | None) -> "Dataset":
+    def on_demand(
+        cls,
+        name: str,
+        images: Cropped,
+        labels: Int[np.ndarray, " n"] | None,
+        class_names: tuple[str, ...] | None = None,
+    ) -> "Dataset":
         """A source too large to hold, of which only the selected pictures are read."""
         labels = None if labels is None else labels.astype(np.int32)
-        return cls(name, cast(np.ndarray, images), labels, np.arange(len(images), dtype=np.int32))
+        return cls(name, cast(np.ndarray, images), labels, np.arange(len(images), dtype=np.int32), class_names)
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Dataset":
-        return Dataset(self.name, self.images[rows], None if self.labels is None else self.labels[rows], self.ids[rows])
+        labels = None if self.labels is None else self.labels[rows]
+        return dataclasses.replace(self, images=self.images[rows], labels=labels, ids=self.ids[rows])
 
     @property
     def image_size(self) -> int:
@@ -74,23 +96,29 @@ class Dataset:
     def require_labels(self) -> Int[np.ndarray, " n"]:
         """The labels, or an error that says how to give them."""
         if self.labels is None:
-            raise InputError(f"{self.name} has no labels. Add a 'labels' array, or use one subfolder per class.")
+            raise InputError(f"{self.name} has no labels. Give --labels, a 'labels' array, or one subfolder per class.")
         return self.labels
 
-    def select(self, count: int | None, offset: int = 0, subset_seed: int | None = None) -> "Dataset":
+    def select(
+        self, count: int | None, offset: int = 0, subset_seed: int | None = None, classes: Sequence[int] | None = None
+    ) -> "Dataset":
         """`count` images from `offset`, in the source's order or in that of DiffPure's random subset.
 
         `RandomState(seed).choice(n, k, replace=False)` is the first k of this permutation, so a larger count
-        extends a smaller one.
+        extends a smaller one. With `classes`, the images of other classes are not counted.
         """
-        stop = len(self) if count is None else offset + count
-        if not offset < stop <= len(self):
-            raise InputError(
-                f"{self.name} holds {len(self)} images, too few for {count} from offset {offset}. Lower --images."
-            )
-        if subset_seed is None:
-            return self[offset:stop]
-        return self[np.random.RandomState(subset_seed).permutation(len(self))[offset:stop]]
+        rows = (
+            np.arange(len(self)) if subset_seed is None else np.random.RandomState(subset_seed).permutation(len(self))
+        )
+        if classes:
+            for missing in sorted(set(classes) - set(self.require_labels())):
+                raise InputError(f"{self.name} has no image of class {missing}.")
+            rows = rows[np.isin(self.require_labels()[rows], classes)]
+        stop = len(rows) if count is None else offset + count
+        if not offset < stop <= len(rows):
+            held = f"{len(rows)} images" + (" of those classes" if classes else "")
+            raise InputError(f"{self.name} holds {held}, too few for {count} from offset {offset}. Lower --images.")
+        return self[offset:stop] if subset_seed is None and not classes else self[rows[offset:stop]]
 
     def digest(self) -> str:
         """A SHA-256 of pixels and labels, the same whichever file they came from."""

@@ -1,16 +1,14 @@
 """Opening a data set from a name or a path."""
 
-import zipfile
-import zlib
 from pathlib import Path
 
-import numpy as np
-
+from jaxpure.data import arrays
 from jaxpure.data.cifar import batch_files, read_cifar
 from jaxpure.data.cropping import Cropped
 from jaxpure.data.dataset import Dataset
-from jaxpure.data.limits import check_expansion, check_side
-from jaxpure.data.pictures import read_folder, to_bytes
+from jaxpure.data.folders import read_folder
+from jaxpure.data.limits import check_side
+from jaxpure.data.pictures import to_bytes
 from jaxpure.errors import InputError
 
 DATASETS = {
@@ -22,56 +20,47 @@ DATASETS = {
 _DEMO_IMAGES = Path(__file__).parent.parent / "assets" / "demo_images.npz"
 
 
-def load_data(source: str, split: str = "test", size: int | None = None) -> Dataset:
-    """A name in `DATASETS`, an `.npz` file, a CIFAR archive or a folder. Only CIFAR has splits.
+def load_data(source: str, split: str = "test", size: int | None = None, labels: str | None = None) -> Dataset:
+    """A name in `DATASETS`, a file of arrays, a CIFAR archive or a folder. Of a source with splits, that `split`.
 
-    `size` scales the images and crops their centre, as is usual for ImageNet.
+    `size` scales the images and crops their centre, as is usual for ImageNet. `labels` names a file of labels for
+    the images of a file of arrays.
     """
     check_side("--crop", size or 0)
-    data = _load(source, split, size)
+    data = _load(source, split, size, labels)
     if size in (None, data.image_size):
         return data
     images = Cropped(lambda row: to_bytes(data[row : row + 1].floats()[0]), len(data), size or 0, data.digest())
     return Dataset.on_demand(data.name, images, data.labels)
 
 
-def _load(source: str, split: str, size: int | None) -> Dataset:
-    name, path = source.lower(), Path(source).expanduser()
-    if name in ("cifar10", "cifar-10", "cifar100", "cifar-100", "imagenet") and not path.exists():
+def _read_arrays(path: Path, split: str) -> arrays.Arrays:
+    if path.suffix.lower() == ".npy":
+        return arrays.Arrays(arrays.read_npy(path), None)
+    return arrays.read_npz(path, split) if path.suffix.lower() == ".npz" else arrays.read_tensors(path, split)
+
+
+def _load(source: str, split: str, size: int | None, labels: str | None) -> Dataset:
+    name = source.lower()
+    path = _DEMO_IMAGES if name == "demo-images" else Path(source).expanduser()
+    if path.is_file() and path.suffix.lower() in (".npz", ".npy", *arrays.TORCH_SUFFIXES):
+        images, own = _read_arrays(path, split)
+        return Dataset.from_arrays(str(path), images, arrays.read_labels(Path(labels).expanduser()) if labels else own)
+    is_named = name in ("cifar10", "cifar-10", "cifar100", "cifar-100", "imagenet") and not path.exists()
+    if not (is_named or path.exists()):
+        raise InputError(f"{source} is no file, folder or named data set ({', '.join(DATASETS)}).")
+    if labels:
+        raise InputError(
+            f"--labels goes with an .npy, .npz or .pt file, whose images have an order; not with {source}."
+        )
+    if is_named:
         from jaxpure.data import tfds
 
-        return (
-            tfds.read_imagenet(split, size or 224)
-            if name == "imagenet"
-            else tfds.read_cifar_named(name.replace("-", ""), split)
-        )
-    if name == "demo-images":
-        return _read_npz(_DEMO_IMAGES)
+        if name == "imagenet":
+            return tfds.read_imagenet(split, size or 224)
+        return tfds.read_cifar_named(name.replace("-", ""), split)
     if path.is_dir():
-        return read_cifar(path, split) if batch_files(path, split) else read_folder(path, size)
-    if not path.exists():
-        raise InputError(f"{source} is no file, folder or named data set ({', '.join(DATASETS)}).")
-    if name.endswith(".npz"):
-        return _read_npz(path)
+        return read_cifar(path, split) if batch_files(path, split) else read_folder(path, split, size)
     if name.endswith((".tar.gz", ".tgz", ".tar")):
         return read_cifar(path, split)
-    raise InputError(f"{source} is not an .npz file, a CIFAR archive (.tar.gz) or a folder of images.")
-
-
-def _read_npz(path: Path) -> Dataset:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            check_expansion(path, sum(entry.file_size for entry in archive.infolist()))
-        with np.load(path, allow_pickle=False) as stored:
-            names = {name.lower(): name for name in stored}
-            images, labels = (
-                next((stored[names[name]] for name in accepted if name in names), None)
-                for accepted in (("images", "x"), ("labels", "y"))
-            )
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
-        raise InputError(f"{path} is truncated or not an .npz file of plain arrays ({error}).") from None
-    if images is None:
-        raise InputError(f"{path} has no array named 'images'; it has {', '.join(names.values()) or 'none'}.")
-    return Dataset.from_arrays(str(path), images, labels)
+    raise InputError(f"{source} is not an .npz, .npy or .pt file, a CIFAR archive (.tar.gz) or a folder of images.")

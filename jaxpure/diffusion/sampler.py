@@ -12,13 +12,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxpure.contracts import described
 from jaxpure.diffusion.discrete import DDIM, Ancestral
 from jaxpure.diffusion.euler import DiffPureEuler, Euler
 from jaxpure.diffusion.levels import check_horizon, check_stride
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.posterior import Posterior
 from jaxpure.diffusion.step import Solver, Step, damped
-from jaxpure.errors import choose
+from jaxpure.errors import InputError, choose
 from jaxpure.protocols import Images, Keys, Score, static
 
 SAMPLERS: dict[str, Solver] = {
@@ -126,6 +127,8 @@ class Sampler:
     def _rule(self, score: Score, x: Images, step: Step, z: Images) -> tuple[Images, Images]:
         step = jax.tree.map(lambda value: jnp.asarray(value, x.dtype), step)
         psi, code = self.solver.evaluate(score, x, step.s)
+        if getattr(psi, "shape", None) != x.shape:
+            raise InputError(f"The score returns {described(psi)}, but must return one array of shape {x.shape}.")
         estimate = self.solver.limit(step.from_state * x + step.from_score * psi.astype(x.dtype))
         noise = step.noise
         if code is not None:

@@ -1,11 +1,13 @@
 """Where an attack's progress is kept: in a run folder, or in memory for the length of a Python call."""
 
+import contextlib
 import copy
 import dataclasses
 import hashlib
 import logging
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +16,8 @@ import numpy as np
 
 from jaxpure import files
 from jaxpure.attacks.search import SearchState
+from jaxpure.attacks.stored import could_be_attacks, files_by_rows, named_by_rows
+from jaxpure.data.dataset import Dataset
 from jaxpure.evaluation.attack_progress import AttackProgress, Spent
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.plan import AttackPlan
@@ -49,14 +53,23 @@ def _from_arrays(arrays: Mapping[str, Any], plan: AttackPlan) -> AttackProgress:
     return AttackProgress(**per_image, spent=spent, stage=stage, search=search)
 
 
+def _digest(path: Path, arrays: Mapping[str, Any]) -> str:
+    """Of the arrays and of the place that they belong in."""
+    digest = hashlib.sha256(f"{path.parent.name}/{path.name}".encode())
+    for key in sorted(arrays):
+        array = np.asarray(arrays[key])
+        digest.update(f"{key} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
 class AttackStore(Protocol):
     """Progress by attack and range of images. Plans that are `attacked_as` the same share theirs."""
 
     def begun(self, plan: AttackPlan) -> list[range]:
         """The ranges that have progress."""
 
-    def load(self, plan: AttackPlan, rows: range) -> AttackProgress | None:
-        """A copy of the progress, or None if there is none to go on from."""
+    def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
+        """A copy of the progress on `data`, or None if there is none to go on from."""
 
     def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
         """Replace it with a copy of this, whole or not at all."""
@@ -71,7 +84,7 @@ class AttacksInMemory(AttackStore):
     def begun(self, plan: AttackPlan) -> list[range]:
         return [rows for combination, rows in self._kept if combination == plan.attacked_as]
 
-    def load(self, plan: AttackPlan, rows: range) -> AttackProgress | None:
+    def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
         return copy.deepcopy(self._kept.get((plan.attacked_as, rows)))
 
     def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
@@ -90,23 +103,27 @@ class AttackFiles(AttackStore):
         return self._attacked / f"{readable}_{digest[:6]}"
 
     def _path(self, plan: AttackPlan, rows: range) -> Path:
-        return self._folder(plan) / f"{rows.start:06d}-{rows.stop:06d}.npz"
+        return named_by_rows(self._folder(plan), rows, ".npz")
 
     def begun(self, plan: AttackPlan) -> list[range]:
-        return [range(*map(int, path.stem.split("-"))) for path in self._folder(plan).glob("[0-9]*-*.npz")]
+        return list(files_by_rows(self._folder(plan), ".npz"))
 
-    def load(self, plan: AttackPlan, rows: range) -> AttackProgress | None:
+    def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
         path = self._path(plan, rows)
         if not path.exists():
             return None
-        try:
+        with contextlib.suppress(zipfile.BadZipFile, zlib.error, ValueError, TypeError, LookupError, EOFError):
             with path.open("rb") as handle, np.load(handle, allow_pickle=False) as stored:
                 arrays = dict(stored)
-        except (zipfile.BadZipFile, ValueError, EOFError):
-            _log.warning("%s is damaged, so its attack starts again.", path)
-            return None
-        return _from_arrays(arrays, plan)
+            digest = arrays.pop("sha256", None)  # A file from before there were hashes must at least hold attacks.
+            if digest is None or str(digest) == _digest(path, arrays):
+                progress, ball = _from_arrays(arrays, plan), plan.stages[0].search.ball
+                if np.array_equal(progress.ids, data.ids) and could_be_attacks(progress.images, data.floats(), ball):
+                    return progress
+        _log.warning("%s is damaged or altered, so its attack starts again.", path)
+        return None
 
     def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
-        with files.atomic(self._path(plan, rows)) as partial:
-            np.savez(partial, allow_pickle=False, **_to_arrays(progress))
+        path, arrays = self._path(plan, rows), _to_arrays(progress)
+        with files.atomic(path) as partial:
+            np.savez(partial, allow_pickle=False, sha256=_digest(path, arrays), **arrays)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import GRADIENTS
+from jaxpure.contracts import check_purifier
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import InputError, choose_each
 from jaxpure.protocols import DeclaresRandomness, HasDeviation, Images, Keys, Purify
@@ -70,13 +71,7 @@ def is_random(name: str, purify: Purify, size: int) -> bool:
     """Our purifiers say so. A user's own is checked for its shape, and tried with several keys."""
     if isinstance(purify, DeclaresRandomness):
         return bool(purify.random)
-    keys, x = _one_image(size)
-    try:
-        shape = getattr(jax.eval_shape(_call, purify, keys, x), "shape", None)
-    except TypeError as error:
-        raise InputError(f"{name} cannot be traced by JAX as purify(keys, x): {str(error).splitlines()[0]}") from None
-    if shape != x.shape:
-        raise InputError(f"{name} returns shape {shape} for one image; a purifier keeps the shape {x.shape}.")
+    check_purifier(name, purify, (size, size, 3))
     x = jax.random.uniform(jax.random.key(0), (4, size, size, 3))
     first, *others = (jax.jit(_call)(purify, image_keys(seed, np.arange(4)), x) for seed in range(4))
     return not all(np.array_equal(first, other, equal_nan=True) for other in others)

@@ -15,10 +15,11 @@ from jaxpure.errors import InputError
 from jaxpure.evaluation.attack_store import AttacksInMemory
 from jaxpure.evaluation.job import EvaluationChunk, EvaluationJob
 from jaxpure.evaluation.settings import EvaluationOptions
-from jaxpure.evaluation.summaries import summarize_evaluation
-from jaxpure.evaluation.warnings import find_warnings
+from jaxpure.evaluation.summaries import WORST_CASE, summarize_evaluation
+from jaxpure.evaluation.warnings import find_cautions
 from jaxpure.protocols import Logits, Purify
 from jaxpure.purifiers.baselines import Identity
+from jaxpure.runs.cautions import texts, with_warnings
 from jaxpure.runs.devices import default_batch
 from jaxpure.runs.job import ChunkResult, run_chunks
 from jaxpure.runs.records import joined
@@ -75,18 +76,19 @@ def evaluate(
 
     def keep(chunk: EvaluationChunk, result: ChunkResult, seconds: float) -> None:
         results.append(result)
-        finished = attacks.load(chunk.plan, chunk.rows)
+        finished = attacks.load(chunk.plan, chunk.rows, data[chunk.rows.start : chunk.rows.stop])
         assert finished
         attacked[tuple(chunk.plan.combination)][chunk.rows] = finished.images
 
     run_chunks(job, job.plan({}), {}, keep)
     records = joined([result.records for result in results])
     tables = summarize_evaluation(records)
-    warnings = find_warnings(records["evaluate"], tables.get("evaluate_gradient"))
+    cautions = find_cautions(records["evaluate"], tables.get("evaluate_gradient"))
+    warnings = texts(cautions)
     for warning in warnings:
         _log.warning("%s", warning)
     return Evaluation(
-        table=tables["evaluate"],
+        table=with_warnings("evaluate", tables["evaluate"], cautions, WORST_CASE),
         curve=tables["evaluate_curve"],
         cost=tables["evaluate_cost"],
         adjoint=tables.get("evaluate_adjoint"),

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxpure.attacks.defence import Defence
+from jaxpure.contracts import count_classes
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import Stream
-from jaxpure.errors import InputError
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackStore
@@ -62,12 +61,7 @@ class EvaluationJob(Job[EvaluationChunk]):
         self.images, self.batch = len(data), batch
         size, self._logits = data.image_size, replicated(as_pytree(logits))
         self._purifiers = {name: replicated(as_pytree(purify)) for name, purify in purifiers.items()}
-        one_image = jnp.zeros((1, size, size, 3), jnp.float32)
-        self.classes = jax.eval_shape(lambda logits, x: logits(x), self._logits, one_image).shape[-1]
-        if self.classes < 2:
-            raise InputError(
-                "The classifier returns one value per image; it needs a logit for each of two or more classes."
-            )
+        self.classes = count_classes("The classifier", self._logits, (size, size, 3))
         self.combinations = applicable(self._purifiers, options.attack, options.gradient)
         self._random = {name: is_random(name, purify, size) for name, purify in self._purifiers.items()}
         for combination in self.combinations:
@@ -78,6 +72,11 @@ class EvaluationJob(Job[EvaluationChunk]):
         defence = Defence(self._purifiers[combination.purifier], self._logits)
         random = self._random[combination.purifier]
         return AttackPlan(combination, defence, random, self.classes, self.options, self.batch)
+
+    @property
+    def plans(self) -> list[AttackPlan]:
+        """One for each combination, at the present batch."""
+        return [self._plan_of(combination) for combination in self.combinations]
 
     def _divide(self, plan: AttackPlan, missing: range) -> Iterator[range]:
         """Into chunks' rows. An attack that was begun keeps its rows, whatever the devices are now."""
@@ -94,7 +93,7 @@ class EvaluationJob(Job[EvaluationChunk]):
 
     def plan(self, done: Done) -> list[EvaluationChunk]:
         chunks = []
-        for plan in map(self._plan_of, self.combinations):
+        for plan in self.plans:
             finished, passes = done.get(plan.combination.measurement, set()), upper_bound(plan).passes
             for is_finished, group in itertools.groupby(range(self.images), finished.__contains__):
                 if not is_finished:
@@ -132,7 +131,7 @@ class EvaluationJob(Job[EvaluationChunk]):
     def _attack(self, chunk: EvaluationChunk, data: Dataset, report: Progress) -> AttackProgress:
         save = functools.partial(self.attacks.save, chunk.plan, chunk.rows)
         loop = AttackLoop(chunk.plan, data, report, save, SECONDS_BETWEEN_SAVES)
-        finished = loop.run(self.attacks.load(chunk.plan, chunk.rows))
+        finished = loop.run(self.attacks.load(chunk.plan, chunk.rows, data))
         save(finished)
         return finished
 

@@ -10,14 +10,17 @@ from jaxpure.checkpoints.loading import as_classifier, as_score, open_source
 from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.data.loading import load_data
 from jaxpure.evaluation.attack_store import AttackFiles
+from jaxpure.evaluation.defaults import unused_in
 from jaxpure.evaluation.job import EvaluationJob
 from jaxpure.evaluation.settings import EvaluationSettings
-from jaxpure.runs.description import RunDescription, origins_of
+from jaxpure.runs.cautions import check_accuracy
+from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.inputs import check_classifier, check_purifier
 from jaxpure.runs.precision import resolve
 from jaxpure.runs.run import Run
+from jaxpure.runs.unused import unused_with
 
 _ADDED_FREELY = ("purifier", "attack", "gradient", "horizons", "sampler", "stride", "weights")
 """Rows may be added to a folder. A purifier's name keeps its meaning, since its options are among the inputs."""
@@ -25,35 +28,45 @@ _ADDED_FREELY = ("purifier", "attack", "gradient", "horizons", "sampler", "strid
 
 def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     """Load and check everything that the settings name."""
-    folder = RunFolder(out)
+    folder = RunFolder(out, settings.adopt)
     modes = [ATTACKS[attack].gradient or gradient for attack in settings.attack for gradient in settings.gradient]
     differentiates = any(GRADIENTS[mode].differentiates_purifier for mode in modes)
     precision = resolve(settings.precision, "derivatives" if differentiates else "chains", jax.default_backend())
     precisions = {"evaluation": precision} | folder.precisions()
 
     sources = {name: open_purifier(name, settings.purifier_defaults) for name in settings.purifier}
-    whole = load_data(settings.data, size=settings.crop)
-    data, size = whole.select(settings.images, settings.offset, settings.subset_seed), whole.image_size
-    classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, image_size=settings.image_size)
+    whole = load_data(settings.data, size=settings.crop, labels=settings.labels)
+    data, size = (
+        whole.select(settings.images, settings.offset, settings.subset_seed, settings.classes),
+        whole.image_size,
+    )
+    classifier = open_source(
+        settings.classifier, mean=settings.mean, std=settings.std, image_size=settings.image_size, ema=settings.ema
+    )
     logits = as_classifier(classifier)
     check_classifier(classifier, logits, whole)
     models, score = {"classifier": classifier}, None
     if any(source.options.diffuses for source in sources.values()):
-        models["score"] = open_source(settings.score, image_size=settings.image_size)
+        models["score"] = open_source(settings.score, image_size=settings.image_size, ema=settings.ema)
         score = as_score(models["score"], precisions["evaluation"])
     for source in sources.values():
         check_purifier(source, models.get("score"), score, size, whole.name)
     purifiers = {name: source.build(score) for name, source in sources.items()}
 
-    inputs = {name: model.identity() for name, model in models.items()} | {"data": {"sha256": whole.digest()}}
+    batch = settings.batch or default_batch(max(source.options.scaled_size or size for source in sources.values()))
+    job = EvaluationJob(purifiers, logits, data, settings, AttackFiles(out), batch)
+
+    unused = unused_with(models) | unused_in(settings, [source.options for source in sources.values()], job.plans)
+    inputs = identities(models, size) | {"data": {"sha256": whole.digest()}}
     description = RunDescription(
-        settings={"command": "evaluate", **vars(settings)},
+        settings={"command": "evaluate", **vars(settings), "adopt": None},
         precision=precisions,
-        inputs=inputs | {f"purifier {name}": source.identity() for name, source in sources.items()},
+        inputs=inputs | {f"purifier {name}": source.identity(size) for name, source in sources.items()},
         origins=origins_of(models),
         environment=environment((purifiers, logits)),
         also_free_to_change=_ADDED_FREELY,
         added_later={f"purifier {name}": dict(source.options.added_later) for name, source in sources.items()},
+        unused={key: value for key, value in vars(settings).items() if key in unused},
     ).continuing(out, folder.description())
-    batch = settings.batch or default_batch(max(source.options.scaled_size or size for source in sources.values()))
-    return Run(EvaluationJob(purifiers, logits, data, settings, AttackFiles(out), batch), folder, description)
+    check_accuracy(logits, job.classes, data)
+    return Run(job, folder, description)

@@ -8,6 +8,8 @@ from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.summaries import COMBINATION, image_scores
+from jaxpure.runs.cautions import Caution, near_chance
+from jaxpure.runs.precision import too_coarse
 
 _MARGIN = 0.002
 """AutoAttack's threshold for a gain by a black-box attack."""
@@ -51,6 +53,13 @@ def _of_combination(combination: Combination, rows: pd.DataFrame) -> Iterator[st
             )
 
 
+def _near_chance(purifier: str, records: pd.DataFrame) -> Iterator[str]:
+    clean = image_scores(records.drop_duplicates("image"))["clean", "mean"]
+    subject = "The classifier" if purifier == "none" else f"{purifier} with the classifier"
+    if warning := near_chance(subject, clean.mean(), len(clean), records.classes.iloc[0]):
+        yield warning if purifier == "none" else f"{warning} The purifier may also remove too much."
+
+
 def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
     by_attack = records.groupby(["attack", "gradient"], sort=False)
     on_common_images = pd.DataFrame({key: image_scores(rows)["robust", "mean"] for key, rows in by_attack}).dropna()
@@ -69,21 +78,28 @@ def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
             )
 
 
-def _poor_gradients(cosines: pd.DataFrame) -> Iterator[str]:
+def _poor_gradients(cosines: pd.DataFrame) -> Iterator[Caution]:
     for row in cosines[cosines.cosine < _LEAST_COSINE].itertuples():
-        yield (
+        text = (
             f"{row.purifier}: the {row.gradient} gradient has a cosine of {row.cosine:.3f} to the exact one, below "
             f"{_LEAST_COSINE}. A poor gradient looks like robustness: use the exact one, or the staged attack."
         )
+        yield Caution(text, where={"purifier": row.purifier, "gradient": row.gradient})
 
 
-def find_warnings(records: pd.DataFrame, cosines: pd.DataFrame | None = None) -> list[str]:
-    """The warnings that an evaluation's per-image records, and its table `evaluate_gradient`, call for."""
-    found: list[str] = []
+def find_cautions(
+    records: pd.DataFrame, cosines: pd.DataFrame | None = None, precision: str = "float32"
+) -> list[Caution]:
+    """What an evaluation's per-image records, its table `evaluate_gradient` and its score's precision call for."""
+    found: list[Caution] = []
     for names, rows in records.groupby(COMBINATION, sort=False):
-        found += _of_combination(Combination(*names), rows)
+        combination = Combination(*names)
+        warnings = list(_of_combination(combination, rows))
+        differentiates = combination.purifier != "none" and GRADIENTS[combination.gradient].differentiates_purifier
+        if differentiates and (warning := too_coarse(precision, "derivatives")):
+            warnings.append(warning)
+        found += [Caution(text, where=combination._asdict()) for text in warnings]
     for purifier, rows in records.groupby("purifier", sort=False):
-        found += _black_beats_white(purifier, rows)
-    if cosines is not None:
-        found += _poor_gradients(cosines)
-    return list(dict.fromkeys(found))
+        warnings = [*_near_chance(purifier, rows), *_black_beats_white(purifier, rows)]
+        found += [Caution(text, where={"purifier": purifier}) for text in warnings]
+    return found if cosines is None else [*found, *_poor_gradients(cosines)]

@@ -1,6 +1,7 @@
 """Networks as `score(x, s)` and `logits(x)`. Time scales and pixel normalisation live here alone."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxpure.diffusion.schedule import sigma
-from jaxpure.errors import InputError
+from jaxpure.errors import InputError, RunError
 from jaxpure.models.unet import UNet
 from jaxpure.protocols import Images, Logits
 
@@ -69,10 +70,17 @@ class Classifier(nnx.Module):
 
 
 @jax.jit
-def _predict(logits: Logits, images: Images) -> jax.Array:
-    return logits(images).argmax(-1)
+def _predict(logits: Logits, images: Images) -> tuple[jax.Array, jax.Array]:
+    values = logits(images)
+    return values.argmax(-1), jnp.isfinite(values).all(-1)
 
 
-def predict_all(logits: Logits, images: Float[np.ndarray, "n h w c"]) -> Int[np.ndarray, " n"]:
-    """The most likely class of each image in [0, 1], a few hundred at a time."""
-    return np.concatenate([_predict(logits, images[start : start + 250]) for start in range(0, len(images), 250)])
+def predict_all(
+    logits: Logits, images: Float[np.ndarray, "n h w c"], names: Iterable[object] | None = None
+) -> Int[np.ndarray, " n"]:
+    """The most likely class of each image in [0, 1], a few hundred at a time. `names` are for a message."""
+    parts = [_predict(logits, images[start : start + 250]) for start in range(0, len(images), 250)]
+    classes, finite = (np.concatenate(column) for column in zip(*parts, strict=True))
+    for name in itertools.compress(range(len(images)) if names is None else names, ~finite):
+        raise RunError(f"The classifier's logits for image {name} are not finite, so it has no class.")
+    return classes

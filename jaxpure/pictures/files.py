@@ -10,8 +10,9 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from jaxpure import files
+from jaxpure.data.folders import picture_files
 from jaxpure.data.limits import check_expansion
-from jaxpure.data.pictures import picture_files, read_picture
+from jaxpure.data.pictures import FORMAT_NAMES, read_picture
 from jaxpure.errors import InputError
 
 SHEET, ROUNDS = "before-and-after.png", "dual-path-rounds.png"
@@ -39,7 +40,7 @@ def _named(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
         # Earlier results in a subfolder of the input are not inputs.
         found = [path for path in picture_files(given) if not path.resolve().is_relative_to(out.resolve())]
         if not found:
-            raise InputError(f"{given} holds no PNG or JPEG images.")
+            raise InputError(f"{given} holds no {FORMAT_NAMES} images.")
         named |= {path: path.relative_to(given) for path in found}
     return named
 

@@ -1,5 +1,6 @@
 """Purifying picture files, and classifying them before and after."""
 
+import logging
 import math
 import zlib
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, UInt8
 
+from jaxpure.checkpoints.class_names import class_names
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_source
 from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.data.pictures import to_bytes
@@ -24,8 +26,10 @@ from jaxpure.runs.devices import default_batch
 from jaxpure.runs.inputs import check_purifier, count_classes
 from jaxpure.runs.job import Begin
 from jaxpure.runs.precision import resolve
+from jaxpure.runs.unused import taken_by_none, unused_with
 from jaxpure.sharding import Sharded, replicated
 
+_log = logging.getLogger("jaxpure")
 _purified = Sharded(lambda purify, keys, x: purify(keys, x), (None, 0, 0), 0)
 
 
@@ -36,6 +40,11 @@ class PurifiedPictures(NamedTuple):
     purified: UInt8[np.ndarray, "n size size 3"]
     classes: Int[np.ndarray, "2 n"] | None
     rounds: Round | None
+    class_names: tuple[str, ...] | None
+
+    def class_text(self, label: int) -> str:
+        """The class's name if it is known."""
+        return self.class_names[label] if self.class_names else f"class {label}"
 
 
 def noise_ids(pixels: UInt8[np.ndarray, "n size size 3"]) -> np.ndarray:
@@ -56,33 +65,47 @@ def _in_batches(purify: Purify, pictures: Pictures, seed: int, batch: int, done:
     return results
 
 
+def _announce(pictures: Pictures, settings: PurifySettings, unused: set[str]) -> None:
+    count, size = pictures.pixels.shape[:2]
+    scaled = ", cropped to the centre square and scaled" if settings.resize else ""
+    _log.warning(
+        "%s back at %dx%d pixels%s.", "1 image comes" if count == 1 else f"{count:,} images come", size, size, scaled
+    )
+    defaults = vars(PurifySettings())
+    if flags := [name for name, value in vars(settings).items() if name in unused and value != defaults[name]]:
+        _log.warning("Unused in this command: %s.", ", ".join(f"--{name.replace('_', '-')}" for name in flags))
+
+
 def purify_pictures(inputs: Sequence[Path], out: Path, settings: PurifySettings, begin: Begin) -> PurifiedPictures:
     """Purify files and folders whose results are to go to `out`. Nothing is written."""
     source = open_purifier(settings.purifier, settings.purifier_defaults)
-    model, score, model_size = None, None, None
+    models, score, model_size = {}, None, None
     if source.options.diffuses:
-        model = open_source(settings.score, image_size=settings.image_size)
-        score = as_score(model, resolve(settings.precision, "chains", jax.default_backend()))
+        models["score"] = open_source(settings.score, image_size=settings.image_size, ema=settings.ema)
+        score = as_score(models["score"], resolve(settings.precision, "chains", jax.default_backend()))
         if isinstance(score, HasImageSize) and not source.options.scaled_size:
             model_size = score.image_size
     pictures = gather(inputs, out, model_size, settings.resize)
     size = pictures.pixels.shape[1]
-    check_purifier(source, model, score, size, "The input")
-    logits = None
+    check_purifier(source, models.get("score"), score, size, "The input")
+    logits, names = None, None
     if settings.classifier:
-        classifier = open_source(
-            settings.classifier, mean=settings.mean, std=settings.std, image_size=settings.image_size
+        models["classifier"] = classifier = open_source(
+            settings.classifier, mean=settings.mean, std=settings.std, image_size=settings.image_size, ema=settings.ema
         )
-        logits = as_classifier(classifier)
+        logits, names = as_classifier(classifier), class_names(classifier)
         count_classes(classifier, logits, size, "The input")
+        before = predict_all(logits, pictures.pixels / np.float32(255), pictures.paths)
+    _announce(pictures, settings, unused_with(models) | taken_by_none([source.options], settings.purifier_defaults))
 
     purify, batch = source.build(score), settings.batch or default_batch(size)
     purified = _in_batches(purify, pictures, settings.seed, batch, begin(len(pictures.paths)))
     classes, rounds = None, None
     if logits is not None:
-        classes = np.stack([predict_all(logits, side / np.float32(255)) for side in (pictures.pixels, purified)])
+        after = predict_all(logits, purified / np.float32(255), (f"{path}, purified," for path in pictures.paths))
+        classes = np.stack([before, after])
     if isinstance(purify, DualPath):
         first = pictures.pixels[:1]
         keys = image_keys(settings.seed, noise_ids(first))
         rounds = jax.device_get(jax.jit(DualPath.trace)(purify, keys, first / np.float32(255))[0])
-    return PurifiedPictures(pictures, purified, classes, rounds)
+    return PurifiedPictures(pictures, purified, classes, rounds, names)

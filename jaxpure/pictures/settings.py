@@ -26,6 +26,7 @@ class PurifySettings(Settings):
     mean: tuple[float, ...] | None = same_as(Inputs, "mean")
     std: tuple[float, ...] | None = same_as(Inputs, "std")
     image_size: int | None = same_as(Inputs, "image_size")
+    ema: bool | None = same_as(Inputs, "ema")
 
     @property
     def purifier_defaults(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxpure.arguments import checks_arguments
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
@@ -28,6 +29,7 @@ class ADP:
 
     random = True
 
+    @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         def step(carry: tuple[Images, Array], _: None) -> tuple[tuple[Images, Array], None]:

@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jaxpure.arguments import checks_arguments
 from jaxpure.protocols import Images, Keys, Purify, Score, static
 from jaxpure.purifiers.filters import gaussian
 from jaxpure.purifiers.options import PurifierOptions
@@ -20,8 +20,9 @@ class Identity:
 
     random, network_calls = False, ()
 
+    @checks_arguments
     def __call__(self, keys: Keys, x: Images) -> Images:
-        return jnp.asarray(x)
+        return x
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +34,7 @@ class Blur:
 
     random, network_calls = False, ()
 
+    @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return gaussian(x, self.sigma, math.ceil(4 * self.sigma), mirrored=True).clip(0, 1)

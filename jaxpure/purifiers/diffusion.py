@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxpure.arguments import checks_arguments
 from jaxpure.diffusion.adjoint import denoise_adjoint
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise, to_images
 from jaxpure.diffusion.levels import check_horizon
@@ -61,6 +62,7 @@ class DiffusionPurifier:
             final, states = denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start), anchor)
         return to_images(_scaled(final, x.shape[1:3])), states
 
+    @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return self._run(keys, x)[0]

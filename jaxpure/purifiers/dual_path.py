@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxpure.arguments import checks_arguments
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.chains import OAPGuidedOptions, round_depths
@@ -81,6 +82,7 @@ class DualPath:
         rounds, gaps = jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
         return rounds, gaps.mean(0)
 
+    @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return self.trace(keys, x)[0].merged[-1]

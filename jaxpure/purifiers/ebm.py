@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxpure.arguments import checks_arguments
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
@@ -38,6 +39,7 @@ class EBM:
 
     random = True
 
+    @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return to_images(langevin(self.network, keys, 2 * x - 1, self.steps))

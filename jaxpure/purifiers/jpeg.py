@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from PIL import Image
 from scipy.fft import dct
 
+from jaxpure.arguments import checks_arguments
 from jaxpure.protocols import Images, Keys, Purify, Score, static
 from jaxpure.purifiers.options import PurifierOptions
 from jaxpure.settings import Range, setting
@@ -51,6 +52,7 @@ class JPEG:
 
     random, network_calls = False, ()
 
+    @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         (count, height, width, _), steps = x.shape, _step_sizes(self.quality)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxpure.arguments import checks_arguments
 from jaxpure.diffusion.chain import to_images
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
@@ -24,6 +25,7 @@ class Restoring:
 
     random = False
 
+    @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         once = jax.checkpoint(lambda x, _: (to_images(self.network(2 * x - 1)), None), prevent_cse=False)

@@ -7,23 +7,23 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from jaxpure.report import published
 from jaxpure.report.drawing import COUPLING_COLOURS, MARKERS, Drawn, errors, grid, heat_map, legend_below
+from jaxpure.report.published import Published
 from jaxpure.runs.records import Tables
 from jaxpure.study.summaries import OUTCOMES
 
 _TITLES = {"clean": "Clean accuracy", "attacked": "Attacked accuracy", "damage": "Damage", "both": "Both right"}
 
 
-def horizon_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+def horizon_figures(tables: Tables, records: Tables, paper: Published) -> Iterator[Drawn]:
     """The horizon experiment's figure."""
     table = tables["horizon"]
     figure, axes = grid(1, 4, 1.8, sharey=True)
     for axis, name in zip(axes.flat, OUTCOMES, strict=True):
-        stated = [row[name] for row in published.HORIZON.values()]
-        axis.plot(
-            list(published.HORIZON), stated, "D:", color="black", markerfacecolor="none", linewidth=0.8, label="paper"
-        )
+        if stated := [row[name] for row in paper.horizon.values()]:
+            axis.plot(
+                list(paper.horizon), stated, "D:", color="black", markerfacecolor="none", linewidth=0.8, label="paper"
+            )
         for index, (coupling, rows) in enumerate(table.groupby("coupling")):
             style = {"color": COUPLING_COLOURS[coupling], "marker": MARKERS[index], "elinewidth": 0.7}
             axis.errorbar(rows.horizon + 8 * index - 4, rows[name], errors(rows, name), label=coupling, **style)

@@ -2,7 +2,8 @@
 
 import base64
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,47 +11,31 @@ import jinja2
 
 from jaxpure import files
 from jaxpure.errors import InputError
-from jaxpure.evaluation.summaries import summarize_evaluation
-from jaxpure.evaluation.warnings import find_warnings
 from jaxpure.report import robustness
 from jaxpure.report.accuracy_figures import damping_figures, horizon_figures
-from jaxpure.report.displays import displays
-from jaxpure.report.drawing import styled
-from jaxpure.report.findings import findings
+from jaxpure.report.content import Content, evaluation_content, settings_display, study_content
+from jaxpure.report.drawing import Drawn, styled
 from jaxpure.report.injection_figures import injection_figures
 from jaxpure.report.sensitivity_figures import sensitivity_figures
 from jaxpure.report.text import Display, write_csv
 from jaxpure.report.trajectory_figures import trajectory_figures
 from jaxpure.runs.folder import RunFolder
-from jaxpure.study.paper import settings_rows
-from jaxpure.study.summaries import summarize
+from jaxpure.runs.records import Tables
 
-_SECTIONS = {
-    "evaluate": (
-        robustness.figures,
-        "Each attacked image is scored on the real purifier, under draws of noise that no attack saw. Mean is the "
-        "share of draws that are right, majority their vote, and worst asks that all be right.",
-    ),
-    "trajectory": (
-        trajectory_figures,
-        "A clean image and its attacked version get the same forward noise, and their distance is followed to the end.",
-    ),
-    "injection": (
-        injection_figures,
-        "A random push of length ε is added a fraction q of the way along the chain. R is the output gap over ε.",
-    ),
-    "horizon": (
-        horizon_figures,
-        "The attack sees the classifier alone, so these are not robust accuracies. Damage is the share of correctly "
-        "classified clean images that purification makes wrong.",
-    ),
-    "damping": (damping_figures, "Each of the first K moves, noise included, is scaled by a."),
-    "sensitivity": (
-        sensitivity_figures,
-        "Derivatives of the chain at fixed noise give the gain of an infinitesimal push. The worst gain is a lower "
-        "bound, which tightens as the Lanczos residual falls.",
-    ),
+_INTRODUCTIONS = {
+    "evaluate": "Each attacked image is scored on the real purifier, under draws of noise that no attack saw. Mean is "
+    "the share of draws that are right, majority their vote, and worst asks that all be right.",
+    "trajectory": "A clean image and its attacked version get the same forward noise, and their distance is followed "
+    "to the end.",
+    "injection": "A random push of length ε is added a fraction q of the way along the chain. R is the output gap "
+    "over ε.",
+    "horizon": "The attack sees the classifier alone, so these are not robust accuracies. Damage is the share of "
+    "correctly classified clean images that purification makes wrong.",
+    "damping": "Each of the first K moves, noise included, is scaled by a.",
+    "sensitivity": "Derivatives of the chain at fixed noise give the gain of an infinitesimal push. The worst gain is "
+    "a lower bound, which tightens as the Lanczos residual falls.",
 }
+_NOT_PROVENANCE = ("settings", "unused", "warnings", "probe")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,20 +49,35 @@ class Report:
     preview: bool
 
 
-def settings_display(settings: Mapping[str, Any]) -> Display:
-    """A run's settings; those of a study, with their departures from the paper."""
-    rows = [list(row) for row in settings_rows(settings)]
-    if settings.get("command") == "evaluate":
-        return Display("settings", "Of the latest call", ["setting", "value"], [row[:2] for row in rows])
-    return Display("settings", "* marks a departure from the paper", ["setting", "value", "departure"], rows)
-
-
 def _provenance(description: Mapping[str, Any], prefix: str = "") -> Iterator[list[str]]:
     for key, value in description.items():
+        if key in _NOT_PROVENANCE:
+            continue
         if isinstance(value, Mapping):
             yield from _provenance(value, f"{prefix}{key}: ")
         elif value is not None:
             yield [prefix + key, f"{value:,.0f}" if key in ("evaluations", "seconds") else str(value)]
+
+
+def _sections(content: Content, records: Tables, figures_folder: Path) -> Iterator[tuple[Any, ...]]:
+    drawers: dict[str, Callable[[Tables, Tables], Iterator[Drawn]]] = {
+        "evaluate": robustness.figures,
+        "trajectory": functools.partial(trajectory_figures, paper=content.paper),
+        "injection": injection_figures,
+        "horizon": functools.partial(horizon_figures, paper=content.paper),
+        "damping": damping_figures,
+        "sensitivity": sensitivity_figures,
+    }
+    for name, draw in drawers.items():
+        if name in content.tables:
+            introduction = _INTRODUCTIONS[name]
+            if unlike := content.unlike_paper.get(name):
+                introduction += f" The paper's values are not shown, since these settings differ: {', '.join(unlike)}."
+            figures = [
+                (drawn.caption, base64.b64encode(drawn.save(figures_folder)).decode())
+                for drawn in draw(content.tables, records)
+            ]
+            yield name, introduction, [shown for shown in content.displays if shown.name.startswith(name)], figures
 
 
 def build_report(path: Path) -> Report:
@@ -87,29 +87,17 @@ def build_report(path: Path) -> Report:
     if description is None or not records:
         raise InputError(f"{path} holds no records to report.")
     evaluates = "evaluate" in records
-    tables = summarize_evaluation(records) if evaluates else summarize(records)
-    for name, table in tables.items():
+    content = (evaluation_content if evaluates else study_content)(description, records)
+    for name, table in content.tables.items():
         write_csv(path / f"{name}.csv", table)
-    shown = list((robustness.displays if evaluates else displays)(tables))
-    for display in shown:
+    for display in content.displays:
         files.write_text(path / "latex" / f"{display.name}.tex", display.latex())
-
-    sections = []
     with styled():
-        for name, (draw, introduction) in _SECTIONS.items():
-            if name in tables:
-                figures = [
-                    (d.caption, base64.b64encode(d.save(path / "figures")).decode()) for d in draw(tables, records)
-                ]
-                sections.append((name, introduction, [d for d in shown if d.name.startswith(name)], figures))
+        sections = list(_sections(content, records, path / "figures"))
 
-    settings = description.pop("settings")
-    if evaluates:
-        warnings = find_warnings(records["evaluate"], tables.get("evaluate_gradient"))
-        report = Report(path / "report.html", robustness.findings(tables), shown, warnings, preview=False)
-    else:
-        summaries = [display for display in shown if display.name in ("trajectory", "injection", "horizon")]
-        report = Report(path / "report.html", findings(tables), summaries, [], settings["preview"])
+    summaries = [d for d in content.displays if evaluates or d.name in ("trajectory", "injection", "horizon")]
+    preview = description["settings"].get("preview", False)
+    report = Report(path / "report.html", content.findings, summaries, content.warnings, preview)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxpure.report", "."), autoescape=True, trim_blocks=True
     )
@@ -117,7 +105,7 @@ def build_report(path: Path) -> Report:
         report=report,
         sections=sections,
         evaluates=evaluates,
-        settings=settings_display(settings),
+        settings=settings_display(description),
         provenance=Display(
             "provenance", "Inputs, software and cost", ["item", "value"], list(_provenance(description))
         ),

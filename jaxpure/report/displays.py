@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from jaxpure.report import published
+from jaxpure.report.published import Published
 from jaxpure.report.text import MISSING, Display, estimate, number, percent, push_size, whole
 from jaxpure.runs.records import Tables
 from jaxpure.study.summaries import OUTCOMES
@@ -40,14 +40,18 @@ def _beside_paper(
             rows.append([*labels, _NAMES.get(measure, measure), style(stated.get(measure, float("nan"))), *cells])
             labels = [""] * len(keys)
         rows.append([*labels, "images", "", *(f"{ours[c].images:,}" if c in ours else MISSING for c in couplings)])
-    return Display(name, title, [*(_NAMES[key] for key in keys), "measure", "paper", *couplings], rows)
+    header = [*(_NAMES[key] for key in keys), "measure", "paper", *couplings]
+    if all(row[len(keys) + 1] in (MISSING, "") for row in rows):
+        for row in (header, *rows):
+            del row[len(keys) + 1]
+    return Display(name, title, header, rows)
 
 
-def _damping(table: pd.DataFrame) -> Display:
+def _damping(table: pd.DataFrame, paper: Published) -> Display:
     rows = []
     for (horizon, alpha, steps), group in table.groupby(["horizon", "alpha", "steps"]):
         labels = [str(horizon), f"{alpha:g}", str(steps)]
-        stated = published.DAMPING.get((horizon, alpha, steps))
+        stated = paper.damping.get((horizon, alpha, steps))
         sources = [("paper", [percent(stated[name]) for name in OUTCOMES])] if stated else []
         sources += [(row.coupling, [estimate(row, name, percent) for name in OUTCOMES]) for _, row in group.iterrows()]
         rows += [[*([""] * 3 if index else labels), source, *cells] for index, (source, cells) in enumerate(sources)]
@@ -74,12 +78,15 @@ def _null_test(name: str, title: str, table: pd.DataFrame) -> Display:
             row.measure if "measure" in row else f"mean gap, {push_size(row.epsilon)}",
             estimate(row, "result"),
             estimate(row, "control"),
+            estimate(row, "difference"),
             "yes" if row.distinct else "no",
             str(row.images),
         ]
         for _, row in table.iterrows()
     ]
-    return Display(name, title, ["coupling", "H", "measure", "result", "control", "told apart", "images"], rows)
+    return Display(
+        name, title, ["coupling", "H", "measure", "result", "control", "difference", "told apart", "images"], rows
+    )
 
 
 def _check(table: pd.DataFrame) -> Display:
@@ -111,14 +118,12 @@ def _sensitivity(table: pd.DataFrame) -> Display:
     return Display("sensitivity", "Gain from level t to the output, under shared noise", header, rows)
 
 
-def displays(tables: Tables) -> Iterator[Display]:
+def displays(tables: Tables, paper: Published) -> Iterator[Display]:
     """Every table for reading that the run's tables allow. A name starts with that of its experiment."""
     if "trajectory_summary" in tables:
         measures = {"first": number, "peak": number, "peak_t": whole, "final": number}
         title = "Mean distance between clean and attacked chains"
-        yield _beside_paper(
-            "trajectory", title, tables["trajectory_summary"], ["horizon"], measures, published.TRAJECTORY
-        )
+        yield _beside_paper("trajectory", title, tables["trajectory_summary"], ["horizon"], measures, paper.trajectory)
     if "trajectory_null_test" in tables:
         yield _null_test(
             "trajectory_null_test", "The trajectory beside its control, with no attack", tables["trajectory_null_test"]
@@ -127,7 +132,7 @@ def displays(tables: Tables) -> Iterator[Display]:
         measures = dict.fromkeys(("early", "late", "rho"), number)
         title = "Gain R of an injected push: early (q ≤ 0.3), late (q ≥ 0.7) and their ratio"
         yield _beside_paper(
-            "injection", title, tables["injection_summary"], ["horizon", "epsilon"], measures, published.INJECTION
+            "injection", title, tables["injection_summary"], ["horizon", "epsilon"], measures, paper.injection
         )
     if "injection_null_test" in tables:
         yield _null_test(
@@ -138,10 +143,10 @@ def displays(tables: Tables) -> Iterator[Display]:
     if "horizon" in tables:
         measures = dict.fromkeys(("input_clean", "input_attacked", *OUTCOMES), percent)
         yield _beside_paper(
-            "horizon", "Accuracy after purification", tables["horizon"], ["horizon"], measures, published.HORIZON
+            "horizon", "Accuracy after purification", tables["horizon"], ["horizon"], measures, paper.horizon
         )
     if "damping" in tables:
-        yield _damping(tables["damping"])
+        yield _damping(tables["damping"], paper)
     if "damping_paired" in tables:
         yield _damping_paired(tables["damping_paired"])
     if "sensitivity" in tables:

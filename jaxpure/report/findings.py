@@ -1,14 +1,19 @@
 """A run's findings as sentences. Each claim is conditional on the interval that it quotes."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
+from scipy.signal import find_peaks
 
-from jaxpure.report import published
+from jaxpure.report.published import Published
 from jaxpure.report.text import counted, estimate, number, percent, push_size, whole
 from jaxpure.runs.records import Tables
+
+_RISE = 1.05
+"""A smaller rise is no peak."""
 
 
 def _control(tests: pd.DataFrame | None, where: dict[str, Any], what: str, control: str) -> str:
@@ -20,16 +25,34 @@ def _control(tests: pd.DataFrame | None, where: dict[str, Any], what: str, contr
     values = f"{number(row.control)} {control}, against {number(row.result)} on the same {counted(row.images)}"
     if row.images < 2:
         return f"One image cannot tell {what} from its control: {values}."
-    if row.distinct:
-        return f"{what.capitalize()} is distinct from its control: {values}."
-    return f"{what.capitalize()} cannot be told from its control: {values}."
+    values += f", a paired difference of {estimate(row, 'difference')}"
+    if not row.distinct:
+        return f"{what.capitalize()} cannot be told from its control: {values}."
+    if row.control > row.result / 2:
+        values += f". The control alone gives {percent(row.control / row.result)} of the result"
+    return f"{what.capitalize()} is distinct from its control: {values}."
 
 
-def _trajectory(tables: Tables) -> Iterator[str]:
+def _course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
+    """What the mean distance does between its start and its end, and whether it peaks. `means` is indexed by t."""
+    first_t = means.index.max()
+    rises = row.peak > _RISE * row["first"]
+    peaks = rises and 0 < row.peak_t < first_t
+    if peaks:
+        course = f"peaks at {estimate(row, 'peak')} at t = {whole(row.peak_t)}"
+    else:
+        course = "is largest at the last step" if rises else "has no peak"
+    if first_t > row.horizon:
+        humps = len(find_peaks(means, prominence=(_RISE - 1) * row.peak)[0])
+        course += f" (t counts down from {first_t} through all rounds, with {counted(humps, 'hump')} on the way)"
+    return course, peaks
+
+
+def _trajectory(tables: Tables, published: Published) -> Iterator[str]:
+    curves = tables["trajectory"].set_index("t").groupby(["coupling", "horizon"])["mean"]
     for _, row in tables["trajectory_summary"].iterrows():
-        peaks = 0 < row.peak_t < row.horizon and row.peak > 1.05 * row["first"]
-        shape = f"peaks at {estimate(row, 'peak')} at t = {whole(row.peak_t)}" if peaks else "has no peak"
-        stated = published.TRAJECTORY.get(row.horizon)
+        shape, peaks = _course(row, curves.get_group((row.coupling, row.horizon)))
+        stated = published.trajectory.get(row.horizon)
         paper = " The paper has {first}, {peak} at t = {peak_t}, and {final}.".format(**stated) if stated else ""
         where = {"coupling": row.coupling, "horizon": row.horizon, "measure": "peak" if peaks else "final"}
         control = _control(
@@ -55,7 +78,7 @@ def headline_rows(summary: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _injection(tables: Tables) -> Iterator[str]:
+def _injection(tables: Tables, published: Published) -> Iterator[str]:
     for coupling, group in headline_rows(tables["injection_summary"]).dropna(subset="rho").groupby("coupling"):
         row = group.iloc[0]
         order = (
@@ -65,7 +88,7 @@ def _injection(tables: Tables) -> Iterator[str]:
             if row.rho_high < 1
             else "early and late cannot be told apart"
         )
-        stated = published.INJECTION.get((row.horizon, row.epsilon))
+        stated = published.injection.get((row.horizon, row.epsilon))
         paper = f" (the paper: {number(stated['rho'])})" if stated else ""
         others = (
             f" Over the {len(group)} horizons ρ runs from {number(group.rho.min())} to {number(group.rho.max())}."
@@ -144,11 +167,11 @@ def _sensitivity(tables: Tables) -> Iterator[str]:
             )
 
 
-def findings(tables: Tables) -> list[str]:
+def findings(tables: Tables, published: Published) -> list[str]:
     """Sentences for whichever experiments have tables."""
-    writers = {
-        "trajectory_summary": _trajectory,
-        "injection_summary": _injection,
+    writers: dict[str, Callable[[Tables], Iterator[str]]] = {
+        "trajectory_summary": functools.partial(_trajectory, published=published),
+        "injection_summary": functools.partial(_injection, published=published),
         "injection_check": _check,
         "horizon": _horizon,
         "damping_paired": _damping,

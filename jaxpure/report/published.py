@@ -1,5 +1,8 @@
 """The values reported in "When Does Diffusion Purification Amplify Perturbations?" (anonymous, 2026)."""
 
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
 TRAJECTORY = {200: {"first": 2.1, "peak": 26.0, "peak_t": 138, "final": 10.7}}
 
 # (horizon, ε): early, late, ρ
@@ -47,3 +50,20 @@ _DAMPING = {
     (200, 0.9, 80): (0.788, 0.772, 0.195, 0.686),
 }
 DAMPING = {key: dict(zip(_OUTCOMES, row, strict=True)) for key, row in _DAMPING.items()}
+
+
+class Published(NamedTuple):
+    """The values that apply to a run, by experiment. Those of an experiment under other settings are left out."""
+
+    trajectory: dict[Any, dict[str, Any]]
+    injection: dict[Any, dict[str, Any]]
+    horizon: dict[Any, dict[str, Any]]
+    damping: dict[Any, dict[str, Any]]
+
+    @classmethod
+    def of(cls, experiments: Collection[str]) -> "Published":
+        """Those of the named experiments."""
+        everything: list[dict[Any, Any]] = [TRAJECTORY, INJECTION, HORIZON, DAMPING]
+        return cls(
+            *(values if name in experiments else {} for name, values in zip(cls._fields, everything, strict=True))
+        )

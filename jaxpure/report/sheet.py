@@ -22,7 +22,7 @@ _STAGES = ("input x", "target y", "CT(x, y)", "a = P(x)", "b = P(CT(x, y))", "CT
 def write_sheet(
     path: Path, names: Sequence[str], before: np.ndarray, after: np.ndarray, classes: np.ndarray | None
 ) -> None:
-    """The first 24 images, each above its result. `classes` holds the predictions before and after."""
+    """The first 24 images, each above its result. `classes` holds the predictions before and after, as text."""
     count = min(len(names), _MOST)
     with styled(), warnings.catch_warnings(action="ignore"):  # A name may use letters that the font lacks.
         figure, axes = grid(2 * math.ceil(count / _COLUMNS), _COLUMNS, 1.05)
@@ -36,7 +36,7 @@ def write_sheet(
                 show(axis, images[index] / 255)
                 axis.set_ylabel("" if column else label)
                 if classes is not None:
-                    axis.set_xlabel(f"class {classes[side, index]}", fontsize=7, labelpad=2)
+                    axis.set_xlabel(classes[side, index][:18], fontsize=7, labelpad=2, parse_math=False)
             axes[2 * row, column].set_title(name if len(name) <= 16 else f"…{name[-15:]}", fontsize=6, parse_math=False)
         with files.atomic(path) as partial:
             figure.savefig(partial, dpi=240)
@@ -60,14 +60,17 @@ def write_rounds(path: Path, image: np.ndarray, rounds: Round) -> None:
 def write_purified(out: Path, result: PurifiedPictures) -> pd.DataFrame | None:
     """Write everything. Returns the table of predictions, if there is one."""
     pictures, classes = result.pictures, result.classes
-    write_sheet(out / SHEET, [path.name for path in pictures.paths], pictures.pixels, result.purified, classes)
+    named = None if classes is None else np.array([[result.class_text(label) for label in side] for side in classes])
+    write_sheet(out / SHEET, [path.name for path in pictures.paths], pictures.pixels, result.purified, named)
     save_pictures(pictures, result.purified)
     for earlier in ("predictions.csv", ROUNDS):
         (out / earlier).unlink(missing_ok=True)
     if result.rounds:
         write_rounds(out / ROUNDS, pictures.pixels[0] / np.float32(255), result.rounds)
-    if classes is None:
+    if classes is None or named is None:
         return None
     table = pd.DataFrame({"file": [str(path) for path in pictures.paths], "before": classes[0], "after": classes[1]})
+    if result.class_names:
+        table = table.assign(before_name=named[0], after_name=named[1])
     write_csv(out / "predictions.csv", table)
     return table

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,11 +67,15 @@ class Display:
     title: str
     header: list[str]
     rows: list[list[str]]
+    notes: Sequence[str] = ()
+    """What must not be lost when the table is copied on its own."""
 
     def latex(self) -> str:
-        """A `tabular` for the booktabs package."""
+        """A `tabular` for the booktabs package, with the notes under its last rule."""
+        across = rf"\multicolumn{{{len(self.header)}}}{{p{{0.9\linewidth}}}}"
+        notes = [rf"{across}{{\footnotesize {note.translate(_LATEX)}}} \\" for note in self.notes]
         header, *rows = (
             " & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in [self.header, *self.rows]
         )
         opening = [f"% {self.title.translate(_LATEX)}", rf"\begin{{tabular}}{{{'l' * len(self.header)}}}", r"\toprule"]
-        return "\n".join([*opening, header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
+        return "\n".join([*opening, header, r"\midrule", *rows, r"\bottomrule", *notes, r"\end{tabular}", ""])

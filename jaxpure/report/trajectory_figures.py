@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxpure.report import published
 from jaxpure.report.drawing import (
     COUPLING_COLOURS,
     LEVEL_LABEL,
@@ -20,6 +19,7 @@ from jaxpure.report.drawing import (
     picture,
     show,
 )
+from jaxpure.report.published import Published
 from jaxpure.report.text import counted, number
 from jaxpure.runs.records import Tables
 from jaxpure.study.summaries import wide
@@ -55,7 +55,7 @@ def _strips(states: pd.DataFrame) -> Figure:
     return figure
 
 
-def _mean_distance(tables: Tables) -> Figure:
+def _mean_distance(tables: Tables, paper: Published) -> Figure:
     table = tables["trajectory"]
     figure, axes = grid(table.horizon.nunique(), table.coupling.nunique(), 2.3)
     for axis, ((horizon, coupling), rows) in zip(axes.flat, table.groupby(["horizon", "coupling"]), strict=False):
@@ -74,7 +74,7 @@ def _mean_distance(tables: Tables) -> Figure:
                 linewidth=0.9,
                 label="control: no attack",
             )
-        if stated := published.TRAJECTORY.get(horizon):
+        if stated := paper.trajectory.get(horizon):
             points = [horizon, stated["peak_t"], 0], [stated[name] for name in ("first", "peak", "final")]
             axis.plot(*points, "D", color="black", markerfacecolor="none", markersize=4.5, label="paper")
         peak = rows.loc[rows["mean"].idxmax()]
@@ -110,7 +110,7 @@ def _distribution(tables: Tables, records: pd.DataFrame) -> Figure:
         )
         bars.set(ylabel="Mean distance (L2)", title=f"{coupling.capitalize()}, H = {horizon}")
         peaks = wide(records.groupby(_PAIR).get_group(here), "t", "distance").idxmax(axis=1)
-        histogram.hist(peaks, np.linspace(0, horizon, 41), color=colour)
+        histogram.hist(peaks, np.linspace(0, rows.t.max(), 41), color=colour)
         histogram.set(xlabel="Level t of a pair's peak", ylabel="Pairs")
         histogram.yaxis.get_major_locator().set_params(integer=True)
         for name, style in (("mean", "-"), ("median", "--"), ("p90", ":")):
@@ -124,10 +124,10 @@ def _distribution(tables: Tables, records: pd.DataFrame) -> Figure:
     return figure
 
 
-def trajectory_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+def trajectory_figures(tables: Tables, records: Tables, paper: Published) -> Iterator[Drawn]:
     """The trajectory's figures."""
     caption = "Figure 3. Mean distance between clean and attacked chains, with its 95% interval."
-    yield Drawn("figure03_trajectory", caption, _mean_distance(tables))
+    yield Drawn("figure03_trajectory", caption, _mean_distance(tables, paper))
     caption = "Figure 7. First, peak and final distance; where each pair peaks; and the spread over pairs."
     yield Drawn("figure07_distribution", caption, _distribution(tables, records["trajectory"]))
     examples = records["trajectory_states"].groupby("image", sort=False) if "trajectory_states" in records else []

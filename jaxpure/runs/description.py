@@ -1,37 +1,74 @@
 """The JSON file that says what a folder's work is, and refusing to go on under other settings."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jaxpure import files
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.user_functions import UserFunction
+from jaxpure.checkpoints.probes import Role, probes_agree
+from jaxpure.checkpoints.user_functions import UserFunction, identity_of
 from jaxpure.errors import InputError
+from jaxpure.runs.cautions import Caution
 
-_FREE_TO_CHANGE = ("score", "classifier", "data", "mean", "std", "image_size", "batch", "preview")
+_FREE_TO_CHANGE = ("score", "classifier", "data", "labels", "mean", "std", "image_size", "ema", "batch", "preview")
 """Hashes stand for the sources, so a moved file is the same file. The rest changes no record."""
+
+
+def _spare(path: Path) -> Path:
+    return path.with_name(f".{path.name}")
+
+
+def write_description(path: Path, content: Mapping[str, Any]) -> None:
+    """Write the file, and a hidden spare that stands in if it is lost."""
+    files.write_json(path, content)
+    files.write_json(_spare(path), content)
+
+
+def is_lost(path: Path) -> bool:
+    """Whether neither the file nor its spare can be read."""
+    return _readable(path) is None
+
+
+def _readable(path: Path) -> Path | None:
+    """A spare that is alone in an emptied folder describes nothing."""
+    for copy in (path, _spare(path)) if files.visible(path.parent) else ():
+        with contextlib.suppress(InputError, FileNotFoundError):
+            files.read_json(copy)
+            return copy
+    return None
 
 
 def read_description(path: Path, newest_format: int, kind: str) -> dict[str, Any] | None:
     """The file's content, or None if its folder is new or empty. A folder that holds other things is refused."""
-    if path.is_file():
-        return files.read_json(path, newest_format)
+    if (copy := _readable(path)) or path.is_file():
+        return files.read_json(copy or path, newest_format)
     if path.parent.is_file() or files.visible(path.parent):
         raise InputError(f"{path.parent} is not empty and is not a {kind} folder (it has no {path.name}).")
     return None
 
 
+def _change(key: str, stored: Any, wanted: Any) -> str | None:
+    if key.endswith("probe"):  # A folder from before there were probes has none.
+        if stored and wanted and not probes_agree(stored, wanted):
+            return f"the {key.removesuffix(' probe')} gives other outputs than it did there"
+        return None
+    return None if stored == wanted else f"{key} is {stored} there and {wanted} now"
+
+
 def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse to continue a folder's work under other settings, naming each difference."""
     wanted = dict.fromkeys(stored) | json.loads(json.dumps(wanted))
-    changes = [
-        f"{key} is {stored.get(key)} there and {value} now" for key, value in wanted.items() if stored.get(key) != value
-    ]
-    if changes:
+    if changes := [change for key, value in wanted.items() if (change := _change(key, stored.get(key), value))]:
         raise InputError(f"{folder} was started with other settings: {'; '.join(changes)}. Choose another --out.")
+
+
+def identities(models: Mapping[str, Model | UserFunction], size: int) -> dict[str, dict[str, Any]]:
+    """Those of the "score" and the "classifier", for images of that size."""
+    return {role: identity_of(model, cast(Role, role), size) for role, model in models.items()}
 
 
 def origins_of(models: Mapping[str, Model | UserFunction]) -> dict[str, dict[str, Any]]:
@@ -43,7 +80,8 @@ def origins_of(models: Mapping[str, Model | UserFunction]) -> dict[str, dict[str
 class RunDescription:
     """What `run.json` says of a study or an evaluation. `inputs` holds the identity of each model and of the data.
 
-    `added_later` has, by input, the values of keys that a stored identity may lack.
+    `added_later` has, by input, the values of keys that a stored identity may lack. `unused` has the settings that do
+    nothing in this call, with the values that it was given.
     """
 
     settings: dict[str, Any]
@@ -53,6 +91,8 @@ class RunDescription:
     environment: dict[str, Any]
     also_free_to_change: tuple[str, ...] = ()
     added_later: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    unused: dict[str, Any] = dataclasses.field(default_factory=dict)
+    cautions: Sequence[Caution] = ()
 
     def _fixed(self, settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """What may not change while a run goes on. Image counts may: they only say how far to go."""
@@ -69,11 +109,14 @@ class RunDescription:
         in_both = [name for name in self.inputs if name in stored["inputs"]]
         stored_inputs = {name: self.added_later.get(name, {}) | stored["inputs"][name] for name in in_both}
         before = self._fixed(stored["settings"], stored_inputs)
-        refuse_changes(folder, before, self._fixed(self.settings, {name: self.inputs[name] for name in in_both}))
+        # The folder's earlier work may have used what this call does not.
+        settings = self.settings | {key: stored["settings"].get(key) for key in self.unused if key in self.settings}
+        refuse_changes(folder, before, self._fixed(settings, {name: self.inputs[name] for name in in_both}))
         inputs, origins = stored["inputs"] | self.inputs, stored.get("origins", {}) | self.origins
-        return dataclasses.replace(self, inputs=inputs, origins=origins)
+        return dataclasses.replace(self, settings=settings, inputs=inputs, origins=origins)
 
     def as_json(self) -> dict[str, Any]:
         """Under the file's keys."""
         own = {"settings": self.settings, "precision": self.precision, "inputs": self.inputs, "origins": self.origins}
-        return own | self.environment
+        remarks = {"unused": self.unused, "warnings": [caution._asdict() for caution in self.cautions]}
+        return own | remarks | self.environment

@@ -1,18 +1,20 @@
 """A run on disk: `run.json`, and a folder under `records/` for each finished chunk."""
 
 import collections
+import contextlib
 import dataclasses
+import itertools
 import logging
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from jaxpure import files
 from jaxpure.errors import InputError
-from jaxpure.runs.description import read_description
+from jaxpure.runs.description import is_lost, read_description, write_description
 from jaxpure.runs.job import Chunk, ChunkResult
 from jaxpure.runs.records import Records, joined
 
@@ -28,33 +30,70 @@ def _is_damaged(chunk: Path) -> bool:
         return True
 
 
+class Totals(NamedTuple):
+    """What a run's chunks have cost."""
+
+    evaluations: int
+    seconds: float
+
+
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
     """Chunks appear whole or not at all and never change, so whatever is there can be trusted and reported."""
 
     path: Path
+    adopt: bool = False
+    """Whether the user vouches for records whose description is lost."""
     _read: dict[Path, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    _copies: set[Path] = dataclasses.field(default_factory=set)
 
     def description(self) -> dict[str, Any] | None:
-        """The content of `run.json`, or None for a folder that is new or empty."""
+        """The content of `run.json`, or None for a folder that is new, empty or being adopted."""
+        has_work = any((self.path / name).is_dir() for name in ("records", "attacked"))
+        if has_work and is_lost(self.path / "run.json"):
+            if self.adopt:
+                return None
+            raise InputError(
+                f"{self.path} holds a run's work, but its run.json is lost or damaged, so its settings cannot be "
+                "checked. Give the command that made it once more, with --adopt."
+            )
         return read_description(self.path / "run.json", FORMAT, "run")
 
     def precisions(self) -> dict[str, str]:
         """The precision that each kind of work began in, which holds on any later device."""
         return (self.description() or {}).get("precision", {})
 
-    def describe(self, description: Mapping[str, Any]) -> None:
-        """Write `run.json`, with the totals of the chunks so far."""
+    def describe(self, description: Mapping[str, Any]) -> Totals:
+        """Write `run.json` and its spare, with the totals of the chunks so far."""
         chunks = self._chunks().values()
-        totals = {key: sum(chunk[key] for chunk in chunks) for key in ("evaluations", "seconds")}
-        files.write_json(self.path / "run.json", {"format": FORMAT, **description, **totals})
+        totals = Totals(*(sum(chunk[key] for chunk in chunks) for key in Totals._fields))
+        write_description(self.path / "run.json", {"format": FORMAT, **description, **totals._asdict()})
+        return totals
+
+    def update_totals(self, description: Mapping[str, Any], totals: Totals) -> None:
+        """Write `run.json` without going through the chunks."""
+        files.write_json(self.path / "run.json", {"format": FORMAT, **description, **totals._asdict()})
 
     def _chunks(self) -> dict[Path, dict[str, Any]]:
-        folders = [path for path in files.visible(self.path / "records") if path.is_dir()]
-        self._read.update(
-            {folder: files.read_json(folder / "chunk.json") for folder in folders if folder not in self._read}
-        )
-        return {folder: self._read[folder] for folder in folders}
+        """Each once: a copy of a chunk is passed over, and two chunks that share a record are refused."""
+        folders = [path for path in files.visible(self.path / "records") if (path / "chunk.json").is_file()]
+        for folder in set(folders) - self._read.keys():
+            with contextlib.suppress(InputError):  # It is damaged, and counts as not done.
+                self._read[folder] = files.read_json(folder / "chunk.json")
+        chunks: dict[Path, dict[str, Any]] = {}
+        owners: dict[tuple[str, int], Path] = {}
+        for folder in sorted(filter(self._read.__contains__, folders), key=lambda folder: len(folder.name)):
+            chunk = self._read[folder]
+            records = list(itertools.product(chunk["parts"], range(*chunk["rows"])))
+            if (other := next((owners[record] for record in records if record in owners), None)) is None:
+                chunks[folder] = chunk
+                owners |= dict.fromkeys(records, folder)
+            elif self._read[other] != chunk:
+                raise InputError(f"{other} and {folder} hold records of the same images. Move one out of the run.")
+            elif folder not in self._copies:
+                self._copies.add(folder)
+                _log.warning("%s is a copy of %s, and is passed over.", folder, other.name)
+        return dict(sorted(chunks.items()))
 
     def _damaged(self) -> list[Path]:
         return [path for path in files.visible(self.path / "records") if path.is_dir() and _is_damaged(path)]
@@ -63,7 +102,8 @@ class RunFolder:
         """Move chunks that fail their hashes to `damaged/`, so that their rows are run again."""
         for folder in self._damaged():
             (self.path / "damaged").mkdir(exist_ok=True)
-            folder.rename(self.path / "damaged" / folder.name)
+            aside = self.path / "damaged" / folder.name
+            folder.rename(aside.with_name(f"{aside.name}-{uuid.uuid4().hex[:8]}") if aside.exists() else aside)
             _log.warning("%s is damaged. It is moved to %s, and done again.", folder, self.path / "damaged")
 
     def done(self) -> dict[str, set[int]]:

@@ -22,11 +22,18 @@ _RISKS = {
 }
 
 
+def too_coarse(precision: str, work: str) -> str | None:
+    """What to tell a user who forces too little precision on a kind of work."""
+    if work in _RISKS and precision not in ("float32", _ON_ACCELERATORS[work]):
+        return f"{precision} is too coarse for {work}: {_RISKS[work]}."
+    return None
+
+
 def resolve(requested: str, work: str, platform: str) -> str:
     """The network's precision for one kind of work, with a warning if the user forces too little."""
     requested = declared(Inputs)["precision"].read(requested)
     if requested == "auto":
         return "float32" if platform == "cpu" else _ON_ACCELERATORS[work]
-    if work in _RISKS and requested not in ("float32", _ON_ACCELERATORS[work]):
-        _log.warning("%s is too coarse for %s: %s.", requested, work, _RISKS[work])
+    if warning := too_coarse(requested, work):
+        _log.warning("%s", warning)
     return requested

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxpure.runs import hosts
 from jaxpure.runs.description import RunDescription
-from jaxpure.runs.folder import RunFolder
+from jaxpure.runs.folder import RunFolder, Totals
 from jaxpure.runs.job import Begin, Chunk, ChunkResult, Done, Estimate, Job, run_chunks
 
 
@@ -13,6 +13,7 @@ class Run:
 
     def __init__(self, job: Job[Any], folder: RunFolder, description: RunDescription) -> None:
         self.job, self.folder, self.description = job, folder, description
+        self._totals = Totals(0, 0.0)
 
     def remaining(self) -> list[Any]:
         """The chunks that the folder lacks."""
@@ -50,8 +51,10 @@ class Run:
 
     def _store(self, chunk: Chunk, result: ChunkResult, seconds: float) -> None:
         self.folder.add_chunk(chunk, result, seconds, self.description.environment)
-        self._describe()
+        self._totals = Totals(self._totals.evaluations + result.evaluations, self._totals.seconds + round(seconds, 2))
+        if hosts.leads():  # The other hosts' chunks are added at the end.
+            self.folder.update_totals(self.description.as_json(), self._totals)
 
     def _describe(self) -> None:
         if hosts.leads():
-            self.folder.describe(self.description.as_json())
+            self._totals = self.folder.describe(self.description.as_json())

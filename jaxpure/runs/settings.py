@@ -18,11 +18,18 @@ class Inputs(Settings):
         DEFAULT_CLASSIFIER, "The classifier: a name, checkpoint, folder or package.module:name.", metavar="MODEL"
     )
     data: str = setting(
-        "cifar10", "cifar10, cifar100, imagenet, an .npz file, a CIFAR archive or an image folder.", metavar="DATA"
+        "cifar10",
+        "cifar10, cifar100, imagenet, an .npz, .npy or .pt file, a CIFAR archive or a folder.",
+        metavar="DATA",
     )
     mean: tuple[float, ...] | None = same_as(Overrides, "mean")
     std: tuple[float, ...] | None = same_as(Overrides, "std")
     image_size: int | None = same_as(Overrides, "image_size")
+    ema: bool | None = same_as(Overrides, "ema")
+    labels: str | None = setting(None, "The labels of an array of images: .npy, .pt or text.", metavar="FILE")
+    classes: tuple[int, ...] | None = setting(
+        None, "Take only the images of these classes, as 3,5. They keep their labels.", within=_INT32
+    )
     crop: int | None = setting(
         None, "Scale the images and crop their centre to this size, as for ImageNet.", within=Range(1)
     )
@@ -33,6 +40,7 @@ class Inputs(Settings):
     batch: int | None = setting(
         None, "States that the network takes at once, on each device. Default: what fits.", within=Range(1)
     )
+    adopt: bool = setting(False, "Vouch that this command made the records of a folder that has lost its run.json.")
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -172,7 +172,8 @@ class TangentComputation(_SweepComputation):
         for horizon in settings.horizons:
             sampler = sampler_at(self.study, horizon, networks.guide)
             ratios = tangent_ratios(networks.score, sampler, horizon, settings.positions, keys, images, progress)
-            yield tangent_records(ratios, sampler, horizon, settings.positions, batch)
+            table = "injection" if self.measurements[0].role == "tangent" else "injection_tangent_check"
+            yield {table: tangent_records(ratios, sampler, horizon, settings.positions, batch)}
 
 
 class SensitivityComputation(_SweepComputation):

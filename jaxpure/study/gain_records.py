@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.runs.records import Records, image_table
@@ -13,14 +14,14 @@ from jaxpure.study.spectrum import BAND_EDGES
 
 def tangent_records(
     ratios: np.ndarray, sampler: Sampler, horizon: int, positions: Sequence[float], batch: Batch
-) -> Records:
+) -> pd.DataFrame:
     """Injection rows with ε = 0."""
     settings = {"coupling": "shared", "horizon": horizon, "epsilon": 0.0}
     rows = (
         settings | {"q": q, "t": sampler.level_at(horizon, q), "gap": np.float32(0), "ratio": ratio}
         for q, ratio in zip(positions, ratios, strict=True)
     )
-    return {"injection": image_table(batch.ids, rows)}
+    return image_table(batch.ids, rows)
 
 
 def sensitivity_records(gains: Gains, horizon: int, batch: Batch) -> Records:

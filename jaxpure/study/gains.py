@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxpure.arguments import as_images, check_keys
+from jaxpure.contracts import classes_in
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, direction, norms, unit
 from jaxpure.diffusion.sampler import Sampler
@@ -147,6 +149,10 @@ def gains(
     dataclasses.replace(ranges["lanczos"], name="iterations").read(iterations)
     if (logits is None) != (labels is None):
         raise InputError("The margin needs both logits and labels.")
+    images, attacked = as_images(images), None if attacked is None else as_images(attacked)
+    check_keys(keys, images)
+    if logits is not None:
+        classes_in("The classifier", as_pytree(logits), images.shape)
     sampler = sampler if isinstance(sampler, Sampler) else Sampler(sampler, stride)
     chain = stored_chain(score, sampler, horizon, keys, images)
     progress(len(chain.states) * len(keys))

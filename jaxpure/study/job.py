@@ -65,13 +65,17 @@ class StudyJob(Job[StudyChunk]):
 
     def prepare(self, chunks: list[StudyChunk]) -> None:
         """Two hosts may need one attacked image, so with several, all attacks come first."""
-        if jax.process_count() == 1 or not self.attacked:
+        if not self.attacked:
+            return
+        self.attacked.find_files()
+        if jax.process_count() == 1:
             return
         rows = sorted({row for chunk in chunks if chunk.computation.attacks for row in chunk.rows})
         size = self.batch * jax.local_device_count()
         for share in hosts.own_share([rows[start : start + size] for start in range(0, len(rows), size)]):
             self.attacked.at(range(share[0], share[-1] + 1))
         hosts.meet()
+        self.attacked.find_files()
 
     def run_chunk(self, chunk: StudyChunk, progress: Progress) -> ChunkResult:
         computation, rows = chunk.computation, chunk.rows
@@ -80,7 +84,7 @@ class StudyJob(Job[StudyChunk]):
         if computation.attacks:
             assert self.attacked
             sources["attacked"] = self.attacked.at(rows)
-        predict = functools.partial(predict_all, self.logits) if self.logits else None
+        predict = functools.partial(predict_all, self.logits, names=data.ids) if self.logits else None
         batch = Batch(data.ids, sources, data.labels, predict, examples=max(0, _PICTURED_IMAGES - rows.start))
         try:
             results = list(computation.run(self._networks(computation), batch, progress))

@@ -1,6 +1,7 @@
 """What a study measures: each experiment under each coupling, with its null control."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Literal
 
 from jaxpure.study.settings import EXPERIMENTS, Injection, Study
@@ -12,7 +13,8 @@ class Measurement:
 
     experiment: str
     coupling: str
-    role: Literal["main", "control", "tangent"]
+    role: Literal["main", "control", "tangent", "tangent check"]
+    """A tangent check takes the tangents of the checked images again, in the precision of their differences."""
     images: int
 
     @property
@@ -40,6 +42,11 @@ class Measurement:
         return "chains"
 
 
+def tangents_match(precisions: Mapping[str, str]) -> bool:
+    """Whether tangents run in the precision of the differences that check them."""
+    return precisions.get("derivatives") == precisions.get("shared injection")
+
+
 def measurements_of(study: Study) -> list[Measurement]:
     """All that the study asks for."""
     found = []
@@ -49,6 +56,7 @@ def measurements_of(study: Study) -> list[Measurement]:
             if isinstance(experiment, Injection) and experiment.method == "tangent" and coupling == "shared":
                 found.append(Measurement(name, coupling, "tangent", images))
                 images = min(images, experiment.check_images)
+                found.append(Measurement(name, coupling, "tangent check", images))
             found.append(Measurement(name, coupling, "main", images))
             if experiment.has_control:
                 found.append(Measurement(name, coupling, "control", min(images, study.control_images)))

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpure.settings import as_text
-from jaxpure.study.settings import Damping, Horizon, Injection, Study, Trajectory
+from jaxpure.study.settings import ACCURACY_EXPERIMENTS, Damping, Horizon, Injection, Study, Trajectory
 
 _DEFAULTS = Study(trajectory=Trajectory(), injection=Injection(), horizon=Horizon(), damping=Damping()).flat()
-_NOT_STATED = ("mean", "std", "image_size", "offset", "subset_seed", "seed", "precision", "batch", "preview", "crop")
+_NOT_STATED = (
+    *("mean", "std", "image_size", "ema", "labels", "crop"),
+    *("offset", "subset_seed", "seed", "precision", "batch", "preview"),
+)
 _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STATED} | {
     "score": "checkpoint_8.pth",
     "classifier": "one with 94.6% clean accuracy",
@@ -15,20 +18,31 @@ _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STAT
     "accuracy_sampler": "euler",
     "coupling": "shared",
     "control_images": 0,
+    "classes": "all",
 }
+_CIFAR10_TEST = "8353b1fbf11acba6dc8b5e9d2fb108294de95b6e979d31428bf914289e4189c5"
+"""`Dataset.digest` of those images, whatever file they come from."""
 
 
-def settings_rows(settings: Mapping[str, Any]) -> list[tuple[str, str, str]]:
-    """(name, value, departure) for each setting that is set; the departure is empty where there is none."""
-    rows = []
+def departures(settings: Mapping[str, Any]) -> dict[str, str]:
+    """For each setting that is not the paper's, what the paper has."""
+    found = {}
     for key, value in settings.items():
-        if value is None or value is False:
-            continue
         text, stated = as_text(value), as_text(_PAPER.get(key, value))
-        is_as_stated = text == stated or (key == "score" and text.endswith(stated))
         if key.startswith("sensitivity."):
-            departure = "* not in the paper"
-        else:
-            departure = "" if is_as_stated else f"* paper: {stated}"
-        rows.append((key, text, departure))
-    return rows
+            found[key] = "* not in the paper"
+        elif not (value is None or text == stated or (key == "score" and text.endswith(stated))):
+            found[key] = f"* paper: {stated}"
+    return found
+
+
+def unlike_paper(experiment: str, settings: Mapping[str, Any], data_sha256: str) -> list[str]:
+    """The settings that make an experiment another measurement than the paper's, so that its values do not apply.
+
+    The networks and the number of images may differ. Horizons, ε and dampings are matched row by row.
+    """
+    takes_own = experiment in ACCURACY_EXPERIMENTS and settings.get("accuracy_sampler")
+    deciding = ["purifier", "accuracy_sampler" if takes_own else "sampler", "stride", "classes"]
+    deciding += ["injection.positions"] if experiment == "injection" else [k for k in _PAPER if k.startswith("attack.")]
+    unlike = [key for key in deciding if key in departures(settings)]
+    return unlike if data_sha256 == _CIFAR10_TEST else [*unlike, "data"]

@@ -11,7 +11,7 @@ import jax
 from jaxpure.runs.job import Done
 from jaxpure.sharding import padded_count
 from jaxpure.study.computations import Computation, SensitivityComputation, TangentComputation, TreeComputation
-from jaxpure.study.measurements import Measurement, measurements_of
+from jaxpure.study.measurements import Measurement, measurements_of, tangents_match
 from jaxpure.study.settings import Study
 
 
@@ -39,7 +39,7 @@ class StudyChunk:
 
 
 def _computation_for(measurement: Measurement) -> type[Computation]:
-    if measurement.role == "tangent":
+    if measurement.role in ("tangent", "tangent check"):
         return TangentComputation
     return SensitivityComputation if measurement.experiment == "sensitivity" else TreeComputation
 
@@ -60,6 +60,8 @@ def plan(study: Study, precisions: Mapping[str, str], done: Done, batch: int) ->
     """The chunks still to run. Measurements with the same images, precision and sampler share a tree and its chains."""
     groups = collections.defaultdict(list)
     for measurement in measurements_of(study):
+        if measurement.role == "tangent check" and tangents_match(precisions):
+            continue
         sampler, precision = study.seen_by(measurement.experiment).sampler, precisions[measurement.work]
         groups[_computation_for(measurement), precision, sampler, measurement.single_lane].append(measurement)
     chunks, devices = [], jax.local_device_count()

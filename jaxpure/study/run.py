@@ -1,63 +1,87 @@
 """A study from its settings, in a run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_source
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.user_functions import UserFunction
 from jaxpure.data.loading import load_data
-from jaxpure.runs.description import RunDescription, origins_of
+from jaxpure.runs.cautions import Caution, check_accuracy
+from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.inputs import check_classifier, check_score
-from jaxpure.runs.precision import resolve
+from jaxpure.runs.precision import resolve, too_coarse
 from jaxpure.runs.run import Run
+from jaxpure.runs.unused import unused_with
 from jaxpure.study.attacked import AttackedImages
-from jaxpure.study.chains import open_chain
+from jaxpure.study.chains import chain_cautions, open_chain, unused_chain_settings
 from jaxpure.study.job import StudyJob
 from jaxpure.study.measurements import measurements_of
-from jaxpure.study.settings import Study
+from jaxpure.study.settings import Horizon, Study
 
 
 def as_begun(shipped: Mapping[str, Any], out: Path) -> dict[str, Any]:
     """The tables of a study that ships with the package, less the `accuracy_sampler` if `out` was begun without one."""
-    stored = RunFolder(out).description()
+    stored = RunFolder(out, adopt=True).description()
     keeps_it = stored is None or stored["settings"].get("accuracy_sampler")
     return {key: value for key, value in shipped.items() if keeps_it or key != "accuracy_sampler"}
 
 
+def _precision_cautions(study: Study, precisions: Mapping[str, str]) -> Iterator[Caution]:
+    for measurement in measurements_of(study):
+        if warning := too_coarse(precisions[measurement.work], measurement.work):
+            yield Caution(warning, measurement.experiment)
+
+
+def _unused(study: Study, models: Mapping[str, Model | UserFunction]) -> dict[str, Any]:
+    """With their values. Without an attack, its settings are among them if they were given."""
+    own, names = study.flat(), study.unused | unused_chain_settings(study) | unused_with(models)
+    defaults = Study(horizon=Horizon()).flat()
+    return {
+        key: value
+        for key, value in study.flat(with_attack=True).items()
+        if (key in names if key in own else value != defaults[key])
+    }
+
+
 def open_study(study: Study, out: Path) -> Run:
     """Load and check everything that the settings name."""
-    folder = RunFolder(out)
+    folder = RunFolder(out, study.adopt)
     works = dict.fromkeys(measurement.work for measurement in measurements_of(study))
     precisions = {work: resolve(study.precision, work, jax.default_backend()) for work in works} | folder.precisions()
 
-    whole = load_data(study.data, size=study.crop)
+    whole = load_data(study.data, size=study.crop, labels=study.labels)
     images = max(experiment.images for experiment in study.experiments.values())
-    data = whole.select(images, study.offset, study.subset_seed)
-    models = {"score": open_source(study.score, image_size=study.image_size)}
+    data = whole.select(images, study.offset, study.subset_seed, study.classes)
+    models = {"score": open_source(study.score, image_size=study.image_size, ema=study.ema)}
     scores = {precision: as_score(models["score"], precision) for precision in {precisions[work] for work in works}}
     check_score(models["score"], next(iter(scores.values())), whole.image_size, whole.name)
-    logits, attacked = None, None
+    logits, attacked, cautions = None, None, [*chain_cautions(study), *_precision_cautions(study, precisions)]
     if study.attacks:
         models["classifier"] = open_source(
-            study.classifier, mean=study.mean, std=study.std, image_size=study.image_size
+            study.classifier, mean=study.mean, std=study.std, image_size=study.image_size, ema=study.ema
         )
         logits = as_classifier(models["classifier"])
-        check_classifier(models["classifier"], logits, whole)
+        if warning := check_accuracy(logits, check_classifier(models["classifier"], logits, whole), data):
+            cautions += [Caution(warning, name) for name, experiment in study.experiments.items() if experiment.attacks]
         attacked = AttackedImages(out, study, logits, data)
     chain = open_chain(study)
     guide = chain.network()
 
-    inputs = {name: model.identity() for name, model in models.items()} | {"data": {"sha256": whole.digest()}}
+    inputs = identities(models, whole.image_size) | {"data": {"sha256": whole.digest()}}
     description = RunDescription(
         settings=study.flat(),
         precision=precisions,
         inputs=inputs | ({"guide": chain.trained.identity()} if chain.trained else {}),
         origins=origins_of(models),
         environment=environment((scores, logits, guide)),
+        unused=_unused(study, models),
+        cautions=cautions,
     ).continuing(out, folder.description())
     job = StudyJob(
         study=study,

@@ -10,6 +10,7 @@ from jaxpure.runs.settings import ImageCount, Inputs
 from jaxpure.settings import Range, same_as, setting
 
 COUPLINGS = ("shared", "independent")
+ACCURACY_EXPERIMENTS = ("horizon", "damping")
 CLASSIFIER_SETTINGS = ("classifier", "mean", "std")
 _FRACTION_OF_THE_CHAIN = Range(0, 1, open_high=True)
 
@@ -166,12 +167,28 @@ class Study(Inputs):
 
     def seen_by(self, experiment: str) -> "Study":
         """The same study, with the `sampler` that this experiment takes."""
-        measures_accuracy = experiment in ("horizon", "damping")
+        measures_accuracy = experiment in ACCURACY_EXPERIMENTS
         return dataclasses.replace(self, sampler=(measures_accuracy and self.accuracy_sampler) or self.sampler)
 
-    def flat(self) -> dict[str, Any]:
-        """Every setting that applies, under a dotted name."""
-        unused = () if self.attacks else ("attack", *CLASSIFIER_SETTINGS)
+    @property
+    def unused(self) -> set[str]:
+        """The dotted names of the experiments' settings that do nothing beside the others."""
+        experiments, injection = self.experiments.values(), self.injection
+        takes_tangents = injection is not None and injection.method == "tangent"
+        only_tangents = injection and takes_tangents and not injection.check_images and self.coupling == ("shared",)
+        controlled = self.trajectory or (injection and not only_tangents)
+        is_unused = {
+            "coupling": not any(experiment.pairs_chains for experiment in experiments),
+            "control_images": not controlled,
+            "injection.check_images": injection and not takes_tangents,
+            "injection.epsilons": only_tangents,
+            "sensitivity.lanczos": self.sensitivity and not self.sensitivity.worst_at,
+        }
+        return {name for name, unused in is_unused.items() if unused}
+
+    def flat(self, *, with_attack: bool = False) -> dict[str, Any]:
+        """The settings under dotted names: those of the attack only if the study attacks, or `with_attack`."""
+        unused = ("adopt",) if self.attacks or with_attack else ("adopt", "attack", *CLASSIFIER_SETTINGS)
         settings: dict[str, Any] = {}
         for key, value in dataclasses.asdict(self).items():
             if isinstance(value, dict) and key not in unused:

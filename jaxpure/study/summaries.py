@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxpure.intervals import Interval, bootstrap, holm, mcnemar, wilson
+from jaxpure.intervals import Interval, bootstrap, holm, mcnemar, student, wilson
 from jaxpure.runs.records import Tables
+from jaxpure.study.measurements import tangents_match
 
 Row = dict[str, Any]
 
@@ -58,21 +59,26 @@ def _trajectory_summary(group: pd.DataFrame) -> list[Row]:
     return [_columns(_landmarks(d)) | {"images": len(d)}]
 
 
-def _against(result: Interval, control: Interval, images: int) -> Row:
-    """A result is told from its control when their intervals, on the same images, do not overlap."""
-    distinct = bool(result.low > control.high or result.high < control.low)
-    return result.columns("result") | control.columns("control") | {"distinct": distinct, "images": images}
+def _difference(result: np.ndarray, control: np.ndarray) -> Row:
+    """A result is told from its control when the interval of their difference, image by image, leaves out 0."""
+    difference = student(result - control)
+    distinct = bool(difference.low > 0 or difference.high < 0)
+    return {"distinct": distinct, "images": len(result)} | difference.columns("difference")
 
 
 def _trajectory_null(group: pd.DataFrame) -> list[Row]:
-    result, control = (_landmarks(wide(group, "t", name)) for name in ("distance", "distance_control"))
-    count = group.image.nunique()
-    return [{"measure": name} | _against(result[name], control[name], count) for name in ("peak", "final")]
+    sides = [wide(group, "t", name) for name in ("distance", "distance_control")]
+    per_image = {"peak": [d[d.mean().idxmax()].to_numpy() for d in sides], "final": [d[0].to_numpy() for d in sides]}
+    result, control = map(_landmarks, sides)
+    return [
+        {"measure": name} | _columns({"result": result[name], "control": control[name]}) | _difference(*pair)
+        for name, pair in per_image.items()
+    ]
 
 
 def _injection_null(group: pd.DataFrame) -> list[Row]:
     result, control = (wide(group, "q", name).to_numpy().mean(1) for name in ("gap", "gap_control"))
-    return [_against(bootstrap(result), bootstrap(control), len(result))]
+    return [_columns({"result": bootstrap(result), "control": bootstrap(control)}) | _difference(result, control)]
 
 
 def _mean(name: str, across: str) -> Callable[[pd.DataFrame], list[Row]]:
@@ -160,7 +166,7 @@ def _bands(group: pd.DataFrame) -> list[Row]:
     return [{"t": gain.columns} | _root_mean_square(gain).columns("gain")]
 
 
-def _tables(records: Tables) -> Iterator[tuple[str, pd.DataFrame]]:
+def _tables(records: Tables, like_precisions: bool) -> Iterator[tuple[str, pd.DataFrame]]:
     def joined(name: str, on: list[str]) -> pd.DataFrame:
         return records[name].merge(records[f"{name}_control"], on=["image", *_PAIR, *on], suffixes=("", "_control"))
 
@@ -174,7 +180,8 @@ def _tables(records: Tables) -> Iterator[tuple[str, pd.DataFrame]]:
         injection = records["injection"]
         yield "injection", _by(injection, _INJECTION, _mean("ratio", "q"))
         yield "injection_summary", _by(injection, _INJECTION, _injection_summary)
-        tangent, finite = injection[injection.epsilon == 0], injection[injection.epsilon > 0]
+        tangent = injection[injection.epsilon == 0] if like_precisions else injection[:0]
+        tangent, finite = records.get("injection_tangent_check", tangent), injection[injection.epsilon > 0]
         checked = finite.merge(tangent, on=["image", *_PAIR, "q"], suffixes=("", "_tangent"))
         yield "injection_check", _by(checked, _INJECTION, _injection_check)
         if "injection_control" in records:
@@ -198,10 +205,10 @@ def _tables(records: Tables) -> Iterator[tuple[str, pd.DataFrame]]:
         yield "sensitivity_bands", _by(records["sensitivity_bands"], ["horizon", "frequency"], _bands)
 
 
-def summarize(records: Tables) -> dict[str, pd.DataFrame]:
-    """Every table that the records allow, with the intervals' columns after the estimates'."""
+def summarize(records: Tables, precisions: Mapping[str, str] = {}) -> dict[str, pd.DataFrame]:  # noqa: B006
+    """Every table that the records allow, with the intervals' columns after the estimates'. `precisions` is by work."""
     return {
         name: table[sorted(table.columns, key=lambda column: column.endswith(("_low", "_high")))]
-        for name, table in _tables(records)
+        for name, table in _tables(records, tangents_match(precisions))
         if len(table)
     }

@@ -11,7 +11,7 @@ from jaxpure.training.settings import AdamTraining, Training
 
 def training_data(settings: Training, size: int | None = None, size_multiple: int = 1) -> Dataset:
     """The images, at `size` if there is one, refusing those that the network or the batch cannot take."""
-    data = load_data(settings.data, "train", size).select(settings.images)
+    data = load_data(settings.data, "train", size, settings.labels).select(settings.images, classes=settings.classes)
     if data.image_size % size_multiple:
         hint = " Give --size." if isinstance(settings, AdamTraining) else ""
         raise InputError(f"This network needs an image size that {size_multiple} divides, not {data.image_size}.{hint}")

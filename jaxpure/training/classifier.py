@@ -72,6 +72,12 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
     test = load_data(settings.test_data) if settings.test_data else None
     if test is not None and (test.image_size != data.image_size or test.labels is None):
         raise InputError(f"{test.name} must hold labelled images of the training size, {data.image_size}.")
+    if test is not None:
+        test = test.select(None, classes=settings.classes)
+        if (top := test.require_labels().max()) >= config.classes:
+            raise InputError(f"{test.name} has labels up to {top}, but the training has {config.classes} classes.")
+        if None not in (test.class_names, data.class_names) and test.class_names != data.class_names:
+            raise InputError(f"{test.name} has other class folders than {data.name}, so their labels differ.")
     steps_per_epoch = len(data) // settings.batch
     steps = settings.epochs * steps_per_epoch
 
@@ -86,7 +92,7 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
             save_every=steps_per_epoch,
             on_step=shown_on(meter, steps),
         )
-        return Model(network, _MEAN, _STD)
+        return Model(network, _MEAN, _STD, {"classes": data.class_names} if data.class_names else {})
 
     recipe = {
         "epochs": settings.epochs,
@@ -97,5 +103,5 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
     model = trained_in(folder, recipe, data, train)
     if test is None:
         return None
-    right = np.equal(predict_all(as_classifier(model), test.floats()), test.require_labels())
+    right = np.equal(predict_all(as_classifier(model), test.floats(), test.ids), test.require_labels())
     return TestAccuracy(wilson(right), len(test))

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpure import files
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.store import restore_model, save_model
 from jaxpure.data.dataset import Dataset
 from jaxpure.runs import hosts
-from jaxpure.runs.description import read_description, refuse_changes
+from jaxpure.runs.description import read_description, refuse_changes, write_description
 
 FORMAT = 1
 
@@ -23,10 +22,11 @@ def trained_in(folder: Path, recipe: Mapping[str, Any], data: Dataset, train: Ca
     with hosts.exclusive(folder):
         if stored := read_description(record, FORMAT, "training"):
             refuse_changes(folder, stored, settings)
-        elif hosts.leads():
-            files.write_json(record, settings)
+        if hosts.leads():
+            write_description(record, settings)
         if not (folder / "model").exists():
-            model = dataclasses.replace(train(), origin={"training": settings})
+            model = train()
+            model = dataclasses.replace(model, origin=model.origin | {"training": settings})
             if hosts.leads():
                 save_model(model, folder / "model")
     return restore_model(folder / "model")

@@ -16,6 +16,8 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.download import cache_folder
+from jaxpure.errors import RunError
+from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import Images, Logits, Progress, as_pytree
 from jaxpure.runs import hosts
 from jaxpure.sharding import Sharded, replicated
@@ -44,8 +46,12 @@ def _cached(data: Dataset, facts: Mapping[str, Any], make: Callable[[Dataset], I
     for start in range(0, len(data), size):
         path = cache_folder() / "pairs" / name / f"{start}.npy"
         if not path.exists():
+            some = data[start : start + size]
+            images = np.asarray(make(some))
+            for image in some.ids[~np.isfinite(images).all((1, 2, 3))]:
+                raise RunError(f"The classifier's gradient is not finite in the attack on image {image}.")
             with files.atomic(path) as partial:
-                np.save(partial, to_bytes(np.asarray(make(data[start : start + size]))))
+                np.save(partial, to_bytes(images))
         pieces.append(np.load(path))
         done(len(pieces[-1]))
     hosts.meet()
@@ -62,6 +68,7 @@ def make_pairs(
     logits = replicated(as_pytree(logits))
 
     def attack(some: Dataset) -> Images:
+        predict_all(logits, some.floats(), some.ids)  # Names an image whose logits are not finite.
         return attacked(logits, some.floats(), some.require_labels(), image_keys(seed, some.ids))
 
     def oppose(some: Dataset) -> Images:

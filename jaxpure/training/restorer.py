@@ -11,9 +11,11 @@ from jaxtyping import Array
 
 from jaxpure.checkpoints.loading import as_classifier, open_source
 from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.user_functions import identity_of
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level
 from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
+from jaxpure.runs.cautions import check_accuracy
 from jaxpure.runs.inputs import check_classifier
 from jaxpure.runs.progress import Meter
 from jaxpure.training.adam import adam_recipe, fit_adam
@@ -49,8 +51,9 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
     """L1 from input to target, under flips and transposes. Inputs are noised to a level from 0 to the horizon."""
     data = training_data(settings, settings.size)
     classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std)
-    logits, identity = as_classifier(classifier), classifier.identity()
-    check_classifier(classifier, logits, data)
+    logits = as_classifier(classifier)
+    check_accuracy(logits, check_classifier(classifier, logits, data), data)
+    identity = identity_of(classifier, "classifier", data.image_size)
     palettes = 0 if settings.purpose == "disco" else len(set(data.require_labels()))
     config = RestorerConfig(
         settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size
@@ -66,7 +69,8 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
         return Model(fit_adam(network, _restoring_loss, draw, data, settings, folder, meter))
 
     of_pairs = {key: getattr(settings, key) for key in ("budget", "iterations", "opposite_steps", "horizon")}
-    trained_in(folder, adam_recipe(config, settings) | {"classifier": identity} | of_pairs, data, train)
+    of_pairs |= {"classifier": classifier.identity(), "classifier probe": identity.get("probe")}
+    trained_in(folder, adam_recipe(config, settings) | of_pairs, data, train)
 
 
 def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:

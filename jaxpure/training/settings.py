@@ -14,6 +14,8 @@ class Training(Settings):
     """What every training has."""
 
     data: str = same_as(Inputs, "data", help="The images; of a named data set, the training split.")
+    labels: str | None = same_as(Inputs, "labels")
+    classes: tuple[int, ...] | None = same_as(Inputs, "classes")
     images: int | None = setting(None, "Train on the first N images only.", within=Range(1))
     batch: int = setting(128, "Images per update, over all devices.", within=Range(1))
     seed: int = same_as(Inputs, "seed")

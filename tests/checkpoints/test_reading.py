@@ -54,7 +54,8 @@ def test_the_moving_average_is_used():
             r"all_modules.3.Conv_1.bias has shape \(9,\)",
         ),
         (lambda s: s["all_modules.2.bias"].fill_(torch.nan), "all_modules.2.bias holds values that are not finite"),
-        (lambda s: s.clear(), "fits no known family"),
+        (lambda s: s.clear(), "holds no state dict"),
+        (lambda s: s.clear() or s.update(weight=torch.ones(2)), "fits no known family"),
     ],
 )
 def test_a_bad_key_is_named(change, message, state, tmp_path):
@@ -71,7 +72,7 @@ def test_no_file_can_run_code(zipped, tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save({"model": MakesFolder()}, tmp_path / "code.pth", _use_new_zipfile_serialization=zipped)
-    with pytest.raises(InputError, match=r"would run code \(.*mkdir"):
+    with pytest.raises(InputError, match="holds no state dict"):
         open_model(tmp_path / "code.pth")
     assert not (tmp_path / "ran").exists()
 
@@ -83,7 +84,7 @@ def test_no_file_can_run_code(zipped, tmp_path):
         (lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS pointer"),
         (lambda: tiny_score_file().read_bytes()[:200_000], "truncated"),
         (lambda: safetensors.torch.save({"a": torch.zeros(99)})[:-9], "truncated"),
-        (lambda: b"", "truncated"),
+        (lambda: b"", "is empty"),
     ],
 )
 def test_broken_downloads(content, message, tmp_path, cli):
@@ -96,7 +97,7 @@ def test_broken_downloads(content, message, tmp_path, cli):
 
 def test_the_size_limit_comes_before_loading(monkeypatch):
     monkeypatch.setattr(reading, "MAX_BYTES", 1000)
-    monkeypatch.setattr(torch, "load", pytest.fail)
+    monkeypatch.setattr("jaxpure.torch_files.reading.unpickle", pytest.fail)
     with pytest.raises(InputError, match="the limit is"):
         open_model(tiny_score_file())
 

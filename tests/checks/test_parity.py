@@ -4,7 +4,7 @@ import torch
 
 from jaxpure.checkpoints.foreign import from_tensors
 from jaxpure.checkpoints.loading import open_model
-from jaxpure.checkpoints.reading import read_tensors
+from jaxpure.checkpoints.weights import read_weights
 from jaxpure.checks.references import euler_step, noised, reference_module
 from tests.support import error, golden, recipe_tensors, tiny_score_file
 
@@ -52,7 +52,9 @@ def test_the_pytorch_chain_reproduces_the_golden():
 
 def transposed_attention():
     module = twin()
-    module.all_modules[9].NIN_1.W.copy_(torch.tensor(read_tensors(tiny_score_file())["all_modules.9.NIN_1.W"].T))
+    module.all_modules[9].NIN_1.W.copy_(
+        torch.tensor(read_weights(tiny_score_file()).tensors["all_modules.9.NIN_1.W"].T)
+    )
     return module
 
 

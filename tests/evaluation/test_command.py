@@ -9,7 +9,7 @@ from jaxpure.attacks import search
 from jaxpure.evaluation import job as evaluation_job
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
-from jaxpure.evaluation.warnings import find_warnings
+from jaxpure.evaluation.warnings import find_cautions
 from jaxpure.runs.folder import RunFolder
 from tests import support
 from tests.support import flags, shared
@@ -121,5 +121,5 @@ def test_a_folder_remembers_the_rows_that_a_later_call_does_not_name(cli, toy, t
 @pytest.mark.parametrize(("gradient", "warns"), [("exact", True), ("classifier", False)])
 def test_autoattack_on_a_random_defence_gets_its_warning(gradient, warns):
     records = RunFolder(support.ROOT / "tests/formats/evaluation-1").records()["evaluate"]
-    found = find_warnings(records.assign(attack="autoattack", gradient=gradient))
+    found = [caution.text for caution in find_cautions(records.assign(attack="autoattack", gradient=gradient))]
     assert any("Use autoattack-rand" in warning for warning in found) == warns

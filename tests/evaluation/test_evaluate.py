@@ -114,7 +114,7 @@ def test_a_non_finite_state_names_its_image_and_step():
 @pytest.mark.parametrize(
     ("purifier", "options", "message"),
     [
-        (lambda keys, x: x[:, :4], {}, "keeps the shape"),
+        (lambda keys, x: x[:, :4], {}, r"of shape \(5, 8, 8, 3\)"),
         (lambda keys, x: np.asarray(x), {}, "cannot be traced"),
         (rounding, {"gradient": "adjoint"}, "needs a diffusion chain"),
         (None, {"attack": "apdg-ce"}, "Did you mean 'apgd-ce'"),

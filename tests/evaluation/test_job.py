@@ -131,5 +131,5 @@ def test_each_search_resumes_from_the_keys_of_format_1(attack, selects, own_keys
         execute("stopped")
     with np.load(next(tmp_path.glob("stopped/attacked/*/*.npz"))) as stored:
         of_search = {f"search.{key}" for key in f"{SEARCH_KEYS} {own_keys}".split()}
-        assert set(stored) == {*PROGRESS_KEYS.split(), *of_search, *(["lead", "targets"] if selects else [])}
+        assert set(stored) == {"sha256", *PROGRESS_KEYS.split(), *of_search, *(["lead", "targets"] if selects else [])}
     pd.testing.assert_frame_equal(execute("stopped"), execute("whole"), check_exact=True)

@@ -67,5 +67,6 @@ def test_one_broken_file_stops_everything_early(cli, folder, tmp_path):
     (folder / "z.png").write_bytes((folder / "a.png").read_bytes()[:60])
     result = cli("purify", folder, "--out", "out", *OWN)
     assert result.status == 2
-    assert "z.png is truncated" in result.err
+    assert "z.png cannot be read" in result.err
+    assert "truncated" in result.err
     assert not (tmp_path / "out").exists()

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from jaxpure.errors import InputError
 from jaxpure.evaluation.parsing import parse_evaluation
+from jaxpure.report.content import settings_display
 from jaxpure.runs.precision import resolve
 from jaxpure.runs.study_files import STUDIES, read_study
-from jaxpure.study.paper import settings_rows
 from jaxpure.study.parsing import parse_study
 from tests.support import ROOT
 
@@ -98,7 +98,8 @@ def test_the_commented_paper_study_is_the_named_one():
 
 
 def test_departures_are_marked():
-    rows = {name: rest for name, *rest in settings_rows(parse_study({"trajectory": {}}, {"images": "4"}).flat())}
+    settings = parse_study({"trajectory": {}}, {"images": "4"}).flat()
+    rows = {name: rest for name, *rest in settings_display({"settings": settings}).rows}
     assert rows["trajectory.images"] == ["4", "* paper: 1000"]
     assert rows["trajectory.horizons"] == ["200", ""]
     assert rows["attack.budget"] == ["8/255", ""]

@@ -1,0 +1,57 @@
+"""The images and keys that a caller gives to our functions: made right, or refused with the cause."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+
+from jaxpure.errors import InputError
+from jaxpure.protocols import Images, Keys
+
+_Call = TypeVar("_Call", bound=Callable[..., Images])
+_HIGHEST_MEAN = 2
+"""Noise or an attack takes single pixels out of [0, 1], but never their mean this far."""
+
+
+def as_images(x: Any) -> Images:
+    """A batch of NHWC floats on the scale of [0, 1], from those or from uint8."""
+    x = jnp.asarray(x)
+    if x.ndim != 4 or (x.shape[1] == 3 and x.shape[3] > 4):
+        raise InputError(f"Images are a batch of shape (batch, height, width, channels), not {x.shape}.")
+    if x.dtype == jnp.uint8:
+        return x / jnp.float32(255)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise InputError(f"Images are floats in [0, 1] or uint8, not {x.dtype}.")
+    if not isinstance(x, jax.core.Tracer) and x.is_fully_addressable:
+        with jax.ensure_compile_time_eval():
+            if (mean := float(x.mean(dtype=jnp.float32))) > _HIGHEST_MEAN:
+                raise InputError(f"Float images lie in [0, 1], but these have a mean of {mean:.3g}. Divide by 255.")
+    return x
+
+
+def check_keys(keys: Any, images: Images) -> None:
+    """Refuse anything but one key for each image."""
+    is_typed = isinstance(keys, jax.Array) and jnp.issubdtype(keys.dtype, jax.dtypes.prng_key)
+    shape = getattr(keys, "shape", None)
+    if shape != ((len(images),) if is_typed else (len(images), 2)):
+        is_single = shape == (() if is_typed else (2,)) and (is_typed or keys.dtype == jnp.uint32)
+        given = "a single key" if is_single else f"shape {shape}" if shape else f"a {type(keys).__name__}"
+        raise InputError(
+            f"Each of the {len(images)} images needs a key of its own, and this is {given}. "
+            f"Use jaxpure.image_keys(seed, range({len(images)})), or jax.random.split(key, {len(images)})."
+        )
+
+
+def checks_arguments(call: _Call) -> _Call:
+    """For a purifier's `__call__`. One that is not `random` takes any keys."""
+
+    @functools.wraps(call)
+    def checked(purifier: Any, keys: Keys, x: Images) -> Images:
+        x = as_images(x)
+        if purifier.random:
+            check_keys(keys, x)
+        return call(purifier, keys, x)
+
+    return cast(_Call, checked)

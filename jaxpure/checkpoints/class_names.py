@@ -1,0 +1,18 @@
+"""The names of a classifier's classes, where its source tells them."""
+
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.user_functions import UserFunction
+
+CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+
+
+def class_names(classifier: Model | UserFunction) -> tuple[str, ...] | None:
+    """Those of a named model, of a transformers folder, or of the class folders that it was trained on."""
+    if isinstance(classifier, UserFunction):
+        return None
+    names = classifier.origin.get("classes")
+    if names == "imagenet":
+        from tensorflow_datasets.datasets.siscore.labels import IMAGENET_LABELS_LIST
+
+        return tuple(synonyms.split(",")[0] for synonyms in IMAGENET_LABELS_LIST)
+    return CIFAR10 if names == "cifar10" else names and tuple(names)

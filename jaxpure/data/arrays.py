@@ -1,0 +1,105 @@
+"""Images and labels that were saved as arrays, by NumPy or by PyTorch."""
+
+import contextlib
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxpure.data import limits
+from jaxpure.errors import InputError
+from jaxpure.torch_files.reading import read_torch_file
+
+TORCH_SUFFIXES = (".pt", ".pth")
+_IMAGES = ("images", "x", "data", "arr_0")
+_LABELS = ("labels", "y", "targets", "label", "target", "arr_1")
+
+
+class Arrays(NamedTuple):
+    """As they were saved, and not yet checked."""
+
+    images: np.ndarray
+    labels: np.ndarray | None
+
+
+@contextlib.contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        raise InputError(f"{path} cannot be read as {kind}: {error}") from None
+
+
+def _array(path: Path, what: str, value: Any) -> np.ndarray:
+    """A list of numbers will do too."""
+    if isinstance(value, list) and all(isinstance(v, int | float) or getattr(v, "ndim", 1) == 0 for v in value):
+        value = np.array(value)
+    if not isinstance(value, np.ndarray):
+        raise InputError(f"The {what} in {path} are not one array or tensor. Stack them before saving.")
+    limits.check_expansion(path, value.nbytes)
+    return value
+
+
+def _by_name(path: Path, stored: Mapping[Any, Any], split: str) -> Arrays:
+    """Under a plain name, or under one with the split before or after it, as in Keras's x_test."""
+    names = {name.lower(): name for name in stored if isinstance(name, str)}
+    for pattern in ("{}", f"{{}}_{split}", f"{split}_{{}}"):
+        images, labels = (
+            next((names[key] for key in map(pattern.format, accepted) if key in names), None)
+            for accepted in (_IMAGES, _LABELS)
+        )
+        if images:
+            return Arrays(
+                _array(path, "images", stored[images]), _array(path, "labels", stored[labels]) if labels else None
+            )
+    held = ", ".join(names.values()) or "none"
+    raise InputError(f"{path} has no array named 'images' or 'x_{split}'; it has {held}.")
+
+
+def read_npz(path: Path, split: str) -> Arrays:
+    """Only the arrays that are needed are read."""
+    with _reading(path, "an .npz file of plain arrays"):
+        with zipfile.ZipFile(path) as archive:
+            limits.check_expansion(path, sum(entry.file_size for entry in archive.infolist()))
+        with np.load(path, allow_pickle=False) as stored:
+            return _by_name(path, stored, split)
+
+
+def read_npy(path: Path) -> np.ndarray:
+    """Mapped first, so that a header cannot ask for more memory than the file has bytes."""
+    limits.check_expansion(path, path.stat().st_size)
+    with _reading(path, "an .npy file of one plain array"):
+        return np.array(np.lib.format.open_memmap(path, "r"))
+
+
+def read_tensors(path: Path, split: str) -> Arrays:
+    """A tensor of images, a pair of images and labels, or a dict of them."""
+    content = read_torch_file(path, limits.MAX_BYTES)
+    if isinstance(content, dict):
+        return _by_name(path, content, split)
+    if isinstance(content, list) and len(content) == 2:
+        return Arrays(_array(path, "images", content[0]), _array(path, "labels", content[1]))
+    if isinstance(content, np.ndarray):
+        return Arrays(_array(path, "images", content), None)
+    raise InputError(f"{path} holds no tensor, pair or dict of tensors. Write torch.save((images, labels), FILE).")
+
+
+def read_labels(path: Path) -> np.ndarray:
+    """An array, a tensor, or text with a row for each image. The first row may be a heading."""
+    if not path.is_file():
+        raise InputError(f"The labels {path} are no file.")
+    if path.suffix.lower() == ".npy":
+        return read_npy(path)
+    if path.suffix.lower() in TORCH_SUFFIXES:
+        return _array(path, "labels", read_torch_file(path, limits.MAX_BYTES))
+    limits.check_expansion(path, 8 * path.stat().st_size)
+    with _reading(path, "an .npy file, a .pt file or UTF-8 text of class numbers"):
+        rows = [line.replace(",", " ").split() for line in path.read_text("utf-8-sig").splitlines()]
+        rows = list(filter(None, rows))
+        has_heading = bool(rows) and len(rows[0]) == 1 and rows[0][0].strip('"').isidentifier()
+        return np.array(rows[has_heading:], float)

@@ -1,0 +1,74 @@
+"""Which of an evaluation's settings do nothing, and which depart from their methods' defaults."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from jaxpure.attacks.apgd import APGD
+from jaxpure.attacks.catalogue import ATTACKS
+from jaxpure.attacks.fab import FAB
+from jaxpure.attacks.settings import AttackSettings
+from jaxpure.attacks.square import Square
+from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.evaluation.settings import EvaluationOptions, EvaluationSettings
+from jaxpure.purifiers.catalogue import PURIFIERS
+from jaxpure.purifiers.options import PurifierOptions
+from jaxpure.runs.unused import taken_by_none
+from jaxpure.settings import as_text, declared
+
+_FLAGS = {"horizon": "horizons", "sampler": "sampler", "stride": "stride"}
+
+
+def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], plans: list[AttackPlan]) -> set[str]:
+    """Of the purifiers' and the attacks' settings."""
+    searches = [stage.search for plan in plans for stage in plan.stages]
+    is_used = {
+        "gradient": any(plan.attack.gradient is None for plan in plans),
+        "surrogate": any(plan.attacked_as.gradient == "surrogate" for plan in plans),
+        "step": any(not isinstance(search, APGD | FAB | Square) for search in searches),
+        "eot": any(search.random for search in searches),
+        "last_draw": any(isinstance(search, APGD) and search.random for search in searches),
+        "draws": any(plan.random for plan in plans),
+    }
+    unused = {_FLAGS.get(name, name) for name in taken_by_none(purifiers, settings.purifier_defaults)}
+    return unused | {name for name, used in is_used.items() if not used}
+
+
+def _purifier_departures(inputs: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str, Any, Any]]:
+    """(name, option, value, default) for each purifier of ours among a run's inputs."""
+    for key, identity in inputs.items():
+        if key.startswith("purifier ") and (kind := PURIFIERS.get(identity.get("method", ""))):
+            # A variant has published defaults of its own.
+            variant = {name: identity[name] for name in ("distance",) if name in identity}
+            variant |= {"rounds": identity["rounds"]} if isinstance(identity.get("rounds"), str) else {}
+            defaults = kind(**variant)
+            for option in declared(kind):
+                if identity.get(option, getattr(defaults, option)) != getattr(defaults, option):
+                    yield key.removeprefix("purifier "), option, identity[option], getattr(defaults, option)
+
+
+def purifier_remarks(inputs: Mapping[str, Mapping[str, Any]], purifiers: Iterable[str]) -> list[str]:
+    """A sentence for each of those purifiers that departs from its defaults in a way that its name does not show."""
+    hidden: dict[str, list[str]] = {name: [] for name in purifiers}
+    for name, option, value, default in _purifier_departures(inputs):
+        if name in hidden and f":{option}=" not in name:
+            hidden[name].append(f"{option} {as_text(value)} (default {as_text(default)})")
+    return [f"{name} departs from its method: {', '.join(found)}." for name, found in hidden.items() if found]
+
+
+def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """For each setting of a run's latest call that departs from a default, those defaults."""
+    found: dict[str, list[str]] = {}
+    for name, option, value, default in _purifier_departures(inputs):
+        if name in settings["purifier"]:
+            flag, method = _FLAGS.get(option, ""), name.split(":")[0]
+            if as_text(value) in as_text(settings.get(flag)).split(", "):
+                found.setdefault(flag, []).append(f"{as_text(default)} for {method}")
+            else:
+                found.setdefault("purifier", []).append(f"{option} {as_text(default)} for {method}")
+    for key in ("iterations", "eot"):
+        own = {name: getattr(ATTACKS[name], key) for name in settings["attack"] if name in ATTACKS}
+        found[key] = [f"{value} for {name}" for name, value in own.items() if settings[key] not in (None, value)]
+    usual = {"budget": AttackSettings(norm=settings["norm"]).budget, "step": settings["budget"] / 4}
+    usual |= {key: getattr(EvaluationOptions, key) for key in ("draws", "surrogate")}
+    found |= {key: [as_text(value)] for key, value in usual.items() if settings[key] not in (None, value)}
+    return {key: f"* default: {', '.join(dict.fromkeys(values))}" for key, values in found.items() if values}
