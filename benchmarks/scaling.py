@@ -33,25 +33,31 @@ def logits(x: Any) -> Any:
     return x.mean((1, 2))
 
 
-def measure(command: list[str], count: int, folder: Path) -> dict[str, float]:
-    """One run in a process of its own, on a file of just so many random images."""
+def timed(arguments: list[str]) -> dict[str, float]:
+    """One command in a process of its own."""
+    start = time.monotonic()
+    process = subprocess.Popen([sys.executable, "-m", "jaxpure", *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(arguments)} failed.")
+    return {
+        "seconds": time.monotonic() - start,
+        "processor_seconds": usage.ru_utime + usage.ru_stime,
+        "peak_mib": usage.ru_maxrss / 1024,
+    }
+
+
+def measure(command: list[str], count: int, folder: Path) -> list[dict[str, Any]]:
+    """A run on a file of just so many random images, and then its report alone."""
     images = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
     np.savez(folder / "images.npz", images=images, labels=images.mean((1, 2)).argmax(1))
     out = Path(tempfile.mkdtemp(dir=folder))
-    flags = ["--data", str(folder / "images.npz"), "--images", str(count), "--out", str(out)]
-    start = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "jaxpure", *command, *flags], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{' '.join(command)} failed.")
-    return {
-        "images": count,
-        "seconds": time.monotonic() - start,
-        "processor_seconds": usage.ru_utime + usage.ru_stime,
-        "chunk_seconds": json.loads((out / "run.json").read_text())["seconds"],
-        "peak_mib": usage.ru_maxrss / 1024,
-        "input_mib": images.nbytes / 2**20,
-    }
+    run = timed([*command, "--data", str(folder / "images.npz"), "--images", str(count), "--out", str(out)])
+    run |= {"chunk_seconds": json.loads((out / "run.json").read_text())["seconds"], "input_mib": images.nbytes / 2**20}
+    records = sum(pd.read_parquet(path).memory_usage(deep=True).sum() for path in out.glob("records/*/*.parquet"))
+    sizes = {"images": count, "records_mib": records / 2**20}
+    report = timed(["report", str(out)])
+    return [{"command": command[0]} | sizes | run, {"command": f"report of {command[0]}"} | sizes | report]
 
 
 def main() -> None:
@@ -64,11 +70,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, flags in COMMANDS.items():
             command = [name, *flags, "--score", options.score, "--classifier", options.classifier]
-            _, small, large = (measure(command, options.images * n, Path(folder)) for n in (1, 1, 10))
-            rows += [{"command": name} | row for row in (small, large)]
-            ratios = {key: large[key] / small[key] for key in small if key.endswith("seconds")}
-            growth = {key: large[key] - small[key] for key in small if key.endswith("mib")}
-            print(name, *(f"{k} x{v:.1f}" for k, v in ratios.items()), *(f"{k} {v:+.0f}" for k, v in growth.items()))
+            measure(command, options.images, Path(folder))
+            for small, large in zip(
+                *(measure(command, options.images * n, Path(folder)) for n in (1, 10)), strict=True
+            ):
+                rows += [small, large]
+                ratios = [f"{key} x{large[key] / small[key]:.1f}" for key in small if key.endswith("seconds")]
+                growth = [f"{key} {large[key] - small[key]:+.0f}" for key in small if key.endswith("mib")]
+                print(small["command"], *ratios, *growth)
     options.out.mkdir(parents=True, exist_ok=True)
     pd.DataFrame(rows).round(1).to_csv(options.out / "scaling.csv", index=False)
 

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -20,3 +22,11 @@ def test_paired_tests_by_hand():
     first = np.array([True] * 6 + [False] * 20)
     assert mcnemar(first, np.zeros(26, bool)) == pytest.approx(2 / 2**6)
     assert holm(np.array([0.04, 0.01, 0.03, 0.005])) == pytest.approx([0.06, 0.03, 0.06, 0.02])
+
+
+def test_the_bootstrap_never_holds_all_its_weights():
+    tracemalloc.start()
+    bootstrap(np.arange(4000.0))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2000 * 4000 * 8 / 5

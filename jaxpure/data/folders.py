@@ -88,8 +88,8 @@ def _classes(folder: Path, with_pictures: set[str]) -> _Classes:
         return _Classes({name: int(name) for name in with_pictures}, None)
     for path in empty:
         raise InputError(
-            f"{path} holds no {FORMAT_NAMES} images. As a class it would shift the later labels: "
-            "fill it or remove it, or name each class folder by its label."
+            f"{path} holds no {FORMAT_NAMES} images. Leaving a class out shifts the later labels: "
+            "fill it, or name each class folder by its label. If it is no class, remove it."
         )
     if names != sorted(names):
         _log.warning("The classes of %s are numbered from A to Z, while torchvision puts capitals first.", folder)

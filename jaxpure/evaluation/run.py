@@ -68,5 +68,6 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
         added_later={f"purifier {name}": dict(source.options.added_later) for name, source in sources.items()},
         unused={key: value for key, value in vars(settings).items() if key in unused},
     ).continuing(out, folder.description())
+    settings.draws = description.settings["draws"]  # Even if unused now, since the table states one number for all.
     check_accuracy(logits, job.classes, data)
     return Run(job, folder, description)

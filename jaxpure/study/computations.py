@@ -17,6 +17,7 @@ from jaxpure.diffusion.sampler import Anchor, Sampler
 from jaxpure.diffusion.step import stack
 from jaxpure.diffusion.sweeps import StoredChain, sweep_evaluations, sweep_program
 from jaxpure.diffusion.tree import Tree
+from jaxpure.errors import RunError
 from jaxpure.protocols import Logits, Progress, Score
 from jaxpure.runs.records import Records
 from jaxpure.sharding import Sharded
@@ -208,4 +209,7 @@ class SensitivityComputation(_SweepComputation):
                 sampler=sampler_at(study, horizon, networks.guide),
                 progress=progress,
             )
+            assert result.margin is not None
+            for image in batch.ids[~np.isfinite(result.margin).all(0)]:
+                raise RunError(f"The classifier's logits or their gradient are not finite for image {image}, purified.")
             yield sensitivity_records(result, horizon, batch)

@@ -3,6 +3,10 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from jaxpure.checkpoints.class_names import CIFAR10, class_names
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.registry import CLASSES
+from jaxpure.data.loading import load_data
 from jaxpure.data.pictures import to_bytes
 from tests import support
 
@@ -70,3 +74,22 @@ def test_one_broken_file_stops_everything_early(cli, folder, tmp_path):
     assert "z.png cannot be read" in result.err
     assert "truncated" in result.err
     assert not (tmp_path / "out").exists()
+
+
+def test_the_size_is_said_and_the_classes_are_named(cli, tmp_path):
+    demo = load_data("demo-images")
+    Image.fromarray(demo.images[0]).resize((96, 96), Image.Resampling.NEAREST).save(
+        tmp_path / "photo.webp", lossless=True
+    )
+    command = ("purify", tmp_path / "photo.webp", "--score", support.tiny_score_file(), "--horizon", 1, "--resize")
+    result = cli(*command, "--classifier", "demo-classifier", "--weights", "w", "--out", tmp_path / "out")
+    assert result.err.index("1 image comes back at 32x32 pixels") < result.err.index(
+        "Unused in this command: --weights"
+    )
+    row = pd.read_csv(tmp_path / "out" / "predictions.csv").iloc[0]
+    assert (row.before, row.before_name) == (demo.labels[0], CIFAR10[demo.labels[0]])
+
+
+def test_imagenets_classes_have_their_names():
+    names = class_names(Model(None, origin={"classes": CLASSES["imagenet-resnet50"]}))
+    assert (len(names), names[0], names[65], names[999]) == (1000, "tench", "sea snake", "toilet tissue")

@@ -52,7 +52,7 @@ def damaged(content, rng, by_operation):
         place, other = rng.randrange(len(parts)), rng.randrange(len(parts))
         alike = [part for part in parts if part[:1] == parts[place][:1]]
         extreme = pickle.dumps(rng.choice([-1, 0, 2**31 - 1, 2**40, 2**70, 0.5, None, "", ()]), 2)[2:-1]
-        run = b"".join(parts[other : other + rng.randint(1, 9)]) * rng.choice([1, 2, 300])
+        run = b"".join(parts[other : other + rng.randint(1, 9)])[:200] * rng.choice([1, 2, 300])
         parts[place] = rng.choice([b"", rng.randbytes(1), b"\xff", parts[other], rng.choice(alike), extreme, run])
     return b"".join(parts)[: rng.randrange(len(content)) if rng.random() < 0.03 else None]
 
