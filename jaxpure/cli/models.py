@@ -17,7 +17,7 @@ def convert(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The new folder.")],
     **flags: Any,
 ) -> None:
-    """Convert a checkpoint to an Orbax folder, which loads without PyTorch."""
+    """Convert a checkpoint to an Orbax folder, which keeps the flags that it was read with."""
     from jaxpure.checkpoints.convert import convert
 
     model = convert(file, out, Overrides(**given(flags)))
