@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -23,7 +23,7 @@ def _help(setting: Setting, show_default: bool) -> str:
     return " ".join(sentences)
 
 
-def _parameter(setting: Setting, show_default: bool) -> inspect.Parameter:
+def _parameter(setting: Setting, show_default: bool, hidden: bool) -> inspect.Parameter:
     declaration, name = setting.declaration, setting.name.replace("_", "-")
     flags, value_type, metavar = [f"--{name}"], typing.cast(Any, str), None
     if setting.kind is bool:
@@ -33,17 +33,19 @@ def _parameter(setting: Setting, show_default: bool) -> inspect.Parameter:
         value_type = list[str] if declaration.repeatable else str
         metavar = "LIST" if setting.is_list else declaration.metavar or _METAVARS[setting.kind]
     flags += [declaration.other_flag] if declaration.other_flag else []
-    option = typer.Option(*flags, metavar=metavar, help=_help(setting, show_default), show_default=False)
+    option = typer.Option(*flags, metavar=metavar, help=_help(setting, show_default), show_default=False, hidden=hidden)
     annotation = Annotated[value_type | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def with_flags(settings: Iterable[Setting], *, show_defaults: bool = True) -> Callable[[Command], Command]:
-    """Show typer a flag for each setting, in place of a command's `**flags`."""
+def with_flags(
+    settings: Iterable[Setting], *, show_defaults: bool = True, hidden: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Show typer a flag for each setting, in place of a command's `**flags`. `--help` leaves out the `hidden`."""
 
     def decorate(command: Command) -> Command:
         parameters = list(inspect.signature(command).parameters.values())[:-1]
-        parameters += [_parameter(setting, show_defaults) for setting in settings]
+        parameters += [_parameter(setting, show_defaults, setting.name in hidden) for setting in settings]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command

@@ -26,16 +26,20 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Give evaluations, memor
 
 
 def _flags_of(experiment: type[Experiment]) -> dict[str, Setting]:
-    """The settings that apply to one experiment."""
-    settings = declared(Study) | declared(experiment) | (declared(PGDSettings) if experiment.attacks else {})
+    """The experiment's own settings, and those that all share, so that one line of flags serves every command."""
+    settings = declared(Study) | declared(experiment) | declared(PGDSettings)
     left_out = ["preview", "step", "accuracy_sampler"]
-    left_out += [] if experiment.attacks else CLASSIFIER_SETTINGS
-    left_out += [] if experiment.has_control else ["control_images"]
-    left_out += [] if experiment.pairs_chains else ["coupling"]
     # Repeatable, so that a second purifier is refused and does not replace the first.
     purifier = settings["purifier"]
     settings["purifier"] = dataclasses.replace(purifier, declaration=purifier.declaration._replace(repeatable=True))
     return {name: setting for name, setting in settings.items() if name not in left_out}
+
+
+def _unused_by(experiment: type[Experiment]) -> list[str]:
+    """Among the settings that all share."""
+    unused = [] if experiment.attacks else [*CLASSIFIER_SETTINGS, *declared(PGDSettings)]
+    unused += [] if experiment.has_control else ["control_images"]
+    return unused + ([] if experiment.pairs_chains else ["coupling"])
 
 
 _STUDY_FLAGS = {name: setting for kind in EXPERIMENTS.values() for name, setting in _flags_of(kind).items()}
@@ -97,7 +101,7 @@ def _evaluation(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path,
 def experiment_command(name: str) -> Command:
     """The command for one experiment."""
 
-    @with_flags(_flags_of(EXPERIMENTS[name]).values())
+    @with_flags(_flags_of(EXPERIMENTS[name]).values(), hidden=_unused_by(EXPERIMENTS[name]))
     def command(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
         tangent = (flags.get("method") or "").lower() == "tangent"
         _study({name: {}} | ({"coupling": "shared"} if tangent else {}), flags, out or Path("runs", name), dry_run)

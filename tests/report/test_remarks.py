@@ -79,6 +79,17 @@ def test_a_study_marks_unused_settings(toy, tmp_path):
     assert not unused.keys() & {"stride", "coupling", "injection.epsilons", "attack.norm"}
 
 
+@pytest.mark.parametrize(
+    ("command", "unused"),
+    [("injection", {"classifier", "attack.budget"}), ("horizon", {"control_images"}), ("sensitivity", {"coupling"})],
+)
+def test_one_line_of_flags_serves_every_experiment(command, unused, cli, toy, tmp_path):
+    common = ("--images", 2, "--horizons", 10, "--budget", 0.1, "--control-images", 1, "--coupling", "independent")
+    result = cli(command, *flags(toy), *common, "--dry-run", "--out", tmp_path)
+    assert result.status == 0
+    assert {name for name, mark in remarks(result.out).items() if mark == "unused"} >= unused
+
+
 def test_the_null_test_is_paired():
     """The images differ far more than the result does from its control."""
     rng = np.random.default_rng(0)
