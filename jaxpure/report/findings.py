@@ -44,7 +44,8 @@ def _course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
         course = "is largest at the last step" if rises else "has no peak"
     if first_t > row.horizon:
         humps = len(find_peaks(means, prominence=(_RISE - 1) * row.peak)[0])
-        course += f" (t counts down from {first_t} through all rounds, with {counted(humps, 'hump')} on the way)"
+        on_the_way = f", with {counted(humps, 'hump')} on the way" if humps else ""
+        course += f" (t counts down from {first_t} through all rounds{on_the_way})"
     return course, peaks
 
 
