@@ -87,7 +87,7 @@ def main(arguments: list[str] | None = None) -> None:
         _fail("Stopped. Finished work is kept; the same command goes on from it.", 1)
     except Exception as error:
         if cause := raised_by_user(error):
-            _fail(f"Error in your function. {cause}", 1)
+            _fail(f"Error: {cause}", 1)
         raise
     finally:
         sign_off()

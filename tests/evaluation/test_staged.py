@@ -86,7 +86,7 @@ def test_a_few_wrong_draws_do_not_count_as_a_fall(monkeypatch):
     """Each draw is a coin's toss. Two are wrong one time in 4, and with six more to confirm them, one in 256."""
     saved = []
     monkeypatch.setattr(AttacksInMemory, "save", lambda self, plan, rows, progress: saved.append(progress))
-    monkeypatch.setattr(AttacksInMemory, "load", lambda self, plan, rows: saved[-1] if saved else None)
+    monkeypatch.setattr(AttacksInMemory, "load", lambda self, plan, rows, data: saved[-1] if saved else None)
     options = SHORT | {"attack": "staged", "budget": 1e-6, "batch": 2048}
     jaxpure.evaluate(support.noisy, lambda x: support.logits(x)[:, :2], reddish([0] * 2048), [0] * 2048, **options)
     assert 2 <= (saved[-1].broken_by == 0).sum() <= 16
@@ -128,7 +128,7 @@ def test_it_resumes_in_any_stage(toy, tmp_path, monkeypatch):
         run = open_evaluation(settings, tmp_path / name)
         run.execute(lambda total: lambda done: None)
         with np.load(next(tmp_path.glob(f"{name}/attacked/*/*.npz"))) as stored:
-            return {key: stored[key] for key in stored if key != "seconds"}
+            return {key: stored[key] for key in stored if key not in ("seconds", "sha256")}  # Times enter the hash.
 
     whole = execute("whole")
     monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)

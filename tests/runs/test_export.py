@@ -98,8 +98,8 @@ def test_networks_and_their_gradients_in_half_precision(name):
     ids=lambda arguments: arguments[0],
 )
 def test_training(arguments, cli, toy_data, tmp_path, monkeypatch):
-    class Lowered(Exception):
-        pass
+    class Lowered(BaseException):
+        """The command would show an Exception from this file as the user's."""
 
     def take(self, batch, step):
         raise Lowered(lowers(self._update, self.state, batch, step, 2))
