@@ -11,18 +11,13 @@ from jaxpure.evaluation import gradient_check
 from tests import support
 from tests.support import flags
 
-X, LABELS = support.images(6), np.zeros(6, int)
+X, LABELS = support.images(6) + np.float32([0.1, 0, 0]), np.zeros(6, int)  # Reddish, so that the labels are right.
 QUICK = {"gradient": "bpda", "iterations": 1}
 
 
 def darkening(rows):
     """Only so many of the 8 rows pass, so BPDA's gradient has a cosine of √(rows / 8)."""
     return lambda keys, x: x * (jnp.arange(8) < rows)[:, None, None]
-
-
-def about_gradients(result):
-    """The labels are arbitrary, so the accuracy is near chance."""
-    return [warning[:50] for warning in result.warnings if "near chance" not in warning]
 
 
 @pytest.mark.parametrize("confidence", [1, 400], ids=["unsure", "too sure to square"])
@@ -35,7 +30,7 @@ def test_the_cosine_has_its_closed_form_and_a_poor_one_a_warning(confidence):
         ["five", "bpda", 4, pytest.approx((5 / 8) ** 0.5)],
         ["six", "bpda", 4, pytest.approx((6 / 8) ** 0.5)],
     ]
-    assert about_gradients(result) == ["five: the bpda gradient has a cosine of 0.791 to t"]
+    assert [warning[:50] for warning in result.warnings] == ["five: the bpda gradient has a cosine of 0.791 to t"]
 
 
 def on_the_host(keys, x):
@@ -46,7 +41,7 @@ def on_the_host(keys, x):
 def test_it_is_empty_where_the_exact_gradient_is_zero_or_does_not_exist(purify):
     result = jaxpure.evaluate(purify, support.logits, X, LABELS, **QUICK)
     assert result.gradient.cosine.isna().tolist() == [True]
-    assert about_gradients(result) == []
+    assert result.warnings == []
 
 
 def test_an_exact_gradient_that_does_not_fit_does_not_stop_the_run(monkeypatch, caplog):
