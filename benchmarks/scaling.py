@@ -70,10 +70,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, flags in COMMANDS.items():
             command = [name, *flags, "--score", options.score, "--classifier", options.classifier]
-            measure(command, options.images, Path(folder))
-            for small, large in zip(
-                *(measure(command, options.images * n, Path(folder)) for n in (1, 10)), strict=True
-            ):
+            _, of_few, of_many = (measure(command, options.images * n, Path(folder)) for n in (1, 1, 10))
+            for small, large in zip(of_few, of_many, strict=True):
                 rows += [small, large]
                 ratios = [f"{key} x{large[key] / small[key]:.1f}" for key in small if key.endswith("seconds")]
                 growth = [f"{key} {large[key] - small[key]:+.0f}" for key in small if key.endswith("mib")]

@@ -46,13 +46,15 @@ def test_a_copied_chunk_counts_once(run, cli, out):
     assert "hold records of the same images" in refused.err
 
 
-def changed(path, change, *, hashed):
+def alter(path, change, *, hashed):
     if path.suffix == ".npy":
         np.save(path, change(np.load(path)))
-        return hashed or path.with_suffix(".sha256").unlink()
-    with np.load(path) as stored:
-        arrays = {key: stored[key] for key in stored if hashed or key != "sha256"}
-    return np.savez(path, **arrays | {"images": change(arrays["images"])})
+        if not hashed:
+            path.with_suffix(".sha256").unlink()
+    else:
+        with np.load(path) as stored:
+            arrays = {key: stored[key] for key in stored if hashed or key != "sha256"}
+        np.savez(path, **arrays | {"images": change(arrays["images"])})
 
 
 def images_in(path):
@@ -71,7 +73,7 @@ def test_altered_attacks_are_made_again_and_strays_passed_over(name, run, toy, o
         (lambda images: 1 - images, False, True),
         (lambda images: images, False, False),  # As the first release wrote it.
     ):
-        changed(path, change, hashed=hashed)
+        alter(path, change, hashed=hashed)
         shutil.rmtree(out / "records")
         result = run(name)
         assert (result.status, f"{path} is damaged or altered" in result.err) == (0, is_redone)
