@@ -55,6 +55,12 @@ def padded_count(images: int) -> int:
     return images + -images % jax.local_device_count()
 
 
+def memory_of(compiled: jax.stages.Compiled) -> int:
+    """The bytes that a program needs on each device, its arguments included."""
+    use: Any = compiled.memory_analysis()
+    return use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+
+
 class Sharded:
     """A compiled function that each device runs on its own share of the images, so that none talks to another.
 
@@ -110,5 +116,4 @@ class Sharded:
 
     def memory(self, *arguments: Any) -> int:
         """The bytes that each device needs for these arguments."""
-        use = self._executable(self._padded(arguments)[0]).memory_analysis()
-        return use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+        return memory_of(self._executable(self._padded(arguments)[0]))

@@ -122,13 +122,15 @@ def as_score(model: Model | UserFunction, precision: str, kernels: Sequence[str]
     return ScoreModel(tuned(model.network, precision, kernels))
 
 
-def as_classifier(model: Model | UserFunction, precision: str = "float32") -> Classifier:
+def as_classifier(
+    model: Model | UserFunction, precision: str = "float32", kernels: Sequence[str] | None = None
+) -> Classifier:
     """The model as `logits(x)`, if it is one."""
     if isinstance(model, UserFunction):
         return model.function
     if model.mean is None or model.std is None:
         raise InputError(f"{model.source} is a {model.role} ({model.architecture}), not a classifier.")
-    return Classifier(tuned(model.network, precision), model.mean, model.std)
+    return Classifier(tuned(model.network, precision, kernels), model.mean, model.std)
 
 
 def load_score(

@@ -15,7 +15,7 @@ from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, bench_model, median_seconds, resident_peak, seconds
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
-from jaxpure.diffusion.packing import pack
+from jaxpure.diffusion.packing import Packing, pack
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.tree import Tree
 from jaxpure.models.adapters import ScoreModel
@@ -54,14 +54,22 @@ def _purifier(workload: Workload, score: ScoreModel) -> Any:
     return open_purifier(workload.purifier or "diffusion", {"horizon": workload.steps or None}).build(score)
 
 
+def injection_packing(steps: int, lanes: int) -> Packing:
+    """The injection task's grid."""
+    tree = Tree()
+    injection(tree, Sampler(), "shared", [steps], [EPSILON], POSITIONS)
+    return pack(tree, lanes)
+
+
 def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
     """How to compile the task, and how to run it."""
     keys = image_keys(0, jnp.arange(batch))
     images = jax.random.uniform(jax.random.key(0), (batch, score.image_size, score.image_size, 3))
     if workload.task == "injection":
-        tree, sampler = Tree(), Sampler()
-        injection(tree, sampler, "shared", [workload.steps], [EPSILON], POSITIONS)
-        packing = pack(tree, max(1, default_batch(score.image_size) // batch))
+        sampler, packing = (
+            Sampler(),
+            injection_packing(workload.steps, max(1, default_batch(score.image_size) // batch)),
+        )
         slots = jnp.zeros((packing.slots, *images.shape))
         return (
             lambda: run_ticks.lower(score, sampler, keys, slots, segment_at(packing, 0)).compile(),

@@ -1,8 +1,8 @@
 """XLA's convolution, with PyTorch's padding and without silent loss of precision.
 
-On a CPU it is wrapped in a primitive, for the sake of its transpose. Autodiff marks the kernel's channel axes
-as swapped, and inside a loop XLA runs such a convolution without its matrix library, about ten times slower.
-The primitive swaps the kernel itself.
+It is wrapped in a primitive, for the sake of its transpose. Autodiff marks the kernel's channel axes as swapped, and
+inside a loop on a CPU XLA runs such a convolution without its matrix library, about ten times slower. There the
+primitive swaps the kernel itself.
 """
 
 import functools
@@ -46,7 +46,15 @@ def _transpose(dy: Any, x: Any, kernel: Any, *, stride: int, dilation: int, padd
         (size - 1 - low, (side - 1) * dilation - (out - 1) * stride + low)
         for side, out, (low, _) in zip(x.aval.shape[1:3], dy.shape[1:3], padding, strict=True)
     )
-    return _primitive.bind(dy, kernel[::-1, ::-1].swapaxes(2, 3), stride=dilation, dilation=stride, padding=back), None
+
+    def swapped(dy: Array, kernel: Array) -> Array:
+        return _primitive.bind(dy, kernel[::-1, ::-1].swapaxes(2, 3), stride=dilation, dilation=stride, padding=back)
+
+    def marked(dy: Array, kernel: Array) -> Array:
+        along_x = functools.partial(_plain, kernel=kernel, stride=stride, dilation=dilation, padding=padding)
+        return jax.linear_transpose(along_x, x.aval)(dy)[0]
+
+    return lax.platform_dependent(dy, kernel, cpu=swapped, default=marked), None
 
 
 def merging_batches(primitive: Primitive, plain: Callable[..., Array]) -> Callable[..., tuple[Array, int]]:
@@ -83,5 +91,4 @@ def convolve(
 ) -> Float[Array, "batch h2 w2 cout"]:
     """Cross-correlate. The default pads k // 2 on every side, which at stride 2 is not XLA's "SAME"."""
     sides = padding or (kernel.shape[0] // 2, kernel.shape[0] // 2)
-    apply = _primitive.bind if jax.default_backend() == "cpu" else _plain
-    return apply(x, kernel, stride=stride, dilation=1, padding=(sides, sides))
+    return _primitive.bind(x, kernel, stride=stride, dilation=1, padding=(sides, sides))

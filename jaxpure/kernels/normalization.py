@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.protocols import Images, static
@@ -20,6 +21,24 @@ def _wide(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def _sums_apart(x: Array) -> Array:
+    return jnp.stack([x.sum((1, 2)), (x * x).sum((1, 2))], axis=1)
+
+
+def _sums_together(x: Array) -> Array:
+    zero = np.zeros((), x.dtype)
+    return jnp.stack(jax.lax.reduce((x, x * x), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (1, 2)), axis=1)
+
+
+@jax.custom_jvp
+def _sums(x: Array) -> Array:
+    """XLA's GPU compiler gives each of two reductions a pass over the images, so there they are one."""
+    return jax.lax.platform_dependent(x, cuda=_sums_together, default=_sums_apart)
+
+
+_sums.defjvps(lambda change, _, x: jnp.stack([change.sum((1, 2)), 2 * (x * change).sum((1, 2))], axis=1))
+
+
 class Features(NamedTuple):
     """Images, and each channel's sum and sum of squares over the pixels. Sums that nothing uses are compiled away."""
 
@@ -29,8 +48,7 @@ class Features(NamedTuple):
     @classmethod
     def of(cls, x: Images) -> "Features":
         """The sums are at least float32 whatever the type of `x`."""
-        wide = _wide(x)
-        return cls(x, jnp.stack([wide.sum((1, 2)), (wide * wide).sum((1, 2))], axis=1))
+        return cls(x, _sums(_wide(x)))
 
     def joined(self, other: "Features") -> "Features":
         """These channels, then the other's."""

@@ -49,9 +49,9 @@ def forward(operands: Operands, weights: Filter) -> Features:
         y = convolve(x, kernel, weights.stride, weights.padding)
     if weights.gain is not None:
         y = y * weights.gain
-    y = added(y, operands.bias, operands.residual)
-    if weights.scale != 1:
-        y = y * weights.scale
+    terms = (y, operands.bias, operands.residual)
+    # cuDNN can scale each term inside its convolution. Scaling their sum would write the images once more.
+    y = added(*(terms if weights.scale == 1 else jax.tree.map(lambda term: term * weights.scale, terms)))
     return Features.of((jax.nn.relu(y) if weights.relu else y).astype(kernel.dtype))
 
 

@@ -76,8 +76,11 @@ class ResBlock(nnx.Module):
         projects = cin != cout or (resample is not None and style.project_when_resampling)
         self.shortcut = Conv(cin, cout, rngs, size=1) if projects else None
         self.style, self.resample = style, resample
+        self.splits_products = False
 
-    def __call__(self, features: Features, embedding: Embedding) -> Features:
+    def __call__(self, h: Features, embedding: Embedding, skip: Features | None = None) -> Features:
+        """With a skip, the block reads the channels of both."""
+        features = h if skip is None else h.joined(skip)
         x, normalized, time = features.values, self.norm1(features), self.time(embedding)
         if self.resample is not None:
             x, normalized = self.resample(x), Normalized(self.resample(normalized.values))
@@ -86,7 +89,7 @@ class ResBlock(nnx.Module):
         else:
             normalized = self.norm2(self.conv1.fused(normalized, shift=time))
         if self.shortcut is not None:
-            x = self.shortcut(x)
+            x = self.shortcut.of_parts([h.values, skip.values]) if skip and self.splits_products else self.shortcut(x)
         return self.conv2.fused(normalized, residual=x, scale=self.style.residual_scale)
 
 
@@ -99,9 +102,18 @@ class Attention(nnx.Module):
         self.out = Dense(width, width, rngs)
         self.style, self.heads = style, heads
         self.function: Callable[[QKV], Heads] = attend
+        self.splits_products = False
+
+    def _qkv(self, x: Normalized) -> Array:
+        if not self.splits_products:
+            return self.qkv.fused(x).values
+        values = x.values
+        columns = np.arange(3 * values.shape[3]).reshape(self.heads, 3, -1)
+        apart = [self.qkv.at_channels(values, columns[:, which].ravel()) for which in range(3)]
+        return jnp.stack([each.reshape(len(values), -1, *columns[:, 0].shape) for each in apart], axis=3)
 
     def __call__(self, features: Features) -> Features:
         x = features.values
         n, h, w, _ = x.shape
-        qkv = self.qkv.fused(self.norm(features)).values.reshape(n, h * w, self.heads, 3, -1)
+        qkv = self._qkv(self.norm(features)).reshape(n, h * w, self.heads, 3, -1)
         return self.out.fused(self.function(qkv).reshape(x.shape), residual=x, scale=self.style.residual_scale)

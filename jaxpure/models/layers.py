@@ -4,15 +4,16 @@ Given `rngs=None`, a layer holds shapes in place of arrays, ready to be filled f
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxpure.kernels.convolution import exact
+from jaxpure.kernels.convolution import convolve, exact
 from jaxpure.kernels.fused import fused_convolve
 from jaxpure.kernels.normalization import Features, Normalized, PerChannel, group_norm
 from jaxpure.kernels.plain_fused import Filter, Operands, added
@@ -69,6 +70,20 @@ class Linear(nnx.Module):
         weights = Filter(self.square_kernel, gain, self.spectrum, self.packed, self.stride, self.padding, scale, relu)
         x = x if isinstance(x, Normalized) else Normalized(x.astype(weights.kernel.dtype))
         return fused_convolve(Operands(x, shift, residual), weights)
+
+    def of_parts(self, parts: Sequence[Images]) -> Images:
+        """A 1x1 layer on the channels of all parts, which are never joined: each adds its share to the sum so far."""
+        kernels = jnp.split(self.square_kernel, np.cumsum([part.shape[3] for part in parts[:-1]]), axis=2)
+        total: Any = 0 if self.bias is None else self.bias.get_value()
+        for part, kernel in zip(parts, kernels, strict=True):
+            total = convolve(part.astype(kernel.dtype), kernel) + total
+        return total
+
+    def at_channels(self, x: Images, channels: Int[np.ndarray, " some"]) -> Images:
+        """Those of a 1x1 layer's output, which then need not be copied out of the whole."""
+        kernel = self.square_kernel[..., channels]
+        y = convolve(x.astype(kernel.dtype), kernel)
+        return y if self.bias is None else y + self.bias.get_value()[channels]
 
 
 class Dense(Linear):

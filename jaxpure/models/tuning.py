@@ -1,7 +1,5 @@
 """Preparing a float32 network for inference at a given precision on the current device."""
 
-import functools
-import logging
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
@@ -16,27 +14,17 @@ from jaxpure.kernels.cpu import library
 from jaxpure.kernels.cpu.convolution import pack
 from jaxpure.kernels.fused import takes_kernel
 from jaxpure.kernels.normalization import group_norm
+from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.kernels.winograd import transform_kernel
-from jaxpure.models.blocks import Attention, TimeMLP
+from jaxpure.models.blocks import Attention, ResBlock, TimeMLP
 from jaxpure.models.layers import Conv, GroupNorm, Linear
 from jaxpure.models.precisions import PRECISIONS
 
 # In narrower layers XLA's tile transforms cost more than the matrix products save.
 _WINOGRAD_MIN_WIDTH = 64
 
-_log = logging.getLogger("jaxpure")
 _Tree = TypeVar("_Tree")
 _Network = TypeVar("_Network", bound=nnx.Module)
-
-
-@functools.cache
-def _best_on_the_cpu() -> str:
-    try:
-        library.load()
-    except library.Unavailable as reason:
-        _log.warning("Taking the slower path without the CPU kernel: %s. Install jaxpure again to build it.", reason)
-        return "winograd"
-    return "fused-cpu"
 
 
 def _modules(tree: Any) -> Iterator[nnx.Module]:
@@ -48,13 +36,11 @@ def _modules(tree: Any) -> Iterator[nnx.Module]:
 def tuned(network: _Network, precision: str = "float32", kernels: Collection[str] | None = None) -> _Network:
     """A copy whose convolutions and dense layers run in `precision`, on the fastest path for this device.
 
-    Normalisation statistics and the time embedding stay float32. `kernels` replaces the device's default choice
-    among "fused-cpu", "winograd", "cudnn-attention" and "pallas-norm"; one is a default only where it was measured
-    to win.
+    Normalisation statistics and the time embedding stay float32. `kernels` replaces `chosen_kernels`.
     """
     precision = choose("precision", precision, PRECISIONS)
     if kernels is None:
-        kernels = (_best_on_the_cpu(),) if jax.default_backend() == "cpu" and precision == "float32" else ()
+        kernels = chosen_kernels(precision)
     network = nnx.clone(network)
     layers = list(_modules(network))
     kept = {id(layer) for m in layers if isinstance(m, TimeMLP) for layer in (m.dense1, m.dense2)}
@@ -69,6 +55,8 @@ def tuned(network: _Network, precision: str = "float32", kernels: Collection[str
             layer.function = pallas_group_norm
         if isinstance(layer, Attention) and "cudnn-attention" in kernels and precision != "float32":
             layer.function = attend_cudnn
+        if isinstance(layer, Attention | ResBlock):
+            layer.splits_products = "split-products" in kernels
         if isinstance(layer, Attention) and "fused-cpu" in kernels and precision == "float32":
             layer.function = attend_fused
         if precision == "float32":
@@ -112,4 +100,6 @@ def kernels_in(networks: Any) -> list[str]:
             found.add("cudnn-attention")
         if isinstance(layer, GroupNorm) and layer.function is not group_norm:
             found.add("pallas-norm")
+        if isinstance(layer, Attention | ResBlock) and layer.splits_products:
+            found.add("split-products")
     return sorted(found)

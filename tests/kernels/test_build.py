@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxpure.kernels import choice
 from jaxpure.kernels.cpu import library
 from jaxpure.models import tuning
 from jaxpure.models.layers import Conv
@@ -65,7 +66,7 @@ def test_without_a_usable_library_a_run_says_so_and_gives_the_same(state, messag
         importlib.util, "find_spec", lambda name, *rest: found if "_built" in name else find(name, *rest)
     )
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    monkeypatch.setattr(tuning, "_best_on_the_cpu", tuning._best_on_the_cpu.__wrapped__)
+    monkeypatch.setattr(choice, "_best_on_the_cpu", choice._best_on_the_cpu.__wrapped__)
     slow = tuning.tuned(conv)
     assert "Taking the slower path" in caplog.text
     assert message in caplog.text

@@ -10,6 +10,7 @@ from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.checkpoints.model import Model
 from jaxpure.checks.parity import compare, read_golden
+from jaxpure.kernels import choice
 from jaxpure.models import tuning
 from jaxpure.models.adapters import predict_all
 from jaxpure.models.adm import ADM, ADMConfig
@@ -46,8 +47,16 @@ def test_tiny_checkpoints(file, overrides, parameters):
 
 @pytest.mark.parametrize("file", ["tiny_ddpmpp.pth", "tiny_wrn.pt"])
 def test_the_path_without_the_cpu_kernel(file, monkeypatch):
-    monkeypatch.setattr(tuning, "_best_on_the_cpu", lambda: "winograd")
+    monkeypatch.setattr(choice, "_best_on_the_cpu", lambda: "winograd")
     assert_passes(open_model(golden(file)), f"{file.split('.')[0]}.npz")
+
+
+@pytest.mark.parametrize(("file", "overrides"), [("tiny_ddpmpp.pth", {}), ("tiny_adm.pt", {"head_width": 16})])
+def test_split_products(file, overrides, monkeypatch):
+    monkeypatch.setattr(tuning, "chosen_kernels", lambda precision: ("split-products",))
+    model = open_model(golden(file), **overrides)
+    assert tuning.kernels_in(tuning.tuned(model.network)) == ["split-products"]
+    assert_passes(model, f"{file.split('.')[0]}.npz")
 
 
 def test_fourier_features():

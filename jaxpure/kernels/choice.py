@@ -1,0 +1,60 @@
+"""Which kernels a network may take, and which it takes unless a measurement says otherwise."""
+
+import functools
+import logging
+from collections.abc import Collection
+from typing import NamedTuple
+
+from jaxpure.kernels.cpu import library
+
+Kernels = tuple[str, ...]
+"""Names from `KERNELS`. Without any, a network runs on XLA's own operations."""
+
+_log = logging.getLogger("jaxpure")
+
+
+class Kernel(NamedTuple):
+    """`platform` is as `jax.default_backend` names it. Kernels for one `part` of a network exclude each other."""
+
+    platform: str
+    precisions: tuple[str, ...]
+    part: str
+
+
+KERNELS = {
+    "fused-cpu": Kernel("cpu", ("float32",), "convolution"),
+    "winograd": Kernel("cpu", ("float32",), "convolution"),
+    "split-products": Kernel("gpu", ("bfloat16", "float16"), "1x1 layers"),
+    "cudnn-attention": Kernel("gpu", ("bfloat16", "float16"), "attention"),
+    "pallas-norm": Kernel("gpu", ("bfloat16", "float16"), "normalisation"),
+}
+
+
+def candidates(platform: str, precision: str) -> Kernels:
+    """Those that are written for it. Whether one runs, and wins, only the device can tell."""
+    return tuple(
+        name for name, kernel in KERNELS.items() if kernel.platform == platform and precision in kernel.precisions
+    )
+
+
+@functools.cache
+def _best_on_the_cpu() -> str:
+    try:
+        library.load()
+    except library.Unavailable as reason:
+        _log.warning("Taking the slower path without the CPU kernel: %s. Install jaxpure again to build it.", reason)
+        return "winograd"
+    return "fused-cpu"
+
+
+def default_kernels(platform: str, precision: str) -> Kernels:
+    """The CPU's was measured to win. The GPU's moves fewer bytes by XLA's own count, and is made of its operations."""
+    if (platform, precision) == ("cpu", "float32"):
+        return (_best_on_the_cpu(),)
+    return ("split-products",) if (platform, precision) == ("gpu", "bfloat16") else ()
+
+
+def usable(kernels: Collection[str], platform: str, precision: str) -> bool:
+    """Whether kernels that were chosen elsewhere or earlier can be taken here."""
+    written_for_it = set(kernels) <= set(candidates(platform, precision))
+    return written_for_it and ("fused-cpu" not in kernels or _best_on_the_cpu() == "fused-cpu")
