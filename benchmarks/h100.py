@@ -31,9 +31,9 @@ from jaxpure.checks.workload import bench_model
 from jaxpure.diffusion.lanes import run_ticks, segment_at
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.kernels.choice import Kernels, candidates, default_kernels
+from jaxpure.memory import memory_of
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.models.resnet import ResNet, ResNetConfig
-from jaxpure.sharding import memory_of
 
 STEPS = 100
 # The H100 SXM's data sheet, as the text of XLA's GpuTargetConfigProto.

@@ -6,13 +6,13 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from jaxpure import locks
 from jaxpure.errors import InputError
 
 _PARTIAL = ".partial-"
@@ -44,10 +44,9 @@ def atomic(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Hold `folder` against other processes, and clear what a killed one left half written."""
-    folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / _LOCK).acquire(timeout=0)
-    except filelock.Timeout:
+        lock = locks.acquired(folder / _LOCK, wait=False)
+    except TimeoutError:
         raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from None
     with lock:
         for partial in list(folder.rglob(f"{_PARTIAL}*")):
@@ -55,9 +54,9 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
 
 
-def is_held(folder: Path) -> bool:
-    """Whether the lock of a process that holds `folder` can be seen from here."""
-    return (folder / _LOCK).exists()
+def marked(folder: Path) -> contextlib.AbstractContextManager[object]:
+    """Keep a hidden file in `folder` whose name no other folder has."""
+    return tempfile.NamedTemporaryFile(prefix=_PARTIAL, dir=folder)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """Dividing images among the devices of this host."""
 
+import contextlib
+import contextvars
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxpure.memory import memory_of
+
 _Tree = TypeVar("_Tree")
+_fewest_images = contextvars.ContextVar("fewest_images", default=0)
 
 
 def _mesh() -> Mesh:
@@ -50,15 +55,20 @@ def _resized(axes: Any, tree: Any, count: int) -> Any:
     return _along(axes, resize, tree)
 
 
+@contextlib.contextmanager
+def padded_to(images: int) -> Iterator[None]:
+    """Fill smaller batches up to so many images, so that they take the program that is already compiled."""
+    before = _fewest_images.set(images)
+    try:
+        yield
+    finally:
+        _fewest_images.reset(before)
+
+
 def padded_count(images: int) -> int:
     """The images that are really computed, since every device takes the same number."""
+    images = max(images, _fewest_images.get())
     return images + -images % jax.local_device_count()
-
-
-def memory_of(compiled: jax.stages.Compiled) -> int:
-    """The bytes that a program needs on each device, its arguments included."""
-    use: Any = compiled.memory_analysis()
-    return use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
 
 
 class Sharded:

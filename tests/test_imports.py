@@ -23,8 +23,8 @@ LAYERS = [
     {"diffusion"},
     {"kernels"},
     {"settings", "sharding", "intervals", "download", "torch_files", "contracts", "arguments"},
-    {"protocols", "files"},
-    {"errors"},
+    {"protocols", "files", "memory"},
+    {"errors", "locks", "accelerators"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

@@ -11,6 +11,7 @@ from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import DEFAULT_SCORE
 from jaxpure.checkpoints.user_functions import UserFunction, identity_of, is_import_path
 from jaxpure.errors import InputError
+from jaxpure.kernels.choice import Kernels
 from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Purify, Score, as_pytree
 from jaxpure.purifiers.catalogue import PURIFIERS, options_of, split_name
@@ -44,13 +45,13 @@ class PurifierSource:
         """The user's function, if it is one."""
         return self.options.imported if isinstance(self.options, _UserOptions) else None
 
-    def network(self) -> Any:
+    def network(self, kernels: Kernels | None = None) -> Any:
         """Its own network, in float32 on every device: its work is in differences that half precision loses."""
-        return tuned(self.trained.network) if self.trained else None
+        return tuned(self.trained.network, "float32", kernels) if self.trained else None
 
-    def build(self, score: Score | None) -> Purify:
+    def build(self, score: Score | None, kernels: Kernels | None = None) -> Purify:
         """The callable pytree. It needs a score only if `options.diffuses`."""
-        return warned_of_stride(self.options.make(score, self.network()))
+        return warned_of_stride(self.options.make(score, self.network(kernels)))
 
     def identity(self, size: int) -> dict[str, Any]:
         """What must stay the same for a run on images of that size. The hash stands for the path of the weights."""

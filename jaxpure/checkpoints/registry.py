@@ -28,7 +28,8 @@ class HubModel:
                 Path(path if isinstance(path, str) else huggingface_hub.hf_hub_download(self.repository, name))
                 for name, path in zip(names, cached, strict=True)
             ]
-        except OSError as error:
+        # Which HTTP client it has, and so whose errors come through, depends on its version.
+        except Exception as error:
             raise RunError(
                 f"Could not download {self.repository} from huggingface.co ({type(error).__name__}). "
                 f"Put its {' and '.join(names)} in a folder, and give that folder as the model."

@@ -49,12 +49,8 @@ class Workload:
         return batch * (self.steps + branches)
 
 
-def bench_model(source: str) -> tuple[Model, Path | None]:
-    """A score model and its file, or a full-size one with random weights, which take as long as trained ones."""
-    if source.lower() not in RANDOM_MODELS:
-        model = open_model(source)
-        as_score(model, "float32", kernels=())
-        return model, locate(source)[0]
+def with_random_weights(network: Any) -> Any:
+    """A network that holds shapes, filled with the same numbers on every machine."""
     generator = np.random.default_rng(0)
 
     def draw(leaf: jax.ShapeDtypeStruct) -> jax.Array:
@@ -62,7 +58,16 @@ def bench_model(source: str) -> tuple[Model, Path | None]:
             generator.standard_normal(leaf.shape, np.float32) / np.float32(np.prod(leaf.shape[:-1]) ** 0.5)
         )
 
-    return Model(jax.tree.map(draw, RANDOM_MODELS[source.lower()]())), None
+    return jax.tree.map(draw, network)
+
+
+def bench_model(source: str) -> tuple[Model, Path | None]:
+    """A score model and its file, or a full-size one with random weights, which take as long as trained ones."""
+    if source.lower() not in RANDOM_MODELS:
+        model = open_model(source)
+        as_score(model, "float32", kernels=())
+        return model, locate(source)[0]
+    return Model(with_random_weights(RANDOM_MODELS[source.lower()]())), None
 
 
 def seconds(work: Callable[[], object]) -> float:

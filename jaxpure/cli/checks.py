@@ -8,6 +8,7 @@ import typer
 from jaxpure.checks.settings import BenchSettings, ParitySettings
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import given, with_flags
+from jaxpure.runs.start import start
 from jaxpure.settings import declared
 
 
@@ -16,7 +17,9 @@ def parity(**flags: Any) -> None:
     """Compare a score model, or else a classifier, with its PyTorch reference. A failure exits with 1."""
     from jaxpure.checks.parity_run import run_parity
 
-    source, reference, precision, (checks, layers) = run_parity(ParitySettings(**given(flags)))
+    settings = ParitySettings(**given(flags))
+    start()
+    source, reference, precision, (checks, layers) = run_parity(settings)
     if precision != "float32":
         say(f"The tolerances are for float32, so {precision} is expected to fail: the errors show its rounding.")
     rows = [(c.quantity, f"{c.error:.1e}", f"{c.tolerance:.0e}", "pass" if c.passed else "FAIL") for c in checks]

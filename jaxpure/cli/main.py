@@ -14,8 +14,8 @@ from jaxpure.errors import InputError, RunError, raised_by_user
 from jaxpure.runs.cluster import cluster, sign_off
 
 
-class _Stopped(BaseException):
-    """Ctrl-C or SIGTERM. Not a KeyboardInterrupt, which typer would swallow."""
+class _Stopped(SystemExit):
+    """Ctrl-C or SIGTERM. Typer would swallow a KeyboardInterrupt, and Orbax's event loop any other exception."""
 
 
 app = typer.Typer(
@@ -45,6 +45,7 @@ def _start(
     host_timeout: Annotated[int, typer.Option(min=2, help="Seconds of silence after which a host is lost.")] = 100,
 ) -> None:
     cluster.coordinator, cluster.hosts, cluster.index, cluster.timeout = coordinator, hosts, host_index, host_timeout
+    cluster.started = False
     # Set before JAX is imported, and here alone: the library never changes its callers' JAX settings.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
 
@@ -86,6 +87,10 @@ def main(arguments: list[str] | None = None) -> None:
     except _Stopped:
         _fail("Stopped. Finished work is kept; the same command goes on from it.", 1)
     except Exception as error:
+        from jaxpure.memory import out_of_memory
+
+        if out_of_memory(error):
+            _fail(f"Error: The device is out of memory. Is another process using it? {str(error).splitlines()[0]}", 1)
         if cause := raised_by_user(error):
             _fail(f"Error: {cause}", 1)
         raise

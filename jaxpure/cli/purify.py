@@ -9,6 +9,7 @@ from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import given, with_flags
 from jaxpure.pictures.settings import PurifySettings
 from jaxpure.runs.progress import meter
+from jaxpure.runs.start import start
 from jaxpure.settings import declared
 
 _SHOWN = 20
@@ -25,8 +26,10 @@ def purify(
     from jaxpure.pictures.purify import purify_pictures
     from jaxpure.report.sheet import write_purified
 
+    settings = PurifySettings(**given(flags))
+    start(deterministic=settings.deterministic)
     with meter("images") as progress:
-        result = purify_pictures(inputs, out, PurifySettings(**given(flags)), progress.begin)
+        result = purify_pictures(inputs, out, settings, progress.begin)
     predictions = write_purified(out, result)
     if predictions is not None:
         title = f"Predicted classes of the first {_SHOWN}" if len(predictions) > _SHOWN else "Predicted classes"

@@ -12,8 +12,8 @@ from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import Command, given, with_flags
 from jaxpure.errors import InputError
 from jaxpure.evaluation.settings import EvaluationSettings
-from jaxpure.runs import cluster
 from jaxpure.runs.progress import duration, meter
+from jaxpure.runs.start import start
 from jaxpure.runs.study_files import read_study, shipped_studies
 from jaxpure.settings import Setting, declared
 from jaxpure.study.settings import CLASSIFIER_SETTINGS, EXPERIMENTS, Experiment, Study
@@ -43,6 +43,7 @@ def _unused_by(experiment: type[Experiment]) -> list[str]:
 
 
 _STUDY_FLAGS = {name: setting for kind in EXPERIMENTS.values() for name, setting in _flags_of(kind).items()}
+_DEMO_FLAGS = ("score", "images", "stride", "seed", "precision", "batch", "deterministic")
 _EVALUATION_FLAGS = declared(EvaluationSettings)
 
 
@@ -84,7 +85,7 @@ def _study(
         if more:
             raise InputError("An experiment follows one purifier. Give each its own --out.")
     study = parse_study(as_begun(content, out) if shipped else content, flags)
-    cluster.join()
+    start(deterministic=study.deterministic, shared=True)
     _carry_out(open_study(study, out), dry_run, unit="evaluations", bound="", not_timed="compiling and attacks")
 
 
@@ -93,7 +94,7 @@ def _evaluation(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path,
     from jaxpure.evaluation.run import open_evaluation
 
     settings = parse_evaluation(content, {name: value for name, value in given(flags).items() if value != ""})
-    cluster.join()
+    start(deterministic=settings.deterministic, shared=True)
     not_timed = "compiling and checks of candidates"
     _carry_out(open_evaluation(settings, out), dry_run, unit="passes", bound="up to ", not_timed=not_timed)
 
@@ -134,12 +135,12 @@ def run(
         _study(content, flags, out, dry_run, shipped=study.lower() in shipped_studies())
 
 
-@with_flags([_STUDY_FLAGS[n] for n in ("score", "images", "stride", "seed", "precision", "batch")], show_defaults=False)
+@with_flags([_STUDY_FLAGS[name] for name in _DEMO_FLAGS], show_defaults=False)
 def demo(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
     """Preview every experiment on the real ddpm-cifar10 model, in minutes, with nothing to configure."""
     import jax
 
-    cluster.join()
+    start(deterministic=bool(flags["deterministic"]), shared=True)
     study = "demo" if jax.default_backend() == "cpu" else "demo-accelerator"
     _study(read_study(study), flags, out or Path("runs", "demo"), dry_run, shipped=True)
 

@@ -8,8 +8,8 @@ import typer
 
 from jaxpure.cli.console import say
 from jaxpure.cli.flags import given, with_flags
-from jaxpure.runs import cluster
 from jaxpure.runs.progress import meter
+from jaxpure.runs.start import start
 from jaxpure.settings import declared
 from jaxpure.training import settings
 
@@ -44,7 +44,7 @@ def _add_command(name: str, kind: type[settings.Training], function: str) -> Non
     @with_flags(declared(kind).values())
     def command(out: Out, **flags: Any) -> None:
         training = kind(**given(flags))
-        cluster.join()
+        start(deterministic=training.deterministic, shared=True)
         with meter("steps") as progress:
             accuracy = pkgutil.resolve_name(f"jaxpure.training.{function}")(training, out, progress)
         if accuracy:

@@ -1,5 +1,6 @@
 """CIFAR and ImageNet through tensorflow-datasets, without TensorFlow. Importing this module imports TFDS."""
 
+import contextlib
 import io
 import os
 import tarfile
@@ -11,6 +12,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
 
+from jaxpure import locks
 from jaxpure.data.cifar import read_cifar
 from jaxpure.data.cropping import Cropped
 from jaxpure.data.dataset import Dataset
@@ -95,10 +97,13 @@ def _imagenet_archive() -> Path:
 def _source(kind: Any, split: str, check: Callable[[], object]) -> Any:
     """`check` looks for the archive first, because TFDS would wrap the message of a failure in its own."""
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Otherwise TFDS asks Google's bucket for metadata.
-    builder = kind(data_dir=_data_dir(), file_format="array_record")
-    if not builder.is_prepared():
-        check()
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    # Hosts that share the folder take turns. None looks before its turn, since NFS would remember finding nothing.
+    is_read_only = _data_dir().is_dir() and not os.access(_data_dir(), os.W_OK)
+    with contextlib.nullcontext() if is_read_only else locks.acquired(_data_dir() / f".{kind.name}.lock", wait=True):
+        builder = kind(data_dir=_data_dir(), file_format="array_record")
+        if not builder.is_prepared():
+            check()
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     return builder.as_data_source(split)
 
 

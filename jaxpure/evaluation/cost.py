@@ -1,10 +1,11 @@
 """What an attack costs: counted from what it spent, bounded before it runs, and timed for a dry run."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import run_search
@@ -16,7 +17,6 @@ from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.scoring import run_defence
 from jaxpure.protocols import Purify
 from jaxpure.purifiers.cost import score_calls
-from jaxpure.runs.job import Estimate
 
 _Counter = Callable[[Purify, bool], float]
 
@@ -60,20 +60,34 @@ def upper_bound(plan: AttackPlan) -> Bound:
     return Bound(int(passes.sum()) + plan.draws, int(attack_calls(plan, spent, score_calls)) + scoring)
 
 
-def estimate_per_image(plan: AttackPlan, data: Dataset) -> Estimate:
-    """The most that one image takes, from timing the scoring and one tick of each kind of search on `data`."""
-    scorer, loop = plan.scorer(len(data)), AttackLoop(plan, data)
+def _scoring(plan: AttackPlan, data: Dataset) -> tuple[Any, ...]:
+    """The arguments of `run_defence`."""
+    scorer = plan.scorer(len(data))
     rows = np.arange(scorer.width) % len(data)
-    scoring = (scorer.defence, image_keys(0, rows), data[rows].floats())
-    seconds = scorer.draws * run_defence.timed(*scoring)[1] / scorer.width
-    memory = run_defence.memory(*scoring)
-    seconds_per_tick: dict[tuple[type, View | None], float] = {}
-    for stage in plan.stages:
-        kind = (type(stage.search), stage.view)
-        if kind not in seconds_per_tick:
-            rows = np.arange(plan.widest(stage, len(data))) % len(data)
-            tick = (plan.view_in(stage), stage.search, np.int32(1), loop.first_state(stage, rows, loop.labels))
-            seconds_per_tick[kind] = run_search.timed(*tick)[1] / len(rows)
-            memory = max(memory, run_search.memory(*tick))
-        seconds += seconds_per_tick[kind] * (stage.search.last_seen + 1)
-    return Estimate(upper_bound(plan).evaluations, memory, seconds)
+    return scorer.defence, image_keys(0, rows), data[rows].floats()
+
+
+def _kind(stage: Stage) -> tuple[type, View | None]:
+    return type(stage.search), stage.view
+
+
+def _ticks(plan: AttackPlan, data: Dataset) -> Iterator[tuple[Stage, tuple[Any, ...]]]:
+    """The first stage of each kind, with the arguments of `run_search` for one tick."""
+    loop = AttackLoop(plan, data)
+    for stage in {_kind(stage): stage for stage in reversed(plan.stages)}.values():
+        rows = np.arange(plan.widest(stage, len(data))) % len(data)
+        yield stage, (plan.view_in(stage), stage.search, np.int32(1), loop.first_state(stage, rows, loop.labels))
+
+
+def memory_needed(plan: AttackPlan, data: Dataset) -> int:
+    """The most bytes on a device, for the scoring or any search on `data`."""
+    searches = [run_search.memory(*tick) for _, tick in _ticks(plan, data)]
+    return max(run_defence.memory(*_scoring(plan, data)), *searches)
+
+
+def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
+    """The most that one image takes, from timing the scoring and one tick of each kind of search on `data`."""
+    scorer = plan.scorer(len(data))
+    scoring = scorer.draws * run_defence.timed(*_scoring(plan, data))[1] / scorer.width
+    per_tick = {_kind(stage): run_search.timed(*tick)[1] / len(tick[-1].clean) for stage, tick in _ticks(plan, data)}
+    return scoring + sum(per_tick[_kind(stage)] * (stage.search.last_seen + 1) for stage in plan.stages)

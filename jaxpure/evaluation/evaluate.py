@@ -70,6 +70,8 @@ def evaluate(
     job = EvaluationJob(purifiers, logits, data, options, attacks, options.batch or default_batch(data.image_size))
     if (top := data.require_labels().max()) >= job.classes:
         raise InputError(f"The labels go up to {top}, but the classifier has {job.classes} classes.")
+    if options.batch is None:
+        job.fit_batch()
 
     results: list[ChunkResult] = []
     attacked: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.empty(data.images.shape, np.float32))

@@ -16,8 +16,8 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys, norms
 from jaxpure.evaluation.combinations import why_not_differentiable
 from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.memory import out_of_memory
 from jaxpure.protocols import Images, Keys
-from jaxpure.runs.devices import out_of_memory
 from jaxpure.sharding import Sharded
 
 _CHECKED_IMAGES = 4

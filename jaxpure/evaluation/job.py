@@ -16,7 +16,7 @@ from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackStore
 from jaxpure.evaluation.combinations import Combination, applicable, check_derivative, is_random
-from jaxpure.evaluation.cost import attack_calls, check_evaluations, estimate_per_image, upper_bound
+from jaxpure.evaluation.cost import attack_calls, check_evaluations, memory_needed, seconds_per_image, upper_bound
 from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.records import cost_records, curve_records, image_records
@@ -102,17 +102,26 @@ class EvaluationJob(Job[EvaluationChunk]):
                     chunks += [EvaluationChunk(plan, rows, len(rows) * passes) for rows in self._divide(plan, missing)]
         return sorted(chunks, key=lambda chunk: chunk.rows.start)
 
+    def cost(self, chunk: EvaluationChunk) -> float:
+        """A pass through the classifier counts as one of the score network."""
+        return len(chunk.rows) * sum(upper_bound(chunk.plan))
+
+    def _first_of_each(self, chunks: list[EvaluationChunk]) -> list[tuple[AttackPlan, Dataset]]:
+        firsts = {chunk.plan.combination: chunk for chunk in reversed(chunks)}
+        return [(plan, self.data[rows.start : rows.stop]) for plan, rows, _ in firsts.values()]
+
+    def memory(self, chunks: list[EvaluationChunk]) -> int:
+        return max(itertools.starmap(memory_needed, self._first_of_each(chunks)), default=0)
+
     def estimate(self, chunks: list[EvaluationChunk]) -> Estimate:
-        per_image: dict[Combination, Estimate] = {}
-        evaluations, memory, seconds = 0, 0, 0.0
+        per_image = {plan.combination: seconds_per_image(plan, data) for plan, data in self._first_of_each(chunks)}
+        evaluations, seconds = 0, 0.0
         for plan, rows, _ in chunks:
-            if plan.combination not in per_image:
-                per_image[plan.combination] = estimate_per_image(plan, self.data[rows.start : rows.stop])
-            each = per_image[plan.combination]
-            evaluations += len(rows) * each.evaluations + checked_images(plan, rows) * check_evaluations(plan)
-            seconds += len(rows) * each.seconds
-            memory = max(memory, each.memory)
-        return Estimate(evaluations, memory, seconds)
+            evaluations += len(rows) * upper_bound(plan).evaluations + checked_images(plan, rows) * check_evaluations(
+                plan
+            )
+            seconds += len(rows) * per_image[plan.combination]
+        return Estimate(evaluations, self.memory(chunks), seconds)
 
     def run_chunk(self, chunk: EvaluationChunk, progress: Progress) -> ChunkResult:
         unreported = chunk.work

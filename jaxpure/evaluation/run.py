@@ -18,6 +18,7 @@ from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.inputs import check_classifier, check_purifier
+from jaxpure.runs.kernels import kernels_by_precision
 from jaxpure.runs.precision import resolve
 from jaxpure.runs.run import Run
 from jaxpure.runs.unused import unused_with
@@ -33,6 +34,7 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     differentiates = any(GRADIENTS[mode].differentiates_purifier for mode in modes)
     precision = resolve(settings.precision, "derivatives" if differentiates else "chains", jax.default_backend())
     precisions = {"evaluation": precision} | folder.precisions()
+    kernels = kernels_by_precision(precisions.values(), folder.description())
 
     sources = {name: open_purifier(name, settings.purifier_defaults) for name in settings.purifier}
     whole = load_data(settings.data, size=settings.crop, labels=settings.labels)
@@ -43,15 +45,15 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     classifier = open_source(
         settings.classifier, mean=settings.mean, std=settings.std, image_size=settings.image_size, ema=settings.ema
     )
-    logits = as_classifier(classifier)
+    logits = as_classifier(classifier, "float32", kernels["float32"])
     check_classifier(classifier, logits, whole)
     models, score = {"classifier": classifier}, None
     if any(source.options.diffuses for source in sources.values()):
         models["score"] = open_source(settings.score, image_size=settings.image_size, ema=settings.ema)
-        score = as_score(models["score"], precisions["evaluation"])
+        score = as_score(models["score"], precisions["evaluation"], kernels[precisions["evaluation"]])
     for source in sources.values():
         check_purifier(source, models.get("score"), score, size, whole.name)
-    purifiers = {name: source.build(score) for name, source in sources.items()}
+    purifiers = {name: source.build(score, kernels["float32"]) for name, source in sources.items()}
 
     batch = settings.batch or default_batch(max(source.options.scaled_size or size for source in sources.values()))
     job = EvaluationJob(purifiers, logits, data, settings, AttackFiles(out), batch)
@@ -61,6 +63,7 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     description = RunDescription(
         settings={"command": "evaluate", **vars(settings), "adopt": None},
         precision=precisions,
+        chosen_kernels=kernels,
         inputs=inputs | {f"purifier {name}": source.identity(size) for name, source in sources.items()},
         origins=origins_of(models),
         environment=environment((purifiers, logits)),

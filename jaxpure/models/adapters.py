@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxpure.diffusion.schedule import sigma
 from jaxpure.errors import InputError, RunError
+from jaxpure.memory import LARGEST_BATCH, equal_parts, fitting_batch, halvings, memory_of, with_first_that_fits
 from jaxpure.models.unet import UNet
 from jaxpure.protocols import Images, Logits
 
@@ -78,9 +79,19 @@ def _predict(logits: Logits, images: Images) -> tuple[jax.Array, jax.Array]:
 def predict_all(
     logits: Logits, images: Float[np.ndarray, "n h w c"], names: Iterable[object] | None = None
 ) -> Int[np.ndarray, " n"]:
-    """The most likely class of each image in [0, 1], a few hundred at a time. `names` are for a message."""
-    parts = [_predict(logits, images[start : start + 250]) for start in range(0, len(images), 250)]
-    classes, finite = (np.concatenate(column) for column in zip(*parts, strict=True))
-    for name in itertools.compress(range(len(images)) if names is None else names, ~finite):
+    """The most likely class of each image in [0, 1], as many at a time as fit. `names` are for a message."""
+    rows = range(len(images))
+
+    def needed(batch: int) -> int:
+        return memory_of(_predict.lower(logits, images[equal_parts(rows, batch)[0]]).compile())
+
+    def predict(batch: int) -> list[np.ndarray]:
+        parts = [_predict(logits, images[part]) for part in equal_parts(rows, batch)]
+        return [np.concatenate(column)[: len(rows)] for column in zip(*parts, strict=True)]
+
+    most = min(len(rows), LARGEST_BATCH)
+    batches = halvings(fitting_batch(needed, most, most))
+    classes, finite = with_first_that_fits(predict, batches, "predictions of {} images at a time".format)
+    for name in itertools.compress(rows if names is None else names, ~finite):
         raise RunError(f"The classifier's logits for image {name} are not finite, so it has no class.")
     return classes

@@ -33,6 +33,17 @@ def _modules(tree: Any) -> Iterator[nnx.Module]:
             yield from (module for _, module in nnx.iter_modules(leaf))
 
 
+def cast_layers(network: nnx.Module, precision: str) -> None:
+    """Round the weights of convolutions and dense layers in place, but for the time embedding's."""
+    layers = list(_modules(network))
+    kept = {id(layer) for m in layers if isinstance(m, TimeMLP) for layer in (m.dense1, m.dense2)}
+    for layer in layers:
+        if isinstance(layer, Linear) and id(layer) not in kept:
+            for weight in (layer.kernel, layer.bias):
+                if weight is not None:
+                    weight.set_value(weight.get_value().astype(precision))
+
+
 def tuned(network: _Network, precision: str = "float32", kernels: Collection[str] | None = None) -> _Network:
     """A copy whose convolutions and dense layers run in `precision`, on the fastest path for this device.
 
@@ -42,13 +53,8 @@ def tuned(network: _Network, precision: str = "float32", kernels: Collection[str
     if kernels is None:
         kernels = chosen_kernels(precision)
     network = nnx.clone(network)
-    layers = list(_modules(network))
-    kept = {id(layer) for m in layers if isinstance(m, TimeMLP) for layer in (m.dense1, m.dense2)}
-    for layer in layers:
-        if isinstance(layer, Linear) and id(layer) not in kept:
-            for weight in (layer.kernel, layer.bias):
-                if weight is not None:
-                    weight.set_value(weight.get_value().astype(precision))
+    cast_layers(network, precision)
+    for layer in list(_modules(network)):
         if isinstance(layer, GroupNorm) and "pallas-norm" in kernels:
             from jaxpure.kernels.pallas_norm import pallas_group_norm  # Pallas is slow to import.
 

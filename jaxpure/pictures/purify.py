@@ -1,7 +1,6 @@
 """Purifying picture files, and classifying them before and after."""
 
 import logging
-import math
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,10 +16,11 @@ from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import RunError
+from jaxpure.memory import equal_parts, fitting_batch, halvings, with_first_that_fits
 from jaxpure.models.adapters import predict_all
 from jaxpure.pictures.files import Pictures, gather
 from jaxpure.pictures.settings import PurifySettings
-from jaxpure.protocols import HasImageSize, Progress, Purify
+from jaxpure.protocols import HasImageSize, Keys, Progress, Purify
 from jaxpure.purifiers.dual_path import DualPath, Round
 from jaxpure.runs.devices import default_batch
 from jaxpure.runs.inputs import check_purifier, count_classes
@@ -52,16 +52,27 @@ def noise_ids(pixels: UInt8[np.ndarray, "n size size 3"]) -> np.ndarray:
     return np.array([zlib.crc32(picture.tobytes()) >> 1 for picture in pixels])
 
 
-def _in_batches(purify: Purify, pictures: Pictures, seed: int, batch: int, done: Progress) -> np.ndarray:
-    ids, purify = noise_ids(pictures.pixels), replicated(purify)
-    results = np.empty_like(pictures.pixels)
-    calls = math.ceil(len(ids) / (batch * jax.local_device_count()))
-    for rows in np.array_split(np.arange(len(ids)), calls):
-        purified = np.asarray(_purified(purify, image_keys(seed, ids[rows]), pictures.pixels[rows] / np.float32(255)))
-        for row in rows[~np.isfinite(purified).all((1, 2, 3))]:
-            raise RunError(f"The purified {pictures.paths[row]} is not finite. Try --precision float32.")
-        results[rows] = to_bytes(purified)
-        done(len(rows))
+def _in_batches(purify: Purify, pictures: Pictures, seed: int, batch: int | None, done: Progress) -> np.ndarray:
+    ids, purify, devices = noise_ids(pictures.pixels), replicated(purify), jax.local_device_count()
+    results, finished = np.empty_like(pictures.pixels), 0
+
+    def arguments(rows: np.ndarray) -> tuple[Purify, Keys, np.ndarray]:
+        return purify, image_keys(seed, ids[rows]), pictures.pixels[rows] / np.float32(255)
+
+    def needed(batch: int) -> int:
+        return _purified.memory(*arguments(equal_parts(range(len(ids)), batch * devices)[0]))
+
+    def purify_rest(batch: int) -> None:
+        nonlocal finished
+        for rows in equal_parts(range(finished, len(ids)), batch * devices):
+            purified = np.asarray(_purified(*arguments(rows)))
+            for row in rows[~np.isfinite(purified).all((1, 2, 3))]:
+                raise RunError(f"The purified {pictures.paths[row]} is not finite. Try --precision float32.")
+            results[rows] = to_bytes(purified)
+            done(int(rows[-1]) + 1 - finished)
+            finished = int(rows[-1]) + 1
+
+    with_first_that_fits(purify_rest, halvings(batch or fitting_batch(needed, default_batch(results.shape[1]))))
     return results
 
 
@@ -98,8 +109,8 @@ def purify_pictures(inputs: Sequence[Path], out: Path, settings: PurifySettings,
         before = predict_all(logits, pictures.pixels / np.float32(255), pictures.paths)
     _announce(pictures, settings, unused_with(models) | taken_by_none([source.options], settings.purifier_defaults))
 
-    purify, batch = source.build(score), settings.batch or default_batch(size)
-    purified = _in_batches(purify, pictures, settings.seed, batch, begin(len(pictures.paths)))
+    purify = source.build(score)
+    purified = _in_batches(purify, pictures, settings.seed, settings.batch, begin(len(pictures.paths)))
     classes, rounds = None, None
     if logits is not None:
         after = predict_all(logits, purified / np.float32(255), (f"{path}, purified," for path in pictures.paths))

@@ -23,6 +23,7 @@ class PurifySettings(Settings):
     seed: int = same_as(Inputs, "seed")
     precision: str = same_as(Inputs, "precision")
     batch: int | None = same_as(Inputs, "batch")
+    deterministic: bool = same_as(Inputs, "deterministic")
     mean: tuple[float, ...] | None = same_as(Inputs, "mean")
     std: tuple[float, ...] | None = same_as(Inputs, "std")
     image_size: int | None = same_as(Inputs, "image_size")

@@ -1,13 +1,12 @@
 """Joining the other hosts of a job, from flags or from what Slurm and TPU machines tell."""
 
 import dataclasses
-import importlib.util
-import os
 import re
 import subprocess
-from pathlib import Path
+from typing import Any
 
 from jaxpure.errors import HOST_LOST, InputError, RunError
+from jaxpure.runs import launchers
 
 
 @dataclasses.dataclass
@@ -18,19 +17,16 @@ class Cluster:
     hosts: int | None = None
     index: int | None = None
     timeout: int = 100
+    started: bool = False
     joined: bool = False
     watchdog: "subprocess.Popen[bytes] | None" = None
 
 
 cluster = Cluster()
+_NOT_FOUND = "JAX cannot find the other hosts. Give --coordinator, --hosts and --host-index."
 
 
-def _on_tpu() -> bool:
-    chips = [*Path("/dev").glob("accel[0-9]*"), *Path("/dev/vfio").glob("[0-9]*")]
-    return bool(chips and importlib.util.find_spec("libtpu"))
-
-
-def _explicit() -> dict[str, object]:
+def _explicit() -> dict[str, Any]:
     if cluster.coordinator is None or cluster.hosts is None or cluster.index is None:
         raise InputError("--coordinator, --hosts and --host-index go together.")
     if not (address := re.fullmatch(r"(.+):(\d{1,5})", cluster.coordinator)):
@@ -61,29 +57,37 @@ def sign_off() -> None:
         cluster.watchdog = None
 
 
-def join() -> None:
-    """Call before JAX computes anything. Does nothing on a single host."""
+def peers() -> dict[str, Any] | None:
+    """The arguments of `jax.distributed.initialize`, if there are other hosts that this one has yet to join."""
     if cluster.joined:
-        return
+        return None
     if (cluster.coordinator, cluster.hosts, cluster.index) != (None, None, None):
-        options = _explicit()
-    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or _on_tpu():  # A batch script's own shell has no step.
-        options = {}
-    else:
-        return
+        return _explicit()
+    if launchers.has_slurm_peers():
+        return {"local_device_ids": launchers.slurm_devices()}
+    return {} if launchers.has_tpu_peers() else None
+
+
+def join(options: dict[str, Any]) -> None:
+    """Call before JAX computes anything."""
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    # Only host 0 fills the cache, and its cached program deadlocks with the others' freshly compiled ones.
+    jax.config.update("jax_enable_compilation_cache", False)
     try:
-        jax.distributed.initialize(heartbeat_timeout_seconds=cluster.timeout, **options)  # type: ignore[arg-type]
+        jax.distributed.initialize(heartbeat_timeout_seconds=cluster.timeout, **options)
     except ValueError:
-        if not _on_tpu():  # A notebook's TPU belongs to no pod, and works alone.
-            raise InputError("JAX cannot find the other hosts. Give --coordinator, --hosts and --host-index.") from None
-        return
+        raise InputError(_NOT_FOUND) from None
     cluster.joined = True
     _start_watchdog()
-    if jax.default_backend() == "cpu":
-        # Only host 0 fills the cache, and its cached program deadlocks with the others' freshly compiled ones.
-        jax.config.update("jax_enable_compilation_cache", False)
+
+
+def check_hosts() -> None:
+    """Refuse hosts that cannot share a job."""
+    import jax
+
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():  # A pod's chips find each other unasked.
+        raise InputError(_NOT_FOUND)
     if jax.device_count() != jax.process_count() * jax.local_device_count():
         raise RunError("Every host of a job must have the same number of devices.")

@@ -56,6 +56,8 @@ def _change(key: str, stored: Any, wanted: Any) -> str | None:
         if stored and wanted and not probes_agree(stored, wanted):
             return f"the {key.removesuffix(' probe')} gives other outputs than it did there"
         return None
+    if key == "deterministic":  # A folder from before there was a choice has none.
+        stored, wanted = bool(stored), bool(wanted)
     return None if stored == wanted else f"{key} is {stored} there and {wanted} now"
 
 
@@ -86,6 +88,7 @@ class RunDescription:
 
     settings: dict[str, Any]
     precision: dict[str, str]
+    chosen_kernels: Mapping[str, Sequence[str]]
     inputs: dict[str, dict[str, Any]]
     origins: dict[str, dict[str, Any]]
     environment: dict[str, Any]
@@ -119,4 +122,4 @@ class RunDescription:
         """Under the file's keys."""
         own = {"settings": self.settings, "precision": self.precision, "inputs": self.inputs, "origins": self.origins}
         remarks = {"unused": self.unused, "warnings": [caution._asdict() for caution in self.cautions]}
-        return own | remarks | self.environment
+        return own | remarks | self.environment | {"chosen_kernels": self.chosen_kernels}

@@ -1,20 +1,15 @@
-"""The devices that a job runs on: what they are, how much fits them, and going on when it does not."""
+"""The devices that a job runs on: what they are, and about how much fits them."""
 
 import importlib.metadata
-import logging
 import os
 import platform
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 import jaxpure
-from jaxpure.errors import RunError
+from jaxpure.memory import LARGEST_BATCH, device_bytes
 from jaxpure.models.tuning import kernels_in
-
-_log = logging.getLogger("jaxpure")
-_Result = TypeVar("_Result")
 
 
 def environment(networks: Any) -> dict[str, Any]:
@@ -30,33 +25,10 @@ def environment(networks: Any) -> dict[str, Any]:
 
 
 def default_batch(image_size: int) -> int:
-    """Enough to fill one device: 16 CIFAR images on a small CPU, 256 on an accelerator.
+    """Enough to fill one device, whatever the model: 16 CIFAR images on a small CPU, 256 on an accelerator.
 
-    An accelerator is given 256 MiB for each, twice what the deep DDPM++ needs for a float32 gradient.
+    There it is a first guess, which `fitting_batch` corrects. It allows each CIFAR image 256 MiB.
     """
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
-        states = min(64, max(16, 4 * (os.cpu_count() or 1)))
-    else:
-        states = min(256, (device.memory_stats() or {}).get("bytes_limit", 2**34) // 2**28)
+    limit = device_bytes()
+    states = min(64, max(16, 4 * (os.cpu_count() or 1))) if limit is None else min(LARGEST_BATCH, limit // 2**28)
     return max(1, int(states * min(1, (32 / image_size) ** 2)))
-
-
-def out_of_memory(error: Exception) -> bool:
-    """Whether XLA failed for lack of device memory."""
-    return "RESOURCE_EXHAUSTED" in str(error)
-
-
-def with_first_that_fits(
-    attempt: Callable[[int], _Result], batches: Iterable[int], describe: Callable[[int], str]
-) -> _Result:
-    """`attempt` at ever smaller batches, until the memory suffices. `describe` words a batch for the messages."""
-    for index, batch in enumerate(batches):
-        if index:
-            _log.warning("The device ran out of memory; going on with %s.", describe(batch))
-        try:
-            return attempt(batch)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not out_of_memory(error):
-                raise
-    raise RunError(f"The device is out of memory even with {describe(batch)}.")

@@ -1,21 +1,26 @@
-"""Several hosts on one job. They share its folder, and meet at barriers of `jax.distributed`."""
+"""Several hosts on one job. They share its folder, and talk through the coordinator of `jax.distributed`."""
 
 import contextlib
+import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxpure import files
 from jaxpure.errors import HOST_LOST, InputError, RunError
 
 _Item = TypeVar("_Item")
+_log = logging.getLogger("jaxpure")
 _meetings = itertools.count()
 _WEEK_MS = 7 * 24 * 3600 * 1000
+CACHED_SECONDS = 90.0
+"""By default NFS trusts what it knows of a folder for up to 60 seconds."""
 
 
 def leads() -> bool:
@@ -23,34 +28,65 @@ def leads() -> bool:
     return jax.process_index() == 0
 
 
-def own_share(items: Sequence[_Item]) -> list[_Item]:
+def shares(costs: Sequence[float], hosts: int) -> list[list[int]]:
+    """Each host's items, in their order. The costliest are dealt first, each to the host that has least to do."""
+    dealt: list[list[int]] = [[] for _ in range(hosts)]
+    loads = [0.0] * hosts
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        host = loads.index(min(loads))
+        dealt[host].append(item)
+        loads[host] += costs[item]
+    return [sorted(share) for share in dealt]
+
+
+def own_share(items: Sequence[_Item], cost: Callable[[_Item], float]) -> list[_Item]:
     """This host's items, of a list that is the same on all."""
-    return list(items[jax.process_index() :: jax.process_count()])
+    return [items[index] for index in shares(list(map(cost, items)), jax.process_count())[jax.process_index()]]
 
 
-def meet() -> None:
-    """Wait until every host is here. Hosts finish hours apart, which a collective on the devices would not survive."""
-    if jax.process_count() > 1:
-        import orbax.checkpoint as ocp
+def exchanged(value: Any) -> list[Any]:
+    """Every host's JSON value, once all are here. They come hours apart, which no collective on devices survives."""
+    if jax.process_count() == 1:
+        return [value]
+    import orbax.checkpoint as ocp
 
-        try:
-            ocp.multihost.get_barrier_sync_fn()(key=f"jaxpure{next(_meetings)}", timeout_ms=_WEEK_MS)
-        except (jax.errors.JaxRuntimeError, TimeoutError) as error:
-            raise RunError(HOST_LOST) from error
+    coordinator, meeting = ocp.multihost.get_jax_distributed_client(), f"jaxpure/{next(_meetings)}"
+    try:
+        coordinator.key_value_set(f"{meeting}/{jax.process_index()}", json.dumps(value))
+        coordinator.wait_at_barrier(meeting, _WEEK_MS)
+        return [json.loads(text) for _, text in sorted(coordinator.key_value_dir_get(meeting))]
+    except (jax.errors.JaxRuntimeError, TimeoutError) as error:
+        raise RunError(HOST_LOST) from error
 
 
-def agreed(number: int) -> int:
-    """Meet, and take the leading host's number."""
-    meet()
-    return int(multihost_utils.broadcast_one_to_all(np.int32(number))) if jax.process_count() > 1 else number
+def _listing(folder: Path) -> str:
+    """NFS keeps a deleted file that is still open under a name of its own."""
+    names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.name.startswith(".nfs"))
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()
+
+
+def meet(folder: Path | None = None) -> None:
+    """Wait until every host is here, and sees the same files in `folder`."""
+    exchanged(None)
+    if folder is None or jax.process_count() == 1:
+        return
+    deadline = time.monotonic() + CACHED_SECONDS
+    for attempt in itertools.count():
+        listings, late = zip(*exchanged([_listing(folder), time.monotonic() > deadline]), strict=True)
+        if len(set(listings)) == 1:
+            return
+        if any(late):
+            raise InputError(f"The hosts do not see the same files in {folder}. All must share that folder.")
+        if attempt == 5 and leads():
+            _log.warning("Waiting for every host to see the new files in %s.", folder)
+        time.sleep(1)
 
 
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Hold `folder` for this job: the leading host takes the lock, and the others check that they see its folder."""
     with files.exclusive(folder) if leads() else contextlib.nullcontext():
-        meet()
-        if not files.is_held(folder):
-            raise InputError(f"Host {jax.process_index()} does not see {folder}. All hosts must share that folder.")
+        with files.marked(folder) if leads() else contextlib.nullcontext():
+            meet(folder)
         yield
-        meet()
+        meet(folder)

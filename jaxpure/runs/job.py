@@ -1,13 +1,16 @@
 """A job is work on many images, divided into chunks. One loop runs them, for a command and for a Python call."""
 
 import abc
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from jaxpure.memory import fitting_batch, halvings, with_first_that_fits
 from jaxpure.protocols import Progress
-from jaxpure.runs.devices import with_first_that_fits
 from jaxpure.runs.records import Records
+
+_log = logging.getLogger("jaxpure")
 
 Done = Mapping[str, set[int]]
 """The finished rows of each measurement. A row is an image's place among the job's images."""
@@ -62,12 +65,30 @@ class Job(abc.ABC, Generic[_Chunk]):
         """The chunks that `done` lacks."""
 
     @abc.abstractmethod
+    def memory(self, chunks: list[_Chunk]) -> int:
+        """Compile each kind of program, for the most bytes that one needs on a device."""
+
+    @abc.abstractmethod
     def estimate(self, chunks: list[_Chunk]) -> Estimate:
         """Time a few steps of each kind of program, and scale up."""
 
     @abc.abstractmethod
     def run_chunk(self, chunk: _Chunk, progress: Progress) -> ChunkResult:
         """Compute one chunk."""
+
+    def fit_batch(self) -> None:
+        """Take the batch that fills the device. What is done plays no part, so a resumed run takes the same."""
+
+        def needed(batch: int) -> int:
+            _log.warning("Compiling for %d states at a time, to see what fits. --batch skips this.", batch)
+            self.batch = batch
+            return self.memory(self.plan({}))
+
+        self.batch = fitting_batch(needed, self.batch)
+
+    def cost(self, chunk: _Chunk) -> float:
+        """What hosts share equally."""
+        return chunk.work
 
     def prepare(self, chunks: list[_Chunk]) -> None:
         """Make what the chunks of several hosts have in common."""
@@ -97,5 +118,4 @@ def run_chunks(
             for name in chunk.measurements:
                 finished.setdefault(name, set()).update(chunk.rows)
 
-    halved_batches = [first_batch >> halvings for halvings in range(first_batch.bit_length())]
-    with_first_that_fits(run_rest, halved_batches, "--batch {}".format)
+    with_first_that_fits(run_rest, halvings(first_batch))

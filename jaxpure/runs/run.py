@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxpure.memory import halvings, with_first_that_fits
 from jaxpure.runs import hosts
 from jaxpure.runs.description import RunDescription
 from jaxpure.runs.folder import RunFolder, Totals
@@ -14,14 +15,21 @@ class Run:
     def __init__(self, job: Job[Any], folder: RunFolder, description: RunDescription) -> None:
         self.job, self.folder, self.description = job, folder, description
         self._totals = Totals(0, 0.0)
+        if description.settings["batch"] is None and self.remaining():
+            job.fit_batch()
 
     def remaining(self) -> list[Any]:
         """The chunks that the folder lacks."""
         return self.job.plan(self.folder.done())
 
     def estimate(self) -> Estimate:
-        """Their cost."""
-        return self.job.estimate(self.remaining())
+        """Their cost, at the batch that `execute` would come down to."""
+
+        def estimate_at(batch: int) -> Estimate:
+            self.job.batch = batch
+            return self.job.estimate(self.remaining())
+
+        return with_first_that_fits(estimate_at, halvings(self.job.batch))
 
     def execute(self, begin: Begin) -> None:
         """Run them."""
@@ -31,13 +39,14 @@ class Run:
             if hosts.leads():
                 self.folder.set_aside_damage()
             self._describe()
-            self.job.batch = hosts.agreed(self.job.batch)
+            hosts.meet(self.folder.path)
+            self.job.batch = min(hosts.exchanged(self.job.batch))
             everyones = self.remaining()
             hosts.meet()
             self.job.prepare(everyones)
-            own = hosts.own_share(everyones)
+            own = hosts.own_share(everyones, self.job.cost)
             run_chunks(self.job, own, self._all_but(own, everyones), self._store, begin)
-            hosts.meet()
+            hosts.meet(self.folder.path)
             self._describe()
 
     def _all_but(self, own: list[Chunk], everyones: list[Chunk]) -> Done:

@@ -40,6 +40,7 @@ class Inputs(Settings):
     batch: int | None = setting(
         None, "States that the network takes at once, on each device. Default: what fits.", within=Range(1)
     )
+    deterministic: bool = setting(False, "On a GPU, take only kernels that repeat their result, and do not autotune.")
     adopt: bool = setting(False, "Vouch that this command made the records of a folder that has lost its run.json.")
 
 

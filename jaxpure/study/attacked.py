@@ -31,7 +31,7 @@ class AttackedImages:
     """Made when first asked for, and kept under `attacked/` in the run folder, in files named by their rows."""
 
     def __init__(self, run: Path, study: Study, logits: Logits, data: Dataset) -> None:
-        self._folder, self._seed, self._logits, self._data = run / "attacked", study.seed, logits, data
+        self.folder, self._seed, self._logits, self._data = run / "attacked", study.seed, logits, data
         self._attack = Sharded(functools.partial(attack_classifier, settings=study.attack), (None, 0, 0, 0), 0)
         self._ball = Ball(study.attack.budget, study.attack.norm)
         self._files: dict[range, Path] = {}
@@ -39,7 +39,7 @@ class AttackedImages:
 
     def find_files(self) -> None:
         """Learn of the files that others wrote: an earlier call, or another host."""
-        self._files = files_by_rows(self._folder, ".npy")
+        self._files = files_by_rows(self.folder, ".npy")
 
     def at(self, rows: range) -> Float[np.ndarray, "rows h w c"]:
         """Those of the run's rows."""
@@ -49,6 +49,11 @@ class AttackedImages:
                 new = list(group)
                 images |= zip(new, self._make(range(new[0], new[-1] + 1)), strict=True)
         return np.stack([images[row] for row in rows])
+
+    def memory(self, images: int) -> int:
+        """The bytes that an attack on so many needs on a device."""
+        data = self._data[np.arange(images) % len(self._data)]
+        return self._attack.memory(self._logits, data.floats(), data.require_labels(), image_keys(0, data.ids))
 
     def _stored(self, rows: range) -> dict[int, np.ndarray]:
         found: dict[int, np.ndarray] = {}
@@ -85,7 +90,7 @@ class AttackedImages:
                 "the same command goes on once the gradient is mended."
             )
         predict_all(self._logits, images, (f"{image}, attacked," for image in data.ids))
-        path = named_by_rows(self._folder, rows, ".npy")
+        path = named_by_rows(self.folder, rows, ".npy")
         with files.atomic(path) as partial:
             np.save(partial, images)
             files.write_text(_hash_file(path), f"{files.sha256(partial)}  {path.name}\n")

@@ -49,6 +49,9 @@ class Computation(abc.ABC):
     `available` is how many images each device has to do in all.
     """
 
+    lanes = 1
+    """The states of one image that the network takes at once."""
+
     def __init__(
         self, study: Study, measurements: Sequence[Measurement], precision: str, batch: int, available: int
     ) -> None:
@@ -70,8 +73,12 @@ class Computation(abc.ABC):
         """Measure one batch."""
 
     @abc.abstractmethod
-    def time_few_steps(self, networks: Networks, images: np.ndarray) -> tuple[float, int]:
-        """Compile the main program and run a few steps. Returns seconds per evaluation, and bytes of memory."""
+    def memory(self, networks: Networks, images: np.ndarray) -> int:
+        """Compile the main programs, for the most bytes that one needs on a device."""
+
+    @abc.abstractmethod
+    def time_few_steps(self, networks: Networks, images: np.ndarray) -> float:
+        """The seconds per evaluation."""
 
 
 class TreeComputation(Computation):
@@ -92,7 +99,8 @@ class TreeComputation(Computation):
         lanes_to_fill_the_batch = batch // available
         lanes = 1 if measurements[0].single_lane else max(lanes_for_short_chunks, lanes_to_fill_the_batch)
         self.packing = pack(tree, lanes)
-        self.images = min(available, batch // self.packing.lanes)
+        self.lanes = self.packing.lanes
+        self.images = min(available, batch // self.lanes)
 
     def _grow(self, tree: Tree, measurement: Measurement, horizon: int) -> Reader:
         settings = getattr(self.study, measurement.experiment)
@@ -120,15 +128,19 @@ class TreeComputation(Computation):
         outcome = run_tree(*self._score_and_sampler(networks), self.packing, keys, sources, progress)
         return (read(outcome, batch) for read in self.readers)
 
-    def time_few_steps(self, networks: Networks, images: np.ndarray) -> tuple[float, int]:
-        table, keys = segment_at(self.packing, 0), image_keys(0, np.arange(len(images)))
-        common = (*self._score_and_sampler(networks), keys)
-        slots = jnp.zeros((self.packing.slots, *images.shape))
-        memory = run_ticks.memory(*common, slots, table)
+    def _first_ticks(self, networks: Networks, images: np.ndarray) -> tuple[Any, ...]:
+        keys, slots = image_keys(0, np.arange(len(images))), jnp.zeros((self.packing.slots, *images.shape))
+        return *self._score_and_sampler(networks), keys, slots, segment_at(self.packing, 0)
+
+    def memory(self, networks: Networks, images: np.ndarray) -> int:
+        return run_ticks.memory(*self._first_ticks(networks, images))
+
+    def time_few_steps(self, networks: Networks, images: np.ndarray) -> float:
+        *common, slots, table = self._first_ticks(networks, images)
         slots = run_ticks(*common, slots, table)[0].block_until_ready()
         start = time.perf_counter()
         run_ticks(*common, slots, table)[0].block_until_ready()
-        return (time.perf_counter() - start) / (table.source.size * len(images)), memory
+        return (time.perf_counter() - start) / (table.source.size * len(images))
 
 
 class _SweepComputation(Computation):
@@ -136,21 +148,25 @@ class _SweepComputation(Computation):
 
     _programs: tuple[Sharded, ...] = (sweep_program(norms, backward=False),)
 
-    def time_few_steps(self, networks: Networks, images: np.ndarray) -> tuple[float, int]:
+    def _one_step(self, networks: Networks, images: np.ndarray) -> tuple[StoredChain, jax.Array, np.ndarray]:
         horizon, x = max(self.study.experiments[self.measurements[0].experiment].horizons), jnp.asarray(images)
         sampler = sampler_at(self.study, horizon, networks.guide)
         steps = sampler.steps(horizon)
         states = jnp.broadcast_to(x, (len(steps), *x.shape))
         anchor = Anchor(image_keys(0, np.arange(len(x))), x)
         chain = StoredChain(networks.score, sampler, stack(steps), anchor, states, x)
-        tangents, last_step_only = jnp.stack([x] * 3), np.full(3, len(steps) - 1)
-        arguments = (chain, tangents, last_step_only)
+        return chain, jnp.stack([x] * 3), np.full(3, len(steps) - 1)
+
+    def memory(self, networks: Networks, images: np.ndarray) -> int:
+        return max(program.memory(*self._one_step(networks, images)) for program in self._programs)
+
+    def time_few_steps(self, networks: Networks, images: np.ndarray) -> float:
+        chain, _, entries = arguments = self._one_step(networks, images)
         compiled = sweep_program(norms, backward=False)
-        memory = max(program.memory(*arguments) for program in self._programs)
         jax.block_until_ready(compiled(*arguments))
         start = time.perf_counter()
         jax.block_until_ready(compiled(*arguments))
-        return (time.perf_counter() - start) / (sweep_evaluations(len(steps), last_step_only) * len(x)), memory
+        return (time.perf_counter() - start) / (sweep_evaluations(len(chain.states), entries) * len(images))
 
 
 class TangentComputation(_SweepComputation):

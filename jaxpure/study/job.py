@@ -2,18 +2,22 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.errors import RunError
+from jaxpure.memory import halvings, with_first_that_fits
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import Logits, Progress, Score
 from jaxpure.runs import hosts
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job
 from jaxpure.runs.records import joined
+from jaxpure.sharding import padded_to
 from jaxpure.study.attacked import AttackedImages
 from jaxpure.study.computations import Computation, Networks
 from jaxpure.study.experiments import Batch
@@ -21,6 +25,10 @@ from jaxpure.study.plan import StudyChunk, plan
 from jaxpure.study.settings import Study
 
 _PICTURED_IMAGES = 3
+
+
+def _program(computation: Computation) -> tuple[type, str]:
+    return type(computation), computation.precision
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -48,20 +56,26 @@ class StudyJob(Job[StudyChunk]):
     def plan(self, done: Done) -> list[StudyChunk]:
         return plan(self.study, self.precisions, done, self.batch)
 
+    def _fullest_of_each(self, chunks: list[StudyChunk]) -> Iterator[tuple[Computation, Networks, np.ndarray]]:
+        """Of each program, the computation with the most states at once, and so many images."""
+        by_states = sorted(chunks, key=lambda chunk: chunk.width * chunk.computation.lanes)
+        for chunk in {_program(chunk.computation): chunk for chunk in by_states}.values():
+            images = self.data[np.arange(chunk.width) % self.images].floats()
+            yield chunk.computation, self._networks(chunk.computation), images
+
+    def memory(self, chunks: list[StudyChunk]) -> int:
+        needs = [each.memory(networks, images) for each, networks, images in self._fullest_of_each(chunks)]
+        if self.attacked and (widths := [chunk.width for chunk in chunks if chunk.computation.attacks]):
+            needs.append(self.attacked.memory(max(widths)))
+        return max(needs, default=0)
+
     def estimate(self, chunks: list[StudyChunk]) -> Estimate:
-        seconds_per_evaluation: dict[tuple[type, str], float] = {}
-        memory, seconds = 0, 0.0
-        for chunk in chunks:
-            computation = chunk.computation
-            program = (type(computation), computation.precision)
-            if program not in seconds_per_evaluation:
-                images = self.data[: len(chunk.rows)].floats()
-                seconds_per_evaluation[program], needed = computation.time_few_steps(
-                    self._networks(computation), images
-                )
-                memory = max(memory, needed)
-            seconds += chunk.work * seconds_per_evaluation[program]
-        return Estimate(sum(chunk.evaluations for chunk in chunks), memory, seconds)
+        per_evaluation = {
+            _program(each): each.time_few_steps(networks, images)
+            for each, networks, images in self._fullest_of_each(chunks)
+        }
+        seconds = sum(chunk.evaluations * per_evaluation[_program(chunk.computation)] for chunk in chunks)
+        return Estimate(sum(chunk.evaluations for chunk in chunks), self.memory(chunks), seconds)
 
     def prepare(self, chunks: list[StudyChunk]) -> None:
         """Two hosts may need one attacked image, so with several, all attacks come first."""
@@ -72,12 +86,23 @@ class StudyJob(Job[StudyChunk]):
             return
         rows = sorted({row for chunk in chunks if chunk.computation.attacks for row in chunk.rows})
         size = self.batch * jax.local_device_count()
-        for share in hosts.own_share([rows[start : start + size] for start in range(0, len(rows), size)]):
-            self.attacked.at(range(share[0], share[-1] + 1))
-        hosts.meet()
+        attacked, devices = self.attacked, jax.local_device_count()
+        own = hosts.own_share([rows[start : start + size] for start in range(0, len(rows), size)], len)
+
+        def attack(batch: int) -> None:
+            for share in own:
+                for start in range(share[0], share[-1] + 1, batch * devices):
+                    attacked.at(range(start, min(start + batch * devices, share[-1] + 1)))
+
+        with_first_that_fits(attack, halvings(self.batch), "attacks on {} images at a time".format)
+        hosts.meet(attacked.folder)
         self.attacked.find_files()
 
     def run_chunk(self, chunk: StudyChunk, progress: Progress) -> ChunkResult:
+        with padded_to(chunk.width):
+            return self._measure(chunk, progress)
+
+    def _measure(self, chunk: StudyChunk, progress: Progress) -> ChunkResult:
         computation, rows = chunk.computation, chunk.rows
         data = self.data[rows.start : rows.stop]
         sources = {"clean": data.floats()}

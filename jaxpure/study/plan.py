@@ -17,10 +17,11 @@ from jaxpure.study.settings import Study
 
 @dataclasses.dataclass(frozen=True)
 class StudyChunk:
-    """A computation on the images at `rows` of the run's selection."""
+    """A computation on the images at `rows` of the run's selection, filled up to `width` images."""
 
     computation: Computation
     rows: range
+    width: int
 
     @property
     def measurements(self) -> list[str]:
@@ -34,8 +35,8 @@ class StudyChunk:
 
     @property
     def evaluations(self) -> int:
-        """The same with the images that only fill up the devices."""
-        return self.computation.evaluations * padded_count(len(self.rows))
+        """The same with the images that only fill it up."""
+        return self.computation.evaluations * self.width
 
 
 def _computation_for(measurement: Measurement) -> type[Computation]:
@@ -56,8 +57,8 @@ def _stretches(measurements: Sequence[Measurement], done: Done) -> Iterator[tupl
             yield needed, range(rows[0], rows[-1] + 1)
 
 
-def plan(study: Study, precisions: Mapping[str, str], done: Done, batch: int) -> list[StudyChunk]:
-    """The chunks still to run. Measurements with the same images, precision and sampler share a tree and its chains."""
+def _chunks(study: Study, precisions: Mapping[str, str], done: Done, batch: int) -> list[StudyChunk]:
+    """Measurements with the same images, precision and sampler share a tree and its chains."""
     groups = collections.defaultdict(list)
     for measurement in measurements_of(study):
         if measurement.role == "tangent check" and tangents_match(precisions):
@@ -70,8 +71,23 @@ def plan(study: Study, precisions: Mapping[str, str], done: Done, batch: int) ->
         for needed, rows in _stretches(measurements, done):
             per_device = math.ceil(len(rows) / devices)
             computation = kind(seen, needed, precision, batch, math.ceil(per_device / jax.process_count()))
-            # Each device's share differs by one image at most, so at most two shapes are compiled.
             count = math.ceil(per_device / computation.images)
             edges = [devices * (per_device * index // count) for index in range(count + 1)]
-            chunks += [StudyChunk(computation, rows[start:stop]) for start, stop in itertools.pairwise(edges)]
-    return sorted(chunks, key=lambda chunk: chunk.rows.start)
+            # Each device's share differs by one image at most. That image costs a CPU more than a second shape does.
+            least = 0 if jax.default_backend() == "cpu" else devices * math.ceil(per_device / count)
+            for start, stop in itertools.pairwise(edges):
+                chunks.append(
+                    StudyChunk(computation, rows[start:stop], max(least, padded_count(len(rows[start:stop]))))
+                )
+    return chunks
+
+
+def plan(study: Study, precisions: Mapping[str, str], done: Done, batch: int) -> list[StudyChunk]:
+    """The chunks still to run. Where it can, a resumed run takes the whole run's, for their shapes and rounding."""
+    whole = _chunks(study, precisions, {}, batch)
+    kept = [c for c in whole if all(done.get(name, set()).isdisjoint(c.rows) for name in c.measurements)]
+    covered = collections.defaultdict(set, {name: set(rows) for name, rows in done.items()})
+    for chunk in kept:
+        for name in chunk.measurements:
+            covered[name].update(chunk.rows)
+    return sorted(kept + _chunks(study, precisions, covered, batch), key=lambda chunk: chunk.rows.start)

@@ -15,6 +15,7 @@ from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.inputs import check_classifier, check_score
+from jaxpure.runs.kernels import kernels_by_precision
 from jaxpure.runs.precision import resolve, too_coarse
 from jaxpure.runs.run import Run
 from jaxpure.runs.unused import unused_with
@@ -54,29 +55,31 @@ def open_study(study: Study, out: Path) -> Run:
     folder = RunFolder(out, study.adopt)
     works = dict.fromkeys(measurement.work for measurement in measurements_of(study))
     precisions = {work: resolve(study.precision, work, jax.default_backend()) for work in works} | folder.precisions()
+    kernels = kernels_by_precision(precisions.values(), folder.description())
 
     whole = load_data(study.data, size=study.crop, labels=study.labels)
     images = max(experiment.images for experiment in study.experiments.values())
     data = whole.select(images, study.offset, study.subset_seed, study.classes)
     models = {"score": open_source(study.score, image_size=study.image_size, ema=study.ema)}
-    scores = {precision: as_score(models["score"], precision) for precision in {precisions[work] for work in works}}
+    scores = {each: as_score(models["score"], each, kernels[each]) for each in {precisions[work] for work in works}}
     check_score(models["score"], next(iter(scores.values())), whole.image_size, whole.name)
     logits, attacked, cautions = None, None, [*chain_cautions(study), *_precision_cautions(study, precisions)]
     if study.attacks:
         models["classifier"] = open_source(
             study.classifier, mean=study.mean, std=study.std, image_size=study.image_size, ema=study.ema
         )
-        logits = as_classifier(models["classifier"])
+        logits = as_classifier(models["classifier"], "float32", kernels["float32"])
         if warning := check_accuracy(logits, check_classifier(models["classifier"], logits, whole), data):
             cautions += [Caution(warning, name) for name, experiment in study.experiments.items() if experiment.attacks]
         attacked = AttackedImages(out, study, logits, data)
     chain = open_chain(study)
-    guide = chain.network()
+    guide = chain.network(kernels["float32"])
 
     inputs = identities(models, whole.image_size) | {"data": {"sha256": whole.digest()}}
     description = RunDescription(
         settings=study.flat(),
         precision=precisions,
+        chosen_kernels=kernels,
         inputs=inputs | ({"guide": chain.trained.identity()} if chain.trained else {}),
         origins=origins_of(models),
         environment=environment((scores, logits, guide)),

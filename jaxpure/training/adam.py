@@ -30,7 +30,14 @@ def adam_recipe(config: Any, settings: AdamTraining) -> dict[str, Any]:
 
 
 def fit_adam(
-    network: Any, loss: Loss, draw: Draw, data: Dataset, settings: AdamTraining, folder: Path, meter: Meter
+    network: Any,
+    loss: Loss,
+    draw: Draw,
+    data: Dataset,
+    settings: AdamTraining,
+    folder: Path,
+    meter: Meter,
+    precision: str,
 ) -> Any:
     """The network, trained on each image once an epoch."""
     steps, seed = settings.steps, settings.seed
@@ -47,5 +54,6 @@ def fit_adam(
         folder=folder,
         save_every=min(_MOST_STEPS_BETWEEN_SAVES, math.ceil(steps / 10)),
         on_step=shown_on(meter, steps),
+        precision=precision,
         ema=settings.ema,
     )

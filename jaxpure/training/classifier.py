@@ -81,7 +81,7 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
     steps_per_epoch = len(data) // settings.batch
     steps = settings.epochs * steps_per_epoch
 
-    def train() -> Model:
+    def train(precision: str) -> Model:
         network = fit(
             ConvNet(config, nnx.Rngs(settings.seed)),
             _loss,
@@ -91,6 +91,7 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
             folder=folder,
             save_every=steps_per_epoch,
             on_step=shown_on(meter, steps),
+            precision=precision,
         )
         return Model(network, _MEAN, _STD, {"classes": data.class_names} if data.class_names else {})
 
@@ -100,7 +101,7 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
         "learning_rate": _LEARNING_RATE,
         "seed": settings.seed,
     }
-    model = trained_in(folder, recipe, data, train)
+    model = trained_in(folder, settings, recipe, data, train)
     if test is None:
         return None
     right = np.equal(predict_all(as_classifier(model), test.floats(), test.ids), test.require_labels())

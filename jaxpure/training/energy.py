@@ -45,9 +45,9 @@ def train_energy(settings: EnergyTraining, folder: Path, meter: Meter) -> None:
         model.bank.set_value(bank.at[chains].set(negatives))
         return (model.energy(positives).mean() - model.energy(negatives).mean()) / (TAU**2 / 2)
 
-    def train() -> Model:
+    def train(precision: str) -> Model:
         model = _WithBank(Energy(config, nnx.Rngs(settings.seed)), jnp.asarray(2 * data.floats() - 1))
-        return Model(fit_adam(model, loss, draw, data, settings, folder, meter).energy)
+        return Model(fit_adam(model, loss, draw, data, settings, folder, meter, precision).energy)
 
     recipe = adam_recipe(config, settings) | {"langevin_steps": settings.langevin_steps}
-    trained_in(folder, recipe, data, train)
+    trained_in(folder, settings, recipe, data, train)

@@ -5,27 +5,41 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.store import restore_model, save_model
 from jaxpure.data.dataset import Dataset
 from jaxpure.runs import hosts
 from jaxpure.runs.description import read_description, refuse_changes, write_description
+from jaxpure.training.settings import Training
 
 FORMAT = 1
 
 
-def trained_in(folder: Path, recipe: Mapping[str, Any], data: Dataset, train: Callable[[], Model]) -> Model:
-    """The folder's finished model. `train` is called unless it is there, and only under the same recipe and data."""
+def _precision(training: Training, stored: Mapping[str, Any] | None) -> str:
+    if training.precision != "auto":
+        return training.precision
+    return stored["precision"] if stored else "float32" if jax.default_backend() == "cpu" else training.on_accelerators
+
+
+def trained_in(
+    folder: Path, training: Training, recipe: Mapping[str, Any], data: Dataset, train: Callable[[str], Model]
+) -> Model:
+    """The folder's finished model. `train(precision)` is called unless it is there, under the same recipe and data."""
     settings = {"format": FORMAT, **recipe, "images": len(data), "data": data.digest()}
     record = folder / "training.json"
     read_description(record, FORMAT, "training")  # Refuses a folder of other things, before locking it.
     with hosts.exclusive(folder):
-        if stored := read_description(record, FORMAT, "training"):
+        stored = read_description(record, FORMAT, "training")
+        stored = stored and {"precision": "float32"} | stored  # A folder from before there was a choice has none.
+        settings |= {"precision": _precision(training, stored), "deterministic": training.deterministic}
+        if stored:
             refuse_changes(folder, stored, settings)
         if hosts.leads():
             write_description(record, settings)
         if not (folder / "model").exists():
-            model = train()
+            model = train(settings["precision"])
             model = dataclasses.replace(model, origin=model.origin | {"training": settings})
             if hosts.leads():
                 save_model(model, folder / "model")

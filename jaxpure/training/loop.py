@@ -1,4 +1,4 @@
-"""The Optax loop. A step depends only on its number, so a resumed run equals an uninterrupted one."""
+"""The Optax loop. A step depends only on its number, so a resumed run takes the steps of an uninterrupted one."""
 
 import math
 from collections.abc import Callable
@@ -47,6 +47,7 @@ def fit(
     folder: Path,
     save_every: int,
     on_step: Callable[[int, float], None],
+    precision: str = "float32",
     ema: float | None = None,
 ) -> _Network:
     """Minimise `loss(network, batch_at(step))`, going on from the newest checkpoint under `folder`.
@@ -54,7 +55,7 @@ def fit(
     With `ema`, the result is the moving average of the weights at that decay.
     """
     network.train()
-    update, state = update_program(network, loss, optimizer, ema)
+    update, state = update_program(network, loss, optimizer, ema, precision)
     checkpoints = folder.absolute() / "checkpoints"
     checkpoints.mkdir(exist_ok=True)
     options = ocp.CheckpointManagerOptions(
@@ -72,15 +73,18 @@ def fit(
         hosts.meet()
         updates = Updates(update, state)
         for step in range(done + 1, steps + 1):
-            losses.append(updates.take(batch_at(step - 1), step))
-            if not math.isfinite(losses[-1]):
-                raise RunError(f"The loss is not finite at step {step}. Lower --learning-rate, with another --out.")
-            if hosts.leads() and (step % save_every == 0 or step == steps):
+            saves = step % save_every == 0 or step == steps
+            for value in updates.take(batch_at(step - 1), step) + (updates.finish() if saves else []):
+                losses.append(value)
+                if not math.isfinite(value):
+                    advice = "Lower --learning-rate, with another --out."
+                    raise RunError(f"The loss is not finite at step {len(losses)}. {advice}")
+                on_step(len(losses), value)
+            if saves and hosts.leads():
                 rows = (f"{index},{value:.7g}\n" for index, value in enumerate(losses, 1))
                 files.write_text(folder / "loss.csv", "step,loss\n" + "".join(rows))
                 with files.as_os_errors():
                     manager.save(step, args=ocp.args.StandardSave(_leaves(updates.state)))
-            on_step(step, losses[-1])
     params, statistics, _, average = jax.tree.map(lambda x: jax.numpy.asarray(np.asarray(x)), updates.state)
     trained = nnx.merge(nnx.graphdef(network), average or params, statistics)
     trained.eval()

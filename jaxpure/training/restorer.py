@@ -59,18 +59,18 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
         settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size
     )
 
-    def train() -> Model:
+    def train(precision: str) -> Model:
         pairs = make_pairs(logits, identity, data, settings, meter.begin(2 * len(data), "inputs and targets"))
         network = Restorer(config, nnx.Rngs(settings.seed))
         network.start_as_identity()
         if network.palettes is not None:
             network.palettes.set_value(_palettes(data, settings.seed))
         draw = functools.partial(_draw_pairs, pairs, settings.horizon)
-        return Model(fit_adam(network, _restoring_loss, draw, data, settings, folder, meter))
+        return Model(fit_adam(network, _restoring_loss, draw, data, settings, folder, meter, precision))
 
     of_pairs = {key: getattr(settings, key) for key in ("budget", "iterations", "opposite_steps", "horizon")}
     of_pairs |= {"classifier": classifier.identity(), "classifier probe": identity.get("probe")}
-    trained_in(folder, adam_recipe(config, settings) | of_pairs, data, train)
+    trained_in(folder, settings, adam_recipe(config, settings) | of_pairs, data, train)
 
 
 def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:
@@ -89,8 +89,8 @@ def train_adp(settings: ADPTraining, folder: Path, meter: Meter) -> None:
         z = rng.standard_normal(images.shape, np.float32)
         return images + rng.choice(levels, (len(rows), 1, 1, 1)) * z, z
 
-    def train() -> Model:
+    def train(precision: str) -> Model:
         network = Restorer(config, nnx.Rngs(settings.seed))
-        return Model(fit_adam(network, _denoising_loss, draw, data, settings, folder, meter))
+        return Model(fit_adam(network, _denoising_loss, draw, data, settings, folder, meter, precision))
 
-    trained_in(folder, adam_recipe(config, settings) | {"noise": settings.noise}, data, train)
+    trained_in(folder, settings, adam_recipe(config, settings) | {"noise": settings.noise}, data, train)

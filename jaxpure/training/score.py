@@ -43,7 +43,9 @@ def train_score(settings: ScoreTraining, folder: Path, meter: Meter) -> None:
         images = mirrored(2 * data[rows].floats() - 1, rng)
         return images, rng.integers(1, STEPS + 1, len(rows)), rng.standard_normal(images.shape, np.float32)
 
-    def train() -> Model:
-        return Model(fit_adam(DDPM(config, nnx.Rngs(settings.seed)), _loss, draw, data, settings, folder, meter))
+    def train(precision: str) -> Model:
+        return Model(
+            fit_adam(DDPM(config, nnx.Rngs(settings.seed)), _loss, draw, data, settings, folder, meter, precision)
+        )
 
-    trained_in(folder, adam_recipe(config, settings), data, train)
+    trained_in(folder, settings, adam_recipe(config, settings), data, train)

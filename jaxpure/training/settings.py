@@ -19,6 +19,16 @@ class Training(Settings):
     images: int | None = setting(None, "Train on the first N images only.", within=Range(1))
     batch: int = setting(128, "Images per update, over all devices.", within=Range(1))
     seed: int = same_as(Inputs, "seed")
+    precision: str = same_as(
+        Inputs,
+        "precision",
+        help="The format of convolutions and dense layers; the weights stay float32.",
+        choices=("auto", "float32", "bfloat16"),
+    )
+    deterministic: bool = same_as(Inputs, "deterministic")
+
+    on_accelerators = "bfloat16"
+    """What the precision "auto" means there."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -79,6 +89,7 @@ class DiscoTraining(RestorerTraining):
     horizon: int = setting(0, "Noise each input to a level from 0 to this.", within=Range(0, STEPS))
 
     purpose = "disco"
+    on_accelerators = "float32"  # It carries the image itself, which bfloat16 rounds by a good part of the budget.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,8 @@
 """One update of the weights, on all devices and within their memory."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from jaxpure.errors import HOST_LOST, RunError
-from jaxpure.runs.devices import out_of_memory, with_first_that_fits
+from jaxpure.memory import out_of_memory, with_first_that_fits
+from jaxpure.models.tuning import cast_layers
 
 Loss = Callable[[Any, Any], Float[Array, ""]]
 
@@ -26,10 +28,13 @@ def _everywhere(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(_sharding(), np.asarray(x)), tree)
 
 
-def update_program(network: nnx.Module, loss: Loss, optimizer: Any, ema: float | None) -> tuple[Any, Any]:
+def update_program(
+    network: nnx.Module, loss: Loss, optimizer: Any, ema: float | None, precision: str
+) -> tuple[Any, Any]:
     """The compiled `update(state, batch, step, parts)` and the first state.
 
-    The batch goes through in `parts` equal parts, one after another, each divided among all devices.
+    The batch goes through in `parts` equal parts, one after another, each divided among all devices. The
+    layers compute in `precision`, from weights that stay float32.
     """
     graph = nnx.graphdef(network)
     params, statistics = nnx.to_pure_dict(nnx.state(network, nnx.Param)), nnx.state(network, nnx.Not(nnx.Param))
@@ -37,6 +42,7 @@ def update_program(network: nnx.Module, loss: Loss, optimizer: Any, ema: float |
     @functools.partial(jax.value_and_grad, has_aux=True)
     def objective(params: Any, statistics: Any, part: Any) -> tuple[Array, Any]:
         current = nnx.merge(graph, params, statistics, copy=True)
+        cast_layers(current, precision)
         value = loss(current, jax.lax.with_sharding_constraint(part, _sharding("batch")))
         return value, nnx.state(current, nnx.Not(nnx.Param))
 
@@ -65,30 +71,50 @@ def update_program(network: nnx.Module, loss: Loss, optimizer: Any, ema: float |
 
 
 class Updates:
-    """Takes steps. The first one finds into how many parts the batch must be split to fit the devices."""
+    """Takes steps. The first one finds into how many parts the batch must be split to fit the devices.
+
+    A step's loss is read once the next has been sent, so that the device never waits for the host.
+    """
 
     def __init__(self, update: Any, state: Any) -> None:
         self.state, self._update, self._parts = state, update, 0
+        self._unread: list[Array] = []
 
-    def _in(self, parts: int, state: Any, batch: Any, step: int) -> float:
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
         try:
-            state, value = self._update(state, _everywhere(batch), step, parts)
-            value, self.state, self._parts = float(value), state, parts
+            yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if out_of_memory(error) and self._parts:  # The state was donated, so this step cannot be tried again.
-                raise RunError(f"The device ran out of memory at step {step}. The same command goes on.") from error
+                raise RunError("The device ran out of memory in a step. The same command goes on.") from error
             if jax.process_count() > 1 and not out_of_memory(error):
                 raise RunError(f"{str(error).splitlines()[0]}\n{HOST_LOST}") from error
             raise
+
+    def _in(self, parts: int, state: Any, batch: Any, step: int) -> Array:
+        with self._explaining_failure():
+            state, value = self._update(state, _everywhere(batch), step, parts)
+            if not self._parts:
+                value.block_until_ready()
+        self.state, self._parts = state, parts
         return value
 
-    def take(self, batch: Any, step: int) -> float:
-        """Update `state`, and return the loss."""
-        if self._parts:
-            return self._in(self._parts, self.state, batch, step)
+    def _first(self, batch: Any, step: int) -> Array:
         size = len(jax.tree.leaves(batch)[0])
         return with_first_that_fits(
             lambda at_once: self._in(size // at_once, _everywhere(self.state), batch, step),
             [at_once for at_once in range(size, 0, -1) if size % at_once == 0],
             "{} images of a batch at a time".format,
         )
+
+    def take(self, batch: Any, step: int) -> list[float]:
+        """Begin to update `state`, and return the unread losses of the steps before."""
+        value = self._in(self._parts, self.state, batch, step) if self._parts else self._first(batch, step)
+        earlier, self._unread = self.finish(), [value]
+        return earlier
+
+    def finish(self) -> list[float]:
+        """Wait for the unread losses."""
+        with self._explaining_failure():
+            losses, self._unread = [float(value) for value in self._unread], []
+        return losses

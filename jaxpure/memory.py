@@ -1,0 +1,89 @@
+"""A device's memory: the batch that fits it, and going on when one does not."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxpure.errors import RunError
+
+_log = logging.getLogger("jaxpure")
+_Result = TypeVar("_Result")
+
+LARGEST_BATCH = 256
+_USABLE = 0.75
+"""The rest is for other programs' weights, results that wait, and gaps between buffers."""
+
+
+def device_bytes() -> int | None:
+    """What JAX may take of one device. A CPU states no limit."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def memory_of(compiled: jax.stages.Compiled) -> int:
+    """The bytes that a program needs on each device, its arguments included."""
+    use: Any = compiled.memory_analysis()
+    return use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+
+
+def out_of_memory(error: Exception) -> bool:
+    """Whether XLA failed for lack of memory. A program that has run before raises a plain ValueError."""
+    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
+
+
+def fitting_batch(needed: Callable[[int], int], first: int, most: int = LARGEST_BATCH) -> int:
+    """The batch whose programs fill the device, given the bytes that they need at a batch. On a CPU, `first`.
+
+    Each question costs a compilation. So the answer at `first` is scaled to a power of two, which is then checked.
+    """
+    if (limit := device_bytes()) is None:
+        return first
+
+    def room_at(batch: int) -> float:
+        try:
+            return _USABLE * limit / max(needed(batch), 1)
+        except Exception as error:  # Autotuning runs kernels, so compiling too can run out of memory.
+            if not out_of_memory(error):
+                raise
+            return 0.5
+
+    def scaled(batch: int, room: float) -> int:
+        return min(most, 2 ** int(math.log2(max(1, batch * room))))
+
+    batch, room = first, room_at(first)
+    if scaled(batch, room) > batch:
+        batch = scaled(batch, room)
+        room = room_at(batch)
+    while room < 1 and batch > 1:
+        batch = scaled(batch, room)
+        room = room_at(batch)
+    return batch
+
+
+def halvings(batch: int) -> list[int]:
+    """The batch, half of it, and so on down to 1."""
+    return [batch >> times for times in range(batch.bit_length())]
+
+
+def with_first_that_fits(
+    attempt: Callable[[int], _Result], batches: Iterable[int], describe: Callable[[int], str] = "--batch {}".format
+) -> _Result:
+    """`attempt` at ever smaller batches, until the memory suffices. `describe` words a batch for the messages."""
+    for index, batch in enumerate(batches):
+        if index:
+            _log.warning("The device ran out of memory; going on with %s.", describe(batch))
+        try:
+            return attempt(batch)
+        except Exception as error:
+            if not out_of_memory(error):
+                raise
+    raise RunError(f"The device is out of memory even with {describe(batch)}.")
+
+
+def equal_parts(rows: range, most: int) -> np.ndarray:
+    """The rows as the fewest parts of one length, so that one shape is compiled. The last row fills the last part."""
+    parts = math.ceil(len(rows) / most)
+    return np.arange(parts * math.ceil(len(rows) / parts)).reshape(parts, -1).clip(max=len(rows) - 1) + rows.start

@@ -1,0 +1,52 @@
+"""What a command does before JAX computes anything."""
+
+import logging
+import os
+import shlex
+import sys
+
+from jaxpure.accelerators import has_tpu, jax_build
+from jaxpure.runs import cluster
+
+_log = logging.getLogger("jaxpure")
+DETERMINISTIC_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
+
+
+def _add_gpu_flags(flags: str) -> None:
+    """XLA reads them when it starts. A TPU's compiler may not know them, and would then abort."""
+    if not has_tpu() and flags not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
+
+
+def unseen_accelerator() -> str | None:
+    """What to tell a user whose accelerator JAX does not use, unless they asked for the CPU."""
+    import jax
+
+    if jax.default_backend() != "cpu" or jax.config.values["jax_platforms"] == "cpu" or (build := jax_build()) == "cpu":
+        return None
+    return (
+        f"This machine has {'a TPU' if build == 'tpu' else 'a GPU'} that JAX does not see, so everything runs on the "
+        f"CPU, many times slower. Install JAX's build for it:\n"
+        f"  {shlex.quote(sys.executable)} -m pip install 'jax[{build}]=={jax.__version__}'\n"
+        "If that is installed, look at JAX's own message and at CUDA_VISIBLE_DEVICES. JAX_PLATFORMS=cpu means the CPU."
+    )
+
+
+def start(*, deterministic: bool = False, shared: bool = False) -> None:
+    """Set XLA's flags, and say if the accelerator goes unused. Work that can be `shared` joins the other hosts."""
+    import jax
+
+    if cluster.cluster.started:  # The demo starts early, since the device decides its study.
+        return
+    cluster.cluster.started = True
+    if deterministic:
+        _add_gpu_flags(DETERMINISTIC_FLAGS)
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # They hold other runs' autotuning.
+    if shared and (options := cluster.peers()) is not None:
+        # Hosts would divide the autotuning of a program among them, and wait for those that never compile it.
+        _add_gpu_flags("--xla_gpu_shard_autotuning=false")
+        cluster.join(options)
+    if shared:
+        cluster.check_hosts()
+    if warning := unseen_accelerator():
+        _log.warning("%s", warning)
