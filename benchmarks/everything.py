@@ -11,13 +11,15 @@ import sys
 import time
 from pathlib import Path
 
-STAGES = ("device_parity", "sample", "latency", "fast_paths", "profile_step", "gradient", "injection", "gain_cost")
-STAGES += ("attack_cost", "scaling")
+STAGES = ("doctor", "device_parity", "sample", "latency", "fast_paths", "profile_step", "gradient", "injection")
+STAGES += ("gain_cost", "attack_cost", "scaling")
 REFUSED = 2  # The exit status of `jaxpure bench` when it turns down its arguments, before it has timed anything.
 
 
 def command(stage: str, arguments: argparse.Namespace) -> list[str]:
     score = ["--score", arguments.score]
+    if stage == "doctor":
+        return ["jaxpure", "doctor", "--out", str(arguments.out)]
     if stage == "fast_paths":
         return ["benchmarks.fast_paths", *score, "--data", arguments.data, "--classifier", arguments.classifier]
     if stage == "scaling":
@@ -45,7 +47,7 @@ def run(words: list[str], log: Path) -> int:
 
 def run_stage(stage: str, arguments: argparse.Namespace) -> int:
     words, log = command(stage, arguments), arguments.out / "everything.log"
-    if words[0] == "jaxpure" and (status := run([*words, "--against", "torch"], log)) != REFUSED:
+    if words[:2] == ["jaxpure", "bench"] and (status := run([*words, "--against", "torch"], log)) != REFUSED:
         return status
     return run(words, log)
 

@@ -15,21 +15,20 @@ from jaxpure.diffusion.chain import noised, reverse_noise, to_images
 from jaxpure.diffusion.noise import norms
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.step import Step
+from jaxpure.kernels.choice import candidates
 from jaxpure.models.adapters import ScoreModel, predict_all
 
 HORIZON = 100
 PATHS = {
     "cpu": {
-        "CPU kernel": ("float32", ["fused-cpu"]),
-        "Winograd in XLA": ("float32", ["winograd"]),
+        **{name: ("float32", [name]) for name in candidates("cpu", "float32")},
         "bfloat16": ("bfloat16", []),
         "float16": ("float16", []),
     },
     "gpu": {
         "bfloat16": ("bfloat16", []),
         "float16": ("float16", []),
-        "cuDNN attention": ("bfloat16", ["cudnn-attention"]),
-        "Pallas norm": ("bfloat16", ["pallas-norm"]),
+        **{name: ("bfloat16", [name]) for name in candidates("gpu", "bfloat16")},
     },
     "tpu": {"bfloat16": ("bfloat16", [])},
 }

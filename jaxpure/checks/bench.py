@@ -1,10 +1,8 @@
 """Running the benchmark. Each measurement has a process, and so the device and a memory peak, to itself."""
 
-import concurrent.futures
 import dataclasses
 import importlib.metadata
 import logging
-import multiprocessing
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,10 +11,13 @@ import pandas as pd
 
 from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.checks import time_jax
+from jaxpure.checks.isolation import ProcessFailed, isolated
 from jaxpure.checks.settings import TASKS, BenchSettings
 from jaxpure.checks.workload import Workload, bench_model
 from jaxpure.errors import InputError, RunError
+from jaxpure.kernels.choice import candidates
 from jaxpure.runs.precision import resolve
+from jaxpure.runs.start import allow_cpu, start
 
 _log = logging.getLogger("jaxpure")
 # Per task: the batches to try, and the steps of the chain.
@@ -29,13 +30,10 @@ _ACCELERATOR_SIZES = {
 }
 
 
-def _isolated(function: Callable[..., Any], *arguments: Any) -> Any:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def _survey(settings: BenchSettings) -> dict[str, Any]:
     """Also builds the reference once, so that a bad one is refused before anything is timed."""
+    allow_cpu()
+    start()
     if settings.purifier:
         open_purifier(settings.purifier)
     if not settings.against_torch:
@@ -90,7 +88,7 @@ def _workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Workl
         batches, steps = (_CPU_SIZES if platform == "cpu" else _ACCELERATOR_SIZES)[task]
         sides = [("jaxpure", precision)]
         if platform == "gpu" and task == "sample" and precision != "float32":
-            sides += [(f"jaxpure+{kernel}", precision) for kernel in ("cudnn-attention", "pallas-norm")]
+            sides += [(f"jaxpure+{kernel}", precision) for kernel in candidates(platform, precision)]
             sides += [("jaxpure-float32", "float32")]
         if settings.against_torch:
             sides += [("torch-eager", facts["torch_eager_precision"]), ("torch-best", facts["torch_best_precision"])]
@@ -110,7 +108,7 @@ def run_bench(
     settings: BenchSettings, announce: Callable[[str], None]
 ) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     """After each measurement: a row per implementation and task so far, at its best batch, and the device's facts."""
-    facts = _isolated(_survey, settings)
+    facts = isolated(_survey, settings)
     rows: list[dict[str, Any]] = []
     facts["every_batch"] = []
     # PyTorch compiles for minutes per shape, so it goes last. Where that is slowest, it takes eager's best batch only.
@@ -121,9 +119,9 @@ def run_bench(
             workload = dataclasses.replace(workload, batches=tuple(eager))
         announce(f"Timing {workload.task} for {workload.implementation}")
         try:
-            measured, problem = _isolated(_measure, workload, facts["device"]["platform"])
-        except concurrent.futures.BrokenExecutor:
-            measured, problem = [], "its process was killed, most likely for lack of memory"
+            measured, problem = isolated(_measure, workload, facts["device"]["platform"])
+        except ProcessFailed as error:
+            measured, problem = [], str(error)
         if problem and not measured and workload.implementation == "jaxpure":
             raise RunError(f"The {workload.task} task failed: {problem}")
         if problem:

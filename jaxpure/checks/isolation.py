@@ -26,7 +26,9 @@ def _child(parent: Connection, log: Path | None, function: Callable[..., Any], a
         parent.send((None, ProcessFailed(f"{type(error).__name__}: {str(error).strip()}")))
 
 
-def isolated(function: Callable[..., Any], *arguments: Any, seconds: float | None = None, log: Path | None = None) -> Any:
+def isolated(
+    function: Callable[..., Any], *arguments: Any, seconds: float | None = None, log: Path | None = None
+) -> Any:
     """The result, or TimeoutError after `seconds`. `log` takes the process's standard error."""
     context = multiprocessing.get_context("spawn")
     reading, writing = context.Pipe(duplex=False)

@@ -1,5 +1,6 @@
 """What the doctor's processes do: look at the device, and run a reduced DDPM++ on it."""
 
+import os
 import statistics
 from typing import Any, NamedTuple
 
@@ -47,7 +48,8 @@ class Outputs(NamedTuple):
 def survey() -> Survey:
     """Start JAX as a command would."""
     found, device = environment(()), jax.local_devices()[0]
-    runtime = {"runtime": " ".join(device.client.platform_version.split()), "memory_bytes": device_bytes()}
+    memory = device_bytes() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    runtime = {"runtime": " ".join(device.client.platform_version.split()), "memory_bytes": memory}
     precision = resolve("auto", "chains", device.platform)
     kernels = default_kernels(device.platform, precision)
     return Survey(found["versions"], found["device"] | runtime, precision, kernels, unseen_accelerator())
@@ -55,8 +57,8 @@ def survey() -> Survey:
 
 @jax.jit
 def _network_and_gradient(score: ScoreModel, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-    y, pull = jax.vjp(lambda x: score(2 * x - 1, 0.1), x)
-    return y, pull(cotangent)[0]
+    """The value is not the derivative's own, since under a derivative a kernel's plain version takes over."""
+    return score(x, 0.1), jax.vjp(lambda x: score(x, 0.1), x)[1](cotangent)[0]
 
 
 def run_trial(precision: str, kernels: Kernels) -> tuple[Outputs, float]:
@@ -66,9 +68,9 @@ def run_trial(precision: str, kernels: Kernels) -> tuple[Outputs, float]:
     shape = (batch, CONFIG.image_size, CONFIG.image_size, CONFIG.channels)
     x = jnp.asarray(np.random.default_rng(1).random(shape, np.float32))
     cotangent = np.random.default_rng(2).standard_normal(shape, np.float32)
-    # Under a derivative a kernel's plain version takes over, so it is the chain that shows the kernel itself.
-    network, gradient = _network_and_gradient(score, x, cotangent)
-    arguments = diffusion_purifier(score, horizon=_STEPS * _STRIDE, sampler="posterior", stride=_STRIDE), image_keys(0, np.arange(batch)), x
+    network, gradient = _network_and_gradient(score, 2 * x - 1, cotangent)
+    purify = diffusion_purifier(score, horizon=_STEPS * _STRIDE, sampler="posterior", stride=_STRIDE)
+    arguments = purify, image_keys(0, np.arange(batch)), x
     chain = jax.jit(lambda purify, keys, x: purify(keys, x))
     outputs = Outputs(*(np.asarray(each)[:_COMPARED_IMAGES] for each in (network, gradient, chain(*arguments))))
     times: list[float] = []
@@ -77,7 +79,7 @@ def run_trial(precision: str, kernels: Kernels) -> tuple[Outputs, float]:
     return outputs, batch * _STEPS / statistics.median(times)
 
 
-def reference() -> Outputs:
+def reference() -> tuple[Outputs, float]:
     """XLA's own operations in float32 on the CPU, whatever JAX_PLATFORMS says."""
     jax.config.update("jax_platforms", "cpu")
-    return run_trial("float32", ())[0]
+    return run_trial("float32", ())

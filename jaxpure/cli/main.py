@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from jaxpure.cli import checks, models, purify, studies, train
+from jaxpure.cli import checks, doctor, models, purify, studies, train
 from jaxpure.download import cache_folder
 from jaxpure.errors import InputError, RunError, raised_by_user
 from jaxpure.runs.cluster import cluster, sign_off
@@ -29,7 +29,7 @@ app.command()(studies.run)
 app.command()(studies.evaluate)
 for _name, _command in studies.EXPERIMENT_COMMANDS.items():
     app.command(_name)(_command)
-for _function in (studies.report, purify.purify, models.convert, checks.parity, checks.bench):
+for _function in (studies.report, purify.purify, models.convert, checks.parity, checks.bench, doctor.doctor):
     app.command()(_function)
 app.command("list")(models.list_names)
 app.add_typer(train.train, name="train")

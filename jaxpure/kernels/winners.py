@@ -1,7 +1,6 @@
 """The kernels that `jaxpure doctor` found right and fastest, kept in the cache per kind of device and JAX version."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -18,20 +17,19 @@ def _path(device_kind: str) -> Path:
     return cache_folder() / "kernels" / re.sub(r"[^\w.]+", "-", f"{device_kind}-jax-{jax.__version__}.json")
 
 
-def keep_winners(device_kind: str, winners: Mapping[str, Kernels]) -> Path:
-    """`winners` is by precision, and replaces all earlier ones."""
-    files.write_json(path := _path(device_kind), {"format": _FORMAT, "winners": winners})
-    return path
+def keep_winners(device_kind: str, precision: str, winners: Kernels, default: Kernels) -> None:
+    """`default` is what they were measured against."""
+    files.write_json(_path(device_kind), {"format": _FORMAT, precision: {"winners": winners, "default": default}})
 
 
 def chosen_kernels(precision: str) -> Kernels:
-    """For this process's device: the winners if there are any, and else the platform's default."""
+    """For this process's device: the winners, unless there are none or the default has changed since they won."""
     platform, path = jax.default_backend(), _path(jax.local_devices()[0].device_kind)
+    default = default_kernels(platform, precision)
     try:
-        winners = files.read_json(path, _FORMAT)["winners"].get(precision)
-    except FileNotFoundError:
-        winners = None
-    except (InputError, KeyError, AttributeError):
+        kept = files.read_json(path, _FORMAT).get(precision) if path.exists() else None
+        if kept and tuple(kept["default"]) == default and usable(kept["winners"], platform, precision):
+            return tuple(kept["winners"])
+    except (InputError, KeyError, TypeError):
         raise InputError(f"{path} is damaged or of a newer jaxpure. Delete it, or run 'jaxpure doctor'.") from None
-    is_usable = winners is not None and usable(winners, platform, precision)
-    return tuple(winners) if is_usable else default_kernels(platform, precision)
+    return default

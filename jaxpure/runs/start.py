@@ -18,6 +18,14 @@ def _add_gpu_flags(flags: str) -> None:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
 
 
+def allow_cpu() -> None:
+    """Let JAX have the CPU too, as its last choice, where JAX_PLATFORMS leaves it out. Call before JAX starts."""
+    import jax
+
+    if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+
+
 def unseen_accelerator() -> str | None:
     """What to tell a user whose accelerator JAX does not use, unless they asked for the CPU."""
     import jax

@@ -40,7 +40,7 @@ def test_the_table_and_plot_of_given_timings(cli, tmp_path, monkeypatch):
         timed = zip(workload.batches, rates[workload.implementation], strict=True)
         return [row | {"batch": batch, "evals_per_s": rate} for batch, rate in timed], None
 
-    monkeypatch.setattr(bench, "_isolated", given)
+    monkeypatch.setattr(bench, "isolated", given)
     result = cli("bench", "--tasks", "sample", "--batch", "2,4", "--against", "torch", "--out", tmp_path)
     assert result.status == 0, result.err
     table = pd.read_csv(tmp_path / "bench.csv")
