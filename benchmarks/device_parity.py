@@ -13,7 +13,7 @@ from jaxpure.checkpoints.model import Model
 from jaxpure.checks.parity import Golden, compare, layer_names
 from jaxpure.checks.workload import bench_model
 from jaxpure.errors import InputError
-from jaxpure.runs.start import allow_cpu
+from jaxpure.runs.start import open_devices
 
 
 def on_the_cpu(model: Model) -> Golden:
@@ -32,7 +32,7 @@ def on_the_cpu(model: Model) -> Golden:
 
 
 def main() -> None:
-    allow_cpu()
+    open_devices(with_cpu=True)
     model, path = bench_model(parser(__doc__).parse_args().score)
     try:
         from jaxpure.checks.recording import record

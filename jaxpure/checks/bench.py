@@ -17,7 +17,7 @@ from jaxpure.checks.workload import Workload, bench_model
 from jaxpure.errors import InputError, RunError
 from jaxpure.kernels.choice import candidates
 from jaxpure.runs.precision import resolve
-from jaxpure.runs.start import allow_cpu, start
+from jaxpure.runs.start import open_devices, unseen_accelerator
 
 _log = logging.getLogger("jaxpure")
 # Per task: the batches to try, and the steps of the chain.
@@ -32,8 +32,9 @@ _ACCELERATOR_SIZES = {
 
 def _survey(settings: BenchSettings) -> dict[str, Any]:
     """Also builds the reference once, so that a bad one is refused before anything is timed."""
-    allow_cpu()
-    start()
+    open_devices(with_cpu=True)
+    if warning := unseen_accelerator():
+        _log.warning("%s", warning)
     if settings.purifier:
         open_purifier(settings.purifier)
     if not settings.against_torch:
@@ -88,7 +89,9 @@ def _workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Workl
         batches, steps = (_CPU_SIZES if platform == "cpu" else _ACCELERATOR_SIZES)[task]
         sides = [("jaxpure", precision)]
         if platform == "gpu" and task == "sample" and precision != "float32":
-            sides += [(f"jaxpure+{kernel}", precision) for kernel in candidates(platform, precision)]
+            others = [kernel for kernel in candidates(platform, precision) if kernel not in facts["kernels"]]
+            sides += [(f"jaxpure+{kernel}", precision) for kernel in others]
+            sides += [("jaxpure-plain", precision)] if facts["kernels"] else []
             sides += [("jaxpure-float32", "float32")]
         if settings.against_torch:
             sides += [("torch-eager", facts["torch_eager_precision"]), ("torch-best", facts["torch_best_precision"])]

@@ -161,11 +161,9 @@ def diagnose(out: Path, surveyed: Callable[[trials.Survey], None], tried: Callab
             note(**survey._asdict())
             surveyed(survey)
             reference = on_the_cpu.result()
-        except (ProcessFailed, TimeoutError) as error:
+        except (RunError, TimeoutError) as error:
             note(problem=str(error))
-            raise RunError(
-                f"JAX could not start or compute: {error}\nA bug report takes {out / 'doctor.json'}."
-            ) from None
+            raise RunError(f"The checks could not begin: {error}\nA bug report takes {out / 'doctor.json'}.") from None
     for trial in _all_trials(survey, reference, deadline):
         done.append(trial)
         note(trials=[each.as_json() for each in done])

@@ -18,6 +18,7 @@ from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import Packing, pack
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.tree import Tree
+from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.purifiers.cost import all_calls
 from jaxpure.runs.devices import default_batch, environment
@@ -96,8 +97,9 @@ def bytes_touched(compiled: Any) -> float:
 
 def measure(workload: Workload) -> Iterator[dict[str, float]]:
     """A row per batch that fits. Compiling is timed into an empty cache, and then again out of it."""
-    _, *kernels = workload.implementation.split("+")
-    score = as_score(bench_model(workload.model)[0], workload.precision, kernels or None)
+    name, *added = workload.implementation.split("+")
+    kernels = () if name == "jaxpure-plain" else (*chosen_kernels(workload.precision), *added)
+    score = as_score(bench_model(workload.model)[0], workload.precision, kernels)
     with tempfile.TemporaryDirectory() as cache:
         jax.config.update("jax_compilation_cache_dir", cache)
         compilation_cache.reset_cache()

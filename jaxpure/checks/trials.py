@@ -18,7 +18,7 @@ from jaxpure.models.tuning import tuned
 from jaxpure.purifiers.diffusion import diffusion_purifier
 from jaxpure.runs.devices import environment
 from jaxpure.runs.precision import resolve
-from jaxpure.runs.start import unseen_accelerator
+from jaxpure.runs.start import open_devices, unseen_accelerator
 
 # The deep model's two largest levels, so that kernels meet the shapes that they will be used on.
 CONFIG = NCSNppConfig(widths=(128, 256), blocks=1)
@@ -47,6 +47,7 @@ class Outputs(NamedTuple):
 
 def survey() -> Survey:
     """Start JAX as a command would."""
+    open_devices()
     found, device = environment(()), jax.local_devices()[0]
     memory = device_bytes() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     runtime = {"runtime": " ".join(device.client.platform_version.split()), "memory_bytes": memory}

@@ -8,6 +8,7 @@ import typer
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import given, with_flags
+from jaxpure.runs.start import open_devices
 from jaxpure.settings import declared
 
 
@@ -20,6 +21,7 @@ def convert(
     """Convert a checkpoint to an Orbax folder, which keeps the flags that it was read with."""
     from jaxpure.checkpoints.convert import convert
 
+    open_devices()
     model = convert(file, out, Overrides(**given(flags)))
     rows = [("parameters", f"{model.parameters:,}"), *model.identity().items()]
     show_table("Model", ("property", "value"), [row for row in rows if row[1] is not None])

@@ -117,9 +117,8 @@ class EvaluationJob(Job[EvaluationChunk]):
         per_image = {plan.combination: seconds_per_image(plan, data) for plan, data in self._first_of_each(chunks)}
         evaluations, seconds = 0, 0.0
         for plan, rows, _ in chunks:
-            evaluations += len(rows) * upper_bound(plan).evaluations + checked_images(plan, rows) * check_evaluations(
-                plan
-            )
+            evaluations += len(rows) * upper_bound(plan).evaluations
+            evaluations += checked_images(plan, rows) * check_evaluations(plan)
             seconds += len(rows) * per_image[plan.combination]
         return Estimate(evaluations, self.memory(chunks), seconds)
 

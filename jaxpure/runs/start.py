@@ -6,6 +6,7 @@ import shlex
 import sys
 
 from jaxpure.accelerators import has_tpu, jax_build
+from jaxpure.errors import RunError
 from jaxpure.runs import cluster
 
 _log = logging.getLogger("jaxpure")
@@ -18,24 +19,41 @@ def _add_gpu_flags(flags: str) -> None:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
 
 
-def allow_cpu() -> None:
-    """Let JAX have the CPU too, as its last choice, where JAX_PLATFORMS leaves it out. Call before JAX starts."""
+def open_devices(*, with_cpu: bool = False) -> None:
+    """Start JAX. `with_cpu` adds the CPU where JAX_PLATFORMS leaves it out, but never in place of what that names."""
     import jax
 
-    if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
-        jax.config.update("jax_platforms", f"{platforms},cpu")
+    asked = jax.config.values["jax_platforms"]
+    excludes_cpu = bool(asked) and "cpu" not in asked.split(",")
+    if with_cpu and excludes_cpu:
+        jax.config.update("jax_platforms", f"{asked},cpu")
+    try:
+        found = jax.default_backend()
+    except RuntimeError as error:
+        raise RunError(f"JAX could not start. {error}\n{_how_to_install() or ''}".strip()) from None
+    except AssertionError:  # JAX passes over cuda where there is no GPU, and is then left with nothing.
+        found = None
+    if found is None or (found == "cpu" and excludes_cpu):
+        raise RunError(f"JAX_PLATFORMS is {asked}, but this machine shows no such device.")
+
+
+def _how_to_install() -> str | None:
+    import jax
+
+    if (build := jax_build()) == "cpu":
+        return None
+    line = f"{shlex.quote(sys.executable)} -m pip install 'jax[{build}]=={jax.__version__}'"
+    return f"This machine has {'a TPU' if build == 'tpu' else 'a GPU'}. To install JAX's build for it:\n  {line}"
 
 
 def unseen_accelerator() -> str | None:
     """What to tell a user whose accelerator JAX does not use, unless they asked for the CPU."""
     import jax
 
-    if jax.default_backend() != "cpu" or jax.config.values["jax_platforms"] == "cpu" or (build := jax_build()) == "cpu":
+    if jax.default_backend() != "cpu" or jax.config.values["jax_platforms"] == "cpu" or not (how := _how_to_install()):
         return None
     return (
-        f"This machine has {'a TPU' if build == 'tpu' else 'a GPU'} that JAX does not see, so everything runs on the "
-        f"CPU, many times slower. Install JAX's build for it:\n"
-        f"  {shlex.quote(sys.executable)} -m pip install 'jax[{build}]=={jax.__version__}'\n"
+        f"JAX sees no accelerator, so everything runs on the CPU, many times slower. {how}\n"
         "If that is installed, look at JAX's own message and at CUDA_VISIBLE_DEVICES. JAX_PLATFORMS=cpu means the CPU."
     )
 
@@ -54,6 +72,7 @@ def start(*, deterministic: bool = False, shared: bool = False) -> None:
         # Hosts would divide the autotuning of a program among them, and wait for those that never compile it.
         _add_gpu_flags("--xla_gpu_shard_autotuning=false")
         cluster.join(options)
+    open_devices()
     if shared:
         cluster.check_hosts()
     if warning := unseen_accelerator():
