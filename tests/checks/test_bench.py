@@ -70,9 +70,32 @@ def test_the_command_writes_its_table_and_plot(cli, tmp_path, monkeypatch):
 
 def test_on_a_gpu_tf32_is_named_and_the_gradient_tries_several_batches():
     facts = {"device": {"platform": "gpu"}, "torch_eager_precision": "tf32", "torch_best_precision": "bfloat16"}
+    facts["kernels"] = ["split-products"]
     rows = {(w.task, w.implementation): w for w in bench._workloads(BenchSettings(against="torch"), facts)}
     assert [rows["sample", name].precision for name in ("torch-eager", "torch-eager-float32")] == ["tf32", "float32"]
     assert len(rows["gradient", "jaxpure"].batches) > 1
+    ours = {name.removeprefix("jaxpure") for task, name in rows if task == "sample" and name.startswith("jaxpure")}
+    assert ours == {"", "+cudnn-attention", "+pallas-norm", "-plain", "-float32"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("jaxpure", ["split-products"]),
+        ("jaxpure+pallas-norm", ["pallas-norm", "split-products"]),
+        ("jaxpure-plain", []),
+    ],
+)
+def test_a_candidate_is_timed_on_top_of_the_chosen_kernels(name, kernels, monkeypatch):
+    def stop(workload, score, batch):
+        raise LookupError(environment(score)["kernels"])
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax.config, "update", lambda *option: None)
+    monkeypatch.setattr(time_jax, "_program", stop)
+    with pytest.raises(LookupError) as taken:
+        next(time_jax.measure(Workload(name, str(tiny_score_file()), "sample", "bfloat16", (1,), 1)))
+    assert taken.value.args == (kernels,)
 
 
 def test_the_bytes_of_our_own_kernels_are_counted():

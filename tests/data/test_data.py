@@ -1,3 +1,4 @@
+import concurrent.futures
 import io
 import os
 import pickle
@@ -67,6 +68,24 @@ def test_tfds_keeps_the_official_order_without_tensorflow(server, tmp_path, monk
     assert_holds(load_data("CIFAR10", "train"), slice(0, 10))
     assert list((tmp_path / "tfds").rglob("dataset_info.json"))
     assert "tensorflow" not in sys.modules
+
+
+def test_of_hosts_that_start_together_one_prepares_the_data(server, tmp_path, monkeypatch):
+    from jaxpure.data import tfds
+
+    path, prepared = cifar_archive(server.folder / "cifar-10-binary.tar.gz", binary=True), []
+    monkeypatch.setitem(tfds.ARCHIVES, "cifar10", (f"{server.url}/{path.name}", sha256(path)))
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    prepare = tfds.tfds.core.DatasetBuilder.download_and_prepare
+    monkeypatch.setattr(
+        tfds.tfds.core.DatasetBuilder,
+        "download_and_prepare",
+        lambda builder, **options: prepared.append(builder) or prepare(builder, **options),
+    )
+    with concurrent.futures.ThreadPoolExecutor() as hosts:
+        for data in hosts.map(load_data, ["cifar10"] * 3):
+            assert_holds(data, slice(10, 24))
+    assert len(prepared) == 1
 
 
 def test_an_archive_cannot_run_code(tmp_path):

@@ -1,0 +1,92 @@
+"""What a command says and sets before it computes."""
+
+import json
+import os
+import shutil
+
+import jax
+import pytest
+
+from jaxpure.runs.start import DETERMINISTIC_FLAGS, open_devices
+from tests.hardware import H100, show_gpus
+from tests.processes import Command
+from tests.runs.jobs import assert_same, command, finished
+from tests.support import ROOT, flags, tiny_score_file
+
+
+class Platforms(str):
+    """As JAX_PLATFORMS, which JAX has read before a test's process forks."""
+
+    def __call__(self):
+        jax.config.update("jax_platforms", str(self))
+
+
+@pytest.mark.parametrize(("platforms", "warns"), [("cuda,cpu", True), ("cpu", False)])
+def test_a_gpu_that_jax_does_not_see_is_named_first(platforms, warns, cli, toy, tmp_path, monkeypatch):
+    show_gpus(monkeypatch, tmp_path, H100)
+    jax.devices()
+    monkeypatch.setattr(type(jax.config), "values", jax.config.values | {"jax_platforms": platforms})
+    result = cli("horizon", *flags(toy | {"data": "absent.npz"}))
+    assert result.err.startswith("JAX sees no accelerator") == warns
+    assert (f"pip install 'jax[cuda13]=={jax.__version__}'" in result.err) == warns
+
+
+@pytest.mark.parametrize(("platform", "cause"), [("cuda", "cuda"), ("tpu", "Unable to initialize backend 'tpu'")])
+def test_an_absent_platform_is_named(platform, cause, tmp_path):
+    job = ["convert", tiny_score_file(), "--out", tmp_path / "out"]
+    result = Command(*job, environment={"CUDA_VISIBLE_DEVICES": ""}, prepare=[Platforms(platform)]).end()
+    assert result.status == 1
+    assert cause in result.output.rpartition("Error: JAX")[2]
+    assert "Traceback" not in result.output
+
+
+def test_the_benchmark_never_times_the_cpu_in_place_of_an_absent_gpu(cli, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    result = cli("bench", "--score", tiny_score_file(), "--tasks", "latency")
+    assert (result.status, result.out) == (1, "")
+    assert "cuda" in result.err
+
+
+def beside_a_plugin():
+    from jax._src import xla_bridge
+
+    xla_bridge.register_backend_factory("plugin", xla_bridge.make_cpu_client)
+    Platforms("plugin")()
+    xla_bridge.default_backend = jax.default_backend = lambda: xla_bridge.backends() and "plugin"
+    open_devices(with_cpu=True)
+    print("back ends", *xla_bridge.backends(), flush=True)
+
+
+def test_the_benchmark_gets_the_cpu_beside_the_platform_that_was_asked_for():
+    assert "back ends plugin cpu" in Command("--help", prepare=[beside_a_plugin]).succeed()
+
+
+def tell_flags_when_jax_starts():
+    backend = jax.default_backend
+    jax.default_backend = lambda: print("flags", os.environ.get("XLA_FLAGS"), flush=True) or backend()
+
+
+@pytest.mark.parametrize(("kind", "record"), [("attack", "run.json"), ("training", "training.json")])
+def test_deterministic_reaches_xla_and_is_recorded(kind, record, toy, reference, tmp_path):
+    """XLA aborts on a flag that it does not know."""
+    job = [*command(kind, toy, tmp_path), "--out", tmp_path / "out"]
+    output = Command(*job, "--deterministic", prepare=[tell_flags_when_jax_starts]).succeed()
+    assert DETERMINISTIC_FLAGS in next(line for line in output.splitlines() if line.startswith("flags"))
+    stored = json.loads((tmp_path / "out" / record).read_text())
+    assert stored.get("settings", stored)["deterministic"] is True
+    assert_same(tmp_path / "out", reference(kind), exactly=True)
+    shutil.rmtree(finished(tmp_path / "out")[-1])
+    refused = Command(*job).end()
+    assert refused.status == 2
+    assert "deterministic is True there and False now" in refused.output
+
+
+def test_a_released_folder_was_not_deterministic(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", DETERMINISTIC_FLAGS)
+    monkeypatch.setattr(jax.config, "update", lambda *option: None)
+    formats = ROOT / "tests/formats"
+    out = shutil.copytree(formats / "run-1", tmp_path / "run")
+    result = cli("run", formats / "run-1.toml", "--data", formats / "images.npz", "--deterministic", "--out", out)
+    assert result.status == 2
+    assert "deterministic is False there and True now" in result.err
