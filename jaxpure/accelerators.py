@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 _PCI = Path("/sys/bus/pci/devices")
-_GOOGLE, _TPUS = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+_GOOGLE, _TPUS = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
 # The least that CUDA 13 runs on.
 _DRIVER, _COMPUTE_CAPABILITY = 580, 7.5
 

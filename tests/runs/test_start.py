@@ -36,8 +36,9 @@ def test_an_absent_platform_is_named(platform, cause, tmp_path):
     job = ["convert", tiny_score_file(), "--out", tmp_path / "out"]
     result = Command(*job, environment={"CUDA_VISIBLE_DEVICES": ""}, prepare=[Platforms(platform)]).end()
     assert result.status == 1
-    assert cause in result.output.rpartition("Error: JAX")[2]
-    assert "Traceback" not in result.output
+    # JAX's CUDA plugin, if it is installed, logs a traceback of its own before.
+    assert cause in f"\n{result.output}".partition("\nError: JAX")[2]
+    assert "in open_devices" not in result.output
 
 
 def test_the_benchmark_never_times_the_cpu_in_place_of_an_absent_gpu(cli, monkeypatch):
