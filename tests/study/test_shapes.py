@@ -29,7 +29,7 @@ def shape(chunk):
 def test_the_paper_takes_few_shapes_and_little_padding(batch, paper):
     chunks = paper({}, batch)
     assert len(set(map(shape, chunks))) <= 7
-    assert sum(chunk.evaluations for chunk in chunks) < 1.05 * sum(chunk.work for chunk in chunks)
+    assert sum(chunk.evaluations for chunk in chunks) < 1.02 * sum(chunk.work for chunk in chunks)
 
 
 def test_a_resumed_run_takes_the_chunks_that_were_left(paper):
