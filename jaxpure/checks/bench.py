@@ -17,7 +17,7 @@ from jaxpure.checks.workload import Workload, bench_model
 from jaxpure.errors import InputError, RunError
 from jaxpure.kernels.choice import candidates
 from jaxpure.runs.precision import resolve
-from jaxpure.runs.start import open_devices, unseen_accelerator
+from jaxpure.runs.start import start
 
 _log = logging.getLogger("jaxpure")
 # Per task: the batches to try, and the steps of the chain.
@@ -32,9 +32,7 @@ _ACCELERATOR_SIZES = {
 
 def _survey(settings: BenchSettings) -> dict[str, Any]:
     """Also builds the reference once, so that a bad one is refused before anything is timed."""
-    open_devices(with_cpu=True)
-    if warning := unseen_accelerator():
-        _log.warning("%s", warning)
+    start(with_cpu=True)
     if settings.purifier:
         open_purifier(settings.purifier)
     if not settings.against_torch:

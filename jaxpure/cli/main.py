@@ -45,7 +45,6 @@ def _start(
     host_timeout: Annotated[int, typer.Option(min=2, help="Seconds of silence after which a host is lost.")] = 100,
 ) -> None:
     cluster.coordinator, cluster.hosts, cluster.index, cluster.timeout = coordinator, hosts, host_index, host_timeout
-    cluster.started = False
     # Set before JAX is imported, and here alone: the library never changes its callers' JAX settings.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
 

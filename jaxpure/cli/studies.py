@@ -71,11 +71,9 @@ def _carry_out(run: "Run", dry_run: bool, *, unit: str, bound: str, not_timed: s
         report(run.folder.path)
 
 
-def _study(
-    content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool, *, shipped: bool = False
-) -> None:
+def _parsed_study(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, *, shipped: bool) -> Study:
     from jaxpure.study.parsing import parse_study
-    from jaxpure.study.run import as_begun, open_study
+    from jaxpure.study.run import as_begun
 
     flags = given(flags)
     for name in flags.keys() - _STUDY_FLAGS.keys() - declared(PGDSettings).keys():
@@ -84,9 +82,21 @@ def _study(
         flags["purifier"], *more = flags["purifier"]
         if more:
             raise InputError("An experiment follows one purifier. Give each its own --out.")
-    study = parse_study(as_begun(content, out) if shipped else content, flags)
-    start(deterministic=study.deterministic, shared=True)
+    return parse_study(as_begun(content, out) if shipped else content, flags)
+
+
+def _carry_out_study(study: Study, out: Path, dry_run: bool) -> None:
+    from jaxpure.study.run import open_study
+
     _carry_out(open_study(study, out), dry_run, unit="evaluations", bound="", not_timed="compiling and attacks")
+
+
+def _study(
+    content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool, *, shipped: bool = False
+) -> None:
+    study = _parsed_study(content, flags, out, shipped=shipped)
+    start(deterministic=study.deterministic, shared=True)
+    _carry_out_study(study, out, dry_run)
 
 
 def _evaluation(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool) -> None:
@@ -141,8 +151,8 @@ def demo(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
     import jax
 
     start(deterministic=bool(flags["deterministic"]), shared=True)
-    study = "demo" if jax.default_backend() == "cpu" else "demo-accelerator"
-    _study(read_study(study), flags, out or Path("runs", "demo"), dry_run, shipped=True)
+    name, out = "demo" if jax.default_backend() == "cpu" else "demo-accelerator", out or Path("runs", "demo")
+    _carry_out_study(_parsed_study(read_study(name), flags, out, shipped=True), out, dry_run)
 
 
 def report(folder: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:

@@ -17,7 +17,6 @@ class Cluster:
     hosts: int | None = None
     index: int | None = None
     timeout: int = 100
-    started: bool = False
     joined: bool = False
     watchdog: "subprocess.Popen[bytes] | None" = None
 

@@ -58,13 +58,10 @@ def unseen_accelerator() -> str | None:
     )
 
 
-def start(*, deterministic: bool = False, shared: bool = False) -> None:
+def start(*, deterministic: bool = False, shared: bool = False, with_cpu: bool = False) -> None:
     """Set XLA's flags, and say if the accelerator goes unused. Work that can be `shared` joins the other hosts."""
     import jax
 
-    if cluster.cluster.started:  # The demo starts early, since the device decides its study.
-        return
-    cluster.cluster.started = True
     if deterministic:
         _add_gpu_flags(DETERMINISTIC_FLAGS)
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # They hold other runs' autotuning.
@@ -72,7 +69,7 @@ def start(*, deterministic: bool = False, shared: bool = False) -> None:
         # Hosts would divide the autotuning of a program among them, and wait for those that never compile it.
         _add_gpu_flags("--xla_gpu_shard_autotuning=false")
         cluster.join(options)
-    open_devices()
+    open_devices(with_cpu=with_cpu)
     if shared:
         cluster.check_hosts()
     if warning := unseen_accelerator():
