@@ -14,6 +14,8 @@ from jaxpure.checkpoints.user_functions import UserFunction, identity_of
 from jaxpure.errors import InputError
 from jaxpure.runs.cautions import Caution
 
+_SETTINGS_ADDED_LATER = {"deterministic": False}
+"""What the work in a folder that lacks them was done under."""
 _FREE_TO_CHANGE = ("score", "classifier", "data", "labels", "mean", "std", "image_size", "ema", "batch", "preview")
 """Hashes stand for the sources, so a moved file is the same file. The rest changes no record."""
 
@@ -56,8 +58,6 @@ def _change(key: str, stored: Any, wanted: Any) -> str | None:
         if stored and wanted and not probes_agree(stored, wanted):
             return f"the {key.removesuffix(' probe')} gives other outputs than it did there"
         return None
-    if key == "deterministic":  # A folder from before there was a choice has none.
-        stored, wanted = bool(stored), bool(wanted)
     return None if stored == wanted else f"{key} is {stored} there and {wanted} now"
 
 
@@ -111,7 +111,7 @@ class RunDescription:
             return self
         in_both = [name for name in self.inputs if name in stored["inputs"]]
         stored_inputs = {name: self.added_later.get(name, {}) | stored["inputs"][name] for name in in_both}
-        before = self._fixed(stored["settings"], stored_inputs)
+        before = self._fixed(_SETTINGS_ADDED_LATER | stored["settings"], stored_inputs)
         # The folder's earlier work may have used what this call does not.
         settings = self.settings | {key: stored["settings"].get(key) for key in self.unused if key in self.settings}
         refuse_changes(folder, before, self._fixed(settings, {name: self.inputs[name] for name in in_both}))

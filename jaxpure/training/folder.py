@@ -15,6 +15,8 @@ from jaxpure.runs.description import read_description, refuse_changes, write_des
 from jaxpure.training.settings import Training
 
 FORMAT = 1
+_ADDED_LATER = {"precision": "float32", "deterministic": False}
+"""What a folder that lacks them was trained under."""
 
 
 def _precision(training: Training, stored: Mapping[str, Any] | None) -> str:
@@ -32,7 +34,7 @@ def trained_in(
     read_description(record, FORMAT, "training")  # Refuses a folder of other things, before locking it.
     with hosts.exclusive(folder):
         stored = read_description(record, FORMAT, "training")
-        stored = stored and {"precision": "float32"} | stored  # A folder from before there was a choice has none.
+        stored = stored and _ADDED_LATER | stored
         settings |= {"precision": _precision(training, stored), "deterministic": training.deterministic}
         if stored:
             refuse_changes(folder, stored, settings)
