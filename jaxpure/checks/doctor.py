@@ -125,10 +125,10 @@ def winners_among(done: list[Trial], default: Kernels) -> Kernels | None:
 def _all_trials(survey: trials.Survey, reference: tuple[trials.Outputs, float], deadline: float) -> Iterator[Trial]:
     """What commands take by default comes first, in case time runs out."""
     expected, on_cpu, own = reference[0], survey.device["platform"] == "cpu", survey.precision
-    others = [(name,) for name in candidates(survey.device["platform"], own) if (name,) != survey.kernels]
+    alone = [(own, (name,)) for name in candidates(survey.device["platform"], own)]
     first = [(own, ()), (own, survey.kernels), *((precision, ()) for precision in PRECISIONS)]
     of_own = []
-    for precision, kernels in dict.fromkeys(first + [(own, kernels) for kernels in others]):
+    for precision, kernels in dict.fromkeys(first + alone):
         if on_cpu and (precision, kernels) == ("float32", ()):
             trial = Trial(precision, kernels, "reference", evaluations_per_s=reference[1])
         else:

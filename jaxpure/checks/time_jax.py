@@ -67,10 +67,8 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callabl
     keys = image_keys(0, jnp.arange(batch))
     images = jax.random.uniform(jax.random.key(0), (batch, score.image_size, score.image_size, 3))
     if workload.task == "injection":
-        sampler, packing = (
-            Sampler(),
-            injection_packing(workload.steps, max(1, default_batch(score.image_size) // batch)),
-        )
+        sampler = Sampler()
+        packing = injection_packing(workload.steps, max(1, default_batch(score.image_size) // batch))
         slots = jnp.zeros((packing.slots, *images.shape))
         return (
             lambda: run_ticks.lower(score, sampler, keys, slots, segment_at(packing, 0)).compile(),

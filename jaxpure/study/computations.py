@@ -158,7 +158,8 @@ class _SweepComputation(Computation):
         return chain, jnp.stack([x] * 3), np.full(3, len(steps) - 1)
 
     def memory(self, networks: Networks, images: np.ndarray) -> int:
-        return max(program.memory(*self._one_step(networks, images)) for program in self._programs)
+        arguments = self._one_step(networks, images)
+        return max(program.memory(*arguments) for program in self._programs)
 
     def time_few_steps(self, networks: Networks, images: np.ndarray) -> float:
         chain, _, entries = arguments = self._one_step(networks, images)

@@ -85,8 +85,8 @@ class StudyJob(Job[StudyChunk]):
         if jax.process_count() == 1:
             return
         rows = sorted({row for chunk in chunks if chunk.computation.attacks for row in chunk.rows})
-        size = self.batch * jax.local_device_count()
         attacked, devices = self.attacked, jax.local_device_count()
+        size = self.batch * devices
         own = hosts.own_share([rows[start : start + size] for start in range(0, len(rows), size)], len)
 
         def attack(batch: int) -> None:
