@@ -54,6 +54,7 @@ def slow_to_show_files():
     Path.iterdir = lambda self: [path for path in iterdir(self) if shown(path, 0)]
 
 
+@pytest.mark.slow
 def test_a_peers_files_are_waited_for(toy, reference, tmp_path):
     for host in on_two_hosts(
         *command("attack", toy, tmp_path), "--out", tmp_path / "out", prepare=[slow_to_show_files]

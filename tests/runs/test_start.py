@@ -41,6 +41,7 @@ def test_an_absent_platform_is_named(platform, cause, tmp_path):
     assert "in open_devices" not in result.output
 
 
+@pytest.mark.slow
 def test_the_benchmark_never_times_the_cpu_in_place_of_an_absent_gpu(cli, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cuda")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -68,7 +69,9 @@ def tell_flags_when_jax_starts():
     jax.default_backend = lambda: print("flags", os.environ.get("XLA_FLAGS"), flush=True) or backend()
 
 
-@pytest.mark.parametrize(("kind", "record"), [("attack", "run.json"), ("training", "training.json")])
+@pytest.mark.parametrize(
+    ("kind", "record"), [pytest.param("attack", "run.json", marks=pytest.mark.slow), ("training", "training.json")]
+)
 def test_deterministic_reaches_xla_and_is_recorded(kind, record, toy, reference, tmp_path):
     """XLA aborts on a flag that it does not know."""
     job = [*command(kind, toy, tmp_path), "--out", tmp_path / "out"]
