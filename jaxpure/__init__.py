@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxpure.errors import InputError
     from jaxpure.evaluation.evaluate import evaluate
     from jaxpure.purifiers.diffusion import diffusion_purifier
+    from jaxpure.pytorch.to_torch import to_torch
     from jaxpure.study.gains import gains
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "load_purifier",
     "load_score",
     "pgd",
+    "to_torch",
 ]
 
 _MODULES = {
@@ -43,6 +45,7 @@ _MODULES = {
     "load_purifier": "checkpoints.purifiers",
     "load_score": "checkpoints.loading",
     "pgd": "attacks.pgd",
+    "to_torch": "pytorch.to_torch",
 }
 
 

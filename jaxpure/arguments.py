@@ -15,11 +15,17 @@ _HIGHEST_MEAN = 2
 """Noise or an attack takes single pixels out of [0, 1], but never their mean this far."""
 
 
-def as_images(x: Any) -> Images:
-    """A batch of NHWC floats on the scale of [0, 1], from those or from uint8."""
+def as_batch(x: Any) -> Images:
+    """A batch of NHWC images or states."""
     x = jnp.asarray(x)
     if x.ndim != 4 or (x.shape[1] == 3 and x.shape[3] > 4):
         raise InputError(f"Images are a batch of shape (batch, height, width, channels), not {x.shape}.")
+    return x
+
+
+def as_images(x: Any) -> Images:
+    """A batch of NHWC floats on the scale of [0, 1], from those or from uint8."""
+    x = as_batch(x)
     if x.dtype == jnp.uint8:
         return x / jnp.float32(255)
     if not jnp.issubdtype(x.dtype, jnp.floating):

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxpure.errors import InputError, raised_by_user
+from jaxpure.errors import InputError, cause_of
+from jaxpure.protocols import parts_in_torch
 
 Shape = tuple[int, ...]
 
@@ -50,9 +51,8 @@ def _check(name: str, call: str, function: Callable[..., Any], arguments: tuple[
         raise
     except Exception as error:  # The function is the user's, and may raise anything.
         advice = "\nIt is traced by JAX: use jax.numpy in place of NumPy, and jnp.where in place of a Python if."
-        cause = raised_by_user(error) or f"{type(error).__name__}: {error}".splitlines()[0]
         advice = advice if isinstance(error, _NEEDS_VALUES) else ""
-        raise InputError(f"{name} cannot be traced by JAX as {call}. {cause}{advice}") from error
+        raise InputError(f"{name} cannot be traced by JAX as {call}. {cause_of(error)}{advice}") from error
 
 
 def _floats(shape: Shape) -> jax.ShapeDtypeStruct:
@@ -86,3 +86,12 @@ def count_classes(name: str, logits: Callable[..., Any], shape: Shape) -> int:
     if of_several != of_one:
         raise InputError(f"{name} returns {of_several} logits an image for five images, and {of_one} for one.")
     return of_one
+
+
+def require_forward_mode(score: Any, work: str) -> None:
+    """Refuse a score that stays in PyTorch. `work` names what needs its tangents."""
+    for part in parts_in_torch(score):
+        raise InputError(
+            f"{work} needs forward-mode derivatives of the score, and {part.torch_name} has none while it stays in "
+            "PyTorch. Load it without --in-torch."
+        )

@@ -52,3 +52,8 @@ def raised_by_user(error: BaseException) -> str | None:
         return None
     summary = f"{type(error).__name__}: {error}".splitlines()[0]
     return f"{summary}\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}"
+
+
+def cause_of(error: BaseException) -> str:
+    """The error's first line, with the user's own line of code if there is one."""
+    return raised_by_user(error) or f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]

@@ -4,11 +4,14 @@ A plain function is enough everywhere. Code asks for a further ability with `isi
 """
 
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 import jax
 from jaxtyping import Array, Float, Key
+
+from jaxpure.errors import InputError
 
 Images = Float[Array, "batch h w c"]
 Keys = Key[Array, " batch"]
@@ -21,6 +24,8 @@ Logits = Callable[[Images], Float[Array, "batch classes"]]
 
 Purify = Callable[[Keys, Images], Images]
 """`purify(keys, x)` from [0, 1] to [0, 1], with one key per image."""
+
+Role = Literal["score", "classifier", "purifier"]
 
 Progress = Callable[[int], None]
 """Told of units of work as they finish."""
@@ -139,6 +144,30 @@ class HasGuideCost(Protocol):
         """Its derivative passes through the score network, and the network of its own that it calls once, or None."""
 
 
+@runtime_checkable
+class RunsInTorch(Protocol):
+    """The part of a score, classifier or purifier that stays in PyTorch. It has no forward-mode derivative."""
+
+    @property
+    def torch_name(self) -> str:
+        """What messages call the module."""
+
+    @property
+    def torch_parameters(self) -> int:
+        """Its trained values, which are no leaves of the pytree."""
+
+
+def parts_in_torch(tree: Any) -> list[RunsInTorch]:
+    """Those within a pytree."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, RunsInTorch))
+    return [part for part in parts if isinstance(part, RunsInTorch)]
+
+
+def is_torch_module(thing: object) -> bool:
+    """Told without importing torch."""
+    return isinstance(thing, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
 def static(default: Any = dataclasses.MISSING) -> Any:
     """A field of a pytree dataclass that shapes the compiled program, and is not one of its arguments."""
     return dataclasses.field(default=default, metadata={"static": True})
@@ -149,6 +178,11 @@ def as_pytree(function: _Function) -> _Function:
 
     A callable pytree passes through, so that its weights are arguments and not compiled-in constants.
     """
+    if is_torch_module(function):
+        raise InputError(
+            f"{type(function).__name__} is a PyTorch module. Give it to jaxpure.load_classifier, load_score or "
+            "load_purifier first, and use what that returns."
+        )
     if jax.tree_util.all_leaves([function]):
         return cast(_Function, jax.tree_util.Partial(function))
     return function

@@ -20,7 +20,7 @@ from jaxpure.errors import InputError, choose
 
 _Settings = TypeVar("_Settings", bound="Settings")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_COMMA_OUTSIDE_A_PATH = re.compile(r",(?=\s*[\w.-]*\s*(?:[:,]|$))")
+_COMMA_OUTSIDE_A_PATH = re.compile(r",(?=\s*[\w.-]*\s*(?:[:,]|$)|[^,=]*\.py:)")
 
 
 def require(holds: bool, key: str, value: Any, rule: str) -> None:

@@ -18,7 +18,7 @@ LAYERS = [
     {"study", "evaluation", "training", "pictures"},
     {"runs", "attacks"},
     {"checkpoints", "data"},
-    {"purifiers"},
+    {"purifiers", "pytorch"},
     {"models"},
     {"diffusion"},
     {"kernels"},

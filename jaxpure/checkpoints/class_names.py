@@ -1,13 +1,12 @@
 """The names of a classifier's classes, where its source tells them."""
 
-from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.user_functions import UserFunction
+from jaxpure.checkpoints.user_functions import Opened, UserFunction
 
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 
-def class_names(classifier: Model | UserFunction) -> tuple[str, ...] | None:
-    """Those of a named model, of a transformers folder, or of the class folders that it was trained on."""
+def class_names(classifier: Opened) -> tuple[str, ...] | None:
+    """Those of a named model, of timm or transformers, or of the class folders that it was trained on."""
     if isinstance(classifier, UserFunction):
         return None
     names = classifier.origin.get("classes")

@@ -9,21 +9,28 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxpure.checkpoints.foreign import from_file
+from jaxpure.checkpoints.hub import download, is_hub_id
+from jaxpure.checkpoints.libraries import library_of, open_classifier
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.registry import CLASSES, MODELS
 from jaxpure.checkpoints.schedulers import SCHEDULE
 from jaxpure.checkpoints.settings import DEFAULT_CLASSIFIER, DEFAULT_SCORE
 from jaxpure.checkpoints.store import DESCRIPTION, restore_model
-from jaxpure.checkpoints.user_functions import UserFunction, is_import_path
+from jaxpure.checkpoints.torch_models import TorchModel
+from jaxpure.checkpoints.user_functions import Opened, UserFunction, import_callable, is_import_path
 from jaxpure.checkpoints.weights import read_weights
 from jaxpure.errors import InputError
 from jaxpure.models.adapters import Classifier, ScoreModel
 from jaxpure.models.tuning import tuned
+from jaxpure.protocols import as_pytree, is_torch_module
+
+if TYPE_CHECKING:
+    import torch
 
 Source = str | os.PathLike[str]
 
@@ -41,6 +48,9 @@ def locate(source: Source) -> tuple[Path, dict[str, str]]:
     if name in MODELS:
         path, origin = MODELS[name].locate()
         return path, origin | ({"classes": CLASSES[name]} if name in CLASSES else {})
+    if is_hub_id(os.fspath(source)):
+        folder, origin = download(os.fspath(source))
+        return locate(folder)[0], origin
     if path.is_file() or (path / DESCRIPTION).is_file():
         return path, {}
     if (path / "model" / DESCRIPTION).is_file():
@@ -48,6 +58,8 @@ def locate(source: Source) -> tuple[Path, dict[str, str]]:
     if (path / "training.json").is_file():
         raise InputError(f"The training in {path} is not finished. Its own command goes on with it.")
     if not path.is_dir():
+        if is_import_path(os.fspath(source)):
+            raise InputError(f"{source} names code, and only a checkpoint will do here.")
         raise InputError(f"{source} is no file, folder or registered model ({', '.join(MODELS)}).")
     for file in _SAVED_FILES:
         if (path / file).is_file():
@@ -94,14 +106,54 @@ def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
     return dataclasses.replace(model, origin=model.origin | origin, source=os.fspath(source))
 
 
-def open_source(source: Source, **overrides: Any) -> Model | UserFunction:
-    """A model as `open_model` reads it, or the user's function at "package.module:name"."""
-    name = os.fspath(source)
+def _torch_model(name: str, module: Any, in_torch: bool, overrides: Mapping[str, Any], **own: Any) -> TorchModel:
+    """The overrides that are given replace what is its `own`."""
+    given = {key: overrides[key] for key in ("mean", "std", "image_size") if overrides.get(key) is not None}
+    given |= {key: _per_channel(key, given[key]) for key in given.keys() & {"mean", "std"}}
+    return TorchModel.of(name, module, in_torch, **own | given)
+
+
+def _from_library(name: str, folder: Path, origin: dict[str, Any], in_torch: bool, overrides: Any) -> TorchModel:
+    own = vars(open_classifier(name, folder))
+    origin = origin | {"library": library_of(folder), "classes": own.pop("classes")}
+    return _torch_model(name, own.pop("module"), in_torch, overrides, origin=origin, **own)
+
+
+def open_code(name: str, found: Any, in_torch: bool, **overrides: Any) -> UserFunction | TorchModel:
+    """The user's own function or PyTorch module, which messages call by that name."""
+    if is_torch_module(found):
+        return _torch_model(name, found, in_torch, overrides)
+    if given := [key for key in ("mean", "std") if overrides.get(key) is not None]:
+        _log.warning("%s normalises its own input, so this is unused: %s.", name, ", ".join(given))
+    return UserFunction(name, as_pytree(found))
+
+
+def open_source(source: "Source | torch.nn.Module", *, in_torch: bool = False, **overrides: Any) -> Opened:
+    """A model as `open_model` reads it, the user's own code, or a classifier that timm or transformers builds."""
+    if is_torch_module(source):
+        return open_code(type(source).__name__, source, in_torch, **overrides)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A model is a name, a path or a torch.nn.Module, not a {type(source).__name__}.")
+    name, folder = os.fspath(source), Path(source).expanduser()
     if is_import_path(name) and not os.path.exists(name):
-        if given := [key for key in ("mean", "std") if overrides.get(key) is not None]:
-            _log.warning("%s normalises its own input, so this is unused: %s.", name, ", ".join(given))
-        return UserFunction.imported(name)
-    return open_model(source, **overrides)
+        return open_code(name, import_callable(name), in_torch, **overrides)
+    if is_hub_id(name):
+        folder, origin = download(name)
+        if library_of(folder):
+            return _from_library(name, folder, origin, in_torch, overrides)
+    try:
+        return open_model(source, **overrides)
+    except InputError:
+        # Our own families come first: they need no PyTorch.
+        if name.lower() in MODELS or not folder.is_dir() or not library_of(folder):
+            raise
+    return _from_library(name, folder, {}, in_torch, overrides)
+
+
+def open_named(role: Literal["score", "classifier"], settings: Any) -> Opened:
+    """The model that a command's settings name, under those of its flags that concern that role."""
+    flags = ("image_size", "ema", "in_torch", *(("mean", "std") if role == "classifier" else ()))
+    return open_source(getattr(settings, role), **{flag: getattr(settings, flag) for flag in flags})
 
 
 def _per_channel(name: str, values: Sequence[float]) -> tuple[float, ...]:
@@ -111,10 +163,12 @@ def _per_channel(name: str, values: Sequence[float]) -> tuple[float, ...]:
     return tuple(map(float, values)) * (3 // len(values))
 
 
-def as_score(model: Model | UserFunction, precision: str, kernels: Sequence[str] | None = None) -> ScoreModel:
+def as_score(model: Opened, precision: str, kernels: Sequence[str] | None = None) -> ScoreModel:
     """The model as `score(x, s)`, if it is one."""
-    if isinstance(model, UserFunction):
-        return model.function
+    if isinstance(model, TorchModel) and "library" in model.origin:
+        raise InputError(f"{model.source} is a classifier ({model.origin['library']}), not a score model.")
+    if not isinstance(model, Model):
+        return model.build("score", precision, kernels)
     if model.role != "score model":
         raise InputError(f"{model.source} is a {model.role} ({model.architecture}), not a score model.")
     if getattr(model.network.config, "fourier", False):
@@ -122,46 +176,56 @@ def as_score(model: Model | UserFunction, precision: str, kernels: Sequence[str]
     return ScoreModel(tuned(model.network, precision, kernels))
 
 
-def as_classifier(
-    model: Model | UserFunction, precision: str = "float32", kernels: Sequence[str] | None = None
-) -> Classifier:
+def as_classifier(model: Opened, precision: str = "float32", kernels: Sequence[str] | None = None) -> Classifier:
     """The model as `logits(x)`, if it is one."""
-    if isinstance(model, UserFunction):
-        return model.function
+    if not isinstance(model, Model):
+        return model.build("classifier", precision, kernels)
     if model.mean is None or model.std is None:
         raise InputError(f"{model.source} is a {model.role} ({model.architecture}), not a classifier.")
     return Classifier(tuned(model.network, precision, kernels), model.mean, model.std)
 
 
 def load_score(
-    source: Source = DEFAULT_SCORE,
+    source: "Source | torch.nn.Module" = DEFAULT_SCORE,
     *,
     precision: str = "float32",
     image_size: int | None = None,
     ema: bool | None = None,
+    in_torch: bool = False,
 ) -> ScoreModel:
     """Return `score(x, s)` = ∇ log p_s(x), for NHWC states x on the [-1, 1] scale and a scalar s in (0, 1].
 
-    `source` is a registered name, a PyTorch or safetensors file, a diffusers folder or a converted folder.
+    `source` is a registered name, a PyTorch or safetensors file, a diffusers folder or hub id, or a converted folder.
     `precision` is the network's: "float32" (true float32, never TF32), "bfloat16" or "float16"; inputs and
     outputs stay float32. The result is a pytree: pass it to `jax.jit` as an argument. A source of the form
     "package.module:name" gives that function as it is. `ema` says whether to take the moving average of a file that
     has one beside its weights; by default only score_sde's is taken.
+
+    `source` may also be, or name, a `torch.nn.Module` whose `module(x, s)` returns the score for NCHW states. It is
+    translated to JAX at the first call with each image size, and compared with the module. With `in_torch` it stays
+    in PyTorch and is called back, which is slower and has no forward-mode derivative.
     """
-    return as_score(open_source(source, image_size=image_size, ema=ema), precision)
+    return as_score(open_source(source, image_size=image_size, ema=ema, in_torch=in_torch), precision)
 
 
 def load_classifier(
-    source: Source = DEFAULT_CLASSIFIER,
+    source: "Source | torch.nn.Module" = DEFAULT_CLASSIFIER,
     *,
     precision: str = "float32",
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     ema: bool | None = None,
+    in_torch: bool = False,
 ) -> Classifier:
     """Return `logits(x)` for NHWC images in [0, 1]; (x - mean) / std is applied inside.
 
-    `source`, `precision` and `ema` are as for `load_score`. `mean` and `std` default to those among the
-    checkpoint's buffers or in a converted folder, and else to those of its family.
+    `source`, `precision`, `ema` and `in_torch` are as for `load_score`, and a hub id is one of timm or transformers.
+    `mean` and `std` default to those among the checkpoint's buffers or in a folder, and else to those of its family.
+    A `torch.nn.Module` gets NCHW images in [0, 1], unless they are given.
+
+    >>> import jaxpure, jax.numpy as jnp, torch
+    >>> module = torch.nn.Sequential(torch.nn.Conv2d(3, 10, 8), torch.nn.Flatten())
+    >>> jaxpure.load_classifier(module)(jnp.zeros((2, 8, 8, 3))).shape
+    (2, 10)
     """
-    return as_classifier(open_source(source, mean=mean, std=std, ema=ema), precision)
+    return as_classifier(open_source(source, mean=mean, std=std, ema=ema, in_torch=in_torch), precision)

@@ -4,14 +4,13 @@ Run folders store these outputs, so the inputs and the digest are part of their 
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxpure.diffusion.noise import image_keys
-
-Role = Literal["score", "classifier", "purifier"]
+from jaxpure.protocols import Role
 
 _CONTRASTS = (0.5, 0.3, 0.1, 0.02)
 _TIMES = (0.002, 0.03, 0.1, 0.2, 0.4, 0.9)

@@ -4,32 +4,36 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from jaxpure.checkpoints.loading import Source, load_score, open_model
+from jaxpure.checkpoints.loading import Source, load_score, open_code, open_model
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import DEFAULT_SCORE
-from jaxpure.checkpoints.user_functions import UserFunction, identity_of, is_import_path
+from jaxpure.checkpoints.torch_models import TorchModel
+from jaxpure.checkpoints.user_functions import UserFunction, identity_of, import_callable, is_import_path
 from jaxpure.errors import InputError
 from jaxpure.kernels.choice import Kernels
 from jaxpure.models.tuning import tuned
-from jaxpure.protocols import Purify, Score, as_pytree
+from jaxpure.protocols import Purify, Score, as_pytree, is_torch_module
 from jaxpure.purifiers.catalogue import PURIFIERS, options_of, split_name
 from jaxpure.purifiers.diffusion import warned_of_stride
 from jaxpure.purifiers.options import PurifierOptions, TrainedOptions
 
+if TYPE_CHECKING:
+    import torch
+
 
 def is_user_purifier(name: str) -> bool:
-    """Whether the name is "package.module:name", and not one of ours with a mistyped option."""
+    """Whether the name is "package.module:name" or "file.py:name", and not one of ours with a mistyped option."""
     return is_import_path(name) and name.split(":")[0].lower() not in PURIFIERS
 
 
 @dataclasses.dataclass(kw_only=True)
 class _UserOptions(PurifierOptions):
-    imported: UserFunction
+    imported: UserFunction | TorchModel
 
     def make(self, score: Score | None, network: Any) -> Purify:
-        return self.imported.function
+        return self.imported.build("purifier")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +45,8 @@ class PurifierSource:
     trained: Model | None = None
 
     @property
-    def imported(self) -> UserFunction | None:
-        """The user's function, if it is one."""
+    def imported(self) -> UserFunction | TorchModel | None:
+        """The user's function or module, if it is one."""
         return self.options.imported if isinstance(self.options, _UserOptions) else None
 
     def network(self, kernels: Kernels | None = None) -> Any:
@@ -51,6 +55,8 @@ class PurifierSource:
 
     def build(self, score: Score | None, kernels: Kernels | None = None) -> Purify:
         """The callable pytree. It needs a score only if `options.diffuses`."""
+        if self.imported:
+            return self.imported.build("purifier", "float32", kernels)
         return warned_of_stride(self.options.make(score, self.network(kernels)))
 
     def identity(self, size: int) -> dict[str, Any]:
@@ -76,22 +82,35 @@ def _trained_model(name: str, options: TrainedOptions) -> Model:
     return model
 
 
-def open_purifier(name: str, defaults: Mapping[str, Any] = {}, **keywords: Any) -> PurifierSource:  # noqa: B006
-    """A named purifier, with options as for `options_of`, or the user's function at "package.module:name"."""
-    if is_user_purifier(name):
+def open_purifier(
+    name: "str | torch.nn.Module",
+    defaults: Mapping[str, Any] = {},
+    in_torch: bool = False,
+    **keywords: Any,  # noqa: B006
+) -> PurifierSource:
+    """A named purifier, with options as for `options_of`, or the user's own function or PyTorch module."""
+    if not isinstance(name, str) and not is_torch_module(name):
+        raise InputError(f"A purifier is a name or a torch.nn.Module, not a {type(name).__name__}.")
+    if not isinstance(name, str) or is_user_purifier(name):
+        name, found = (name, import_callable(name)) if isinstance(name, str) else (type(name).__name__, name)
         if keywords:
             raise InputError(f"The purifier {name} has no options.")
-        return PurifierSource(name, _UserOptions(imported=UserFunction.imported(name)))
+        return PurifierSource(name, _UserOptions(imported=open_code(name, found, in_torch)))
     options = options_of(name, defaults, **keywords)
     trained = _trained_model(split_name(name)[0], options) if isinstance(options, TrainedOptions) else None
     return PurifierSource(name, options, trained)
 
 
-def load_purifier(name: str, score: Score | Source = DEFAULT_SCORE, **options: Any) -> Purify:
+def load_purifier(
+    name: "str | torch.nn.Module", score: Score | Source = DEFAULT_SCORE, *, in_torch: bool = False, **options: Any
+) -> Purify:
     """Return `purify(keys, x)` for a name that `jaxpure list` shows, with options as keywords or in the name.
 
     `score` is a function or a source for `load_score`, and is loaded only if the purifier needs it. Trained
     purifiers take `weights`, the folder of `jaxpure train`. The result is a pytree, from [0, 1] to [0, 1].
+
+    `name` may also be, or name, a `torch.nn.Module` from NCHW images to purified ones. Its random operators draw from
+    each image's key. `in_torch` is as for `load_score`.
 
     >>> import jaxpure, jax.numpy as jnp
     >>> purify = jaxpure.load_purifier("gdmp:distance=ssim", lambda x, s: -x, horizon=4)
@@ -99,7 +118,8 @@ def load_purifier(name: str, score: Score | Source = DEFAULT_SCORE, **options: A
     (2, 8, 8, 3)
     """
     keywords = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
-    source = open_purifier(name, {}, **keywords)
+    source = open_purifier(name, {}, in_torch, **keywords)
     if not source.options.diffuses:
         return source.build(None)
-    return source.build(as_pytree(score) if callable(score) else load_score(score))
+    is_loaded = callable(score) and not is_torch_module(score)
+    return source.build(as_pytree(cast(Score, score)) if is_loaded else load_score(score, in_torch=in_torch))

@@ -34,22 +34,23 @@ def _survey(settings: BenchSettings) -> dict[str, Any]:
     """Also builds the reference once, so that a bad one is refused before anything is timed."""
     start(with_cpu=True)
     if settings.purifier:
-        open_purifier(settings.purifier)
+        open_purifier(settings.purifier, {}, settings.in_torch)
+    model, path = bench_model(settings.score, settings.image_size, settings.in_torch)
     if not settings.against_torch:
-        return time_jax.survey(settings.score, settings.precision)
+        return time_jax.survey(model, settings.precision)
     try:
         import torch
 
         from jaxpure.checks.references import reference_module
     except ImportError:
         raise InputError("--against torch needs PyTorch: install jaxpure's 'reference' extra.") from None
-    reference = reference_module(*bench_model(settings.score), settings.reference)[1]
+    reference = reference_module(model, path, settings.reference)[1]
     platform = jax.default_backend()
     if platform != "cpu" and not (platform == "gpu" and torch.cuda.is_available()):
         raise InputError(f"This PyTorch cannot use the {platform.upper()}, so both sides cannot share one device.")
     # Emulated bfloat16 is many times slower than float32, and would make a weak baseline.
     half = platform == "gpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
-    facts = time_jax.survey(settings.score, settings.precision)
+    facts = time_jax.survey(model, settings.precision)
     facts["versions"]["torch"] = importlib.metadata.version("torch")
     # From Ampere on, PyTorch by default rounds the operands of a float32 convolution to TF32.
     tf32 = platform == "gpu" and torch.cuda.is_tf32_supported()
@@ -99,10 +100,9 @@ def _workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Workl
         length = settings.steps or (0 if settings.purifier else steps)
         if task == "injection":
             length = max(length, 10)  # A step for each position.
+        named = {name: getattr(settings, name) for name in ("reference", "purifier", "image_size", "in_torch")}
         for implementation, used in sides:
-            yield Workload(
-                implementation, settings.score, task, used, chosen, length, settings.reference, settings.purifier
-            )
+            yield Workload(implementation, settings.score, task, used, chosen, length, **named)
 
 
 def run_bench(

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxpure.checkpoints.loading import locate, open_model
-from jaxpure.checks.parity import Parity, compare, layer_names, read_golden
-from jaxpure.checks.settings import ParitySettings
+from jaxpure.checkpoints.loading import locate, open_source
+from jaxpure.checkpoints.torch_models import TorchModel
+from jaxpure.checkpoints.user_functions import UserFunction
+from jaxpure.checks.parity import Check, Parity, compare, layer_names, read_golden
+from jaxpure.checks.settings import MODULE_IMAGE_SIZE, ParitySettings
 from jaxpure.errors import InputError
 
 
@@ -18,10 +20,30 @@ class ParityResult(NamedTuple):
     parity: Parity
 
 
+def _of_translation(model: TorchModel, settings: ParitySettings) -> ParityResult:
+    """The comparison that its first call makes."""
+    from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE
+    from jaxpure.pytorch.trial import OUTPUT_TOLERANCE
+
+    if settings.reference or settings.precision not in ("auto", "float32"):
+        raise InputError(f"{model.source} is compared with itself, in float32. Leave out --reference and --precision.")
+    size = model.image_size or MODULE_IMAGE_SIZE
+    translator = model.network("classifier" if settings.classifier else "score").translator
+    agreement = translator.unchecked((size, size, 3)).agreement
+    checks = [Check("output", agreement.output, OUTPUT_TOLERANCE)]
+    if agreement.gradient is not None:
+        checks.append(Check("input gradient (L2)", agreement.gradient, GRADIENT_TOLERANCE))
+    return ParityResult(f"The translation at {size}x{size}", model.source, "float32", Parity(checks, []))
+
+
 def run_parity(settings: ParitySettings) -> ParityResult:
     """PyTorch is needed unless the reference is a golden file."""
     source, reference = settings.classifier or settings.score, settings.reference
-    model = open_model(source, **settings.overrides)
+    model = open_source(source, **settings.overrides)
+    if isinstance(model, UserFunction):
+        raise InputError(f"{source} is a JAX function. Parity takes a checkpoint or a PyTorch module.")
+    if isinstance(model, TorchModel):
+        return _of_translation(model, settings)
     if reference and reference.lower().endswith(".npz"):
         golden = read_golden(Path(reference))
     else:

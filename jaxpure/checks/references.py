@@ -13,10 +13,12 @@ from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.keys import export
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.score_families import modern_diffusers_names
+from jaxpure.checkpoints.torch_models import TorchModel
 from jaxpure.checkpoints.user_functions import import_object
 from jaxpure.checkpoints.weights import read_weights
 from jaxpure.checks.twin import Twin
 from jaxpure.errors import InputError
+from jaxpure.pytorch.trial import try_module
 
 _OWN = {"ddpm": "diffusers", "ncsnpp": "twin"}
 
@@ -46,11 +48,32 @@ def _diffusers(model: Model, path: Path | None) -> Any:
     )
 
 
-def reference_module(model: Model, path: Path | None, name: str | None) -> tuple[nn.Module, str]:
+class _PredictsNoise(nn.Module):
+    """A user's score module, called as a DDPM's network is."""
+
+    def __init__(self, model: TorchModel) -> None:
+        super().__init__()
+        shape = (model.image_size or 0,) * 2 + (3,)
+        self.module, self.form = model.module, try_module(model.source, model.module, "score", shape).caller.form
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        s = (t + 1) / 1000
+        return -self.module(x, s if self.form.time_per_image else s[0]) * _deviation(s[0])
+
+
+def _deviation(s: Tensor) -> Tensor:
+    return (-torch.expm1(-0.1 * s - 9.95 * s**2)).sqrt()
+
+
+def reference_module(model: Model | TorchModel, path: Path | None, name: str | None) -> tuple[nn.Module, str]:
     """The reference and its name: the user's "package.module:name", or the family's own.
 
     Its weights come straight from the checkpoint at `path`. Without one, they are exported from `model`.
     """
+    if isinstance(model, TorchModel):
+        if name:
+            raise InputError(f"{model.source} is its own reference. Leave out --reference.")
+        return _PredictsNoise(model), model.source
     own = _OWN.get(model.architecture)
     if name and name.lower() not in _OWN.values():
         module = import_object(name)()
@@ -82,7 +105,7 @@ def euler_step(module: Callable[..., Any], architecture: str, x: Tensor, s: Tens
     """One Euler-Maruyama step of 0.001 from time s, written from the formula and not from our sampler."""
     t = 999 * s if architecture == "ncsnpp" else (1000 * s - 1).clamp(0, 999)
     noise = call(module, x, t.expand(len(x)))[:, : x.shape[1]]
-    beta, deviation = 0.1 + 19.9 * s, (-torch.expm1(-0.1 * s - 9.95 * s**2)).sqrt()
+    beta, deviation = 0.1 + 19.9 * s, _deviation(s)
     return x + beta * (x / 2 - noise / deviation) * 0.001 + (beta * 0.001).sqrt() * z
 
 

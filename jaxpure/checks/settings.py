@@ -10,13 +10,15 @@ from jaxpure.runs.settings import Inputs
 from jaxpure.settings import Range, Settings, same_as, setting
 
 TASKS = ("sample", "gradient", "latency", "injection")
+MODULE_IMAGE_SIZE = 32
+"""For a PyTorch module, unless --image-size is given."""
 
 
 @dataclasses.dataclass(kw_only=True)
 class ParitySettings(Overrides):
     """The model is the classifier if one is given, and else the score model."""
 
-    score: str = same_as(Inputs, "score", help="A name, checkpoint or converted folder.")
+    score: str = same_as(Inputs, "score", help="A name, checkpoint, folder, hub id or PyTorch module.")
     classifier: str | None = same_as(Inputs, "classifier", default=None, help="A classifier to check in its place.")
     reference: str | None = setting(
         None, "diffusers, twin, a golden .npz or package.module:name. Default: the family's."
@@ -42,6 +44,8 @@ class BenchSettings(Settings):
     )
     steps: int | None = setting(None, "The chain's length. Default: by device and task.", within=Range(1, STEPS))
     precision: str = same_as(Inputs, "precision")
+    image_size: int | None = same_as(Inputs, "image_size")
+    in_torch: bool = same_as(Inputs, "in_torch")
 
     def __post_init__(self) -> None:
         super().__post_init__()

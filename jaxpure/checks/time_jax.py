@@ -12,7 +12,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxpure.checkpoints.loading import as_score
 from jaxpure.checkpoints.purifiers import open_purifier
-from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, bench_model, median_seconds, resident_peak, seconds
+from jaxpure.checkpoints.user_functions import Opened
+from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, median_seconds, resident_peak, seconds
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import Packing, pack
@@ -20,15 +21,15 @@ from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.tree import Tree
 from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models.adapters import ScoreModel
+from jaxpure.protocols import parts_in_torch
 from jaxpure.purifiers.cost import all_calls
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.precision import resolve
 from jaxpure.study.experiments import injection
 
 
-def survey(source: str, precision: str) -> dict[str, Any]:
+def survey(model: Opened, precision: str) -> dict[str, Any]:
     """The device and its kernels, the model's arithmetic per evaluation, and the device's measured ceilings."""
-    model = bench_model(source)[0]
     facts = environment(as_score(model, resolve(precision, "chains", jax.default_backend())))
     score = as_score(model, "float32", kernels=())
     x = jnp.zeros((1, score.image_size, score.image_size, 3))
@@ -45,14 +46,15 @@ def survey(source: str, precision: str) -> dict[str, Any]:
     side, length = (2048, 2**26) if cpu else (8192, 2**28)
     matrix = jax.random.normal(jax.random.key(0), (side, side), "float32" if cpu else "bfloat16") / side**0.5
     return facts | {
-        "flops_per_evaluation": cost["flops"],
+        "flops_per_evaluation": math.nan if parts_in_torch(score) else cost["flops"],
         "matrix_flops_per_s": rate(2 * side**3, jnp.matmul, matrix),
         "copy_bytes_per_s": rate(8 * length, lambda b, _: b + 1, jnp.zeros(length, jnp.float32)),
     }
 
 
 def _purifier(workload: Workload, score: ScoreModel) -> Any:
-    return open_purifier(workload.purifier or "diffusion", {"horizon": workload.steps or None}).build(score)
+    name, defaults = workload.purifier or "diffusion", {"horizon": workload.steps or None}
+    return open_purifier(name, defaults, workload.in_torch).build(score)
 
 
 def injection_packing(steps: int, lanes: int) -> Packing:
@@ -97,7 +99,7 @@ def measure(workload: Workload) -> Iterator[dict[str, float]]:
     """A row per batch that fits. Compiling is timed into an empty cache, and then again out of it."""
     name, *added = workload.implementation.split("+")
     kernels = () if name == "jaxpure-plain" else (*chosen_kernels(workload.precision), *added)
-    score = as_score(bench_model(workload.model)[0], workload.precision, kernels)
+    score = as_score(workload.open_model()[0], workload.precision, kernels)
     with tempfile.TemporaryDirectory() as cache:
         jax.config.update("jax_compilation_cache_dir", cache)
         compilation_cache.reset_cache()

@@ -10,8 +10,9 @@ import torch._inductor.config
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from jaxpure.checkpoints.torch_models import TorchModel
 from jaxpure.checks import references
-from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, bench_model, median_seconds, resident_peak, seconds
+from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, median_seconds, resident_peak, seconds
 
 TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -86,9 +87,12 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
 
 def measure(workload: Workload, device: str) -> Iterator[dict[str, float]]:
     """A row per batch that fits. Compile time is what the first call takes beyond a later one."""
-    model, path = bench_model(workload.model)
+    model, path = workload.open_model()
     module = references.reference_module(model, path, workload.reference)[0].to(device)
-    size, architecture = model.network.config.image_size, model.architecture
+    is_module = isinstance(model, TorchModel)
+    size, architecture = (
+        (model.image_size, "ddpm") if is_module else (model.network.config.image_size, model.architecture)
+    )
     del model
     torch.backends.cudnn.allow_tf32 = workload.precision != "float32"
     with tempfile.TemporaryDirectory() as cache:

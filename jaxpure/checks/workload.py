@@ -13,8 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpure.checkpoints.loading import as_score, locate, open_model
+from jaxpure.checkpoints.loading import as_score, locate, open_source
 from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.torch_models import TorchModel
+from jaxpure.checkpoints.user_functions import UserFunction
+from jaxpure.checks.settings import MODULE_IMAGE_SIZE
+from jaxpure.errors import InputError
 from jaxpure.models.ddpm import DDPM, DDPMConfig
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 
@@ -42,6 +46,12 @@ class Workload:
     steps: int
     reference: str | None = None
     purifier: str | None = None
+    image_size: int | None = None
+    in_torch: bool = False
+
+    def open_model(self) -> tuple[Any, Path | None]:
+        """As `bench_model`."""
+        return bench_model(self.model, self.image_size, self.in_torch)
 
     def evaluations(self, batch: int) -> int:
         """The steps that the task needs, whatever an implementation spends on them."""
@@ -61,13 +71,19 @@ def with_random_weights(network: Any) -> Any:
     return jax.tree.map(draw, network)
 
 
-def bench_model(source: str) -> tuple[Model, Path | None]:
+def bench_model(source: str, image_size: int | None = None, in_torch: bool = False) -> tuple[Any, Path | None]:
     """A score model and its file, or a full-size one with random weights, which take as long as trained ones."""
-    if source.lower() not in RANDOM_MODELS:
-        model = open_model(source)
-        as_score(model, "float32", kernels=())
-        return model, locate(source)[0]
-    return Model(with_random_weights(RANDOM_MODELS[source.lower()]())), None
+    if source.lower() in RANDOM_MODELS:
+        if image_size:
+            raise InputError(f"{source} has a size of its own. Leave out --image-size.")
+        return Model(with_random_weights(RANDOM_MODELS[source.lower()]())), None
+    model = open_source(source, image_size=image_size, in_torch=in_torch)
+    if isinstance(model, UserFunction):
+        raise InputError(f"{source} is a JAX function. The benchmark takes a checkpoint or a PyTorch module.")
+    as_score(model, "float32", kernels=())
+    if isinstance(model, TorchModel):
+        return dataclasses.replace(model, image_size=image_size or MODULE_IMAGE_SIZE), None
+    return model, locate(source)[0]
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -30,7 +30,7 @@ def parity(**flags: Any) -> None:
     first = next((layer for layer in layers if not layer.passed), None)
     if first:
         say(f"The first layer that differs is {first.quantity}, by {first.error:.1e}.")
-    else:
+    elif layers:
         say(f"None of the {len(layers)} layers that both sides name alike differs.")
     say("Verdict: FAIL")
     raise typer.Exit(1)

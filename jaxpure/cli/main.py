@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 from typing import Annotated, NoReturn
@@ -12,6 +13,9 @@ from jaxpure.cli import checks, doctor, models, purify, studies, train
 from jaxpure.download import cache_folder
 from jaxpure.errors import InputError, RunError, raised_by_user
 from jaxpure.runs.cluster import cluster, sign_off
+
+_CALLED_BACK = re.compile(r"^RunError: (.*(?:\n  .*)?)", re.MULTILINE)
+"""XLA passes on the error of a module that stays in PyTorch as text, after its traceback."""
 
 
 class _Stopped(SystemExit):
@@ -72,7 +76,8 @@ def main(arguments: list[str] | None = None) -> None:
     handler, log = logging.StreamHandler(), logging.getLogger("jaxpure")
     log.addHandler(handler)
     log.propagate = False
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs, with a traceback, each error that it raises.
+    for name in ("absl", "jax._src.callback"):  # Orbax and JAX log, with a traceback, errors that they also raise.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unraisable
     previous = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -90,6 +95,8 @@ def main(arguments: list[str] | None = None) -> None:
 
         if out_of_memory(error):
             _fail(f"Error: The device is out of memory. Is another process using it? {str(error).splitlines()[0]}", 1)
+        if called_back := _CALLED_BACK.search(str(error)):
+            _fail(f"Error: {called_back[1].strip()}", 1)
         if cause := raised_by_user(error):
             _fail(f"Error: {cause}", 1)
         raise

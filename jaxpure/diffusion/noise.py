@@ -23,6 +23,7 @@ class Stream(enum.IntEnum):
     PATH = 8
     SELECTION = 9
     SCORING = 10
+    CALL = 11
 
 
 def image_keys(seed: int, ids: Int[ArrayLike, " batch"]) -> Keys:

@@ -6,7 +6,7 @@ import jax
 
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import GRADIENTS
-from jaxpure.checkpoints.loading import as_classifier, as_score, open_source
+from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
 from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.data.loading import load_data
 from jaxpure.evaluation.attack_store import AttackFiles
@@ -36,20 +36,18 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     precisions = {"evaluation": precision} | folder.precisions()
     kernels = kernels_by_precision(precisions.values(), folder.description())
 
-    sources = {name: open_purifier(name, settings.purifier_defaults) for name in settings.purifier}
+    sources = {name: open_purifier(name, settings.purifier_defaults, settings.in_torch) for name in settings.purifier}
     whole = load_data(settings.data, size=settings.crop, labels=settings.labels)
     data, size = (
         whole.select(settings.images, settings.offset, settings.subset_seed, settings.classes),
         whole.image_size,
     )
-    classifier = open_source(
-        settings.classifier, mean=settings.mean, std=settings.std, image_size=settings.image_size, ema=settings.ema
-    )
+    classifier = open_named("classifier", settings)
     logits = as_classifier(classifier, "float32", kernels["float32"])
     check_classifier(classifier, logits, whole)
     models, score = {"classifier": classifier}, None
     if any(source.options.diffuses for source in sources.values()):
-        models["score"] = open_source(settings.score, image_size=settings.image_size, ema=settings.ema)
+        models["score"] = open_named("score", settings)
         score = as_score(models["score"], precisions["evaluation"], kernels[precisions["evaluation"]])
     for source in sources.values():
         check_purifier(source, models.get("score"), score, size, whole.name)
@@ -58,7 +56,9 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     batch = settings.batch or default_batch(max(source.options.scaled_size or size for source in sources.values()))
     job = EvaluationJob(purifiers, logits, data, settings, AttackFiles(out), batch)
 
-    unused = unused_with(models) | unused_in(settings, [source.options for source in sources.values()], job.plans)
+    unused = unused_with(models, sources.values()) | unused_in(
+        settings, [source.options for source in sources.values()], job.plans
+    )
     inputs = identities(models, size) | {"data": {"sha256": whole.digest()}}
     description = RunDescription(
         settings={"command": "evaluate", **vars(settings), "adopt": None},

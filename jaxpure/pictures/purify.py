@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Int, UInt8
 
 from jaxpure.checkpoints.class_names import class_names
-from jaxpure.checkpoints.loading import as_classifier, as_score, open_source
+from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
 from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import image_keys
@@ -89,10 +89,10 @@ def _announce(pictures: Pictures, settings: PurifySettings, unused: set[str]) ->
 
 def purify_pictures(inputs: Sequence[Path], out: Path, settings: PurifySettings, begin: Begin) -> PurifiedPictures:
     """Purify files and folders whose results are to go to `out`. Nothing is written."""
-    source = open_purifier(settings.purifier, settings.purifier_defaults)
+    source = open_purifier(settings.purifier, settings.purifier_defaults, settings.in_torch)
     models, score, model_size = {}, None, None
     if source.options.diffuses:
-        models["score"] = open_source(settings.score, image_size=settings.image_size, ema=settings.ema)
+        models["score"] = open_named("score", settings)
         score = as_score(models["score"], resolve(settings.precision, "chains", jax.default_backend()))
         if isinstance(score, HasImageSize) and not source.options.scaled_size:
             model_size = score.image_size
@@ -101,13 +101,13 @@ def purify_pictures(inputs: Sequence[Path], out: Path, settings: PurifySettings,
     check_purifier(source, models.get("score"), score, size, "The input")
     logits, names = None, None
     if settings.classifier:
-        models["classifier"] = classifier = open_source(
-            settings.classifier, mean=settings.mean, std=settings.std, image_size=settings.image_size, ema=settings.ema
-        )
+        models["classifier"] = classifier = open_named("classifier", settings)
         logits, names = as_classifier(classifier), class_names(classifier)
         count_classes(classifier, logits, size, "The input")
         before = predict_all(logits, pictures.pixels / np.float32(255), pictures.paths)
-    _announce(pictures, settings, unused_with(models) | taken_by_none([source.options], settings.purifier_defaults))
+    _announce(
+        pictures, settings, unused_with(models, [source]) | taken_by_none([source.options], settings.purifier_defaults)
+    )
 
     purify = source.build(score)
     purified = _in_batches(purify, pictures, settings.seed, settings.batch, begin(len(pictures.paths)))

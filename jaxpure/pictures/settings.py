@@ -28,6 +28,7 @@ class PurifySettings(Settings):
     std: tuple[float, ...] | None = same_as(Inputs, "std")
     image_size: int | None = same_as(Inputs, "image_size")
     ema: bool | None = same_as(Inputs, "ema")
+    in_torch: bool = same_as(Inputs, "in_torch")
 
     @property
     def purifier_defaults(self) -> dict[str, Any]:

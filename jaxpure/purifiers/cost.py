@@ -6,14 +6,15 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxpure.protocols import DeclaresCost, NetworkCalls, Purify
+from jaxpure.protocols import DeclaresCost, NetworkCalls, Purify, parts_in_torch
 
 
 def parameters(network: Any) -> int:
     """The trained values of our networks within a callable, and all of its other array values."""
     parts = jax.tree.leaves(network, is_leaf=lambda node: isinstance(node, nnx.Module))
     weights = [nnx.state(part, nnx.Param) if isinstance(part, nnx.Module) else part for part in parts]
-    return sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(weights))
+    in_torch = sum(part.torch_parameters for part in parts_in_torch(network))
+    return in_torch + sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(weights))
 
 
 def _passes(calls: NetworkCalls, gradient: bool) -> int:

@@ -11,7 +11,8 @@ class SharedOptions(Settings):
     """A flag's value goes to each purifier that has the option, unless the purifier's name sets it."""
 
     purifier: str = setting(
-        "diffusion", "As 'jaxpure list' shows, with options as in gdmp:distance=ssim, or package.module:name."
+        "diffusion",
+        "As 'jaxpure list' shows, with options as in gdmp:distance=ssim, package.module:name or file.py:name.",
     )
     horizon: int = setting(100, "The step of 1000 to start from.", check=check_horizon)
     sampler: str = setting("euler", "The reverse process, as 'jaxpure list' shows.")

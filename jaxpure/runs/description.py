@@ -8,16 +8,28 @@ from pathlib import Path
 from typing import Any, cast
 
 from jaxpure import files
-from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.probes import Role, probes_agree
-from jaxpure.checkpoints.user_functions import UserFunction, identity_of
+from jaxpure.checkpoints.probes import probes_agree
+from jaxpure.checkpoints.user_functions import Opened, UserFunction, identity_of
 from jaxpure.errors import InputError
+from jaxpure.protocols import Role
 from jaxpure.runs.cautions import Caution
 
 _SETTINGS_ADDED_LATER = {"deterministic": False}
 """What the work in a folder that lacks them was done under."""
-_FREE_TO_CHANGE = ("score", "classifier", "data", "labels", "mean", "std", "image_size", "ema", "batch", "preview")
-"""Hashes stand for the sources, so a moved file is the same file. The rest changes no record."""
+_FREE_TO_CHANGE = (
+    "score",
+    "classifier",
+    "data",
+    "labels",
+    "mean",
+    "std",
+    "image_size",
+    "ema",
+    "in_torch",
+    "batch",
+    "preview",
+)
+"""Hashes and probes stand for the sources, so a moved file is the same file. The rest changes no record."""
 
 
 def _spare(path: Path) -> Path:
@@ -68,14 +80,14 @@ def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
         raise InputError(f"{folder} was started with other settings: {'; '.join(changes)}. Choose another --out.")
 
 
-def identities(models: Mapping[str, Model | UserFunction], size: int) -> dict[str, dict[str, Any]]:
+def identities(models: Mapping[str, Opened], size: int) -> dict[str, dict[str, Any]]:
     """Those of the "score" and the "classifier", for images of that size."""
     return {role: identity_of(model, cast(Role, role), size) for role, model in models.items()}
 
 
-def origins_of(models: Mapping[str, Model | UserFunction]) -> dict[str, dict[str, Any]]:
-    """Where each model that was read from a file came from."""
-    return {name: model.origin for name, model in models.items() if isinstance(model, Model)}
+def origins_of(models: Mapping[str, Opened]) -> dict[str, dict[str, Any]]:
+    """Where each model that was read from a file or the hub came from."""
+    return {name: model.origin for name, model in models.items() if not isinstance(model, UserFunction)}
 
 
 @dataclasses.dataclass(frozen=True)

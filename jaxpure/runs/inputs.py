@@ -3,28 +3,29 @@
 from jaxpure import contracts
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.purifiers import PurifierSource
-from jaxpure.checkpoints.user_functions import UserFunction
+from jaxpure.checkpoints.torch_models import TorchModel
+from jaxpure.checkpoints.user_functions import Opened, UserFunction
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
 from jaxpure.protocols import HasImageSize, Logits, Score
 
 
-def _check_size(model: Model | UserFunction, built: object, size: int, images: str) -> None:
+def _check_size(model: Opened, built: object, size: int, images: str) -> None:
     if isinstance(built, HasImageSize) and built.image_size not in (None, size):
-        size_is_assumed = isinstance(model, Model) and "image_size" in model.assumed
+        size_is_assumed = "image_size" in model.assumed if isinstance(model, Model) else isinstance(model, TorchModel)
         hint = " If it was trained at that size, give --image-size." if size_is_assumed else ""
         raise InputError(
             f"{images} has {size}x{size} images, but {model.source} takes {built.image_size}x{built.image_size}.{hint}"
         )
 
 
-def check_score(model: Model | UserFunction, score: Score, size: int, images: str) -> None:
+def check_score(model: Opened, score: Score, size: int, images: str) -> None:
     """Refuse a score that does not return an array like its input. `images` is what messages call them."""
     _check_size(model, score, size, images)
     contracts.check_score(model.source, score, (size, size, 3), thoroughly=isinstance(model, UserFunction))
 
 
-def count_classes(model: Model | UserFunction, logits: Logits, size: int, images: str) -> int:
+def count_classes(model: Opened, logits: Logits, size: int, images: str) -> int:
     """The classifier's classes, refusing images of a size that it does not take."""
     _check_size(model, logits, size, images)
     if isinstance(model, Model):
@@ -32,7 +33,7 @@ def count_classes(model: Model | UserFunction, logits: Logits, size: int, images
     return contracts.count_classes(model.source, logits, (size, size, 3))
 
 
-def check_classifier(model: Model | UserFunction, logits: Logits, data: Dataset) -> int:
+def check_classifier(model: Opened, logits: Logits, data: Dataset) -> int:
     """Its classes, refusing labels that it has no class for, or that span far fewer classes than it has."""
     classes = count_classes(model, logits, data.image_size, data.name)
     top = int(data.require_labels().max())
@@ -43,12 +44,10 @@ def check_classifier(model: Model | UserFunction, logits: Logits, data: Dataset)
     return classes
 
 
-def check_purifier(
-    purifier: PurifierSource, model: Model | UserFunction | None, score: Score | None, size: int, images: str
-) -> None:
+def check_purifier(purifier: PurifierSource, model: Opened | None, score: Score | None, size: int, images: str) -> None:
     """Refuse images of a size that a purifier's networks do not take. `score` is built from `model`."""
     if purifier.imported:
-        contracts.check_purifier(purifier.name, purifier.imported.function, (size, size, 3))
+        contracts.check_purifier(purifier.name, purifier.build(None), (size, size, 3))
     if purifier.options.diffuses:
         assert model is not None and score is not None
         check_score(model, score, purifier.options.scaled_size or size, images)

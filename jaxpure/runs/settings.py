@@ -13,10 +13,10 @@ _INT32 = Range(0, 2**31 - 1)
 class Inputs(Settings):
     """Those of a study and of an evaluation. Other commands take the ones that they need."""
 
-    score: str = setting(DEFAULT_SCORE, "A name, checkpoint, converted folder or package.module:name.", metavar="MODEL")
-    classifier: str = setting(
-        DEFAULT_CLASSIFIER, "The classifier: a name, checkpoint, folder or package.module:name.", metavar="MODEL"
+    score: str = setting(
+        DEFAULT_SCORE, "A name, checkpoint, folder, hub id, package.module:name or file.py:name.", metavar="MODEL"
     )
+    classifier: str = setting(DEFAULT_CLASSIFIER, "The classifier, given as a score model is.", metavar="MODEL")
     data: str = setting(
         "cifar10",
         "cifar10, cifar100, imagenet, an .npz, .npy or .pt file, a CIFAR archive or a folder.",
@@ -26,6 +26,9 @@ class Inputs(Settings):
     std: tuple[float, ...] | None = same_as(Overrides, "std")
     image_size: int | None = same_as(Overrides, "image_size")
     ema: bool | None = same_as(Overrides, "ema")
+    in_torch: bool = setting(
+        False, "Call PyTorch modules back in place of translating them: slower, but for any module."
+    )
     labels: str | None = setting(None, "The labels of an array of images: .npy, .pt or text.", metavar="FILE")
     classes: tuple[int, ...] | None = setting(
         None, "Take only the images of these classes, as 3,5. They keep their labels.", within=_INT32

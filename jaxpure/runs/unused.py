@@ -3,22 +3,25 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.user_functions import UserFunction
+from jaxpure.checkpoints.purifiers import PurifierSource
+from jaxpure.checkpoints.torch_models import TorchModel
+from jaxpure.checkpoints.user_functions import Opened, UserFunction
 from jaxpure.purifiers.options import PurifierOptions
 
 
-def unused_with(models: Mapping[str, Model | UserFunction]) -> set[str]:
+def unused_with(models: Mapping[str, Opened], purifiers: Iterable[PurifierSource] = ()) -> set[str]:
     """`models` has the "score" and the "classifier", where the job loads them."""
-    ours = {role: model for role, model in models.items() if isinstance(model, Model)}
+    networks = {role: model for role, model in models.items() if not isinstance(model, UserFunction)}
+    score, everything = networks.get("score"), [*models.values(), *(source.imported for source in purifiers)]
     is_used = {
         "score": "score" in models,
         "classifier": "classifier" in models,
-        "precision": "score" in ours,
-        "mean": "classifier" in ours,
-        "std": "classifier" in ours,
-        "image_size": bool(ours),
-        "ema": any("moving_average" in model.origin for model in ours.values()),
+        "precision": score is not None and not (isinstance(score, TorchModel) and score.in_torch),
+        "mean": "classifier" in networks,
+        "std": "classifier" in networks,
+        "image_size": bool(networks),
+        "ema": any("moving_average" in model.origin for model in networks.values()),
+        "in_torch": any(isinstance(model, TorchModel) for model in everything),
     }
     return {name for name, used in is_used.items() if not used}
 

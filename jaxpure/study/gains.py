@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpure.arguments import as_images, check_keys
-from jaxpure.contracts import classes_in
+from jaxpure.contracts import classes_in, require_forward_mode
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, direction, norms, unit
 from jaxpure.diffusion.sampler import Sampler
@@ -149,6 +149,8 @@ def gains(
     dataclasses.replace(ranges["lanczos"], name="iterations").read(iterations)
     if (logits is None) != (labels is None):
         raise InputError("The margin needs both logits and labels.")
+    if worst_at or attacked is not None:
+        require_forward_mode(score, "The gain along the worst or the attack's direction")
     images, attacked = as_images(images), None if attacked is None else as_images(attacked)
     check_keys(keys, images)
     if logits is not None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxpure.checkpoints.loading import as_classifier, as_score, open_source
-from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.user_functions import UserFunction
+from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
+from jaxpure.checkpoints.user_functions import Opened
+from jaxpure.contracts import require_forward_mode
 from jaxpure.data.loading import load_data
 from jaxpure.runs.cautions import Caution, check_accuracy
 from jaxpure.runs.description import RunDescription, identities, origins_of
@@ -39,7 +39,7 @@ def _precision_cautions(study: Study, precisions: Mapping[str, str]) -> Iterator
             yield Caution(warning, measurement.experiment)
 
 
-def _unused(study: Study, models: Mapping[str, Model | UserFunction]) -> dict[str, Any]:
+def _unused(study: Study, models: Mapping[str, Opened]) -> dict[str, Any]:
     """With their values. Without an attack, its settings are among them if they were given."""
     own, names = study.flat(), study.unused | unused_chain_settings(study) | unused_with(models)
     defaults = Study(horizon=Horizon()).flat()
@@ -60,14 +60,15 @@ def open_study(study: Study, out: Path) -> Run:
     whole = load_data(study.data, size=study.crop, labels=study.labels)
     images = max(experiment.images for experiment in study.experiments.values())
     data = whole.select(images, study.offset, study.subset_seed, study.classes)
-    models = {"score": open_source(study.score, image_size=study.image_size, ema=study.ema)}
+    models = {"score": open_named("score", study)}
     scores = {each: as_score(models["score"], each, kernels[each]) for each in {precisions[work] for work in works}}
+    if "derivatives" in works:
+        work = "The sensitivity experiment" if study.sensitivity else "Injection by --method tangent"
+        require_forward_mode(scores, work)
     check_score(models["score"], next(iter(scores.values())), whole.image_size, whole.name)
     logits, attacked, cautions = None, None, [*chain_cautions(study), *_precision_cautions(study, precisions)]
     if study.attacks:
-        models["classifier"] = open_source(
-            study.classifier, mean=study.mean, std=study.std, image_size=study.image_size, ema=study.ema
-        )
+        models["classifier"] = open_named("classifier", study)
         logits = as_classifier(models["classifier"], "float32", kernels["float32"])
         if warning := check_accuracy(logits, check_classifier(models["classifier"], logits, whole), data):
             cautions += [Caution(warning, name) for name, experiment in study.experiments.items() if experiment.attacks]

@@ -50,7 +50,7 @@ def _draw_pairs(pairs: Pairs, horizon: int, rows: np.ndarray, rng: np.random.Gen
 def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
     """L1 from input to target, under flips and transposes. Inputs are noised to a level from 0 to the horizon."""
     data = training_data(settings, settings.size)
-    classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std)
+    classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
     logits = as_classifier(classifier)
     check_accuracy(logits, check_classifier(classifier, logits, data), data)
     identity = identity_of(classifier, "classifier", data.image_size)

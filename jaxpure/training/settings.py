@@ -83,6 +83,7 @@ class DiscoTraining(RestorerTraining):
     classifier: str = same_as(Inputs, "classifier", help="The classifier to attack.")
     mean: tuple[float, ...] | None = same_as(Overrides, "mean")
     std: tuple[float, ...] | None = same_as(Overrides, "std")
+    in_torch: bool = same_as(Inputs, "in_torch")
     budget: float = same_as(PGDSettings, "budget", help="The L∞ radius of the training attack.")
     iterations: int = same_as(PGDSettings, "iterations", default=100, help="The steps of the training attack.")
     opposite_steps: int = setting(0, "Steps against the attack from the clean image to the target.", within=Range(0))

@@ -1,0 +1,111 @@
+"""A classifier that timm or transformers builds from a folder. They run their own code, and none of the folder's."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxpure import files
+from jaxpure.errors import InputError, cause_of
+
+_COLOUR = (51, 102, 204)
+
+
+@dataclasses.dataclass(frozen=True)
+class LibraryClassifier:
+    """A `torch.nn.Module` on normalised images, which are blue, green and red if it `reverses` the channels."""
+
+    module: Any
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    image_size: int
+    classes: list[str] | None
+    reverses: bool = False
+
+
+def library_of(folder: Path) -> str | None:
+    """ "timm" or "transformers", if one of them saved the folder."""
+    config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    return "timm" if "architecture" in config else "transformers" if "model_type" in config else None
+
+
+def _timm(name: str, folder: Path, config: Mapping[str, Any]) -> LibraryClassifier:
+    import timm
+
+    if not timm.is_model(config["architecture"]):
+        raise InputError(f"{name} is a {config['architecture']}, which timm {timm.__version__} does not have.")
+    module = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    saved = module.pretrained_cfg
+    if not module.num_classes or module.num_classes != saved["num_classes"]:
+        raise InputError(f"{name} has no trained classification head.")
+    names = saved.get("label_names")
+    if not names and (subset := timm.data.infer_imagenet_subset(module)):
+        imagenet = timm.data.ImageNetInfo(subset)
+        names = [imagenet.index_to_description(label).split(",")[0] for label in range(module.num_classes)]
+    if isinstance(names, Mapping):
+        names = [names.get(str(label), f"class {label}") for label in range(module.num_classes)]
+    return LibraryClassifier(module, tuple(saved["mean"]), tuple(saved["std"]), saved["input_size"][-1], names)
+
+
+@contextlib.contextmanager
+def _quiet(transformers: Any) -> Iterator[None]:
+    """Its report on the weights is replaced by our refusal."""
+    log, level = transformers.logging, transformers.logging.get_verbosity()
+    has_bars = log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if has_bars:
+            log.enable_progress_bar()
+
+
+def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> LibraryClassifier:
+    import transformers
+
+    if "auto_map" in config or "quantization_config" in config:
+        raise InputError(f"{name} needs code from outside transformers, and jaxpure runs no remote code.")
+    with _quiet(transformers):
+        local = {"local_files_only": True, "trust_remote_code": False}
+        # A configuration could name an attention kernel to download.
+        module, loading = transformers.AutoModelForImageClassification.from_pretrained(
+            folder, attn_implementation="eager", dtype="float32", output_loading_info=True, **local
+        )
+        if loading["missing_keys"]:
+            raise InputError(
+                f"{name} is no trained classifier: it lacks {', '.join(sorted(loading['missing_keys'])[:3])}."
+            )
+        if not (folder / "preprocessor_config.json").is_file():
+            raise InputError(f"{name} has no preprocessor_config.json, which gives its normalisation and image size.")
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, **local)
+    # Processors have many settings. What one does to plain colours tells the sum of them.
+    plain = [Image.new("RGB", (64, 64), colour) for colour in ((0, 0, 0), (255, 255, 255), _COLOUR)]
+    pixels = np.asarray(processor(plain, return_tensors="pt")["pixel_values"].numpy(), np.float64)
+    black, white, colour = pixels[:, :, 0, 0]
+    seen, std = 255 * (colour - black) / (white - black), 1 / (white - black)
+    reverses = bool(np.allclose(seen[::-1], _COLOUR, atol=0.01))
+    if not (reverses or np.allclose(seen, _COLOUR, atol=0.01)):
+        raise InputError(f"The image processor of {name} does more than normalise each channel.")
+    labels = module.config.id2label
+    names = [labels[label].split(",")[0] for label in range(len(labels))]
+    return LibraryClassifier(module, tuple(-black * std), tuple(std), pixels.shape[-1], names, reverses)
+
+
+def open_classifier(name: str, folder: Path) -> LibraryClassifier:
+    """From a folder that has a `library_of`. `name` is for messages."""
+    library, config = library_of(folder), files.read_json(folder / "config.json")
+    try:
+        return (_timm if library == "timm" else _transformers)(name, folder, config)
+    except InputError:
+        raise
+    except Exception as error:  # A library may raise anything on a folder that does not suit it.
+        cause = cause_of(error)
+        if isinstance(error, ImportError):
+            raise InputError(f"{name} needs {library}: install jaxpure's 'hub' extra. ({cause})") from None
+        raise InputError(f"{library} cannot load {name} as an image classifier. {cause}") from None

@@ -1,0 +1,68 @@
+"""A PyTorch module as a score, classifier or purifier. Only making or building one imports torch."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from jaxpure.errors import choose
+from jaxpure.models.precisions import PRECISIONS
+from jaxpure.protocols import Role
+from jaxpure.pytorch.adapters import TorchClassifier, TorchPurifier, TorchScore
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchModel:
+    """Stands where a `Model` does. `module` is our own copy, with any normalisation that it was given."""
+
+    source: str
+    module: Any
+    in_torch: bool
+    image_size: int | None = None
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _backers: dict[Role, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """By role, what tries the module and exports it. All that is built from this model shares that work."""
+
+    @classmethod
+    def of(
+        cls,
+        source: str,
+        module: Any,
+        in_torch: bool,
+        *,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        reverses: bool = False,
+        image_size: int | None = None,
+        origin: dict[str, Any] | None = None,
+    ) -> "TorchModel":
+        """From the user's object, which is left as it is."""
+        from jaxpure.pytorch.modules import Normalised, private_copy
+
+        own = private_copy(module, in_torch=in_torch)
+        if mean is not None or std is not None:
+            own = Normalised(own, mean or (0,), std or (1,), reverses)
+        return cls(source, own, in_torch, image_size, origin or {})
+
+    def identity(self) -> dict[str, Any]:
+        """Its weights. `identity_of` adds what it computes."""
+        from jaxpure.pytorch.modules import digest
+
+        return {"sha256": digest(self.module), "architecture": "PyTorch module"}
+
+    def network(self, role: Role, precision: str = "float32", kernels: Collection[str] | None = None) -> Any:
+        """`network(keys, x, *times)`, translated or called back."""
+        from jaxpure.pytorch.called_back import CalledBack, Host
+        from jaxpure.pytorch.translated import Translator
+
+        precision = choose("precision", precision, PRECISIONS)
+        if role not in self._backers:
+            self._backers[role] = (Host if self.in_torch else Translator)(self.source, self.module, role)
+        backer = self._backers[role]
+        return CalledBack(backer) if self.in_torch else backer.translated(precision, kernels)
+
+    def build(self, role: Role, precision: str = "float32", kernels: Collection[str] | None = None) -> Any:
+        """The callable pytree for that role."""
+        network = self.network(role, precision, kernels)
+        if role == "purifier":
+            return TorchPurifier(network)
+        return (TorchScore if role == "score" else TorchClassifier)(network, self.image_size)

@@ -1,0 +1,144 @@
+"""A module that stays in PyTorch, and that compiled programs call back on the host."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jaxtyping import Array, Float
+from torch import Tensor, nn
+
+from jaxpure.errors import RunError, cause_of
+from jaxpure.protocols import Images, Keys, Role, static
+from jaxpure.pytorch.generators import Generator, seed_all, seeded
+from jaxpure.pytorch.gradients import no_gradient, pull_back, without_derivative
+from jaxpure.pytorch.trial import Shape, Trial, apart, examples, try_module
+
+_log = logging.getLogger("jaxpure")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Pass:
+    """The module's forward pass, or the backward pass `of` another one. Every tensor leads with the batch."""
+
+    trial: Trial
+    of: "_Pass | None" = None
+    inputs_before: int = 0
+    """How many inputs the other pass has. This one takes those, and then the cotangents of its outputs."""
+
+    @property
+    def generators(self) -> list[Generator]:
+        return self.trial.generators if self.trial.draws_from else []
+
+    def in_torch(self, times: Sequence[Tensor], seed: int, *inputs: Tensor) -> list[Tensor]:
+        if self.of is None:
+            seed_all(self.generators, seed)
+            output = self.trial.caller(inputs[0].movedim(-1, 1).contiguous(), *times)
+            return [output.movedim(1, -1) if output.ndim == 4 else output]
+        before, cotangents = inputs[: self.inputs_before], inputs[self.inputs_before :]
+        gradients = pull_back(functools.partial(self.of.in_torch, times, seed), before, cotangents)
+        return [torch.zeros_like(x) if found is None else found for x, found in zip(before, gradients, strict=True)]
+
+    def on_host(self, times: Sequence[Any], seeds: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
+        trial, seeds = self.trial, np.asarray(seeds, np.uint64)
+        times, inputs = ([torch.from_numpy(np.array(each)) for each in arrays] for arrays in (times, inputs))
+        together = len(seeds) if trial.batches == "agree" and not trial.draws_from else 1
+        parts = []
+        for start in range(0, len(seeds), together):
+            seed, rows = int(seeds[start, 0]) << 32 | int(seeds[start, 1]), slice(start, start + together)
+            try:
+                with (
+                    seeded(self.generators, seed),
+                    torch.inference_mode(False),
+                    torch.set_grad_enabled(trial.caller.form.needs_autograd),
+                ):
+                    outputs = self.in_torch(times, seed, *(x[rows] for x in inputs))
+            except Exception as error:  # The user's code may raise anything.
+                raise RunError(f"{trial.caller.name} failed in PyTorch. {cause_of(error)}") from None
+            parts.append([output.detach().cpu().numpy().copy() for output in outputs])
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+    def results(self, inputs: Sequence[Array]) -> list[jax.ShapeDtypeStruct]:
+        own = self.trial.output_shape
+        first = (len(inputs[0]), *own[1:], own[0])
+        shapes = [first] if self.of is None else [x.shape for x in inputs[: self.inputs_before]]
+        return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _call(work: _Pass, times: tuple[Array, ...], seeds: Array, inputs: list[Array]) -> list[Array]:
+    return jax.pure_callback(work.on_host, work.results(inputs), times, seeds, inputs, vmap_method="sequential")
+
+
+def _forward(work: _Pass, *arguments: Any) -> tuple[list[Array], Any]:
+    return _call(work, *arguments), arguments
+
+
+def _backward(work: _Pass, arguments: Any, cotangents: list[Array]) -> tuple[None, None, list[Array]]:
+    """It is a call of the same kind, and so has a backward pass too."""
+    times, seeds, inputs = arguments
+    return None, None, _call(_Pass(work.trial, work, len(inputs)), times, seeds, [*inputs, *cotangents])
+
+
+_call.defvjp(_forward, _backward)
+
+
+class Host:
+    """Keeps a module in one role, and what trying it showed at each image size."""
+
+    def __init__(self, name: str, module: nn.Module, role: Role) -> None:
+        self.name, self.module, self._role = name, module, role
+        self.forward_pass = functools.cache(lambda shape: apart(lambda: self._forward_pass(shape)))
+        self.why_no_gradient = functools.cache(lambda shape: apart(lambda: self._why_no_gradient(shape)))
+
+    def _forward_pass(self, shape: Shape) -> _Pass:
+        trial = try_module(self.name, self.module, self._role, shape)
+        if trial.batches == "differ":
+            _log.warning("%s mixes the images of a batch, so it is run on one image at a time.", self.name)
+        return _Pass(trial)
+
+    def _why_no_gradient(self, shape: Shape) -> str | None:
+        work, (x, *times) = self.forward_pass(shape), examples(self._role, shape)[0]
+        (result,) = work.results([x])
+        try:
+            with seeded(work.generators, 0):
+                forward = functools.partial(work.in_torch, times, 0)
+                (gradient,) = pull_back(forward, [x.movedim(1, -1)], [torch.ones(result.shape)])
+        except Exception as error:  # The user's code may raise anything.
+            return f"{self.name} fails in PyTorch's own backward pass. {cause_of(error)}"
+        return no_gradient(self.name) if gradient is None else None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CalledBack:
+    """The module on a batch of NHWC images. A backward pass repeats the forward one, from the same seeds."""
+
+    host: Host = static()
+
+    @property
+    def torch_name(self) -> str:
+        """What messages call the module."""
+        return self.host.name
+
+    @property
+    def torch_parameters(self) -> int:
+        """Its trained values."""
+        return sum(parameter.numel() for parameter in self.host.module.parameters())
+
+    @jax.jit
+    def __call__(self, keys: Keys | None, x: Images, *times: Float[Array, ""]) -> Array:
+        work, name = self.host.forward_pass(x.shape[1:]), self.host.name
+        seeds = jnp.zeros((len(x), 2), jnp.uint32)
+        if work.trial.draws_from:
+            seeds = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys)
+        x = without_derivative(x, functools.partial(self.host.why_no_gradient, x.shape[1:]))
+        times = tuple(
+            without_derivative(s, lambda: f"{name} stays in PyTorch, and has no derivative in s") for s in times
+        )
+        return _call(work, times, seeds, [x])[0]

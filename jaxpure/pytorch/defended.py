@@ -1,0 +1,105 @@
+"""A JAX purifier and classifier as a `torch.nn.Module`, for attacks that are written in PyTorch."""
+
+import functools
+import threading
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jaxtyping import Array
+from torch import Tensor, nn
+
+from jaxpure.diffusion.noise import Stream, addressed, image_keys
+from jaxpure.errors import InputError
+from jaxpure.protocols import Logits, Purify
+
+
+def _is_shared(device: torch.device) -> bool:
+    return (device.type, jax.default_backend()) in (("cpu", "cpu"), ("cuda", "gpu"))
+
+
+def to_jax(tensor: Tensor) -> Array:
+    """The same memory, if the tensor is on the kind of device that JAX uses."""
+    tensor = tensor.detach().contiguous()
+    return jax.dlpack.from_dlpack(tensor) if _is_shared(tensor.device) else jnp.asarray(tensor.cpu().numpy())
+
+
+def to_tensor(array: Array, device: torch.device) -> Tensor:
+    """The same memory, if the array is on that device."""
+    return (torch.from_dlpack(array) if _is_shared(device) else torch.from_numpy(np.array(array))).to(device)
+
+
+def _defended(purify: Purify | None, logits: Logits | None, seed: int, call: Array, x: Array) -> Array:
+    """On NCHW images."""
+    x = jnp.moveaxis(x, 1, -1)
+    if purify is not None:
+        x = purify(addressed(image_keys(seed, jnp.arange(len(x))), Stream.CALL, call), x)
+    return (jnp.moveaxis(x, -1, 1) if logits is None else logits(x)).astype(jnp.float32)
+
+
+_forward = jax.jit(_defended)
+_backward = jax.jit(lambda pull, cotangent: pull(cotangent)[0])
+
+
+@jax.jit
+def _with_pullback(arguments: tuple[Any, ...], x: Array) -> tuple[Array, Any]:
+    return jax.vjp(functools.partial(_defended, *arguments), x)
+
+
+class _ThroughJax(torch.autograd.Function):
+    """The pullback holds the forward pass's states, so any number of backward passes see its noise."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+        output, context.pull = _with_pullback(arguments, to_jax(x))
+        return to_tensor(output, x.device)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        return to_tensor(_backward(context.pull, to_jax(cotangent)), cotangent.device), None
+
+
+class _Calls:
+    """Counts a module's calls, and knows the batch sizes that they have compiled. DataParallel's replicas share it."""
+
+    _lock = threading.Lock()
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._widths: set[int] = set()
+
+    def next_number(self) -> int:
+        with self._lock:
+            self._count += 1
+            return self._count - 1
+
+    def width_for(self, images: int) -> int:
+        """Attacks drop images as they go. Padding by less than double costs less than compiling for every count."""
+        with self._lock:
+            width = min((width for width in self._widths if images <= width < 2 * images), default=images)
+            self._widths.add(width)
+            return width
+
+
+class Defended(nn.Module):
+    """What `jaxpure.to_torch` returns."""
+
+    def __init__(self, purify: Purify | None, logits: Logits | None, seed: int) -> None:
+        super().__init__()
+        self._arguments, self._calls = (purify, logits, np.int32(seed)), _Calls()
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 4 or not x.is_floating_point() or (x.shape[3] == 3 and x.shape[1] > 4):
+            raise InputError(f"The module takes NCHW floats in [0, 1], not {x.dtype} of shape {tuple(x.shape)}.")
+        arguments = (*self._arguments, np.uint32(self._calls.next_number()))
+        missing = self._calls.width_for(len(x)) - len(x)
+        padded = torch.cat([x, x[:missing].detach()]).float() if missing else x.float()
+        if padded.requires_grad and torch.is_grad_enabled():
+            output = _ThroughJax.apply(padded, arguments)
+        else:
+            output = to_tensor(_forward(*arguments, to_jax(padded)), x.device)
+        return (output[: len(x)] if missing else output).to(x.dtype)

@@ -1,0 +1,177 @@
+"""From a module to a `Program`, through `torch.export` and its decompositions."""
+
+import contextlib
+import io
+import logging
+import operator
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+
+from jaxpure.errors import cause_of, raised_by_user
+from jaxpure.pytorch.operators.table import OPERATORS
+from jaxpure.pytorch.program import Call, Named, Program, Result, Untranslatable
+
+_aten = torch.ops.aten
+_PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_ASSERTION = _aten._assert_tensor_metadata.default
+
+
+def operator_name(target: Any) -> str:
+    """As the table has it."""
+    return str(target).removeprefix("aten.")
+
+
+class _DataIsDetached(TorchFunctionMode):
+    """`x.data` would leave the trace."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach() if function == Tensor.data.__get__ else function(*args, **(kwargs or {}))
+
+
+class _Traced(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        with _DataIsDetached():
+            return self.module(*inputs)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Exporting warns of PyTorch's own internals, and on failure prints the graph so far."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _after(node: fx.Node, function: Any) -> fx.Node:
+    with node.graph.inserting_after(node):
+        added = node.graph.call_function(function, (node,))
+    added.meta = dict(node.meta)
+    return added
+
+
+def _keep_what_decomposing_drops(exported: torch.export.ExportedProgram) -> None:
+    """It forgets what ran under `no_grad`, and removes draws that nothing reads, which would shift the later ones."""
+    graphs = [part for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)]
+    for part in graphs:
+        for node in list(part.graph.nodes):
+            if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
+                for output in [user for user in node.users if isinstance(user.meta.get("val"), Tensor)]:
+                    detached = _after(output, _aten.detach.default)
+                    output.replace_all_uses_with(detached, lambda user, own=detached: user is not own)
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if is_random and isinstance(node.meta.get("val"), Tensor):
+                _after(node, _ASSERTION).meta["val"] = None
+        part.recompile()
+
+
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    """With the draw that PyTorch's own makes on a CPU."""
+    kept = torch.ones_like(x) * (p < 1) if train is False or p in (0, 1) else _aten.bernoulli.p(x, 1 - p)
+    return x * kept / (1 if train is False or p == 1 else 1 - p), kept.bool()
+
+
+def _decomposed(module: nn.Module, inputs: tuple[Tensor, ...]) -> torch.export.ExportedProgram:
+    try:
+        with _quietly():
+            exported = torch.export.export(_Traced(module), inputs, strict=False)
+            _keep_what_decomposing_drops(exported)
+            table = torch.export.default_decompositions()
+            for kept in [each for each in table if operator_name(each) in OPERATORS]:
+                del table[kept]
+            table[_aten.native_dropout.default] = _dropout
+            return exported.run_decompositions(table)
+    except GuardOnDataDependentSymNode as error:
+        _, _, line = (raised_by_user(error) or "").partition("\n")
+        raise Untranslatable(f"has control flow that depends on the values in a tensor.\n{line}".strip()) from error
+    except Exception as error:  # Exporting runs the user's code, and fails in many ways of its own.
+        raise Untranslatable(f"cannot be exported by torch.export. {cause_of(error)}") from error
+
+
+def _results(node: fx.Node) -> dict[int, Result]:
+    def result(node: fx.Node) -> Result:
+        tensor, readers = node.meta["val"], [user for user in node.users if user.target is not _ASSERTION]
+        dtype = jnp.dtype(str(tensor.dtype).removeprefix("torch."))
+        return Result(node.name, tuple(tensor.shape), dtype, len(readers) > 1)
+
+    if isinstance(node.meta["val"], Tensor):
+        return {0: result(node)}
+    return {user.args[1]: result(user) for user in node.users if user.users}
+
+
+def _strided_places(node: fx.Node) -> np.ndarray:
+    """Which entry of its input each entry of an `as_strided` view is."""
+    source, view = node.args[0].meta["val"], node.meta["val"]
+    memory = torch.full((source.untyped_storage().nbytes() // source.element_size(),), -1, device="cpu")
+    entries = memory.as_strided(source.shape, source.stride(), source.storage_offset()).numpy()
+    entries[...] = np.arange(source.numel()).reshape(source.shape)
+    places = memory.as_strided(view.shape, view.stride(), view.storage_offset()).numpy()
+    if (places < 0).any():
+        raise Untranslatable("reads memory outside a tensor, with aten.as_strided.")
+    return places
+
+
+def _call(node: fx.Node) -> Call:
+    """With the schema's defaults filled in, since a graph leaves them out."""
+    arguments, options = [], {}
+    for place, formal in enumerate(node.target._schema.arguments):
+        given = node.args[place] if place < len(node.args) else node.kwargs.get(formal.name, formal.default_value)
+        given = _with_names(given)
+        if not formal.kwarg_only:
+            arguments.append(given)
+        elif formal.name not in _PLACEMENT:
+            options[formal.name] = given
+    if node.target is _aten.as_strided.default:
+        arguments[1:] = [_strided_places(node)]
+    return Call(operator_name(node.target), arguments, options, _results(node))
+
+
+def _with_names(argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_with_names(each) for each in argument]
+    return Named(argument.name) if isinstance(argument, fx.Node) else argument
+
+
+def _calls(graph: fx.Graph) -> list[Call]:
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    nodes = [node for node in nodes if node.target not in (operator.getitem, _ASSERTION)]
+    missing = [node.target for node in nodes if operator_name(node.target) not in OPERATORS]
+    if {_aten._local_scalar_dense.default, _aten.sym_size.int} & set(missing):
+        raise Untranslatable("takes a Python number or a shape from the values in a tensor, as item() or a mask does.")
+    if missing:
+        raise Untranslatable(f"uses {', '.join(sorted(set(map(str, missing))))}, which jaxpure cannot translate.")
+    return [_call(node) for node in nodes]
+
+
+def export(module: nn.Module, inputs: tuple[Tensor, ...], weights: Mapping[str, Tensor]) -> Program:
+    """The module at the shapes of `inputs`. It reads `weights` by name, and holds its other tensors as constants."""
+    exported = _decomposed(module, inputs)
+    calls, signature = _calls(exported.graph), exported.graph_signature
+    names = {id(tensor): name for name, tensor in weights.items()}
+    traced = _Traced(module)
+    held = dict([*traced.named_parameters(remove_duplicate=False), *traced.named_buffers(remove_duplicate=False)])
+    read, constants = {}, {}
+    for spec in (spec for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT):
+        tensor = held[spec.target] if spec.target in held else exported.constants[spec.target]
+        if id(tensor) in names:
+            read[spec.arg.name] = names[id(tensor)]
+        else:
+            constants[spec.arg.name] = tensor.detach().numpy().copy()
+    (output,) = (spec.arg.name for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT)
+    return Program(list(signature.user_inputs), read, constants, calls, output)

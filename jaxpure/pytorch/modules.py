@@ -1,0 +1,73 @@
+"""Our own copy of a user's module, in evaluation mode. The user's object is never run or changed."""
+
+import contextlib
+import copy
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Normalised(nn.Module):
+    """module((x - mean) / std), on blue, green and red if it `reverses` the channels."""
+
+    def __init__(self, module: nn.Module, mean: Sequence[float], std: Sequence[float], reverses: bool = False) -> None:
+        super().__init__()
+        self.module, self.reverses = module, reverses
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32, device="cpu")[:, None, None])
+
+    def forward(self, x: Tensor) -> Any:
+        return self.module(((x.flip(1) if self.reverses else x) - self.mean.to(x)) / self.std.to(x))
+
+
+def _cannot_be_copied(module: nn.Module) -> Iterator[Any]:
+    """Its attributes such as an open file, a lock, or the weight that `weight_norm` computes."""
+    parts = {id(part): part for part in module.modules()}
+    for part in parts.values():
+        for value in (value for name, value in vars(part).items() if name not in ("_parameters", "_buffers")):
+            try:
+                copy.deepcopy(value, dict(parts))
+            except Exception:  # An object's own way of copying itself may raise anything.
+                yield value
+
+
+def private_copy(module: nn.Module, *, in_torch: bool) -> nn.Module:
+    """`in_torch` it stays on its device and in its precision. For translating, it is float32 on the CPU."""
+    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
+        module = getattr(module, "_orig_mod", None) or module.module
+    with torch.inference_mode(False):
+        copies: dict[int, Any] = {id(value): value for value in _cannot_be_copied(module)}
+        shared = set(copies)
+        own = copy.deepcopy(module, copies)
+        # Layers in a plain list are no submodules, and the module's own `eval` would miss them.
+        others = [part for key, part in copies.items() if isinstance(part, nn.Module) and key not in shared]
+        registered = set(own.modules())
+        for root in [*(part for part in others if part not in registered), own]:
+            with contextlib.suppress(NotImplementedError):  # An exported module has one mode.
+                root.eval()
+            if not in_torch:
+                _to_cpu_float32(root)
+    return own
+
+
+def _to_cpu_float32(module: nn.Module) -> None:
+    module.to("cpu", torch.float32, memory_format=torch.preserve_format)
+    for part in module.modules():
+        vars(part).update({name: value.cpu() for name, value in vars(part).items() if isinstance(value, Tensor)})
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers. One that has several names is under the first."""
+    return {**dict(module.named_buffers()), **dict(module.named_parameters())}
+
+
+def digest(module: nn.Module) -> str:
+    """A SHA-256 of its parameters and buffers, the same on any device."""
+    found = hashlib.sha256()
+    for _, tensor in sorted(named_tensors(module).items()):
+        tensor = tensor.detach().cpu()
+        found.update((tensor.float() if tensor.is_floating_point() else tensor).numpy().tobytes())
+    return found.hexdigest()

@@ -1,0 +1,1 @@
+"""ATen's operators in JAX, by kind. `table.py` joins them."""

@@ -1,0 +1,130 @@
+"""Arithmetic, comparisons and activations. At a kink, each has the derivative that PyTorch gives it."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxpure.kernels.normalization import ACTIVATIONS, Normalized
+from jaxpure.pytorch.values import ChannelsLast, Convolving, Layout, Normalizing, Value, channels_last, shape_of
+
+
+def _each(function: Callable[..., Any]) -> Callable[..., Value]:
+    def apply(*arguments: Value, **options: Any) -> Value:
+        layout = Layout.of(*(argument for argument in arguments if argument is not None))
+        return layout.value(function(*(a if a is None else layout.array(a) for a in arguments), **options))
+
+    return apply
+
+
+def _joined(conv: Value, term: Value) -> Convolving | None:
+    """conv + term as one operation, if the term can be its bias or its residual."""
+    if not isinstance(conv, Convolving) or conv.weights.relu or not shape_of(term):
+        return None
+    operands, (_, channels, *_) = conv.operands, shape_of(conv)
+    if shape_of(term) in ((channels, 1, 1), (1, channels, 1, 1)):
+        bias = Layout.of(conv).array(term)[:, 0, 0]
+        operands = operands._replace(bias=bias if operands.bias is None else operands.bias + bias)
+    elif shape_of(term) == shape_of(conv) and operands.residual is None and conv.weights.stride == 1:
+        operands = operands._replace(residual=channels_last(term))
+    else:
+        return None
+    return Convolving(operands, conv.weights)
+
+
+def _add(a: Value, b: Value, *, alpha: float = 1) -> Value:
+    if alpha != 1:
+        return _each(lambda a, b: a + alpha * b)(a, b)
+    return _joined(a, b) or _joined(b, a) or _each(jnp.add)(a, b)
+
+
+def _subtract(a: Array, b: Array, alpha: float = 1) -> Array:
+    return jnp.subtract(a, b if alpha == 1 else alpha * b)
+
+
+def _activation(name: str) -> Callable[[Value], Value]:
+    """One of those that the fused convolution applies."""
+
+    def activate(x: Value) -> Value:
+        if isinstance(x, Convolving) and name == "relu":
+            return Convolving(x.operands, dataclasses.replace(x.weights, relu=True))
+        if isinstance(x, Normalizing) and x.input.activation == "none":
+            return Normalizing(dataclasses.replace(x.input, activation=name))
+        if isinstance(x, ChannelsLast) and x.array.ndim == 4 and x.array.dtype == jnp.float32:
+            return Normalizing(Normalized(x.array, activation=name))
+        return _each(ACTIVATIONS[name])(x)
+
+    return activate
+
+
+def _clamp(x: Array, low: Any, high: Any) -> Array:
+    """A pixel that is exactly 0 or 1 keeps its whole gradient, where `jnp.clip` would halve it."""
+    x = x if low is None else jnp.where(x < low, low, x)
+    return x if high is None else jnp.where(x > high, high, x)
+
+
+def _divide(a: Array, b: Array, *, rounding_mode: str | None = None) -> Array:
+    if rounding_mode == "floor":
+        return jnp.floor_divide(a, b)
+    return jnp.trunc(jnp.divide(a, b)) if rounding_mode == "trunc" else jnp.divide(a, b)
+
+
+def _power(x: Array, exponent: Any) -> Array:
+    is_whole = isinstance(exponent, int | float) and float(exponent).is_integer() and exponent >= 0
+    return jnp.power(x, int(exponent) if is_whole else exponent)
+
+
+def _elu(x: Array, alpha: float, scale: float = 1, input_scale: float = 1) -> Array:
+    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
+
+
+def _softplus(x: Array, beta: float, threshold: float) -> Array:
+    """Decomposed, its gradient is NaN where exp overflows."""
+    return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
+
+
+_NAMED_ALIKE = (
+    "acos acosh asin asinh atan atan2 atanh ceil cos cosh exp exp2 expm1 floor isinf isnan log log10 log1p log2 "
+    "logical_and logical_not logical_or logical_xor maximum minimum reciprocal round sign sin sinh sqrt tan tanh trunc"
+)
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(jnp, name) for name in _NAMED_ALIKE.split()},
+    **{f"{name}.Tensor {name}.Scalar": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "bitwise_and.Tensor bitwise_and.Scalar": jnp.bitwise_and,
+    "bitwise_or.Tensor bitwise_or.Scalar": jnp.bitwise_or,
+    "bitwise_xor.Tensor bitwise_xor.Scalar": jnp.bitwise_xor,
+    "bitwise_not": jnp.invert,
+    "add.Scalar": lambda a, b, alpha: a + alpha * b,
+    "sub.Tensor sub.Scalar": _subtract,
+    "mul.Tensor mul.Scalar": jnp.multiply,
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
+    "fmod.Tensor fmod.Scalar": jnp.fmod,
+    "remainder.Tensor remainder.Scalar": jnp.remainder,
+    "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": _power,
+    "neg": jnp.negative,
+    "abs": lambda x: x * jnp.sign(x) if x.dtype != bool else x,
+    "rsqrt": lambda x: jax.lax.rsqrt(1.0 * x),
+    "erf": jax.scipy.special.erf,
+    "where.self": jnp.where,
+    "clamp clamp.Tensor": _clamp,
+    "detach": jax.lax.stop_gradient,
+    "sigmoid": lambda x: jax.nn.sigmoid(1.0 * x),
+    "hardtanh": lambda x, low, high: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
+    "leaky_relu": lambda x, slope: jnp.where(x > 0, x, slope * x),
+    "elu": _elu,
+    "celu": lambda x, alpha: _elu(x, alpha, input_scale=1 / alpha),
+    "gelu": lambda x, *, approximate: jax.nn.gelu(x, approximate == "tanh"),
+    "softplus": _softplus,
+    "mish": lambda x: x * jnp.tanh(_softplus(x, 1, math.inf)),
+}
+ROWS: dict[str, Callable[..., Value]] = {
+    **{names: _each(function) for names, function in _ON_ARRAYS.items()},
+    "add.Tensor": _add,
+    "relu": _activation("relu"),
+    "silu": _activation("silu"),
+}

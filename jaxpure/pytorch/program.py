@@ -1,0 +1,104 @@
+"""An exported module as a list of operator calls, and running that list in JAX."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxpure.pytorch.operators.table import OPERATORS, RANDOM
+from jaxpure.pytorch.values import ChannelsLast, Convolving, Stored, Value, Weight, plain, shape_of
+
+Draw = Callable[[int, Callable[[Array], Array]], Array]
+"""`draw(index, sample)` gives the program's draw of that index, for which it may call `sample(key)`."""
+
+
+class Untranslatable(Exception):
+    """Its text goes on from the module's name."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """Stands for an input, a weight or an earlier result among the arguments of a call."""
+
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A tensor that a call gives, with its shape and type in PyTorch. It is `shared` if several calls read it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    shared: bool
+
+
+class Call(NamedTuple):
+    """`results` are by their place among the operator's outputs, and leave out those that nothing reads."""
+
+    operator: str
+    arguments: list[Any]
+    options: dict[str, Any]
+    results: dict[int, Result]
+
+
+def _typed(value: Value, dtype: np.dtype) -> Value:
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if isinstance(value, ChannelsLast):
+        return value if value.outline.dtype == dtype else Stored(value.array.astype(dtype))
+    return value if isinstance(value, Weight) and dtype == np.float32 else jnp.asarray(plain(value)).astype(dtype)
+
+
+def _evaluate(
+    operator: str, arguments: list[Any], options: dict[str, Any], results: dict[int, Result], draw: Callable[..., Array]
+) -> list[Value]:
+    function = OPERATORS[operator]
+    if operator in RANDOM:
+        found: Any = draw(lambda key: function(key, results[0].shape, *arguments))
+    else:
+        found = function(*arguments, **options)
+    found = found if isinstance(found, list | tuple) else [found]
+    values = [_typed(found[place], result.dtype) for place, result in results.items()]
+    if [shape_of(value) for value in values] != [result.shape for result in results.values()]:
+        raise ValueError("its result would have another shape.")
+    return values
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A module at one shape of input. `weights` gives, for each name in the calls, the module's own name for it."""
+
+    inputs: list[str]
+    weights: dict[str, str]
+    constants: dict[str, np.ndarray]
+    calls: list[Call]
+    output: str
+
+    @property
+    def draws(self) -> int:
+        """How many of its calls are random."""
+        return sum(call.operator in RANDOM for call in self.calls)
+
+    def __call__(self, weights: Mapping[str, Value], inputs: Sequence[Value], draw: Draw) -> Value:
+        values: dict[str, Value] = {name: jnp.asarray(constant) for name, constant in self.constants.items()}
+        values |= {name: weights[own] for name, own in self.weights.items()}
+        values |= zip(self.inputs, inputs, strict=True)
+        draws = itertools.count()
+        for operator, *given, results in self.calls:
+            arguments, options = jax.tree.map(lambda a: values[a.name] if isinstance(a, Named) else a, given)
+            try:
+                outputs = _evaluate(operator, arguments, options, results, lambda sample: draw(next(draws), sample))
+            except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+                cause = str(error).partition("\n")[0]
+                raise Untranslatable(
+                    f"uses a form of aten.{operator} that jaxpure cannot translate: {cause}"
+                ) from error
+            for result, value in zip(results.values(), outputs, strict=True):
+                # Each reader would otherwise add its own operation to the convolution, and compute it again.
+                values[result.name] = value.stored if result.shared and isinstance(value, Convolving) else value
+        return values[self.output]

@@ -1,0 +1,134 @@
+"""Finding out, by running it on a few images of one size, how a module wants to be called and how it behaves."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jaxpure.errors import InputError, cause_of
+from jaxpure.protocols import Role
+from jaxpure.pytorch.calling import CALLS, Caller, Form
+from jaxpure.pytorch.generators import Generator, generators_of, seeded
+
+OUTPUT_TOLERANCE = 1e-4
+_BRIGHTNESS, _CONTRAST, _TIMES = (0.5, 0.25, 0.8), (1.0, 0.4, 0.3), (0.1, 0.02, 0.6)
+
+Shape = tuple[int, ...]
+"""Of one image: (height, width, channels)."""
+_Result = TypeVar("_Result")
+
+
+def apart(work: Callable[[], _Result]) -> _Result:
+    """The result of work on a thread of its own, which is outside the caller's `jit`, `shard_map` and `no_grad`."""
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
+
+
+def output_error(ours: Any, theirs: Any) -> float:
+    """The largest difference, relative to the largest of their values if that is above 1."""
+    return float(np.abs(np.asarray(ours) - np.asarray(theirs)).max() / max(1, np.abs(np.asarray(theirs)).max()))
+
+
+def examples(role: Role, shape: Shape) -> list[tuple[Tensor, ...]]:
+    """The arguments of a call for each of three images of noise, which differ in brightness and contrast."""
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (len(_TIMES), 1, shape[2], *shape[:2]))
+    levels = zip(_BRIGHTNESS, _CONTRAST, noise, strict=True)
+    images = [torch.from_numpy(brightness + contrast * own).float() for brightness, contrast, own in levels]
+    if role != "score":
+        return [(x,) for x in images]
+    return [(2 * x - 1, torch.from_numpy(np.array(s, np.float32))) for x, s in zip(images, _TIMES, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """`draws_from` names the generators that it uses. `batches` is how a batch compares with its images alone."""
+
+    caller: Caller
+    generators: list[Generator]
+    output_shape: tuple[int, ...]
+    draws_from: set[str]
+    batches: Literal["agree", "differ", "fail"]
+
+
+@contextlib.contextmanager
+def _only_own_layers(caller: Caller) -> Iterator[None]:
+    """A layer that the module reaches through a closure or a global is not copied, and so keeps the user's mode."""
+    own = set(caller.modules())
+    has_modes = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+
+    def check(layer: nn.Module, _: Any) -> None:
+        if layer.training and isinstance(layer, has_modes) and layer not in own:
+            raise InputError(
+                f"{caller.name} calls a {type(layer).__name__} that is in training mode, through a closure or a global "
+                "name. Call eval() on the network that has it."
+            )
+
+    with nn.modules.module.register_module_forward_pre_hook(check):
+        yield
+
+
+def _try(caller: Caller, shape: Shape) -> Trial:
+    generators, draws_from = generators_of(caller), set()
+
+    def run(x: Tensor, *times: Tensor) -> np.ndarray:
+        with seeded(generators, 0) as drawn_from, torch.set_grad_enabled(caller.form.needs_autograd):
+            output = caller(x, *times).detach().cpu().numpy().copy()
+            draws_from.update(drawn_from())
+        return output
+
+    (first, *times), *others = examples(caller.role, shape)
+    images = [first, *(other[0] for other in others)]
+    with _only_own_layers(caller):
+        alone = np.concatenate([run(x, *times) for x in images])
+    if not np.isfinite(alone).all():
+        raise InputError(f"The output of {caller.name} is not finite, for images of noise.")
+    # Half precision, and TF32 on a GPU, round differently from one batch size to the next.
+    tolerance = OUTPUT_TOLERANCE if caller.device.type == "cpu" and caller.dtype.itemsize >= 4 else 2e-2
+    if not output_error(run(first, *times), alone[:1]) <= tolerance:
+        raise InputError(
+            f"{caller.name} gives another output when it is called again with the same seeds, so no gradient would "
+            "belong to its forward pass. It may draw from torch, numpy.random, Python's random, or a generator that is "
+            "its attribute, and must keep no state between calls."
+        )
+    try:
+        together = run(torch.cat(images), *times)
+        # A random module draws other noise for a batch, so there the first image gets other company.
+        theirs = run(torch.cat([first] * len(images)), *times)[:1] if draws_from else alone
+    except Exception:  # The user's code may raise anything.
+        return Trial(caller, generators, alone.shape[1:], draws_from, "fail")
+    agree = output_error(together[: len(theirs)], theirs) <= tolerance
+    return Trial(caller, generators, alone.shape[1:], draws_from, "agree" if agree else "differ")
+
+
+def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
+    """The trial of the first form that runs. A score takes the form of s under which its batches agree."""
+    trials, errors = [], []
+    for time_per_image in (False, True) if role == "score" else (False,):
+        for needs_autograd, fewest in itertools.product((False, True), (1, 2)):
+            try:
+                trials.append(_try(Caller(name, module, role, Form(time_per_image, fewest, needs_autograd)), shape))
+                break
+            except InputError:
+                raise
+            except Exception as error:  # The user's code may raise anything.
+                errors.append(error)
+        if trials and trials[-1].batches == "agree":
+            break
+    if not trials:
+        height, width, channels = shape
+        raise InputError(
+            f"{name} fails as {CALLS[role]} on x of shape (1, {channels}, {height}, {width}). {cause_of(errors[-1])}"
+        ) from errors[-1]
+    trial = trials[-1] if trials[-1].batches == "agree" else trials[0]
+    if trial.draws_from and role != "purifier":
+        raise InputError(
+            f"{name} is random: it draws from {', '.join(sorted(trial.draws_from))}. A {role} has no key to fix its "
+            "noise, so give the random part as a purifier."
+        )
+    return trial
