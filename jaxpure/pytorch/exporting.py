@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch._decomp import get_decompositions
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
@@ -96,6 +97,7 @@ def _decomposed(module: nn.Module, inputs: tuple[Tensor, ...]) -> torch.export.E
             for kept in [each for each in table if operator_name(each) in OPERATORS]:
                 del table[kept]
             table[_aten.native_dropout.default] = _dropout
+            table.update(get_decompositions([_aten.grid_sampler_2d.default]))
             return exported.run_decompositions(table)
     except GuardOnDataDependentSymNode as error:
         _, _, line = (raised_by_user(error) or "").partition("\n")

@@ -1,5 +1,6 @@
 """A module's own gradient, and refusing one that it does not have."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,8 +8,22 @@ import jax
 import torch
 from jaxtyping import Array
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxpure.errors import InputError
+
+
+class _StridedBatchNorm(TorchDispatchMode):
+    """Keeps the backward pass of batch and instance norm off PyTorch's fast path on a CPU.
+
+    For one image, that path can read a cotangent with its channels last as if they were first, and so gives a wrong
+    gradient (PyTorch 2.13 and 2.14). A cotangent that is contiguous in no order takes the general path.
+    """
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.aten.native_batch_norm_backward.default:
+            args = (torch.stack([args[0]] * 2, -1)[..., 0], *args[1:])
+        return function(*args, **(kwargs or {}))
 
 
 def pull_back(
@@ -22,7 +37,7 @@ def pull_back(
         pairs = zip(function(*inputs), cotangents, strict=True)
         return sum((output * cotangent.to(output)).sum() for output, cotangent in pairs)
 
-    with torch.enable_grad():
+    with torch.enable_grad(), _StridedBatchNorm() if len(inputs[0]) == 1 else contextlib.nullcontext():
         if not (product := total()).requires_grad:
             return [None] * len(inputs)
         try:

@@ -68,6 +68,11 @@ def _clamp(x: Array, low: Any, high: Any) -> Array:
     return x if high is None else jnp.where(x > high, high, x)
 
 
+def _hardtanh(x: Array, low: float, high: float) -> Array:
+    """A clamp whose gradient is 0 at the bounds."""
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+
+
 def _divide(a: Array, b: Array, *, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return jnp.floor_divide(a, b)
@@ -81,6 +86,12 @@ def _power(x: Array, exponent: Any) -> Array:
 
 def _elu(x: Array, alpha: float, scale: float = 1, input_scale: float = 1) -> Array:
     return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
+
+
+def _random_leaky_relu(x: Array, noise: Array, low: float, high: float, training: bool, generator: None) -> Array:
+    if training:
+        raise NotImplementedError("it is in training mode.")
+    return jnp.where(x > 0, x, (low + high) / 2 * x)
 
 
 def _softplus(x: Array, beta: float, threshold: float) -> Array:
@@ -114,8 +125,11 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "clamp clamp.Tensor": _clamp,
     "detach": jax.lax.stop_gradient,
     "sigmoid": lambda x: jax.nn.sigmoid(1.0 * x),
-    "hardtanh": lambda x, low, high: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
     "leaky_relu": lambda x, slope: jnp.where(x > 0, x, slope * x),
+    "rrelu_with_noise_functional": _random_leaky_relu,
     "elu": _elu,
     "celu": lambda x, alpha: _elu(x, alpha, input_scale=1 / alpha),
     "gelu": lambda x, *, approximate: jax.nn.gelu(x, approximate == "tanh"),

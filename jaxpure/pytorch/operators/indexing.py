@@ -61,6 +61,11 @@ def _as_strided(x: Array, places: np.ndarray) -> Array:
     return x.reshape(places.shape) if is_reshape else x.ravel()[places]
 
 
+def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
+    places = np.arange(0, x.shape[dim] - size + 1, step)[:, None] + np.arange(size)
+    return jnp.moveaxis(x[_at(x, dim, places)], dim % x.ndim + 1, -1)
+
+
 def _on_arrays(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *arguments, **options: function(*jax.tree.map(plain, arguments), **options)
 
@@ -72,6 +77,7 @@ _ON_ARRAYS: dict[str, Callable[..., Array]] = {
     "embedding": lambda table, index, *of_its_gradient: table[index],
     "gather": lambda x, dim, index, *, sparse_grad: x[_places(index, dim)],
     "as_strided": _as_strided,
+    "unfold": _unfold,
     "index_put": _put,
     "slice_scatter": lambda x, source, dim, *bounds: x.at[_at(x, dim, slice(*bounds))].set(source),
     "select_scatter": lambda x, source, dim, index: x.at[_at(x, dim, index)].set(source),

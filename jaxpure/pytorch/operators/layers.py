@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxpure.kernels.convolution import exact
 from jaxpure.kernels.fused import takes_kernel
+from jaxpure.kernels.general_convolution import Geometry, convolve_generally
 from jaxpure.kernels.normalization import Features, Normalized, group_norm
 from jaxpure.kernels.plain_fused import Filter, Operands
 from jaxpure.pytorch.values import (
@@ -58,22 +59,18 @@ def _convolution(
     stride, padding, dilation, output_padding = (
         tuple(each) * (rank // len(each)) for each in (stride, padding, dilation, output_padding)
     )
-    is_square = rank == 2 and all(first == second for first, second in (sides, stride, padding))
-    if is_square and not transposed and groups == 1 and dilation == (1, 1) and padding[0] < sides[0]:
+    geometry, kernel = Geometry(stride, tuple((pad, pad) for pad in padding), (1,) * rank, dilation), _kernel(weight)
+    if geometry.is_plain and not transposed and groups == 1 and padding[0] < sides[0] == sides[1]:
         return _our_convolution(x, weight, bias, stride[0], padding[0])
-    x, kernel, spread, pads = channels_last(x), _kernel(weight), None, [(pad, pad) for pad in padding]
     if transposed:
         # It is the convolution of the input, spread out by the stride, with the mirrored kernel.
         grouped = jnp.flip(kernel, range(rank)).reshape(*kernel.shape[:-1], groups, -1)
         kernel = grouped.swapaxes(-1, -3).reshape(*sides, grouped.shape[-1], -1)
         margins = [(side - 1) * gap - pad for side, gap, pad in zip(sides, dilation, padding, strict=True)]
-        pads = [(margin, margin + more) for margin, more in zip(margins, output_padding, strict=True)]
-        spread, stride = stride, (1,) * rank
-    axes = "DHW"[-rank:]
-    layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
-    y = jax.lax.conv_general_dilated(
-        x.astype(kernel.dtype), kernel, stride, pads, spread, dilation, layout, groups, precision=exact(kernel)
-    ).astype(x.dtype)
+        pads = tuple((margin, margin + more) for margin, more in zip(margins, output_padding, strict=True))
+        geometry = Geometry((1,) * rank, pads, stride, dilation)
+    x = channels_last(x)
+    y = convolve_generally(x.astype(kernel.dtype), kernel, geometry).astype(x.dtype)
     return Stored(y if bias is None else y + plain(bias))
 
 
