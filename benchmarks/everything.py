@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 STAGES = ("doctor", "device_parity", "sample", "latency", "fast_paths", "profile_step", "gradient", "injection")
-STAGES += ("gain_cost", "attack_cost", "scaling")
+STAGES += ("gain_cost", "attack_cost", "translated", "scaling")
 REFUSED = 2  # The exit status of `jaxpure bench` when it turns down its arguments, before it has timed anything.
 
 
@@ -22,6 +22,8 @@ def command(stage: str, arguments: argparse.Namespace) -> list[str]:
         return ["jaxpure", "doctor", "--out", str(arguments.out)]
     if stage == "fast_paths":
         return ["benchmarks.fast_paths", *score, "--data", arguments.data, "--classifier", arguments.classifier]
+    if stage == "translated":
+        return ["benchmarks.translated"]
     if stage == "scaling":
         return ["benchmarks.scaling", "--out", str(arguments.out / stage)]
     if stage in ("sample", "latency", "gradient", "injection"):

@@ -69,7 +69,9 @@ def _quiet(transformers: Any) -> Iterator[None]:
 def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> LibraryClassifier:
     import transformers
 
-    if "auto_map" in config or "quantization_config" in config:
+    has_processor = (folder / "preprocessor_config.json").is_file()
+    keys = config.keys() | (files.read_json(folder / "preprocessor_config.json") if has_processor else {}).keys()
+    if keys & {"auto_map", "quantization_config"}:
         raise InputError(f"{name} needs code from outside transformers, and jaxpure runs no remote code.")
     with _quiet(transformers):
         local = {"local_files_only": True, "trust_remote_code": False}
@@ -81,7 +83,7 @@ def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> Library
             raise InputError(
                 f"{name} is no trained classifier: it lacks {', '.join(sorted(loading['missing_keys'])[:3])}."
             )
-        if not (folder / "preprocessor_config.json").is_file():
+        if not has_processor:
             raise InputError(f"{name} has no preprocessor_config.json, which gives its normalisation and image size.")
         processor = transformers.AutoImageProcessor.from_pretrained(folder, **local)
     # Processors have many settings. What one does to plain colours tells the sum of them.
@@ -107,5 +109,5 @@ def open_classifier(name: str, folder: Path) -> LibraryClassifier:
     except Exception as error:  # A library may raise anything on a folder that does not suit it.
         cause = cause_of(error)
         if isinstance(error, ImportError):
-            raise InputError(f"{name} needs {library}: install jaxpure's 'hub' extra. ({cause})") from None
+            raise InputError(f"{name} needs {library}: install jaxpure's '{library}' extra. ({cause})") from None
         raise InputError(f"{library} cannot load {name} as an image classifier. {cause}") from None

@@ -49,7 +49,7 @@ def elementwise_cases():
     bitwise = [torch.bitwise_and, torch.bitwise_or, torch.bitwise_xor]
     logical = [torch.logical_and, torch.logical_or, torch.logical_xor]
     return [
-        *(lambda x, f=getattr(torch, name): f(0.1 + 0.8 * x) for name in inside.split()),
+        *(lambda x, name=name: getattr(torch, name)(0.1 + 0.8 * x) for name in inside.split()),
         *(centred(getattr(torch, name)) for name in kinked.split()),
         *(nn.Sequential(Of(lambda _, x: 8 * x - 4), getattr(nn, name)()) for name in activations.split()),
         *(lambda x, f=f: f(x, 0.5) + 2 * f(x, x.flip(1)) for f in compare),
