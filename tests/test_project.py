@@ -9,7 +9,9 @@ import jaxpure
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("name", ["audit", "diffusion_purifier", "evaluate", "gains", "load_purifier", "pgd"])
+@pytest.mark.parametrize(
+    "name", ["audit", "diffusion_purifier", "evaluate", "gains", "load_classifier", "load_purifier", "pgd", "to_torch"]
+)
 def test_docstring_examples(name):
     (example,) = doctest.DocTestFinder().find(getattr(jaxpure, name), name, globs={})
     result = doctest.DocTestRunner().run(example)

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from jaxpure import files
-from jaxpure.errors import InputError, cause_of
+from jaxpure.checkpoints.reading import MAX_BYTES
+from jaxpure.errors import InputError, cause_of, refuse_oversized
 
 _COLOUR = (51, 102, 204)
 
@@ -102,6 +103,8 @@ def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> Library
 def open_classifier(name: str, folder: Path) -> LibraryClassifier:
     """From a folder that has a `library_of`. `name` is for messages."""
     library, config = library_of(folder), files.read_json(folder / "config.json")
+    weights = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin", ".pth")]
+    refuse_oversized(name, sum(path.stat().st_size for path in weights), MAX_BYTES)
     try:
         return (_timm if library == "timm" else _transformers)(name, folder, config)
     except InputError:

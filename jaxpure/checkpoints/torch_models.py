@@ -36,9 +36,11 @@ class TorchModel:
         origin: dict[str, Any] | None = None,
     ) -> "TorchModel":
         """From the user's object, which is left as it is."""
+        import torch
+
         from jaxpure.pytorch.modules import Normalised, private_copy
 
-        own = private_copy(module, in_torch=in_torch)
+        own = private_copy(module, None if in_torch else torch.float32)
         if mean is not None or std is not None:
             own = Normalised(own, mean or (0,), std or (1,), reverses)
         return cls(source, own, in_torch, image_size, origin or {})

@@ -1,5 +1,6 @@
 """The commands that compare with PyTorch."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,10 +51,11 @@ def bench(
             write_bench(out, table, facts)
     display = bench_display(table)
     show_table(display.title, display.header, display.rows)
+    flops = facts["flops_per_evaluation"] / 1e9
     say(
         f"Ceilings measured on {facts['device']['kind']}: {facts['matrix_flops_per_s'] / 1e9:,.0f} GFLOP/s of matrix "
         f"products and {facts['copy_bytes_per_s'] / 1e9:,.0f} GB/s of copying. "
-        f"One evaluation is {facts['flops_per_evaluation'] / 1e9:.3g} GFLOP."
+        + ("XLA cannot count PyTorch's arithmetic." if math.isnan(flops) else f"One evaluation is {flops:.3g} GFLOP.")
     )
     if out:
         say(f"Results: {out.absolute()}")

@@ -96,13 +96,15 @@ def purify_pictures(inputs: Sequence[Path], out: Path, settings: PurifySettings,
         score = as_score(models["score"], resolve(settings.precision, "chains", jax.default_backend()))
         if isinstance(score, HasImageSize) and not source.options.scaled_size:
             model_size = score.image_size
-    pictures = gather(inputs, out, model_size, settings.resize)
-    size = pictures.pixels.shape[1]
-    check_purifier(source, models.get("score"), score, size, "The input")
     logits, names = None, None
     if settings.classifier:
         models["classifier"] = classifier = open_named("classifier", settings)
         logits, names = as_classifier(classifier), class_names(classifier)
+        model_size = model_size or (logits.image_size if isinstance(logits, HasImageSize) else None)
+    pictures = gather(inputs, out, model_size, settings.resize)
+    size = pictures.pixels.shape[1]
+    check_purifier(source, models.get("score"), score, size, "The input")
+    if logits is not None:
         count_classes(classifier, logits, size, "The input")
         before = predict_all(logits, pictures.pixels / np.float32(255), pictures.paths)
     _announce(

@@ -37,7 +37,8 @@ class Caller(nn.Module):
         images = len(x)
         # A copy, since the module may write to it.
         x = x.to(self.device, self.dtype).expand(max(images, self.form.fewest_images), -1, -1, -1).clone()
-        times = tuple(s.to(self.device).expand(len(x) if self.form.time_per_image else ()).clone() for s in times)
+        shape, wide = len(x) if self.form.time_per_image else (), torch.promote_types(self.dtype, torch.float32)
+        times = tuple(s.to(self.device, wide).expand(shape).clone() for s in times)
         return self._checked(self.module(x, *times), x.shape)[:images].float()
 
     def _checked(self, output: Any, given: torch.Size) -> Tensor:

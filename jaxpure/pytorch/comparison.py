@@ -1,7 +1,5 @@
 """Comparing a translation with the module itself: outputs and input gradients, under the same draws."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from jaxpure.errors import cause_of
 from jaxpure.pytorch.exporting import operator_name
 from jaxpure.pytorch.generators import seed_all, seeded
 from jaxpure.pytorch.gradients import pull_back
 from jaxpure.pytorch.operators.table import RANDOM
-from jaxpure.pytorch.program import Untranslatable
+from jaxpure.pytorch.program import Program, Untranslatable
 from jaxpure.pytorch.trial import Shape, Trial, examples, output_error
+from jaxpure.pytorch.weights import Weights
 
 GRADIENT_TOLERANCE = 5e-3
 MAX_OPERATORS = 20_000
@@ -25,8 +25,11 @@ _DRAWING = {name.split(".")[0] for name in RANDOM}
 class _Recorder(TorchDispatchMode):
     """Keeps what each random operator returns, and counts all operators."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
+        self._seed = torch.initial_seed()
         self.draws: list[np.ndarray] = []
         self.operators = 0
 
@@ -34,6 +37,8 @@ class _Recorder(TorchDispatchMode):
         output = function(*args, **(kwargs or {}))
         self.operators += 1
         if operator_name(function).split(".")[0].removesuffix("_") in _DRAWING:
+            if (kwargs or {}).get("generator") is not None or torch.initial_seed() != self._seed:
+                raise Untranslatable("seeds its own noise, which a translation would draw afresh.")
             self.draws.append(output.detach().numpy().copy())
         return output
 
@@ -65,8 +70,11 @@ def _example(trial: Trial, index: int, x: Tensor, *times: Tensor) -> Example:
         seed_all(trial.generators, index)
         return [trial.caller(x, *times)]
 
-    with seeded(trial.generators, index):
-        (gradient,) = pull_back(again, [x], [cotangent])
+    try:
+        with seeded(trial.generators, index):
+            (gradient,) = pull_back(again, [x], [cotangent])
+    except Exception as error:  # The user's code may raise anything.
+        raise Untranslatable(f"fails in PyTorch's own backward pass. {cause_of(error)}") from error
     inputs = [_nhwc(x), *(s.numpy() for s in times)]
     return Example(inputs, seen.draws, _nhwc(output), _nhwc(cotangent), None if gradient is None else _nhwc(gradient))
 
@@ -76,12 +84,8 @@ def record(trial: Trial, shape: Shape) -> list[Example]:
     return [_example(trial, index, *inputs) for index, inputs in enumerate(examples(trial.caller.role, shape))]
 
 
-@dataclasses.dataclass(frozen=True)
-class Agreement:
-    """The worst image's `output_error`, and the median image's relative L2 error of the gradient, if there is one.
-
-    A wrong derivative shows in every image. A ReLU that rounding flips shows in one, and can exceed the tolerance.
-    """
+class Agreement(NamedTuple):
+    """The worst image's `output_error`, and its gradient's error in relative L2 if the module has a gradient."""
 
     output: float
     gradient: float | None
@@ -94,13 +98,15 @@ def _gradient_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) + 1e-30))
 
 
-def compare(translation: Callable[..., Any], weights: Any, recorded: list[Example]) -> Agreement:
-    """`translation(weights, draws, x, *times)` takes the module's draws in place of a key."""
+def compare(program: Program, weights: Weights, precision: str, recorded: list[Example]) -> Agreement:
+    """The program gets the module's own draws."""
+    if any(len(example.draws) != program.draws for example in recorded):
+        raise Untranslatable("makes other draws when it is exported than when it runs.")
 
     @jax.jit
-    def run(weights: Any, example: Example) -> tuple[Any, Any]:
-        x, *times = example.inputs
-        output, pull = jax.vjp(lambda x: translation(weights, example.draws, x, *times), x)
+    def run(weights: Weights, example: Any) -> tuple[Any, Any]:
+        (x, *times), values = example.inputs, weights.values(precision)
+        output, pull = jax.vjp(lambda x: program(values, lambda index, _: example.draws[index], x, *times), x)
         return output, None if example.gradient is None else pull(example.cotangent)[0]
 
     pairs = [(jax.device_get(run(weights, example)), example) for example in recorded]
@@ -108,4 +114,4 @@ def compare(translation: Callable[..., Any], weights: Any, recorded: list[Exampl
     gradients = [
         _gradient_error(ours, example.gradient) for (_, ours), example in pairs if example.gradient is not None
     ]
-    return Agreement(float(np.max(outputs)), float(np.median(gradients)) if gradients else None)
+    return Agreement(float(np.max(outputs)), float(np.max(gradients)) if gradients else None)

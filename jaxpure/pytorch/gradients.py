@@ -20,6 +20,8 @@ class _StridedBatchNorm(TorchDispatchMode):
     gradient (PyTorch 2.13 and 2.14). A cotangent that is contiguous in no order takes the general path.
     """
 
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.ops.aten.native_batch_norm_backward.default:
             args = (torch.stack([args[0]] * 2, -1)[..., 0], *args[1:])

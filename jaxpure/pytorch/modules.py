@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jaxpure.errors import InputError
+
 
 class Normalised(nn.Module):
     """module((x - mean) / std), on blue, green and red if it `reverses` the channels."""
@@ -34,11 +36,13 @@ def _cannot_be_copied(module: nn.Module) -> Iterator[Any]:
                 yield value
 
 
-def private_copy(module: nn.Module, *, in_torch: bool) -> nn.Module:
-    """`in_torch` it stays on its device and in its precision. For translating, it is float32 on the CPU."""
+def private_copy(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """On the CPU in that type or, without one, on its own device and in its own precision."""
+    if any(map(nn.parameter.is_lazy, _named_tensors(module).values())):
+        raise InputError(f"{type(module).__name__} has lazy layers, whose weights are not loaded.")
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
         module = getattr(module, "_orig_mod", None) or module.module
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.no_grad():
         copies: dict[int, Any] = {id(value): value for value in _cannot_be_copied(module)}
         shared = set(copies)
         own = copy.deepcopy(module, copies)
@@ -48,26 +52,33 @@ def private_copy(module: nn.Module, *, in_torch: bool) -> nn.Module:
         for root in [*(part for part in others if part not in registered), own]:
             with contextlib.suppress(NotImplementedError):  # An exported module has one mode.
                 root.eval()
-            if not in_torch:
-                _to_cpu_float32(root)
+            if dtype:
+                _to_cpu(root, dtype)
     return own
 
 
-def _to_cpu_float32(module: nn.Module) -> None:
-    module.to("cpu", torch.float32, memory_format=torch.preserve_format)
+def _to_cpu(module: nn.Module, dtype: torch.dtype) -> None:
+    module.to("cpu", dtype)
     for part in module.modules():
-        vars(part).update({name: value.cpu() for name, value in vars(part).items() if isinstance(value, Tensor)})
+        for name, value in vars(part).items():
+            if isinstance(value, Tensor):
+                vars(part)[name] = value.to("cpu", dtype if value.is_floating_point() else None)
 
 
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Its parameters and buffers. One that has several names is under the first."""
     return {**dict(module.named_buffers()), **dict(module.named_parameters())}
+
+
+def float_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Those of its parameters and buffers that are floats."""
+    return {name: tensor for name, tensor in _named_tensors(module).items() if tensor.is_floating_point()}
 
 
 def digest(module: nn.Module) -> str:
     """A SHA-256 of its parameters and buffers, the same on any device."""
     found = hashlib.sha256()
-    for _, tensor in sorted(named_tensors(module).items()):
+    for _, tensor in sorted(_named_tensors(module).items()):
         tensor = tensor.detach().cpu()
         found.update((tensor.float() if tensor.is_floating_point() else tensor).numpy().tobytes())
     return found.hexdigest()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxpure.protocols import Images
 from jaxpure.pytorch.operators.table import OPERATORS, RANDOM
-from jaxpure.pytorch.values import ChannelsLast, Convolving, Stored, Value, Weight, plain, shape_of
+from jaxpure.pytorch.values import ChannelsLast, Convolving, Stored, Value, Weight, channels_last, plain, shape_of
 
 Draw = Callable[[int, Callable[[Array], Array]], Array]
 """`draw(index, sample)` gives the program's draw of that index, for which it may call `sample(key)`."""
@@ -84,10 +85,11 @@ class Program:
         """How many of its calls are random."""
         return sum(call.operator in RANDOM for call in self.calls)
 
-    def __call__(self, weights: Mapping[str, Value], inputs: Sequence[Value], draw: Draw) -> Value:
+    def __call__(self, weights: Mapping[str, Value], draw: Draw, x: Images, *times: Array) -> Array:
+        """The module's output for NHWC images. If that is images, they are NHWC too."""
         values: dict[str, Value] = {name: jnp.asarray(constant) for name, constant in self.constants.items()}
         values |= {name: weights[own] for name, own in self.weights.items()}
-        values |= zip(self.inputs, inputs, strict=True)
+        values |= zip(self.inputs, [Stored(x), *times], strict=True)
         draws = itertools.count()
         for operator, *given, results in self.calls:
             arguments, options = jax.tree.map(lambda a: values[a.name] if isinstance(a, Named) else a, given)
@@ -101,4 +103,5 @@ class Program:
             for result, value in zip(results.values(), outputs, strict=True):
                 # Each reader would otherwise add its own operation to the convolution, and compute it again.
                 values[result.name] = value.stored if result.shared and isinstance(value, Convolving) else value
-        return values[self.output]
+        output = values[self.output]
+        return channels_last(output) if len(shape_of(output)) == 4 else plain(output)

@@ -108,8 +108,9 @@ def _try(caller: Caller, shape: Shape) -> Trial:
 
 def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
     """The trial of the first form that runs. A score takes the form of s under which its batches agree."""
-    trials, errors = [], []
+    trials: list[Trial] = []
     for time_per_image in (False, True) if role == "score" else (False,):
+        errors = []
         for needs_autograd, fewest in itertools.product((False, True), (1, 2)):
             try:
                 trials.append(_try(Caller(name, module, role, Form(time_per_image, fewest, needs_autograd)), shape))
@@ -123,8 +124,8 @@ def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
     if not trials:
         height, width, channels = shape
         raise InputError(
-            f"{name} fails as {CALLS[role]} on x of shape (1, {channels}, {height}, {width}). {cause_of(errors[-1])}"
-        ) from errors[-1]
+            f"{name} fails as {CALLS[role]} on x of shape (1, {channels}, {height}, {width}). {cause_of(errors[0])}"
+        ) from errors[0]
     trial = trials[-1] if trials[-1].batches == "agree" else trials[0]
     if trial.draws_from and role != "purifier":
         raise InputError(

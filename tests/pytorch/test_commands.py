@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from tests import support
+from tests.processes import Command
 from tests.runs.test_user_functions import EVALUATE, HORIZON, TINY_DISCO
 from tests.support import flags
 
@@ -149,3 +150,17 @@ def test_the_benchmark_times_a_module_on_both_sides(cli, tmp_path):
     result = cli("bench", "--score", f"{MODULES}:FilteredUNet", *arguments)
     assert result.status == 0, result.err
     assert set(pd.read_csv(tmp_path / "bench.csv").implementation) == {"jaxpure", "torch-eager", "torch-best"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [(), ("--in-torch",)])
+def test_devices_that_call_at_once_give_one_devices_attack(more, toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(Command, "folder", tmp_path)
+    models = toy | {"classifier": f"{MODULES}:PreActResNet", "purifier": f"{MODULES}:Noising"}
+    arguments = ("evaluate", *flags(models), "--iterations", 1, "--eot", 2, "--draws", 2, "--images", 8, "--norm", "l2")
+    for devices in (1, 4):
+        result = Command(*arguments, *more, "--out", tmp_path / str(devices), devices=devices).finish()
+        assert result.status == 0, result.log
+    one, four = (np.load(next((tmp_path / name).rglob("*.npz")))["images"] for name in "14")
+    np.testing.assert_allclose(four, one, atol=1e-5)
+    assert abs(one - np.load(toy["data"])["images"][:8]).max() > 0.01

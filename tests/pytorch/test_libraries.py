@@ -182,7 +182,7 @@ def published(name, timm):
 def test_published_classifiers(name, timm):
     on_the_hub(name)
     stored = np.load(support.shared("data/imagenet_val_16.npz"))
-    model, x = open_source(name), stored["images"][:4] / np.float32(255)
+    model, x = open_source(name), stored["images"][:4, :224, :224] / np.float32(255)
     logits = as_classifier(model)
     output, gradient = errors(logits, published(name, timm), x)
     print(f"{name}: logits {output:.1e}, gradient {gradient:.1e}")
@@ -196,9 +196,9 @@ def test_purify_names_a_hub_classifiers_classes(timm, cli, tmp_path):
     on_the_hub("timm/resnet18.a1_in1k")
     stored = np.load(support.shared("data/imagenet_val_16.npz"))
     Image.fromarray(stored["images"][0]).save(tmp_path / "a.png")
-    arguments = ("--purifier", "none", "--classifier", "timm/resnet18.a1_in1k", "--in-torch", "--out", tmp_path / "out")
+    arguments = ("--purifier", "none", "--classifier", "timm/resnet18.a1_in1k", "--in-torch", "--resize")
     expected = timm.data.ImageNetInfo().index_to_description(int(stored["labels"][0])).split(",")[0]
-    assert expected in cli("purify", tmp_path / "a.png", *arguments).out
+    assert expected in cli("purify", tmp_path / "a.png", *arguments, "--out", tmp_path / "out").out
 
 
 @pytest.mark.slow

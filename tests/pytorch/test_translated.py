@@ -171,6 +171,8 @@ class StraightThrough(torch.autograd.Function):
         (lambda _, x: x + 0 * torch.from_numpy(x.detach().numpy()), "cannot be exported"),
         (lambda _, x: x.flip(3) if random.random() < 2 else x, "draws from Python's random"),
         (lambda _, x: x + float(np.random.rand()), "draws from numpy.random"),
+        (lambda _, x: x + torch.manual_seed(0).initial_seed() + torch.rand(1), "seeds its own noise"),
+        (lambda _, x: x + torch.rand(1, generator=torch.Generator()), "seeds its own noise"),
         (lambda _, x: x - x.mean(), "depends on the other images"),
         (lambda _, x: x - x.mean() + torch.rand_like(x), "depends on the other images"),
         (lambda _, x: x + 0.01 * torch.compiler.is_exporting(), "differ in their outputs, by 1.0e-02"),
@@ -192,6 +194,28 @@ def test_each_size_is_compared_and_under_the_modules_own_draws(monkeypatch):
     monkeypatch.setitem(OPERATORS, "mul.Tensor", lambda a, b: OPERATORS["mul.Scalar"](a, 1.01 * b))
     with pytest.raises(jaxpure.InputError, match="differ in their outputs"):
         purify(KEYS, X[:, :6])
+
+
+class Steeper(torch.autograd.Function):
+    """Its gradient is 1% off, in float32 alone or in every precision."""
+
+    @staticmethod
+    def forward(context, x, always):
+        context.factor = 1.01 if always or x.dtype == torch.float32 else 1
+        return 1 * x
+
+    @staticmethod
+    def backward(context, cotangent):
+        return context.factor * cotangent, None
+
+
+def test_a_small_error_of_the_gradient_passes_only_if_float64_has_none():
+    def load(always):
+        return jaxpure.load_purifier(Of(lambda self, x: Steeper.apply(self.conv(x), always), conv=nn.Conv2d(3, 3, 1)))
+
+    assert load(always=False)(KEYS, X).dtype == jnp.float32
+    with pytest.raises(jaxpure.InputError, match="differ in their gradients, by 9.9e-03"):
+        load(always=True)(KEYS, X)
 
 
 def test_a_long_loop_is_not_unrolled(monkeypatch):
