@@ -25,6 +25,11 @@ def test_the_tutorial_prints_what_it_says():
     assert not result.failed
 
 
+def test_the_page_on_pytorch_prints_what_it_says():
+    result = doctest.testfile(str(ROOT / "docs" / "pytorch.md"), module_relative=False, encoding="utf-8")
+    assert (result.attempted > 5, result.failed) == (True, 0)
+
+
 def test_every_public_name_is_documented():
     page = (ROOT / "docs" / "python.md").read_text()
     assert [name for name in jaxpure.__all__ if f"`{name}" not in page or not getattr(jaxpure, name).__doc__] == []

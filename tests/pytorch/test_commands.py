@@ -159,8 +159,7 @@ def test_devices_that_call_at_once_give_one_devices_attack(more, toy, tmp_path, 
     models = toy | {"classifier": f"{MODULES}:PreActResNet", "purifier": f"{MODULES}:Noising"}
     arguments = ("evaluate", *flags(models), "--iterations", 1, "--eot", 2, "--draws", 2, "--images", 8, "--norm", "l2")
     for devices in (1, 4):
-        result = Command(*arguments, *more, "--out", tmp_path / str(devices), devices=devices).finish()
-        assert result.status == 0, result.log
+        Command(*arguments, *more, "--out", tmp_path / str(devices), devices=devices).succeed()
     one, four = (np.load(next((tmp_path / name).rglob("*.npz")))["images"] for name in "14")
     np.testing.assert_allclose(four, one, atol=1e-5)
     assert abs(one - np.load(toy["data"])["images"][:8]).max() > 0.01
