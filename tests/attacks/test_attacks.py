@@ -63,6 +63,7 @@ def test_attacks_find_what_a_linear_classifier_allows(norm, dual):
         assert robust(result)[attack] == 1 - broken.mean()
 
 
+@pytest.mark.slow
 def test_a_suite_skips_broken_images_and_compiles_few_shapes(monkeypatch):
     calls, timed = [], search.run_search.timed
 

@@ -63,6 +63,7 @@ def test_a_run_resumes_inside_an_attack(toy, tmp_path, monkeypatch):
     assert ticks == [0, 1, 2, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_cifar100_end_to_end(cli, tmp_path):
     inputs = {"classifier": shared("data/cifar100_resnet56-f2eff4c8.pt"), "data": shared("data/cifar100_test_2k.npz")}

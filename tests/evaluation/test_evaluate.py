@@ -49,6 +49,7 @@ def test_accuracy_under_gaussian_noise_has_its_closed_form():
             assert abs(row[side] - value) < row[f"{side}_high"] - row[f"{side}_low"]
 
 
+@pytest.mark.slow
 def test_every_gradient_mode_in_one_table():
     purifiers = {"none": None, "chain": jaxpure.diffusion_purifier(lambda x, s: -jnp.tanh(4 * x), 10)}
     modes = ["classifier", "bpda", "exact", "surrogate", "adjoint"]

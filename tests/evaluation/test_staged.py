@@ -82,6 +82,7 @@ def test_a_stage_that_makes_things_worse_is_undone(monkeypatch):
     np.testing.assert_allclose(result.attacked["none", "staged", "exact"], reddish([0.04]), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_few_wrong_draws_do_not_count_as_a_fall(monkeypatch):
     """Each draw is a coin's toss. Two are wrong one time in 4, and with six more to confirm them, one in 256."""
     saved = []

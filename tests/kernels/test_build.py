@@ -32,7 +32,8 @@ def compiled(source, target, *options):
     return target
 
 
-@pytest.mark.parametrize("cases", [60, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("cases", [60, 3000])
 def test_odd_shapes_under_the_address_sanitizer(cases, tmp_path):
     options = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DJAXPURE_ANY_PROCESSOR"]
     options += ["-Wno-psabi", f"-I{ROOT / 'jaxpure/kernels/cpu'}"]

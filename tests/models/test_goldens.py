@@ -45,12 +45,13 @@ def test_tiny_checkpoints(file, overrides, parameters):
     assert_passes(model, f"{file.split('.')[0]}.npz")
 
 
-@pytest.mark.parametrize("file", ["tiny_ddpmpp.pth", "tiny_wrn.pt"])
+@pytest.mark.parametrize("file", [pytest.param("tiny_ddpmpp.pth", marks=pytest.mark.slow), "tiny_wrn.pt"])
 def test_the_path_without_the_cpu_kernel(file, monkeypatch):
     monkeypatch.setattr(choice, "_best_on_the_cpu", lambda: "winograd")
     assert_passes(open_model(golden(file)), f"{file.split('.')[0]}.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "overrides"), [("tiny_ddpmpp.pth", {}), ("tiny_adm.pt", {"head_width": 16})])
 def test_split_products(file, overrides, monkeypatch):
     monkeypatch.setattr(tuning, "chosen_kernels", lambda precision: ("split-products",))
@@ -103,9 +104,8 @@ def test_load_score_returns_the_score(name):
     assert max(map(error, ours, nhwc(stored["score"]) * rounding[:, None, None, None])) < 5e-5
 
 
-@pytest.mark.parametrize(
-    ("precision", "bound"), [("bfloat16", 0.1), pytest.param("float16", 0.01, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.1), ("float16", 0.01)])
 def test_half_precision_networks_keep_float32_at_their_edges(precision, bound):
     stored = np.load(golden("tiny_ddpmpp_bare_legacy.npz"))
     score, s = jaxpure.load_score(tiny_score_file(), precision=precision), float(stored["t"][0]) / 999
@@ -131,7 +131,7 @@ def test_float32_is_never_left_to_the_devices_default_precision(platform):
 @pytest.mark.parametrize(
     ("file", "data", "published"),
     [
-        ("resnet20-12fca82f.th", "cifar10_test.npz", 0.9173),
+        pytest.param("resnet20-12fca82f.th", "cifar10_test.npz", 0.9173, marks=pytest.mark.slow),
         ("resnet56-4bfd9763.th", "cifar10_test.npz", None),
         pytest.param("resnet56-4bfd9763.th", "cifar10_test.npz", 0.9339, marks=pytest.mark.slow),
         ("cifar100_resnet56-f2eff4c8.pt", "cifar100_test_2k.npz", None),

@@ -91,7 +91,7 @@ def test_networks_and_their_gradients_in_half_precision(name):
     "arguments",
     [
         ["classifier", "--batch", 2],
-        ["score", "--width", 4, "--blocks", 1, "--batch", 2],
+        pytest.param(["score", "--width", 4, "--blocks", 1, "--batch", 2], marks=pytest.mark.slow),
         ["ebm", "--width", 4, "--batch", 2],
         ["oap-guided", "--classifier", "tests.support:logits", "--width", 4, "--blocks", 1, "--batch", 2],
     ],

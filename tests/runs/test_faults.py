@@ -58,7 +58,7 @@ class FinishedWork:
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["study", "attack", "training", "conversion"])
+@pytest.mark.parametrize("kind", [pytest.param("study", marks=pytest.mark.slow), "attack", "training", "conversion"])
 def test_kills_at_random_moments_change_nothing(kind, times, toy, reference, tmp_path):
     """Each kill comes a random time after a random write has begun, but the last as soon as some work is finished.
     A run that got through is compared, and the next one starts anew."""
@@ -155,13 +155,8 @@ def test_a_second_process_is_turned_away(kind, cli, toy, tmp_path):
     assert "Another process is writing" in result.err
 
 
-@pytest.mark.parametrize(
-    ("kind", "lost"),
-    [
-        ("training", 1),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("attack", 0), ("attack", 1), ("training", 0)]),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "lost"), [("training", 1), ("attack", 0), ("attack", 1), ("training", 0)])
 def test_a_lost_host_is_named_and_one_host_finishes(kind, lost, toy, reference, tmp_path):
     job = [*command(kind, toy, tmp_path), "--out", tmp_path / "out"]
     hosts = on_two_hosts(*job, prepare=[eventful])

@@ -75,6 +75,7 @@ def test_eight_devices_and_two_hosts_give_the_results_of_one(kind, toy, referenc
     assert_same(tmp_path / "eight", reference(kind))
 
 
+@pytest.mark.slow
 def test_in_training_the_devices_share_the_batch_and_exchange_only_sums(toy, tmp_path):
     settings = {"data": toy["data"], "classifier": toy["classifier"], "width": 4, "blocks": 1, "hidden": 4}
     settings |= {"steps": 1, "batch": 16, "out": tmp_path / "out"}
@@ -82,6 +83,7 @@ def test_in_training_the_devices_share_the_batch_and_exchange_only_sums(toy, tmp
     assert programs_in(output) == {("update", "all-reduce"), *((name, "none") for name in PROGRAMS["pairs"])}
 
 
+@pytest.mark.slow
 def test_hosts_find_each_other_under_slurm(toy, tmp_path):
     job = [*command("attack", toy, tmp_path), "--out", tmp_path / "run"]
     step = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}

@@ -38,6 +38,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.draws
 def test_a_whole_study(cli, toy, tmp_path):
     (tmp_path / "study.toml").write_text(STUDY)

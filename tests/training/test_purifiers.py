@@ -34,6 +34,7 @@ def train(cli, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.draws
 def test_disco_restores_and_oap_goes_beyond(train, cli, tmp_path):
     attacked, options = jaxpure.pgd(support.logits, FLAT, LABELS, KEYS), NARROW | {"classifier": "tests.support:logits"}
@@ -58,6 +59,7 @@ def test_adp_removes_noise(train):
     assert np.std(purify(KEYS, FLAT + 0.1 * NOISE) - FLAT) < 0.08
 
 
+@pytest.mark.slow
 def test_the_energy_is_low_on_the_data(train):
     energy = open_model(train("ebm", width=4, **{"langevin-steps": 5, "learning-rate": 1e-3})).network
     assert (energy(2 * FLAT - 1) < energy(2 * FLAT - 1 + 0.2 * NOISE)).all()
