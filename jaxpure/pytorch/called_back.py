@@ -33,7 +33,8 @@ class _Pass:
 
     @property
     def generators(self) -> list[Generator]:
-        return self.trial.generators if self.trial.draws_from else []
+        """A purifier may draw for some images alone, so it is seeded even if its trial drew nothing."""
+        return self.trial.generators if self.trial.caller.role == "purifier" else []
 
     def in_torch(self, times: Sequence[Tensor], seed: int, *inputs: Tensor) -> list[Tensor]:
         if self.of is None:
@@ -44,24 +45,26 @@ class _Pass:
         gradients = pull_back(functools.partial(self.of.in_torch, times, seed), before, cotangents)
         return [torch.zeros_like(x) if found is None else found for x, found in zip(before, gradients, strict=True)]
 
+    def _run(self, times: Sequence[Tensor], seed: int, inputs: Sequence[Tensor]) -> tuple[list[np.ndarray], bool]:
+        """The outputs, and whether anything was drawn."""
+        caller = self.trial.caller
+        try:
+            with seeded(self.generators, seed) as drawn_from, torch.inference_mode(False):
+                with torch.set_grad_enabled(caller.form.needs_autograd):
+                    outputs = self.in_torch(times, seed, *inputs)
+                return [output.detach().cpu().numpy().copy() for output in outputs], bool(drawn_from())
+        except Exception as error:  # The user's code may raise anything.
+            raise RunError(f"{caller.name} failed in PyTorch. {cause_of(error)}") from None
+
     def on_host(self, times: Sequence[Any], seeds: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
-        trial, seeds = self.trial, np.asarray(seeds, np.uint64)
         times, inputs = ([torch.from_numpy(np.array(each)) for each in arrays] for arrays in (times, inputs))
-        together = len(seeds) if trial.batches == "agree" and not trial.draws_from else 1
-        parts = []
-        for start in range(0, len(seeds), together):
-            seed, rows = int(seeds[start, 0]) << 32 | int(seeds[start, 1]), slice(start, start + together)
-            try:
-                with (
-                    seeded(self.generators, seed),
-                    torch.inference_mode(False),
-                    torch.set_grad_enabled(trial.caller.form.needs_autograd),
-                ):
-                    outputs = self.in_torch(times, seed, *(x[rows] for x in inputs))
-            except Exception as error:  # The user's code may raise anything.
-                raise RunError(f"{trial.caller.name} failed in PyTorch. {cause_of(error)}") from None
-            parts.append([output.detach().cpu().numpy().copy() for output in outputs])
-        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+        if self.trial.batches == "agree" and not self.trial.draws_from:
+            outputs, drew = self._run(times, 0, inputs)
+            if not drew:
+                return outputs
+        seeds = [high << 32 | low for high, low in np.asarray(seeds).tolist()]
+        alone = [self._run(times, seed, [x[row : row + 1] for x in inputs])[0] for row, seed in enumerate(seeds)]
+        return [np.concatenate(column) for column in zip(*alone, strict=True)]
 
     def results(self, inputs: Sequence[Array]) -> list[jax.ShapeDtypeStruct]:
         own = self.trial.output_shape
@@ -135,7 +138,7 @@ class CalledBack:
     def __call__(self, keys: Keys | None, x: Images, *times: Float[Array, ""]) -> Array:
         work, name = self.host.forward_pass(x.shape[1:]), self.host.name
         seeds = jnp.zeros((len(x), 2), jnp.uint32)
-        if work.trial.draws_from:
+        if keys is not None:
             seeds = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys)
         x = without_derivative(x, functools.partial(self.host.why_no_gradient, x.shape[1:]))
         times = tuple(

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Array, Float
 from torch import Tensor, nn
 
-from jaxpure.errors import InputError
+from jaxpure.errors import InputError, cause_of
 from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Images, Keys, Role, static
@@ -69,12 +69,16 @@ class Translator:
         return Translated(self._weights(kernels), self, precision)
 
     def _translate(self, shape: Shape) -> Translation:
-        trial = try_module(self.name, self._module, self._role, shape)
+        try:
+            trial = try_module(self.name, self._module, self._role, shape)
+        except InputError as error:
+            if error.__cause__ and "cuda" in str(error.__cause__).lower():
+                raise Untranslatable(f"is exported on the CPU, and fails there. {cause_of(error.__cause__)}") from error
+            raise
         if others := sorted(trial.draws_from - {"torch"}):
             raise Untranslatable(f"draws from {', '.join(others)}, and exporting would fix those draws for good.")
-        program, (output, gradient) = _translation(
-            trial, shape, self._tensors, self._weights(chosen_kernels("float32"))
-        )
+        weights = self._weights(chosen_kernels("float32"))
+        program, (output, gradient) = _translation(trial, shape, self._tensors, weights)
         if gradient is not None and GRADIENT_TOLERANCE < gradient < _FLIPPED_RELUS:
             without_rounding = _gradient_error_in_float64(trial, shape)
             gradient = gradient if without_rounding is None else without_rounding

@@ -52,6 +52,15 @@ def test_the_backward_pass_sees_the_forward_passes_noise(source):
     np.testing.assert_array_equal(purify(KEYS[:0:-1], X[:0:-1]), purified[:0:-1])
 
 
+def test_a_draw_that_only_some_images_cause_follows_their_keys_too():
+    purify = jaxpure.load_purifier(Of(lambda _, x: x * torch.rand(()) if (x == 0.5).any() else x), in_torch=True)
+    x = X.copy()
+    x[1, 0, 0, 0] = 0.5
+    purified, pull = jax.vjp(lambda x: purify(KEYS, x), x)
+    assert (purified == x).all((1, 2, 3)).tolist() == [True, False, True]
+    np.testing.assert_allclose(pull(np.ones_like(x))[0], purified / x, rtol=1e-6)
+
+
 def test_a_random_loop_passes_the_audit_and_runs_under_vmap():
     purify = jaxpure.load_purifier(modules.Iterating(noise=0.01), in_torch=True)
     report = jaxpure.audit(purify, KEYS[:1], X[:1])

@@ -218,6 +218,11 @@ def test_a_small_error_of_the_gradient_passes_only_if_float64_has_none():
         load(always=True)(KEYS, X)
 
 
+def test_a_module_that_insists_on_a_gpu_is_offered_pytorch():
+    with pytest.raises(jaxpure.InputError, match=r"(?s)is exported on the CPU, and fails there.*--in-torch"):
+        jaxpure.load_purifier(Of(lambda _, x: x + torch.ones(8).cuda()))(KEYS, X)
+
+
 def test_a_long_loop_is_not_unrolled(monkeypatch):
     monkeypatch.setattr(comparison, "MAX_OPERATORS", 300)
     with pytest.raises(jaxpure.InputError, match=r"runs 4\d\d operators a call; the limit is 300"):
