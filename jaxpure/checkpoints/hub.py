@@ -1,5 +1,6 @@
 """Models by their id on the Hugging Face hub. Only settings and weights are downloaded, and never code."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -27,11 +28,11 @@ def is_hub_id(name: str) -> bool:
     return bool(_ID.fullmatch(name)) and not looks_like_a_path
 
 
-def _snapshot(repository: str, names: Sequence[str], revision: str | None = None) -> Path:
+def _snapshot(repository: str, names: Sequence[str], revision: str | None = None, *, quietly: bool = True) -> Path:
     import huggingface_hub
 
     try:
-        with huggingface_hub.utils.disable_progress_bars():
+        with huggingface_hub.utils.disable_progress_bars() if quietly else contextlib.nullcontext():
             return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(names)))
     # Which HTTP client it has, and so whose errors come through, depends on its version.
     except Exception as error:
@@ -41,6 +42,10 @@ def _snapshot(repository: str, names: Sequence[str], revision: str | None = None
         ) from None
 
 
+def _holds(folder: Path, patterns: Sequence[str]) -> bool:
+    return any(path for pattern in patterns for path in folder.glob(pattern))
+
+
 def download(repository: str) -> tuple[Path, dict[str, str]]:
     """The folder of its settings and weights, and the revision that they came from."""
     folder = _snapshot(repository, _SETTINGS)
@@ -48,7 +53,8 @@ def download(repository: str) -> tuple[Path, dict[str, str]]:
         raise InputError(f"{repository} on huggingface.co is no timm, transformers or diffusers model.")
     inside = "" if (folder / "config.json").is_file() else "unet/"
     for weights in (_SAFETENSORS, _PICKLES):
-        _snapshot(repository, [inside + name for name in weights], folder.name)
-        if any(path for name in weights for path in folder.glob(inside + name)):
+        names = [inside + name for name in weights]
+        _snapshot(repository, names, folder.name, quietly=_holds(folder, names))
+        if _holds(folder, names):
             break
     return folder, {"repository": repository, "revision": folder.name}

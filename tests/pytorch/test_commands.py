@@ -41,7 +41,7 @@ def test_a_study_gives_the_numbers_of_the_same_models_in_jax(cli, toy, tmp_path)
     tables = []
     for index, (models, *more) in enumerate([({},), (IN_TORCH,), (IN_TORCH, "--in-torch")]):
         out = tmp_path / str(index)
-        arguments = ("--horizons", 3, "--iterations", 2, "--coupling", "shared", "--control-images", 0, "--images", 3)
+        arguments = ("--horizons", 40, "--iterations", 2, "--coupling", "shared", "--control-images", 0, "--images", 3)
         result = cli("trajectory", *flags(toy | models), *arguments, *more, "--out", out)
         assert result.status == 0, result.err
         tables.append(pd.read_csv(next(out.rglob("trajectory.csv"))).select_dtypes("number"))
