@@ -1,6 +1,5 @@
 """Models by their id on the Hugging Face hub. Only settings and weights are downloaded, and never code."""
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -31,15 +30,19 @@ def is_hub_id(name: str) -> bool:
 def _snapshot(repository: str, names: Sequence[str], revision: str | None = None, *, quietly: bool = True) -> Path:
     import huggingface_hub
 
+    if hides_bars := quietly and not huggingface_hub.utils.are_progress_bars_disabled():
+        huggingface_hub.utils.disable_progress_bars()
     try:
-        with huggingface_hub.utils.disable_progress_bars() if quietly else contextlib.nullcontext():
-            return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(names)))
+        return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(names)))
     # Which HTTP client it has, and so whose errors come through, depends on its version.
     except Exception as error:
         raise InputError(
             f"{repository} is no file, folder or registered model, and could not be downloaded from huggingface.co "
             f"({type(error).__name__}). If it is a model there, put its files in a folder, and give that folder."
         ) from None
+    finally:
+        if hides_bars:
+            huggingface_hub.utils.enable_progress_bars()
 
 
 def _holds(folder: Path, patterns: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ class Translator:
         try:
             trial = try_module(self.name, self._module, self._role, shape)
         except InputError as error:
-            if error.__cause__ and "cuda" in str(error.__cause__).lower():
+            if error.__cause__ and re.search("cuda|nvidia", str(error.__cause__), re.IGNORECASE):
                 raise Untranslatable(f"is exported on the CPU, and fails there. {cause_of(error.__cause__)}") from error
             raise
         if others := sorted(trial.draws_from - {"torch"}):

@@ -63,6 +63,7 @@ def elementwise_cases():
         lambda x: x**2 + (x + 1) ** -1.5 + 2**x + (x + 1) ** x + (x - 2) ** 3,
         lambda x: torch.atan2(x, 1 + x.flip(1)) + torch.acosh(x + 2) + ~whole(x) + whole(x) / 3,
         lambda x: x.clamp(0, 1) + x.clamp(min=0.5) * x.clamp(x.flip(1) - 0.01, x.flip(1) + 0.26),
+        lambda x: x.clamp(min=x.flip(1)) + 2 * x.clamp(max=x.flip(2)) + whole(x).clamp(2, 5),
         lambda x: torch.where(x > 0.5, x, 2 * x.detach()) + x.data,
         centred(lambda x: F.gelu(x, approximate="tanh") + F.softplus(x, 2, 3) + F.softplus(50 * x) + F.celu(x, 0.5)),
         lambda x: F.glu(x) * F.threshold(x, 0.5, 2)[..., :5] + F.elu(100 * x)[..., 5:] / 100,

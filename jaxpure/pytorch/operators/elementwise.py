@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and activations. At a kink, each has the derivative that PyTorch gives it."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jaxtyping import Array
 
 from jaxpure.kernels.normalization import ACTIVATIONS, Normalized
@@ -62,10 +64,22 @@ def _activation(name: str) -> Callable[[Value], Value]:
     return activate
 
 
+@functools.cache
+def _slope_at_a_bound(by_tensor: bool) -> float:
+    """A clamp's, which matters for pixels at 0 and 1. PyTorch 2.13 has 1. In 2.14 it is 0, or ½ for a tensor's bound."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return float(torch.autograd.grad(x.clamp(min=x.detach() if by_tensor else 0), x)[0])
+
+
 def _clamp(x: Array, low: Any, high: Any) -> Array:
-    """A pixel that is exactly 0 or 1 keeps its whole gradient, where `jnp.clip` would halve it."""
-    x = x if low is None else jnp.where(x < low, low, x)
-    return x if high is None else jnp.where(x > high, high, x)
+    for bound, is_beyond in ((low, operator.lt), (high, operator.gt)):
+        if bound is not None:
+            slope = _slope_at_a_bound(isinstance(bound, jax.Array)) if jnp.issubdtype(x.dtype, jnp.floating) else 1
+            at_bound = slope * x + (1 - slope) * bound if slope else bound
+            inside = x if slope == 1 else jnp.where(x == bound, at_bound, x)
+            x = jnp.where(is_beyond(x, bound), bound, inside)
+    return x
 
 
 def _hardtanh(x: Array, low: float, high: float) -> Array:
