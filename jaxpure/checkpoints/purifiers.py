@@ -33,7 +33,7 @@ class _UserOptions(PurifierOptions):
     imported: UserFunction | TorchModel
 
     def make(self, score: Score | None, network: Any) -> Purify:
-        return self.imported.build("purifier")
+        return network
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +51,12 @@ class PurifierSource:
 
     def network(self, kernels: Kernels | None = None) -> Any:
         """Its own network, in float32 on every device: its work is in differences that half precision loses."""
+        if self.imported:
+            return self.imported.build("purifier", "float32", kernels)
         return tuned(self.trained.network, "float32", kernels) if self.trained else None
 
     def build(self, score: Score | None, kernels: Kernels | None = None) -> Purify:
         """The callable pytree. It needs a score only if `options.diffuses`."""
-        if self.imported:
-            return self.imported.build("purifier", "float32", kernels)
         return warned_of_stride(self.options.make(score, self.network(kernels)))
 
     def identity(self, size: int) -> dict[str, Any]:
@@ -83,10 +83,7 @@ def _trained_model(name: str, options: TrainedOptions) -> Model:
 
 
 def open_purifier(
-    name: "str | torch.nn.Module",
-    defaults: Mapping[str, Any] = {},
-    in_torch: bool = False,
-    **keywords: Any,  # noqa: B006
+    name: "str | torch.nn.Module", defaults: Mapping[str, Any] = {}, in_torch: bool = False, **keywords: Any
 ) -> PurifierSource:
     """A named purifier, with options as for `options_of`, or the user's own function or PyTorch module."""
     if not isinstance(name, str) and not is_torch_module(name):

@@ -66,7 +66,7 @@ def _activation(name: str) -> Callable[[Value], Value]:
 
 @functools.cache
 def _slope_at_a_bound(by_tensor: bool) -> float:
-    """A clamp's, which matters for pixels at 0 and 1. PyTorch 2.13 has 1. In 2.14 it is 0, or ½ for a tensor's bound."""
+    """A clamp's, which pixels at 0 and 1 meet. PyTorch 2.13 has 1, and 2.14 has 0, or ½ if the bound is a tensor."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros((), device="cpu", requires_grad=True)
         return float(torch.autograd.grad(x.clamp(min=x.detach() if by_tensor else 0), x)[0])
