@@ -42,7 +42,7 @@ def elementwise_cases():
     inside = (
         "acos asin atan atanh asinh cos cosh exp exp2 expm1 log log10 log1p log2 reciprocal rsqrt sin sinh sqrt tan"
     )
-    kinked = "abs ceil floor round trunc sign neg erf tanh sigmoid isinf isnan logical_not square"
+    kinked = "abs ceil floor round trunc sign neg erf erfc tanh sigmoid isinf isnan logical_not square"
     activations = "ReLU ReLU6 LeakyReLU PReLU RReLU ELU SELU CELU GELU SiLU Mish Softplus Softsign Hardswish "
     activations += "Hardsigmoid Hardtanh LogSigmoid Tanhshrink Softshrink Hardshrink"
     compare = [torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge]
@@ -119,6 +119,7 @@ def reductions_cases():
         *(lambda x, f=f: torch.stack([f(image[0, :2, :3]) for image in x]) for f in each),
         lambda x: x.var((2, 3)) + x.var((2, 3), correction=0),
         lambda x: x.std(1, keepdim=True),
+        lambda x: torch.mul(*torch.var_mean(x, (1, 2), keepdim=True)),
         *(centred(lambda x, p=p: torch.linalg.vector_norm(x, p, 1)) for p in orders),
         lambda x: F.normalize(x + 0.1, dim=1) + x.logsumexp(1, True),
         lambda x: x.max(1)[0] + x.min(1, True)[0][:, 0] + x.max(1)[1] + x.argmax(1) + x.argmin(1),
@@ -160,7 +161,7 @@ def layers_cases():
 
 
 def spatial_cases():
-    modes = [("nearest", {}), ("nearest-exact", {}), ("area", {})]
+    modes = [("nearest", {}), ("nearest-exact", {}), ("area", {}), ("lanczos", {"antialias": True})]
     modes += [(m, {k: True}) for m in ("bilinear", "bicubic") for k in ("align_corners", "antialias")]
     resize = F.interpolate
     return [

@@ -135,6 +135,7 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "abs": lambda x: x * jnp.sign(x) if x.dtype != bool else x,
     "rsqrt": lambda x: jax.lax.rsqrt(1.0 * x),
     "erf": jax.scipy.special.erf,
+    "erfc": jax.scipy.special.erfc,
     "where.self": jnp.where,
     "clamp clamp.Tensor": _clamp,
     "detach": jax.lax.stop_gradient,

@@ -50,6 +50,10 @@ def _variance(x: Value, dims: Dims, *, correction: float | None, keepdim: bool, 
     return _reduce(spread, x, dims, keepdim)
 
 
+def _variance_and_mean(x: Value, dims: Dims, *, correction: float | None, keepdim: bool) -> tuple[Value, Value]:
+    return _variance(x, dims, correction=correction, keepdim=keepdim), _reduce(jnp.mean, x, dims, keepdim)
+
+
 def _extreme(where: Callable[..., Array], x: Value, dim: int, keepdim: bool) -> tuple[Array, Array]:
     """The values and their places. Of equal values, the first takes the whole gradient."""
     places = where(plain(x), dim, keepdims=True)
@@ -76,6 +80,7 @@ ROWS: dict[str, Callable[..., Value]] = {
     "any any.dim any.dims": functools.partial(_reduce, jnp.any),
     "var.correction": _variance,
     "std.correction": functools.partial(_variance, root=True),
+    "var_mean.correction": _variance_and_mean,
     "linalg_vector_norm": _norm,
     "max.dim": functools.partial(_extreme, jnp.argmax),
     "min.dim": functools.partial(_extreme, jnp.argmin),

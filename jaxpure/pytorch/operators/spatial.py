@@ -148,4 +148,5 @@ ROWS: dict[str, Callable[..., Value]] = {
     "upsample_bicubic2d.vec": functools.partial(_interpolate, "bicubic"),
     "_upsample_bilinear2d_aa.vec": functools.partial(_interpolate, "bilinear", antialias=True),
     "_upsample_bicubic2d_aa.vec": functools.partial(_interpolate, "bicubic", antialias=True),
+    "_upsample_lanczos2d_aa.vec": functools.partial(_interpolate, "lanczos", antialias=True),
 }
