@@ -22,6 +22,11 @@ class _StridedBatchNorm(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.cond` fails in its backward pass."""
+        return True
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.ops.aten.native_batch_norm_backward.default:
             args = (torch.stack([args[0]] * 2, -1)[..., 0], *args[1:])

@@ -110,3 +110,11 @@ def test_a_module_keeps_its_own_precision():
     module = modules.PreActResNet().eval().bfloat16()
     expected = arrays(module(nchw(X).bfloat16()).float())
     np.testing.assert_array_equal(jaxpure.load_classifier(module, in_torch=True)(X), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute:UserWarning")  # From inside torch.cond.
+def test_a_branch_by_torch_cond_has_its_gradient():
+    module = Of(lambda _, x: torch.cond(x[0].mean() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)))
+    purify = jaxpure.load_purifier(module, in_torch=True)
+    np.testing.assert_allclose(jax.grad(lambda x: purify(KEYS, x).sum())(X), np.cos(X), rtol=1e-6)
