@@ -4,14 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxpure.checkpoints import classifier_families as classifiers
-from jaxpure.checkpoints import score_families as scores
+from jaxpure.checkpoints import diffusers_unet, edm, guided_diffusion, score_sde
 from jaxpure.checkpoints.keys import KeyTable
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.models.adm import ADM, ADMConfig
+from jaxpure.models.adm import ADM, IDDPM, ADMConfig, IDDPMConfig
 from jaxpure.models.bottleneck import BottleneckConfig, BottleneckResNet
 from jaxpure.models.convnet import ConvNet, ConvNetConfig
 from jaxpure.models.ddpm import DDPM, DDPMConfig
+from jaxpure.models.edm import EDM, EDMConfig
 from jaxpure.models.energy import Energy, EnergyConfig
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 from jaxpure.models.resnet import ResNet, ResNetConfig
@@ -21,30 +22,55 @@ from jaxpure.models.wideresnet import WideResNet, WideResNetConfig
 
 
 class CheckpointFormat(NamedTuple):
-    """A key prefix that no later family has, a reader of the architecture from the shapes, and the key table."""
+    """A key prefix that no later family has, a reader of the architecture from the shapes, and the key table.
+
+    Where a later family does have the prefix, one of the keys also holds the `sign`.
+    """
 
     title: str
     marker: str
     empty_model: Callable[[Tensors, Mapping[str, Any]], Model]
     table: Callable[[Any], KeyTable]
+    sign: str = ""
 
 
 class Family(NamedTuple):
-    """`network(config(...))` builds a network. A family that only jaxpure trains has no `checkpoints`."""
+    """`network(config(...))` builds a network. A family that only jaxpure trains has no `checkpoints`.
+
+    Those are PyTorch's. `in_flax` is for a family that has Flax checkpoints too.
+    """
 
     network: Any
     config: Any
     checkpoints: CheckpointFormat | None = None
+    in_flax: CheckpointFormat | None = None
 
 
 _ROWS = (
     Family(
         NCSNpp,
         NCSNppConfig,
-        CheckpointFormat("score_sde NCSN++/DDPM++", "all_modules.", scores.ncsnpp, scores.ncsnpp_table),
+        CheckpointFormat("score_sde NCSN++/DDPM++", "all_modules.", score_sde.ncsnpp, score_sde.ncsnpp_table),
+        CheckpointFormat("score_sde Flax model", score_sde.FLAX_MARKER, score_sde.flax_ncsnpp, score_sde.flax_table),
     ),
-    Family(DDPM, DDPMConfig, CheckpointFormat("diffusers UNet2DModel", "down_blocks.", scores.ddpm, scores.ddpm_table)),
-    Family(ADM, ADMConfig, CheckpointFormat("guided-diffusion ADM", "input_blocks.", scores.adm, scores.adm_table)),
+    Family(
+        DDPM,
+        DDPMConfig,
+        CheckpointFormat("diffusers UNet2DModel", "down_blocks.", diffusers_unet.ddpm, diffusers_unet.ddpm_table),
+    ),
+    Family(
+        IDDPM,
+        IDDPMConfig,
+        CheckpointFormat(
+            "U-Net of improved-diffusion", "input_blocks.", guided_diffusion.iddpm, guided_diffusion.adm_table, ".op."
+        ),
+    ),
+    Family(
+        ADM,
+        ADMConfig,
+        CheckpointFormat("guided-diffusion ADM", "input_blocks.", guided_diffusion.adm, guided_diffusion.adm_table),
+    ),
+    Family(EDM, EDMConfig, CheckpointFormat("U-Net of EDM", "map_layer0.", edm.edm, edm.edm_table)),
     Family(
         BottleneckResNet,
         BottleneckConfig,
@@ -67,3 +93,8 @@ _ROWS = (
 )
 FAMILIES: dict[str, Family] = {family.network.architecture: family for family in _ROWS}
 """By the name that a model folder stores."""
+
+
+def checkpoint_formats() -> list[CheckpointFormat]:
+    """Those of all families, in the order in which to try them."""
+    return [each for family in FAMILIES.values() for each in (family.checkpoints, family.in_flax) if each]

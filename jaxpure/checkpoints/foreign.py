@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxpure import files
-from jaxpure.checkpoints import score_families as scores
-from jaxpure.checkpoints.families import FAMILIES, CheckpointFormat
+from jaxpure.checkpoints.diffusers_unet import modern_diffusers_names
+from jaxpure.checkpoints.families import FAMILIES, CheckpointFormat, checkpoint_formats
 from jaxpure.checkpoints.keys import KeyTable, fill
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.checkpoints.schedulers import check_scheduler
+from jaxpure.checkpoints.schedulers import scheduler_beside
 from jaxpure.checkpoints.weights import Weights
 from jaxpure.errors import InputError
 
@@ -25,9 +25,9 @@ def key_table(model: Model) -> KeyTable:
 
 
 def _recognise(name: str, tensors: Tensors) -> CheckpointFormat:
-    known = [family.checkpoints for family in FAMILIES.values() if family.checkpoints]
+    known = checkpoint_formats()
     for checkpoints in known:
-        if any(key.startswith(checkpoints.marker) for key in tensors):
+        if any(key.startswith(checkpoints.marker) and checkpoints.sign in key for key in tensors):
             return checkpoints
     titles = ", ".join(checkpoints.title for checkpoints in known)
     raise InputError(f"{name} fits no known family ({titles}). Its first key is {next(iter(tensors), None)}.")
@@ -36,11 +36,11 @@ def _recognise(name: str, tensors: Tensors) -> CheckpointFormat:
 def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     """Recognise the family, build its network and fill it. `hints` give what shapes cannot tell."""
     family = _recognise(name, tensors)
-    tensors = scores.modern_diffusers_names(tensors)
+    tensors = modern_diffusers_names(tensors)
     problem = f"{name} looks like a {family.title}, but"
     try:
         model = family.empty_model(tensors, hints)
-        fill(model.network, key_table(model), tensors)
+        fill(model.network, family.table(model.network.config), tensors)
     except InputError as error:
         raise InputError(f"{problem}: {error}") from None
     except KeyError as error:
@@ -53,13 +53,14 @@ def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model
 def from_file(path: Path, weights: Weights, hints: Mapping[str, Any]) -> Model:
     """The model of a file's weights, with the JSON settings that diffusers and transformers save beside them."""
     saved: dict[str, Any] = {}
-    if {"conv_in.weight", "swinv2.layernorm.weight"} & weights.tensors.keys():
-        if (path.parent / "config.json").is_file():
-            saved = files.read_json(path.parent / "config.json")
-        for name in ("scheduler_config.json", "../scheduler/scheduler_config.json"):
-            if "conv_in.weight" in weights.tensors and (path.parent / name).is_file():
-                check_scheduler(path.parent / name)
+    config = path.parent / "config.json"
+    if {"conv_in.weight", "swinv2.layernorm.weight"} & weights.tensors.keys() and config.is_file():
+        saved = files.read_json(config)
+    schedule = scheduler_beside(path) if "conv_in.weight" in weights.tensors else None
     model = from_tensors(str(path), weights.tensors, {**hints, "saved": saved})
+    if schedule:
+        assumed = tuple(key for key in model.assumed if key != "schedule")
+        model = dataclasses.replace(model, schedule=schedule, assumed=assumed)
     origin: dict[str, Any] = {"file": path.name, "file_sha256": files.sha256(path)}
     if weights.is_average:
         origin["moving_average"] = True

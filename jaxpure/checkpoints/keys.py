@@ -1,6 +1,7 @@
 """Filling a network from a family's key table. Every tensor is used and every weight is filled, or it fails."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,12 +21,18 @@ class KeyTable:
     """A family's PyTorch names.
 
     Blocks carry their own names (`network.names`). `outer` renames the layers outside them, and `inner` those
-    inside, by "Block.layer"; several names there are the parts of one fused layer.
+    inside, by "Block.layer"; several names there are the parts of one fused layer. `blocks` renames the blocks.
+
+    Attention's matrices may be convolutions, with `attention_unit_axes` axes of length 1. Output channel 3c + j of an
+    `interleaved_qkv` is channel c of q, k or v. Keys that match `not_weights` were read with the architecture.
     """
 
     outer: Mapping[str, str] = dataclasses.field(default_factory=dict)
     inner: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    conv1d_attention: bool = False
+    blocks: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    attention_unit_axes: int = 0
+    interleaved_qkv: bool = False
+    not_weights: str | None = None
 
     def module_names(self, network: Any) -> dict[int, str]:
         """The PyTorch name of each block and outer layer, by the `id` of our module."""
@@ -43,17 +50,20 @@ class KeyTable:
                 yield Entry(variable, (self.outer[path],), heads=1, unit_axes=0)
                 continue
             *layer, leaf = path.split(".")
-            heads, unit_axes = 1, 0
+            heads, unit_axes, interleaved = 1, 0, False
             if layer[0] != "blocks":
                 names = [self.outer.get(".".join(layer), ".".join(layer))]
             else:
                 block, name = network.blocks[int(layer[1])], network.names[int(layer[1])]
+                name = self.blocks.get(name, name)
                 parts = [self.inner.get(f"{type(block).__name__}.{part}", part) for part in layer[2:]]
                 names = [f"{name}.{part}" for part in parts[0].split()] if parts else [name]
                 heads = getattr(block, "heads", 1)
-                unit_axes = int(self.conv1d_attention and hasattr(block, "heads") and leaf == "kernel")
+                unit_axes = self.attention_unit_axes if hasattr(block, "heads") and leaf == "kernel" else 0
+                interleaved = self.interleaved_qkv and layer[2:] == ["qkv"]
             leaves = {"kernel": "W", "bias": "b"} if ".NIN_" in names[0] else _LEAVES
-            yield Entry(variable, tuple(f"{name}.{leaves.get(leaf, leaf)}" for name in names), heads, unit_axes)
+            keys = tuple(f"{name}.{leaves.get(leaf, leaf)}" for name in names)
+            yield Entry(variable, keys, heads, unit_axes, interleaved)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +74,7 @@ class Entry:
     keys: tuple[str, ...]
     heads: int
     unit_axes: int
+    interleaved: bool = False
 
     @property
     def _axes(self) -> tuple[int, ...]:
@@ -86,14 +97,21 @@ class Entry:
             tensors[key].reshape(self.shape[: len(self._axes)]).transpose(np.argsort(self._axes)) for key in self.keys
         ]
         by_head = [part.reshape(*part.shape[:-1], self.heads, -1) for part in parts]
-        return np.concatenate(by_head, axis=-1).reshape(self.variable.shape)
+        value = np.concatenate(by_head, axis=-1).reshape(self.variable.shape)
+        return _regrouped(value, -1, 3) if self.interleaved else value
 
     def scatter(self) -> Tensors:
         """The inverse of `gather`."""
         value = np.asarray(self.variable.get_value())
+        value = _regrouped(value, 3, -1) if self.interleaved else value
         by_head = np.split(value.reshape(*value.shape[:-1], self.heads, -1), len(self.keys), axis=-1)
         parts = [part.reshape(*value.shape[:-1], -1).transpose(self._axes).reshape(self.shape) for part in by_head]
         return {key: part.copy() for key, part in zip(self.keys, parts, strict=True)}
+
+
+def _regrouped(value: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """The last axis, which holds a matrix row by row, column by column."""
+    return value.reshape(*value.shape[:-1], rows, columns).swapaxes(-1, -2).reshape(value.shape)
 
 
 def _listed(keys: list[str]) -> str:
@@ -104,9 +122,10 @@ def fill(network: Any, table: KeyTable, tensors: Tensors) -> None:
     """Set every variable of `network` from `tensors`."""
     entries = list(table.entries(network))
     shapes = {key: entry.shape for entry in entries for key in entry.keys}
+    taken = [key for key in tensors if not (table.not_weights and re.fullmatch(table.not_weights, key))]
     problems = {
         "missing": [key for key in shapes if key not in tensors],
-        "unknown": [key for key in tensors if key not in shapes],
+        "unknown": [key for key in taken if key not in shapes],
     }
     if any(problems.values()):
         raise InputError("; ".join(f"{kind} keys {_listed(keys)}" for kind, keys in problems.items() if keys) + ".")

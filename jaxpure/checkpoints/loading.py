@@ -18,7 +18,7 @@ from jaxpure.checkpoints.hub import download, is_hub_id
 from jaxpure.checkpoints.libraries import library_of, open_classifier
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.registry import CLASSES, MODELS
-from jaxpure.checkpoints.schedulers import SCHEDULE
+from jaxpure.checkpoints.schedule_options import with_schedule
 from jaxpure.checkpoints.settings import DEFAULT_CLASSIFIER, DEFAULT_SCORE
 from jaxpure.checkpoints.store import DESCRIPTION, restore_model
 from jaxpure.checkpoints.torch_models import TorchModel
@@ -26,6 +26,7 @@ from jaxpure.checkpoints.user_functions import Opened, UserFunction, import_call
 from jaxpure.checkpoints.weights import read_weights
 from jaxpure.errors import InputError
 from jaxpure.models.adapters import Classifier, ScoreModel
+from jaxpure.models.adm import IDDPM_HEADS
 from jaxpure.models.tuning import tuned
 from jaxpure.protocols import as_pytree, is_torch_module
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str]
 
 _log = logging.getLogger("jaxpure")
+_OF_A_SCORE, _OF_A_CLASSIFIER = ("schedule", "prediction"), ("mean", "std")
 _SAVED_FILES = [
     *(f"{folder}diffusion_pytorch_model.{suffix}" for folder in ("", "unet/") for suffix in ("safetensors", "bin")),
     "model.safetensors",
@@ -82,9 +84,10 @@ def _read_file(path: Path, hints: dict[str, Any], ema: bool | None) -> tuple[Mod
 
 
 def _assumptions(model: Model) -> list[str]:
-    known = vars(model.network.config) | {"mean": model.mean, "std": model.std}
-    follows_schedule = model.role == "score model" and not known.get("fourier")
-    return [f"{key} = {known[key]}" for key in model.assumed] + [f"schedule = {SCHEDULE}"] * follows_schedule
+    known = vars(model.network.config) | {"mean": model.mean, "std": model.std, "heads": IDDPM_HEADS}
+    if model.schedule:
+        known["schedule"] = model.schedule.in_words()
+    return [f"{key} = {known[key]}" for key in model.assumed]
 
 
 def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> Model:
@@ -92,8 +95,11 @@ def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
     hints = {key: value for key, value in overrides.items() if value is not None}
     path, origin = locate(source)
     model, remark = (restore_model(path), None) if path.is_dir() else _read_file(path, hints, ema)
+    model = dataclasses.replace(model, origin=model.origin | origin, source=os.fspath(source))
+    if model.schedule and hints.keys() & _OF_A_SCORE:
+        model = with_schedule(model, hints.pop("schedule", None), hints.pop("prediction", None))
     for key, value in hints.items():
-        if key in ("mean", "std") and model.mean is not None:
+        if key in _OF_A_CLASSIFIER and model.mean is not None:
             model = dataclasses.replace(model, **{key: _per_channel(key, value)})  # type: ignore[arg-type]
         elif vars(model.network.config).get(key) != value:
             raise InputError(f"{key} = {value} cannot be set on {source}, a {model.architecture} model.")
@@ -103,7 +109,7 @@ def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
         _log.warning("%s has one set of weights, so ema is unused for it.", source)
     if path.is_file() and os.fspath(source).lower() not in MODELS and (assumed := _assumptions(model)):
         _log.warning("%s: its shapes do not tell everything; assuming %s.", path.name, ", ".join(assumed))
-    return dataclasses.replace(model, origin=model.origin | origin, source=os.fspath(source))
+    return model
 
 
 def _torch_model(name: str, module: Any, in_torch: bool, overrides: Mapping[str, Any], **own: Any) -> TorchModel:
@@ -121,9 +127,12 @@ def _from_library(name: str, folder: Path, origin: dict[str, Any], in_torch: boo
 
 def open_code(name: str, found: Any, in_torch: bool, **overrides: Any) -> UserFunction | TorchModel:
     """The user's own function or PyTorch module, which messages call by that name."""
+    for key in _OF_A_SCORE:
+        if overrides.get(key) is not None:
+            raise InputError(f"{name} is your own code, which must return the score itself. Leave out --{key}.")
     if is_torch_module(found):
         return _torch_model(name, found, in_torch, overrides)
-    if given := [key for key in ("mean", "std") if overrides.get(key) is not None]:
+    if given := [key for key in _OF_A_CLASSIFIER if overrides.get(key) is not None]:
         _log.warning("%s normalises its own input, so this is unused: %s.", name, ", ".join(given))
     return UserFunction(name, as_pytree(found))
 
@@ -152,7 +161,7 @@ def open_source(source: "Source | torch.nn.Module", *, in_torch: bool = False, *
 
 def open_named(role: Literal["score", "classifier"], settings: Any) -> Opened:
     """The model that a command's settings name, under those of its flags that concern that role."""
-    flags = ("image_size", "ema", "in_torch", *(("mean", "std") if role == "classifier" else ()))
+    flags = ("image_size", "ema", "in_torch", *(_OF_A_CLASSIFIER if role == "classifier" else _OF_A_SCORE))
     return open_source(getattr(settings, role), **{flag: getattr(settings, flag) for flag in flags})
 
 
@@ -171,9 +180,7 @@ def as_score(model: Opened, precision: str, kernels: Sequence[str] | None = None
         return model.build("score", precision, kernels)
     if model.role != "score model":
         raise InputError(f"{model.source} is a {model.role} ({model.architecture}), not a score model.")
-    if getattr(model.network.config, "fourier", False):
-        raise InputError(f"{model.source} is a variance-exploding (VE) model, and the samplers follow the VP schedule.")
-    return ScoreModel(tuned(model.network, precision, kernels))
+    return ScoreModel(tuned(model.network, precision, kernels), model.schedule)
 
 
 def as_classifier(model: Opened, precision: str = "float32", kernels: Sequence[str] | None = None) -> Classifier:
@@ -192,20 +199,27 @@ def load_score(
     image_size: int | None = None,
     ema: bool | None = None,
     in_torch: bool = False,
+    schedule: str | None = None,
+    prediction: str | None = None,
 ) -> ScoreModel:
     """Return `score(x, s)` = ∇ log p_s(x), for NHWC states x on the [-1, 1] scale and a scalar s in (0, 1].
 
-    `source` is a registered name, a PyTorch or safetensors file, a diffusers folder or hub id, or a converted folder.
+    `source` is a registered name, a checkpoint's file, a diffusers folder or hub id, or a converted folder.
     `precision` is the network's: "float32" (true float32, never TF32), "bfloat16" or "float16"; inputs and
     outputs stay float32. The result is a pytree: pass it to `jax.jit` as an argument. A source of the form
     "package.module:name" gives that function as it is. `ema` says whether to take the moving average of a file that
     has one beside its weights; by default only score_sde's is taken.
 
+    s is on the linear VP schedule for every model: one that was trained on another is asked at its own time with the
+    same ratio of noise to signal. `schedule`, such as "cosine:steps=4000" or "sub-vp", and `prediction` ("noise", "v"
+    or "x0") say how it was trained, where that is not as its family or its scheduler has it.
+
     `source` may also be, or name, a `torch.nn.Module` whose `module(x, s)` returns the score for NCHW states. It is
     translated to JAX at the first call with each image size, and compared with the module. With `in_torch` it stays
     in PyTorch and is called back, which is slower and has no forward-mode derivative.
     """
-    return as_score(open_source(source, image_size=image_size, ema=ema, in_torch=in_torch), precision)
+    overrides = {"image_size": image_size, "ema": ema, "schedule": schedule, "prediction": prediction}
+    return as_score(open_source(source, in_torch=in_torch, **overrides), precision)
 
 
 def load_classifier(

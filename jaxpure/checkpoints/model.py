@@ -8,6 +8,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxpure.models.schedules import Schedule
+from jaxpure.models.unet import UNet
+
 
 def variables(network: nnx.Module) -> dict[str, nnx.Variable]:
     """The network's own variables by dotted path."""
@@ -26,6 +29,12 @@ class Model:
     assumed: tuple[str, ...] = ()
     source: str = "The model"
     """What messages call it: the name or path that the user gave."""
+    schedule: Schedule | None = None
+    """A score model always has one: by default, its family's."""
+
+    def __post_init__(self) -> None:
+        if self.schedule is None and isinstance(self.network, UNet):
+            object.__setattr__(self, "schedule", self.network.usual_schedule())
 
     @property
     def architecture(self) -> str:
@@ -50,8 +59,10 @@ class Model:
         return digest.hexdigest()
 
     def identity(self) -> dict[str, Any]:
-        """Everything that decides the model's outputs."""
+        """Everything that decides the model's outputs. Run folders store it; no schedule means the samplers'."""
         config = dataclasses.asdict(self.network.config)
+        if self.schedule and self.schedule != Schedule():
+            config |= {"schedule": str(self.schedule), "prediction": self.schedule.prediction}
         return {
             "sha256": self.digest(),
             "architecture": self.architecture,

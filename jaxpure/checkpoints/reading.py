@@ -1,4 +1,4 @@
-"""The state dicts in a PyTorch or safetensors file, wherever they lie in it."""
+"""The state dicts in a PyTorch, safetensors or Flax file, wherever they lie in it."""
 
 import re
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxpure.checkpoints import edm_files
+from jaxpure.checkpoints.flax_files import is_flax, read_flax_file
 from jaxpure.errors import InputError, refuse_oversized
 from jaxpure.torch_files.kinds import first_bytes, is_safetensors
 from jaxpure.torch_files.limits import Allowance
@@ -25,7 +27,10 @@ _WRAPPER_DEPTH = 3
 
 def read_state_dicts(path: Path) -> dict[str, Tensors]:
     """By the dotted keys that lead to each: "" for a bare one. A list of `SHADOWS` is keyed by position."""
-    content = _read_safetensors(path) if is_safetensors(first_bytes(path)) else read_torch_file(path, MAX_BYTES)
+    start = first_bytes(path)
+    if is_flax(start) and not is_safetensors(start):
+        return read_flax_file(path, MAX_BYTES)
+    content = _read_safetensors(path) if is_safetensors(start) else read_torch_file(path, MAX_BYTES)
     found = dict(_state_dicts(content, (), Allowance(path, MAX_BYTES)))
     if not found:
         what = f"a call of {content.name}, which is not run" if isinstance(content, Record) else "no named tensors"
@@ -48,8 +53,9 @@ def _is_module(value: Any) -> bool:
 
 
 def _state_dicts(value: Any, keys: tuple[str, ...], allowance: Allowance) -> Iterator[tuple[str, Tensors]]:
-    if _is_module(value):
-        yield ".".join(keys), dict(_module_tensors(value, "", allowance))
+    if _is_module(module := edm_files.unwrapped(value)):
+        settings = edm_files.denoiser_settings(allowance.path, module) if edm_files.is_persistent(value) else {}
+        yield ".".join(keys), dict(_module_tensors(module, "", allowance)) | settings
     elif isinstance(value, dict | list):
         allowance.take_objects(len(value))
         is_named = isinstance(value, dict)
@@ -75,7 +81,9 @@ def _module_tensors(module: Record, prefix: str, allowance: Allowance) -> Iterat
             allowance.take_objects(1 + len(prefix) // 50)
             if not isinstance(name, str):
                 continue
-            if _is_module(value):
-                yield from _module_tensors(value, f"{prefix}{name[:200]}.", allowance)
+            if _is_module(inner := edm_files.unwrapped(value)):
+                if edm_files.is_persistent(value):
+                    edm_files.check_layer(allowance.path, inner)
+                yield from _module_tensors(inner, f"{prefix}{name[:200]}.", allowance)
             elif isinstance(value, np.ndarray) and (name not in left_out or STATISTIC.fullmatch(name)):
                 yield prefix + name[:200], value

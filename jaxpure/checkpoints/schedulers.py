@@ -1,13 +1,15 @@
-"""Whether a diffusers scheduler says that its network was trained on our noise schedule."""
+"""The schedule that a diffusers scheduler says its network was trained on."""
 
+import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxpure import files
+from jaxpure.checkpoints.schedule_options import MAX_TABLE, checked, schedule_named
 from jaxpure.errors import InputError
-
-SCHEDULE = "noise prediction under linear β from 0.0001 to 0.02 in 1,000 steps"
+from jaxpure.models.schedules import CURVES, RAMPS, Schedule
 
 _SOLVERS = (
     "DDPM DDPMParallel DDIM DDIMParallel PNDM DEISMultistep UniPCMultistep DPMSolverMultistep DPMSolverSinglestep "
@@ -15,33 +17,58 @@ _SOLVERS = (
 )
 _ON_BETAS = [f"{solver}Scheduler" for solver in _SOLVERS.split()]
 """They differ in how they sample, and all take a network that was trained on the β of their configuration."""
-_LINEAR = {"beta_schedule": "linear", "beta_start": 0.0001, "beta_end": 0.02}
-_IF_GIVEN = {
-    "prediction_type": "epsilon",
-    "predict_epsilon": True,
-    "num_train_timesteps": 1000,
-    "timesteps": 1000,
-    "rescale_betas_zero_snr": False,
-    "use_flow_sigmas": False,
-    "timestep_type": "discrete",
+_NAMES = {name.replace("-", "_"): name for name in RAMPS | CURVES if name != "cosine"} | {"squaredcos_cap_v2": "cosine"}
+_PREDICTIONS = {"epsilon": "noise", "v_prediction": "v", "sample": "x0"}
+_IF_GIVEN: dict[str, list[Any]] = {
+    "use_flow_sigmas": [False],
+    "timestep_type": ["discrete"],
+    "prediction_type": list(_PREDICTIONS),
 }
 
 
-def _is_linear(betas: object) -> bool:
-    is_list = isinstance(betas, list) and len(betas) == 1000 and all(isinstance(beta, float) for beta in betas)
-    return is_list and np.allclose(np.array(betas), np.linspace(0.0001, 0.02, 1000), rtol=1e-5, atol=0)
+def _written_out(betas: Any, zero_snr: bool) -> Schedule:
+    is_list = isinstance(betas, list) and 2 <= len(betas) <= MAX_TABLE
+    if not (is_list and all(isinstance(beta, int | float) and 0 < beta <= 1 for beta in betas)):
+        raise InputError(f"trained_betas must be 2 to {MAX_TABLE:,} numbers above 0 and up to 1.")
+    if len(betas) == 1000 and np.allclose(betas, np.linspace(0.0001, 0.02, 1000), rtol=1e-5, atol=0):
+        return Schedule(zero_snr=zero_snr)
+    return checked(Schedule("table", len(betas), zero_snr=zero_snr, betas=tuple(map(float, betas))))
 
 
-def check_scheduler(path: Path) -> None:
-    """Refuse a `scheduler_config.json` that is not known to mean `SCHEDULE`."""
-    saved = files.read_json(path)
-    supported = f"Only {SCHEDULE} is supported."
+def _noise_levels(saved: dict[str, Any]) -> Schedule:
+    zero_snr = bool(saved.get("rescale_betas_zero_snr"))
+    if "trained_betas" in saved:
+        return _written_out(saved["trained_betas"], zero_snr)
+    name = _NAMES.get(str(saved.get("beta_schedule")))
+    if name is None:
+        raise InputError(f"beta_schedule = {saved.get('beta_schedule')!r} is none of {', '.join(_NAMES)}.")
+    # Their defaults differ from class to class.
+    ends = {key: saved.get(key, "missing") for key in ("beta_start", "beta_end") if name in RAMPS}
+    steps = saved.get("num_train_timesteps", saved.get("timesteps", 1000))
+    return schedule_named(name, {"steps": steps, "zero_snr": zero_snr, **ends})
+
+
+def read_scheduler(path: Path) -> Schedule:
+    """That of a `scheduler_config.json`, refusing one whose meaning is not known."""
+    saved = {key: value for key, value in files.read_json(path).items() if value is not None}
+    supported = "Only schedulers on a table of β are supported, with noise, v or x₀ prediction."
     if saved.get("_class_name") not in _ON_BETAS:
         raise InputError(f"{path} is of the class {saved.get('_class_name')}. {supported}")
-    betas = saved.get("trained_betas")
-    if betas is not None and not _is_linear(betas):
-        raise InputError(f"{path} has trained_betas of its own. {supported}")
-    wanted = {key: value for key, value in _IF_GIVEN.items() if saved.get(key) is not None}
-    for key, value in (wanted | (_LINEAR if betas is None else {})).items():
-        if saved.get(key) != value:
-            raise InputError(f"{path} has {key} = {saved.get(key)!r}. {supported}")
+    for key, accepted in _IF_GIVEN.items():
+        if key in saved and saved[key] not in accepted:
+            raise InputError(f"{path} has {key} = {saved[key]!r}. {supported}")
+    # Before diffusers 0.10, predict_epsilon said this.
+    prediction = _PREDICTIONS[saved.get("prediction_type", "epsilon")] if saved.get("predict_epsilon", True) else "x0"
+    try:
+        return dataclasses.replace(_noise_levels(saved), prediction=prediction)
+    except InputError as error:
+        raise InputError(f"In {path}, {error}") from None
+
+
+def scheduler_beside(weights: Path) -> Schedule | None:
+    """That of the diffusers folder which holds the file, if it has a scheduler."""
+    paths = [weights.parent / name for name in ("scheduler_config.json", "../scheduler/scheduler_config.json")]
+    found = {read_scheduler(path) for path in paths if path.is_file()}
+    if len(found) > 1:
+        raise InputError(f"{paths[0]} and {paths[1]} give different schedules. Remove the one that does not hold.")
+    return found.pop() if found else None

@@ -6,6 +6,7 @@ from typing import Any
 from jaxpure.settings import Range, Settings, declared, setting
 
 DEFAULT_SCORE, DEFAULT_CLASSIFIER = "ddpm-cifar10", "cifar10-resnet56"
+PREDICTIONS = ("noise", "v", "x0")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -22,8 +23,14 @@ class Overrides(Settings):
         None, "The size that a model was trained at, if not its family's.", within=Range(1)
     )
     ema: bool | None = setting(None, "Take a checkpoint's moving average of the weights. Default: score_sde's alone.")
+    schedule: str | None = setting(
+        None, "The score model's noise schedule, if not its family's: linear, cosine:steps=4000, sub-vp, ve and others."
+    )
+    prediction: str | None = setting(None, "What the score network predicts, if not the noise.", choices=PREDICTIONS)
     fir: bool | None = setting(None, "Whether an NCSN++ filters when it resamples.")
-    head_width: int | None = setting(None, "An ADM's channels per attention head, if not 64.", within=Range(1))
+    head_width: int | None = setting(
+        None, "An ADM's or IDDPM's channels per attention head, if not its family's.", within=Range(1)
+    )
 
     @property
     def overrides(self) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from jaxpure import files
 from jaxpure.checkpoints.families import FAMILIES
 from jaxpure.checkpoints.model import Model, variables
 from jaxpure.errors import InputError
+from jaxpure.models.schedules import Schedule
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION = "model.json"
 
 
@@ -43,6 +44,7 @@ def save_model(model: Model, folder: Path) -> None:
         "config": dataclasses.asdict(model.network.config),
         "mean": model.mean,
         "std": model.std,
+        "schedule": model.schedule and dataclasses.asdict(model.schedule),
         "sha256": model.digest(),
         "origin": model.origin,
     }
@@ -56,8 +58,10 @@ def restore_model(folder: Path) -> Model:
     description = files.read_json(folder / DESCRIPTION, FORMAT)
     try:
         family = FAMILIES[description["architecture"]]
-        config = family.config(**{key: _frozen(value) for key, value in description["config"].items()})
-        network = family.network(config)
+        network = family.network(family.config(**_fields(description["config"])))
+        # In format 1, every score model is on its family's schedule.
+        stored = description["schedule"] if description["format"] > 1 else None
+        schedule = stored and Schedule(**_fields(stored))
         slots = variables(network)
         with _checkpointer() as checkpointer:
             empty = {path: np.empty(slot.shape, np.float32) for path, slot in slots.items()}
@@ -65,10 +69,15 @@ def restore_model(folder: Path) -> Model:
                 slots[path].set_value(jnp.asarray(array))
     except Exception as error:  # Orbax raises bare Exceptions for unreadable arrays.
         raise InputError(f"{folder} is damaged ({str(error)[:120]!r}). Convert or copy it again.") from error
-    model = Model(network, _frozen(description["mean"]), _frozen(description["std"]), description["origin"])
+    mean, std = _frozen(description["mean"]), _frozen(description["std"])
+    model = Model(network, mean, std, description["origin"], schedule=schedule)
     if model.digest() != description["sha256"]:
         raise InputError(f"{folder} is damaged: its weights do not match their hash. Convert or copy it again.")
     return model
+
+
+def _fields(stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: _frozen(value) for key, value in stored.items()}
 
 
 def _frozen(value: Any) -> Any:

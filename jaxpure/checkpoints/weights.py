@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpure.checkpoints import reading
-from jaxpure.checkpoints.families import FAMILIES
+from jaxpure.checkpoints import flax_files, reading
+from jaxpure.checkpoints.families import checkpoint_formats
 from jaxpure.checkpoints.reading import SHADOWS, STATISTIC, Tensors
+from jaxpure.checkpoints.score_sde import FLAX_MARKER
 from jaxpure.errors import InputError, refuse_oversized
 
 _USUAL_WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
@@ -53,7 +54,7 @@ class _Network(NamedTuple):
 
 def _networks_in(wrapper: str, state: Tensors) -> Iterator[_Network]:
     """One for each prefix that stands before a key which marks a family."""
-    markers = [re.escape(family.checkpoints.marker) for family in FAMILIES.values() if family.checkpoints]
+    markers = [re.escape(checkpoints.marker) for checkpoints in checkpoint_formats()]
     marked = re.compile(rf"(|.*?\.)(?:{'|'.join(markers)})")
     prefixes = list(dict.fromkeys(match[1] for key in state if (match := marked.match(key))))[: _MOST_NETWORKS + 1]
     owners = {key: max(filter(key.startswith, prefixes), key=len, default=None) for key in state}
@@ -94,8 +95,9 @@ def _choose(path: Path, states: dict[str, Tensors], ema: bool | None) -> tuple[_
     refuse_oversized(path, 4 * sum(sizes), reading.MAX_BYTES)
     plain, averages = ([network for network in networks if network.is_average == flag] for flag in (False, True))
     shadows = next((wrapper for wrapper in states if wrapper.endswith(SHADOWS)), None) if plain else None
-    if ema is None:  # score_sde samples from its list, which would not cover a classifier's batch statistics.
-        ema = bool(shadows) and not any(key.endswith("running_mean") for key in plain[0].tensors)
+    if ema is None:  # score_sde samples from its average. As a list, that would not cover batch statistics.
+        has_whole_list = bool(shadows) and not any(key.endswith("running_mean") for key in plain[0].tensors)
+        ema = has_whole_list or any(key.startswith(FLAX_MARKER) for key in states.get(flax_files.AVERAGE, ()))
     if ema and shadows:
         taken = _with_shadows(path, _the_one(path, plain), shadows, states[shadows])
     else:

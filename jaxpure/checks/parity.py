@@ -22,6 +22,9 @@ from jaxpure.models.tuning import tuned
 Golden = Mapping[str, np.ndarray]
 
 _ACTIVATIONS = 1e-4
+_OF_A_NETWORK = ("x", "y", "cotangent", "grad_x")
+_OF_A_SCORE = ("x", "s", "score", "cotangent", "grad_score")
+_OF_A_PURIFICATION = ("x0", "e", "states")
 
 
 class Check(NamedTuple):
@@ -45,14 +48,15 @@ class Parity(NamedTuple):
 
 
 def read_golden(path: Path) -> Golden:
-    """A stored reference: a network's outputs, or a purification's states."""
+    """A stored reference: a network's outputs, its scores at some times, or a purification's states."""
     try:
         with np.load(path, allow_pickle=False) as stored:
             golden = dict(stored)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read the golden file {path}: {error}") from None
-    if not ({"x", "y", "cotangent", "grad_x"} <= golden.keys() or {"x0", "e", "states"} <= golden.keys()):
-        raise InputError(f"{path} is no golden file: it needs x, y, cotangent and grad_x, or x0, e and states.")
+    if not any(set(keys) <= golden.keys() for keys in (_OF_A_NETWORK, _OF_A_SCORE, _OF_A_PURIFICATION)):
+        wanted = "; or ".join(", ".join(keys) for keys in (_OF_A_NETWORK, _OF_A_SCORE, _OF_A_PURIFICATION))
+        raise InputError(f"{path} is no golden file: it needs {wanted}.")
     return golden
 
 
@@ -70,6 +74,11 @@ def _error(ours: Any, theirs: np.ndarray, order: float = np.inf) -> float:
     if ours.shape != theirs.shape:
         return np.inf
     return float(np.linalg.norm(np.ravel(ours - theirs), order) / (np.linalg.norm(theirs.ravel(), order) + 1e-30))
+
+
+def _worst(ours: Any, theirs: np.ndarray) -> float:
+    """The largest error along the first axis, or NaN if any is."""
+    return float(np.max(list(map(_error, ours, theirs)))) if len(ours) == len(theirs) else np.inf
 
 
 def _network(model: Model, network: Any, golden: Golden) -> Parity:
@@ -109,19 +118,33 @@ def _network(model: Model, network: Any, golden: Golden) -> Parity:
             theirs = np.asarray(jax.nn.silu(theirs)) if order[inside[-1]][1] else theirs  # Our norm includes its SiLU.
             layers[inside[-1], key] = Check(key[4:], _error(ours, theirs), _ACTIVATIONS)
     # Per sample, since a VE model's scale goes as 1/σ.
-    output_error = _error(y, golden["y"]) if classifier else max(map(_error, y, _nhwc(golden["y"])))
-    expected = _nhwc(golden["grad_x"])
-    checks = [
-        Check("output", output_error, 1e-5 if classifier else 5e-5),
+    output_error = _error(y, golden["y"]) if classifier else _worst(y, _nhwc(golden["y"]))
+    checks = [Check("output", output_error, 1e-5 if classifier else 5e-5)]
+    if "grad_x" in golden:
+        expected = _nhwc(golden["grad_x"])
         # Rounding can flip a ReLU near zero, which changes a few entries of a classifier's gradient a lot.
-        Check("input gradient (L2)", _error(gradient, expected, 2), 5e-3)
-        if classifier
-        else Check("input gradient", max(map(_error, gradient, expected)), 1e-4),
-    ]
+        checks.append(
+            Check("input gradient (L2)", _error(gradient, expected, 2), 5e-3)
+            if classifier
+            else Check("input gradient", _worst(gradient, expected), 1e-4)
+        )
     return Parity(checks, [check for _, check in sorted(layers.items())])
 
 
-def _purification(network: Any, golden: Golden) -> Iterator[Check]:
+def _scores(score: ScoreModel, golden: Golden) -> Iterator[Check]:
+    x, cotangent = _nhwc(golden["x"]), _nhwc(golden["cotangent"])
+
+    @jax.jit
+    def run(score: ScoreModel, s: jax.Array) -> tuple[jax.Array, jax.Array]:
+        value, pullback = jax.vjp(lambda x: score(x, s), x)
+        return value, pullback(cotangent if cotangent.shape == x.shape else jnp.zeros_like(x))[0]
+
+    values, gradients = zip(*(run(score, s) for s in golden["s"].ravel().astype(np.float32)), strict=True)
+    yield Check(f"score at {len(values)} times", _worst(values, _nhwc(golden["score"])), 1e-4)
+    yield Check("score's gradient", _worst(gradients, _nhwc(golden["grad_score"])), 2e-4)
+
+
+def _purification(score: ScoreModel, golden: Golden) -> Iterator[Check]:
     sampler = Sampler("diffpure" if "dW" in golden else "euler")
     z = golden["dW"] / np.sqrt(golden["dt"]).reshape(-1, 1, 1, 1, 1) if "dW" in golden else golden["z"]
     horizon, (alpha, sigma) = len(z), sampler.forward_scales(len(z))
@@ -133,7 +156,7 @@ def _purification(network: Any, golden: Golden) -> Iterator[Check]:
         )
         return jnp.concatenate([states, final[None]])
 
-    score, (x0, e, z) = ScoreModel(network), map(_nhwc, (golden["x0"], golden["e"], z))
+    x0, e, z = map(_nhwc, (golden["x0"], golden["e"], z))
     yield Check(f"purification, {horizon} steps", _error(run(score, x0, e, z), _nhwc(golden["states"])), 5e-5)
     if "grad_x0" in golden:
         gradient = jax.grad(lambda x0: jnp.vdot(run(score, x0, e, z)[-1], _nhwc(golden["cotangent"])))(x0)
@@ -143,13 +166,14 @@ def _purification(network: Any, golden: Golden) -> Iterator[Check]:
 def compare(model: Model, golden: Golden, precision: str = "float32") -> Parity:
     """Check the model, on the paths that experiments use, against everything that the golden holds."""
     network = tuned(model.network, precision)
-    checks, layers = _network(model, network, golden) if "x" in golden else ([], [])
+    checks, layers = _network(model, network, golden) if "y" in golden else ([], [])
     if layers:
         checks.append(
             Check(f"worst of {len(layers)} layers", float(np.max([layer.error for layer in layers])), _ACTIVATIONS)
         )
-    if "states" in golden:
-        if model.mean is not None:
-            raise InputError("The reference is a purification, and the model is a classifier.")
-        checks += _purification(network, golden)
+    for key, check in (("grad_score", _scores), ("states", _purification)):
+        if key in golden:
+            if model.schedule is None:
+                raise InputError("The reference is of a score model, and the model is a classifier.")
+            checks += check(ScoreModel(network, model.schedule), golden)
     return Parity(checks, layers)

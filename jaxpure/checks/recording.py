@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from jaxpure.checkpoints.model import Model
-from jaxpure.checks.references import call, euler_step, noised
+from jaxpure.checks.torch_chain import TorchChain, call, noised
 from jaxpure.errors import InputError
 
 _BATCH = 2
@@ -21,10 +21,11 @@ def record(module: torch.nn.Module, model: Model, layers: set[str], horizon: int
     config, generator = model.network.config, torch.Generator().manual_seed(seed)
     shape = (_BATCH, getattr(config, "channels", 3), config.image_size, config.image_size)
     found = {"x": torch.rand(shape, generator=generator)}
-    exploding = getattr(config, "fourier", False)
-    if model.mean is None:
-        found["t"] = torch.tensor([0.3, 5.0] if exploding else [9.0, 349.5])
-        found["x"] = found["x"] if exploding else 2 * found["x"] - 1
+    if model.schedule:
+        fourier = getattr(config, "fourier", False)
+        takes_a_level = fourier or model.schedule.name == "edm"
+        found["t"] = torch.tensor([0.3, 5.0] if takes_a_level else [9.0, 349.5])
+        found["x"] = found["x"] if fourier else 2 * found["x"] - 1
 
     def keep(name: str, output: Any) -> None:
         if isinstance(output, torch.Tensor):
@@ -46,12 +47,12 @@ def record(module: torch.nn.Module, model: Model, layers: set[str], horizon: int
     found["cotangent"] = torch.randn(found["y"].shape, generator=generator)
     (found["grad_x"],) = torch.autograd.grad(found["y"], found["x"], found["cotangent"])
 
-    if model.mean is None and not exploding:
+    if model.schedule:
         found |= {"x0": found["x"].detach(), "e": torch.randn(shape, generator=generator)}
         found["z"] = torch.randn((horizon, *shape), generator=generator)
-        states = [noised(found["x0"], horizon, found["e"])]
+        chain, states = TorchChain(model), [noised(found["x0"], horizon, found["e"])]
         with torch.no_grad():
             for t, z in zip(range(horizon, 0, -1), found["z"], strict=True):
-                states.append(euler_step(module, model.architecture, states[-1], torch.tensor(t / 1000), z))
+                states.append(chain.step(module, states[-1], torch.tensor(t / 1000), z))
         found["states"] = torch.stack(states)
     return {key: value.detach().numpy() for key, value in found.items()}

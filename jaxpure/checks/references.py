@@ -1,7 +1,5 @@
-"""PyTorch models to compare with, and the reverse process as a PyTorch user writes it. Importing it imports torch."""
+"""PyTorch models to compare with. Importing this module imports torch."""
 
-import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from jaxpure import files
+from jaxpure.checkpoints.diffusers_unet import modern_diffusers_names
 from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.keys import export
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.score_families import modern_diffusers_names
+from jaxpure.checkpoints.score_sde import FLAX_MARKER
 from jaxpure.checkpoints.torch_models import TorchModel
 from jaxpure.checkpoints.user_functions import import_object
 from jaxpure.checkpoints.weights import read_weights
+from jaxpure.checks.torch_chain import deviation_at
 from jaxpure.checks.twin import Twin
 from jaxpure.errors import InputError
 from jaxpure.pytorch.trial import try_module
@@ -58,17 +58,13 @@ class _PredictsNoise(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         s = (t + 1) / 1000
-        return -self.module(x, s if self.form.time_per_image else s[0]) * _deviation(s[0])
-
-
-def _deviation(s: Tensor) -> Tensor:
-    return (-torch.expm1(-0.1 * s - 9.95 * s**2)).sqrt()
+        return -self.module(x, s if self.form.time_per_image else s[0]) * deviation_at(s[0])
 
 
 def reference_module(model: Model | TorchModel, path: Path | None, name: str | None) -> tuple[nn.Module, str]:
     """The reference and its name: the user's "package.module:name", or the family's own.
 
-    Its weights come straight from the checkpoint at `path`. Without one, they are exported from `model`.
+    Its weights come straight from the checkpoint at `path`. Without a PyTorch one, they come from `model`.
     """
     if isinstance(model, TorchModel):
         if name:
@@ -86,31 +82,9 @@ def reference_module(model: Model | TorchModel, path: Path | None, name: str | N
             "Give --reference a golden .npz file, or package.module:name."
         )
     path = path if path and path.is_file() else None
-    if path:
-        tensors = modern_diffusers_names(read_weights(path, "moving_average" in model.origin).tensors)
-    else:
+    tensors = modern_diffusers_names(read_weights(path, "moving_average" in model.origin).tensors) if path else {}
+    if not tensors or any(key.startswith(FLAX_MARKER) for key in tensors):
         tensors = export(model.network, key_table(model))
     module = Twin(model.network.config) if own == "twin" else _diffusers(model, path)
     module.load_state_dict({key: torch.tensor(value) for key, value in tensors.items()})
     return module.eval().requires_grad_(False), own
-
-
-def call(module: Callable[..., Any], *inputs: Tensor) -> Tensor:
-    """The module's output tensor; diffusers wraps it in an object."""
-    output = module(*inputs)
-    return getattr(output, "sample", output)
-
-
-def euler_step(module: Callable[..., Any], architecture: str, x: Tensor, s: Tensor, z: Tensor) -> Tensor:
-    """One Euler-Maruyama step of 0.001 from time s, written from the formula and not from our sampler."""
-    t = 999 * s if architecture == "ncsnpp" else (1000 * s - 1).clamp(0, 999)
-    noise = call(module, x, t.expand(len(x)))[:, : x.shape[1]]
-    beta, deviation = 0.1 + 19.9 * s, _deviation(s)
-    return x + beta * (x / 2 - noise / deviation) * 0.001 + (beta * 0.001).sqrt() * z
-
-
-def noised(x: Tensor, horizon: int, z: Tensor) -> Tensor:
-    """States in [-1, 1] taken to the horizon."""
-    s = horizon / 1000
-    signal = math.exp(-0.1 * s - 9.95 * s**2)
-    return math.sqrt(signal) * x + math.sqrt(1 - signal) * z

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from jaxpure.checkpoints.torch_models import TorchModel
-from jaxpure.checks import references
+from jaxpure.checks.references import reference_module
+from jaxpure.checks.torch_chain import TorchChain, call, noised
 from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, median_seconds, resident_peak, seconds
 
 TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _best(module: torch.nn.Module, architecture: str, workload: Workload, device: str) -> TorchStep:
+def _best(module: torch.nn.Module, chain: TorchChain, workload: Workload, device: str) -> TorchStep:
     """Channels-last weights in the workload's precision, and the whole step compiled, as a CUDA graph on a GPU."""
     dtype, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
     torch.nn.Module.to(module, dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -28,10 +29,10 @@ def _best(module: torch.nn.Module, architecture: str, workload: Workload, device
     graphs = device == "cuda" and forward_only
 
     def network(x: Tensor, t: Tensor) -> Tensor:
-        return references.call(module, x.to(dtype).contiguous(memory_format=torch.channels_last), t).float()
+        return call(module, x.to(dtype).contiguous(memory_format=torch.channels_last), t).float()
 
     def step(x: Tensor, s: Tensor, z: Tensor) -> Tensor:
-        return references.euler_step(network, architecture, x, s, z).contiguous()
+        return chain.step(network, x, s, z).contiguous()
 
     compiled = torch.compile(step, dynamic=False, options={"triton.cudagraphs": graphs})
 
@@ -47,7 +48,7 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
     times = [torch.tensor(t / 1000, device=images.device) for t in range(horizon + 1)]
 
     def start(x: Tensor) -> Tensor:
-        return references.noised(2 * x - 1, horizon, torch.randn_like(x))
+        return noised(2 * x - 1, horizon, torch.randn_like(x))
 
     @torch.no_grad()
     def sample() -> float:
@@ -88,21 +89,15 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
 def measure(workload: Workload, device: str) -> Iterator[dict[str, float]]:
     """A row per batch that fits. Compile time is what the first call takes beyond a later one."""
     model, path = workload.open_model()
-    module = references.reference_module(model, path, workload.reference)[0].to(device)
-    is_module = isinstance(model, TorchModel)
-    size, architecture = (
-        (model.image_size, "ddpm") if is_module else (model.network.config.image_size, model.architecture)
-    )
+    module = reference_module(model, path, workload.reference)[0].to(device)
+    size = model.image_size if isinstance(model, TorchModel) else model.network.config.image_size
+    chain = TorchChain(model, device)
     del model
     torch.backends.cudnn.allow_tf32 = workload.precision != "float32"
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         eager = workload.implementation.startswith("torch-eager")
-        step = (
-            functools.partial(references.euler_step, module, architecture)
-            if eager
-            else _best(module, architecture, workload, device)
-        )
+        step = functools.partial(chain.step, module) if eager else _best(module, chain, workload, device)
         for batch in workload.batches:
             run = _task(workload, step, torch.rand(batch, 3, size, size, device=device))
             first = seconds(run)

@@ -14,7 +14,9 @@ from jaxpure.settings import declared
 
 @with_flags(declared(Overrides).values())
 def convert(
-    file: Annotated[str, typer.Argument(help="A PyTorch or safetensors file, a diffusers folder, or a name.")],
+    file: Annotated[
+        str, typer.Argument(help="A PyTorch, safetensors, EDM or Flax file, a diffusers folder, or a name.")
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The new folder.")],
     **flags: Any,
 ) -> None:
@@ -23,8 +25,10 @@ def convert(
 
     open_devices()
     model = convert(file, out, Overrides(**given(flags)))
-    rows = [("parameters", f"{model.parameters:,}"), *model.identity().items()]
-    show_table("Model", ("property", "value"), [row for row in rows if row[1] is not None])
+    rows = {"parameters": f"{model.parameters:,}", **model.identity()}
+    if model.schedule:
+        rows |= {"schedule": model.schedule.in_words(), "prediction": None}
+    show_table("Model", ("property", "value"), [row for row in rows.items() if row[1] is not None])
     say(f"Converted: {out.absolute()}")
 
 

@@ -28,6 +28,11 @@ def integrated_beta(s: _Time) -> _Time:
     return BETA_MIN * s + (BETA_MAX - BETA_MIN) / 2 * s * s
 
 
+def time_at(b: Array) -> Array:
+    """The s at which B(s) = b."""
+    return 2 * b / (BETA_MIN + jnp.sqrt(BETA_MIN**2 + 2 * (BETA_MAX - BETA_MIN) * b))
+
+
 def sigma(s: Array) -> Array:
     """The noise's standard deviation; `expm1` keeps its digits at small s."""
     return jnp.sqrt(-jnp.expm1(-integrated_beta(s)))

@@ -13,6 +13,8 @@ from jaxtyping import Array, Float, Int
 from jaxpure.diffusion.schedule import sigma
 from jaxpure.errors import InputError, RunError
 from jaxpure.memory import LARGEST_BATCH, equal_parts, fitting_batch, halvings, memory_of, with_first_that_fits
+from jaxpure.models.noise_prediction import predict_noise
+from jaxpure.models.schedules import Schedule
 from jaxpure.models.unet import UNet
 from jaxpure.protocols import Images, Logits
 
@@ -30,22 +32,22 @@ def _checked(x: Images, channels: int, multiple: int) -> Images:
 
 
 class ScoreModel(nnx.Module):
-    """score(x, s) = -network(x, timestep(s)) / σ(s), for a network that predicts the noise."""
+    """score(x, s) = -ε / σ(s), for the noise ε that the network predicts. `schedule` defaults to its family's."""
 
-    def __init__(self, network: UNet) -> None:
+    def __init__(self, network: UNet, schedule: Schedule | None = None) -> None:
         self.network = network
+        self.schedule = schedule or network.usual_schedule()
         self.image_size: int = network.config.image_size
+        self.channels: int = network.config.channels
 
     def _evaluate(self, x: Images, s: Any, timestep: Callable[[Array], Array]) -> tuple[Images, Images | None]:
-        channels = self.network.config.channels
-        x = _checked(x, channels, 2 ** (len(self.network.config.widths) - 1))
-        s = jnp.asarray(s, x.dtype)
-        output = self.network(x, timestep(s).reshape(-1))
-        code = output[..., channels:] if output.shape[-1] > channels else None
-        return -output[..., :channels] / sigma(s).reshape(-1, 1, 1, 1), code
+        x = _checked(x, self.channels, 2 ** (len(self.network.config.widths) - 1))
+        s = jnp.asarray(s, x.dtype).reshape(-1)
+        noise, code = predict_noise(self.network, self.schedule, x, s, timestep)
+        return -noise / sigma(s).reshape(-1, 1, 1, 1), code
 
     def with_variance(self, x: Images, s: Float[Array, ""] | float) -> tuple[Images, Images | None]:
-        """The score, and the code in [-1, 1] for the step's variance if the network learned one."""
+        """The score, and the code in [-1, 1] for the step's variance if the network learned one on our levels."""
         return self._evaluate(x, s, self.network.timestep)
 
     def as_in_diffpure(self, x: Images, s: Float[Array, ""] | float) -> Images:

@@ -1,4 +1,4 @@
-"""The unconditional ADM U-Net of Dhariwal and Nichol 2021 (guided-diffusion)."""
+"""The unconditional U-Nets of Dhariwal and Nichol 2021 (ADM) and of Nichol and Dhariwal 2021 (improved-diffusion)."""
 
 import dataclasses
 import itertools
@@ -9,9 +9,11 @@ from jaxtyping import Array
 from jaxpure.models.blocks import Attention, Embedding, Style, Times, sinusoids
 from jaxpure.models.layers import Rngs
 from jaxpure.models.resampling import mean_down, nearest_up
-from jaxpure.models.unet import Layout, UNet
+from jaxpure.models.schedules import Schedule
+from jaxpure.models.unet import Layout, UNet, Upsample
 
 _STYLE = Style(epsilon=1e-5, modulated=True)
+IDDPM_HEADS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +27,28 @@ class ADMConfig:
     attention_levels: tuple[int, ...] = (3, 4, 5)
     head_width: int = 64
 
+    learned_variance = True
+
+
+@dataclasses.dataclass(frozen=True)
+class IDDPMConfig:
+    """The defaults are those of `cifar10_uncond_50M_500K.pt`. Without a `head_width`, attention has four heads."""
+
+    image_size: int = 32
+    channels: int = 3
+    widths: tuple[int, ...] = (128, 256, 256, 256)
+    blocks: int = 3
+    attention_levels: tuple[int, ...] = (1, 2)
+    head_width: int | None = None
+    learned_variance: bool = True
+
 
 class ADM(UNet):
-    """Returns twice the image's channels: the predicted noise, then a code for the step's variance."""
+    """Returns the predicted noise and then, with a learned variance, as many channels of a code for it."""
 
     architecture = "adm"
 
-    def __init__(self, config: ADMConfig, rngs: Rngs = None) -> None:
+    def __init__(self, config: ADMConfig | IDDPMConfig, rngs: Rngs = None) -> None:
         self.config = config
         widths, last = config.widths, len(config.widths) - 1
         net = Layout(config.channels, 4 * widths[0], _STYLE, rngs)
@@ -41,7 +58,8 @@ class ADM(UNet):
         def unit(entry: str, width: int, attends: bool, pop: bool = False) -> None:
             net.res(f"{entry}.0", width, pop=pop)
             if attends:
-                net.add(f"{entry}.1", Attention(width, _STYLE, rngs, width // config.head_width))
+                heads = width // config.head_width if config.head_width else IDDPM_HEADS
+                net.add(f"{entry}.1", Attention(width, _STYLE, rngs, heads))
 
         net.conv(f"{next(inputs)}.0", widths[0])
         net.push()
@@ -50,7 +68,7 @@ class ADM(UNet):
                 unit(next(inputs), width, level in config.attention_levels)
                 net.push()
             if level < last:
-                net.res(f"{next(inputs)}.0", width, resample=mean_down)
+                self._halve(net, f"{next(inputs)}.0")
                 net.push()
         unit("middle_block", widths[-1], attends=True)
         net.res("middle_block.2", widths[-1])
@@ -59,9 +77,15 @@ class ADM(UNet):
             for entry in itertools.islice(outputs, config.blocks + 1):
                 unit(entry, width, attends, pop=True)
             if level:
-                net.res(f"{entry}.{1 + attends}", width, resample=nearest_up)
-        net.head("out.0", "out.2", 2 * config.channels)
+                self._double(net, f"{entry}.{1 + attends}")
+        net.head("out.0", "out.2", config.channels * (1 + config.learned_variance))
         super().__init__(net, widths[0])
+
+    def _halve(self, net: Layout, name: str) -> None:
+        net.res(name, net.width, resample=mean_down)
+
+    def _double(self, net: Layout, name: str) -> None:
+        net.res(name, net.width, resample=nearest_up)
 
     def diffpure_timestep(self, s: Array) -> Array:
         """1000 s rounded down in float32: nominally one above `timestep`, and now and then equal to it."""
@@ -69,3 +93,22 @@ class ADM(UNet):
 
     def features(self, t: Times) -> Embedding:
         return sinusoids(t, self.config.widths[0], shift=0, cosine_first=True)
+
+
+class IDDPM(ADM):
+    """ADM's forerunner, which resamples by plain convolutions."""
+
+    architecture = "iddpm"
+
+    def _halve(self, net: Layout, name: str) -> None:
+        net.conv(f"{name}.op", net.width, stride=2, padding=(1, 1))
+
+    def _double(self, net: Layout, name: str) -> None:
+        net.add(name, Upsample(net.width, net.rngs))
+
+    def usual_schedule(self) -> Schedule:
+        return Schedule("cosine", steps=4000)
+
+    def time_per_index(self, steps: int) -> float:
+        """Its time runs to 1,000 in a table of any length."""
+        return 1000 / steps

@@ -10,10 +10,11 @@ from jaxtyping import Array
 from jaxpure.models.blocks import Attention, Embedding, Style, Tap, Times, sinusoids, untapped
 from jaxpure.models.layers import Rngs, random_weight
 from jaxpure.models.resampling import fir_down, fir_up, mean_down, nearest_up
+from jaxpure.models.schedules import Schedule
 from jaxpure.models.unet import Layout, PyramidDown, UNet
 from jaxpure.protocols import Images
 
-_STYLE = Style(min_group_width=4, residual_scale=math.sqrt(0.5), project_when_resampling=True)
+STYLE = Style(min_group_width=4, residual_scale=math.sqrt(0.5), project_when_resampling=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +44,12 @@ class NCSNpp(UNet):
         self.config = config
         widths, last = config.widths, len(config.widths) - 1
         down, up = (fir_down, fir_up) if config.fir else (mean_down, nearest_up)
-        net = Layout(config.channels, 4 * widths[0], _STYLE, rngs)
+        net = Layout(config.channels, 4 * widths[0], STYLE, rngs)
         names = (f"all_modules.{index}" for index in itertools.count(2 + config.fourier))
 
         def attention(present: bool) -> None:
             if present:
-                net.add(next(names), Attention(net.width, _STYLE, rngs))
+                net.add(next(names), Attention(net.width, STYLE, rngs))
 
         net.conv(next(names), widths[0])
         net.push()
@@ -74,6 +75,9 @@ class NCSNpp(UNet):
         net.head(next(names), next(names), config.channels)
         self.frequencies = random_weight((widths[0],), rngs) if config.fourier else None
         super().__init__(net, widths[0] * (1 + config.fourier))
+
+    def usual_schedule(self) -> Schedule:
+        return Schedule("ve" if self.config.fourier else "linear")
 
     def features(self, t: Times) -> Embedding:
         if self.frequencies is None:

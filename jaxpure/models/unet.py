@@ -10,6 +10,7 @@ from jaxpure.kernels.normalization import Features
 from jaxpure.models.blocks import Embedding, ResBlock, Style, Tap, TimeMLP, Times, untapped
 from jaxpure.models.layers import Conv, Rngs
 from jaxpure.models.resampling import fir, nearest_up
+from jaxpure.models.schedules import Schedule
 from jaxpure.protocols import Images
 
 
@@ -87,6 +88,14 @@ class UNet(nnx.Module):
     def features(self, t: Times) -> Embedding:
         """The input of the time MLP."""
         raise NotImplementedError
+
+    def usual_schedule(self) -> Schedule:
+        """What the family's published models were trained on."""
+        return Schedule()
+
+    def time_per_index(self, steps: int) -> float:
+        """The step of its time input from one index to the next, in another table than the samplers'."""
+        return 1.0
 
     def timestep(self, s: Array) -> Array:
         """The network's time input at diffusion time s: index k was trained at s = (k + 1) / 1000."""

@@ -28,6 +28,8 @@ class PurifySettings(Settings):
     std: tuple[float, ...] | None = same_as(Inputs, "std")
     image_size: int | None = same_as(Inputs, "image_size")
     ema: bool | None = same_as(Inputs, "ema")
+    schedule: str | None = same_as(Inputs, "schedule")
+    prediction: str | None = same_as(Inputs, "prediction")
     in_torch: bool = same_as(Inputs, "in_torch")
 
     @property

@@ -25,6 +25,8 @@ _FREE_TO_CHANGE = (
     "std",
     "image_size",
     "ema",
+    "schedule",
+    "prediction",
     "in_torch",
     "batch",
     "preview",

@@ -26,6 +26,8 @@ class Inputs(Settings):
     std: tuple[float, ...] | None = same_as(Overrides, "std")
     image_size: int | None = same_as(Overrides, "image_size")
     ema: bool | None = same_as(Overrides, "ema")
+    schedule: str | None = same_as(Overrides, "schedule")
+    prediction: str | None = same_as(Overrides, "prediction")
     in_torch: bool = setting(
         False, "Call PyTorch modules back in place of translating them: slower, but for any module."
     )

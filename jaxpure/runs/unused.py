@@ -17,6 +17,8 @@ def unused_with(models: Mapping[str, Opened], purifiers: Iterable[PurifierSource
         "score": "score" in models,
         "classifier": "classifier" in models,
         "precision": score is not None and not (isinstance(score, TorchModel) and score.in_torch),
+        "schedule": score is not None,
+        "prediction": score is not None,
         "mean": "classifier" in networks,
         "std": "classifier" in networks,
         "image_size": bool(networks),

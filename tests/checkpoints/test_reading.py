@@ -107,8 +107,6 @@ def test_a_model_of_the_wrong_kind():
         jaxpure.load_score("demo-classifier")
     with pytest.raises(InputError, match="is a score model"):
         jaxpure.load_classifier(tiny_score_file())
-    with pytest.raises(InputError, match="variance-exploding"):
-        jaxpure.load_score(golden("tiny_ncsnpp_fourier.pth"))
 
 
 def test_diffusers_folders_old_and_new(tmp_path):
@@ -129,8 +127,7 @@ def test_diffusers_folders_old_and_new(tmp_path):
     assert open_model(tmp_path / "old").identity() == model.identity()
 
     diffusers.DDPMScheduler(prediction_type="v_prediction").save_pretrained(tmp_path / "new" / "scheduler")
-    with pytest.raises(InputError, match="prediction_type = 'v_prediction'"):
-        open_model(tmp_path / "new")
+    assert open_model(tmp_path / "new").identity() == model.identity() | {"schedule": "linear", "prediction": "v"}
 
 
 def test_a_converted_folder_loads_without_torch(cli, tmp_path):

@@ -2,18 +2,15 @@
 
 import argparse
 import collections
-import json
 import subprocess
 import sys
 from pathlib import Path
 
-import diffusers
 import numpy as np
 import pytest
 import torch
 
 import jaxpure
-from jaxpure.checkpoints import schedulers
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.errors import InputError
 from tests.support import ROOT, error, golden, nhwc, shared, tiny_score_file
@@ -169,40 +166,3 @@ def test_a_normalising_layer_gives_the_golden_logits(tmp_path):
     stored = np.load(golden("tiny_wrn.npz"))
     pixels = nhwc(stored["x"]) * STD.numpy() + MEAN.numpy()
     assert error(jaxpure.load_classifier(tmp_path / "saved.pt")(pixels), stored["y"]) < 1e-5
-
-
-@pytest.mark.parametrize("name", schedulers._ON_BETAS)
-def test_each_accepted_scheduler_has_our_noise_levels(name, tmp_path):
-    scheduler = getattr(diffusers, name)(beta_start=0.0001, beta_end=0.02)
-    scheduler.save_pretrained(tmp_path)
-    schedulers.check_scheduler(tmp_path / "scheduler_config.json")
-    np.testing.assert_allclose(scheduler.alphas_cumprod, np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)), rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "message"),
-    [
-        ("EDMEulerScheduler", {}, "class EDMEulerScheduler"),
-        ("ScoreSdeVeScheduler", {}, "class ScoreSdeVeScheduler"),
-        ("FlowMatchEulerDiscreteScheduler", {}, "class FlowMatch"),
-        ("DDPMScheduler", {"trained_betas": [0.01] * 1000}, "trained_betas of its own"),
-        ("DDIMScheduler", {"rescale_betas_zero_snr": True}, "rescale_betas_zero_snr"),
-        ("DPMSolverMultistepScheduler", {"use_flow_sigmas": True}, "use_flow_sigmas"),
-        ("HeunDiscreteScheduler", {}, "beta_start = 0.00085"),
-    ],
-)
-def test_any_other_schedule_is_refused(name, options, message, tmp_path):
-    getattr(diffusers, name)(**options).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=message):
-        schedulers.check_scheduler(tmp_path / "scheduler_config.json")
-
-
-def test_the_linear_betas_may_be_written_out(tmp_path):
-    saved = {"_class_name": "DDPMScheduler", "trained_betas": torch.linspace(1e-4, 0.02, 1000).tolist()}
-    (tmp_path / "scheduler.json").write_text(json.dumps(saved))
-    assert schedulers.check_scheduler(tmp_path / "scheduler.json") is None
-
-
-def test_the_schedule_is_among_the_assumptions(caplog):
-    open_model(tiny_score_file())
-    assert "schedule = noise prediction under linear β from 0.0001 to 0.02" in caplog.text

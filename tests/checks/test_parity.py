@@ -5,7 +5,8 @@ import torch
 from jaxpure.checkpoints.foreign import from_tensors
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.checkpoints.weights import read_weights
-from jaxpure.checks.references import euler_step, noised, reference_module
+from jaxpure.checks.references import reference_module
+from jaxpure.checks.torch_chain import TorchChain, noised
 from tests.support import error, golden, recipe_tensors, tiny_score_file
 
 
@@ -44,9 +45,9 @@ def test_the_pytorch_chain_reproduces_the_golden():
         {key: torch.tensor(value) for key, value in np.load(golden("sampler_textbook.npz")).items()},
         twin(),
     )
-    x = noised(stored["x0"], 20, stored["e"])
+    chain, x = TorchChain(open_model(tiny_score_file())), noised(stored["x0"], 20, stored["e"])
     for t, z in zip(range(20, 0, -1), stored["z"], strict=True):
-        x = euler_step(module, "ncsnpp", x, torch.tensor(t / 1000), z)
+        x = chain.step(module, x, torch.tensor(t / 1000), z)
     assert error(x.numpy(), stored["states"][-1].numpy()) < 5e-5
 
 

@@ -6,14 +6,15 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxpure
-from jaxpure.checkpoints.foreign import key_table
+from jaxpure.checkpoints.foreign import from_tensors, key_table
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.checkpoints.model import Model
 from jaxpure.checks.parity import compare, read_golden
 from jaxpure.kernels import choice
 from jaxpure.models import tuning
 from jaxpure.models.adapters import predict_all
-from jaxpure.models.adm import ADM, ADMConfig
+from jaxpure.models.adm import ADM, ADMConfig, IDDPMConfig
+from jaxpure.models.edm import EDMConfig
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 from jaxpure.models.wideresnet import WideResNet, WideResNetConfig
 from tests.support import error, golden, nhwc, recipe_tensors, shared, tiny_score_file
@@ -37,6 +38,9 @@ def assert_passes(model, name):
         pytest.param("tiny_ncsnpp_fourier.pth", {}, 82363, marks=pytest.mark.slow),
         ("tiny_adm.pt", {"head_width": 16}, 828358),
         ("tiny_wrn.pt", {}, 691674),
+        ("tiny_edm.pkl", {}, 264979),
+        ("tiny_iddpm.pt", {}, 319558),
+        ("tiny_ddpmpp_flax", {}, 48275),
     ],
 )
 def test_tiny_checkpoints(file, overrides, parameters):
@@ -84,6 +88,17 @@ def test_full_size_models_have_the_published_shapes(name, kind, config):
     shapes = {key: list(entry.shape) for entry in key_table(model).entries(model.network) for key in entry.keys}
     published = json.loads(golden(f"{name}_manifest.json").read_text())["tensors"]
     assert shapes == {t["key"]: t["shape"] for t in published if not t["key"].endswith(("sigmas", "batches_tracked"))}
+
+
+@pytest.mark.parametrize(("name", "config"), [("edm_cifar10", EDMConfig()), ("iddpm_cifar10", IDDPMConfig())])
+def test_the_published_shapes_tell_the_architecture(name, config):
+    manifest = json.loads(golden(f"{name}_manifest.json").read_text())
+    tensors = {
+        t["key"].removeprefix("model."): np.broadcast_to(np.float32(0.25), t["shape"]) for t in manifest["tensors"]
+    }
+    model = from_tensors(name, tensors, {})
+    assert model.network.config == config
+    assert model.parameters == manifest["num_parameters"]
 
 
 def test_published_ddpm(hub_weights):

@@ -29,6 +29,8 @@ SMALL = {
     "ncsnpp": {"widths": (32, 32), "blocks": 1, "attention_levels": (1,)},
     "ddpm": {"widths": (32, 32), "blocks": 1, "attention_levels": (1,)},
     "adm": {"widths": (64, 64), "blocks": 1, "attention_levels": (1,)},
+    "iddpm": {"widths": (32, 32), "blocks": 1, "attention_levels": (1,)},
+    "edm": {"first_width": 32, "widths": (32, 32), "blocks": 1},
     "resnet": {"blocks": 1},
     "wideresnet": {"blocks": 1, "widen": 1},
     "bottleneck": {"depths": (1, 1, 1, 1), "width": 4},
@@ -80,7 +82,7 @@ def test_scoring_and_margins():
 
 @pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"restorer", "energy"}))
 def test_networks_and_their_gradients_in_half_precision(name):
-    kind, config, _ = FAMILIES[name]
+    kind, config, *_ = FAMILIES[name]
     network = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), kind(config(**SMALL[name])))
     network, size = tuned(network, "bfloat16"), network.config.image_size
     model, more = (ScoreModel(network), (0.1,)) if issubclass(kind, UNet) else (Classifier(network, (0,), (1,)), ())

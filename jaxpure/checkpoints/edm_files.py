@@ -1,0 +1,64 @@
+"""EDM's pickles, whose objects carry the source code of their classes. It is never read, let alone run."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxpure.errors import InputError
+from jaxpure.torch_files.values import Record
+
+SIGMA_DATA = "sigma_data"
+"""The key under which the denoiser's one setting goes among the tensors of its U-Net."""
+SUPPORTED = "Of EDM's models, only the unconditional DDPM++ (edm-*-uncond-vp.pkl) is supported."
+
+_PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"
+_LAYERS = ("SongUNet", "UNetBlock", "PositionalEmbedding", "Linear", "Conv2d", "GroupNorm")
+_FIXED: dict[str, tuple[float, ...]] = {
+    "num_heads": (0, 1),
+    "skip_scale": (math.sqrt(0.5),),
+    "eps": (1e-6,),
+    "endpoint": (True,),
+    "max_positions": (10000,),
+}
+"""Attributes of its layers that change the outputs but no shape."""
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) or getattr(value, "shape", None) == () else math.nan
+
+
+def unwrapped(value: Any) -> Any:
+    """One of EDM's objects as a record of its class's name and its state. Anything else stays as it is."""
+    if is_persistent(value):
+        return Record(str(value.arguments[0].get("class_name"))[:100], state=value.arguments[0].get("state"))
+    return value
+
+
+def is_persistent(value: Any) -> bool:
+    """Whether it is one of EDM's objects."""
+    is_call = isinstance(value, Record) and value.name == _PERSISTENT and len(value.arguments) == 1
+    return is_call and isinstance(value.arguments[0], dict)
+
+
+def denoiser_settings(path: Path, denoiser: Record) -> dict[str, np.ndarray]:
+    """What the outermost module adds to the state dict, if it is of the supported kind."""
+    if denoiser.name != "EDMPrecond":
+        raise InputError(f"{path} holds a {denoiser.name}, not an EDMPrecond. {SUPPORTED}")
+    if _number(denoiser.state.get("label_dim")) != 0:
+        inner = denoiser.state["_modules"]
+        network = unwrapped(inner.get("model")) if isinstance(inner, dict) else None
+        raise InputError(f"{path} holds a class-conditional {getattr(network, 'name', 'model')}. {SUPPORTED}")
+    if not 0 < (sigma_data := _number(denoiser.state.get("sigma_data"))) < math.inf:
+        raise InputError(f"{path} holds an EDMPrecond without a positive sigma_data.")
+    return {f"model.{SIGMA_DATA}": np.array(sigma_data)}
+
+
+def check_layer(path: Path, layer: Record) -> None:
+    """Refuse a module inside the denoiser that computes something else than ours."""
+    if layer.name not in _LAYERS:
+        raise InputError(f"{path} holds a {layer.name}. {SUPPORTED}")
+    for key in _FIXED.keys() & layer.state.keys():
+        if not np.isclose(value := _number(layer.state[key]), _FIXED[key], rtol=1e-6, atol=0).any():
+            raise InputError(f"{path} has a {layer.name} with {key} = {value:g}. {SUPPORTED}")

@@ -1,0 +1,74 @@
+"""A schedule as users write it, `cosine:steps=4000`, and which networks can have been trained on it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.settings import PREDICTIONS
+from jaxpure.errors import InputError, choose
+from jaxpure.models.schedules import CONTINUOUS, CURVES, RAMPS, Schedule
+from jaxpure.purifiers.catalogue import split_name
+from jaxpure.settings import Range, Settings, proper_keys, setting
+
+MAX_TABLE = 100_000
+_BETA = Range(0, 1, open_low=True, open_high=True)
+
+
+@dataclasses.dataclass(kw_only=True)
+class _CurveOptions(Settings):
+    steps: int = setting(1000, "The length of the table.", within=Range(2, MAX_TABLE))
+    zero_snr: bool = setting(False, "Whether it was rescaled to end without signal.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class _RampOptions(_CurveOptions):
+    beta_start: float = setting(0.0001, "The first β.", within=_BETA)
+    beta_end: float = setting(0.02, "The last β.", within=_BETA)
+
+
+def checked(schedule: Schedule) -> Schedule:
+    """The same table, unless no index can be found in it."""
+    with np.errstate(all="ignore"):
+        ratios = schedule.log_ratios()
+    if not (len(ratios) > 1 and np.isfinite(ratios).all() and (np.diff(ratios) > 0).all()):
+        raise InputError(f"the noise of the schedule {schedule} does not grow from each step to the next.")
+    return schedule
+
+
+def schedule_named(name: str, options: Mapping[str, Any]) -> Schedule:
+    """The options may be text."""
+    name = choose("schedule", name.replace("_", "-"), [*RAMPS, *CURVES, *CONTINUOUS])
+    if name in CONTINUOUS:
+        if options:
+            raise InputError(f"The schedule {name} has no options.")
+        return Schedule(name)
+    kind = _RampOptions if name in RAMPS else _CurveOptions
+    given = proper_keys(name, options, kind)
+    if isinstance(flag := given.get("zero_snr"), str):
+        given["zero_snr"] = choose("zero_snr", flag, ("true", "false")) == "true"
+    schedule = Schedule(name, **vars(kind(**given)))
+    is_ddpms = (name, schedule.steps) == ("linear", 1000)
+    if name in RAMPS and not (is_ddpms or {"beta_start", "beta_end"} <= given.keys()):
+        raise InputError(f"The schedule {name} of {schedule.steps:,} steps needs its beta_start and beta_end.")
+    return checked(schedule)
+
+
+def with_schedule(model: Model, text: str | None, prediction: str | None) -> Model:
+    """The score model, with whichever of the two is given in place of its own."""
+    assert model.schedule is not None
+    own = schedule = model.schedule
+    if text is not None:
+        name, options = split_name(text)
+        schedule = schedule_named(name, {"steps": own.steps} | options if name.lower() in CURVES else options)
+    schedule = dataclasses.replace(schedule, prediction=choose("prediction", prediction or own.prediction, PREDICTIONS))
+    usual = model.network.usual_schedule().name
+    if usual in CONTINUOUS and schedule.name != usual:
+        raise InputError(f"{model.source} takes a noise level as its time, so its schedule is {usual}, not {schedule}.")
+    if {"edm": "edm", "ve": "ncsnpp"}.get(schedule.name, model.architecture) != model.architecture:
+        raise InputError(f"The schedule {schedule} cannot be set on {model.source}, a {model.architecture} model.")
+    if schedule.name in CONTINUOUS and schedule.prediction != "noise":
+        raise InputError(f"The schedule {schedule} fixes what its network predicts. Leave out --prediction.")
+    return dataclasses.replace(model, schedule=schedule)

@@ -1,0 +1,78 @@
+"""The reverse process as a PyTorch user writes it: from the formulas, not from our sampler. It imports torch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.torch_models import TorchModel
+from jaxpure.models.schedules import CONTINUOUS, Schedule
+
+Network = Callable[..., Any]
+
+
+def call(module: Network, *inputs: Tensor) -> Tensor:
+    """The module's output tensor; diffusers wraps it in an object."""
+    output = module(*inputs)
+    return getattr(output, "sample", output)
+
+
+def deviation_at(s: Tensor) -> Tensor:
+    """σ(s)."""
+    return (-torch.expm1(-0.1 * s - 9.95 * s**2)).sqrt()
+
+
+def noised(x: Tensor, horizon: int, z: Tensor) -> Tensor:
+    """States in [-1, 1] taken to the horizon."""
+    s = horizon / 1000
+    signal = math.exp(-0.1 * s - 9.95 * s**2)
+    return math.sqrt(signal) * x + math.sqrt(1 - signal) * z
+
+
+class TorchChain:
+    """Steps with a PyTorch network of the model's family and schedule. It keeps none of the model's weights."""
+
+    def __init__(self, model: Model | TorchModel, device: str = "cpu") -> None:
+        self.architecture, self.schedule, self.fourier = "ddpm", Schedule(), False
+        if isinstance(model, Model) and model.schedule:
+            self.architecture, self.schedule = model.architecture, model.schedule
+            self.fourier = getattr(model.network.config, "fourier", False)
+        if self.schedule.name not in CONTINUOUS:
+            self.log_ratios = torch.tensor(self.schedule.log_ratios(), dtype=torch.float32, device=device)
+
+    def _table_time(self, s: Tensor, ratio: Tensor) -> Tensor:
+        if self.schedule.is_the_samplers:
+            return 999 * s if self.architecture == "ncsnpp" else (1000 * s - 1).clamp(0, 999)
+        index = ((ratio.log() - self.log_ratios[:-1]) / self.log_ratios.diff()).clamp(0, 1).sum()
+        return index * 1000 / self.schedule.steps if self.architecture == "iddpm" else index
+
+    def _noise(self, module: Network, x: Tensor, s: Tensor) -> Tensor:
+        def ask(state: Tensor, t: Tensor) -> Tensor:
+            return call(module, state, t.expand(len(x)))[:, : x.shape[1]]
+
+        alpha, sigma = torch.exp(-0.05 * s - 4.975 * s**2), deviation_at(s)
+        ratio = sigma / alpha
+        if self.schedule.name == "edm":
+            return (x / alpha - ask(x / alpha, ratio)) / ratio
+        if self.schedule.name == "ve":
+            level = (ratio / 2).clamp(0.01, 50)
+            if self.fourier:
+                return -ratio / 2 * ask((x / alpha + 1) / 2, level)
+            return -ratio / 2 * ask(x / alpha, 999 * (50 / level).log() / math.log(5000)) / level
+        if self.schedule.name == "sub-vp":
+            integral = 2 * (ratio / 2).asinh()
+            own = 2 * integral / (0.1 + (0.01 + 39.8 * integral).sqrt())
+            t = 999 * own if self.architecture == "ncsnpp" else (1000 * own - 1).clamp(0, 999)
+            return ask(x / alpha * (-integral / 2).exp(), t)
+        output = ask(x, self._table_time(s, ratio))
+        if self.schedule.prediction == "v":
+            return sigma * x + alpha * output
+        return (x - alpha * output) / sigma if self.schedule.prediction == "x0" else output
+
+    def step(self, module: Network, x: Tensor, s: Tensor, z: Tensor) -> Tensor:
+        """One Euler-Maruyama step of 0.001 from time s."""
+        beta = 0.1 + 19.9 * s
+        return x + beta * (x / 2 - self._noise(module, x, s) / deviation_at(s)) * 0.001 + (beta * 0.001).sqrt() * z

@@ -1,0 +1,67 @@
+"""The noise ε in a state x = α x₀ + σ ε, from a network that was trained on any schedule.
+
+The network is asked at its own time with the same ratio r = σ/α, so a horizon means the same noise for every model.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxpure.diffusion.schedule import integrated_beta, sigma, time_at
+from jaxpure.models.schedules import VE_LEVELS, Schedule
+from jaxpure.protocols import Images
+
+PerImage = Float[Array, "#batch"]
+
+
+def _each(values: PerImage) -> Array:
+    return values[:, None, None, None]
+
+
+def _of_ve(network: Any, u: Images, r: PerImage) -> Images:
+    """It gives the score of images in [0, 1], on which the noise is half as large."""
+    least, most = VE_LEVELS
+    level = jnp.clip(r / 2, least, most)
+    if network.config.fourier:
+        return -_each(r / 2) * network((u + 1) / 2, level)
+    # With sinusoids it takes an index among 1,000 levels that fall geometrically, and gives the score times the level.
+    return -_each(r / 2 / level) * network(u, 999 * jnp.log(most / level) / math.log(most / least))
+
+
+def _of_sub_vp(network: Any, u: Images, r: PerImage) -> Images:
+    """Its states are exp(-B/2) x₀ + (1 - exp(-B)) ε, so that r = 2 sinh(B/2)."""
+    b = 2 * jnp.arcsinh(r / 2)
+    return network(u * _each(jnp.exp(-b / 2)), network.timestep(time_at(b)))[..., : u.shape[3]]
+
+
+_CONTINUOUS: dict[str, Callable[[Any, Images, PerImage], Images]] = {
+    "edm": lambda network, u, r: network.noise(u, r),
+    "ve": _of_ve,
+    "sub-vp": _of_sub_vp,
+}
+
+
+def predict_noise(
+    network: Any, schedule: Schedule, x: Images, s: PerImage, timestep: Callable[[Array], Array]
+) -> tuple[Images, Images | None]:
+    """ε at time s, and the code of a learned variance, which holds on the samplers' own levels alone.
+
+    On those levels, the network's time input is `timestep(s)`.
+    """
+    alpha, deviation, channels = jnp.exp(-integrated_beta(s) / 2), sigma(s), x.shape[3]
+    if schedule.name in _CONTINUOUS:
+        return _CONTINUOUS[schedule.name](network, x / _each(alpha), deviation / alpha), None
+    if schedule.is_the_samplers:
+        output = network(x, timestep(s))
+    else:
+        output = network(x, schedule.index_at(deviation / alpha) * network.time_per_index(schedule.steps))
+    code = output[..., channels:] if schedule.is_the_samplers and output.shape[3] > channels else None
+    predicted = output[..., :channels]
+    if schedule.prediction == "v":
+        return _each(deviation) * x + _each(alpha) * predicted, code
+    if schedule.prediction == "x0":
+        return (x - _each(alpha) * predicted) / _each(deviation), code
+    return predicted, code
