@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
+from jaxpure.channels import declared_channels, grey_like, repeated
 from jaxpure.errors import InputError
 from jaxpure.protocols import Images, Keys
 
@@ -18,7 +19,7 @@ _HIGHEST_MEAN = 2
 def as_batch(x: Any) -> Images:
     """A batch of NHWC images or states."""
     x = jnp.asarray(x)
-    if x.ndim != 4 or (x.shape[1] == 3 and x.shape[3] > 4):
+    if x.ndim != 4 or (x.shape[3] > 4 and (x.shape[1] == 3 or x.shape[1:3] == (1, x.shape[3]))):
         raise InputError(f"Images are a batch of shape (batch, height, width, channels), not {x.shape}.")
     return x
 
@@ -51,13 +52,17 @@ def check_keys(keys: Any, images: Images) -> None:
 
 
 def checks_arguments(call: _Call) -> _Call:
-    """For a purifier's `__call__`. One that is not `random` takes any keys."""
+    """For a purifier's `__call__`. One that is not `random` takes any keys, and one for colour takes grey too."""
 
     @functools.wraps(call)
     def checked(purifier: Any, keys: Keys, x: Images) -> Images:
         x = as_images(x)
         if purifier.random:
             check_keys(keys, x)
-        return call(purifier, keys, x)
+        channels = declared_channels(purifier)
+        inside = repeated(x, channels)
+        if channels not in (None, inside.shape[3]):
+            raise InputError(f"This purifier takes images of {channels} channel{'s' * (channels != 1)}, not {x.shape}.")
+        return grey_like(call(purifier, keys, inside), x)
 
     return cast(_Call, checked)

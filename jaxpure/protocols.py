@@ -41,6 +41,15 @@ class HasImageSize(Protocol):
 
 
 @runtime_checkable
+class HasChannels(Protocol):
+    """A score, classifier or purifier that was trained on grey images (1) or on colour (3), if that is known."""
+
+    @property
+    def channels(self) -> int | None:
+        """A classifier or purifier that says 3 takes grey images too."""
+
+
+@runtime_checkable
 class HasVariance(Protocol):
     """A score whose network may have learned each step's variance."""
 

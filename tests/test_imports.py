@@ -22,7 +22,9 @@ LAYERS = [
     {"models"},
     {"diffusion"},
     {"kernels"},
-    {"settings", "sharding", "intervals", "download", "torch_files", "contracts", "arguments"},
+    {"arguments"},
+    {"channels"},
+    {"settings", "sharding", "intervals", "download", "torch_files", "contracts"},
     {"protocols", "files", "memory"},
     {"errors", "locks", "accelerators"},
 ]

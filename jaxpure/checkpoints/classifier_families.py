@@ -21,6 +21,12 @@ _ROBUSTBENCH = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
 _ASSUMED = ("image_size", "mean", "std")
 
 
+def _classifier(network: Any, of_colour: tuple[tuple[float, ...], ...], assumed: tuple[str, ...] = _ASSUMED) -> Model:
+    """No source has a normalisation for grey images."""
+    mean, std = of_colour if network.config.channels == 3 else ((0.0,), (1.0,))
+    return Model(network, mean, std, assumed=assumed)
+
+
 def resnet_table(config: ResNetConfig) -> KeyTable:
     """chenyaofo's names for a ResNet with projections, akamaster's for one without."""
     return KeyTable(
@@ -37,9 +43,10 @@ def resnet(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         classes=len(tensors["fc.weight" if projection else "linear.weight"]),
         projection=projection,
         image_size=hints.get("image_size", 32),
+        channels=tensors["conv1.weight"].shape[1],
     )
     published = _CHENYAOFO_CIFAR100 if config.classes == 100 else _CHENYAOFO_CIFAR10
-    return Model(ResNet(config), *(published if projection else _IMAGENET), assumed=_ASSUMED)
+    return _classifier(ResNet(config), published if projection else _IMAGENET)
 
 
 def wideresnet_table(config: WideResNetConfig) -> KeyTable:
@@ -54,8 +61,9 @@ def wideresnet(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         widen=len(tensors["block1.layer.0.conv1.weight"]) // 16,
         classes=len(tensors["fc.weight"]),
         image_size=hints.get("image_size", 32),
+        channels=tensors["conv1.weight"].shape[1],
     )
-    return Model(WideResNet(config), *_ROBUSTBENCH, assumed=_ASSUMED)
+    return _classifier(WideResNet(config), _ROBUSTBENCH)
 
 
 def bottleneck_table(config: BottleneckConfig) -> KeyTable:
@@ -70,8 +78,9 @@ def bottleneck(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         width=len(tensors["conv1.weight"]),
         classes=len(tensors["fc.weight"]),
         image_size=hints.get("image_size", 224),
+        channels=tensors["conv1.weight"].shape[1],
     )
-    return Model(BottleneckResNet(config), *_IMAGENET, assumed=_ASSUMED)
+    return _classifier(BottleneckResNet(config), _IMAGENET)
 
 
 def swin_table(config: SwinConfig) -> KeyTable:
@@ -104,7 +113,7 @@ def swin(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     if (saved.get("hidden_act", "gelu"), saved.get("layer_norm_eps", 1e-5)) != ("gelu", 1e-5):
         raise InputError("only hidden_act = gelu and layer_norm_eps = 1e-5 are supported.")
     stages = [f"swinv2.encoder.layers.{stage}.blocks" for stage in indices(tensors, r"swinv2\.encoder\.layers\.(\d+)")]
-    width, _, patch, _ = tensors["swinv2.embeddings.patch_embeddings.projection.weight"].shape
+    width, channels, patch, _ = tensors["swinv2.embeddings.patch_embeddings.projection.weight"].shape
     config = SwinConfig(
         width=width,
         depths=tuple(len(indices(tensors, rf"{stage}\.(\d+)\.")) for stage in stages),
@@ -115,5 +124,6 @@ def swin(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         trained_windows=tuple(saved.get("pretrained_window_sizes") or [0] * len(stages)),
         classes=len(tensors["classifier.weight"]),
         image_size=hints.get("image_size", saved["image_size"]),
+        channels=channels,
     )
-    return Model(Swin(config), *_IMAGENET, assumed=("mean", "std"))
+    return _classifier(Swin(config), _IMAGENET, assumed=("mean", "std"))

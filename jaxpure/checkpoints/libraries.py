@@ -88,12 +88,13 @@ def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> Library
             raise InputError(f"{name} has no preprocessor_config.json, which gives its normalisation and image size.")
         processor = transformers.AutoImageProcessor.from_pretrained(folder, **local)
     # Processors have many settings. What one does to plain colours tells the sum of them.
-    plain = [Image.new("RGB", (64, 64), colour) for colour in ((0, 0, 0), (255, 255, 255), _COLOUR)]
+    mode, shown = ("L", _COLOUR[:1]) if config.get("num_channels") == 1 else ("RGB", _COLOUR)
+    plain = [Image.new(mode, (64, 64), colour) for colour in ("black", "white", shown)]
     pixels = np.asarray(processor(plain, return_tensors="pt")["pixel_values"].numpy(), np.float64)
     black, white, colour = pixels[:, :, 0, 0]
     seen, std = 255 * (colour - black) / (white - black), 1 / (white - black)
-    reverses = bool(np.allclose(seen[::-1], _COLOUR, atol=0.01))
-    if not (reverses or np.allclose(seen, _COLOUR, atol=0.01)):
+    reverses = not np.allclose(seen, shown, atol=0.01)
+    if reverses and not np.allclose(seen[::-1], shown, atol=0.01):
         raise InputError(f"The image processor of {name} does more than normalise each channel.")
     labels = module.config.id2label
     names = [labels[label].split(",")[0] for label in range(len(labels))]

@@ -78,7 +78,7 @@ def _read_file(path: Path, hints: dict[str, Any], ema: bool | None) -> tuple[Mod
     if weights.normalisation and model.mean is None:
         raise InputError(f"{path} has a mean and a deviation among its buffers, which no score model's family has.")
     for key in weights.normalisation.keys() - hints.keys():
-        values = _per_channel(f"{key} among the buffers of {path}", weights.normalisation[key])
+        values = _per_channel(f"{key} among the buffers of {path}", weights.normalisation[key], len(model.mean or ()))
         model = dataclasses.replace(model, **{key: values})  # type: ignore[arg-type]
     return model, weights.remark
 
@@ -100,7 +100,7 @@ def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
         model = with_schedule(model, hints.pop("schedule", None), hints.pop("prediction", None))
     for key, value in hints.items():
         if key in _OF_A_CLASSIFIER and model.mean is not None:
-            model = dataclasses.replace(model, **{key: _per_channel(key, value)})  # type: ignore[arg-type]
+            model = dataclasses.replace(model, **{key: _per_channel(key, value, len(model.mean))})  # type: ignore[arg-type]
         elif vars(model.network.config).get(key) != value:
             raise InputError(f"{key} = {value} cannot be set on {source}, a {model.architecture} model.")
     if remark:
@@ -115,7 +115,7 @@ def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
 def _torch_model(name: str, module: Any, in_torch: bool, overrides: Mapping[str, Any], **own: Any) -> TorchModel:
     """The overrides that are given replace what is its `own`."""
     given = {key: overrides[key] for key in ("mean", "std", "image_size") if overrides.get(key) is not None}
-    given |= {key: _per_channel(key, given[key]) for key in given.keys() & {"mean", "std"}}
+    given |= {key: _per_channel(key, given[key], len(given[key])) for key in given.keys() & {"mean", "std"}}
     return TorchModel.of(name, module, in_torch, **own | given)
 
 
@@ -165,11 +165,13 @@ def open_named(role: Literal["score", "classifier"], settings: Any) -> Opened:
     return open_source(getattr(settings, role), **{flag: getattr(settings, flag) for flag in flags})
 
 
-def _per_channel(name: str, values: Sequence[float]) -> tuple[float, ...]:
+def _per_channel(name: str, values: Sequence[float], channels: int) -> tuple[float, ...]:
     lowest = math.ulp(0) if name == "std" else 0
     if len(values) not in (1, 3) or not all(lowest <= value <= 1 for value in values):
         raise InputError(f"The {name} is one value or three, on the [0, 1] pixel scale, not {tuple(values)}.")
-    return tuple(map(float, values)) * (3 // len(values))
+    if len(values) > channels:
+        raise InputError(f"The {name} of a one-channel classifier is one value, not {tuple(values)}.")
+    return tuple(map(float, values)) * (channels // len(values))
 
 
 def as_score(model: Opened, precision: str, kernels: Sequence[str] | None = None) -> ScoreModel:

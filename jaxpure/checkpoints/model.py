@@ -61,6 +61,8 @@ class Model:
     def identity(self) -> dict[str, Any]:
         """Everything that decides the model's outputs. Run folders store it; no schedule means the samplers'."""
         config = dataclasses.asdict(self.network.config)
+        if not self.schedule and config.get("channels") == 3:
+            del config["channels"]  # Only score models have always told theirs.
         if self.schedule and self.schedule != Schedule():
             config |= {"schedule": str(self.schedule), "prediction": self.schedule.prediction}
         return {

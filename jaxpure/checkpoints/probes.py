@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpure.channels import usual_channels
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.protocols import Role
 
@@ -18,13 +19,13 @@ _SUMS = 32
 _ROUNDING, _ROUNDING_ACROSS_DEVICES = 1e-4, 2e-2
 
 
-def _images(size: int) -> np.ndarray:
+def _images(size: int, channels: int) -> np.ndarray:
     """Coloured waves under ever less noise."""
     random, across = np.random.RandomState(0), np.linspace(0, 1, size)
     rows, columns, phases = random.uniform(-7, 7, (3, len(_CONTRASTS), 1, 1, 3))
     waves = np.sin(rows * across[:, None, None] + columns * across[:, None] + phases)
     noise = random.uniform(-1, 1, waves.shape) * np.reshape(_CONTRASTS, (-1, 1, 1, 1))
-    return (0.5 + 0.4 * waves + noise).clip(0, 1).astype(np.float32)
+    return (0.5 + 0.4 * waves + noise).clip(0, 1)[..., :channels].astype(np.float32)
 
 
 def _digest(output: Any) -> list[float]:
@@ -36,7 +37,10 @@ def _digest(output: Any) -> list[float]:
 
 def probe(function: Callable[..., Any], role: Role, size: int) -> dict[str, Any]:
     """A digest of each of the function's outputs, and the kind of device that gave them."""
-    x, call = _images(size), jax.jit(lambda function, *arguments: function(*arguments))
+    x, call = (
+        _images(size, usual_channels(function, role, size)),
+        jax.jit(lambda function, *arguments: function(*arguments)),
+    )
     with jax.default_matmul_precision("highest"):
         if role == "score":
             outputs = [call(function, 2 * x - 1, np.float32(s)) for s in _TIMES]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from jaxpure.channels import declared_channels
 from jaxpure.checkpoints.loading import Source, load_score, open_code, open_model
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import DEFAULT_SCORE
@@ -57,7 +58,10 @@ class PurifierSource:
 
     def build(self, score: Score | None, kernels: Kernels | None = None) -> Purify:
         """The callable pytree. It needs a score only if `options.diffuses`."""
-        return warned_of_stride(self.options.make(score, self.network(kernels)))
+        network = self.network(kernels)
+        if self.trained and self.options.diffuses and declared_channels(score) not in (None, network.channels):
+            raise InputError(f"Of the score model and the network of {self.name}, one is for grey and one for colour.")
+        return warned_of_stride(self.options.make(score, network))
 
     def identity(self, size: int) -> dict[str, Any]:
         """What must stay the same for a run on images of that size. The hash stands for the path of the weights."""

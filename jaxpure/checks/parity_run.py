@@ -9,6 +9,7 @@ from jaxpure.checkpoints.user_functions import UserFunction
 from jaxpure.checks.parity import Check, Parity, compare, layer_names, read_golden
 from jaxpure.checks.settings import MODULE_IMAGE_SIZE, ParitySettings
 from jaxpure.errors import InputError
+from jaxpure.protocols import Role
 
 
 class ParityResult(NamedTuple):
@@ -23,13 +24,13 @@ class ParityResult(NamedTuple):
 def _of_translation(model: TorchModel, settings: ParitySettings) -> ParityResult:
     """The comparison that its first call makes."""
     from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE
-    from jaxpure.pytorch.trial import OUTPUT_TOLERANCE
+    from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, usual_shape
 
     if settings.reference or settings.precision not in ("auto", "float32"):
         raise InputError(f"{model.source} is compared with itself, in float32. Leave out --reference and --precision.")
     size = model.image_size or MODULE_IMAGE_SIZE
-    translator = model.network("classifier" if settings.classifier else "score").translator
-    agreement = translator.unchecked((size, size, 3)).agreement
+    role: Role = "classifier" if settings.classifier else "score"
+    agreement = model.network(role).translator.unchecked(usual_shape(model.source, model.module, role, size)).agreement
     checks = [Check("output", agreement.output, OUTPUT_TOLERANCE)]
     if agreement.gradient is not None:
         checks.append(Check("input gradient (L2)", agreement.gradient, GRADIENT_TOLERANCE))

@@ -18,7 +18,7 @@ from jaxpure.checkpoints.weights import read_weights
 from jaxpure.checks.torch_chain import deviation_at
 from jaxpure.checks.twin import Twin
 from jaxpure.errors import InputError
-from jaxpure.pytorch.trial import try_module
+from jaxpure.pytorch.trial import try_module, usual_shape
 
 _OWN = {"ddpm": "diffusers", "ncsnpp": "twin"}
 
@@ -53,7 +53,7 @@ class _PredictsNoise(nn.Module):
 
     def __init__(self, model: TorchModel) -> None:
         super().__init__()
-        shape = (model.image_size or 0,) * 2 + (3,)
+        shape = usual_shape(model.source, model.module, "score", model.image_size or 0)
         self.module, self.form = model.module, try_module(model.source, model.module, "score", shape).caller.form
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxpure.channels import usual_channels
 from jaxpure.checkpoints.loading import as_score
 from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.checkpoints.user_functions import Opened
@@ -28,11 +29,15 @@ from jaxpure.runs.precision import resolve
 from jaxpure.study.experiments import injection
 
 
+def _image_shape(score: ScoreModel) -> tuple[int, ...]:
+    return score.image_size, score.image_size, usual_channels(score, "score", score.image_size)
+
+
 def survey(model: Opened, precision: str) -> dict[str, Any]:
     """The device and its kernels, the model's arithmetic per evaluation, and the device's measured ceilings."""
     facts = environment(as_score(model, resolve(precision, "chains", jax.default_backend())))
     score = as_score(model, "float32", kernels=())
-    x = jnp.zeros((1, score.image_size, score.image_size, 3))
+    x = jnp.zeros((1, *_image_shape(score)))
     with jax.default_device(jax.devices("cpu")[0]):  # Only the CPU back end counts before compiling.
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (score, x))
         cost: Any = jax.jit(lambda score, x: score(x, 0.1)).lower(*shapes).cost_analysis()
@@ -67,7 +72,7 @@ def injection_packing(steps: int, lanes: int) -> Packing:
 def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
     """How to compile the task, and how to run it."""
     keys = image_keys(0, jnp.arange(batch))
-    images = jax.random.uniform(jax.random.key(0), (batch, score.image_size, score.image_size, 3))
+    images = jax.random.uniform(jax.random.key(0), (batch, *_image_shape(score)))
     if workload.task == "injection":
         sampler = Sampler()
         packing = injection_packing(workload.steps, max(1, default_batch(score.image_size) // batch))

@@ -14,6 +14,7 @@ from jaxpure.checkpoints.torch_models import TorchModel
 from jaxpure.checks.references import reference_module
 from jaxpure.checks.torch_chain import TorchChain, call, noised
 from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, median_seconds, resident_peak, seconds
+from jaxpure.pytorch.trial import usual_shape
 
 TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -90,7 +91,10 @@ def measure(workload: Workload, device: str) -> Iterator[dict[str, float]]:
     """A row per batch that fits. Compile time is what the first call takes beyond a later one."""
     model, path = workload.open_model()
     module = reference_module(model, path, workload.reference)[0].to(device)
-    size = model.image_size if isinstance(model, TorchModel) else model.network.config.image_size
+    if isinstance(model, TorchModel):
+        size, _, channels = usual_shape(model.source, model.module, "score", model.image_size or 0)
+    else:
+        size, channels = model.network.config.image_size, model.network.config.channels
     chain = TorchChain(model, device)
     del model
     torch.backends.cudnn.allow_tf32 = workload.precision != "float32"
@@ -99,7 +103,7 @@ def measure(workload: Workload, device: str) -> Iterator[dict[str, float]]:
         eager = workload.implementation.startswith("torch-eager")
         step = functools.partial(chain.step, module) if eager else _best(module, chain, workload, device)
         for batch in workload.batches:
-            run = _task(workload, step, torch.rand(batch, 3, size, size, device=device))
+            run = _task(workload, step, torch.rand(batch, channels, size, size, device=device))
             first = seconds(run)
             elapsed = median_seconds(run)
             yield {

@@ -9,11 +9,12 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from jaxpure.data.limits import check_expansion
+from jaxpure.data.pictures import as_picture
 
 _CROPPED_SHARE = 0.875
 
 
-def centre_crop(pixels: UInt8[np.ndarray, "h w 3"], size: int) -> UInt8[np.ndarray, "size size 3"]:
+def centre_crop(pixels: UInt8[np.ndarray, "h w c"], size: int) -> UInt8[np.ndarray, "size size c"]:
     """ImageNet's preprocessing: the short side to size / 0.875 (256 for 224), bilinearly, then the centre.
 
     A picture that has the size already is taken as it is.
@@ -26,29 +27,31 @@ def centre_crop(pixels: UInt8[np.ndarray, "h w 3"], size: int) -> UInt8[np.ndarr
     # Only the kept part is computed, so that a thin picture cannot swell past the memory.
     across, down = pixels.shape[1] / width, pixels.shape[0] / height
     box = (left * across, top * down, (left + size) * across, (top + size) * down)
-    return np.asarray(Image.fromarray(pixels).resize((size, size), Image.Resampling.BILINEAR, box))
+    picture = as_picture(pixels).resize((size, size), Image.Resampling.BILINEAR, box)
+    return np.asarray(picture).reshape(size, size, -1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Cropped:
     """Stands for an array of `count` images. `read` gives one picture, and `identity` tells this set from others."""
 
-    read: Callable[[int], UInt8[np.ndarray, "h w 3"]]
+    read: Callable[[int], UInt8[np.ndarray, "h w c"]]
     count: int
     size: int
     identity: str
+    channels: int = 3
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """That of the array."""
-        return self.count, self.size, self.size, 3
+        return self.count, self.size, self.size, self.channels
 
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, rows: slice | np.ndarray) -> UInt8[np.ndarray, "n size size 3"]:
+    def __getitem__(self, rows: slice | np.ndarray) -> UInt8[np.ndarray, "n size size c"]:
         chosen = np.arange(self.count)[rows]
-        check_expansion(f"A selection of {len(chosen):,} images", len(chosen) * self.size**2 * 3)
+        check_expansion(f"A selection of {len(chosen):,} images", len(chosen) * self.size**2 * self.channels)
         images = np.empty((len(chosen), *self.shape[1:]), np.uint8)
         for image, row in zip(images, chosen, strict=True):
             image[...] = centre_crop(self.read(int(row)), self.size)

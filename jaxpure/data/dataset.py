@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from jaxpure.data.cropping import Cropped
-from jaxpure.data.limits import check_side
+from jaxpure.data.limits import check_expansion, check_side
 from jaxpure.errors import InputError
 
 _ROUNDING = 1e-5
@@ -29,6 +29,31 @@ def _class_numbers(name: str, labels: np.ndarray, count: int) -> Int[np.ndarray,
     return labels.reshape(-1).astype(np.int32)
 
 
+def _channels_last(name: str, images: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+    """From NHWC, NCHW, or grey images without an axis of channels."""
+    shape = images.shape
+    if len(shape) == 3 and shape[0] == 3 and (labels is None or labels.size == 1):
+        raise InputError(f"{name} holds shape {shape}: one RGB image, or three grey ones? Give it a fourth axis.")
+    layouts = [images[..., None]] if len(shape) == 3 else [images, np.moveaxis(images, 1, 3)] if len(shape) == 4 else []
+    for turned in layouts:
+        if turned.shape[1] == turned.shape[2] and turned.shape[3] in (1, 3):
+            return turned
+    raise InputError(f"{name} holds shape {shape}, not square RGB or grey images as NHWC, NCHW or NHW.")
+
+
+def is_grey(images: Shaped[np.ndarray, "n h w channels"]) -> bool:
+    """Whether they have one channel, or three equal ones, as picture files of grey images do when they are read."""
+    return all((image == image[..., :1]).all() for image in images)
+
+
+def with_channels(images: Shaped[np.ndarray, "n h w _"], channels: int) -> Shaped[np.ndarray, "n h w channels"]:
+    """Grey images with that many equal channels."""
+    if images.shape[3] == channels:
+        return images
+    check_expansion("The grey images, repeated,", images[..., 0].nbytes * channels)
+    return np.repeat(images[..., :1], channels, 3)
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """`images` are uint8, or float32 in [0, 1]. An id is a position in the whole source; it addresses noise.
@@ -37,7 +62,7 @@ class Dataset:
     """
 
     name: str
-    images: Shaped[np.ndarray, "n size size 3"]
+    images: Shaped[np.ndarray, "n size size channels"]
     labels: Int[np.ndarray, " n"] | None
     ids: Int[np.ndarray, " n"]
     class_names: tuple[str, ...] | None = None
@@ -46,13 +71,10 @@ class Dataset:
     def from_arrays(
         cls, name: str, images: np.ndarray, labels: np.ndarray | None = None, class_names: tuple[str, ...] | None = None
     ) -> "Dataset":
-        """Accept NHWC or NCHW square RGB images, as integers in 0..255 or floats in [0, 1]. Labels may be one-hot."""
+        """Accept square grey or RGB images, as integers in 0..255 or floats in [0, 1]. Labels may be one-hot."""
         if images.size == 0:
             raise InputError(f"{name} holds no images.")
-        if images.ndim == 4 and images.shape[1] == 3 and images.shape[3] != 3:
-            images = images.transpose(0, 2, 3, 1)
-        if images.ndim != 4 or images.shape[3] != 3 or images.shape[1] != images.shape[2]:
-            raise InputError(f"{name} holds shape {images.shape}, not square RGB images as NHWC or NCHW.")
+        images = _channels_last(name, images, labels)
         check_side(name, images.shape[1])
         if images.dtype.kind not in "uif":
             raise InputError(f"{name} holds images of type {images.dtype}, not numbers.")
@@ -89,7 +111,21 @@ class Dataset:
         """The side of each image."""
         return self.images.shape[1]
 
-    def floats(self) -> Float[np.ndarray, "n size size 3"]:
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """(size, size, channels)."""
+        return self.images.shape[1:]
+
+    @property
+    def channels(self) -> int:
+        """1 or 3."""
+        return self.images.shape[3]
+
+    def with_channels(self, channels: int) -> "Dataset":
+        """The same images, which must be grey unless they have so many."""
+        return dataclasses.replace(self, images=with_channels(self.images, channels))
+
+    def floats(self) -> Float[np.ndarray, "n size size channels"]:
         """The images as float32 in [0, 1]."""
         return self.images / np.float32(255) if self.images.dtype == np.uint8 else self.images
 

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from jaxpure.data import arrays
 from jaxpure.data.cifar import batch_files, read_cifar
 from jaxpure.data.cropping import Cropped
@@ -30,7 +32,11 @@ def load_data(source: str, split: str = "test", size: int | None = None, labels:
     data = _load(source, split, size, labels)
     if size in (None, data.image_size):
         return data
-    images = Cropped(lambda row: to_bytes(data[row : row + 1].floats()[0]), len(data), size or 0, data.digest())
+
+    def read(row: int) -> np.ndarray:
+        return to_bytes(data[row : row + 1].floats()[0])
+
+    images = Cropped(read, len(data), size or 0, data.digest(), data.channels)
     return Dataset.on_demand(data.name, images, data.labels)
 
 

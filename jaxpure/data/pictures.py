@@ -48,6 +48,11 @@ def read_picture(path: Path | IO[bytes], size: int | None = None) -> UInt8[np.nd
     return np.asarray(ImageOps.fit(picture, (size, size), Image.Resampling.BICUBIC) if size else picture)
 
 
+def as_picture(pixels: UInt8[np.ndarray, "h w channels"]) -> Image.Image:
+    """In Pillow's mode L or RGB."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
 def to_bytes(images: Float[np.ndarray, "..."]) -> UInt8[np.ndarray, "..."]:
     """Values in [0, 1] rounded to 8 bits."""
     return np.round(np.clip(images, 0, 1) * 255).astype(np.uint8)

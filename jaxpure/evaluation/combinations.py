@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import GRADIENTS
-from jaxpure.contracts import check_purifier
+from jaxpure.contracts import Shape, check_purifier
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import InputError, choose_each
 from jaxpure.protocols import DeclaresRandomness, HasDeviation, Images, Keys, Purify
@@ -59,29 +59,29 @@ def applicable(purifiers: Mapping[str, Purify], attacks: Sequence[str], gradient
     return [combination for combination, obstacle in obstacles.items() if obstacle is None]
 
 
-def _one_image(size: int) -> tuple[Keys, Images]:
-    return image_keys(0, np.zeros(1, int)), jnp.full((1, size, size, 3), 0.5, jnp.float32)
+def _one_image(shape: Shape) -> tuple[Keys, Images]:
+    return image_keys(0, np.zeros(1, int)), jnp.full((1, *shape), 0.5, jnp.float32)
 
 
 def _call(purify: Purify, keys: Keys, x: Images) -> Images:
     return purify(keys, x)
 
 
-def is_random(name: str, purify: Purify, size: int) -> bool:
+def is_random(name: str, purify: Purify, shape: Shape) -> bool:
     """Our purifiers say so. A user's own is checked for its shape, and tried with several keys."""
     if isinstance(purify, DeclaresRandomness):
         return bool(purify.random)
-    check_purifier(name, purify, (size, size, 3))
-    x = jax.random.uniform(jax.random.key(0), (4, size, size, 3))
+    check_purifier(name, purify, shape)
+    x = jax.random.uniform(jax.random.key(0), (4, *shape))
     first, *others = (jax.jit(_call)(purify, image_keys(seed, np.arange(4)), x) for seed in range(4))
     return not all(np.array_equal(first, other, equal_nan=True) for other in others)
 
 
-def why_not_differentiable(purify: Purify, size: int) -> str | None:
+def why_not_differentiable(purify: Purify, shape: Shape) -> str | None:
     """What JAX says, if it cannot differentiate a user's purifier."""
     if isinstance(purify, DeclaresRandomness):
         return None
-    keys, x = _one_image(size)
+    keys, x = _one_image(shape)
     try:
         jax.eval_shape(jax.grad(lambda x: purify(keys, x).sum()), x)
     except (ValueError, NotImplementedError) as error:
@@ -89,10 +89,10 @@ def why_not_differentiable(purify: Purify, size: int) -> str | None:
     return None
 
 
-def check_derivative(combination: Combination, purify: Purify, size: int) -> None:
+def check_derivative(combination: Combination, purify: Purify, shape: Shape) -> None:
     """Refuse a purifier that an attack would differentiate, and JAX cannot."""
     attack = ATTACKS[combination.attack]
-    if combination.gradient == "exact" and not attack.black_box and (cause := why_not_differentiable(purify, size)):
+    if combination.gradient == "exact" and not attack.black_box and (cause := why_not_differentiable(purify, shape)):
         advice = "Use the bpda gradient" + (
             f", with another attack than {combination.attack}" if attack.gradient else ""
         )

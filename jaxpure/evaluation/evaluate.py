@@ -21,6 +21,7 @@ from jaxpure.protocols import Logits, Purify
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.runs.cautions import texts, with_warnings
 from jaxpure.runs.devices import default_batch
+from jaxpure.runs.grey import Part, agreed_channels, purifier_parts
 from jaxpure.runs.job import ChunkResult, run_chunks
 from jaxpure.runs.records import joined
 from jaxpure.settings import with_keywords
@@ -52,9 +53,9 @@ def evaluate(
     """Attack `logits(purifier(keys, x))`, and score it on `draws` draws of noise that no attack saw.
 
     `purifier` is a callable, None for the bare classifier, or a mapping from names to either. Every purifier
-    meets every `attack` under every `gradient` mode. Images are uint8 or in [0, 1], as NHWC or NCHW. The budget
-    defaults to 8/255 for "linf" and 0.5 for "l2". The keywords are the flags of `jaxpure evaluate`.
-    As there, images go through in chunks, and the batch is halved if the device runs out of memory.
+    meets every `attack` under every `gradient` mode. Images are uint8 or in [0, 1], as NHWC or NCHW, and grey ones are
+    repeated for colour models. The budget defaults to 8/255 for "linf" and 0.5 for "l2". The keywords are the flags
+    of `jaxpure evaluate`. As there, images go through in chunks, and the batch is halved if memory runs out.
 
     >>> import jaxpure, numpy as np
     >>> x = np.full((4, 8, 8, 3), 0.5, np.float32) + np.float32([0.1, 0, 0])
@@ -66,7 +67,8 @@ def evaluate(
     data = Dataset.from_arrays("The input", np.asarray(images), np.asarray(labels))
     named = purifier if isinstance(purifier, Mapping) else {"none" if purifier is None else "purifier": purifier}
     purifiers = {name: Identity() if purify is None else purify for name, purify in named.items()}
-    attacks = AttacksInMemory()
+    parts = [Part("the classifier", logits, "classifier"), *purifier_parts(purifiers)]
+    data, attacks = data.with_channels(agreed_channels(data.name, data.images, parts)), AttacksInMemory()
     job = EvaluationJob(purifiers, logits, data, options, attacks, options.batch or default_batch(data.image_size))
     if (top := data.require_labels().max()) >= job.classes:
         raise InputError(f"The labels go up to {top}, but the classifier has {job.classes} classes.")

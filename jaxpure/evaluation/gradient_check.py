@@ -61,7 +61,7 @@ def _cosine(plan: AttackPlan, image: Dataset) -> float:
 
 def _cosines(plan: AttackPlan, data: Dataset) -> list[float] | float:
     """One image at a time, since a mode may have been chosen for the memory that it saves."""
-    if why_not_differentiable(plan.defence.purify, data.image_size):
+    if why_not_differentiable(plan.defence.purify, data.image_shape):
         return np.nan
     try:
         return [_cosine(plan, data[row : row + 1]) for row in range(len(data))]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 
 from jaxpure.attacks.defence import Defence
+from jaxpure.channels import taking
 from jaxpure.contracts import count_classes
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import Stream
@@ -59,13 +60,16 @@ class EvaluationJob(Job[EvaluationChunk]):
     ) -> None:
         self.data, self.options, self.attacks = data, options, attacks
         self.images, self.batch = len(data), batch
-        size, self._logits = data.image_size, replicated(as_pytree(logits))
-        self._purifiers = {name: replicated(as_pytree(purify)) for name, purify in purifiers.items()}
-        self.classes = count_classes("The classifier", self._logits, (size, size, 3))
+        shape = data.image_shape
+        self._logits = replicated(taking("The classifier", as_pytree(logits), "classifier", shape))
+        self._purifiers = {
+            name: replicated(taking(name, as_pytree(purify), "purifier", shape)) for name, purify in purifiers.items()
+        }
+        self.classes = count_classes("The classifier", self._logits, shape)
         self.combinations = applicable(self._purifiers, options.attack, options.gradient)
-        self._random = {name: is_random(name, purify, size) for name, purify in self._purifiers.items()}
+        self._random = {name: is_random(name, purify, shape) for name, purify in self._purifiers.items()}
         for combination in self.combinations:
-            check_derivative(combination, self._purifiers[combination.purifier], size)
+            check_derivative(combination, self._purifiers[combination.purifier], shape)
         self._latest_clean: dict[tuple[str, range], Predictions] = {}
 
     def _plan_of(self, combination: Combination) -> AttackPlan:

@@ -17,7 +17,8 @@ from jaxpure.runs.cautions import check_accuracy
 from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.inputs import check_classifier, check_purifier
+from jaxpure.runs.grey import agreed_channels, purifier_parts
+from jaxpure.runs.inputs import check_classifier, check_purifier, named_parts
 from jaxpure.runs.kernels import kernels_by_precision
 from jaxpure.runs.precision import resolve
 from jaxpure.runs.run import Run
@@ -44,14 +45,16 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     )
     classifier = open_named("classifier", settings)
     logits = as_classifier(classifier, "float32", kernels["float32"])
-    check_classifier(classifier, logits, whole)
     models, score = {"classifier": classifier}, None
     if any(source.options.diffuses for source in sources.values()):
         models["score"] = open_named("score", settings)
         score = as_score(models["score"], precisions["evaluation"], kernels[precisions["evaluation"]])
-    for source in sources.values():
-        check_purifier(source, models.get("score"), score, size, whole.name)
     purifiers = {name: source.build(score, kernels["float32"]) for name, source in sources.items()}
+    parts = named_parts(models, logits, score, sources.values()) + purifier_parts(purifiers)
+    data = data.with_channels(agreed_channels(data.name, data.images, parts))
+    check_classifier(classifier, logits, whole, data.channels)
+    for source in sources.values():
+        check_purifier(source, models.get("score"), score, data.image_shape, whole.name)
 
     batch = settings.batch or default_batch(max(source.options.scaled_size or size for source in sources.values()))
     job = EvaluationJob(purifiers, logits, data, settings, AttackFiles(out), batch)
@@ -59,7 +62,7 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     unused = unused_with(models, sources.values()) | unused_in(
         settings, [source.options for source in sources.values()], job.plans
     )
-    inputs = identities(models, size) | {"data": {"sha256": whole.digest()}}
+    inputs = identities(models, size) | {"data": {"sha256": whole.digest(), "channels": data.channels}}
     description = RunDescription(
         settings={"command": "evaluate", **vars(settings), "adopt": None},
         precision=precisions,

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxpure.channels import repeated
 from jaxpure.diffusion.schedule import sigma
 from jaxpure.errors import InputError, RunError
 from jaxpure.memory import LARGEST_BATCH, equal_parts, fitting_batch, halvings, memory_of, with_first_that_fits
@@ -59,16 +60,17 @@ class ScoreModel(nnx.Module):
 
 
 class Classifier(nnx.Module):
-    """logits(x) = network((x - mean) / std), for x in [0, 1]."""
+    """logits(x) = network((x - mean) / std), for x in [0, 1]. For a colour network, grey images are repeated."""
 
     def __init__(self, network: Any, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
         self.network = network
         self.mean, self.std = mean, std
         self.image_size: int = network.config.image_size
         self.classes: int = network.config.classes
+        self.channels: int = getattr(network.config, "channels", 3)
 
     def __call__(self, x: Images) -> Float[Array, "batch classes"]:
-        x = _checked(x, 3, getattr(self.network, "size_multiple", 4))
+        x = _checked(repeated(x, self.channels), self.channels, getattr(self.network, "size_multiple", 4))
         return self.network((x - jnp.asarray(self.mean, x.dtype)) / jnp.asarray(self.std, x.dtype))
 
 

@@ -19,6 +19,7 @@ class BottleneckConfig:
     width: int = 64
     classes: int = 1000
     image_size: int = 224
+    channels: int = 3
 
 
 class Bottleneck(nnx.Module):
@@ -48,7 +49,10 @@ class BottleneckResNet(nnx.Module):
 
     def __init__(self, config: BottleneckConfig, rngs: Rngs = None) -> None:
         self.config = config
-        self.conv1, self.bn1 = Conv(3, config.width, rngs, size=7, stride=2, bias=False), BatchNorm(config.width, rngs)
+        self.conv1, self.bn1 = (
+            Conv(config.channels, config.width, rngs, size=7, stride=2, bias=False),
+            BatchNorm(config.width, rngs),
+        )
         places = [(stage, index) for stage, depth in enumerate(config.depths) for index in range(depth)]
         blocks, width = [], config.width
         for stage, index in places:

@@ -18,6 +18,7 @@ class ConvNetConfig:
     pooled: tuple[int, ...] = (0, 1, 3)
     classes: int = 10
     image_size: int = 32
+    channels: int = 3
 
 
 class ConvNet(nnx.Module):
@@ -27,7 +28,7 @@ class ConvNet(nnx.Module):
 
     def __init__(self, config: ConvNetConfig, rngs: Rngs = None) -> None:
         self.config = config
-        pairs = zip((3, *config.widths), config.widths, strict=False)
+        pairs = zip((config.channels, *config.widths), config.widths, strict=False)
         self.convs = nnx.List([Conv(cin, cout, rngs, bias=False) for cin, cout in pairs])
         self.norms = nnx.List([BatchNorm(width, rngs) for width in config.widths])
         self.fc = Dense(config.widths[-1], config.classes, rngs)

@@ -17,6 +17,7 @@ class EnergyConfig:
     purpose: str = "ebm"
     width: int = 32
     image_size: int = 32
+    channels: int = 3
 
 
 class Energy(nnx.Module):
@@ -25,10 +26,10 @@ class Energy(nnx.Module):
     architecture = "energy"
 
     def __init__(self, config: EnergyConfig, rngs: Rngs = None) -> None:
-        self.config = config
+        self.config, self.channels = config, config.channels
         widths = [config.width * 2**level for level in range(3)]
         halvings = [Conv(width, 2 * width, rngs, size=4, stride=2, padding=(1, 1)) for width in widths]
-        self.convs = nnx.List([Conv(3, config.width, rngs), *halvings])
+        self.convs = nnx.List([Conv(config.channels, config.width, rngs), *halvings])
         self.out = Conv(8 * config.width, 1, rngs, size=min(4, config.image_size // 8), padding=(0, 0))
 
     def __call__(self, u: Images) -> Float[Array, " batch"]:

@@ -20,6 +20,7 @@ class ResNetConfig:
     classes: int = 10
     projection: bool = True
     image_size: int = 32
+    channels: int = 3
 
 
 class BasicBlock(nnx.Module):
@@ -52,7 +53,7 @@ class ResNet(nnx.Module):
 
     def __init__(self, config: ResNetConfig, rngs: Rngs = None) -> None:
         self.config = config
-        self.conv1 = Conv(3, 16, rngs, bias=False)
+        self.conv1 = Conv(config.channels, 16, rngs, bias=False)
         self.bn1 = BatchNorm(16, rngs)
         widths = [width for width in (16, 32, 64) for _ in range(config.blocks)]
         pairs = zip([16, *widths], widths, strict=False)

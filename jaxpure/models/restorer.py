@@ -23,6 +23,7 @@ class RestorerConfig:
     hidden: int = 256
     palettes: int = 0
     image_size: int = 32
+    channels: int = 3
 
 
 class Restorer(nnx.Module):
@@ -31,34 +32,36 @@ class Restorer(nnx.Module):
     architecture = "restorer"
 
     def __init__(self, config: RestorerConfig, rngs: Rngs = None) -> None:
-        self.config = config
+        self.config, self.channels = config, config.channels
         width, hidden = config.width, config.hidden
-        self.head = Conv(3, width, rngs)
+        self.head = Conv(config.channels, width, rngs)
         self.body = nnx.List([Conv(width, width, rngs) for _ in range(2 * config.blocks)])
         self.tail = Conv(width, width, rngs)
         # The MLP's first layer, in two parts: on the patch of features, and on the position and cell size.
         self.patch = Conv(width, hidden, rngs, bias=False)
         self.cell = Dense(len(_POSITION_AND_CELL), hidden, rngs)
         self.layers = nnx.List([Dense(hidden, hidden, rngs) for _ in range(3)])
-        self.out = Dense(hidden, 3, rngs)
-        shape = (config.palettes, PALETTE_SIDE, PALETTE_SIDE, 3)
+        self.out = Dense(hidden, config.channels, rngs)
+        shape = (config.palettes, PALETTE_SIDE, PALETTE_SIDE, config.channels)
         self.palettes = nnx.Variable(jnp.zeros(shape, jnp.float32)) if config.palettes else None
 
     def start_as_identity(self) -> None:
-        """Route the input through three channels of every layer, so that training need not learn to copy it."""
+        """Route the input through the first channels of every layer, so that training need not learn to copy it."""
         layers: list[Conv | Dense] = [self.head, self.tail, self.patch, self.cell, *self.layers]
+        count = self.channels
         for layer in layers:
-            kernel = layer.kernel.get_value().at[..., :3].set(0)
+            kernel = layer.kernel.get_value().at[..., :count].set(0)
             if layer not in (self.tail, self.cell):
-                kernel = kernel.at[(1, 1)[: kernel.ndim - 2] + (slice(3), slice(3))].set(jnp.eye(3, dtype=kernel.dtype))
+                centre = (1, 1)[: kernel.ndim - 2] + (slice(count), slice(count))
+                kernel = kernel.at[centre].set(jnp.eye(count, dtype=kernel.dtype))
             layer.kernel.set_value(kernel)
         for conv in self.body[1::2]:
             conv.kernel.set_value(0.1 * conv.kernel.get_value())
         assert self.cell.bias is not None and self.out.bias is not None
-        # The offset of 3 keeps the three channels on the open side of every ReLU.
-        self.cell.bias.set_value(self.cell.bias.get_value().at[:3].set(3))
-        self.out.kernel.set_value(jnp.eye(self.config.hidden, 3, dtype=jnp.float32))
-        self.out.bias.set_value(jnp.full(3, -3, jnp.float32))
+        # The offset of 3 keeps those channels on the open side of every ReLU.
+        self.cell.bias.set_value(self.cell.bias.get_value().at[:count].set(3))
+        self.out.kernel.set_value(jnp.eye(self.config.hidden, count, dtype=jnp.float32))
+        self.out.bias.set_value(jnp.full(count, -3, jnp.float32))
 
     def __call__(self, x: Images) -> Images:
         h = first = self.head(x)

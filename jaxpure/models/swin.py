@@ -32,6 +32,7 @@ class SwinConfig:
     trained_windows: tuple[int, ...] = (0, 0, 0, 0)
     classes: int = 1000
     image_size: int = 256
+    channels: int = 3
 
 
 def _windows(x: Array, side: int) -> Array:
@@ -110,7 +111,7 @@ class Swin(nnx.Module):
 
     def __init__(self, config: SwinConfig, rngs: Rngs = None) -> None:
         self.config = config
-        self.embed = Conv(3, config.width, rngs, size=config.patch, stride=config.patch, padding=(0, 0))
+        self.embed = Conv(config.channels, config.width, rngs, size=config.patch, stride=config.patch, padding=(0, 0))
         self.embed_norm = LayerNorm(config.width, rngs)
         blocks: dict[str, SwinBlock | Merging] = {}
         for stage, depth in enumerate(config.depths):

@@ -19,6 +19,7 @@ class WideResNetConfig:
     widen: int = 10
     classes: int = 10
     image_size: int = 32
+    channels: int = 3
 
 
 class PreActivationBlock(nnx.Module):
@@ -44,7 +45,7 @@ class WideResNet(nnx.Module):
 
     def __init__(self, config: WideResNetConfig, rngs: Rngs = None) -> None:
         self.config = config
-        self.conv1 = Conv(3, 16, rngs, bias=False)
+        self.conv1 = Conv(config.channels, 16, rngs, bias=False)
         places = [(stage, index) for stage in range(3) for index in range(config.blocks)]
         blocks, cin = [], 16
         for stage, index in places:

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import Image
 
 from jaxpure import files
 from jaxpure.data.folders import picture_files
 from jaxpure.data.limits import check_expansion
-from jaxpure.data.pictures import FORMAT_NAMES, read_picture
+from jaxpure.data.pictures import FORMAT_NAMES, as_picture, read_picture
 from jaxpure.errors import InputError
 
 SHEET, ROUNDS = "before-and-after.png", "dual-path-rounds.png"
@@ -23,7 +22,7 @@ class Pictures(NamedTuple):
 
     paths: list[Path]
     outputs: list[Path]
-    pixels: UInt8[np.ndarray, "n size size 3"]
+    pixels: UInt8[np.ndarray, "n size size c"]
 
 
 def _named(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
@@ -76,4 +75,4 @@ def save_pictures(pictures: Pictures, purified: np.ndarray) -> None:
     """Write each result under its name."""
     for target, pixels in zip(pictures.outputs, purified, strict=True):
         with files.atomic(target) as partial:
-            Image.fromarray(pixels).save(partial)
+            as_picture(pixels).save(partial)

@@ -10,9 +10,11 @@ import jax
 import numpy as np
 from jaxtyping import Int, UInt8
 
+from jaxpure.channels import taking
 from jaxpure.checkpoints.class_names import class_names
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
 from jaxpure.checkpoints.purifiers import open_purifier
+from jaxpure.data.dataset import with_channels
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import RunError
@@ -23,7 +25,8 @@ from jaxpure.pictures.settings import PurifySettings
 from jaxpure.protocols import HasImageSize, Keys, Progress, Purify
 from jaxpure.purifiers.dual_path import DualPath, Round
 from jaxpure.runs.devices import default_batch
-from jaxpure.runs.inputs import check_purifier, count_classes
+from jaxpure.runs.grey import Part, agreed_channels
+from jaxpure.runs.inputs import check_purifier, count_classes, named_parts
 from jaxpure.runs.job import Begin
 from jaxpure.runs.precision import resolve
 from jaxpure.runs.unused import taken_by_none, unused_with
@@ -37,7 +40,7 @@ class PurifiedPictures(NamedTuple):
     """`classes` are those before and after, if there is a classifier. `rounds` are the dual path's on the first."""
 
     pictures: Pictures
-    purified: UInt8[np.ndarray, "n size size 3"]
+    purified: UInt8[np.ndarray, "n size size c"]
     classes: Int[np.ndarray, "2 n"] | None
     rounds: Round | None
     class_names: tuple[str, ...] | None
@@ -47,7 +50,7 @@ class PurifiedPictures(NamedTuple):
         return self.class_names[label] if self.class_names else f"class {label}"
 
 
-def noise_ids(pixels: UInt8[np.ndarray, "n size size 3"]) -> np.ndarray:
+def noise_ids(pixels: UInt8[np.ndarray, "n size size c"]) -> np.ndarray:
     """An image's noise follows from its own pixels, not from what other files were given."""
     return np.array([zlib.crc32(picture.tobytes()) >> 1 for picture in pixels])
 
@@ -102,16 +105,21 @@ def purify_pictures(inputs: Sequence[Path], out: Path, settings: PurifySettings,
         logits, names = as_classifier(classifier), class_names(classifier)
         model_size = model_size or (logits.image_size if isinstance(logits, HasImageSize) else None)
     pictures = gather(inputs, out, model_size, settings.resize)
-    size = pictures.pixels.shape[1]
-    check_purifier(source, models.get("score"), score, size, "The input")
+    purify = source.build(score)
+    parts = [*named_parts(models, logits, score, [source]), Part(source.name, purify, "purifier")]
+    channels = agreed_channels("The input", pictures.pixels, parts)
+    pictures = pictures._replace(pixels=with_channels(pictures.pixels, channels))
+    shape = pictures.pixels.shape[1:]
+    check_purifier(source, models.get("score"), score, shape, "The input")
     if logits is not None:
-        count_classes(classifier, logits, size, "The input")
+        count_classes(classifier, logits, shape, "The input")
+        logits = taking(classifier.source, logits, "classifier", shape)
         before = predict_all(logits, pictures.pixels / np.float32(255), pictures.paths)
     _announce(
         pictures, settings, unused_with(models, [source]) | taken_by_none([source.options], settings.purifier_defaults)
     )
 
-    purify = source.build(score)
+    purify = taking(source.name, purify, "purifier", shape)
     purified = _in_batches(purify, pictures, settings.seed, settings.batch, begin(len(pictures.paths)))
     classes, rounds = None, None
     if logits is not None:

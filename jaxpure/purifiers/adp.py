@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpure.arguments import checks_arguments
+from jaxpure.channels import declared_channels
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
@@ -47,6 +48,11 @@ class ADP:
 
         start = (x + self.sigma * normal(keys, Stream.FORWARD, 0, x)).clip(0, 1), jnp.ones(len(x), bool)
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, length=self.steps)[0][0]
+
+    @property
+    def channels(self) -> int | None:
+        """Its network's."""
+        return declared_channels(self.network)
 
     @property
     def network_calls(self) -> list[NetworkCalls]:

@@ -1,4 +1,4 @@
-"""An image's colours as a cloud of RGB points, compared and moved by entropic optimal transport."""
+"""An image's colours as a cloud of points, compared and moved by entropic optimal transport."""
 
 import math
 
@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-Picture = Float[Array, "h w 3"]
-Points = Float[Array, "points 3"]
+Picture = Float[Array, "h w c"]
+Points = Float[Array, "points c"]
 
 _WEIGHT, _ITERATIONS = 0.01, 100
 
@@ -16,11 +16,11 @@ _WEIGHT, _ITERATIONS = 0.01, 100
 def cloud(picture: Picture, side: int) -> Points:
     """The pixels of an even grid of at most side x side."""
     rows, columns = (((np.arange(min(n, side)) + 0.5) * n / min(n, side)).astype(int) for n in picture.shape[:2])
-    return picture[rows][:, columns].reshape(-1, 3)
+    return picture[rows][:, columns].reshape(-1, picture.shape[2])
 
 
 def _costs(s: Points, r: Points) -> Float[Array, "s r"]:
-    return sum(0.5 * jnp.square(s[:, None, channel] - r[:, channel]) for channel in range(3))  # type: ignore[return-value]
+    return sum(0.5 * jnp.square(s[:, None, channel] - r[:, channel]) for channel in range(s.shape[1]))  # type: ignore[return-value]
 
 
 def _potentials(s: Points, r: Points) -> tuple[Array, Array]:
@@ -50,7 +50,7 @@ def transport_cost(s: Points, r: Points) -> Float[Array, ""]:
 
 def transfer(source: Picture, reference: Picture, side: int) -> Picture:
     """The layout of `source` in the colours of `reference`. Transport is solved between clouds of side x side."""
-    pixels, own = source.reshape(-1, 3), cloud(source, side)
+    pixels, own = source.reshape(-1, source.shape[2]), cloud(source, side)
 
     @jax.checkpoint
     def barycentres(pixels: Points, own: Points, other: Points) -> Points:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.arguments import checks_arguments
+from jaxpure.channels import declared_channels, for_score, grey_like
 from jaxpure.diffusion.adjoint import denoise_adjoint
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise, to_images
 from jaxpure.diffusion.levels import check_horizon
@@ -46,7 +47,7 @@ class DiffusionPurifier:
     random = True
 
     def _entering(self, x: Images) -> Images:
-        return _scaled(x, (self.size, self.size)) if self.size else jnp.asarray(x)
+        return for_score(self.score, _scaled(x, (self.size, self.size)) if self.size else jnp.asarray(x))
 
     def _run(self, keys: Keys, x: Images) -> tuple[Images, Array | None]:
         inside = self._entering(x)
@@ -60,7 +61,7 @@ class DiffusionPurifier:
             final = denoise_strided(self.score, self.sampler, steps, back, start, anchor)
         else:
             final, states = denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start), anchor)
-        return to_images(_scaled(final, x.shape[1:3])), states
+        return grey_like(to_images(_scaled(final, x.shape[1:3])), x), states
 
     @checks_arguments
     @jax.jit
@@ -106,6 +107,11 @@ class DiffusionPurifier:
         return self.sampler.stride_warning(self.horizon)
 
     @property
+    def channels(self) -> int | None:
+        """Its score's."""
+        return declared_channels(self.score)
+
+    @property
     def network_calls(self) -> list[NetworkCalls]:
         """The score network, and the guide's own if it has one."""
         steps, guide = len(self.sampler.levels(self.horizon)) - 1, self.sampler.guide
@@ -135,7 +141,7 @@ def diffusion_purifier(
 
     `sampler` is "euler", "diffpure", "ddpm", "ddim" or "posterior", which is best where `stride` makes the steps
     fewer and longer. The result is clipped to [0, 1]. The purifier is a pytree, compiled, and exactly
-    differentiable in both modes.
+    differentiable in both modes. For a colour score, grey images are repeated, and the result's channels averaged.
 
     >>> import jaxpure, jax.numpy as jnp
     >>> purify = jaxpure.diffusion_purifier(lambda x, s: -x, horizon=10)

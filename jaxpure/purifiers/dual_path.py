@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.arguments import checks_arguments
+from jaxpure.channels import grey_like, repeated
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.chains import OAPGuidedOptions, round_depths
@@ -37,13 +38,18 @@ class DualPath:
     """
 
     rounds: tuple[Any, ...]
-    palettes: Float[Array, "classes side side 3"]
+    palettes: Float[Array, "classes side side c"]
     side: int = static()
 
     @property
     def random(self) -> bool:
         """Whether the output depends on the keys."""
         return self.rounds[0].random
+
+    @property
+    def channels(self) -> int:
+        """Its palettes'."""
+        return self.palettes.shape[3]
 
     def _targets(self, x: Images) -> Images:
         palettes = self.palettes.astype(x.dtype)
@@ -73,7 +79,7 @@ class DualPath:
             merged = self._transfer(second, first)
             return merged, (Round(target, recoloured, first, second, merged), gaps.reshape(2, -1).mean(0))
 
-        x, results = jnp.asarray(x), []
+        x, results = repeated(jnp.asarray(x), self.channels), []
         # Rounds of one depth run as one scan, so that the network is compiled once.
         for _, group in itertools.groupby(enumerate(self.rounds), lambda pair: jax.tree.structure(pair[1])):
             indices, (purify, *_) = zip(*group, strict=True)
@@ -101,7 +107,7 @@ class DiffusingDualPath(DualPath):
     def with_deviation(self, keys: Keys, x: Images) -> tuple[Images, Float[Array, " batch"]]:
         """Also DiffAttack's loss, over both paths."""
         rounds, deviation = self.trace(keys, x, deviation=True)
-        return rounds.merged[-1], deviation
+        return grey_like(rounds.merged[-1], x), deviation
 
     @property
     def stride_warning(self) -> str | None:

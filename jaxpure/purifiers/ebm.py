@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.arguments import checks_arguments
+from jaxpure.channels import declared_channels
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
@@ -43,6 +44,11 @@ class EBM:
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return to_images(langevin(self.network, keys, 2 * x - 1, self.steps))
+
+    @property
+    def channels(self) -> int | None:
+        """Its network's."""
+        return declared_channels(self.network)
 
     @property
     def network_calls(self) -> list[NetworkCalls]:

@@ -57,6 +57,8 @@ class JPEG:
     def __call__(self, keys: Keys, x: Images) -> Images:
         (count, height, width, _), steps = x.shape, _step_sizes(self.quality)
         pixels = jnp.pad(_bytes(255 * x), ((0, 0), (0, -height % 16), (0, -width % 16), (0, 0)), "edge")
+        if x.shape[3] == 1:
+            return _quantised(pixels, steps[0])[:, :height, :width] / 255
         planes = _bytes(jnp.matmul(pixels, _TO_YCBCR.astype(x.dtype), precision=_EXACT) + _OFFSET)
         luma, chroma = _quantised(planes[..., :1], steps[0]), planes[..., 1:]
         chroma = _bytes(chroma.reshape(count, pixels.shape[1] // 2, 2, -1, 2, 2).mean((2, 4)), (1 / 4, 2 / 4))

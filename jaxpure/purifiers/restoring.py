@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpure.arguments import checks_arguments
+from jaxpure.channels import declared_channels
 from jaxpure.diffusion.chain import to_images
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
@@ -30,6 +31,11 @@ class Restoring:
     def __call__(self, keys: Keys, x: Images) -> Images:
         once = jax.checkpoint(lambda x, _: (to_images(self.network(2 * x - 1)), None), prevent_cse=False)
         return jax.lax.scan(once, jnp.asarray(x), length=self.cascade)[0]
+
+    @property
+    def channels(self) -> int | None:
+        """Its network's."""
+        return declared_channels(self.network)
 
     @property
     def network_calls(self) -> list[NetworkCalls]:

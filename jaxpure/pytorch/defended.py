@@ -93,7 +93,8 @@ class Defended(nn.Module):
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 4 or not x.is_floating_point() or (x.shape[3] == 3 and x.shape[1] > 4):
+        is_nhwc = x.ndim == 4 and x.shape[1] > 4 and (x.shape[3] == 3 or x.shape[2:] == (x.shape[1], 1))
+        if x.ndim != 4 or not x.is_floating_point() or is_nhwc:
             raise InputError(f"The module takes NCHW floats in [0, 1], not {x.dtype} of shape {tuple(x.shape)}.")
         arguments = (*self._arguments, np.uint32(self._calls.next_number()))
         missing = self._calls.width_for(len(x)) - len(x)

@@ -133,3 +133,12 @@ def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
             "noise, so give the random part as a purifier."
         )
     return trial
+
+
+def usual_shape(name: str, module: nn.Module, role: Role, size: int) -> Shape:
+    """That of the images to make up for it: colour, unless it runs on grey alone."""
+    for channels in (3, 1):
+        with contextlib.suppress(InputError):
+            try_module(name, module, role, (size, size, channels))
+            return size, size, channels
+    return size, size, 3

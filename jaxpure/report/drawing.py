@@ -112,13 +112,13 @@ def heat_map(axis: Any, table: pd.DataFrame, text: Any, **options: Any) -> None:
 
 
 def picture(flat: np.ndarray) -> np.ndarray:
-    """A stored, flattened square RGB image."""
-    size = math.isqrt(len(flat) // 3)
-    return np.asarray(flat).reshape(size, size, 3)
+    """A stored, flattened square image. It is grey if its length is a square, which three times one never is."""
+    channels = 1 if math.isqrt(len(flat)) ** 2 == len(flat) else 3
+    return np.asarray(flat).reshape(math.isqrt(len(flat) // channels), -1, channels)
 
 
 def show(axis: Any, image: np.ndarray) -> None:
     """Draw an image in [0, 1] without ticks or frame."""
-    axis.imshow(image.clip(0, 1))
+    axis.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1)
     axis.set(xticks=[], yticks=[])
     axis.spines[:].set_visible(False)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from jaxpure.channels import taking
 from jaxpure.data.dataset import Dataset
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import Logits
@@ -55,6 +56,7 @@ def near_chance(subject: str, accuracy: float, images: int, classes: int) -> str
 def check_accuracy(logits: Logits, classes: int, data: Dataset) -> str | None:
     """Log and return `near_chance` for the bare classifier on the first images, before the long work begins."""
     first = data[:_CHECKED_IMAGES]
+    logits = taking("The classifier", logits, "classifier", data.image_shape)
     right = predict_all(logits, first.floats(), first.ids) == first.require_labels()
     if warning := near_chance("The classifier", right.mean(), len(first), classes):
         _log.warning("%s", warning)

@@ -16,6 +16,7 @@ from jaxpure.runs.cautions import Caution
 
 _SETTINGS_ADDED_LATER = {"deterministic": False}
 """What the work in a folder that lacks them was done under."""
+_INPUTS_ADDED_LATER: dict[str, dict[str, Any]] = {"data": {"channels": 3}}
 _FREE_TO_CHANGE = (
     "score",
     "classifier",
@@ -124,7 +125,8 @@ class RunDescription:
         if stored is None:
             return self
         in_both = [name for name in self.inputs if name in stored["inputs"]]
-        stored_inputs = {name: self.added_later.get(name, {}) | stored["inputs"][name] for name in in_both}
+        added_later = _INPUTS_ADDED_LATER | self.added_later
+        stored_inputs = {name: added_later.get(name, {}) | stored["inputs"][name] for name in in_both}
         before = self._fixed(_SETTINGS_ADDED_LATER | stored["settings"], stored_inputs)
         # The folder's earlier work may have used what this call does not.
         settings = self.settings | {key: stored["settings"].get(key) for key in self.unused if key in self.settings}

@@ -1,13 +1,18 @@
 """A job's models and images, loaded and checked against each other before any work."""
 
+from collections.abc import Iterable, Mapping
+
 from jaxpure import contracts
+from jaxpure.channels import GREY, channels_needed, taking
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.purifiers import PurifierSource
 from jaxpure.checkpoints.torch_models import TorchModel
 from jaxpure.checkpoints.user_functions import Opened, UserFunction
+from jaxpure.contracts import Shape
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
 from jaxpure.protocols import HasImageSize, Logits, Score
+from jaxpure.runs.grey import Part
 
 
 def _check_size(model: Opened, built: object, size: int, images: str) -> None:
@@ -19,23 +24,26 @@ def _check_size(model: Opened, built: object, size: int, images: str) -> None:
         )
 
 
-def check_score(model: Opened, score: Score, size: int, images: str) -> None:
+def check_score(model: Opened, score: Score, shape: Shape, images: str) -> None:
     """Refuse a score that does not return an array like its input. `images` is what messages call them."""
-    _check_size(model, score, size, images)
-    contracts.check_score(model.source, score, (size, size, 3), thoroughly=isinstance(model, UserFunction))
+    _check_size(model, score, shape[0], images)
+    if shape[2] == GREY:  # A purifier repeats them for a colour score.
+        shape = (*shape[:2], channels_needed(model.source, score, "score", shape[:2]) or GREY)
+    contracts.check_score(model.source, score, shape, thoroughly=isinstance(model, UserFunction))
 
 
-def count_classes(model: Opened, logits: Logits, size: int, images: str) -> int:
+def count_classes(model: Opened, logits: Logits, shape: Shape, images: str) -> int:
     """The classifier's classes, refusing images of a size that it does not take."""
-    _check_size(model, logits, size, images)
+    _check_size(model, logits, shape[0], images)
+    logits = taking(model.source, logits, "classifier", shape)
     if isinstance(model, Model):
-        return contracts.classes_in(model.source, logits, (1, size, size, 3))
-    return contracts.count_classes(model.source, logits, (size, size, 3))
+        return contracts.classes_in(model.source, logits, (1, *shape))
+    return contracts.count_classes(model.source, logits, shape)
 
 
-def check_classifier(model: Opened, logits: Logits, data: Dataset) -> int:
+def check_classifier(model: Opened, logits: Logits, data: Dataset, channels: int) -> int:
     """Its classes, refusing labels that it has no class for, or that span far fewer classes than it has."""
-    classes = count_classes(model, logits, data.image_size, data.name)
+    classes = count_classes(model, logits, (*data.image_shape[:2], channels), data.name)
     top = int(data.require_labels().max())
     # With ten images per class to draw from, labels that all miss the upper half are of another data set.
     misses_upper_half = len(data) >= 10 * classes and 2 * (top + 1) < classes
@@ -44,14 +52,26 @@ def check_classifier(model: Opened, logits: Logits, data: Dataset) -> int:
     return classes
 
 
-def check_purifier(purifier: PurifierSource, model: Opened | None, score: Score | None, size: int, images: str) -> None:
+def check_purifier(
+    purifier: PurifierSource, model: Opened | None, score: Score | None, shape: Shape, images: str
+) -> None:
     """Refuse images of a size that a purifier's networks do not take. `score` is built from `model`."""
+    size = shape[0]
     if purifier.imported:
-        contracts.check_purifier(purifier.name, purifier.build(None), (size, size, 3))
+        contracts.check_purifier(purifier.name, taking(purifier.name, purifier.build(None), "purifier", shape), shape)
     if purifier.options.diffuses:
         assert model is not None and score is not None
-        check_score(model, score, purifier.options.scaled_size or size, images)
+        check_score(model, score, (*(purifier.options.scaled_size or size,) * 2, shape[2]), images)
     if purifier.trained and purifier.trained.role == "ebm":
         trained = purifier.trained.network.config.image_size
         if size != trained:
             raise InputError(f"{images} has {size}x{size} images, but the energy was trained on {trained}x{trained}.")
+
+
+def named_parts(
+    models: Mapping[str, Opened], logits: Logits | None, score: Score | None, purifiers: Iterable[PurifierSource]
+) -> list[Part]:
+    """The classifier if there is one, and the score at each size at which the purifiers ask it."""
+    parts = [Part(models["classifier"].source, logits, "classifier")] if logits is not None else []
+    sizes = {purifier.options.scaled_size for purifier in purifiers if purifier.options.diffuses}
+    return parts + [Part(models["score"].source, score, "score", size) for size in sizes if score is not None]

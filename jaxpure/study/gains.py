@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpure.arguments import as_images, check_keys
+from jaxpure.channels import for_score
 from jaxpure.contracts import classes_in, require_forward_mode
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, direction, norms, unit
@@ -151,7 +152,9 @@ def gains(
         raise InputError("The margin needs both logits and labels.")
     if worst_at or attacked is not None:
         require_forward_mode(score, "The gain along the worst or the attack's direction")
-    images, attacked = as_images(images), None if attacked is None else as_images(attacked)
+    score = as_pytree(score)
+    images = for_score(score, as_images(images))
+    attacked = None if attacked is None else for_score(score, as_images(attacked))
     check_keys(keys, images)
     if logits is not None:
         classes_in("The classifier", as_pytree(logits), images.shape)

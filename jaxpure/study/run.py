@@ -1,20 +1,24 @@
 """A study from its settings, in a run folder."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxpure.channels import COLOUR, GREY, channels_needed, taking
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
 from jaxpure.checkpoints.user_functions import Opened
 from jaxpure.contracts import require_forward_mode
+from jaxpure.data.dataset import Dataset
 from jaxpure.data.loading import load_data
+from jaxpure.errors import InputError
 from jaxpure.runs.cautions import Caution, check_accuracy
 from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.inputs import check_classifier, check_score
+from jaxpure.runs.grey import Part, agreed_channels
+from jaxpure.runs.inputs import check_classifier, check_score, named_parts
 from jaxpure.runs.kernels import kernels_by_precision
 from jaxpure.runs.precision import resolve, too_coarse
 from jaxpure.runs.run import Run
@@ -50,6 +54,16 @@ def _unused(study: Study, models: Mapping[str, Opened]) -> dict[str, Any]:
     }
 
 
+def _refuse_colour_chain(parts: Iterable[Part], data: Dataset) -> None:
+    """The experiments measure the chain's own states, which must be images like those that are attacked."""
+    for name, function, role, _ in parts if data.channels == GREY else ():
+        if role != "classifier" and channels_needed(name, function, role, data.image_shape[:2]) == COLOUR:
+            raise InputError(
+                f"{name} is for colour, and another model takes one channel. The experiments need a chain on one "
+                "channel then; 'jaxpure evaluate' takes a colour one."
+            )
+
+
 def open_study(study: Study, out: Path) -> Run:
     """Load and check everything that the settings name."""
     folder = RunFolder(out, study.adopt)
@@ -65,18 +79,24 @@ def open_study(study: Study, out: Path) -> Run:
     if "derivatives" in works:
         work = "The sensitivity experiment" if study.sensitivity else "Injection by --method tangent"
         require_forward_mode(scores, work)
-    check_score(models["score"], next(iter(scores.values())), whole.image_size, whole.name)
-    logits, attacked, cautions = None, None, [*chain_cautions(study), *_precision_cautions(study, precisions)]
+    score, logits, chain = next(iter(scores.values())), None, open_chain(study)
+    guide = chain.network(kernels["float32"])
     if study.attacks:
         models["classifier"] = open_named("classifier", study)
         logits = as_classifier(models["classifier"], "float32", kernels["float32"])
-        if warning := check_accuracy(logits, check_classifier(models["classifier"], logits, whole), data):
+    parts = named_parts(models, logits, score, [chain]) + ([Part(chain.name, guide, "purifier")] if guide else [])
+    data = data.with_channels(agreed_channels(data.name, data.images, parts))
+    check_score(models["score"], score, data.image_shape, whole.name)
+    _refuse_colour_chain(parts, data)
+    attacked, cautions = None, [*chain_cautions(study), *_precision_cautions(study, precisions)]
+    if logits is not None:
+        classes = check_classifier(models["classifier"], logits, whole, data.channels)
+        logits = taking(models["classifier"].source, logits, "classifier", data.image_shape)
+        if warning := check_accuracy(logits, classes, data):
             cautions += [Caution(warning, name) for name, experiment in study.experiments.items() if experiment.attacks]
         attacked = AttackedImages(out, study, logits, data)
-    chain = open_chain(study)
-    guide = chain.network(kernels["float32"])
 
-    inputs = identities(models, whole.image_size) | {"data": {"sha256": whole.digest()}}
+    inputs = identities(models, whole.image_size) | {"data": {"sha256": whole.digest(), "channels": data.channels}}
     description = RunDescription(
         settings=study.flat(),
         precision=precisions,

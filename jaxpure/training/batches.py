@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Int
 
-from jaxpure.data.dataset import Dataset
+from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
 from jaxpure.training.settings import AdamTraining, Training
@@ -12,6 +12,10 @@ from jaxpure.training.settings import AdamTraining, Training
 def training_data(settings: Training, size: int | None = None, size_multiple: int = 1) -> Dataset:
     """The images, at `size` if there is one, refusing those that the network or the batch cannot take."""
     data = load_data(settings.data, "train", size, settings.labels).select(settings.images, classes=settings.classes)
+    if settings.grey:
+        if not is_grey(data.images):
+            raise InputError(f"{data.name} has colour images. Leave out --grey.")
+        data = data.with_channels(1)
     if data.image_size % size_multiple:
         hint = " Give --size." if isinstance(settings, AdamTraining) else ""
         raise InputError(f"This network needs an image size that {size_multiple} divides, not {data.image_size}.{hint}")
@@ -29,3 +33,8 @@ def rows_at(step: int, images: int, batch: int, seed: int) -> Int[np.ndarray, " 
 def mirrored(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each image flipped left to right, or not, by a coin."""
     return np.where(rng.random(len(images))[:, None, None, None] < 0.5, images[:, :, ::-1], images)
+
+
+def may_be_mirrored(data: Dataset) -> bool:
+    """A mirrored photograph is as good as a new one, but a mirrored digit or scan is not."""
+    return data.channels == 3

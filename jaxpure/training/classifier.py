@@ -11,19 +11,19 @@ from jaxtyping import Array
 
 from jaxpure.checkpoints.loading import as_classifier
 from jaxpure.checkpoints.model import Model
-from jaxpure.data.dataset import Dataset
+from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
 from jaxpure.intervals import Interval, wilson
 from jaxpure.models.adapters import predict_all
 from jaxpure.models.convnet import ConvNet, ConvNetConfig
 from jaxpure.runs.progress import Meter
-from jaxpure.training.batches import rows_at, training_data
+from jaxpure.training.batches import may_be_mirrored, rows_at, training_data
 from jaxpure.training.folder import trained_in
 from jaxpure.training.loop import fit, shown_on
 from jaxpure.training.settings import ClassifierTraining
 
-_MEAN, _STD = (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)
+_MEAN, _STD = 0.5, 0.25
 _SHIFT, _LEARNING_RATE = 2, 0.03
 
 
@@ -41,9 +41,9 @@ def _batch(data: Dataset, settings: ClassifierTraining, step: int) -> tuple[np.n
     corners = np.random.default_rng([settings.seed, 1, step]).integers(0, 2 * _SHIFT + 1, (settings.batch, 2))
     images = np.stack([x[i : i + size, j : j + size] for x, (i, j) in zip(padded, corners, strict=True)])
     # Each image is mirrored in every second epoch, which covers both views sooner than a coin does.
-    mirrored = (chosen.ids + epoch) % 2 == 1
+    mirrored = ((chosen.ids + epoch) % 2 == 1) & may_be_mirrored(data)
     images[mirrored] = images[mirrored, :, ::-1]
-    return (images - np.array(_MEAN, np.float32)) / np.array(_STD, np.float32), chosen.require_labels()
+    return (images - np.float32(_MEAN)) / np.float32(_STD), chosen.require_labels()
 
 
 def _loss(network: ConvNet, batch: tuple[Array, Array]) -> Array:
@@ -67,13 +67,21 @@ def _optimizer(steps: int) -> optax.GradientTransformation:
 
 def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -> TestAccuracy | None:
     """Train into `folder`, or go on from what it holds. Returns the accuracy on the test data, if there is any."""
-    data = training_data(settings, size_multiple=8)
-    config = ConvNetConfig(classes=int(data.require_labels().max()) + 1, image_size=data.image_size)
+    data = training_data(settings, size_multiple=4)
+    config = ConvNetConfig(
+        pooled=(0, 1, 3) if data.image_size % 8 == 0 else (0, 2),
+        classes=int(data.require_labels().max()) + 1,
+        image_size=data.image_size,
+        channels=data.channels,
+    )
     test = load_data(settings.test_data) if settings.test_data else None
     if test is not None and (test.image_size != data.image_size or test.labels is None):
         raise InputError(f"{test.name} must hold labelled images of the training size, {data.image_size}.")
     if test is not None:
         test = test.select(None, classes=settings.classes)
+        if data.channels == 1 and not is_grey(test.images):
+            raise InputError(f"{test.name} has colour images, but the training is on one channel.")
+        test = test.with_channels(data.channels)
         if (top := test.require_labels().max()) >= config.classes:
             raise InputError(f"{test.name} has labels up to {top}, but the training has {config.classes} classes.")
         if None not in (test.class_names, data.class_names) and test.class_names != data.class_names:
@@ -93,7 +101,8 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
             on_step=shown_on(meter, steps),
             precision=precision,
         )
-        return Model(network, _MEAN, _STD, {"classes": data.class_names} if data.class_names else {})
+        mean, std = (_MEAN,) * data.channels, (_STD,) * data.channels
+        return Model(network, mean, std, {"classes": data.class_names} if data.class_names else {})
 
     recipe = {
         "epochs": settings.epochs,

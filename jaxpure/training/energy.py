@@ -13,6 +13,7 @@ from jaxpure.diffusion.noise import image_keys
 from jaxpure.models.energy import Energy, EnergyConfig
 from jaxpure.purifiers.ebm import TAU, langevin
 from jaxpure.runs.progress import Meter
+from jaxpure.settings import require
 from jaxpure.training.adam import adam_recipe, fit_adam
 from jaxpure.training.batches import training_data
 from jaxpure.training.folder import trained_in
@@ -30,8 +31,9 @@ class _WithBank(nnx.Module):
 
 def train_energy(settings: EnergyTraining, folder: Path, meter: Meter) -> None:
     """Lower U on the data and raise it on a bank of chains, which start at the training images."""
-    data = training_data(settings, settings.size, size_multiple=8)
-    config = EnergyConfig(width=settings.width, image_size=data.image_size)
+    data = training_data(settings, settings.size, size_multiple=4)
+    require(data.image_size >= 8, "An energy's image size", data.image_size, "at least 8")
+    config = EnergyConfig(width=settings.width, image_size=data.image_size, channels=data.channels)
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         images = 2 * data[rows].floats() - 1

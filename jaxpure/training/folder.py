@@ -15,7 +15,7 @@ from jaxpure.runs.description import read_description, refuse_changes, write_des
 from jaxpure.training.settings import Training
 
 FORMAT = 1
-_ADDED_LATER = {"precision": "float32", "deterministic": False}
+_ADDED_LATER = {"precision": "float32", "deterministic": False, "channels": 3}
 """What a folder that lacks them was trained under."""
 
 
@@ -29,7 +29,7 @@ def trained_in(
     folder: Path, training: Training, recipe: Mapping[str, Any], data: Dataset, train: Callable[[str], Model]
 ) -> Model:
     """The folder's finished model. `train(precision)` is called unless it is there, under the same recipe and data."""
-    settings = {"format": FORMAT, **recipe, "images": len(data), "data": data.digest()}
+    settings = {"format": FORMAT, **recipe, "images": len(data), "channels": data.channels, "data": data.digest()}
     record = folder / "training.json"
     read_description(record, FORMAT, "training")  # Refuses a folder of other things, before locking it.
     with hosts.exclusive(folder):

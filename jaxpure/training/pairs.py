@@ -29,8 +29,8 @@ _PIXELS_AT_ONCE = 100 * 32 * 32
 class Pairs(NamedTuple):
     """PGD's images and their targets, in 8 bits."""
 
-    inputs: UInt8[np.ndarray, "n h w 3"]
-    targets: UInt8[np.ndarray, "n h w 3"]
+    inputs: UInt8[np.ndarray, "n h w c"]
+    targets: UInt8[np.ndarray, "n h w c"]
 
 
 def opposite_path(

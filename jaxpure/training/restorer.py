@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from jaxpure.channels import COLOUR, taking
 from jaxpure.checkpoints.loading import as_classifier, open_source
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.user_functions import identity_of
@@ -16,6 +17,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level
 from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
 from jaxpure.runs.cautions import check_accuracy
+from jaxpure.runs.grey import Part, agreed_channels
 from jaxpure.runs.inputs import check_classifier
 from jaxpure.runs.progress import Meter
 from jaxpure.training.adam import adam_recipe, fit_adam
@@ -31,7 +33,7 @@ def _palettes(data: Dataset, seed: int) -> Array:
     """One seeded image of each class."""
     order = np.random.default_rng([seed, 2]).permutation(len(data))
     chosen = data[order[np.unique(data.require_labels()[order], return_index=True)[1]]].floats()
-    return jax.image.resize(chosen, (len(chosen), PALETTE_SIDE, PALETTE_SIDE, 3), "nearest")
+    return jax.image.resize(chosen, (len(chosen), PALETTE_SIDE, PALETTE_SIDE, data.channels), "nearest")
 
 
 def _restoring_loss(network: Restorer, batch: tuple[Array, Array, Array, Array]) -> Array:
@@ -52,11 +54,16 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
     data = training_data(settings, settings.size)
     classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
     logits = as_classifier(classifier)
-    check_accuracy(logits, check_classifier(classifier, logits, data), data)
+    if data.channels == COLOUR:  # Images of one channel make a network of one, whatever the classifier takes.
+        data = data.with_channels(
+            agreed_channels(data.name, data.images, [Part(classifier.source, logits, "classifier")])
+        )
+    check_accuracy(logits, check_classifier(classifier, logits, data, data.channels), data)
+    logits = taking(classifier.source, logits, "classifier", data.image_shape)
     identity = identity_of(classifier, "classifier", data.image_size)
     palettes = 0 if settings.purpose == "disco" else len(set(data.require_labels()))
     config = RestorerConfig(
-        settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size
+        settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size, data.channels
     )
 
     def train(precision: str) -> Model:
@@ -81,7 +88,7 @@ def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:
 def train_adp(settings: ADPTraining, folder: Path, meter: Meter) -> None:
     """Predict minus the unit noise, untold of its level: one of 232 from the largest down to 0.01."""
     data = training_data(settings, settings.size)
-    config = RestorerConfig("adp", settings.width, settings.blocks, settings.hidden, 0, data.image_size)
+    config = RestorerConfig("adp", settings.width, settings.blocks, settings.hidden, 0, data.image_size, data.channels)
     levels = np.geomspace(settings.noise, 0.01, _ADP_LEVELS, dtype=np.float32)
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

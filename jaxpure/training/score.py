@@ -14,17 +14,18 @@ from jaxpure.diffusion.schedule import at_level
 from jaxpure.models.ddpm import DDPM, DDPMConfig
 from jaxpure.runs.progress import Meter
 from jaxpure.training.adam import adam_recipe, fit_adam
-from jaxpure.training.batches import mirrored, training_data
+from jaxpure.training.batches import may_be_mirrored, mirrored, training_data
 from jaxpure.training.folder import trained_in
 from jaxpure.training.settings import ScoreTraining
 
 
-def score_config(image_size: int, width: int, blocks: int) -> DDPMConfig:
+def score_config(image_size: int, width: int, blocks: int, channels: int = 3) -> DDPMConfig:
     """The layout of ddpm-cifar10 at any width, with attention on the first halving of 16x16 or less."""
-    attention = tuple(level for level in range(1, 4) if image_size >> level <= 16)[:1]
-    widths = (width, 2 * width, 2 * width, 2 * width)
+    halvings = 3 if image_size % 8 == 0 else 2
+    attention = tuple(level for level in range(1, halvings + 1) if image_size >> level <= 16)[:1]
+    widths = (width, *[2 * width] * halvings)
     return DDPMConfig(
-        image_size, widths=widths, blocks=blocks, attention_levels=attention, groups=math.gcd(32, width // 4)
+        image_size, channels, widths=widths, blocks=blocks, attention_levels=attention, groups=math.gcd(32, width // 4)
     )
 
 
@@ -35,12 +36,13 @@ def _loss(network: DDPM, batch: tuple[Array, Array, Array]) -> Array:
 
 
 def train_score(settings: ScoreTraining, folder: Path, meter: Meter) -> None:
-    """The mean squared error to the noise, under flips."""
-    data = training_data(settings, settings.size, size_multiple=8)
-    config = score_config(data.image_size, settings.width, settings.blocks)
+    """The mean squared error to the noise, under flips of colour images."""
+    data = training_data(settings, settings.size, size_multiple=4)
+    config = score_config(data.image_size, settings.width, settings.blocks, data.channels)
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        images = mirrored(2 * data[rows].floats() - 1, rng)
+        images = 2 * data[rows].floats() - 1
+        images = mirrored(images, rng) if may_be_mirrored(data) else images
         return images, rng.integers(1, STEPS + 1, len(rows)), rng.standard_normal(images.shape, np.float32)
 
     def train(precision: str) -> Model:

@@ -17,6 +17,7 @@ class Training(Settings):
     labels: str | None = same_as(Inputs, "labels")
     classes: tuple[int, ...] | None = same_as(Inputs, "classes")
     images: int | None = setting(None, "Train on the first N images only.", within=Range(1))
+    grey: bool = setting(False, "Train on one channel, for grey images that are stored in three, or as pictures.")
     batch: int = setting(128, "Images per update, over all devices.", within=Range(1))
     seed: int = same_as(Inputs, "seed")
     precision: str = same_as(
