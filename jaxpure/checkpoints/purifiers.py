@@ -58,10 +58,13 @@ class PurifierSource:
 
     def build(self, score: Score | None, kernels: Kernels | None = None) -> Purify:
         """The callable pytree. It needs a score only if `options.diffuses`."""
-        network = self.network(kernels)
-        if self.trained and self.options.diffuses and declared_channels(score) not in (None, network.channels):
+        self.check_channels(declared_channels(score))
+        return warned_of_stride(self.options.make(score, self.network(kernels)))
+
+    def check_channels(self, of_score: int | None) -> None:
+        """Refuse a score whose states the guide's network does not take."""
+        if self.trained and self.options.diffuses and of_score not in (None, self.trained.network.config.channels):
             raise InputError(f"Of the score model and the network of {self.name}, one is for grey and one for colour.")
-        return warned_of_stride(self.options.make(score, network))
 
     def identity(self, size: int) -> dict[str, Any]:
         """What must stay the same for a run on images of that size. The hash stands for the path of the weights."""

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.arguments import checks_arguments
-from jaxpure.channels import declared_channels, for_score, grey_like
+from jaxpure.channels import declared_channels, for_score, grey_like, repeated
 from jaxpure.diffusion.adjoint import denoise_adjoint
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise, to_images
 from jaxpure.diffusion.levels import check_horizon
@@ -47,7 +47,8 @@ class DiffusionPurifier:
     random = True
 
     def _entering(self, x: Images) -> Images:
-        return for_score(self.score, _scaled(x, (self.size, self.size)) if self.size else jnp.asarray(x))
+        x = repeated(jnp.asarray(x), self.channels)
+        return for_score(self.score, _scaled(x, (self.size, self.size)) if self.size else x)
 
     def _run(self, keys: Keys, x: Images) -> tuple[Images, Array | None]:
         inside = self._entering(x)
@@ -108,8 +109,10 @@ class DiffusionPurifier:
 
     @property
     def channels(self) -> int | None:
-        """Its score's."""
-        return declared_channels(self.score)
+        """Its score's, or else those of its guide's network."""
+        guide = self.sampler.guide
+        guide_network = guide.calls_per_step()[1] if isinstance(guide, HasGuideCost) else None
+        return declared_channels(self.score) or declared_channels(guide_network)
 
     @property
     def network_calls(self) -> list[NetworkCalls]:

@@ -61,7 +61,10 @@ def check_purifier(
         contracts.check_purifier(purifier.name, taking(purifier.name, purifier.build(None), "purifier", shape), shape)
     if purifier.options.diffuses:
         assert model is not None and score is not None
-        check_score(model, score, (*(purifier.options.scaled_size or size,) * 2, shape[2]), images)
+        sides = (purifier.options.scaled_size or size,) * 2
+        check_score(model, score, (*sides, shape[2]), images)
+        if purifier.trained and shape[2] == GREY:
+            purifier.check_channels(channels_needed(model.source, score, "score", sides))
     if purifier.trained and purifier.trained.role == "ebm":
         trained = purifier.trained.network.config.image_size
         if size != trained:
