@@ -102,7 +102,7 @@ def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
         if key in _OF_A_CLASSIFIER and model.mean is not None:
             model = dataclasses.replace(model, **{key: _per_channel(key, value, len(model.mean))})  # type: ignore[arg-type]
         elif vars(model.network.config).get(key) != value:
-            raise InputError(f"{key} = {value} cannot be set on {source}, a {model.architecture} model.")
+            raise InputError(f"{key} = {value} cannot be set on {source} ({model.architecture}).")
     if remark:
         _log.warning("%s: %s", path.name, remark)
     elif ema and not model.origin.get("moving_average"):

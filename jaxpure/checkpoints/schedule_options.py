@@ -68,7 +68,7 @@ def with_schedule(model: Model, text: str | None, prediction: str | None) -> Mod
     if usual in CONTINUOUS and schedule.name != usual:
         raise InputError(f"{model.source} takes a noise level as its time, so its schedule is {usual}, not {schedule}.")
     if {"edm": "edm", "ve": "ncsnpp"}.get(schedule.name, model.architecture) != model.architecture:
-        raise InputError(f"The schedule {schedule} cannot be set on {model.source}, a {model.architecture} model.")
+        raise InputError(f"The schedule {schedule} cannot be set on {model.source} ({model.architecture}).")
     if schedule.name in CONTINUOUS and schedule.prediction != "noise":
         raise InputError(f"The schedule {schedule} fixes what its network predicts. Leave out --prediction.")
     return dataclasses.replace(model, schedule=schedule)

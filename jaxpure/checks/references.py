@@ -78,7 +78,7 @@ def reference_module(model: Model | TorchModel, path: Path | None, name: str | N
         return module.eval().requires_grad_(False), name
     if own is None or (name or own).lower() != own:
         raise InputError(
-            f"A {model.architecture} model has no {name or 'built-in'} reference. "
+            f"The {model.architecture} family has no {name or 'built-in'} reference. "
             "Give --reference a golden .npz file, or package.module:name."
         )
     path = path if path and path.is_file() else None

@@ -65,6 +65,15 @@ def test_model_format_1_gives_its_outputs(name):
     assert error(jax.jit(lambda f, x: f(x))(network, x), np.load(HERE / "models-1.npz")[name]) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["edm", "iddpm", "convnet"])
+def test_model_format_2_gives_its_outputs(name):
+    """All have one channel, and the iddpm predicts v under a schedule that is not its family's."""
+    load, more = (jaxpure.load_classifier, ()) if name == "convnet" else (jaxpure.load_score, (0.1,))
+    x = np.random.default_rng(0).random((1, 8, 8, 1), np.float32)
+    output = jax.jit(lambda f, x: f(x, *more))(load(HERE / "models-2" / name), x)
+    assert error(output, np.load(HERE / "models-2.npz")[name]) < 1e-4
+
+
 def test_run_format_1_resumes_inside_an_attack(tmp_path):
     """One row of the table is finished, and the other's attack stopped after two of its five gradients."""
     folder, passes = RunFolder(shutil.copytree(HERE / "evaluation-1", tmp_path / "run")), []

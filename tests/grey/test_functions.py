@@ -13,6 +13,7 @@ from PIL import Image
 
 import jaxpure
 from jaxpure.data.loading import load_data
+from jaxpure.data.pictures import to_bytes
 from jaxpure.errors import InputError
 from jaxpure.report.drawing import picture
 from tests import support
@@ -30,6 +31,13 @@ NCHW = torch.tensor(X).permute(0, 3, 1, 2)
 def test_each_layout_gives_the_same_images(saved, tmp_path):
     np.savez(tmp_path / "grey.npz", x_test=saved, y_test=LABELS)
     np.testing.assert_array_equal(load_data(str(tmp_path / "grey.npz")).floats(), X)
+
+
+def test_a_file_laid_out_as_medmnists(tmp_path):
+    pixels = to_bytes(X[..., 0])
+    np.savez(tmp_path / "scans.npz", train_images=pixels[:1], test_images=pixels, test_labels=LABELS[:, None])
+    data = load_data(str(tmp_path / "scans.npz"))
+    assert (data.images[..., 0].tolist(), data.labels.tolist()) == (pixels.tolist(), LABELS.tolist())
 
 
 def test_three_planes_without_labels_are_not_guessed_at(tmp_path):
