@@ -61,8 +61,11 @@ def repeated(x: Images, channels: int | None) -> Images:
 
 
 def for_score(score: Callable[..., Any], x: Images) -> Images:
-    """The images that its chain starts from."""
-    return repeated(x, channels_needed("The score", score, "score", x.shape[1:3])) if x.shape[3] == GREY else x
+    """The images that its chain starts from. A score that fails on made-up batches may still take this one."""
+    if x.shape[3] == GREY:
+        with contextlib.suppress(InputError):
+            return repeated(x, channels_needed("The score", score, "score", x.shape[1:3]))
+    return x
 
 
 def grey_like(output: Images, x: Images) -> Images:

@@ -68,6 +68,15 @@ def test_a_colour_chain_runs_on_the_repeated_image_and_is_averaged():
     np.testing.assert_allclose(purify(KEYS, X), purify(KEYS, IN_THREE).mean(3, keepdims=True), atol=1e-6)
 
 
+def test_a_score_for_one_batch_size_takes_grey_images():
+    variances = np.array([0.02, 0.05, 0.2], np.float32)
+
+    def purified(variance):
+        return jaxpure.diffusion_purifier(support.gaussian_score(variance), 100, stride=20)(KEYS, X)
+
+    np.testing.assert_allclose(purified(variances.reshape(3, 1, 1, 1))[2], purified(variances[2])[2], atol=1e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_purifier_returns_one_channel_for_one(name):
