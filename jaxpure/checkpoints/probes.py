@@ -37,10 +37,8 @@ def _digest(output: Any) -> list[float]:
 
 def probe(function: Callable[..., Any], role: Role, size: int) -> dict[str, Any]:
     """A digest of each of the function's outputs, and the kind of device that gave them."""
-    x, call = (
-        _images(size, usual_channels(function, role, size)),
-        jax.jit(lambda function, *arguments: function(*arguments)),
-    )
+    x = _images(size, usual_channels(function, role, size))
+    call = jax.jit(lambda function, *arguments: function(*arguments))
     with jax.default_matmul_precision("highest"):
         if role == "score":
             outputs = [call(function, 2 * x - 1, np.float32(s)) for s in _TIMES]

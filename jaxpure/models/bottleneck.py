@@ -49,10 +49,8 @@ class BottleneckResNet(nnx.Module):
 
     def __init__(self, config: BottleneckConfig, rngs: Rngs = None) -> None:
         self.config = config
-        self.conv1, self.bn1 = (
-            Conv(config.channels, config.width, rngs, size=7, stride=2, bias=False),
-            BatchNorm(config.width, rngs),
-        )
+        self.conv1 = Conv(config.channels, config.width, rngs, size=7, stride=2, bias=False)
+        self.bn1 = BatchNorm(config.width, rngs)
         places = [(stage, index) for stage, depth in enumerate(config.depths) for index in range(depth)]
         blocks, width = [], config.width
         for stage, index in places:

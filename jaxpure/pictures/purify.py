@@ -25,7 +25,7 @@ from jaxpure.pictures.settings import PurifySettings
 from jaxpure.protocols import HasImageSize, Keys, Progress, Purify
 from jaxpure.purifiers.dual_path import DualPath, Round
 from jaxpure.runs.devices import default_batch
-from jaxpure.runs.grey import Part, agreed_channels
+from jaxpure.runs.grey import agreed_channels, purifier_parts
 from jaxpure.runs.inputs import check_purifier, count_classes, named_parts
 from jaxpure.runs.job import Begin
 from jaxpure.runs.precision import resolve
@@ -106,7 +106,7 @@ def purify_pictures(inputs: Sequence[Path], out: Path, settings: PurifySettings,
         model_size = model_size or (logits.image_size if isinstance(logits, HasImageSize) else None)
     pictures = gather(inputs, out, model_size, settings.resize)
     purify = source.build(score)
-    parts = [*named_parts(models, logits, score, [source]), Part(source.name, purify, "purifier")]
+    parts = named_parts(models, logits, score, [source]) + purifier_parts({source.name: purify})
     channels = agreed_channels("The input", pictures.pixels, parts)
     pictures = pictures._replace(pixels=with_channels(pictures.pixels, channels))
     shape = pictures.pixels.shape[1:]

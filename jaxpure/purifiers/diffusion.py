@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -107,18 +108,20 @@ class DiffusionPurifier:
         """What to tell the user, if the steps are too long for the sampler."""
         return self.sampler.stride_warning(self.horizon)
 
+    def _guide_calls(self) -> tuple[int, Any]:
+        guide = self.sampler.guide
+        return guide.calls_per_step() if isinstance(guide, HasGuideCost) else (0, None)
+
     @property
     def channels(self) -> int | None:
         """Its score's, or else those of its guide's network."""
-        guide = self.sampler.guide
-        guide_network = guide.calls_per_step()[1] if isinstance(guide, HasGuideCost) else None
-        return declared_channels(self.score) or declared_channels(guide_network)
+        return declared_channels(self.score) or declared_channels(self._guide_calls()[1])
 
     @property
     def network_calls(self) -> list[NetworkCalls]:
         """The score network, and the guide's own if it has one."""
-        steps, guide = len(self.sampler.levels(self.horizon)) - 1, self.sampler.guide
-        derivative_passes, guide_network = guide.calls_per_step() if isinstance(guide, HasGuideCost) else (0, None)
+        steps = len(self.sampler.levels(self.horizon)) - 1
+        derivative_passes, guide_network = self._guide_calls()
         share = len(way_back(self.sampler, self.horizon, self.long_steps).starts) / steps if self.long_steps else 1.0
         of_score = NetworkCalls(steps * (1 + derivative_passes), parameters(self.score), steps, share)
         if guide_network is None:
