@@ -8,6 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxpure import blocks
+    from jaxpure.api.data import load_data
+    from jaxpure.api.results import load_run
+    from jaxpure.api.running import run
     from jaxpure.attacks.pgd import pgd
     from jaxpure.checkpoints.loading import load_classifier, load_score
     from jaxpure.checkpoints.purifiers import load_purifier
@@ -23,14 +27,18 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "audit",
+    "blocks",
     "diffusion_purifier",
     "evaluate",
     "gains",
     "image_keys",
     "load_classifier",
+    "load_data",
     "load_purifier",
+    "load_run",
     "load_score",
     "pgd",
+    "run",
     "to_torch",
 ]
 
@@ -42,14 +50,19 @@ _MODULES = {
     "gains": "study.gains",
     "image_keys": "diffusion.noise",
     "load_classifier": "checkpoints.loading",
+    "load_data": "api.data",
     "load_purifier": "checkpoints.purifiers",
+    "load_run": "api.results",
     "load_score": "checkpoints.loading",
     "pgd": "attacks.pgd",
+    "run": "api.running",
     "to_torch": "pytorch.to_torch",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "blocks":
+        return importlib.import_module("jaxpure.blocks")
     if name not in _MODULES:
         raise AttributeError(f"module 'jaxpure' has no attribute {name!r}")
     return getattr(importlib.import_module(f"jaxpure.{_MODULES[name]}"), name)

@@ -65,6 +65,14 @@ def mcnemar(first: Bool[np.ndarray, " images"], second: Bool[np.ndarray, " image
     return float(stats.binomtest(gained, changed).pvalue) if changed else 1.0
 
 
+def paired_p(differences: Float[np.ndarray, " images"]) -> float:
+    """The two-sided p-value that their mean is 0: McNemar's if all that are not 0 have one size, else Student's."""
+    sizes = np.abs(differences[~np.isclose(differences, 0)])
+    if np.allclose(sizes, sizes[:1]):
+        return mcnemar(differences.round(9) > 0, differences.round(9) < 0)
+    return float(stats.ttest_1samp(differences, 0).pvalue)
+
+
 def holm(p_values: Float[np.ndarray, " tests"]) -> Float[np.ndarray, " tests"]:
     """p-values adjusted so that the chance of any false discovery in the family is controlled (Holm 1979)."""
     order = np.argsort(p_values)

@@ -135,17 +135,22 @@ class Setting:
 
     def _split(self, value: Any) -> list[Any]:
         """The items of a list, which may be comma-separated text, or "none"."""
-        is_single = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+        is_single = (
+            isinstance(value, str | Mapping) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
+        )
         given = [value] if is_single else list(value)
         if self.declaration.repeatable and all(isinstance(text, str) for text in given):
             return [name.strip() for text in given for name in _COMMA_OUTSIDE_A_PATH.split(text) if name.strip()]
         if isinstance(value, str):
-            return [] if value.strip().lower() == "none" else value.replace(",", " ").split()
+            return [] if value.strip().lower() == "none" else re.sub(r"\s*/\s*", "/", value).replace(",", " ").split()
         return given
 
     def _read_item(self, key: str, value: Any, kind: type) -> Any:
         declaration = self.declaration
         if kind is bool:
+            value = (
+                {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
+            )
             require(value in (True, False), key, repr(value), "true or false")
             return bool(value)
         if kind is str:
@@ -200,6 +205,15 @@ def proper_keys(name: str, table: Any, kind: type[Settings], extra: tuple[str, .
     if len(proper) < len(table):
         raise InputError(f"A {name} key is given twice, in different spellings: {', '.join(table)}.")
     return proper
+
+
+def given_keys(
+    section: str, content: Mapping[str, Any], flags: Mapping[str, Any], kind: type[Settings]
+) -> dict[str, Any]:
+    """A file's keys, at its top or under the section, and the flags, which win."""
+    top = proper_keys("study", content, kind, (section,))
+    own = proper_keys(section, top.pop(section, {}), kind)
+    return top | own | proper_keys(section, flags, kind)
 
 
 def with_keywords(kind: type[Settings]) -> Callable[[_Function], _Function]:

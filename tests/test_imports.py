@@ -13,9 +13,10 @@ PACKAGE = ROOT / "jaxpure"
 LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
-    {"report"},
+    {"api"},
+    {"report", "blocks"},
     {"checks"},
-    {"study", "evaluation", "training", "pictures"},
+    {"study", "evaluation", "certificates", "training", "pictures"},
     {"runs", "attacks"},
     {"checkpoints", "data"},
     {"purifiers", "pytorch"},
@@ -25,7 +26,7 @@ LAYERS = [
     {"arguments"},
     {"channels"},
     {"settings", "sharding", "intervals", "download", "torch_files", "contracts"},
-    {"protocols", "files", "memory"},
+    {"protocols", "objects", "files", "memory"},
     {"errors", "locks", "accelerators"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import objective, share_right
+from jaxpure.attacks.losses import Loss, objective
 from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
 from jaxpure.protocols import Images, Keys, static
 
@@ -80,15 +80,17 @@ class APGD(Search):
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
         old: APGD.Memory = state.memory
         x, z, labels, tick = state.clean, old.z, state.label, state.tick
+        # To reach one class, it must pass all others, and not only the label.
+        kind = jnp.minimum(self.loss, Loss.DLR) if self.aims else self.loss
         found = defence.gradient(
             keys,
             z,
             self.draws,
-            lambda logits: objective(self.loss, logits, labels, state.target),
+            lambda logits: self.signed(objective(kind, logits, labels, state.target)),
             deviation=self.deviation,
         )
         counted_draws, gradient = slice(-1 if self.last_draw else 0, None), finite(found.mean)
-        loss, right = found.losses[counted_draws].mean(0), share_right(found.logits[counted_draws], labels)
+        loss, right = found.losses[counted_draws].mean(0), self.standing(found.logits[counted_draws], labels)
         better = loss > old.best_loss
         best, best_loss = where(better, z, old.best), where(better, loss, old.best_loss)
         best_gradient = where(better, gradient, old.best_gradient)

@@ -46,7 +46,7 @@ class BPDAEOT(Search):
         def loss(copies: Array) -> tuple[Array, Array]:
             logits = jax.lax.map(jax.checkpoint(lambda group: defence.classify(group), prevent_cse=False), copies)
             mean_logits = logits.reshape(self.draws.count, len(z), -1).mean(0)
-            return cross_entropy(mean_logits, labels).sum(), mean_logits
+            return self.signed(cross_entropy(mean_logits, labels)).sum(), mean_logits
 
         gradients, mean_logits = jax.grad(loss, has_aux=True)(copies)
         gradient = gradients.reshape(-1, *z.shape).mean(0)
@@ -56,7 +56,7 @@ class BPDAEOT(Search):
         checking, checks = old.checked >= 0, _CHECKS if self.random else 0
         due = where(checking, old.due, where(may_move, moved, z))
         total = jnp.where(checking[:, None], old.sum + mean_logits, 0)
-        wrong = jnp.where(checking[:, None], total, mean_logits).argmax(-1) != labels
+        wrong = self.standing(jnp.where(checking[:, None], total, mean_logits)[None], labels) == 0
         waits = (checking | wrong) & (old.checked + 1 < checks)
         broken = wrong & ~waits
         goes_on = ~waits & ~broken

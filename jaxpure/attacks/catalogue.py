@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxpure.attacks.apgd import APGD
+from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.bpda_eot import BPDAEOT
 from jaxpure.attacks.defence import Draws
@@ -13,9 +14,10 @@ from jaxpure.attacks.gradients import GRADIENTS, View
 from jaxpure.attacks.losses import DLR_CLASSES, TARGETED_DLR_CLASSES, Loss
 from jaxpure.attacks.pgd import PGD
 from jaxpure.attacks.search import Search
-from jaxpure.attacks.settings import AttackSettings
+from jaxpure.attacks.settings import AttackSettings, step_within
 from jaxpure.attacks.square import Square
 from jaxpure.attacks.staged import MomentumAscent, coarsely_strided, one_step
+from jaxpure.attacks.user_attack import UserAttack
 
 _MOST_TARGETS = 9
 
@@ -70,11 +72,13 @@ class Attack(NamedTuple):
     """Whether the components share the iterations, and each starts from the best image and the velocity so far."""
     without_chain: tuple[Component, ...] = ()
     """Other components, for a purifier that is no diffusion chain."""
+    outside: UserAttack | AttackedFile | None = None
+    """What gives the attacked images, in place of components."""
 
     @property
     def black_box(self) -> bool:
         """Whether it takes no gradient."""
-        return all(component.black_box for component in self.components)
+        return bool(self.components) and all(component.black_box for component in self.components)
 
     def _with_iterations(self, total: int, *, chain: bool) -> list[tuple[Component, int]]:
         """In a relay the last component takes the rest, and at least one."""
@@ -87,26 +91,37 @@ class Attack(NamedTuple):
         return [(component, count) for component, count in zip(components, counts, strict=True) if count]
 
     def stages(
-        self, settings: AttackSettings, classes: int, batch: int, *, random: bool, transfers: bool, chain: bool = True
+        self,
+        settings: AttackSettings,
+        classes: int,
+        batch: int,
+        *,
+        random: bool,
+        transfers: bool,
+        chain: bool = True,
+        budget: float | None = None,
     ) -> list[Stage]:
         """What runs against a defence that is `random` or not, and a diffusion `chain` or not.
 
         If the result `transfers` to another defence than the one attacked, a misclassified image is not finished.
+        `budget` is one of the settings', by default the smallest.
         """
+        ball = Ball(settings.budget[0] if budget is None else budget, settings.norm)
         draws, stages = settings.eot or self.eot, []
         for component, iterations in self._with_iterations(settings.iterations or self.iterations, chain=chain):
             search = component.search(
-                ball=Ball(settings.budget, settings.norm),
-                step_size=settings.step_size,
+                ball=ball,
+                step_size=step_within(ball.budget, settings.step),
                 iterations=iterations,
                 classes=classes,
                 draws=Draws.within(draws * component.eot_factor if random else 1, batch),
                 random=random,
                 stop_early=not (random or transfers),
                 last_draw=settings.last_draw,
+                aims=settings.target is not None,
                 **component.options,
             )
-            targets = min(_MOST_TARGETS, classes - 1) if component.targeted else 1
+            targets = min(_MOST_TARGETS, classes - 1) if component.targeted and not search.aims else 1
             stages += [Stage(component.name, search, rank, component.view) for rank in range(targets)]
         return stages
 
@@ -162,3 +177,6 @@ ATTACKS = {
         "The same two, with a loss on the chain's states", (_DIFFATTACK_CE, _DIFFATTACK_DLR), needs_deviation=True
     ),
 }
+
+OUTSIDE = Attack("A function of the user's, or images that were attacked elsewhere", (), selects=False)
+"""What stands for any other name in a run's records."""

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import logit_of, share_right
+from jaxpure.attacks.losses import Scores, Values, lead, logit_of
 from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
 from jaxpure.protocols import Images, Keys
 
@@ -58,7 +58,11 @@ class FAB(Search):
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
         old: FAB.Memory = state.memory
         x, z, labels, norm = state.clean, old.z, state.label, self.ball.norm
-        found = defence.gradient(keys, z, self.draws, lambda f: logit_of(f, state.target) - logit_of(f, labels))
+
+        def beyond_boundary(logits: Scores) -> Values:
+            return -lead(logits, labels) if self.aims else logit_of(logits, state.target) - logit_of(logits, labels)
+
+        found = defence.gradient(keys, z, self.draws, beyond_boundary)
         gap, normal = -found.losses.mean(0), finite(found.mean)
         from_z = move_to_plane(z, normal, gap, norm)
         from_x = move_to_plane(x, normal, gap + _dot(normal, z - x), norm)
@@ -66,7 +70,7 @@ class FAB(Search):
         bias = per_image(jnp.minimum(near / (near + far), 0.1))
         z = ((1 - bias) * (z + 1.05 * from_z) + bias * (x + 1.05 * from_x)).clip(0, 1)
 
-        wrong, length = share_right(defence.logits(keys, z, self.draws), labels) < 0.5, self.ball.length(z - x)
+        wrong, length = self.standing(defence.logits(keys, z, self.draws), labels) < 0.5, self.ball.length(z - x)
         is_nearest = wrong & (length < old.distance)
         memory = self.Memory(
             z=where(wrong, x + 0.9 * (z - x), z),

@@ -68,3 +68,11 @@ GRADIENTS = {
         approximate=True,
     ),
 }
+
+FROM_A_FILE = "none"
+"""The gradient of images that were attacked elsewhere."""
+
+
+def mode_named(name: str) -> GradientMode:
+    """For all that a run knows, a file's images were made without its purifier."""
+    return GRADIENTS["classifier" if name == FROM_A_FILE else name]

@@ -46,11 +46,6 @@ def log_odds_against(logits: Scores, labels: Classes) -> Values:
     return jax.nn.logsumexp(logits, -1, where=~_own(logits, labels)) - logit_of(logits, labels)
 
 
-def share_right(logits: Float[Array, "draws batch classes"], labels: Classes) -> Float[Array, " batch"]:
-    """The share of draws that are classified correctly."""
-    return (logits.argmax(-1) == labels).mean(0, dtype=jnp.float32)
-
-
 def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targets: Classes) -> Values:
     """One `Loss`, which is an argument so that all three share one compiled program.
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Int
 from jaxpure.arguments import as_images, check_keys
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import cross_entropy, share_right
+from jaxpure.attacks.losses import cross_entropy
 from jaxpure.attacks.search import Search, SearchState, Tick, finite, first_state, take_tick, where
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.contracts import classes_in
@@ -42,11 +42,11 @@ class PGD(Search):
 
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
         z = state.memory.z
-        found = defence.gradient(keys, z, self.draws, lambda logits: cross_entropy(logits, state.label))
+        found = defence.gradient(keys, z, self.draws, lambda logits: self.signed(cross_entropy(logits, state.label)))
         gradient = finite(found.mean)
         ascent = jnp.sign(gradient) if self.by_sign else self.ball.direction(gradient)
         moved = self.ball.project(state.clean, z + self.step_size * ascent)
-        right = share_right(found.logits, state.label)
+        right = self.standing(found.logits, state.label)
         return Tick(self.Memory(moved), state.tick, right, state.tick >= self.last_seen, found.mean)
 
 

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpure.attacks.ball import Ball, per_image
 from jaxpure.attacks.defence import Defence, Draws
+from jaxpure.attacks.losses import Classes, Values
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, static
 from jaxpure.sharding import Sharded
@@ -67,6 +68,8 @@ class Search(abc.ABC):
     """Whether an image is finished once it is misclassified."""
     last_draw: bool = static(False)
     """Whether loss and success come from one draw, as in AutoAttack, where a search offers that."""
+    aims: bool = static(False)
+    """Whether the state's `label` is a class to reach, and not one to leave."""
 
     Memory: ClassVar[Any]
     """A NamedTuple of what it keeps per image, the iterate `z` among it. Run folders store it by its fields' names."""
@@ -82,6 +85,14 @@ class Search(abc.ABC):
     @abc.abstractmethod
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
         """One tick, with keys that no other has."""
+
+    def signed(self, loss: Values) -> Values:
+        """What to climb, given a loss that rises as an image leaves its label."""
+        return -loss if self.aims else loss
+
+    def standing(self, logits: Float[Array, "draws batch classes"], labels: Classes) -> Float[Array, " batch"]:
+        """The share of draws on which the search has not succeeded. Its memory and ticks call that `right`."""
+        return ((logits.argmax(-1) == labels) != self.aims).mean(0, dtype=jnp.float32)
 
     def candidates(self, state: SearchState) -> list[Images]:
         """The images worth keeping of a finished search."""

@@ -1,11 +1,23 @@
 """How images are attacked."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from jaxpure.errors import InputError
 from jaxpure.settings import Range, Settings, same_as, setting
 
 MAX_ITERATIONS, MAX_DRAWS = 1_000_000, 10_000
+
+
+def _check_scale(norm: str, budgets: Iterable[float], step: float | None) -> None:
+    for name, size in (*(("budget", budget) for budget in budgets), ("step", step)):
+        if norm == "linf" and size and size >= 1:
+            raise InputError(f"An L∞ {name} of {size:g} spans the whole pixel range [0, 1]. Did you mean {size:g}/255?")
+
+
+def step_within(budget: float, step: float | None) -> float:
+    """The step that was asked for, or its default."""
+    return budget / 4 if step is None else step
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -19,33 +31,33 @@ class PGDSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, size in (("budget", self.budget), ("step", self.step)):
-            if self.norm == "linf" and size and size >= 1:
-                raise InputError(
-                    f"An L∞ {name} of {size:g} spans the whole pixel range [0, 1]. Did you mean {size:g}/255?"
-                )
+        _check_scale(self.norm, [self.budget], self.step)
 
     @property
     def step_size(self) -> float:
         """`step`, or its default."""
-        return self.budget / 4 if self.step is None else self.step
+        return step_within(self.budget, self.step)
 
 
 @dataclasses.dataclass(kw_only=True)
-class AttackSettings(PGDSettings):
+class AttackSettings(Settings):
     """Any attack on a purifier before a classifier."""
 
-    budget: float = same_as(
-        PGDSettings, "budget", default=None, help="The attack's radius. Default: 8/255, or 0.5 under l2."
+    norm: str = same_as(PGDSettings, "norm")
+    budget: tuple[float, ...] = same_as(
+        PGDSettings, "budget", default=None, help="The attack's radii, as 4/255,8/255. Default: 8/255, or 0.5 under l2."
     )
     iterations: int = setting(None, "The attack's steps. Default: each attack's own.", within=Range(1, MAX_ITERATIONS))
+    step: float | None = same_as(PGDSettings, "step")
     eot: int | None = setting(
         None, "Draws of the purifier's noise in each gradient. Default: each attack's own.", within=Range(1, MAX_DRAWS)
     )
     surrogate: int = setting(5, "How many times longer the surrogate's steps are.", within=Range(1, 1000))
     last_draw: bool = setting(False, "APGD takes loss and success from one draw, as AutoAttack does.")
+    target: int | None = setting(None, "A class to aim at. Default: any wrong one.", within=Range(0))
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.budget is None:
-            self.budget = PGDSettings.budget if self.norm == "linf" else 0.5
+            self.budget = (PGDSettings.budget if self.norm == "linf" else 0.5,)
+        _check_scale(self.norm, self.budget, self.step)

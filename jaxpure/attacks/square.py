@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import lead, share_right
+from jaxpure.attacks.losses import lead
 from jaxpure.attacks.search import Search, SearchState, Tick, where
 from jaxpure.diffusion.noise import Stream, addressed, unit
 from jaxpure.protocols import Images, Keys
@@ -108,6 +108,6 @@ class Square(Search):
         change = jax.vmap(self._next_change)(addressed(keys, Stream.DIRECTION, 0), z - x, side)
         proposal = where(tick > 0, self.ball.project(x, x + change), z)
         logits = defence.logits(keys, proposal, self.draws)
-        seen = self.Memory(proposal, lead(logits, state.label).mean(0), share_right(logits, state.label))
+        seen = self.Memory(proposal, self.signed(lead(logits, state.label)).mean(0), self.standing(logits, state.label))
         memory = jax.tree.map(lambda new, kept: where(seen.lead > old.lead, new, kept), seen, old)
         return Tick(memory, tick, memory.right, (tick >= self.iterations) | (memory.right == 0))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import log_odds_against, share_right
+from jaxpure.attacks.losses import log_odds_against
 from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
 from jaxpure.attacks.settings import AttackSettings
 from jaxpure.diffusion.noise import unit
@@ -51,10 +51,10 @@ class MomentumAscent(Search):
 
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
         z = state.memory.z
-        found = defence.gradient(keys, z, self.draws, lambda logits: log_odds_against(logits, state.label))
+        found = defence.gradient(keys, z, self.draws, lambda f: self.signed(log_odds_against(f, state.label)))
         velocity = _MOMENTUM * state.memory.velocity + unit(finite(found.mean))
         moved = self.ball.project(state.clean, z + self.step_factor * self.step_size * self.ball.direction(velocity))
-        right = share_right(found.logits, state.label)
+        right = self.standing(found.logits, state.label)
         broken = self.stop_early & (right == 0)
         finished = broken | (state.tick >= self.last_seen)
         return Tick(self.Memory(where(broken, z, moved), velocity), state.tick, right, finished, found.mean)

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpure import objects
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.probes import probe
 from jaxpure.checkpoints.torch_models import TorchModel
@@ -29,8 +30,8 @@ _IMPORT_PATH = re.compile(r"(?:[A-Za-z_][\w.]+|[^=]+\.py):[A-Za-z_][\w.]*")
 
 
 def is_import_path(name: str) -> bool:
-    """Whether the name has the form "package.module:name" or "file.py:name"."""
-    return bool(_IMPORT_PATH.fullmatch(name))
+    """Whether the name has the form "package.module:name" or "file.py:name", or stands for a caller's object."""
+    return objects.under(name) is not None or bool(_IMPORT_PATH.fullmatch(name))
 
 
 def _import_file(path: Path) -> types.ModuleType:
@@ -62,9 +63,10 @@ def import_object(name: str) -> Any:
     """The callable at "file.py:name", or at "package.module:name", which may lie in the current folder."""
     if not is_import_path(name):
         raise InputError(f"{name!r} is not of the form package.module:name or file.py:name.")
-    module, attribute = name.rsplit(":", 1)
+    module, _, attribute = name.rpartition(":")
     try:
-        found = functools.reduce(getattr, attribute.split("."), _import(module))
+        if (found := objects.under(name)) is None:
+            found = functools.reduce(getattr, attribute.split("."), _import(module))
     except InputError:
         raise
     except Exception as error:  # Importing runs the user's code, which may raise anything.

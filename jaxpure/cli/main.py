@@ -31,6 +31,7 @@ app = typer.Typer(
 app.command()(studies.demo)
 app.command()(studies.run)
 app.command()(studies.evaluate)
+app.command()(studies.certify)
 for _name, _command in studies.EXPERIMENT_COMMANDS.items():
     app.command(_name)(_command)
 for _function in (studies.report, purify.purify, models.convert, checks.parity, checks.bench, doctor.doctor):

@@ -1,25 +1,23 @@
-"""The commands that fill a run folder: an experiment, an evaluation, a study file or the demo."""
+"""The commands that fill a run folder: an experiment, an evaluation, certificates, a study file or the demo."""
 
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from jaxpure.api.opening import RunSettings, command_content, open_run, parse_run, unit_of
 from jaxpure.attacks.settings import PGDSettings
+from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import Command, given, with_flags
-from jaxpure.errors import InputError
 from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.runs.progress import duration, meter
 from jaxpure.runs.start import start
 from jaxpure.runs.study_files import read_study, shipped_studies
 from jaxpure.settings import Setting, declared
 from jaxpure.study.settings import CLASSIFIER_SETTINGS, EXPERIMENTS, Experiment, Study
-
-if TYPE_CHECKING:
-    from jaxpure.runs.run import Run
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/ and the study's name.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Give evaluations, memory and time, and write nothing.")]
@@ -44,69 +42,45 @@ def _unused_by(experiment: type[Experiment]) -> list[str]:
 
 _STUDY_FLAGS = {name: setting for kind in EXPERIMENTS.values() for name, setting in _flags_of(kind).items()}
 _DEMO_FLAGS = ("score", "images", "stride", "seed", "precision", "batch", "deterministic")
-_EVALUATION_FLAGS = declared(EvaluationSettings)
+_EVALUATION_FLAGS, _CERTIFICATE_FLAGS = declared(EvaluationSettings), declared(CertificateSettings)
+_NOT_TIMED = {
+    Study: "compiling and attacks",
+    EvaluationSettings: "compiling and checks of candidates",
+    CertificateSettings: "compiling",
+}
 
 
-def _carry_out(run: "Run", dry_run: bool, *, unit: str, bound: str, not_timed: str) -> None:
-    """`bound` goes before an estimate that is an upper one, and `not_timed` is what it leaves out."""
+def _carry_out(settings: RunSettings, out: Path, dry_run: bool) -> None:
     from jaxpure.report.content import settings_display
     from jaxpure.runs import hosts
 
+    run = open_run(settings, out)
     if hosts.leads():
-        settings = settings_display(run.description.as_json())
-        show_table("Settings", settings.header, settings.rows)
+        shown = settings_display(run.description.as_json())
+        show_table("Settings", shown.header, shown.rows)
     precisions = ", ".join(f"{work} in {name}" for work, name in run.description.precision.items())
     device = run.description.environment["device"]
     devices = f"{device['count']} x {device['kind']}" if device["count"] > 1 else device["kind"]
     say(f"On {devices}, {run.job.batch} states at a time: {precisions}.")
     if dry_run:
-        cost = run.estimate()
+        cost, bound = run.estimate(), "" if isinstance(settings, Study) else "up to "
         memory = f"in about {cost.memory / 2**30:.2f} GiB of memory"
         say(f"Still to run: {bound}{cost.evaluations:,} network evaluations, {memory}.")
-        say(f"Expected time on this device: {bound}{duration(cost.seconds / device['hosts'])}, besides {not_timed}.")
+        time = duration(cost.seconds / device["hosts"])
+        say(f"Expected time on this device: {bound}{time}, besides {_NOT_TIMED[type(settings)]}.")
         return
-    with meter(unit) as progress:
+    with meter(unit_of(settings)) as progress:
         run.execute(progress.begin)
     if hosts.leads():
         report(run.folder.path)
 
 
-def _parsed_study(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, *, shipped: bool) -> Study:
-    from jaxpure.study.parsing import parse_study
-    from jaxpure.study.run import as_begun
-
-    flags = given(flags)
-    for name in flags.keys() - _STUDY_FLAGS.keys() - declared(PGDSettings).keys():
-        raise InputError(f"--{name.replace('_', '-')} belongs to evaluations, and this study has no [evaluate].")
-    if "purifier" in flags:
-        flags["purifier"], *more = flags["purifier"]
-        if more:
-            raise InputError("An experiment follows one purifier. Give each its own --out.")
-    return parse_study(as_begun(content, out) if shipped else content, flags)
-
-
-def _carry_out_study(study: Study, out: Path, dry_run: bool) -> None:
-    from jaxpure.study.run import open_study
-
-    _carry_out(open_study(study, out), dry_run, unit="evaluations", bound="", not_timed="compiling and attacks")
-
-
-def _study(
+def _run(
     content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool, *, shipped: bool = False
 ) -> None:
-    study = _parsed_study(content, flags, out, shipped=shipped)
-    start(deterministic=study.deterministic, shared=True)
-    _carry_out_study(study, out, dry_run)
-
-
-def _evaluation(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool) -> None:
-    from jaxpure.evaluation.parsing import parse_evaluation
-    from jaxpure.evaluation.run import open_evaluation
-
-    settings = parse_evaluation(content, {name: value for name, value in given(flags).items() if value != ""})
+    settings = parse_run(content, given(flags), out, shipped=shipped)
     start(deterministic=settings.deterministic, shared=True)
-    not_timed = "compiling and checks of candidates"
-    _carry_out(open_evaluation(settings, out), dry_run, unit="passes", bound="up to ", not_timed=not_timed)
+    _carry_out(settings, out, dry_run)
 
 
 def experiment_command(name: str) -> Command:
@@ -114,8 +88,7 @@ def experiment_command(name: str) -> Command:
 
     @with_flags(_flags_of(EXPERIMENTS[name]).values(), hidden=_unused_by(EXPERIMENTS[name]))
     def command(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
-        tangent = (flags.get("method") or "").lower() == "tangent"
-        _study({name: {}} | ({"coupling": "shared"} if tangent else {}), flags, out or Path("runs", name), dry_run)
+        _run(command_content(name, flags), flags, out or Path("runs", name), dry_run)
 
     command.__doc__ = EXPERIMENTS[name].__doc__
     return command
@@ -126,11 +99,17 @@ EXPERIMENT_COMMANDS = {name: experiment_command(name) for name in EXPERIMENTS}
 
 @with_flags(_EVALUATION_FLAGS.values())
 def evaluate(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
-    """Measure robust accuracy. Purifiers, attacks and gradients may be lists, or package.module:name for a purifier."""
-    _evaluation({}, flags, out or Path("runs", "evaluate"), dry_run)
+    """Measure robust accuracy. Purifiers and attacks may be lists, and your own: package.module:name."""
+    _run({"evaluate": {}}, flags, out or Path("runs", "evaluate"), dry_run)
 
 
-@with_flags((_EVALUATION_FLAGS | _STUDY_FLAGS).values(), show_defaults=False)
+@with_flags(_CERTIFICATE_FLAGS.values())
+def certify(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
+    """Certify an L2 radius for each image, by denoised smoothing."""
+    _run({"certify": {}}, flags, out or Path("runs", "certify"), dry_run)
+
+
+@with_flags((_CERTIFICATE_FLAGS | _EVALUATION_FLAGS | _STUDY_FLAGS).values(), show_defaults=False)
 def run(
     study: Annotated[str, typer.Argument(help="A TOML file, or 'paper' for the whole paper.")],
     out: Out = None,
@@ -139,10 +118,7 @@ def run(
 ) -> None:
     """Run a study. Flags override the file; the same command resumes."""
     content, out = read_study(study), out or Path("runs", Path(study).stem)
-    if "evaluate" in map(str.lower, content):
-        _evaluation(content, flags, out, dry_run)
-    else:
-        _study(content, flags, out, dry_run, shipped=study.lower() in shipped_studies())
+    _run(content, flags, out, dry_run, shipped=study.lower() in shipped_studies())
 
 
 @with_flags([_STUDY_FLAGS[name] for name in _DEMO_FLAGS], show_defaults=False)
@@ -152,7 +128,7 @@ def demo(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
 
     start(deterministic=bool(flags["deterministic"]), shared=True)
     name, out = "demo" if jax.default_backend() == "cpu" else "demo-accelerator", out or Path("runs", "demo")
-    _carry_out_study(_parsed_study(read_study(name), flags, out, shipped=True), out, dry_run)
+    _carry_out(parse_run(read_study(name), given(flags), out, shipped=True), out, dry_run)
 
 
 def report(folder: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
@@ -164,6 +140,8 @@ def report(folder: Annotated[Path, typer.Argument(help="A run folder.")]) -> Non
         say(f"- {finding}")
     for table in built.summaries:
         show_table(table.title, table.header, table.rows)
+        if table is built.summaries[0] and table.notes:
+            say(" ".join(table.notes))
     for warning in built.warnings:
         say(f"Warning: {warning}")
     if built.preview:

@@ -14,6 +14,7 @@ from jaxpure.errors import InputError
 from jaxpure.torch_files.reading import read_torch_file
 
 TORCH_SUFFIXES = (".pt", ".pth")
+SUFFIXES = (".npz", ".npy", *TORCH_SUFFIXES)
 _IMAGES = ("images", "x", "data", "arr_0")
 _LABELS = ("labels", "y", "targets", "label", "target", "arr_1")
 
@@ -45,29 +46,29 @@ def _array(path: Path, what: str, value: Any) -> np.ndarray:
     return value
 
 
-def _by_name(path: Path, stored: Mapping[Any, Any], split: str) -> Arrays:
+def _by_name(path: Path, stored: Mapping[Any, Any], split: str, first: tuple[str, ...]) -> Arrays:
     """Under a plain name, or under one with the split before or after it, as in Keras's x_test."""
     names = {name.lower(): name for name in stored if isinstance(name, str)}
     for pattern in ("{}", f"{{}}_{split}", f"{split}_{{}}"):
         images, labels = (
             next((names[key] for key in map(pattern.format, accepted) if key in names), None)
-            for accepted in (_IMAGES, _LABELS)
+            for accepted in (first + _IMAGES, _LABELS)
         )
         if images:
             return Arrays(
                 _array(path, "images", stored[images]), _array(path, "labels", stored[labels]) if labels else None
             )
-    held = ", ".join(names.values()) or "none"
-    raise InputError(f"{path} has no array named 'images' or 'x_{split}'; it has {held}.")
+    held, other = ", ".join(names.values()) or "none", first[0] if first else f"x_{split}"
+    raise InputError(f"{path} has no array named 'images' or '{other}'; it has {held}.")
 
 
-def read_npz(path: Path, split: str) -> Arrays:
+def _read_npz(path: Path, split: str, first: tuple[str, ...]) -> Arrays:
     """Only the arrays that are needed are read."""
     with _reading(path, "an .npz file of plain arrays"):
         with zipfile.ZipFile(path) as archive:
             limits.check_expansion(path, sum(entry.file_size for entry in archive.infolist()))
         with np.load(path, allow_pickle=False) as stored:
-            return _by_name(path, stored, split)
+            return _by_name(path, stored, split, first)
 
 
 def read_npy(path: Path) -> np.ndarray:
@@ -77,16 +78,23 @@ def read_npy(path: Path) -> np.ndarray:
         return np.array(np.lib.format.open_memmap(path, "r"))
 
 
-def read_tensors(path: Path, split: str) -> Arrays:
+def _read_tensors(path: Path, split: str, first: tuple[str, ...]) -> Arrays:
     """A tensor of images, a pair of images and labels, or a dict of them."""
     content = read_torch_file(path, limits.MAX_BYTES)
     if isinstance(content, dict):
-        return _by_name(path, content, split)
+        return _by_name(path, content, split, first)
     if isinstance(content, list) and len(content) == 2:
         return Arrays(_array(path, "images", content[0]), _array(path, "labels", content[1]))
     if isinstance(content, np.ndarray):
         return Arrays(_array(path, "images", content), None)
     raise InputError(f"{path} holds no tensor, pair or dict of tensors. Write torch.save((images, labels), FILE).")
+
+
+def read_arrays(path: Path, split: str, first: tuple[str, ...] = ()) -> Arrays:
+    """Of a file with one of `SUFFIXES`. `first` has names for the images that go before the usual ones."""
+    if path.suffix.lower() == ".npy":
+        return Arrays(read_npy(path), None)
+    return (_read_npz if path.suffix.lower() == ".npz" else _read_tensors)(path, split, first)
 
 
 def read_labels(path: Path) -> np.ndarray:

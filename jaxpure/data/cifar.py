@@ -15,6 +15,8 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.data.limits import check_expansion
 from jaxpure.errors import InputError
 
+CIFAR10_TEST = "8353b1fbf11acba6dc8b5e9d2fb108294de95b6e979d31428bf914289e4189c5"
+"""`Dataset.digest` of those images, whatever file they come from."""
 _BATCHES = {"test": re.compile(r"test(_batch)?(\.bin)?"), "train": re.compile(r"(data_batch_\d|train)(\.bin)?")}
 _PICKLED: dict[str, Any] = {
     "_reconstruct": np.empty(0).__reduce__()[0],

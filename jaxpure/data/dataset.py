@@ -66,6 +66,8 @@ class Dataset:
     labels: Int[np.ndarray, " n"] | None
     ids: Int[np.ndarray, " n"]
     class_names: tuple[str, ...] | None = None
+    by_class: Int[np.ndarray, " n"] | None = None
+    """For a whole source of picture files, its rows sorted by class and then by file name."""
 
     @classmethod
     def from_arrays(
@@ -104,7 +106,7 @@ class Dataset:
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Dataset":
         labels = None if self.labels is None else self.labels[rows]
-        return dataclasses.replace(self, images=self.images[rows], labels=labels, ids=self.ids[rows])
+        return dataclasses.replace(self, images=self.images[rows], labels=labels, ids=self.ids[rows], by_class=None)
 
     @property
     def image_size(self) -> int:
@@ -136,16 +138,25 @@ class Dataset:
         return self.labels
 
     def select(
-        self, count: int | None, offset: int = 0, subset_seed: int | None = None, classes: Sequence[int] | None = None
+        self,
+        count: int | None,
+        offset: int = 0,
+        subset_seed: int | None = None,
+        classes: Sequence[int] | None = None,
+        *,
+        by_class: bool = False,
     ) -> "Dataset":
         """`count` images from `offset`, in the source's order or in that of DiffPure's random subset.
 
         `RandomState(seed).choice(n, k, replace=False)` is the first k of this permutation, so a larger count
-        extends a smaller one. With `classes`, the images of other classes are not counted.
+        extends a smaller one. With `classes`, the images of other classes are not counted. With `by_class`, the
+        subset indexes picture files as torchvision lists them.
         """
         rows = (
             np.arange(len(self)) if subset_seed is None else np.random.RandomState(subset_seed).permutation(len(self))
         )
+        if by_class and self.by_class is not None:
+            rows = self.by_class[rows]
         if classes:
             for missing in sorted(set(classes) - set(self.require_labels())):
                 raise InputError(f"{self.name} has no image of class {missing}.")
@@ -154,7 +165,7 @@ class Dataset:
         if not offset < stop <= len(rows):
             held = f"{len(rows)} images" + (" of those classes" if classes else "")
             raise InputError(f"{self.name} holds {held}, too few for {count} from offset {offset}. Lower --images.")
-        return self[offset:stop] if subset_seed is None and not classes else self[rows[offset:stop]]
+        return self[offset:stop] if subset_seed is None and not (classes or by_class) else self[rows[offset:stop]]
 
     def digest(self) -> str:
         """A SHA-256 of pixels and labels, the same whichever file they came from."""

@@ -1,5 +1,6 @@
 """Finding the pictures below a folder, and its splits and classes."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterator
@@ -126,8 +127,11 @@ def read_folder(folder: Path, split: str, crop: int | None = None) -> Dataset:
     classes = _Classes({"": 0}, None) if "" in groups else _classes(folder, set(groups))
     rows = sorted((turn, classes.labels[name], path) for name in groups for turn, path in enumerate(groups[name]))
     paths, labels = [path for *_, path in rows], None if "" in groups else np.array([label for _, label, _ in rows])
-    if not crop:
-        return Dataset.from_arrays(str(folder), _all_of_one_size(folder, paths), labels, classes.names)
-    listing = "".join(f"{path.relative_to(folder).as_posix()} {path.stat().st_size}\n" for path in paths)
-    images = Cropped(lambda row: read_picture(paths[row]), len(paths), crop, listing)
-    return Dataset.on_demand(str(folder), images, labels, classes.names)
+    if crop:
+        listing = "".join(f"{path.relative_to(folder).as_posix()} {path.stat().st_size}\n" for path in paths)
+        images = Cropped(lambda row: read_picture(paths[row]), len(paths), crop, listing)
+        data = Dataset.on_demand(str(folder), images, labels, classes.names)
+    else:
+        data = Dataset.from_arrays(str(folder), _all_of_one_size(folder, paths), labels, classes.names)
+    by_class = sorted(range(len(rows)), key=lambda row: (rows[row][1], str(paths[row].parent), paths[row].name))
+    return dataclasses.replace(data, by_class=np.array(by_class))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxpure import objects
 from jaxpure.data import arrays
 from jaxpure.data.cifar import batch_files, read_cifar
 from jaxpure.data.cropping import Cropped
@@ -40,17 +41,13 @@ def load_data(source: str, split: str = "test", size: int | None = None, labels:
     return Dataset.on_demand(data.name, images, data.labels)
 
 
-def _read_arrays(path: Path, split: str) -> arrays.Arrays:
-    if path.suffix.lower() == ".npy":
-        return arrays.Arrays(arrays.read_npy(path), None)
-    return arrays.read_npz(path, split) if path.suffix.lower() == ".npz" else arrays.read_tensors(path, split)
-
-
 def _load(source: str, split: str, size: int | None, labels: str | None) -> Dataset:
+    if (given := objects.under(source)) is not None:
+        return given
     name = source.lower()
     path = _DEMO_IMAGES if name == "demo-images" else Path(source).expanduser()
-    if path.is_file() and path.suffix.lower() in (".npz", ".npy", *arrays.TORCH_SUFFIXES):
-        images, own = _read_arrays(path, split)
+    if path.is_file() and path.suffix.lower() in arrays.SUFFIXES:
+        images, own = arrays.read_arrays(path, split)
         return Dataset.from_arrays(str(path), images, arrays.read_labels(Path(labels).expanduser()) if labels else own)
     is_named = name in ("cifar10", "cifar-10", "cifar100", "cifar-100", "imagenet") and not path.exists()
     if not (is_named or path.exists()):

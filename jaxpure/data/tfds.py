@@ -1,6 +1,7 @@
 """CIFAR and ImageNet through tensorflow-datasets, without TensorFlow. Importing this module imports TFDS."""
 
 import contextlib
+import dataclasses
 import io
 import os
 import tarfile
@@ -135,4 +136,7 @@ def read_imagenet(split: str, size: int) -> Dataset:
     synsets = _synsets("validation_labels")
     source = _source(JaxpureImagenet, "validation", lambda: _check_imagenet(len(synsets)))
     images = Cropped(lambda row: read_picture(io.BytesIO(source[row]["jpeg"])), len(source), size, IMAGENET_ARCHIVE)
-    return Dataset.on_demand("imagenet", images, np.searchsorted(sorted(_synsets("labels")), synsets))
+    labels = np.searchsorted(sorted(_synsets("labels")), synsets)
+    return dataclasses.replace(
+        Dataset.on_demand("imagenet", images, labels), by_class=np.argsort(labels, kind="stable")
+    )

@@ -28,6 +28,7 @@ class Ancestral(Solver):
 
     summary = "Ancestral sampling"
     longest_stride = 5
+    estimates_clean = True
 
     def step(self, level: int, after: int, start: int) -> Step:
         now, then = float(ALPHA_BAR[level]), float(ALPHA_BAR[after])
@@ -49,6 +50,7 @@ class DDIM(Solver):
     """Song, Meng and Ermon 2021, without noise and unclipped."""
 
     summary = "Deterministic sampling"
+    estimates_clean = True
 
     def step(self, level: int, after: int, start: int) -> Step:
         now, then = float(ALPHA_BAR[level]), float(ALPHA_BAR[after])

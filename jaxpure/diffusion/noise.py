@@ -24,6 +24,7 @@ class Stream(enum.IntEnum):
     SELECTION = 9
     SCORING = 10
     CALL = 11
+    BLOCKS = 12
 
 
 def image_keys(seed: int, ids: Int[ArrayLike, " batch"]) -> Keys:

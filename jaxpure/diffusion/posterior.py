@@ -31,6 +31,7 @@ class Posterior(Solver):
     """
 
     summary = "Ancestral sampling with the posterior's variance, for short chains"
+    estimates_clean = True
 
     def step(self, level: int, after: int, start: int) -> Step:
         return posterior_step(level, after)

@@ -18,6 +18,7 @@ from jaxpure.diffusion.euler import DiffPureEuler, Euler
 from jaxpure.diffusion.levels import check_horizon, check_stride
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.posterior import Posterior
+from jaxpure.diffusion.schedule import clean_estimate
 from jaxpure.diffusion.step import Solver, Step, damped
 from jaxpure.errors import InputError, choose
 from jaxpure.protocols import Images, Keys, Score, static
@@ -39,7 +40,7 @@ class Anchor(NamedTuple):
 
 
 Rule = Callable[[Images], tuple[Images, Images]]
-"""One step at fixed noise: from the state, the next state and the estimate."""
+"""One step at fixed noise: from the state, the next state and the estimate of x₀."""
 
 Guide = Callable[[Rule, Images, Step, Anchor], Images]
 """`guide(rule, x, step, anchor)`: the next state, in place of `rule(x)[0]`. A pytree."""
@@ -120,11 +121,12 @@ class Sampler:
             fresh_noise = normal(anchor.keys, Stream.ROUND, step.t, x)
             x = (step.renoise_alpha * x + step.renoise_sigma * fresh_noise).astype(x.dtype)
         if self.guide is None:
-            return self._rule(score, x, step, z)[0]
+            return self.rule(score, x, step, z)[0]
         assert anchor is not None
-        return self.guide(lambda x: self._rule(score, x, step, z), x, step, anchor).astype(x.dtype)
+        return self.guide(lambda x: self.rule(score, x, step, z), x, step, anchor).astype(x.dtype)
 
-    def _rule(self, score: Score, x: Images, step: Step, z: Images) -> tuple[Images, Images]:
+    def rule(self, score: Score, x: Images, step: Step, z: Images) -> tuple[Images, Images]:
+        """The unguided step: the next state, and the estimate of x₀."""
         step = jax.tree.map(lambda value: jnp.asarray(value, x.dtype), step)
         psi, code = self.solver.evaluate(score, x, step.s)
         if getattr(psi, "shape", None) != x.shape:
@@ -135,4 +137,5 @@ class Sampler:
             # Nichol and Dhariwal 2021, eq. 15: the code interpolates between the two variances' logarithms.
             ratio = jnp.where(noise > 0, step.least_noise / noise, 1)
             noise = noise * ratio ** ((1 - code) / 2)
-        return x + step.damping * (step.state_rate * x + step.estimate_rate * estimate + noise * z), estimate
+        moved = x + step.damping * (step.state_rate * x + step.estimate_rate * estimate + noise * z)
+        return moved, estimate if self.solver.estimates_clean else clean_estimate(x, psi.astype(x.dtype), step.s)

@@ -38,6 +38,11 @@ def sigma(s: Array) -> Array:
     return jnp.sqrt(-jnp.expm1(-integrated_beta(s)))
 
 
+def clean_estimate(x: Array, psi: Array, s: Array) -> Array:
+    """The mean of x₀ given the state x at time s and the score ψ there: (x + σ² ψ) / α."""
+    return (x + sigma(s) ** 2 * psi) * jnp.exp(integrated_beta(s) / 2)
+
+
 def log_alpha_bar(level: ArrayLike, like: Array) -> Array:
     """log ᾱ at discrete levels, in the type of `like`."""
     # A copy each time: JAX remembers an array's type from its first use, whether or not float64 was on then.

@@ -49,6 +49,8 @@ class Solver(abc.ABC):
     summary: ClassVar[str]
     longest_stride: ClassVar[int] = STEPS
     """Beyond it, a step's noise is so much more than the next level holds that accuracy falls."""
+    estimates_clean: ClassVar[bool] = False
+    """Whether its steps' estimate is that of the clean state x₀."""
 
     @abc.abstractmethod
     def step(self, level: int, after: int, start: int) -> Step:

@@ -4,21 +4,26 @@ import math
 import time
 import zlib
 from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.search import SearchState, first_state
+from jaxpure.attacks.stored import beyond
+from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.data.dataset import Dataset
+from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
-from jaxpure.evaluation.attack_progress import AttackProgress
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.running_search import RunningSearch
-from jaxpure.evaluation.selection import Rating
-from jaxpure.protocols import Progress
+from jaxpure.evaluation.selection import Rating, Selector
+from jaxpure.protocols import Keys, Progress
 
 Rows = Int[np.ndarray, " rows"]
 
@@ -40,11 +45,13 @@ class AttackLoop:
     ) -> None:
         self.plan, self.report = plan, report
         self._save, self._seconds_between_saves, self._saved_at = save, seconds_between_saves, time.perf_counter()
-        self.ids, self.clean, self.labels = data.ids, data.floats(), data.require_labels()
+        self.data, self.ids, self.clean, self.labels = data, data.ids, data.floats(), data.require_labels()
 
-    def run(self, progress: AttackProgress | None = None) -> AttackProgress:
-        """Go on from stored progress, or else from the clean images."""
-        progress = progress or self._begin()
+    def run(self, progress: AttackProgress) -> AttackProgress:
+        """Go on from stored progress, or from what `begin` gave."""
+        if self.plan.attack.outside and not progress.stage:
+            self._take_from_outside(progress)
+            progress.stage = 1
         for stage in self.plan.stages[progress.stage :]:
             unbroken = np.flatnonzero(progress.right > 0)
             curve = np.zeros((len(self.ids), len(stage.search.curve_at)))
@@ -57,16 +64,22 @@ class AttackLoop:
             progress.curve = np.concatenate([progress.curve, curve.sum(0)])
             progress.stage += 1
             self._save_if_due(progress)
+        if self.plan.options.quantize:
+            progress.images = to_bytes(progress.images) / np.float32(255)
         return progress
 
     def first_state(self, stage: Stage, rows: Rows, targets: Int[np.ndarray, " batch"]) -> SearchState:
         """The state of those rows before any tick."""
-        address = zlib.crc32(f"{stage.name} {stage.rank}".encode()) >> 1
-        keys = addressed(image_keys(self.plan.options.seed, self.ids), Stream.ATTACK, address)
-        state = first_state(stage.search, keys, self.clean, self.labels, targets.astype(np.int32))
+        keys = self._keys(f"{stage.name} {stage.rank}", self.ids)
+        labels = np.full_like(self.labels, self.plan.options.target) if stage.search.aims else self.labels
+        state = first_state(stage.search, keys, self.clean, labels, targets.astype(np.int32))
         return jax.tree.map(lambda array: np.asarray(array)[rows], state)
 
-    def _begin(self) -> AttackProgress:
+    def _keys(self, name: str, ids: Rows) -> Keys:
+        return addressed(image_keys(self.plan.combination.seed, ids), Stream.ATTACK, zlib.crc32(name.encode()) >> 1)
+
+    def begin(self, smaller: AttackProgress | None = None) -> AttackProgress:
+        """From the clean images, but for those that the finished attack at a `smaller` budget has broken."""
         count = len(self.ids)
         progress = AttackProgress(
             ids=self.ids,
@@ -89,7 +102,33 @@ class AttackLoop:
             ranks = 1 + max(stage.rank for stage in self.plan.stages)
             progress.right, progress.lead = rating.right, rating.lead
             progress.targets = np.argsort(-rating.wrong_logits, axis=1, kind="stable")[:, :ranks]
+        if smaller:
+            selector = Selector(self.plan.scorer(count), self.plan.options.target)
+            broken = selector.rate(self.ids, smaller.images, self.labels, progress.spent).right == 0
+            # Rounding to 8 bits may have taken an image beyond even this budget.
+            progress.images[broken] = self._within_budget(smaller.images, self.clean)[broken]
+            progress.right[broken], progress.broken_by[broken] = 0, CARRIED
+        if self.plan.options.target is not None:
+            progress.right[self.labels == self.plan.options.target] = 0
         return progress
+
+    def _within_budget(self, images: Any, clean: Float[np.ndarray, "rows h w c"]) -> Float[np.ndarray, "rows h w c"]:
+        """Whatever an attack returns, only a finite image within the budget and the pixel range is scored."""
+        return np.asarray(self.plan.ball.project(jnp.asarray(clean), jnp.where(np.isfinite(images), images, clean)))
+
+    def _take_from_outside(self, progress: AttackProgress) -> None:
+        outside, ball, started = self.plan.attack.outside, self.plan.ball, time.perf_counter()
+        if not isinstance(outside, UserAttack):
+            progress.images = cast(AttackedFile, outside).of(self.ids)
+            return
+        unbroken, at_once = np.flatnonzero(progress.right > 0), self.plan.batch * jax.local_device_count()
+        progress.projected = np.zeros(len(self.ids), bool)
+        for rows in (unbroken[start : start + at_once] for start in range(0, len(unbroken), at_once)):
+            found = outside(self.plan.view, self._keys("outside", self.ids[rows]), self.data[rows], ball)
+            progress.images[rows] = self._within_budget(found, self.clean[rows])
+            progress.projected[rows] = beyond(np.asarray(ball.length(found - self.clean[rows])), ball.budget)
+            progress.projected[rows] |= beyond(np.abs(found - 0.5).max((1, 2, 3)), 0.5)
+        progress.spent.seconds += time.perf_counter() - started
 
     def _rate(self, progress: AttackProgress, rows: Rows, images: Float[np.ndarray, "rows h w c"]) -> Rating:
         selector = self.plan.selector(len(self.ids), last_stage=progress.stage == len(self.plan.stages) - 1)
@@ -136,9 +175,7 @@ class AttackLoop:
         clean = self.clean[rows]
         tried = [clean]
         for candidate in stage.search.candidates(state):
-            # Whatever a search returns, only a finite image within the budget and the pixel range is scored.
-            finite = jnp.where(np.isfinite(candidate), candidate, clean)
-            images = np.asarray(stage.search.ball.project(jnp.asarray(clean), finite))
+            images = self._within_budget(candidate, clean)
             is_new = np.all([(images != earlier).any((1, 2, 3)) for earlier in tried], axis=0)
             tried.append(images)
             if not self.plan.attack.selects:

@@ -3,9 +3,12 @@
 import dataclasses
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxpure.attacks.search import SearchState
+
+CARRIED = -2
+"""In place of a stage, for an image that a smaller budget had broken."""
 
 
 @dataclasses.dataclass
@@ -31,7 +34,7 @@ class AttackProgress:
     right: Float[np.ndarray, " batch"]
     """The share of selection draws on which that candidate is classified correctly. At 0 the image is broken."""
     broken_by: Int[np.ndarray, " batch"]
-    """The stage that broke it, or -1."""
+    """The stage that broke it, `CARRIED` or -1."""
     gradients: Int[np.ndarray, " batch"]
     zero_gradients: Int[np.ndarray, " batch"]
     not_finite_gradients: Int[np.ndarray, " batch"]
@@ -43,6 +46,8 @@ class AttackProgress:
     """The most likely wrong classes at the clean image, if the attack selects."""
     velocity: Float[np.ndarray, "batch h w c"] | None = None
     """What one stage of a relay hands to the next, besides the best candidate."""
+    projected: Bool[np.ndarray, " batch"] | None = None
+    """Whether a user's attack returned an image beyond the budget or [0, 1]."""
     spent: Spent = dataclasses.field(default_factory=Spent)
     stage: int = 0
     search: SearchState | None = None

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxpure import files
 from jaxpure.attacks.search import SearchState
-from jaxpure.attacks.stored import could_be_attacks, files_by_rows, named_by_rows
+from jaxpure.attacks.stored import could_be_attacks, files_by_rows, named_by_rows, with_room_for_bytes
 from jaxpure.data.dataset import Dataset
 from jaxpure.evaluation.attack_progress import AttackProgress, Spent
 from jaxpure.evaluation.combinations import Combination
@@ -26,18 +26,20 @@ _log = logging.getLogger("jaxpure")
 
 # From a field to its key in run folders of format 1. `Spent` and a search's memory keep their fields' names.
 _PROGRESS_KEYS = {name: name for name in ("ids", "labels", "images", "right", "broken_by", "curve", "lead", "targets")}
-_PROGRESS_KEYS |= {"velocity": "velocity"}
+_PROGRESS_KEYS |= {"velocity": "velocity", "projected": "projected"}
 _PROGRESS_KEYS |= {"gradients": "ticks", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
 _SEARCH_KEYS = {name: name for name in ("label", "target", "tick", "finished", "curve")}
 _SEARCH_KEYS |= {"key_data": "key", "clean": "x", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
 
 
-def _to_arrays(progress: AttackProgress) -> dict[str, Any]:
+def _to_arrays(progress: AttackProgress, plan: AttackPlan) -> dict[str, Any]:
     arrays = {key: getattr(progress, field) for field, key in _PROGRESS_KEYS.items()}
     arrays |= dataclasses.asdict(progress.spent) | {"member": progress.stage}
     if progress.search is not None:
         arrays |= {f"search.{key}": getattr(progress.search, field) for field, key in _SEARCH_KEYS.items()}
         arrays |= {f"search.{field}": value for field, value in progress.search.memory._asdict().items()}
+    elif progress.stage < len(plan.stages):
+        arrays["between_stages"] = True
     return {key: value for key, value in arrays.items() if value is not None}
 
 
@@ -94,12 +96,14 @@ class AttacksInMemory(AttackStore):
 class AttackFiles(AttackStore):
     """Under `attacked/` in a run folder: a folder for each attack, and in it an `.npz` for each range."""
 
-    def __init__(self, run: Path) -> None:
-        self._attacked = run / "attacked"
+    def __init__(self, run: Path, implied: Mapping[str, Any]) -> None:
+        self._attacked, self._implied = run / "attacked", implied
 
     def _folder(self, plan: AttackPlan) -> Path:
-        readable = "_".join(re.sub(r"[^a-z0-9-]+", "-", name.lower())[:40] for name in plan.attacked_as)
-        digest = hashlib.sha256(plan.attacked_as.measurement.encode()).hexdigest()
+        attack = plan.attacked_as
+        readable = "_".join(re.sub(r"[^a-z0-9-]+", "-", name.lower())[:40] for name in attack[:3])
+        readable += "" if attack.is_implied(self._implied) else f"_budget-{attack.budget:.4g}_seed-{attack.seed}"
+        digest = hashlib.sha256(attack.measurement(self._implied).encode()).hexdigest()
         return self._attacked / f"{readable}_{digest[:6]}"
 
     def _path(self, plan: AttackPlan, rows: range) -> Path:
@@ -117,13 +121,14 @@ class AttackFiles(AttackStore):
                 arrays = dict(stored)
             digest = arrays.pop("sha256", None)  # A file from before there were hashes must at least hold attacks.
             if digest is None or str(digest) == _digest(path, arrays):
-                progress, ball = _from_arrays(arrays, plan), plan.stages[0].search.ball
+                progress = _from_arrays(arrays, plan)
+                ball = with_room_for_bytes(plan.ball, data.image_shape) if plan.options.quantize else plan.ball
                 if np.array_equal(progress.ids, data.ids) and could_be_attacks(progress.images, data.floats(), ball):
                     return progress
         _log.warning("%s is damaged or altered, so its attack starts again.", path)
         return None
 
     def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
-        path, arrays = self._path(plan, rows), _to_arrays(progress)
+        path, arrays = self._path(plan, rows), _to_arrays(progress, plan)
         with files.atomic(path) as partial:
             np.savez(partial, allow_pickle=False, sha256=_digest(path, arrays), **arrays)

@@ -1,99 +1,102 @@
-"""Which attacks and gradient modes apply to which purifiers."""
+"""Which attacks, gradient modes and budgets apply to which purifiers."""
 
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from jaxpure.attacks.catalogue import ATTACKS
-from jaxpure.attacks.gradients import GRADIENTS
-from jaxpure.contracts import Shape, check_purifier
-from jaxpure.diffusion.noise import image_keys
-from jaxpure.errors import InputError, choose_each
-from jaxpure.protocols import DeclaresRandomness, HasDeviation, Images, Keys, Purify
+from jaxpure.attacks.attacked_files import AttackedFile
+from jaxpure.attacks.ball import Ball
+from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack
+from jaxpure.attacks.gradients import FROM_A_FILE, GRADIENTS, mode_named
+from jaxpure.attacks.stored import with_room_for_bytes
+from jaxpure.attacks.user_attack import UserAttack
+from jaxpure.checkpoints.user_functions import is_import_path
+from jaxpure.data.dataset import Dataset
+from jaxpure.errors import InputError, choose, choose_each
+from jaxpure.evaluation.settings import EvaluationOptions
+from jaxpure.protocols import HasDeviation, Purify
 from jaxpure.purifiers.baselines import Identity
+from jaxpure.purifiers.catalogue import split_name
 
 _log = logging.getLogger("jaxpure")
 
 
 class Combination(NamedTuple):
-    """The names that make one row of the result."""
+    """What makes one row of the result."""
 
     purifier: str
     attack: str
     gradient: str
+    budget: float
+    seed: int
 
-    @property
-    def measurement(self) -> str:
+    def is_implied(self, implied: Mapping[str, Any]) -> bool:
+        """Whether its budget and seed are those that a run folder leaves out of names."""
+        return implied == {"budget": self.budget, "seed": self.seed}
+
+    def measurement(self, implied: Mapping[str, Any]) -> str:
         """The name under which chunks record it."""
-        return "/".join(map(str, self))
+        return "/".join(map(str, self[:3] if self.is_implied(implied) else self))
 
 
-def _obstacle(combination: Combination, purify: Purify) -> str | None:
-    name, attack, gradient = combination
-    mode = GRADIENTS[gradient]
-    if ATTACKS[attack].needs_deviation and not (isinstance(purify, HasDeviation) and mode.keeps_states):
-        return f"{attack} needs a diffusion chain and the exact or surrogate gradient, not {name} with {gradient}."
+def open_attacks(options: EvaluationOptions, data: Dataset) -> dict[str, Attack]:
+    """By name: ours, the user's functions, and the files of attacked images."""
+    attacks = {
+        name: ATTACKS[name] if name in ATTACKS else OUTSIDE._replace(outside=UserAttack.open(name, options.target))
+        for name in attack_names(options.attack)
+    }
+    for source in options.attacked or ():
+        if source in ATTACKS:
+            raise InputError(f"{source} is the name of an attack. For a folder of that name, write ./{source}.")
+        attacks[source] = OUTSIDE._replace(outside=AttackedFile.open(source, data), gradient=FROM_A_FILE)
+    return attacks
+
+
+def attack_names(texts: Sequence[str]) -> tuple[str, ...]:
+    """Ours as they are spelt in `ATTACKS`, and the user's own as they were given. Each once."""
+    names = (text if is_import_path(split_name(text)[0]) else choose("attack", text, ATTACKS) for text in texts)
+    return tuple(dict.fromkeys(names))
+
+
+def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str | None:
+    name, gradient, mode = combination.purifier, combination.gradient, mode_named(combination.gradient)
+    if attack.needs_deviation and not (isinstance(purify, HasDeviation) and mode.keeps_states):
+        needs = "a diffusion chain and the exact or surrogate gradient"
+        return f"{combination.attack} needs {needs}, not {name} with {gradient}."
     if mode.needs and not isinstance(purify, (mode.needs, Identity)):
         return f"The {gradient} gradient needs a diffusion chain, which {name} has not."
     return None
 
 
-def applicable(purifiers: Mapping[str, Purify], attacks: Sequence[str], gradients: Sequence[str]) -> list[Combination]:
-    """Every combination that makes sense. The others are left out with a message."""
-    asked = itertools.product(
-        purifiers, choose_each("attack", attacks, ATTACKS), choose_each("gradient", gradients, GRADIENTS)
-    )
+def _budgets_for(attack: Attack, options: EvaluationOptions, data: Dataset) -> tuple[float, ...]:
+    """A file is left out at the budgets that it exceeds, and refused if that is all of them."""
+    if not isinstance(attack.outside, AttackedFile):
+        return options.budget
+    balls = {budget: Ball(budget, options.norm) for budget in options.budget}
+    if options.quantize:
+        balls = {budget: with_room_for_bytes(ball, data.image_shape) for budget, ball in balls.items()}
+    obstacles = {budget: attack.outside.why_not_within(ball, data) for budget, ball in balls.items()}
+    if cause := obstacles[max(obstacles)]:
+        raise InputError(cause)
+    for obstacle in filter(None, obstacles.values()):
+        _log.warning("Left out: %s", obstacle)
+    return tuple(budget for budget, obstacle in obstacles.items() if not obstacle)
+
+
+def applicable(
+    purifiers: Mapping[str, Purify], attacks: Mapping[str, Attack], options: EvaluationOptions, data: Dataset
+) -> list[Combination]:
+    """Every combination that makes sense, budgets last and rising. The others are left out with a message."""
+    budgets = {name: _budgets_for(attack, options, data) for name, attack in attacks.items()}
+    asked = itertools.product(purifiers, options.seed, attacks, choose_each("gradient", options.gradient, GRADIENTS))
     obstacles = {}
-    for name, attack, gradient in asked:
-        combination = Combination(name, attack, ATTACKS[attack].gradient or gradient)
-        obstacles[combination] = _obstacle(combination, purifiers[name])
+    for name, seed, attack, gradient in asked:
+        for budget in budgets[attack]:
+            combination = Combination(name, attack, attacks[attack].gradient or gradient, budget, seed)
+            obstacles[combination] = _obstacle(combination, attacks[attack], purifiers[name])
     if all(obstacles.values()):
         raise InputError(next(iter(obstacles.values()), "Give at least one purifier, attack and gradient mode."))
     for obstacle in dict.fromkeys(filter(None, obstacles.values())):
         _log.warning("Left out: %s", obstacle)
     return [combination for combination, obstacle in obstacles.items() if obstacle is None]
-
-
-def _one_image(shape: Shape) -> tuple[Keys, Images]:
-    return image_keys(0, np.zeros(1, int)), jnp.full((1, *shape), 0.5, jnp.float32)
-
-
-def _call(purify: Purify, keys: Keys, x: Images) -> Images:
-    return purify(keys, x)
-
-
-def is_random(name: str, purify: Purify, shape: Shape) -> bool:
-    """Our purifiers say so. A user's own is checked for its shape, and tried with several keys."""
-    if isinstance(purify, DeclaresRandomness):
-        return bool(purify.random)
-    check_purifier(name, purify, shape)
-    x = jax.random.uniform(jax.random.key(0), (4, *shape))
-    first, *others = (jax.jit(_call)(purify, image_keys(seed, np.arange(4)), x) for seed in range(4))
-    return not all(np.array_equal(first, other, equal_nan=True) for other in others)
-
-
-def why_not_differentiable(purify: Purify, shape: Shape) -> str | None:
-    """What JAX says, if it cannot differentiate a user's purifier."""
-    if isinstance(purify, DeclaresRandomness):
-        return None
-    keys, x = _one_image(shape)
-    try:
-        jax.eval_shape(jax.grad(lambda x: purify(keys, x).sum()), x)
-    except (ValueError, NotImplementedError) as error:
-        return str(error).splitlines()[0]
-    return None
-
-
-def check_derivative(combination: Combination, purify: Purify, shape: Shape) -> None:
-    """Refuse a purifier that an attack would differentiate, and JAX cannot."""
-    attack = ATTACKS[combination.attack]
-    if combination.gradient == "exact" and not attack.black_box and (cause := why_not_differentiable(purify, shape)):
-        advice = "Use the bpda gradient" + (
-            f", with another attack than {combination.attack}" if attack.gradient else ""
-        )
-        raise InputError(f"JAX cannot differentiate {combination.purifier} ({cause}). {advice}.")

@@ -82,7 +82,7 @@ def _ticks(plan: AttackPlan, data: Dataset) -> Iterator[tuple[Stage, tuple[Any, 
 def memory_needed(plan: AttackPlan, data: Dataset) -> int:
     """The most bytes on a device, for the scoring or any search on `data`."""
     searches = [run_search.memory(*tick) for _, tick in _ticks(plan, data)]
-    return max(run_defence.memory(*_scoring(plan, data)), *searches)
+    return max([run_defence.memory(*_scoring(plan, data)), *searches])
 
 
 def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:

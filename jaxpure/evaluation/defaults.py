@@ -8,6 +8,7 @@ from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.fab import FAB
 from jaxpure.attacks.settings import AttackSettings
 from jaxpure.attacks.square import Square
+from jaxpure.evaluation import papers
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.settings import EvaluationOptions, EvaluationSettings
 from jaxpure.purifiers.catalogue import PURIFIERS
@@ -27,38 +28,56 @@ def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], pl
         "step": any(not isinstance(search, APGD | FAB | Square) for search in searches),
         "eot": any(search.random for search in searches),
         "last_draw": any(isinstance(search, APGD) and search.random for search in searches),
+        "iterations": bool(searches),
+        "attack": bool(settings.attack),
         "draws": any(plan.random for plan in plans),
     }
     unused = {_FLAGS.get(name, name) for name in taken_by_none(purifiers, settings.purifier_defaults)}
     return unused | {name for name, used in is_used.items() if not used}
 
 
-def _purifier_departures(inputs: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str, Any, Any]]:
-    """(name, option, value, default) for each purifier of ours among a run's inputs."""
+def _purifier_departures(
+    settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]
+) -> Iterator[tuple[str, str, Any, Any]]:
+    """(name, option, value, default) for each purifier of ours among a run's inputs, under its protocol."""
     for key, identity in inputs.items():
         if key.startswith("purifier ") and (kind := PURIFIERS.get(identity.get("method", ""))):
             # A variant has published defaults of its own.
             variant = {name: identity[name] for name in ("distance",) if name in identity}
             variant |= {"rounds": identity["rounds"]} if isinstance(identity.get("rounds"), str) else {}
-            defaults = kind(**variant)
+            defaults = kind(**variant, **papers.stated_options(settings, identity["method"]))
             for option in declared(kind):
                 if identity.get(option, getattr(defaults, option)) != getattr(defaults, option):
                     yield key.removeprefix("purifier "), option, identity[option], getattr(defaults, option)
 
 
-def purifier_remarks(inputs: Mapping[str, Mapping[str, Any]], purifiers: Iterable[str]) -> list[str]:
+def purifier_remarks(
+    settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]], purifiers: Iterable[str]
+) -> list[str]:
     """A sentence for each of those purifiers that departs from its defaults in a way that its name does not show."""
     hidden: dict[str, list[str]] = {name: [] for name in purifiers}
-    for name, option, value, default in _purifier_departures(inputs):
+    for name, option, value, default in _purifier_departures(settings, inputs):
         if name in hidden and f":{option}=" not in name:
             hidden[name].append(f"{option} {as_text(value)} (default {as_text(default)})")
     return [f"{name} departs from its method: {', '.join(found)}." for name, found in hidden.items() if found]
 
 
+def protocol_remark(description: Mapping[str, Any]) -> list[str]:
+    """A sentence on a run's protocol, if it has one."""
+    settings, unused = description["settings"], description.get("unused", {})
+    if not settings.get("protocol"):
+        return []
+    found = {
+        key: value for key, value in papers.departures(settings, description["inputs"]).items() if key not in unused
+    }
+    listed = "; ".join(f"{key} (it has {value})" for key, value in found.items())
+    return [f"Protocol {settings['protocol']}" + (f", departing from it in {listed}." if found else ".")]
+
+
 def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """For each setting of a run's latest call that departs from a default, those defaults."""
+    """For each setting of a run's latest call that departs from a default or the protocol, what those have."""
     found: dict[str, list[str]] = {}
-    for name, option, value, default in _purifier_departures(inputs):
+    for name, option, value, default in _purifier_departures(settings, inputs):
         if name in settings["purifier"]:
             flag, method = _FLAGS.get(option, ""), name.split(":")[0]
             if as_text(value) in as_text(settings.get(flag)).split(", "):
@@ -68,7 +87,17 @@ def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, An
     for key in ("iterations", "eot"):
         own = {name: getattr(ATTACKS[name], key) for name in settings["attack"] if name in ATTACKS}
         found[key] = [f"{value} for {name}" for name, value in own.items() if settings[key] not in (None, value)]
-    usual = {"budget": AttackSettings(norm=settings["norm"]).budget, "step": settings["budget"] / 4}
+    usual = {"budget": AttackSettings(norm=settings["norm"]).budget, "step": [b / 4 for b in settings["budget"]]}
     usual |= {key: getattr(EvaluationOptions, key) for key in ("draws", "surrogate")}
-    found |= {key: [as_text(value)] for key, value in usual.items() if settings[key] not in (None, value)}
-    return {key: f"* default: {', '.join(dict.fromkeys(values))}" for key, values in found.items() if values}
+    found |= {
+        key: [as_text(value)] for key, value in usual.items() if as_text(settings[key]) not in ("None", as_text(value))
+    }
+    marks = {key: f"* default: {', '.join(dict.fromkeys(values))}" for key, values in found.items() if values}
+    stated = papers.stated_settings(settings)
+    marks = {key: mark for key, mark in marks.items() if key not in stated}
+    marks |= {key: f"* protocol: {value}" for key, value in papers.departures(settings, inputs).items()}
+    if options := papers.stated_options(settings, "diffpure"):
+        marks["protocol"] = "gives diffpure " + ", ".join(
+            f"{key} {str(value).lower()}" for key, value in options.items()
+        )
+    return marks

@@ -10,15 +10,19 @@ import numpy as np
 import pandas as pd
 from jaxtyping import ArrayLike, Float, Int, Shaped
 
+from jaxpure import objects
+from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
 from jaxpure.evaluation.attack_store import AttacksInMemory
+from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.evaluation.job import EvaluationChunk, EvaluationJob
-from jaxpure.evaluation.settings import EvaluationOptions
-from jaxpure.evaluation.summaries import WORST_CASE, summarize_evaluation
+from jaxpure.evaluation.settings import EvaluationOptions, without_default_attack
+from jaxpure.evaluation.summaries import summarize_evaluation
 from jaxpure.evaluation.warnings import find_cautions
 from jaxpure.protocols import Logits, Purify
 from jaxpure.purifiers.baselines import Identity
+from jaxpure.purifiers.counting import counted
 from jaxpure.runs.cautions import texts, with_warnings
 from jaxpure.runs.devices import default_batch
 from jaxpure.runs.grey import Part, agreed_channels, purifier_parts
@@ -31,15 +35,19 @@ _log = logging.getLogger("jaxpure")
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """The tables that `jaxpure evaluate` writes, and the attacked images by (purifier, attack, gradient)."""
+    """The tables that `jaxpure evaluate` writes, and the attacked images by (purifier, attack, gradient).
+
+    With several budgets or seeds, a key is (purifier, attack, gradient, budget, seed).
+    """
 
     table: pd.DataFrame
     curve: pd.DataFrame
     cost: pd.DataFrame
     adjoint: pd.DataFrame | None
-    attacked: dict[tuple[str, str, str], Float[np.ndarray, "batch h w c"]]
+    attacked: dict[tuple[Any, ...], Float[np.ndarray, "batch h w c"]]
     warnings: list[str]
     gradient: pd.DataFrame | None = None
+    paired: pd.DataFrame | None = None
 
 
 @with_keywords(EvaluationOptions)
@@ -56,6 +64,7 @@ def evaluate(
     meets every `attack` under every `gradient` mode. Images are uint8 or in [0, 1], as NHWC or NCHW, and grey ones are
     repeated for colour models. The budget defaults to 8/255 for "linf" and 0.5 for "l2". The keywords are the flags
     of `jaxpure evaluate`. As there, images go through in chunks, and the batch is halved if memory runs out.
+    `attack` may hold functions, and `attacked` arrays; a mapping gives them names.
 
     >>> import jaxpure, numpy as np
     >>> x = np.full((4, 8, 8, 3), 0.5, np.float32) + np.float32([0.1, 0, 0])
@@ -63,13 +72,16 @@ def evaluate(
     >>> result.table.loc[0, ["scoring", "clean", "robust"]].tolist()
     ['mean', np.float64(1.0), np.float64(0.0)]
     """
-    options = EvaluationOptions(**keywords)
+    keywords, given = objects.with_names(keywords, lists=("attack", "attacked"), taken=ATTACKS)
+    options = EvaluationOptions(**without_default_attack(keywords))
     data = Dataset.from_arrays("The input", np.asarray(images), np.asarray(labels))
     named = purifier if isinstance(purifier, Mapping) else {"none" if purifier is None else "purifier": purifier}
     purifiers = {name: Identity() if purify is None else purify for name, purify in named.items()}
     parts = [Part("the classifier", logits, "classifier"), *purifier_parts(purifiers)]
     data, attacks = data.with_channels(agreed_channels(data.name, data.images, parts)), AttacksInMemory()
-    job = EvaluationJob(purifiers, logits, data, options, attacks, options.batch or default_batch(data.image_size))
+    purifiers = {name: counted(name, purify, data.image_shape) for name, purify in purifiers.items()}
+    with objects.named(given):
+        job = EvaluationJob(purifiers, logits, data, options, attacks, options.batch or default_batch(data.image_size))
     if (top := data.require_labels().max()) >= job.classes:
         raise InputError(f"The labels go up to {top}, but the classifier has {job.classes} classes.")
     if options.batch is None:
@@ -78,15 +90,18 @@ def evaluate(
     results: list[ChunkResult] = []
     attacked: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.empty(data.images.shape, np.float32))
 
+    key_length = 3 if len(options.budget) == len(options.seed) == 1 else None
+
     def keep(chunk: EvaluationChunk, result: ChunkResult, seconds: float) -> None:
         results.append(result)
-        finished = attacks.load(chunk.plan, chunk.rows, data[chunk.rows.start : chunk.rows.stop])
-        assert finished
-        attacked[tuple(chunk.plan.combination)][chunk.rows] = finished.images
+        for plan in chunk.plans:
+            finished = attacks.load(plan, chunk.rows, data[chunk.rows.start : chunk.rows.stop])
+            assert finished
+            attacked[plan.combination[:key_length]][chunk.rows] = finished.images
 
     run_chunks(job, job.plan({}), {}, keep)
     records = joined([result.records for result in results])
-    tables = summarize_evaluation(records)
+    tables = summarize_evaluation(records, options.scoring)
     cautions = find_cautions(records["evaluate"], tables.get("evaluate_gradient"))
     warnings = texts(cautions)
     for warning in warnings:
@@ -99,4 +114,5 @@ def evaluate(
         attacked=dict(attacked),
         warnings=warnings,
         gradient=tables.get("evaluate_gradient"),
+        paired=tables.get("evaluate_paired"),
     )

@@ -9,13 +9,13 @@ import pandas as pd
 from jaxtyping import Array
 
 from jaxpure.attacks.defence import Defence, Draws
-from jaxpure.attacks.gradients import GRADIENTS
+from jaxpure.attacks.gradients import mode_named
 from jaxpure.attacks.losses import cross_entropy
 from jaxpure.attacks.search import finite
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys, norms
-from jaxpure.evaluation.combinations import why_not_differentiable
 from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.evaluation.trials import why_not_differentiable
 from jaxpure.memory import out_of_memory
 from jaxpure.protocols import Images, Keys
 from jaxpure.sharding import Sharded
@@ -35,7 +35,7 @@ def _gradient(defence: Defence, seed: int, data: Dataset) -> Images:
 
 def adjoint_records(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
     """A row per image, with the adjoint's relative error and its share of right signs."""
-    exact, adjoint = (_gradient(defence, plan.options.seed, data) for defence in (plan.defence, plan.view))
+    exact, adjoint = (_gradient(defence, plan.combination.seed, data) for defence in (plan.defence, plan.view))
     errors = {
         "error": norms(adjoint - exact) / norms(exact),
         "same_sign": (np.sign(adjoint) == np.sign(exact)).mean((1, 2, 3)),
@@ -45,16 +45,16 @@ def adjoint_records(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
 
 def checked_images(plan: AttackPlan, rows: range) -> int:
     """How many of these rows get a cosine: those among the run's first, if the attack's gradient is approximate."""
-    is_checked = GRADIENTS[plan.combination.gradient].approximate and not plan.attack.black_box
+    is_checked = mode_named(plan.combination.gradient).approximate and not plan.attack.black_box
     return len(range(rows.start, min(rows.stop, _CHECKED_IMAGES))) if is_checked else 0
 
 
 def _cosine(plan: AttackPlan, image: Dataset) -> float:
     """In float64, since the gradient of a confident classifier is too small to square."""
-    exact = np.asarray(_gradient(plan.defence, plan.options.seed, image), np.float64)
+    exact = np.asarray(_gradient(plan.defence, plan.combination.seed, image), np.float64)
     if not (np.isfinite(exact).all() and exact.any()):
         return np.nan
-    approximate = np.asarray(finite(_gradient(plan.view, plan.options.seed, image)), np.float64)
+    approximate = np.asarray(finite(_gradient(plan.view, plan.combination.seed, image)), np.float64)
     lengths = np.linalg.norm(exact) * np.linalg.norm(approximate)
     return float(np.vdot(exact, approximate) / lengths) if lengths else 0.0
 

@@ -1,53 +1,64 @@
-"""An evaluation as a job. A chunk is one combination on some images: attacked, then scored."""
+"""An evaluation as a job. A chunk is one attack on some images, at each budget in turn: attacked, then scored."""
 
 import functools
 import itertools
+import logging
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.channels import taking
 from jaxpure.contracts import count_classes
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import Stream
+from jaxpure.errors import InputError
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackStore
-from jaxpure.evaluation.combinations import Combination, applicable, check_derivative, is_random
+from jaxpure.evaluation.combinations import applicable, open_attacks
 from jaxpure.evaluation.cost import attack_calls, check_evaluations, memory_needed, seconds_per_image, upper_bound
 from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.records import cost_records, curve_records, image_records
+from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records
 from jaxpure.evaluation.scoring import Predictions
 from jaxpure.evaluation.settings import EvaluationOptions
+from jaxpure.evaluation.trials import check_derivative, is_random
 from jaxpure.protocols import Logits, Progress, Purify, as_pytree
 from jaxpure.purifiers.cost import score_calls
-from jaxpure.runs.job import ChunkResult, Done, Estimate, Job
+from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
+from jaxpure.runs.records import joined
 from jaxpure.sharding import padded_count, replicated
 
 SECONDS_BETWEEN_SAVES = 30.0
 _CHUNK_PIXELS = 256 * 32 * 32
 _FEWEST_CHUNK_IMAGES = 16
+_PICTURED_IMAGES = 6
+_log = logging.getLogger("jaxpure")
 
 
 class EvaluationChunk(NamedTuple):
-    """`work` is the most passes through the defence that it can take."""
+    """`plans` differ in their budgets alone, which rise. `work` bounds the passes through the defence."""
 
-    plan: AttackPlan
+    plans: Sequence[AttackPlan]
+    measurements: Sequence[str]
     rows: range
     work: int
 
     @property
-    def measurements(self) -> list[str]:
-        """Its one combination."""
-        return [self.plan.combination.measurement]
+    def plan(self) -> AttackPlan:
+        """The first, which stands for all where the budget plays no part."""
+        return self.plans[0]
 
 
 class EvaluationJob(Job[EvaluationChunk]):
-    """Every purifier under every attack and gradient mode that applies to it."""
+    """Every purifier under every attack and gradient mode that applies to it, at every budget and seed.
+
+    `implied` is the run folder's. With `class_names`, which may be empty, the first images' pictures are recorded.
+    """
 
     def __init__(
         self,
@@ -55,10 +66,13 @@ class EvaluationJob(Job[EvaluationChunk]):
         logits: Logits,
         data: Dataset,
         options: EvaluationOptions,
-        attacks: AttackStore,
+        store: AttackStore,
         batch: int,
+        *,
+        implied: Mapping[str, Any] = {},
+        class_names: Sequence[str] | None = None,
     ) -> None:
-        self.data, self.options, self.attacks = data, options, attacks
+        self.data, self.options, self.store, self._implied = data, options, store, implied
         self.images, self.batch = len(data), batch
         shape = data.image_shape
         self._logits = replicated(taking("The classifier", as_pytree(logits), "classifier", shape))
@@ -66,28 +80,49 @@ class EvaluationJob(Job[EvaluationChunk]):
             name: replicated(taking(name, as_pytree(purify), "purifier", shape)) for name, purify in purifiers.items()
         }
         self.classes = count_classes("The classifier", self._logits, shape)
-        self.combinations = applicable(self._purifiers, options.attack, options.gradient)
+        self._check_target()
+        self._pictured = 0 if class_names is None else _PICTURED_IMAGES
+        are_known = len(class_names or ()) == self.classes
+        self._class_names = class_names if class_names and are_known else [f"class {n}" for n in range(self.classes)]
+        self.attacks = open_attacks(options, data)
+        self.combinations = applicable(self._purifiers, self.attacks, options, data)
         self._random = {name: is_random(name, purify, shape) for name, purify in self._purifiers.items()}
-        for combination in self.combinations:
-            check_derivative(combination, self._purifiers[combination.purifier], shape)
-        self._latest_clean: dict[tuple[str, range], Predictions] = {}
+        for combination in {combination[:3]: combination for combination in self.combinations}.values():
+            check_derivative(
+                combination, self.attacks[combination.attack], self._purifiers[combination.purifier], shape
+            )
+        self._latest_clean: dict[tuple[str, int, range], Predictions] = {}
 
-    def _plan_of(self, combination: Combination) -> AttackPlan:
-        defence = Defence(self._purifiers[combination.purifier], self._logits)
-        random = self._random[combination.purifier]
-        return AttackPlan(combination, defence, random, self.classes, self.options, self.batch)
+    def _check_target(self) -> None:
+        if (target := self.options.target) is None:
+            return
+        if target >= self.classes:
+            raise InputError(f"The target is class {target}, but the classifier's go from 0 to {self.classes - 1}.")
+        if (self.data.require_labels() == target).all():
+            raise InputError(f"Every selected image is of the target class {target}, so there is nothing to attack.")
+
+    def _by_rising_budget(self) -> Iterator[list[AttackPlan]]:
+        for _, combinations in itertools.groupby(self.combinations, lambda each: each._replace(budget=0)):
+            plans: list[AttackPlan] = []
+            for combination in combinations:
+                defence = Defence(self._purifiers[combination.purifier], self._logits)
+                shared = (self._random[combination.purifier], self.classes, self.options, self.batch)
+                smaller = plans[-1] if plans else None
+                plans.append(AttackPlan(combination, self.attacks[combination.attack], defence, *shared, smaller))
+            yield plans
 
     @property
     def plans(self) -> list[AttackPlan]:
         """One for each combination, at the present batch."""
-        return [self._plan_of(combination) for combination in self.combinations]
+        return list(itertools.chain(*self._by_rising_budget()))
 
-    def _divide(self, plan: AttackPlan, missing: range) -> Iterator[range]:
+    def _divide(self, plans: list[AttackPlan], missing: range) -> Iterator[range]:
         """Into chunks' rows. An attack that was begun keeps its rows, whatever the devices are now."""
-        fitting = sorted((rows for rows in self.attacks.begun(plan) if rows.stop <= missing.stop), key=len)
-        longest_begun_at = {rows.start: rows for rows in fitting}
-        fills_devices = self.batch * jax.local_device_count()
-        most = max(_CHUNK_PIXELS // self.data.image_size**2, _FEWEST_CHUNK_IMAGES, fills_devices)
+        begun = (rows for plan in plans for rows in self.store.begun(plan))
+        longest_begun_at = {rows.start: rows for rows in sorted(begun, key=len) if rows.stop <= missing.stop}
+        most = self.batch * jax.local_device_count()
+        if not isinstance(plans[0].attack.outside, UserAttack):  # That cannot be saved while it runs.
+            most = max(_CHUNK_PIXELS // self.data.image_size**2, _FEWEST_CHUNK_IMAGES, most)
         size, start = min(most, math.ceil(len(missing) / jax.process_count())), missing.start
         while start < missing.stop:
             later_starts = [other for other in longest_begun_at if other > start]
@@ -97,33 +132,35 @@ class EvaluationJob(Job[EvaluationChunk]):
 
     def plan(self, done: Done) -> list[EvaluationChunk]:
         chunks = []
-        for plan in self.plans:
-            finished, passes = done.get(plan.combination.measurement, set()), upper_bound(plan).passes
-            for is_finished, group in itertools.groupby(range(self.images), finished.__contains__):
-                if not is_finished:
-                    stretch = list(group)
-                    missing = range(stretch[0], stretch[-1] + 1)
-                    chunks += [EvaluationChunk(plan, rows, len(rows) * passes) for rows in self._divide(plan, missing)]
+        for plans in self._by_rising_budget():
+            by_name = {plan.combination.measurement(self._implied): plan for plan in plans}
+            for names, missing in stretches(dict.fromkeys(by_name, self.images), done):
+                needed = [by_name[name] for name in names]
+                passes = sum(upper_bound(plan).passes for plan in needed)
+                chunks += [EvaluationChunk(needed, names, r, len(r) * passes) for r in self._divide(plans, missing)]
         return sorted(chunks, key=lambda chunk: chunk.rows.start)
 
     def cost(self, chunk: EvaluationChunk) -> float:
         """A pass through the classifier counts as one of the score network."""
-        return len(chunk.rows) * sum(upper_bound(chunk.plan))
+        return len(chunk.rows) * len(chunk.plans) * sum(upper_bound(chunk.plan))
 
     def _first_of_each(self, chunks: list[EvaluationChunk]) -> list[tuple[AttackPlan, Dataset]]:
-        firsts = {chunk.plan.combination: chunk for chunk in reversed(chunks)}
-        return [(plan, self.data[rows.start : rows.stop]) for plan, rows, _ in firsts.values()]
+        firsts = {chunk.plan.combination[:3]: chunk for chunk in reversed(chunks)}
+        return [(chunk.plan, self.data[chunk.rows.start : chunk.rows.stop]) for chunk in firsts.values()]
 
     def memory(self, chunks: list[EvaluationChunk]) -> int:
         return max(itertools.starmap(memory_needed, self._first_of_each(chunks)), default=0)
 
     def estimate(self, chunks: list[EvaluationChunk]) -> Estimate:
-        per_image = {plan.combination: seconds_per_image(plan, data) for plan, data in self._first_of_each(chunks)}
+        for name in (name for name, attack in self.attacks.items() if isinstance(attack.outside, UserAttack)):
+            _log.warning("What %s itself takes cannot be told before it runs, and is left out.", name)
+        per_image = {plan.combination[:3]: seconds_per_image(plan, data) for plan, data in self._first_of_each(chunks)}
         evaluations, seconds = 0, 0.0
-        for plan, rows, _ in chunks:
-            evaluations += len(rows) * upper_bound(plan).evaluations
-            evaluations += checked_images(plan, rows) * check_evaluations(plan)
-            seconds += len(rows) * per_image[plan.combination]
+        for chunk in chunks:
+            attacks = len(chunk.rows) * len(chunk.plans)
+            evaluations += attacks * upper_bound(chunk.plan).evaluations
+            evaluations += self._checked_images(chunk) * check_evaluations(chunk.plan)
+            seconds += attacks * per_image[chunk.plan.combination[:3]]
         return Estimate(evaluations, self.memory(chunks), seconds)
 
     def run_chunk(self, chunk: EvaluationChunk, progress: Progress) -> ChunkResult:
@@ -135,38 +172,58 @@ class EvaluationJob(Job[EvaluationChunk]):
             progress(min(passes, unreported))
             unreported = max(0, unreported - passes)
 
-        data = self.data[chunk.rows.start : chunk.rows.stop]
-        result = self._score(chunk, data, self._attack(chunk, data, report), report)
+        results = [
+            self._score(plan, chunk.rows, self._attack(plan, chunk.rows, report), report) for plan in chunk.plans
+        ]
+        results.append(self._check_gradient(chunk))
         report(unreported)
-        return result
+        records, evaluations = joined([each.records for each in results]), sum(each.evaluations for each in results)
+        return ChunkResult(records, evaluations, order=self.combinations.index(chunk.plan.combination))
 
-    def _attack(self, chunk: EvaluationChunk, data: Dataset, report: Progress) -> AttackProgress:
-        save = functools.partial(self.attacks.save, chunk.plan, chunk.rows)
-        loop = AttackLoop(chunk.plan, data, report, save, SECONDS_BETWEEN_SAVES)
-        finished = loop.run(self.attacks.load(chunk.plan, chunk.rows, data))
+    def _attack(self, plan: AttackPlan, rows: range, report: Progress) -> AttackProgress:
+        data, save = self.data[rows.start : rows.stop], functools.partial(self.store.save, plan, rows)
+        loop = AttackLoop(plan, data, report, save, SECONDS_BETWEEN_SAVES)
+        if not (progress := self.store.load(plan, rows, data)):
+            # Against another defence, an image that is already misclassified still gains from a larger budget.
+            smaller = None if plan.transfers else plan.smaller
+            progress = loop.begin(self._attack(smaller, rows, report) if smaller else None)
+        finished = loop.run(progress)
         save(finished)
         return finished
 
-    def _score(self, chunk: EvaluationChunk, data: Dataset, attack: AttackProgress, report: Progress) -> ChunkResult:
-        plan, scorer = chunk.plan, chunk.plan.scorer(len(data))
-        robust = scorer(data.ids, attack.images, Stream.SCORING, report)
+    def _score(self, plan: AttackPlan, rows: range, attack: AttackProgress, report: Progress) -> ChunkResult:
+        data, seed = self.data[rows.start : rows.stop], plan.combination.seed
+        pictured = len(range(rows.start, min(rows.stop, self._pictured))) if seed == self.options.seed[0] else 0
+        scorer = plan.scorer(len(data))
+        robust = scorer(data.ids, attack.images, Stream.SCORING, report, pictured)
         purifications = robust.purifications
         # A purifier's chunks on the same images follow one another, and share its clean predictions.
-        key = (plan.combination.purifier, chunk.rows)
+        key = (plan.combination.purifier, seed, rows)
         if key not in self._latest_clean:
             self._latest_clean = {key: scorer(data.ids, data.floats(), Stream.SCORING)}
             purifications += self._latest_clean[key].purifications
         records = {
             "evaluate": image_records(plan, data, attack, self._latest_clean[key], robust),
-            "evaluate_curve": curve_records(plan, attack),
             "evaluate_cost": cost_records(plan, attack, robust),
         }
+        if plan.stages:
+            records["evaluate_curve"] = curve_records(plan, attack)
+        if pictured:
+            records["evaluate_pictures"] = picture_records(plan, data, attack, robust, self._class_names)
         evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * score_calls(plan.defence.purify)
-        if plan.attacked_as.gradient == "adjoint":
+        return ChunkResult(records, int(evaluations))
+
+    def _checked_images(self, chunk: EvaluationChunk) -> int:
+        return checked_images(chunk.plan, chunk.rows) if chunk.plan.combination.seed == self.options.seed[0] else 0
+
+    def _check_gradient(self, chunk: EvaluationChunk) -> ChunkResult:
+        """At the clean images, so one budget and one seed stand for all."""
+        plan, data, records, images = chunk.plan, self.data[chunk.rows.start : chunk.rows.stop], {}, 0
+        if plan.attacked_as.gradient == "adjoint" and plan.combination.seed == self.options.seed[0]:
             compared = data[: self.batch]
             records["evaluate_adjoint"] = adjoint_records(plan, compared)
-            evaluations += padded_count(len(compared)) * check_evaluations(plan)
-        if checked := checked_images(plan, chunk.rows):
+            images += padded_count(len(compared))
+        if checked := self._checked_images(chunk):
             records["evaluate_gradient"] = cosine_records(plan, data[:checked])
-            evaluations += checked * padded_count(1) * check_evaluations(plan)
-        return ChunkResult(records, int(evaluations), order=self.combinations.index(plan.combination))
+            images += checked * padded_count(1)
+        return ChunkResult(records, images * check_evaluations(plan))

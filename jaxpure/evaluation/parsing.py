@@ -1,45 +1,64 @@
-"""From a study file's [evaluate] section and from flags to `EvaluationSettings`."""
+"""From a study file's [evaluate] section and from flags to `EvaluationSettings`, and on to the table's purifiers."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpure.attacks.catalogue import ATTACKS
+from jaxpure.attacks.attacked_files import read_attacked
 from jaxpure.attacks.gradients import GRADIENTS
-from jaxpure.checkpoints.purifiers import is_user_purifier
+from jaxpure.checkpoints.purifiers import is_user_purifier, open_purifier
 from jaxpure.errors import InputError, choose_each
-from jaxpure.evaluation.settings import EvaluationSettings
+from jaxpure.evaluation.combinations import attack_names
+from jaxpure.evaluation.papers import stated_options, stated_settings
+from jaxpure.evaluation.settings import EvaluationSettings, without_default_attack
 from jaxpure.purifiers.catalogue import options_of, split_name
 from jaxpure.purifiers.chains import ChainOptions
-from jaxpure.settings import proper_keys
+from jaxpure.settings import given_keys
 
 MAX_COMBINATIONS = 1000
 
 
+def offered_to(purifier: str, settings: EvaluationSettings) -> dict[str, Any]:
+    """The options that it takes if it has them and its name leaves them open: the flags', and else the protocol's."""
+    flags = {key: value for key, value in settings.purifier_defaults.items() if value is not None}
+    return stated_options(vars(settings), purifier) | flags
+
+
 def _row_names(text: str, settings: EvaluationSettings) -> list[str]:
-    """What the table calls a purifier. Among several horizons, a chain has a name for each."""
-    if is_user_purifier(text):
-        return [text]
-    is_chain = isinstance(options_of(text, settings.purifier_defaults), ChainOptions)
     bare, written = split_name(text)
     name, horizons = ":".join([bare.lower(), *map("=".join, written.items())]), settings.horizons or ()
-    if is_chain and len(horizons) > 1 and "horizon" not in written:
+    if is_user_purifier(text):
+        name = text
+        has_horizon = len(horizons) > 1 and "horizon" in open_purifier(text, offered_to(text, settings)).options.values
+    else:
+        has_horizon = isinstance(options_of(text, offered_to(text, settings)), ChainOptions)
+    if has_horizon and len(horizons) > 1 and "horizon" not in written:
         return [f"{name}:horizon={horizon}" for horizon in horizons]
     return [name]
 
 
-def parse_evaluation(content: Mapping[str, Any], flags: Mapping[str, Any]) -> EvaluationSettings:
-    """From a file's keys, at the top or under [evaluate], and from flags, which win."""
-    top = proper_keys("study", content, EvaluationSettings, ("evaluate",))
-    section = proper_keys("evaluate", top.pop("evaluate", {}), EvaluationSettings)
-    typed = EvaluationSettings(**top | section | proper_keys("evaluate", flags, EvaluationSettings))
-    settings = dataclasses.replace(
-        typed,
-        attack=choose_each("attack", typed.attack, ATTACKS),
-        gradient=choose_each("gradient", typed.gradient, GRADIENTS),
-        purifier=tuple(dict.fromkeys(name for text in typed.purifier for name in _row_names(text, typed))),
-    )
-    rows = len(settings.purifier) * len(settings.attack) * len(settings.gradient)
-    if rows > MAX_COMBINATIONS:
+def with_row_names(settings: EvaluationSettings) -> EvaluationSettings:
+    """With the purifiers as the table calls them: among several horizons, a chain has a name for each.
+
+    It imports the user's code, which may start JAX.
+    """
+    purifiers = tuple(dict.fromkeys(name for text in settings.purifier for name in _row_names(text, settings)))
+    attacks = len(settings.attack) * len(settings.gradient) + len(settings.attacked or ())
+    if (rows := len(purifiers) * attacks * len(settings.budget) * len(settings.seed)) > MAX_COMBINATIONS:
         raise InputError(f"The evaluation has {rows:,} rows; the limit is {MAX_COMBINATIONS:,}.")
-    return settings
+    return dataclasses.replace(settings, purifier=purifiers)
+
+
+def parse_evaluation(content: Mapping[str, Any], flags: Mapping[str, Any]) -> EvaluationSettings:
+    """From a file's keys, at the top or under [evaluate], and from flags, which win. A protocol fills what is left."""
+    given = without_default_attack(given_keys("evaluate", content, flags, EvaluationSettings))
+    typed = EvaluationSettings(**given)
+    if typed.attacked and "images" not in given:
+        given["images"] = min(len(read_attacked(source)[0]) for source in typed.attacked)
+    if typed.protocol:
+        stated = stated_settings(vars(typed) | {"attack": attack_names(typed.attack)})
+        given = {"purifier": "diffpure"} | stated | given
+    settings = EvaluationSettings(**given)
+    return dataclasses.replace(
+        settings, attack=attack_names(settings.attack), gradient=choose_each("gradient", settings.gradient, GRADIENTS)
+    )

@@ -5,9 +5,10 @@ import functools
 
 import jax
 
-from jaxpure.attacks.catalogue import ATTACKS, Attack, Stage
+from jaxpure.attacks.ball import Ball
+from jaxpure.attacks.catalogue import Attack, Stage
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.gradients import GRADIENTS
+from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.scoring import Scorer
 from jaxpure.evaluation.selection import Selector
@@ -21,19 +22,24 @@ _GRADIENTS_PER_DRAW, _MOST_RELAY_DRAWS, _CONFIRMATIONS = 10, 25, 3
 
 @dataclasses.dataclass(frozen=True)
 class AttackPlan:
-    """`defence` is the real one, and `random` says whether it draws noise. `batch` is per device."""
+    """`defence` is the real one, and `random` says whether it draws noise. `batch` is per device.
+
+    `smaller` is the same plan at the next smaller budget, if there is one.
+    """
 
     combination: Combination
+    attack: Attack
     defence: Defence
     random: bool
     classes: int
     options: EvaluationOptions
     batch: int
+    smaller: "AttackPlan | None" = None
 
     @property
     def adaptive(self) -> bool:
         """Whether the gradient mode runs the purifier."""
-        return GRADIENTS[self.combination.gradient].adaptive
+        return mode_named(self.combination.gradient).adaptive
 
     @property
     def attacked_as(self) -> Combination:
@@ -41,23 +47,28 @@ class AttackPlan:
 
         Without a purifier all gradient modes are one, and an attack on the classifier alone serves every purifier.
         """
-        if isinstance(self.defence.purify, Identity):
+        if isinstance(self.defence.purify, Identity) and self.combination.gradient != FROM_A_FILE:
             return self.combination._replace(gradient="exact")
         return self.combination if self.adaptive else self.combination._replace(purifier="any")
 
     @functools.cached_property
     def view(self) -> Defence:
         """The defence as the attacker sees it."""
-        return GRADIENTS[self.attacked_as.gradient].view(self.defence.purify, self.defence.classify, self.options)
+        return mode_named(self.attacked_as.gradient).view(self.defence.purify, self.defence.classify, self.options)
 
     def view_in(self, stage: Stage) -> Defence:
         """The same, unless the stage has a view of its own."""
         return stage.view(self.defence.purify, self.defence.classify, self.options) if stage.view else self.view
 
     @property
-    def attack(self) -> Attack:
-        """What the combination names."""
-        return ATTACKS[self.combination.attack]
+    def transfers(self) -> bool:
+        """Whether the attacked images are scored on another defence than the one that they were made for."""
+        return not mode_named(self.attacked_as.gradient).adaptive
+
+    @property
+    def ball(self) -> Ball:
+        """Where attacked images may lie."""
+        return Ball(self.combination.budget, self.options.norm)
 
     @property
     def iterations(self) -> int:
@@ -72,10 +83,10 @@ class AttackPlan:
     @functools.cached_property
     def stages(self) -> list[Stage]:
         """The attack's searches, in order."""
-        transfers = not GRADIENTS[self.attacked_as.gradient].adaptive
+        transfers, budget = self.transfers, self.combination.budget
         random, chain = self.random and not transfers, isinstance(self.defence.purify, HasStrided)
         return self.attack.stages(
-            self.options, self.classes, self.batch, random=random, transfers=transfers, chain=chain
+            self.options, self.classes, self.batch, random=random, transfers=transfers, chain=chain, budget=budget
         )
 
     @property
@@ -84,7 +95,7 @@ class AttackPlan:
         return self.options.draws if self.random else 1
 
     def _scorer(self, defence: Defence, draws: int, images: int) -> Scorer:
-        return Scorer(defence, self.options.seed, draws, min(self.batch * jax.local_device_count(), images * draws))
+        return Scorer(defence, self.combination.seed, draws, min(self.batch * jax.local_device_count(), images * draws))
 
     def scorer(self, images: int) -> Scorer:
         """What scores so many images."""
@@ -102,8 +113,10 @@ class AttackPlan:
             # that spares no further stage.
             draws = min(max(self.iterations * self.eot // _GRADIENTS_PER_DRAW, 1), _MOST_RELAY_DRAWS)
             scorer = dataclasses.replace(self._scorer(self.defence, draws, images), narrows=True)
-            return Selector(scorer, 0 if last_stage else _CONFIRMATIONS)
-        return Selector(self.scorer(images) if self.adaptive else self._scorer(self.view, 1, images))
+            return Selector(scorer, self.options.target, 0 if last_stage else _CONFIRMATIONS)
+        return Selector(
+            self.scorer(images) if self.adaptive else self._scorer(self.view, 1, images), self.options.target
+        )
 
     def widest(self, stage: Stage, images: int) -> int:
         """Of so many images, the most whose draws fit a batch."""

@@ -1,15 +1,20 @@
 """The records of a finished attack on one chunk of images."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.data.dataset import Dataset
+from jaxpure.data.pictures import to_bytes
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.cost import attack_calls
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.scoring import Predictions
+from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import ChecksStride
 from jaxpure.purifiers.cost import all_calls, modelled_ratio, parameters
 
@@ -18,14 +23,13 @@ def image_records(
     plan: AttackPlan, data: Dataset, progress: AttackProgress, clean: Predictions, robust: Predictions
 ) -> pd.DataFrame:
     """A row per image, with the predicted class on each draw."""
-    search, purify = plan.stages[0].search, plan.defence.purify
-    stage_names = np.array([*(stage.name for stage in plan.stages), ""])
+    purify, is_ours = plan.defence.purify, not plan.attack.outside
+    stage_names = np.array([*(stage.name for stage in plan.stages), "carried", ""])
     like_probabilities = (clean.logits >= 0).all(-1) & np.isclose(clean.logits.sum(-1), 1, atol=1e-3)
     columns = {
-        "norm": search.ball.norm,
-        "budget": search.ball.budget,
-        "iterations": plan.iterations,
-        "eot": plan.eot,
+        "norm": plan.ball.norm,
+        "iterations": plan.iterations if is_ours else math.nan,
+        "eot": plan.eot if is_ours else math.nan,
         "draws": plan.options.draws,
         "random": plan.random,
         "classes": plan.classes,
@@ -33,16 +37,20 @@ def image_records(
         "label": data.labels,
         "clean": list(clean.logits.argmax(-1).T),
         "robust": list(robust.logits.argmax(-1).T),
-        "distance": np.asarray(search.ball.length(progress.images - data.floats())),
+        "clean_ensemble": clean.logits.mean(0).argmax(-1),
+        "robust_ensemble": robust.logits.mean(0).argmax(-1),
+        "distance": np.asarray(plan.ball.length(progress.images - data.floats())),
         "broken_by": stage_names[progress.broken_by],
         "gradients": progress.gradients,
         "zero_gradients": progress.zero_gradients,
         "not_finite_gradients": progress.not_finite_gradients,
-        "outside": clean.outside | robust.outside,
+        "outside": (clean.outside | robust.outside) & getattr(purify, "clips", True),
         "probabilities": like_probabilities.all(0),
         "stride_warning": (purify.stride_warning or "") if isinstance(purify, ChecksStride) else "",
+        "projected": False if progress.projected is None else progress.projected,
     }
-    return pd.DataFrame(plan.combination._asdict() | columns)
+    target = {} if plan.options.target is None else {"target": plan.options.target}
+    return pd.DataFrame(plan.combination._asdict() | columns | target)
 
 
 def curve_records(plan: AttackPlan, progress: AttackProgress) -> pd.DataFrame:
@@ -58,16 +66,37 @@ def curve_records(plan: AttackPlan, progress: AttackProgress) -> pd.DataFrame:
 def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions) -> pd.DataFrame:
     """One row, of totals over the images."""
     purify, spent, images = plan.defence.purify, progress.spent, len(progress.ids)
-    per_gradient = modelled_ratio(purify, parameters(plan.defence.classify), plan.eot)
     gradients = progress.gradients.sum()
     is_modelled = plan.adaptive and gradients and not plan.attack.relay
     columns = {
         "images": images,
-        "attack_seconds": spent.seconds,
+        "attack_seconds": math.nan if isinstance(plan.attack.outside, AttackedFile) else spent.seconds,
         "defence_seconds": robust.seconds / robust.purifications * images,
         "attack_calls": attack_calls(plan, spent, all_calls),
         "defence_calls": all_calls(purify) * images,
         "classifier_calls": 2 * spent.gradients + spent.forwards + spent.selections,
-        "modelled_ratio": per_gradient * gradients if is_modelled else math.nan,
+        "modelled_ratio": math.nan,
     }
+    if is_modelled:
+        columns["modelled_ratio"] = gradients * modelled_ratio(purify, parameters(plan.defence.classify), plan.eot)
+    if plan.attack.outside:  # Its calls are not seen.
+        columns |= dict.fromkeys(("attack_calls", "classifier_calls"), math.nan)
     return pd.DataFrame([plan.combination._asdict() | columns])
+
+
+def picture_records(
+    plan: AttackPlan, data: Dataset, progress: AttackProgress, robust: Predictions, class_names: Sequence[str]
+) -> pd.DataFrame:
+    """A row for each image that has a purified picture: the three flattened, each with the class that it is given."""
+    count = len(robust.purified)
+    attacked, labels = progress.images[:count], data.require_labels()[:count]
+    stages = {
+        "clean": (data.floats()[:count], labels),
+        "attacked": (attacked, predict_all(plan.defence.classify, attacked, data.ids[:count])),
+        "purified": (robust.purified, robust.logits[0, :count].argmax(-1)),
+    }
+    columns: dict[str, Any] = {"image": data.ids[:count]}
+    for stage, (images, classes) in stages.items():
+        columns[stage] = list(to_bytes(images).reshape(count, -1))
+        columns[f"{stage}_class"], columns[f"{stage}_name"] = classes, [class_names[each] for each in classes]
+    return pd.DataFrame(plan.combination._asdict() | columns)

@@ -22,12 +22,12 @@ _RANGE_SLACK = 1e-4
 @functools.partial(Sharded, in_axes=(None, 0, 0), out_axes=0)
 def run_defence(
     defence: Defence, keys: Keys, x: Images
-) -> tuple[Float[Array, "batch classes"], Float[Array, " batch"]]:
-    """The logits, and how far each purified image lies outside [0, 1]; not finite if the image is not."""
+) -> tuple[Float[Array, "batch classes"], Float[Array, " batch"], Images]:
+    """The logits, how far each purified image lies outside [0, 1] (not finite if the image is not), and the images."""
     purified = defence.purify(keys, x)
     beyond = abs(purified - 0.5).max((1, 2, 3)) - 0.5
     zero_if_finite = 0 * purified.sum((1, 2, 3))
-    return defence.classify(purified), beyond + zero_if_finite
+    return defence.classify(purified), beyond + zero_if_finite, purified
 
 
 class Predictions(NamedTuple):
@@ -37,6 +37,8 @@ class Predictions(NamedTuple):
     outside: Bool[np.ndarray, " batch"] | np.bool
     purifications: int
     seconds: float
+    purified: Float[np.ndarray, "pictured h w c"]
+    """The first images under the first draw."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,15 +58,19 @@ class Scorer:
         images: Float[np.ndarray, "batch h w c"],
         stream: Stream,
         progress: Progress = lambda purifications: None,
+        pictured: int = 0,
     ) -> Predictions:
-        total = self.draws * len(ids)
+        total, pictures = self.draws * len(ids), [images[:0]]
         logits_of_calls, outside_of_calls, seconds, start, purifications = [], [], 0.0, 0, 0
         while start < total:
             width = width_for(total - start, self.width) if self.narrows else self.width
             # The last call is filled up with its last purification, so that few shapes are compiled.
             draws, rows = np.divmod(np.arange(start, start + width).clip(max=total - 1), len(ids))
             keys, x = addressed(image_keys(self.seed, ids[rows]), stream, self.first_draw + draws), images[rows]
-            (logits, beyond), spent = jax.device_get(run_defence.timed(self.defence, keys, x))
+            (*results, purified), spent = run_defence.timed(self.defence, keys, x)
+            logits, beyond = jax.device_get(results)
+            if start < pictured:
+                pictures.append(np.asarray(purified)[: pictured - start])
             failed = np.flatnonzero(~(np.isfinite(logits).all(1) & np.isfinite(beyond)))
             if len(failed):
                 place = self._place_of_failure(keys[failed[:1]], x[failed[:1]])
@@ -79,6 +85,7 @@ class Scorer:
             outside=np.concatenate(outside_of_calls)[:total].reshape(self.draws, len(ids)).any(0),
             purifications=purifications,
             seconds=seconds,
+            purified=np.concatenate(pictures),
         )
 
     def _place_of_failure(self, keys: Keys, x: Any) -> str:

@@ -1,6 +1,7 @@
 """An evaluation's settings: the keywords of `jaxpure.evaluate`, and what the command needs besides."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
@@ -8,20 +9,35 @@ from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.runs.settings import ImageCount, Inputs
 from jaxpure.settings import Range, same_as, setting
 
+SCORINGS, ENSEMBLE = ("mean", "majority", "worst"), "ensemble"
+PROTOCOLS = ("diffpure", "lee-kim")
+
+
+def without_default_attack(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Images that were attacked elsewhere replace it."""
+    return ({"attack": ()} if given.get("attacked") else {}) | dict(given)
+
 
 @dataclasses.dataclass(kw_only=True)
 class EvaluationOptions(AttackSettings):
     """How purifiers that are already loaded are attacked and scored."""
 
-    attack: tuple[str, ...] = setting("pgd", "Attacks, as 'jaxpure list' shows.", repeatable=True)
+    attack: tuple[str, ...] = setting(
+        "pgd", "Attacks, as 'jaxpure list' shows, or package.module:name.", repeatable=True, may_be_empty=True
+    )
+    attacked: tuple[str, ...] | None = setting(
+        None, "Score images that were attacked elsewhere: an .npz, a .pth or a run folder.", repeatable=True
+    )
     gradient: tuple[str, ...] = setting("exact", "Gradient modes, as 'jaxpure list' shows.", repeatable=True)
     draws: int = setting(10, "Draws that each image is scored on.", within=Range(1, MAX_DRAWS))
-    seed: int = same_as(Inputs, "seed")
+    scoring: str = setting("mean", "What the paper's table and the figures count.", choices=(*SCORINGS, ENSEMBLE))
+    quantize: bool = setting(False, "Round attacked images to 8 bits before scoring, as saving a PNG does.")
+    seed: tuple[int, ...] = same_as(Inputs, "seed", help="Each fixes all noise of one repetition, as 0,1,2.")
     batch: int | None = same_as(Inputs, "batch")
 
 
 @dataclasses.dataclass(kw_only=True)
-class EvaluationSettings(EvaluationOptions, Inputs):
+class EvaluationSettings(EvaluationOptions, Inputs):  # type: ignore[misc]  # It has several seeds.
     """The flags of `jaxpure evaluate`, and the keys of a study file's [evaluate]."""
 
     purifier: tuple[str, ...] = same_as(SharedOptions, "purifier", repeatable=True)
@@ -36,6 +52,7 @@ class EvaluationSettings(EvaluationOptions, Inputs):
     sampler: str | None = same_as(SharedOptions, "sampler", default=None)
     stride: int | None = same_as(SharedOptions, "stride", default=None)
     weights: str | None = same_as(SharedOptions, "weights")
+    protocol: str | None = setting(None, "Take a paper's settings, where no flag says otherwise.", choices=PROTOCOLS)
 
     @property
     def purifier_defaults(self) -> dict[str, Any]:

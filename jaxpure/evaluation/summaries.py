@@ -1,35 +1,16 @@
 """Accuracies, curves and costs, from the records of an evaluation."""
 
-from collections.abc import Iterator, Mapping
+import collections
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
 
-from jaxpure.evaluation.combinations import Combination
+from jaxpure.evaluation.comparisons import paired
+from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE, Scored, scored_rows
+from jaxpure.evaluation.settings import ENSEMBLE, SCORINGS
 from jaxpure.intervals import Interval, bootstrap, wilson
-
-COMBINATION = list(Combination._fields)
-SCORINGS = ("mean", "majority", "worst")
-WORST_CASE = "worst-case"
-_SIDES = ("clean", "robust")
-
-
-def scores(
-    predictions: Int[np.ndarray, "images draws"], labels: Int[np.ndarray, " images"]
-) -> dict[str, Float[np.ndarray, " images"]]:
-    """Each image's score under each scoring. A tied vote goes to the lowest class."""
-    right = predictions == labels[:, None]
-    votes = np.array([np.bincount(row).argmax() for row in predictions])
-    return {"mean": right.mean(1), "majority": 1.0 * (votes == labels), "worst": 1.0 * right.all(1)}
-
-
-def image_scores(records: pd.DataFrame) -> pd.DataFrame:
-    """The records of one combination as scores: a row per image, and a column per (side, scoring)."""
-    rows = records.sort_values("image")
-    sides = {side: scores(np.stack(rows[side].tolist()), rows.label.to_numpy()) for side in _SIDES}
-    return pd.DataFrame({(side, name): v for side in _SIDES for name, v in sides[side].items()}, rows.image.to_numpy())
 
 
 def _interval(values: np.ndarray) -> Interval:
@@ -37,27 +18,34 @@ def _interval(values: np.ndarray) -> Interval:
     return wilson(values == 1) if np.isin(values, (0, 1)).all() else bootstrap(values)
 
 
-def _rows(settings: Mapping[str, Any], scored: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    for scoring in SCORINGS:
-        clean, robust = (_interval(scored[side, scoring].to_numpy()).columns(side) for side in _SIDES)
-        yield {**settings, "scoring": scoring, "images": len(scored), **clean, **robust}
+def _rows(scored: Scored, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
+    for scoring in scorings:
+        row = {**scored.settings, "scoring": scoring, "images": len(scored.scores)}
+        for side in scored.scores.columns.unique(0):
+            row |= _interval(scored.scores[side, scoring].dropna().to_numpy()).columns(side)
+        yield row
 
 
-def _accuracies(records: pd.DataFrame) -> pd.DataFrame:
-    rows: list[dict[str, Any]] = []
-    for _, of_purifier in records.groupby("purifier", sort=False):
-        scored = []
-        for _, of_combination in of_purifier.groupby(COMBINATION, sort=False):
-            settings = of_combination.iloc[0][[*COMBINATION, "norm", "budget", "iterations", "eot", "draws"]].to_dict()
-            scored.append(image_scores(of_combination))
-            rows += _rows(settings, scored[-1])
-        if len(scored) > 1:
-            least = pd.concat(scored).groupby(level=0).min(min_count=len(scored)).dropna()
-            overall = settings | {"attack": WORST_CASE, "gradient": "all", "iterations": None, "eot": None}
-            rows += _rows(overall, least) if len(least) else []
-    first = [*COMBINATION, "norm", "budget", "iterations", "eot", "scoring", "draws", "images", *_SIDES]
-    table = pd.DataFrame(rows).astype({"iterations": "Int64", "eot": "Int64"})
+def _accuracies(all_scored: Sequence[Scored], scorings: Sequence[str]) -> pd.DataFrame:
+    first = [*COMBINATION[:3], "norm", "budget", "iterations", "eot", "scoring", "draws", "images", "clean", "robust"]
+    table = pd.DataFrame([row for scored in all_scored for row in _rows(scored, scorings)])
+    table = table.astype({"iterations": "Int64", "eot": "Int64"})
     return table[[*first, *table.columns.difference(first, sort=False)]]
+
+
+def _over_seeds(all_scored: Sequence[Scored], scoring: str) -> pd.DataFrame:
+    """Each image's mean over the seeds. Here a single attack is its own worst case."""
+    by_row: dict[tuple[Any, ...], dict[int, pd.DataFrame]] = collections.defaultdict(dict)
+    for settings, scores in all_scored:
+        for attack in {(settings["attack"], settings["gradient"]): None, (WORST_CASE, "all"): None}:
+            by_row[settings["purifier"], *attack, settings["norm"], settings["budget"]][settings["seed"]] = scores
+    rows = []
+    for key, by_seed in by_row.items():
+        names = dict(zip([*COMBINATION[:3], "norm", "budget"], key, strict=True))
+        mean = Scored(names | {"seeds": len(by_seed)}, pd.concat(by_seed.values()).groupby(level=0).mean())
+        of_seeds = pd.DataFrame([scores.xs(scoring, axis=1, level=1).mean() for scores in by_seed.values()])
+        rows.append(next(_rows(mean, [scoring])) | of_seeds.std().add_suffix("_sd").to_dict())
+    return pd.DataFrame(rows)
 
 
 def _costs(records: pd.DataFrame) -> pd.DataFrame:
@@ -66,14 +54,27 @@ def _costs(records: pd.DataFrame) -> pd.DataFrame:
     return table.assign(time_ratio=table.attack_seconds / table.defence_seconds).reset_index()
 
 
-def summarize_evaluation(records: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
-    """The tables `evaluate`, `evaluate_curve`, `evaluate_cost` (per image) and those that check a gradient mode."""
-    curve = records["evaluate_curve"].groupby([*COMBINATION, "iteration"], sort=False).sum()
+def _curves(records: pd.DataFrame | None) -> pd.DataFrame:
+    if records is None:
+        return pd.DataFrame(columns=[*COMBINATION, "iteration", "in_loop_accuracy"])
+    curve = records.groupby([*COMBINATION, "iteration"], sort=False).sum()
+    return (curve.right / curve.images).rename("in_loop_accuracy").reset_index()
+
+
+def summarize_evaluation(
+    records: Mapping[str, pd.DataFrame], scoring: str = "mean", *, ensemble: bool = False
+) -> dict[str, pd.DataFrame]:
+    """All tables. `evaluate_paper` has one `scoring`, and the others have the `ensemble` only if it is asked for."""
+    scorings = (*SCORINGS, ENSEMBLE) if ensemble or scoring == ENSEMBLE else SCORINGS
+    all_scored = list(scored_rows(records["evaluate"]))
     tables = {
-        "evaluate": _accuracies(records["evaluate"]),
-        "evaluate_curve": (curve.right / curve.images).rename("in_loop_accuracy").reset_index(),
+        "evaluate": _accuracies(all_scored, scorings),
+        "evaluate_paper": _over_seeds(all_scored, scoring),
+        "evaluate_curve": _curves(records.get("evaluate_curve")),
         "evaluate_cost": _costs(records["evaluate_cost"]),
     }
+    if len(pairs := paired(all_scored, scorings)):
+        tables["evaluate_paired"] = pairs
     if "evaluate_adjoint" in records:
         by_purifier = records["evaluate_adjoint"].drop_duplicates(["purifier", "image"]).groupby("purifier", sort=False)
         columns = {"images": ("image", "size"), "error": ("error", "median"), "same_sign": ("same_sign", "mean")}

@@ -4,28 +4,43 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from jaxpure.attacks.catalogue import ATTACKS
-from jaxpure.attacks.gradients import GRADIENTS
-from jaxpure.evaluation.combinations import Combination
-from jaxpure.evaluation.summaries import COMBINATION, image_scores
+from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack
+from jaxpure.attacks.gradients import mode_named
+from jaxpure.attacks.stored import beyond
+from jaxpure.evaluation.image_scores import image_scores
 from jaxpure.runs.cautions import Caution, near_chance
 from jaxpure.runs.precision import too_coarse
+from jaxpure.settings import as_text
 
 _MARGIN = 0.002
 """AutoAttack's threshold for a gain by a black-box attack."""
 _LEAST_COSINE = 0.8
+_UNCHANGED = 1e-5
 _FLAWED_GRADIENTS = (
     ("zero", "zero_gradients", "The defence may mask gradients, or the loss may have saturated: try bpda and apgd-dlr"),
     ("not finite", "not_finite_gradients", "Such values were taken as 0: try float32, or bpda"),
 )
 
 
-def _of_combination(combination: Combination, rows: pd.DataFrame) -> Iterator[str]:
-    purifier, attack, first = combination.purifier, ATTACKS[combination.attack], rows.iloc[0]
-    name = f"{purifier} under {combination.attack} ({combination.gradient})"
+def _of_distances(name: str, attack: Attack, rows: pd.DataFrame) -> Iterator[str]:
+    if count := rows.image[rows.get("projected", pd.Series(False, rows.index)).eq(True)].nunique():
+        yield f"{name}: {count:,} of the images came back beyond the budget or [0, 1], and were projected back."
+    if count := rows.image[beyond(rows.distance, rows.budget)].nunique():
+        yield (
+            f"{name}: rounding to 8 bits took {count:,} of the images beyond the budget, by up to "
+            f"{(rows.distance - rows.budget).max():.2g}. They were scored as they are."
+        )
+    if attack is OUTSIDE and rows.budget.max() > 0 and rows.distance.max() < _UNCHANGED:
+        yield f"{name}: every attacked image equals its clean one."
+
+
+def _of_attack(purifier: str, attack_name: str, gradient: str, rows: pd.DataFrame) -> Iterator[str]:
+    attack, first = ATTACKS.get(attack_name, OUTSIDE), rows.iloc[0]
+    name = f"{purifier} under {attack_name} ({gradient})"
+    yield from _of_distances(name, attack, rows)
     for flaw, column, advice in _FLAWED_GRADIENTS:
         if count := rows[column].sum():
-            share, images = f"{count:,} of {rows.gradients.sum():,}", (rows[column] > 0).sum()
+            share, images = f"{count:,} of {rows.gradients.sum():,}", rows.image[rows[column] > 0].nunique()
             yield f"{name}: {share} gradients were {flaw}, on {images:,} of the images. {advice}."
     if rows.probabilities.all():
         yield "The classifier seems to return probabilities. Attacks need logits: remove its softmax."
@@ -39,11 +54,8 @@ def _of_combination(combination: Combination, rows: pd.DataFrame) -> Iterator[st
                 f"{component.name} needs {component.fewest_classes} classes for its DLR loss. "
                 f"With {first.classes}, it used the margin."
             )
-    if attack.for_random_defences and first.random and GRADIENTS[combination.gradient].adaptive:
-        yield (
-            f"{purifier} is random, and {combination.attack} is made for fixed defences. "
-            f"Use {attack.for_random_defences}."
-        )
+    if attack.for_random_defences and first.random and mode_named(gradient).adaptive:
+        yield (f"{purifier} is random, and {attack_name} is made for fixed defences. Use {attack.for_random_defences}.")
     for component in attack.components:
         gain = (rows.broken_by == component.name).mean()
         if component.black_box and not attack.black_box and gain > _MARGIN:
@@ -60,11 +72,18 @@ def _near_chance(purifier: str, records: pd.DataFrame) -> Iterator[str]:
         yield warning if purifier == "none" else f"{warning} The purifier may also remove too much."
 
 
+def _standing(rows: pd.DataFrame) -> pd.Series:
+    scores = image_scores(rows)
+    return 1 - scores["success", "mean"] if "success" in scores else scores["robust", "mean"]
+
+
 def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
+    """At one budget, and on the mean over the seeds."""
     by_attack = records.groupby(["attack", "gradient"], sort=False)
-    on_common_images = pd.DataFrame({key: image_scores(rows)["robust", "mean"] for key, rows in by_attack}).dropna()
+    standing = {key: _standing(rows).groupby(level=0).mean() for key, rows in by_attack}
+    on_common_images = pd.DataFrame(standing).dropna()
     accuracy = on_common_images.mean()
-    black = [key for key in accuracy.index if ATTACKS[key[0]].black_box or not GRADIENTS[key[1]].adaptive]
+    black = [key for key in accuracy.index if ATTACKS.get(key[0], OUTSIDE).black_box or not mode_named(key[1]).adaptive]
     white = [key for key in accuracy.index if key not in black]
     if not (white and len(on_common_images)):
         return
@@ -92,14 +111,18 @@ def find_cautions(
 ) -> list[Caution]:
     """What an evaluation's per-image records, its table `evaluate_gradient` and its score's precision call for."""
     found: list[Caution] = []
-    for names, rows in records.groupby(COMBINATION, sort=False):
-        combination = Combination(*names)
-        warnings = list(_of_combination(combination, rows))
-        differentiates = combination.purifier != "none" and GRADIENTS[combination.gradient].differentiates_purifier
+    for (purifier, attack, gradient), rows in records.groupby(["purifier", "attack", "gradient"], sort=False):
+        warnings = list(_of_attack(purifier, attack, gradient, rows))
+        differentiates = purifier != "none" and mode_named(gradient).differentiates_purifier
         if differentiates and (warning := too_coarse(precision, "derivatives")):
             warnings.append(warning)
-        found += [Caution(text, where=combination._asdict()) for text in warnings]
+        found += [
+            Caution(text, where={"purifier": purifier, "attack": attack, "gradient": gradient}) for text in warnings
+        ]
     for purifier, rows in records.groupby("purifier", sort=False):
-        warnings = [*_near_chance(purifier, rows), *_black_beats_white(purifier, rows)]
+        warnings = list(_near_chance(purifier, rows))
+        for budget, at_budget in rows.groupby("budget"):
+            subject = purifier if rows.budget.nunique() == 1 else f"{purifier} at {as_text(budget)}"
+            warnings += _black_beats_white(subject, at_budget)
         found += [Caution(text, where={"purifier": purifier}) for text in warnings]
     return found if cosines is None else [*found, *_poor_gradients(cosines)]

@@ -19,7 +19,7 @@ class PurifySettings(Settings):
     classifier: str | None = same_as(Inputs, "classifier", default=None)
     horizon: int | None = same_as(SharedOptions, "horizon", default=None, other_flag="--horizons")
     sampler: str | None = same_as(SharedOptions, "sampler", default=None)
-    stride: int = same_as(SharedOptions, "stride")
+    stride: int | None = same_as(SharedOptions, "stride", default=None)
     seed: int = same_as(Inputs, "seed")
     precision: str = same_as(Inputs, "precision")
     batch: int | None = same_as(Inputs, "batch")

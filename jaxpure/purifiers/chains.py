@@ -71,8 +71,16 @@ class DiffusionOptions(ChainOptions):
 class DiffPureOptions(ChainOptions):
     """The same on DiffPure's noise level and time grid"""
 
+    clip: bool = setting(True, "Clip the result to [0, 1], which DiffPure does not.")
+
+    added_later = (("clip", True),)
+
     def make_sampler(self, network: Any) -> Sampler:
         return Sampler("diffpure", self.stride)
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        assert score is not None
+        return DiffusionPurifier(score, self.make_sampler(network), self.horizon, self.size, clips=self.clip)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -35,7 +35,7 @@ def _scaled(x: Images, sides: tuple[int, ...]) -> Images:
 class DiffusionPurifier:
     """Any sampler as a purifier. With a `size`, the chain runs on the image scaled to it, and is scaled back.
 
-    The gradient is exact, unless it is taken `by_adjoint` or in `long_steps`.
+    The gradient is exact, unless it is taken `by_adjoint` or in `long_steps`. The result is in [0, 1] if it `clips`.
     """
 
     score: Score
@@ -44,6 +44,7 @@ class DiffusionPurifier:
     size: int | None = static(None)
     by_adjoint: bool = static(False)
     long_steps: int | None = static(None)
+    clips: bool = static(True)
 
     random = True
 
@@ -63,7 +64,8 @@ class DiffusionPurifier:
             final = denoise_strided(self.score, self.sampler, steps, back, start, anchor)
         else:
             final, states = denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start), anchor)
-        return grey_like(to_images(_scaled(final, x.shape[1:3])), x), states
+        final = _scaled(final, x.shape[1:3])
+        return grey_like(to_images(final) if self.clips else (final + 1) / 2, x), states
 
     @checks_arguments
     @jax.jit

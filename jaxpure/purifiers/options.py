@@ -28,6 +28,11 @@ class PurifierOptions(Settings, abc.ABC):
         """The size that it scales images to for the score model, if it does."""
         return None
 
+    @property
+    def values(self) -> dict[str, Any]:
+        """The options by name."""
+        return vars(self)
+
     @abc.abstractmethod
     def make(self, score: Score | None, network: Any) -> Purify:
         """The purifier, given the score model if it `diffuses`, and its own network if it is trained."""

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,21 +11,23 @@ from typing import Any
 import jinja2
 
 from jaxpure import files
-from jaxpure.errors import InputError
-from jaxpure.report import robustness
+from jaxpure.report import certificates
 from jaxpure.report.accuracy_figures import damping_figures, horizon_figures
-from jaxpure.report.content import Content, evaluation_content, settings_display, study_content
+from jaxpure.report.content import Content, read_run, settings_display
 from jaxpure.report.drawing import Drawn, styled
 from jaxpure.report.injection_figures import injection_figures
+from jaxpure.report.robustness_figures import robustness_figures
 from jaxpure.report.sensitivity_figures import sensitivity_figures
 from jaxpure.report.text import Display, write_csv
 from jaxpure.report.trajectory_figures import trajectory_figures
-from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.records import Tables
 
 _INTRODUCTIONS = {
     "evaluate": "Each attacked image is scored on the real purifier, under draws of noise that no attack saw. Mean is "
-    "the share of draws that are right, majority their vote, and worst asks that all be right.",
+    "the share of draws that are right, majority their vote, and worst asks that all be right. Ensemble takes the "
+    "class of the mean logits.",
+    "certify": "The smoothed classifier gives the class that is most likely under Gaussian noise, after denoising. No "
+    "change within an image's radius alters that class.",
     "trajectory": "A clean image and its attacked version get the same forward noise, and their distance is followed "
     "to the end.",
     "injection": "A random push of length ε is added a fraction q of the way along the chain. R is the output gap "
@@ -35,7 +38,7 @@ _INTRODUCTIONS = {
     "sensitivity": "Derivatives of the chain at fixed noise give the gain of an infinitesimal push. The worst gain is "
     "a lower bound, which tightens as the Lanczos residual falls.",
 }
-_NOT_PROVENANCE = ("settings", "unused", "warnings", "probe")
+_NOT_PROVENANCE = ("settings", "unused", "warnings", "probe", "implied")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +64,8 @@ def _provenance(description: Mapping[str, Any], prefix: str = "") -> Iterator[li
 
 def _sections(content: Content, records: Tables, figures_folder: Path) -> Iterator[tuple[Any, ...]]:
     drawers: dict[str, Callable[[Tables, Tables], Iterator[Drawn]]] = {
-        "evaluate": robustness.figures,
+        "evaluate": robustness_figures,
+        "certify": certificates.figures,
         "trajectory": functools.partial(trajectory_figures, paper=content.paper),
         "injection": injection_figures,
         "horizon": functools.partial(horizon_figures, paper=content.paper),
@@ -77,34 +81,39 @@ def _sections(content: Content, records: Tables, figures_folder: Path) -> Iterat
                 (drawn.caption, base64.b64encode(drawn.save(figures_folder)).decode())
                 for drawn in draw(content.tables, records)
             ]
-            yield name, introduction, [shown for shown in content.displays if shown.name.startswith(name)], figures
+            details = [text for about, texts in content.details.items() if about.startswith(name) for text in texts]
+            yield (
+                name,
+                introduction,
+                [shown for shown in content.displays if shown.name.startswith(name)],
+                figures,
+                details,
+            )
 
 
 def build_report(path: Path) -> Report:
     """Make everything that is derived from a run folder's records; an unfinished run gives what it has."""
-    folder = RunFolder(path)
-    description, records = folder.description(), folder.records()
-    if description is None or not records:
-        raise InputError(f"{path} holds no records to report.")
-    evaluates = "evaluate" in records
-    content = (evaluation_content if evaluates else study_content)(description, records)
+    description, records, content = read_run(path)
+    command, lead = description["settings"].get("command", "study"), [content.lead] if content.lead else []
     for name, table in content.tables.items():
         write_csv(path / f"{name}.csv", table)
-    for display in content.displays:
+    for display in (*lead, *content.displays):
         files.write_text(path / "latex" / f"{display.name}.tex", display.latex())
-    with styled():
+    with styled(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # A name may use letters that the font lacks.
         sections = list(_sections(content, records, path / "figures"))
 
-    summaries = [d for d in content.displays if evaluates or d.name in ("trajectory", "injection", "horizon")]
+    summaries = [d for d in content.displays if command != "study" or d.name in ("trajectory", "injection", "horizon")]
     preview = description["settings"].get("preview", False)
-    report = Report(path / "report.html", content.findings, summaries, content.warnings, preview)
+    report = Report(path / "report.html", content.findings, [*lead, *summaries], content.warnings, preview)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxpure.report", "."), autoescape=True, trim_blocks=True
     )
     page = environment.get_template("page.html.j2").render(
         report=report,
         sections=sections,
-        evaluates=evaluates,
+        command=command,
+        lead=content.lead,
         settings=settings_display(description),
         provenance=Display(
             "provenance", "Inputs, software and cost", ["item", "value"], list(_provenance(description))

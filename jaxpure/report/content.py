@@ -2,20 +2,29 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from jaxpure.certificates.summaries import summarize_certificates
+from jaxpure.errors import InputError
 from jaxpure.evaluation import defaults
-from jaxpure.evaluation.summaries import WORST_CASE, summarize_evaluation
+from jaxpure.evaluation.image_scores import WORST_CASE
+from jaxpure.evaluation.papers import has_ensemble
+from jaxpure.evaluation.summaries import summarize_evaluation
 from jaxpure.evaluation.warnings import find_cautions
-from jaxpure.report import robustness
+from jaxpure.report import certificates, robustness
+from jaxpure.report.details import details
 from jaxpure.report.displays import displays
-from jaxpure.report.findings import findings
+from jaxpure.report.paper_table import paper_table
 from jaxpure.report.published import Published
+from jaxpure.report.robustness_findings import robustness_findings
+from jaxpure.report.study_findings import study_findings
 from jaxpure.report.text import Display
 from jaxpure.runs.cautions import Caution, texts, with_warnings
-from jaxpure.runs.records import Tables
+from jaxpure.runs.folder import RunFolder
+from jaxpure.runs.records import Records, Tables
 from jaxpure.settings import as_text
 from jaxpure.study import paper
 from jaxpure.study.summaries import summarize
@@ -24,39 +33,61 @@ _PREVIEW = Caution("This is a preview, with few images and long steps. Do not qu
 
 
 class Content(NamedTuple):
-    """`unlike_paper` has, by experiment, the settings for which the paper's values are left out of `paper`."""
+    """`lead` is the table that the page opens with, and `details` has sentences by the table that they are about.
+
+    `unlike_paper` has, by experiment, the settings for which the paper's values are left out of `paper`.
+    """
 
     tables: dict[str, pd.DataFrame]
     displays: list[Display]
     findings: list[str]
     warnings: list[str]
-    paper: Published
-    unlike_paper: dict[str, list[str]]
+    lead: Display | None = None
+    details: Mapping[str, list[str]] = {}
+    paper: Published = Published.of(())
+    unlike_paper: Mapping[str, list[str]] = {}
 
 
 def _with_notes(display: Display, cautions: list[Caution], remarks: list[str]) -> Display:
-    warnings = [f"Warning: {text}" for text in texts(cautions, display.name)]
-    return dataclasses.replace(display, notes=[*remarks, *warnings])
+    return dataclasses.replace(display, notes=[*display.notes, *remarks], warnings=texts(cautions, display.name))
+
+
+def _stored_cautions(description: Mapping[str, Any]) -> list[Caution]:
+    return [Caution(**caution) for caution in description.get("warnings", ())]
 
 
 def evaluation_content(description: Mapping[str, Any], records: Tables) -> Content:
     """From an evaluation's `run.json` and records."""
-    tables = summarize_evaluation(records)
-    precision = description["precision"]["evaluation"]
+    settings, precision = description["settings"], description["precision"]["evaluation"]
+    tables = summarize_evaluation(records, settings.get("scoring", "mean"), ensemble=has_ensemble(settings))
     cautions = find_cautions(records["evaluate"], tables.get("evaluate_gradient"), precision)
-    tables["evaluate"] = with_warnings("evaluate", tables["evaluate"], cautions, WORST_CASE)
-    remarks = defaults.purifier_remarks(description["inputs"], tables["evaluate"].purifier)
+    for name in ("evaluate", "evaluate_paper"):
+        tables[name] = with_warnings(name, tables[name], cautions, WORST_CASE)
+    remarks = defaults.protocol_remark(description)
+    remarks += defaults.purifier_remarks(settings, description["inputs"], tables["evaluate"].purifier)
+    remarks += ["Attacked images are rounded to 8 bits."] if settings.get("quantize") else []
     shown = [
         _with_notes(display, cautions, remarks) if display.name in ("evaluate", "evaluate_clean") else display
         for display in robustness.displays(tables)
     ]
-    return Content(tables, shown, [*robustness.findings(tables), *remarks], texts(cautions), Published.of(()), {})
+    lead = _with_notes(paper_table(tables), cautions, remarks)
+    return Content(tables, shown, robustness_findings(tables), texts(cautions), lead)
+
+
+def certificate_content(description: Mapping[str, Any], records: Tables) -> Content:
+    """From a certification's `run.json` and records."""
+    samples, alpha = (description["settings"][key] for key in ("samples", "alpha"))
+    tables, cautions = summarize_certificates(records["certify"], samples, alpha), _stored_cautions(description)
+    tables["certify"] = with_warnings("certify", tables["certify"], cautions)
+    lead = certificates.table(tables["certify"], samples, alpha)
+    findings = certificates.findings(tables, samples, alpha)
+    return Content(tables, [], findings, texts(cautions), _with_notes(lead, cautions, []))
 
 
 def study_content(description: Mapping[str, Any], records: Tables) -> Content:
     """From a study's `run.json` and records."""
     settings, data = description["settings"], description["inputs"]["data"]["sha256"]
-    stored = [Caution(**caution) for caution in description.get("warnings", ())]
+    stored = _stored_cautions(description)
     cautions = [*stored, _PREVIEW] if settings["preview"] else stored
     tables = {
         name: table if name == "sensitivity_images" else with_warnings(name, table, cautions)
@@ -65,7 +96,23 @@ def study_content(description: Mapping[str, Any], records: Tables) -> Content:
     unlike = {name: paper.unlike_paper(name, settings, data) for name in Published._fields}
     published = Published.of([name for name in unlike if not unlike[name]])
     shown = [_with_notes(display, cautions, []) for display in displays(tables, published)]
-    return Content(tables, shown, findings(tables, published), texts(stored), published, unlike)
+    return Content(
+        tables, shown, study_findings(tables), texts(stored), None, details(tables, published), published, unlike
+    )
+
+
+def read_run(path: Path) -> tuple[dict[str, Any], Records, Content]:
+    """A run folder's `run.json`, its records, and what they say. An unfinished run gives what it has."""
+    folder = RunFolder(path)
+    description, records = folder.description(), folder.records()
+    if description is None or not records:
+        raise InputError(f"{path} holds no records to report.")
+    by_command = {"evaluate": evaluation_content, "certify": certificate_content}
+    return (
+        description,
+        records,
+        by_command.get(description["settings"].get("command"), study_content)(description, records),
+    )
 
 
 def settings_display(description: Mapping[str, Any]) -> Display:
@@ -73,8 +120,10 @@ def settings_display(description: Mapping[str, Any]) -> Display:
     unused = description.get("unused", {})
     settings = description["settings"] | unused
     if settings.get("command") == "evaluate":
-        title = "Of the latest call; * marks a departure from a method's default"
+        title = "Of the latest call; * marks a departure from a method's default or the protocol"
         marks = defaults.departures(settings, description["inputs"])
+    elif settings.get("command") == "certify":
+        title, marks = "Of the latest call", {}
     else:
         title, marks = "* marks a departure from the paper", paper.departures(settings)
     rows = [

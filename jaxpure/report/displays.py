@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from jaxpure.report.published import Published
-from jaxpure.report.text import MISSING, Display, estimate, number, percent, push_size, whole
+from jaxpure.report.text import MISSING, Display, estimate, number, percent, points, push_size, whole
 from jaxpure.runs.records import Tables
 from jaxpure.study.summaries import OUTCOMES
 
@@ -61,10 +61,7 @@ def _damping(table: pd.DataFrame, paper: Published) -> Display:
 def _damping_paired(table: pd.DataFrame) -> Display:
     rows = []
     for key, group in table.groupby(["coupling", "horizon", "alpha", "steps"]):
-        cells = {
-            row.measure: estimate(row, "difference", lambda x: f"{100 * x:+.1f}") + " *" * row.survives
-            for _, row in group.iterrows()
-        }
+        cells = {row.measure: estimate(row, "difference", points) + " *" * row.survives for _, row in group.iterrows()}
         rows.append([*map(str, key), *(cells.get(name, MISSING) for name in OUTCOMES)])
     title = "Damped less undamped on the same images, in points; * survives Holm's correction"
     return Display("damping_paired", title, ["coupling", "H", "a", "K", *OUTCOMES], rows)

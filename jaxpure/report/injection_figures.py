@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
+from jaxpure.report.details import headline_rows
 from jaxpure.report.drawing import Drawn, curve, grid, heat_map, legend_below, marks
-from jaxpure.report.findings import headline_rows
 from jaxpure.report.text import number, push_size
 from jaxpure.runs.records import Tables
 

@@ -1,20 +1,14 @@
-"""An evaluation's tables, findings and figure."""
+"""An evaluation's tables, for reading."""
 
-import textwrap
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from jaxpure.attacks.gradients import GRADIENTS
-from jaxpure.evaluation.summaries import COMBINATION, SCORINGS, WORST_CASE
-from jaxpure.report.drawing import Drawn, grid, legend_below, marks
-from jaxpure.report.text import MISSING, Display, counted, estimate, number, percent
+from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE
+from jaxpure.report.text import MISSING, Display, counted, estimate, number, percent, points, threat
 from jaxpure.runs.records import Tables
-
-_COLUMNS = 3
+from jaxpure.settings import as_text
 
 
 def _count(value: Any) -> str:
@@ -27,27 +21,65 @@ def _grouped(rows: list[list[str]]) -> list[list[str]]:
     return [["" if name == above else name, *rest] for (name, *rest), above in zip(rows, names_above, strict=False)]
 
 
-def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
-    first, robust = table.iloc[0], []
-    for key, group in table.groupby(COMBINATION, sort=False):
+def _keys(table: pd.DataFrame) -> list[str]:
+    """What tells its rows apart: the budget and the seed only if there are several."""
+    return [*COMBINATION[:3], *(key for key in COMBINATION[3:] if table[key].nunique() > 1)]
+
+
+def _by_scoring(table: pd.DataFrame, side: str) -> tuple[list[str], list[list[str]]]:
+    rows, keys = [], _keys(table)
+    for key, group in table.groupby(keys, sort=False):
         settings = [_count(group.iloc[0][name]) for name in ("iterations", "eot", "images")]
-        robust.append([*key, *settings, *(estimate(row, "robust", percent) for _, row in group.iterrows())])
-    threat = f"{'L∞' if first.norm == 'linf' else 'L2'} {first.budget:.4g}"
-    header = [*COMBINATION, "steps", "EOT", "images", *SCORINGS]
-    yield Display(
-        "evaluate", f"Robust accuracy at {threat}, over {counted(first.draws, 'draw')}", header, _grouped(robust)
-    )
+        rows.append([*map(as_text, key), *settings, *(estimate(row, side, percent) for _, row in group.iterrows())])
+    return [*keys, "steps", "EOT", "images", *table.scoring.unique()], _grouped(rows)
+
+
+def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
+    first, scorings = table.iloc[0], list(table.scoring.unique())
+    threats = ", ".join(threat(first.norm, budget) for budget in sorted(set(table.budget)))
+    title = f"Robust accuracy at {threats}, over {counted(first.draws, 'draw')}"
+    yield Display("evaluate", title, *_by_scoring(table, "robust"))
+    if "success" in table:
+        title = f"Images of other classes that are given the target, class {first.target}"
+        yield Display("evaluate_success", title, *_by_scoring(table, "success"))
+    keys = [key for key in _keys(table) if key in ("purifier", "seed")]
     clean = [
-        [name, _count(group.images.iloc[0]), *(estimate(row, "clean", percent) for _, row in group.iterrows())]
-        for name, rows in table.groupby("purifier", sort=False)
-        for group in [rows[rows.images == rows.images.max()].head(len(SCORINGS))]
+        [
+            *map(str, key),
+            _count(group.images.iloc[0]),
+            *(estimate(row, "clean", percent) for _, row in group.iterrows()),
+        ]
+        for key, rows in table.groupby(keys, sort=False)
+        for group in [rows[rows.images == rows.images.max()].head(len(scorings))]
     ]
-    yield Display("evaluate_clean", "Clean accuracy", ["purifier", "images", *SCORINGS], clean)
+    yield Display("evaluate_clean", "Clean accuracy", [*keys, "images", *scorings], _grouped(clean))
+
+
+def deciding_pairs(tables: Tables) -> pd.DataFrame:
+    """The comparisons under the paper table's scoring: for two purifiers that have worst cases, of those alone."""
+    pairs = tables["evaluate_paired"]
+    pairs = pairs[pairs.scoring == tables["evaluate_paper"].scoring.iloc[0]]
+    is_overall = pairs.attack == WORST_CASE
+    return pairs[is_overall | ~is_overall.groupby([pairs.purifier, pairs.other, pairs.budget]).transform("any")]
+
+
+def _pairs(pairs: pd.DataFrame) -> Display:
+    rows = [
+        [row.purifier, row.other, row.attack, row.gradient, as_text(row.budget), estimate(row, "difference", points)]
+        + [f"{p:.2g}" for p in (row.p, row.p_holm)]
+        for _, row in pairs.iterrows()
+    ]
+    title = f"Robust accuracy ({pairs.scoring.iloc[0]}) less the other's on the same images, in points"
+    header = ["purifier", "other", "attack", "gradient", "budget", "difference", "p", "Holm's p"]
+    return Display("evaluate_paired", title, header, _grouped(rows))
 
 
 def displays(tables: Tables) -> Iterator[Display]:
-    """Robust and clean accuracy, cost, and how near the approximate gradients are to the exact one."""
+    """Robust and clean accuracy, pairs of purifiers, cost, and the approximate gradients beside the exact one."""
     yield from _accuracies(tables["evaluate"])
+    if "evaluate_paired" in tables:
+        yield _pairs(deciding_pairs(tables))
+    costs, keys = tables["evaluate_cost"], _keys(tables["evaluate_cost"])
     columns = {
         "defence_seconds": "defence (s)",
         "attack_seconds": "attack (s)",
@@ -56,11 +88,9 @@ def displays(tables: Tables) -> Iterator[Display]:
         "defence_calls": "defence calls",
         "attack_calls": "attack calls",
     }
-    rows = [
-        [*row[COMBINATION], *(number(row[name]) for name in columns)] for _, row in tables["evaluate_cost"].iterrows()
-    ]
+    rows = [[*map(as_text, row[keys]), *(number(row[name]) for name in columns)] for _, row in costs.iterrows()]
     title = "Cost per image; calls are those of the purifier's networks"
-    yield Display("evaluate_cost", title, [*COMBINATION, *columns.values()], _grouped(rows))
+    yield Display("evaluate_cost", title, [*keys, *columns.values()], _grouped(rows))
     if "evaluate_gradient" in tables:
         rows = [
             [row.purifier, row.gradient, str(row.images), MISSING if pd.isna(row.cosine) else f"{row.cosine:.3f}"]
@@ -75,49 +105,3 @@ def displays(tables: Tables) -> Iterator[Display]:
         ]
         header = ["purifier", "images", "median relative error", "pixels of the same sign"]
         yield Display("evaluate_adjoint", "The adjoint gradient against the exact one", header, rows)
-
-
-def findings(tables: Tables) -> list[str]:
-    """For each purifier, the attack that left least."""
-    found = []
-    for name, rows in tables["evaluate"].query("scoring == 'mean'").groupby("purifier", sort=False):
-        single = rows[rows.attack != WORST_CASE]
-        row = single.loc[single.robust.idxmin()]
-        strongest = ", the strongest here" if len(single) > 1 else ""
-        blind = name != "none" and not any(GRADIENTS[gradient].adaptive for gradient in single.gradient)
-        caveat = " No attack saw the purifier, so this is not a robust accuracy." if blind else ""
-        found.append(
-            f"{name}: {estimate(row, 'clean', percent)} clean and {estimate(row, 'robust', percent)} under "
-            f"{row.attack} ({row.gradient}){strongest}, on {counted(row.images)}.{caveat}"
-        )
-    return found
-
-
-def figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
-    """Accuracy against attack iteration, a panel for each purifier."""
-    curves = tables["evaluate_curve"]
-    groups = list(curves.groupby("purifier", sort=False))
-    styles = {key: style for (key, _), style in zip(curves.groupby(COMBINATION[1:], sort=False), marks(), strict=False)}
-    columns = min(_COLUMNS, len(groups))
-    figure, axes = grid(-(-len(groups) // columns), columns, 2.0 if len(groups) <= columns else 1.4, sharey=True)
-    for axis in axes.flat[len(groups) :]:
-        axis.set_visible(False)
-    for axis, (name, rows) in zip(axes.flat, groups, strict=False):
-        for key, line in rows.groupby(COMBINATION[1:], sort=False):
-            dashes = "-" if GRADIENTS[key[1]].adaptive else "--"
-            label = "{} ({})".format(*key)
-            axis.plot(line.iteration, line.in_loop_accuracy, dashes, markevery=0.15, label=label, **styles[key])
-        title = textwrap.fill(name.replace(":", " "), 72 // columns, max_lines=3, placeholder="…")
-        axis.set_title(title, parse_math=False)
-        axis.set(ylim=(-0.03, 1.03), xlabel="Attack iteration")
-        axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    for axis in axes[:, 0]:
-        axis.set_ylabel("In-loop accuracy")
-        axis.yaxis.set_major_formatter(PercentFormatter(1))
-    legend_below(figure, 3)
-    caption = (
-        "Accuracy as each attack saw it, on its own draws and its own view of the defence: a classifier-only attack "
-        "sees no purifier. A curve that is still falling at its end calls for more iterations."
-    )
-    with warnings.catch_warnings(action="ignore"):  # A name may use letters that the font lacks.
-        yield Drawn("accuracy_by_iteration", caption, figure)

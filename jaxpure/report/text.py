@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from jaxpure import files
+from jaxpure.settings import as_text
 
 MISSING = "–"
 
@@ -16,8 +17,14 @@ _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", MISSING: "--"}
     | {"ε": r"$\varepsilon$", "ρ": r"$\rho$", "→": r"$\to$", "≤": r"$\le$", "≥": r"$\ge$", "<": "$<$", ">": "$>$"}
+    | {"σ": r"$\sigma$", "α": r"$\alpha$", "±": r"$\pm$", "†": r"$^\dagger$"}
     | {"∞": r"$\infty$", "|": r"\textbar{}", "\n": " ", "\r": " "}
 )
+
+
+def escaped(text: str) -> str:
+    """As LaTeX prints it, and never runs it."""
+    return text.translate(_LATEX)
 
 
 def number(value: float) -> str:
@@ -30,6 +37,16 @@ def number(value: float) -> str:
 def percent(value: float) -> str:
     """A fraction as a percentage."""
     return f"{value:.1%}" if math.isfinite(value) else MISSING
+
+
+def points(value: float) -> str:
+    """A difference of fractions, in percentage points."""
+    return f"{100 * value:+.1f}" if math.isfinite(value) else MISSING
+
+
+def threat(norm: str, budget: float) -> str:
+    """As "L∞ 8/255"."""
+    return f"{'L∞' if norm == 'linf' else 'L2'} {as_text(budget)}"
 
 
 def whole(value: float) -> str:
@@ -69,13 +86,17 @@ class Display:
     rows: list[list[str]]
     notes: Sequence[str] = ()
     """What must not be lost when the table is copied on its own."""
+    warnings: Sequence[str] = ()
+
+    @property
+    def footnotes(self) -> list[str]:
+        """The notes, and then the warnings."""
+        return [*self.notes, *(f"Warning: {text}" for text in self.warnings)]
 
     def latex(self) -> str:
         """A `tabular` for the booktabs package, with the notes under its last rule."""
         across = rf"\multicolumn{{{len(self.header)}}}{{p{{0.9\linewidth}}}}"
-        notes = [rf"{across}{{\footnotesize {note.translate(_LATEX)}}} \\" for note in self.notes]
-        header, *rows = (
-            " & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in [self.header, *self.rows]
-        )
-        opening = [f"% {self.title.translate(_LATEX)}", rf"\begin{{tabular}}{{{'l' * len(self.header)}}}", r"\toprule"]
+        notes = [rf"{across}{{\footnotesize {escaped(note)}}} \\" for note in self.footnotes]
+        header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in [self.header, *self.rows])
+        opening = [f"% {escaped(self.title)}", rf"\begin{{tabular}}{{{'l' * len(self.header)}}}", r"\toprule"]
         return "\n".join([*opening, header, r"\midrule", *rows, r"\bottomrule", *notes, r"\end{tabular}", ""])

@@ -14,7 +14,7 @@ from jaxpure.errors import InputError
 from jaxpure.protocols import Role
 from jaxpure.runs.cautions import Caution
 
-_SETTINGS_ADDED_LATER = {"deterministic": False}
+_SETTINGS_ADDED_LATER = {"deterministic": False, "quantize": False}
 """What the work in a folder that lacks them was done under."""
 _INPUTS_ADDED_LATER: dict[str, dict[str, Any]] = {"data": {"channels": 3}}
 _FREE_TO_CHANGE = (
@@ -98,7 +98,7 @@ class RunDescription:
     """What `run.json` says of a study or an evaluation. `inputs` holds the identity of each model and of the data.
 
     `added_later` has, by input, the values of keys that a stored identity may lack. `unused` has the settings that do
-    nothing in this call, with the values that it was given.
+    nothing in this call, with the values that it was given. `implied` is explained in `upgrades.py`.
     """
 
     settings: dict[str, Any]
@@ -111,6 +111,7 @@ class RunDescription:
     added_later: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     unused: dict[str, Any] = dataclasses.field(default_factory=dict)
     cautions: Sequence[Caution] = ()
+    implied: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def _fixed(self, settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """What may not change while a run goes on. Image counts may: they only say how far to go."""
@@ -127,7 +128,8 @@ class RunDescription:
         in_both = [name for name in self.inputs if name in stored["inputs"]]
         added_later = _INPUTS_ADDED_LATER | self.added_later
         stored_inputs = {name: added_later.get(name, {}) | stored["inputs"][name] for name in in_both}
-        before = self._fixed(_SETTINGS_ADDED_LATER | stored["settings"], stored_inputs)
+        settings_added_later = {key: value for key, value in _SETTINGS_ADDED_LATER.items() if key in self.settings}
+        before = self._fixed(settings_added_later | stored["settings"], stored_inputs)
         # The folder's earlier work may have used what this call does not.
         settings = self.settings | {key: stored["settings"].get(key) for key in self.unused if key in self.settings}
         refuse_changes(folder, before, self._fixed(settings, {name: self.inputs[name] for name in in_both}))
@@ -138,4 +140,4 @@ class RunDescription:
         """Under the file's keys."""
         own = {"settings": self.settings, "precision": self.precision, "inputs": self.inputs, "origins": self.origins}
         remarks = {"unused": self.unused, "warnings": [caution._asdict() for caution in self.cautions]}
-        return own | remarks | self.environment | {"chosen_kernels": self.chosen_kernels}
+        return own | remarks | self.environment | {"chosen_kernels": self.chosen_kernels, "implied": self.implied}

@@ -17,8 +17,9 @@ from jaxpure.errors import InputError
 from jaxpure.runs.description import is_lost, read_description, write_description
 from jaxpure.runs.job import Chunk, ChunkResult
 from jaxpure.runs.records import Records, joined
+from jaxpure.runs.upgrades import upgraded, with_implied
 
-FORMAT = 1
+FORMAT = 2
 _log = logging.getLogger("jaxpure")
 
 
@@ -57,7 +58,8 @@ class RunFolder:
                 f"{self.path} holds a run's work, but its run.json is lost or damaged, so its settings cannot be "
                 "checked. Give the command that made it once more, with --adopt."
             )
-        return read_description(self.path / "run.json", FORMAT, "run")
+        stored = read_description(self.path / "run.json", FORMAT, "run")
+        return stored and upgraded(stored)
 
     def precisions(self) -> dict[str, str]:
         """The precision that each kind of work began in, which holds on any later device."""
@@ -137,6 +139,10 @@ class RunFolder:
             raise InputError(f"{folder} is damaged. The run's own command will set it aside and redo it.")
         chunks = self._chunks()
         in_order = sorted(chunks, key=lambda folder: (chunks[folder]["rows"][0], chunks[folder].get("order", 0)))
-        return joined(
-            [{name: pd.read_parquet(f / f"{name}.parquet") for name in chunks[f]["tables"]} for f in in_order]
-        )
+        implied = (self.description() or {}).get("implied", {})
+
+        def tables_in(folder: Path) -> Records:
+            tables = {name: pd.read_parquet(folder / f"{name}.parquet") for name in chunks[folder]["tables"]}
+            return {name: with_implied(table, implied) for name, table in tables.items()}
+
+        return joined(list(map(tables_in, in_order)))

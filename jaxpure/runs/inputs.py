@@ -10,9 +10,17 @@ from jaxpure.checkpoints.torch_models import TorchModel
 from jaxpure.checkpoints.user_functions import Opened, UserFunction
 from jaxpure.contracts import Shape
 from jaxpure.data.dataset import Dataset
+from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
 from jaxpure.protocols import HasImageSize, Logits, Score
 from jaxpure.runs.grey import Part
+from jaxpure.runs.settings import Inputs
+
+
+def open_data(settings: Inputs, images: int, *, by_class: bool = False) -> tuple[Dataset, Dataset]:
+    """The whole source that the settings name, and so many images of it."""
+    whole = load_data(settings.data, size=settings.crop, labels=settings.labels)
+    return whole, whole.select(images, settings.offset, settings.subset_seed, settings.classes, by_class=by_class)
 
 
 def _check_size(model: Opened, built: object, size: int, images: str) -> None:
@@ -58,7 +66,8 @@ def check_purifier(
     """Refuse images of a size that a purifier's networks do not take. `score` is built from `model`."""
     size = shape[0]
     if purifier.imported:
-        contracts.check_purifier(purifier.name, taking(purifier.name, purifier.build(None), "purifier", shape), shape)
+        own = purifier.imported.build("purifier")
+        contracts.check_purifier(purifier.name, taking(purifier.name, own, "purifier", shape), shape)
     if purifier.options.diffuses:
         assert model is not None and score is not None
         sides = (purifier.options.scaled_size or size,) * 2

@@ -1,9 +1,10 @@
 """A job is work on many images, divided into chunks. One loop runs them, for a command and for a Python call."""
 
 import abc
+import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from jaxpure.memory import fitting_batch, halvings, with_first_that_fits
@@ -92,6 +93,18 @@ class Job(abc.ABC, Generic[_Chunk]):
 
     def prepare(self, chunks: list[_Chunk]) -> None:
         """Make what the chunks of several hosts have in common."""
+
+
+def stretches(images: Mapping[str, int], done: Done) -> Iterator[tuple[list[str], range]]:
+    """Consecutive rows that lack the same measurements, with those. `images` says how many each measurement takes."""
+
+    def lacking(row: int) -> list[str]:
+        return [name for name, count in images.items() if row < count and row not in done.get(name, ())]
+
+    for needed, group in itertools.groupby(range(max(images.values())), lacking):
+        if needed:
+            rows = list(group)
+            yield needed, range(rows[0], rows[-1] + 1)
 
 
 def run_chunks(

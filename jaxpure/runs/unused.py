@@ -30,5 +30,5 @@ def unused_with(models: Mapping[str, Opened], purifiers: Iterable[PurifierSource
 
 def taken_by_none(purifiers: Iterable[PurifierOptions], offered: Mapping[str, Any]) -> set[str]:
     """The names of the offered options whose values no purifier has."""
-    taken = {(name, str(getattr(options, name, None)).strip().lower()) for options in purifiers for name in offered}
+    taken = {(name, str(options.values.get(name)).strip().lower()) for options in purifiers for name in offered}
     return {name for name, value in offered.items() if (name, str(value).strip().lower()) not in taken}

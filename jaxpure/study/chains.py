@@ -1,18 +1,24 @@
 """The chain that a study's experiments follow."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
-from jaxpure.checkpoints.purifiers import PurifierSource, open_purifier
-from jaxpure.diffusion.sampler import Sampler
+from jaxpure.checkpoints.purifiers import PurifierSource, UserOptions, is_user_purifier, open_purifier
+from jaxpure.contracts import Shape
+from jaxpure.diffusion.sampler import Guide, Sampler
 from jaxpure.errors import InputError
+from jaxpure.protocols import Score
 from jaxpure.purifiers.catalogue import options_of
 from jaxpure.purifiers.chains import ChainOptions
+from jaxpure.purifiers.diffusion import DiffusionPurifier
 from jaxpure.purifiers.dual_path import DualPathOptions
+from jaxpure.purifiers.options import PurifierOptions
 from jaxpure.runs.cautions import Caution, texts
 from jaxpure.runs.unused import taken_by_none
 from jaxpure.study.settings import ACCURACY_EXPERIMENTS, Injection, Study
+from jaxpure.study.user_chains import check_one_guide, planned_chain
 
 MAX_STEPS = 1_000_000
 """The most network evaluations per image that one experiment's grid may ask for."""
@@ -24,31 +30,48 @@ def _name_and_defaults(study: Study, horizon: int) -> tuple[str, dict[str, Any]]
     return study.purifier or "diffusion", {"horizon": horizon, "sampler": study.sampler, "stride": study.stride}
 
 
-def sampler_at(study: Study, horizon: int, guide_network: Any = None) -> Sampler:
-    """The sampler at a horizon. Without the trained network of its guide, it serves for planning alone."""
-    options = options_of(*_name_and_defaults(study, horizon))
+def _options_at(study: Study, horizon: int) -> PurifierOptions:
+    name, offered = _name_and_defaults(study, horizon)
+    return open_purifier(name, offered).options if is_user_purifier(name) else options_of(name, offered)
+
+
+def sampler_at(study: Study, horizon: int, guide: Any = None) -> Sampler:
+    """The sampler at a horizon. Without `guide`, a trained network or the user's own, it serves for planning alone."""
+    options = _options_at(study, horizon)
+    if options.values.get("horizon", horizon) != horizon or options.scaled_size:
+        raise InputError("In an experiment, give --horizons and --crop in place of the purifier's horizon and size.")
+    if isinstance(options, UserOptions):
+        return dataclasses.replace(planned_chain(options.name, options.factory).sampler, guide=guide)
     if not isinstance(options, ChainOptions) or isinstance(options, DualPathOptions):
         hint = " Each path of dual-path is a chain of oap-guided." if isinstance(options, DualPathOptions) else ""
         raise InputError(f"The experiments follow one diffusion chain, and {study.purifier} is not one.{hint}")
-    if options.horizon != horizon or options.size:
-        raise InputError("In an experiment, give --horizons and --crop in place of the purifier's horizon and size.")
-    return options.make_sampler(guide_network)
+    return options.make_sampler(guide)
 
 
 def unused_chain_settings(study: Study) -> set[str]:
     """Of `sampler`, `accuracy_sampler` and `stride`, those that no experiment's chain takes."""
     unused = {"sampler", "accuracy_sampler", "stride"}
     for name in study.experiments:
-        purifier, offered = _name_and_defaults(study.seen_by(name), study.first_horizon)
+        seen = study.seen_by(name)
+        offered = _name_and_defaults(seen, study.first_horizon)[1]
         sampler = "accuracy_sampler" if study.accuracy_sampler and name in ACCURACY_EXPERIMENTS else "sampler"
-        taken = offered.keys() - taken_by_none([options_of(purifier, offered)], offered)
+        taken = offered.keys() - taken_by_none([_options_at(seen, study.first_horizon)], offered)
         unused -= {sampler if key == "sampler" else key for key in taken}
     return unused
 
 
 def open_chain(study: Study) -> PurifierSource:
-    """The study's purifier, for the trained network that its guide may have."""
+    """The study's purifier."""
     return open_purifier(*_name_and_defaults(study, study.first_horizon))
+
+
+def open_user_guide(study: Study, chain: PurifierSource, score: Score, shape: Shape) -> Guide | None:
+    """That of the user's own chain, which one tree takes at every horizon."""
+    everywhere = [
+        _options_at(study.seen_by(name), h) for name, each in study.experiments.items() for h in each.horizons
+    ]
+    check_one_guide([each.factory for each in everywhere if isinstance(each, UserOptions) and each.factory], shape[0])
+    return cast(DiffusionPurifier, chain.counted(chain.build(score), score, shape)).sampler.guide
 
 
 def _crowding(study: Study, injection: Injection) -> Iterator[str]:

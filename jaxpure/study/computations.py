@@ -36,7 +36,7 @@ _ACCELERATOR_CHUNK_TICKS = 4000
 
 
 class Networks(NamedTuple):
-    """The score model at a computation's precision, the classifier, and the trained network of a purifier's guide."""
+    """The score model at a computation's precision, the classifier, and the `guide` that `sampler_at` takes."""
 
     score: Score
     logits: Logits | None

@@ -13,12 +13,13 @@ from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.errors import RunError
 from jaxpure.memory import halvings, with_first_that_fits
 from jaxpure.models.adapters import predict_all
-from jaxpure.protocols import Logits, Progress, Score
+from jaxpure.protocols import HasGuideCost, Logits, Progress, Score
 from jaxpure.runs import hosts
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job
 from jaxpure.runs.records import joined
 from jaxpure.sharding import padded_to
 from jaxpure.study.attacked import AttackedImages
+from jaxpure.study.chains import sampler_at
 from jaxpure.study.computations import Computation, Networks
 from jaxpure.study.experiments import Batch
 from jaxpure.study.plan import StudyChunk, plan
@@ -33,7 +34,7 @@ def _program(computation: Computation) -> tuple[type, str]:
 
 @dataclasses.dataclass(kw_only=True)
 class StudyJob(Job[StudyChunk]):
-    """`precisions` is by kind of work, and `scores` by precision. `guide` is the trained network of the chain's guide.
+    """`precisions` is by kind of work, and `scores` by precision. `guide` is as for `sampler_at`.
 
     `logits` and `attacked` are there if the study attacks.
     """
@@ -49,6 +50,8 @@ class StudyJob(Job[StudyChunk]):
 
     def __post_init__(self) -> None:
         self.images = len(self.data)
+        guide = sampler_at(self.study, self.study.first_horizon, self.guide).guide
+        self._passes_per_step = 1 + (guide.calls_per_step()[0] if isinstance(guide, HasGuideCost) else 0)
 
     def _networks(self, computation: Computation) -> Networks:
         return Networks(self.scores[computation.precision], self.logits, self.guide)
@@ -75,7 +78,9 @@ class StudyJob(Job[StudyChunk]):
             for each, networks, images in self._fullest_of_each(chunks)
         }
         seconds = sum(chunk.evaluations * per_evaluation[_program(chunk.computation)] for chunk in chunks)
-        return Estimate(sum(chunk.evaluations for chunk in chunks), self.memory(chunks), seconds)
+        return Estimate(
+            self._passes_per_step * sum(chunk.evaluations for chunk in chunks), self.memory(chunks), seconds
+        )
 
     def prepare(self, chunks: list[StudyChunk]) -> None:
         """Two hosts may need one attacked image, so with several, all attacks come first."""
@@ -118,4 +123,4 @@ class StudyJob(Job[StudyChunk]):
                 f"Image {data.ids[error.row]} is not finite after the step from t = {error.t}, "
                 f"in {computation.precision}. Nothing of its chunk was stored."
             ) from None
-        return ChunkResult(joined(results), chunk.evaluations)
+        return ChunkResult(joined(results), self._passes_per_step * chunk.evaluations)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxpure.data.cifar import CIFAR10_TEST
 from jaxpure.settings import as_text
 from jaxpure.study.settings import ACCURACY_EXPERIMENTS, Damping, Horizon, Injection, Study, Trajectory
 
@@ -20,8 +21,6 @@ _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STAT
     "control_images": 0,
     "classes": "all",
 }
-_CIFAR10_TEST = "8353b1fbf11acba6dc8b5e9d2fb108294de95b6e979d31428bf914289e4189c5"
-"""`Dataset.digest` of those images, whatever file they come from."""
 
 
 def departures(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -45,4 +44,4 @@ def unlike_paper(experiment: str, settings: Mapping[str, Any], data_sha256: str)
     deciding = ["purifier", "accuracy_sampler" if takes_own else "sampler", "stride", "classes"]
     deciding += ["injection.positions"] if experiment == "injection" else [k for k in _PAPER if k.startswith("attack.")]
     unlike = [key for key in deciding if key in departures(settings)]
-    return unlike if data_sha256 == _CIFAR10_TEST else [*unlike, "data"]
+    return unlike if data_sha256 == CIFAR10_TEST else [*unlike, "data"]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpure.attacks.settings import PGDSettings
+from jaxpure.checkpoints.purifiers import is_user_purifier
 from jaxpure.diffusion.sampler import SAMPLERS
 from jaxpure.errors import InputError, choose
 from jaxpure.settings import Settings, declared, proper_keys
@@ -43,5 +44,6 @@ def parse_study(content: Mapping[str, Any], flags: Mapping[str, Any]) -> Study:
     study.sampler = choose("sampler", study.sampler, SAMPLERS)
     if study.accuracy_sampler is not None:
         study.accuracy_sampler = choose("sampler", study.accuracy_sampler, SAMPLERS)
-    check_chains(study)
+    if not is_user_purifier(study.purifier or ""):  # Importing that may start JAX, so it waits for `open_study`.
+        check_chains(study)
     return study

@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import jax
 
-from jaxpure.runs.job import Done
+from jaxpure.runs.job import Done, stretches
 from jaxpure.sharding import padded_count
 from jaxpure.study.computations import Computation, SensitivityComputation, TangentComputation, TreeComputation
 from jaxpure.study.measurements import Measurement, measurements_of, tangents_match
@@ -45,18 +45,6 @@ def _computation_for(measurement: Measurement) -> type[Computation]:
     return SensitivityComputation if measurement.experiment == "sensitivity" else TreeComputation
 
 
-def _stretches(measurements: Sequence[Measurement], done: Done) -> Iterator[tuple[list[Measurement], range]]:
-    """Consecutive rows that lack the same measurements, with those."""
-
-    def lacking(row: int) -> list[Measurement]:
-        return [m for m in measurements if row < m.images and row not in done.get(m.name, ())]
-
-    for needed, group in itertools.groupby(range(max(m.images for m in measurements)), lacking):
-        if needed:
-            rows = list(group)
-            yield needed, range(rows[0], rows[-1] + 1)
-
-
 def _chunks(study: Study, precisions: Mapping[str, str], done: Done, batch: int) -> list[StudyChunk]:
     """Measurements with the same images, precision and sampler share a tree and its chains."""
     groups = collections.defaultdict(list)
@@ -68,7 +56,8 @@ def _chunks(study: Study, precisions: Mapping[str, str], done: Done, batch: int)
     chunks, devices = [], jax.local_device_count()
     for (kind, precision, *_), measurements in groups.items():
         seen = study.seen_by(measurements[0].experiment)
-        for needed, rows in _stretches(measurements, done):
+        for names, rows in stretches({measurement.name: measurement.images for measurement in measurements}, done):
+            needed = [measurement for measurement in measurements if measurement.name in names]
             per_device = math.ceil(len(rows) / devices)
             computation = kind(seen, needed, precision, batch, math.ceil(per_device / jax.process_count()))
             count = math.ceil(per_device / computation.images)

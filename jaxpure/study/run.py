@@ -8,23 +8,23 @@ import jax
 
 from jaxpure.channels import COLOUR, GREY, channels_needed, taking
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
-from jaxpure.checkpoints.user_functions import Opened
+from jaxpure.checkpoints.purifiers import UserOptions
+from jaxpure.checkpoints.user_functions import Opened, identity_of
 from jaxpure.contracts import require_forward_mode
 from jaxpure.data.dataset import Dataset
-from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
 from jaxpure.runs.cautions import Caution, check_accuracy
 from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.grey import Part, agreed_channels
-from jaxpure.runs.inputs import check_classifier, check_score, named_parts
+from jaxpure.runs.inputs import check_classifier, check_score, named_parts, open_data
 from jaxpure.runs.kernels import kernels_by_precision
 from jaxpure.runs.precision import resolve, too_coarse
 from jaxpure.runs.run import Run
 from jaxpure.runs.unused import unused_with
 from jaxpure.study.attacked import AttackedImages
-from jaxpure.study.chains import chain_cautions, open_chain, unused_chain_settings
+from jaxpure.study.chains import chain_cautions, check_chains, open_chain, open_user_guide, unused_chain_settings
 from jaxpure.study.job import StudyJob
 from jaxpure.study.measurements import measurements_of
 from jaxpure.study.settings import Horizon, Study
@@ -66,20 +66,20 @@ def _refuse_colour_chain(parts: Iterable[Part], data: Dataset) -> None:
 
 def open_study(study: Study, out: Path) -> Run:
     """Load and check everything that the settings name."""
-    folder = RunFolder(out, study.adopt)
+    folder, chain = RunFolder(out, study.adopt), open_chain(study)
+    if isinstance(chain.options, UserOptions):
+        check_chains(study)
     works = dict.fromkeys(measurement.work for measurement in measurements_of(study))
     precisions = {work: resolve(study.precision, work, jax.default_backend()) for work in works} | folder.precisions()
     kernels = kernels_by_precision(precisions.values(), folder.description())
 
-    whole = load_data(study.data, size=study.crop, labels=study.labels)
-    images = max(experiment.images for experiment in study.experiments.values())
-    data = whole.select(images, study.offset, study.subset_seed, study.classes)
+    whole, data = open_data(study, max(experiment.images for experiment in study.experiments.values()))
     models = {"score": open_named("score", study)}
     scores = {each: as_score(models["score"], each, kernels[each]) for each in {precisions[work] for work in works}}
     if "derivatives" in works:
         work = "The sensitivity experiment" if study.sensitivity else "Injection by --method tangent"
         require_forward_mode(scores, work)
-    score, logits, chain = next(iter(scores.values())), None, open_chain(study)
+    score, logits = scores.get("float32", next(iter(scores.values()))), None
     guide = chain.network(kernels["float32"])
     if study.attacks:
         models["classifier"] = open_named("classifier", study)
@@ -88,6 +88,10 @@ def open_study(study: Study, out: Path) -> Run:
     data = data.with_channels(agreed_channels(data.name, data.images, parts))
     check_score(models["score"], score, data.image_shape, whole.name)
     _refuse_colour_chain(parts, data)
+    own_chain = {"guide": chain.trained.identity()} if chain.trained else {}
+    if chain.imported:
+        guide = open_user_guide(study, chain, score, data.image_shape)
+        own_chain = {"guide": identity_of(chain.imported, "purifier", data.image_size)}
     attacked, cautions = None, [*chain_cautions(study), *_precision_cautions(study, precisions)]
     if logits is not None:
         classes = check_classifier(models["classifier"], logits, whole, data.channels)
@@ -101,7 +105,7 @@ def open_study(study: Study, out: Path) -> Run:
         settings=study.flat(),
         precision=precisions,
         chosen_kernels=kernels,
-        inputs=inputs | ({"guide": chain.trained.identity()} if chain.trained else {}),
+        inputs=inputs | own_chain,
         origins=origins_of(models),
         environment=environment((scores, logits, guide)),
         unused=_unused(study, models),

@@ -127,7 +127,7 @@ class Study(Inputs):
     """Any set of experiments on one model and data set. An experiment runs if its section is there."""
 
     purifier: str | None = setting(
-        None, "A chain in place of the plain one, as 'jaxpure list' shows, with options: gdmp:distance=ssim."
+        None, "A chain in place of the plain one, with options: gdmp:distance=ssim, or file.py:make:strength=0.3."
     )
     coupling: tuple[str, ...] = setting(COUPLINGS, "The reverse noise of a pair of chains.", choices=COUPLINGS)
     sampler: str = same_as(SharedOptions, "sampler")

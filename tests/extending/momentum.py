@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxpure.attacks.losses import cross_entropy, share_right
+from jaxpure.attacks.losses import cross_entropy
 from jaxpure.attacks.search import Search, Tick, finite
 from jaxpure.protocols import Images
 
@@ -23,8 +23,8 @@ class Momentum(Search):
 
     def step(self, defence, keys, state):
         z, velocity = state.memory
-        found = defence.gradient(keys, z, self.draws, lambda logits: cross_entropy(logits, state.label))
+        found = defence.gradient(keys, z, self.draws, lambda logits: self.signed(cross_entropy(logits, state.label)))
         velocity += finite(found.mean)
         z = self.ball.project(state.clean, z + self.step_size * self.ball.direction(velocity))
-        right = share_right(found.logits, state.label)
+        right = self.standing(found.logits, state.label)
         return Tick(self.Memory(z, velocity), state.tick, right, state.tick >= self.iterations, found.mean)

@@ -1,8 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-
 from jaxpure.report.findings import findings
+
 from jaxpure.report.published import Published
 from jaxpure.study.summaries import summarize
 

@@ -1,4 +1,4 @@
-"""A run's findings as sentences. Each claim is conditional on the interval that it quotes."""
+"""What each experiment of a study measured, in sentences. Each claim is conditional on the interval that it quotes."""
 
 import functools
 import itertools
@@ -16,12 +16,29 @@ _RISE = 1.05
 """A smaller rise is no peak."""
 
 
-def _control(tests: pd.DataFrame | None, where: dict[str, Any], what: str, control: str) -> str:
-    if tests is not None:
-        tests = tests[(tests[list(where)] == pd.Series(where)).all(axis=1)]
-    if tests is None or tests.empty:
+def null_test(tables: Tables, experiment: str, row: pd.Series, **more: Any) -> pd.Series | None:
+    """That of a summary's row, if its control was run."""
+    where = {"coupling": row.coupling, "horizon": row.horizon} | {key: value for key, value in more.items() if value}
+    if (tests := tables.get(f"{experiment}_null_test")) is None:
+        return None
+    return next((test for _, test in tests.iterrows() if all(test[key] == where[key] for key in where)), None)
+
+
+def has_peak(row: pd.Series, first_t: int) -> bool:
+    """Whether a trajectory's summary rises and falls again."""
+    return row.peak > _RISE * row["first"] and 0 < row.peak_t < first_t
+
+
+def order_of_steps(row: pd.Series) -> str:
+    """What the interval of an injection's ρ allows one to say."""
+    if row.rho_low > 1:
+        return "early steps matter more"
+    return "late steps matter more" if row.rho_high < 1 else "early and late cannot be told apart"
+
+
+def _control(row: pd.Series | None, what: str, control: str) -> str:
+    if row is None:
         return "No null control was run."
-    row = tests.iloc[0]
     values = f"{number(row.control)} {control}, against {number(row.result)} on the same {counted(row.images)}"
     if row.images < 2:
         return f"One image cannot tell {what} from its control: {values}."
@@ -36,8 +53,7 @@ def _control(tests: pd.DataFrame | None, where: dict[str, Any], what: str, contr
 def _course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
     """What the mean distance does between its start and its end, and whether it peaks. `means` is indexed by t."""
     first_t = means.index.max()
-    rises = row.peak > _RISE * row["first"]
-    peaks = rises and 0 < row.peak_t < first_t
+    rises, peaks = row.peak > _RISE * row["first"], has_peak(row, first_t)
     if peaks:
         course = f"peaks at {estimate(row, 'peak')} at t = {whole(row.peak_t)}"
     else:
@@ -55,13 +71,8 @@ def _trajectory(tables: Tables, published: Published) -> Iterator[str]:
         shape, peaks = _course(row, curves.get_group((row.coupling, row.horizon)))
         stated = published.trajectory.get(row.horizon)
         paper = " The paper has {first}, {peak} at t = {peak_t}, and {final}.".format(**stated) if stated else ""
-        where = {"coupling": row.coupling, "horizon": row.horizon, "measure": "peak" if peaks else "final"}
-        control = _control(
-            tables.get("trajectory_null_test"),
-            where,
-            "the peak" if peaks else "the final distance",
-            "with no attack at all",
-        )
+        test = null_test(tables, "trajectory", row, measure="peak" if peaks else "final")
+        control = _control(test, "the peak" if peaks else "the final distance", "with no attack at all")
         yield (
             f"With {row.coupling} noise at horizon {row.horizon}, the distance between clean and attacked chains "
             f"starts at {number(row['first'])}, {shape} and ends at {estimate(row, 'final')} "
@@ -82,25 +93,19 @@ def headline_rows(summary: pd.DataFrame) -> pd.DataFrame:
 def _injection(tables: Tables, published: Published) -> Iterator[str]:
     for coupling, group in headline_rows(tables["injection_summary"]).dropna(subset="rho").groupby("coupling"):
         row = group.iloc[0]
-        order = (
-            "early steps matter more"
-            if row.rho_low > 1
-            else "late steps matter more"
-            if row.rho_high < 1
-            else "early and late cannot be told apart"
-        )
         stated = published.injection.get((row.horizon, row.epsilon))
         paper = f" (the paper: {number(stated['rho'])})" if stated else ""
         others = (
             f" Over the {len(group)} horizons ρ runs from {number(group.rho.min())} to {number(group.rho.max())}."
             * (len(group) > 1)
         )
-        where = {"coupling": coupling, "horizon": row.horizon} | ({"epsilon": row.epsilon} if row.epsilon else {})
-        control = _control(tables.get("injection_null_test"), where, "the output gap", "with nothing injected")
+        control = _control(
+            null_test(tables, "injection", row, epsilon=row.epsilon), "the output gap", "with nothing injected"
+        )
         yield (
             f"With {coupling} noise at horizon {row.horizon}, a random push ({push_size(row.epsilon)}) reaches the "
             f"output with gain {number(row.early)} from early steps and {number(row.late)} from late ones, "
-            f"so ρ = {estimate(row, 'rho')}{paper}: {order} ({counted(row.images)}).{others} {control}"
+            f"so ρ = {estimate(row, 'rho')}{paper}: {order_of_steps(row)} ({counted(row.images)}).{others} {control}"
         )
 
 
@@ -168,8 +173,8 @@ def _sensitivity(tables: Tables) -> Iterator[str]:
             )
 
 
-def findings(tables: Tables, published: Published) -> list[str]:
-    """Sentences for whichever experiments have tables."""
+def details(tables: Tables, published: Published) -> dict[str, list[str]]:
+    """Sentences by the name of the table that they are about, which begins with its experiment's."""
     writers: dict[str, Callable[[Tables], Iterator[str]]] = {
         "trajectory_summary": functools.partial(_trajectory, published=published),
         "injection_summary": functools.partial(_injection, published=published),
@@ -178,4 +183,4 @@ def findings(tables: Tables, published: Published) -> list[str]:
         "damping_paired": _damping,
         "sensitivity": _sensitivity,
     }
-    return [sentence for name, write in writers.items() if name in tables for sentence in write(tables)]
+    return {name: list(write(tables)) for name, write in writers.items() if name in tables}

@@ -1,0 +1,39 @@
+"""A small PyTorch classifier. `python examples/classifier.py DATA STEPS` trains it, and writes classifier.pt."""
+
+import sys
+
+import torch
+from torch import nn
+
+import jaxpure
+
+
+def untrained():
+    layers = []
+    for inputs, outputs in ((3, 32), (32, 64), (64, 128)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
+
+
+def trained():
+    module = untrained()
+    module.load_state_dict(torch.load("classifier.pt"))
+    return module.eval()
+
+
+def train(data, steps):
+    torch.manual_seed(0)
+    images, labels = map(torch.from_numpy, jaxpure.load_data(data, split="train"))
+    module = untrained()
+    optimizer = torch.optim.Adam(module.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
+    for rows in torch.randint(len(images), (steps, 64)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(module(images[rows].permute(0, 3, 1, 2)), labels[rows].long()).backward()
+        optimizer.step()
+        schedule.step()
+    torch.save(module.state_dict(), "classifier.pt")
+
+
+if __name__ == "__main__":
+    train(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,41 @@
+"""`jaxpure.load_data`."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxpure.data import loading
+from jaxpure.errors import choose
+from jaxpure.runs.settings import ImageCount, Inputs
+
+Source = str | os.PathLike[str]
+
+
+def load_data(
+    source: Source = Inputs.data,
+    images: int | None = None,
+    *,
+    split: str = "test",
+    offset: int = 0,
+    subset_seed: int | None = None,
+    classes: Sequence[int] | None = None,
+    crop: int | None = None,
+    labels: Source | None = None,
+) -> tuple[Float[np.ndarray, "images h w c"], Int[np.ndarray, " images"] | None]:
+    """Return NHWC floats in [0, 1] and their labels, or None if there are none: the first `images`, or all.
+
+    `source` is whatever `--data` takes, and `split` is "test" or "train". The other keywords are as the flags.
+
+    >>> import jaxpure
+    >>> images, labels = jaxpure.load_data("demo-images", 4)
+    >>> images.shape, labels.shape
+    ((4, 32, 32, 3), (4,))
+    """
+    count = None if images is None else ImageCount(images=images).images
+    checked = Inputs(offset=offset, subset_seed=subset_seed, classes=classes, crop=crop)  # type: ignore[arg-type]
+    split = choose("split", split, ("test", "train"))
+    whole = loading.load_data(os.fspath(source), split, checked.crop, os.fspath(labels) if labels else None)
+    data = whole.select(count, checked.offset, checked.subset_seed, checked.classes)
+    return np.array(data.floats()), None if data.labels is None else np.array(data.labels)

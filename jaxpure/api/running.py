@@ -1,0 +1,93 @@
+"""`jaxpure.run`: any command that fills a run folder, with objects in place of paths."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from jaxpure import objects
+from jaxpure.api.opening import command_content, open_run, parse_run, unit_of
+from jaxpure.api.results import Result, load_run
+from jaxpure.attacks.catalogue import ATTACKS
+from jaxpure.data.dataset import Dataset
+from jaxpure.errors import InputError
+from jaxpure.purifiers.catalogue import PURIFIERS
+from jaxpure.report.build import build_report
+from jaxpure.runs import hosts
+from jaxpure.runs.job import Estimate
+from jaxpure.runs.progress import meter
+from jaxpure.runs.start import DETERMINISTIC_FLAGS
+from jaxpure.runs.study_files import read_study, shipped_studies
+from jaxpure.study.settings import EXPERIMENTS
+
+Study = str | os.PathLike[str] | Mapping[str, Any]
+Out = str | os.PathLike[str] | None
+_COMMANDS = ("evaluate", "certify", *EXPERIMENTS)
+
+
+def _as_dataset(data: Any) -> Dataset:
+    images, labels = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
+    return Dataset.from_arrays("The data", np.asarray(images), None if labels is None else np.asarray(labels))
+
+
+def _content(study: Study, flags: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
+    """The study's tables, and its name."""
+    if isinstance(study, Mapping):
+        return study, next((key.lower() for key in study if key.lower() in _COMMANDS), "study")
+    if not isinstance(study, str | os.PathLike):
+        raise InputError(f"A study is a name, a file or a dict, not a {type(study).__name__}.")
+    if (name := os.fspath(study).lower()) in _COMMANDS:
+        return command_content(name, flags), name
+    return read_study(os.fspath(study)), Path(study).stem
+
+
+@overload
+def run(study: Study, out: Out = None, *, dry_run: Literal[False] = False, **flags: Any) -> Result: ...
+@overload
+def run(study: Study, out: Out = None, *, dry_run: Literal[True], **flags: Any) -> Estimate: ...
+def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -> Result | Estimate:
+    """Run a study in the folder `out`, write its report, and return it as `load_run` does. The same call resumes.
+
+    `study` is a command ("evaluate", "certify", "injection" and so on), a study's name or file, or a dict with a file's
+    tables. The keywords are the command's flags. `score` and `classifier` may be functions or PyTorch modules, and
+    `data` a pair of images and labels. `purifier`, `attack` and `attacked` may hold objects too, which a mapping names.
+    With `dry_run`, nothing is written, and the result has the `evaluations`, `memory` and `seconds` that are left.
+
+    >>> import jaxpure, numpy as np, tempfile
+    >>> images = np.full((2, 8, 8, 3), 0.5)
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     study = {"injection": {"horizons": 10, "epsilons": 0.1, "positions": [0.2, 0.8]}, "coupling": "shared"}
+    ...     result = jaxpure.run(study, out, score=lambda x, s: -x, data=images, control_images=0)
+    >>> result.table("injection").q.tolist(), len(result.records("injection"))
+    ([0.2, 0.8], 4)
+    """
+    flags = {key: value for key, value in flags.items() if value is not None}
+    if "data" in flags and not isinstance(flags["data"], str | os.PathLike):
+        flags["data"] = _as_dataset(flags["data"])
+    content, name = _content(study, flags)
+    if isinstance(flags.get("data"), Dataset) and not _states_images(content):
+        flags.setdefault("images", len(flags["data"].select(None, flags.get("offset", 0), None, flags.get("classes"))))
+    lists, taken = ("purifier", "attack", "attacked"), [*PURIFIERS, *ATTACKS]
+    flags, given = objects.with_names(flags, singles=("score", "classifier", "data"), lists=lists, taken=taken)
+    folder = Path(out).expanduser() if out else Path("runs", name)
+    with objects.named(given):
+        settings = parse_run(
+            content, flags, folder, shipped=isinstance(study, str) and study.lower() in shipped_studies()
+        )
+        if settings.deterministic and DETERMINISTIC_FLAGS not in os.environ.get("XLA_FLAGS", ""):
+            raise InputError(f"For deterministic=True, put {DETERMINISTIC_FLAGS} in XLA_FLAGS before JAX starts.")
+        opened = open_run(settings, folder)
+        if dry_run:
+            return opened.estimate()
+        with meter(unit_of(settings)) as progress:
+            opened.execute(progress.begin)
+    if hosts.leads():
+        build_report(folder)
+    return load_run(folder)
+
+
+def _states_images(content: Mapping[str, Any]) -> bool:
+    tables = [content, *(value for value in content.values() if isinstance(value, Mapping))]
+    return any(key.lower() == "images" for table in tables for key in table)

@@ -1,0 +1,91 @@
+"""Building blocks for a sampler of your own.
+
+Images lie in [0, 1] and states in [-1, 1], both NHWC. A level is a whole number from 0 (clean) to 1,000.
+
+>>> import jaxpure, jax.numpy as jnp
+>>> from jaxpure import blocks
+>>> def toward_the_input(x, step):
+...     moved, estimate = step.take(x)
+...     return moved + 0.1 * (step.image - estimate)
+>>> purify = blocks.chain(lambda x, s: -x, 20, toward_the_input, stride=5)
+>>> purify(jaxpure.image_keys(0, [0, 1]), jnp.zeros((2, 8, 8, 3))).shape
+(2, 8, 8, 3)
+"""
+
+import numbers
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, Int
+
+from jaxpure.arguments import as_batch, check_keys
+from jaxpure.diffusion.levels import STEPS, check_horizon
+from jaxpure.diffusion.noise import Stream, addressed, normal
+from jaxpure.diffusion.sampler import Sampler
+from jaxpure.diffusion.schedule import at_level
+from jaxpure.errors import InputError
+from jaxpure.protocols import Images, Keys, Purify, Score, as_pytree
+from jaxpure.purifiers.diffusion import DiffusionPurifier, warned_of_stride
+from jaxpure.purifiers.options import MAX_ROUNDS
+from jaxpure.purifiers.user_guide import Step, UserGuide
+from jaxpure.settings import require
+
+__all__ = ["Step", "chain", "noise", "noised", "reverse_step"]
+
+
+def noise(keys: Keys, like: Images, step: Int[ArrayLike, ""] = 0, stream: Int[ArrayLike, ""] = 0) -> Images:
+    """Standard normal noise shaped as `like`, which is a function of each image's key, `step` and `stream` alone.
+
+    So it is the same when a gradient recomputes the step, and in any batch. No chain draws it for itself. In a guide,
+    give `step.t`; a second draw in one step takes another `stream`.
+    """
+    like = as_batch(like)
+    check_keys(keys, like)
+    return normal(addressed(keys, Stream.BLOCKS, stream), Stream.BLOCKS, step, like)
+
+
+def noised(x: Images, level: Int[ArrayLike, ""], z: Images) -> Images:
+    """√ᾱ x + √(1 - ᾱ) z: clean states at a level, which may be traced. ᾱ is DDPM's, and z standard normal."""
+    if isinstance(level, numbers.Real):
+        require(level in range(STEPS + 1), "level", level, f"a whole number from 0 to {STEPS}")
+        level = int(level)
+    return at_level(jnp.asarray(x), level, z)
+
+
+def reverse_step(
+    score: Score, x: Images, level: int, after: int, z: Images, *, sampler: str = "posterior"
+) -> tuple[Images, Images]:
+    """One step from `level` down to `after` under the noise z: the next state, and the estimate of the clean one.
+
+    The levels are Python numbers, since the coefficients are worked out in float64. For many steps, take `chain`.
+    """
+    if not (
+        isinstance(level, numbers.Integral) and isinstance(after, numbers.Integral) and 0 <= after < level <= STEPS
+    ):
+        raise InputError(
+            f"A step goes down between two Python integers from {STEPS} to 0, not from {level} to {after}. "
+            "In a scan, use blocks.chain with a guide."
+        )
+    process = Sampler(sampler)
+    return process.rule(score, as_batch(x), process.solver.step(int(level), int(after), int(level)), z)
+
+
+def chain(
+    score: Score,
+    horizon: int,
+    guide: Callable[[Images, Step], Images] | None = None,
+    *,
+    sampler: str = "posterior",
+    stride: int = 1,
+    rounds: int = 1,
+) -> Purify:
+    """Return `purify(keys, x)`: noise the images to level `horizon` and go down `stride` levels a step, `rounds` times.
+
+    `guide(x, step)` returns the state after each `Step`, in place of `step.take(x)[0]`. It treats each image by itself.
+    The steps are one checkpointed scan, and the result is clipped to [0, 1]. Every gradient mode, DiffAttack and the
+    experiments apply. Some of them call the guide with longer steps, so scale its push by `step.level - step.after`.
+    """
+    require(rounds in range(1, MAX_ROUNDS + 1), "rounds", rounds, f"a whole number from 1 to {MAX_ROUNDS}")
+    own = None if guide is None else UserGuide(as_pytree(guide))
+    process = Sampler(sampler, stride, (1.0,) * int(rounds), guide=own)
+    return warned_of_stride(DiffusionPurifier(as_pytree(score), process, check_horizon(horizon)))

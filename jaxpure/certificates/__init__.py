@@ -1,0 +1,1 @@
+"""Certified L2 radii, by denoised smoothing."""

@@ -1,0 +1,142 @@
+"""Certification as a job. A chunk is one σ on some images."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from jaxpure.certificates.radius import ABSTAINS, fewest_wins, radius
+from jaxpure.certificates.settings import CertificateSettings
+from jaxpure.certificates.votes import BaseClassifier, ballots, count_votes
+from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.noise import Stream, image_keys
+from jaxpure.errors import RunError
+from jaxpure.protocols import Logits, Progress, Score
+from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
+from jaxpure.sharding import replicated
+
+_CHUNK_TICKS, _MOST_CHUNK_IMAGES = 200, 256
+_MOST_CHECKS = 50
+"""Of whether an image can still reach a certificate."""
+_TIMED_TICKS = 2
+
+Counts = Int[np.ndarray, " images"]
+
+
+def _measurement(sigma: float) -> str:
+    return f"certify/{sigma!r}"
+
+
+class CertificateChunk(NamedTuple):
+    """`work` is the most draws that it can take."""
+
+    sigma: float
+    rows: range
+    work: int
+
+    @property
+    def measurements(self) -> list[str]:
+        """Its one σ."""
+        return [_measurement(self.sigma)]
+
+
+class CertificateJob(Job[CertificateChunk]):
+    """Without a `score`, nothing is denoised."""
+
+    def __init__(
+        self,
+        score: Score | None,
+        logits: Logits,
+        classes: int,
+        data: Dataset,
+        settings: CertificateSettings,
+        batch: int,
+    ) -> None:
+        self._score, self._logits = replicated((score, logits))
+        self.classes, self.data, self.settings = classes, data, settings
+        self.images, self.batch = len(data), batch
+        self._draws_per_image = settings.selection_samples + settings.samples
+
+    @property
+    def _lanes(self) -> int:
+        return self.batch * jax.local_device_count()
+
+    @property
+    def _chunk_images(self) -> int:
+        per_host = math.ceil(self.images / jax.process_count())
+        return max(1, min(_CHUNK_TICKS * self._lanes // self._draws_per_image, _MOST_CHUNK_IMAGES, per_host))
+
+    def plan(self, done: Done) -> list[CertificateChunk]:
+        chunks, size = [], self._chunk_images
+        for sigma in self.settings.sigmas:
+            for _, missing in stretches({_measurement(sigma): self.images}, done):
+                all_rows = (missing[start : start + size] for start in range(0, len(missing), size))
+                chunks += [CertificateChunk(sigma, rows, len(rows) * self._draws_per_image) for rows in all_rows]
+        return sorted(chunks, key=lambda chunk: chunk.rows.start)
+
+    def _inputs(self, chunk: CertificateChunk) -> tuple[Any, ...]:
+        """The first arguments of `count_votes`. Every chunk is filled up to one size, so that one program serves."""
+        data = self.data[(chunk.rows.start + np.arange(self._chunk_images)).clip(max=chunk.rows.stop - 1)]
+        base = BaseClassifier(self._score, self._logits, np.float32(chunk.sigma), self.classes)  # type: ignore[arg-type]
+        return base, image_keys(self.settings.seed, data.ids), replicated(jax.numpy.asarray(data.floats()))
+
+    def _few_ticks(self, chunk: CertificateChunk) -> tuple[Any, ...]:
+        _, cast = next(ballots(np.zeros(1, int), np.ones(1, int), self._lanes, self._chunk_images))
+        return *self._inputs(chunk), np.int32(Stream.SCORING), np.int32(_TIMED_TICKS), cast
+
+    def memory(self, chunks: list[CertificateChunk]) -> int:
+        return count_votes.memory(*self._few_ticks(chunks[0])) if chunks else 0
+
+    def estimate(self, chunks: list[CertificateChunk]) -> Estimate:
+        draws = sum(chunk.work for chunk in chunks)
+        seconds = count_votes.timed(*self._few_ticks(chunks[0]))[1] if chunks else 0.0
+        evaluations = 0 if self._score is None else draws
+        return Estimate(evaluations, self.memory(chunks), seconds * draws / (_TIMED_TICKS * self._lanes))
+
+    def run_chunk(self, chunk: CertificateChunk, progress: Progress) -> ChunkResult:
+        settings, data, inputs = self.settings, self.data[chunk.rows.start : chunk.rows.stop], self._inputs(chunk)
+        count, all_ticks = len(data), 0
+
+        def votes_in(stream: Stream, first: Counts, draws: Counts) -> Int[np.ndarray, "images classes"]:
+            nonlocal all_ticks
+            votes = np.zeros((count, self.classes + 1), int)
+            for real, cast in ballots(first, draws, self._lanes, self._chunk_images):
+                ticks = math.ceil(real / self._lanes)
+                votes += np.asarray(count_votes(*inputs, np.int32(stream), np.int32(ticks), cast)).sum(0)[:count]
+                for image in data.ids[votes[:, -1] > 0]:
+                    raise RunError(
+                        f"Image {image} is not finite under noise of σ = {chunk.sigma:g}. It was not scored."
+                    )
+                all_ticks += ticks
+                progress(real)
+            return votes[:, :-1]
+
+        wins, drawn = np.zeros(count, int), np.zeros(count, int)
+        candidates = votes_in(Stream.SELECTION, drawn, np.full(count, settings.selection_samples)).argmax(1)
+        while (draws := self._next_draws(wins, drawn)).any():
+            wins += votes_in(Stream.SCORING, drawn, draws)[np.arange(count), candidates]
+            drawn += draws
+        progress(int((settings.samples - drawn).sum()))
+        certified = wins >= fewest_wins(settings.samples, settings.alpha)
+        columns = {
+            "image": data.ids,
+            "sigma": chunk.sigma,
+            "label": data.labels,
+            "prediction": np.where(certified, candidates, ABSTAINS),
+            "radius": radius(chunk.sigma, wins, settings.samples, settings.alpha),
+            "wins": wins,
+            "draws": drawn,
+        }
+        evaluations = 0 if self._score is None else all_ticks * self._lanes
+        return ChunkResult({"certify": pd.DataFrame(columns)}, evaluations, settings.sigmas.index(chunk.sigma))
+
+    def _next_draws(self, wins: Counts, drawn: Counts) -> Counts:
+        """For each image, those after which it may first be lost. None once it is, or once it has had all."""
+        samples = self.settings.samples
+        needed = fewest_wins(samples, self.settings.alpha)
+        losses_to_spare, left = samples - needed - (drawn - wins), samples - drawn
+        until_check = np.where(wins >= needed, left, np.maximum(losses_to_spare + 1, samples // _MOST_CHECKS))
+        return np.where(losses_to_spare < 0, 0, np.minimum(until_check, left))

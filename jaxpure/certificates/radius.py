@@ -1,0 +1,25 @@
+"""From votes to a radius (Cohen, Rosenfeld and Kolter 2019, theorem 1)."""
+
+import bisect
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int
+from scipy import stats
+
+ABSTAINS = -1
+
+
+def lower_bound(wins: Int[ArrayLike, "..."], samples: int, alpha: float) -> Float[np.ndarray, "..."]:
+    """Clopper and Pearson's one-sided bound on the chance of a win, which fails with probability `alpha`."""
+    wins = np.asarray(wins)
+    return np.where(wins > 0, stats.beta.ppf(alpha, np.maximum(wins, 1), samples - wins + 1), 0.0)
+
+
+def fewest_wins(samples: int, alpha: float) -> int:
+    """Those that bring the bound to a half. With fewer, the smoothed classifier abstains."""
+    return bisect.bisect_left(range(samples + 1), 0.5, key=lambda wins: float(lower_bound(wins, samples, alpha)))
+
+
+def radius(sigma: float, wins: Int[ArrayLike, "..."], samples: int, alpha: float) -> Float[np.ndarray, "..."]:
+    """σ Φ⁻¹ of the bound, and 0 for an abstention."""
+    return sigma * stats.norm.ppf(np.maximum(lower_bound(wins, samples, alpha), 0.5))

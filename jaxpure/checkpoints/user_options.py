@@ -1,0 +1,113 @@
+"""A user's function with options, written `my.module:make:strength=0.3`."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from jaxpure.contracts import described
+from jaxpure.errors import InputError, cause_of, choose
+from jaxpure.settings import number, require
+
+_CONSTANTS = {"true": True, "false": False, "none": None}
+_BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those that can be given by keyword."""
+    return {name: each for name, each in inspect.signature(function).parameters.items() if each.kind in _BY_KEYWORD}
+
+
+def _value(key: str, text: str, parameter: inspect.Parameter | None) -> Any:
+    """The parameter's annotation or default says whether it is text, a flag or a number. Otherwise its form does."""
+    hints = (parameter.annotation, type(parameter.default)) if parameter else ()
+    kind = next((kind for hint in hints for kind in (str, bool, int, float) if hint in (kind, kind.__name__)), None)
+    if kind is str:
+        return text
+    if kind is bool:
+        require(text.lower() in ("true", "false", "1", "0"), key, text, "true or false")
+        return text.lower() in ("true", "1")
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
+    if kind is not float:
+        with contextlib.suppress(ValueError):
+            return int(text)
+    with contextlib.nullcontext() if kind else contextlib.suppress(InputError):
+        return number(key, text)
+    return text
+
+
+def keywords_for(
+    name: str, function: Callable[..., Any], written: Mapping[str, str], reserved: Collection[str]
+) -> dict[str, Any]:
+    """The options as the function's keywords. Those that are `reserved` are ours to give."""
+    own = {key.lower(): each for key, each in parameters_of(function).items() if key not in reserved}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
+    keywords = {}
+    for typed, text in written.items():
+        key = typed.replace("-", "_")
+        if not (own or takes_any):
+            raise InputError(f"{name} has no options.")
+        parameter = own.get(key if takes_any and key not in reserved else choose(f"{name} option", key, own))
+        keywords[parameter.name if parameter else key] = _value(key, text, parameter)
+    return keywords
+
+
+def is_factory(found: Any) -> bool:
+    """Whether it makes a purifier, and is none: it needs the score, needs nothing, or cannot take (keys, x)."""
+    if not isinstance(found, type | types.FunctionType | types.MethodType | functools.partial):
+        return False
+    signature = inspect.signature(found)
+    needed = [name for name, p in signature.parameters.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    try:
+        signature.bind("keys", "x")
+    except TypeError:
+        return "keys" not in needed and "x" not in needed
+    return isinstance(found, type) or not needed or "score" in needed
+
+
+class Factory(NamedTuple):
+    """What makes a purifier, with its options."""
+
+    name: str
+    function: Callable[..., Any]
+    keywords: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        function: Callable[..., Any],
+        written: Mapping[str, str],
+        offered: Mapping[str, Any],
+        given: Mapping[str, Any],
+    ) -> "Factory":
+        """With the options `written` in its name or `given` in Python. One on the score takes the `offered` too."""
+        own = parameters_of(function)
+        keywords = {key: value for key, value in offered.items() if "score" in own and key in own and value is not None}
+        keywords |= keywords_for(name, function, written, ("score",)) | dict(given)
+        for key, parameter in own.items():
+            if parameter.default is parameter.empty and key != "score" and key not in keywords:
+                raise InputError(f"{name} needs its option {key}, as in {name}:{key}=VALUE.")
+        return cls(name, function, tuple(keywords.items()))
+
+    @property
+    def takes_score(self) -> bool:
+        """Whether it has a parameter of that name."""
+        return "score" in parameters_of(self.function)
+
+    def make(self, score: Any) -> Any:
+        """The function or PyTorch module that it returns."""
+        try:
+            made = self.function(**dict(self.keywords), **({"score": score} if self.takes_score else {}))
+        except InputError:
+            raise
+        except Exception as error:  # The function is the user's, and may raise anything.
+            raise InputError(f"{self.name}() fails. {cause_of(error)}") from error
+        if not callable(made):
+            raise InputError(
+                f"{self.name} is no purify(keys, x), so it must return one or a torch.nn.Module, not {described(made)}."
+            )
+        return made

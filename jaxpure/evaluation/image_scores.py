@@ -1,0 +1,76 @@
+"""Each image's score, from the classes that it was given on its draws."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from jaxpure.evaluation.combinations import Combination
+from jaxpure.evaluation.settings import ENSEMBLE
+
+COMBINATION = list(Combination._fields)
+WORST_CASE = "worst-case"
+
+
+class Scored(NamedTuple):
+    """A combination or a worst case: its columns of the table, and its `image_scores`."""
+
+    settings: dict[str, Any]
+    scores: pd.DataFrame
+
+
+def scores(
+    predictions: Int[np.ndarray, "images draws"], labels: Int[np.ndarray, " images"]
+) -> dict[str, Float[np.ndarray, " images"]]:
+    """Each image's score under each scoring of predicted classes. A tied vote goes to the lowest class."""
+    right = predictions == labels[:, None]
+    votes = np.array([np.bincount(row).argmax() for row in predictions])
+    return {"mean": right.mean(1), "majority": 1.0 * (votes == labels), "worst": 1.0 * right.all(1)}
+
+
+def _given(rows: pd.DataFrame, side: str, classes: pd.Series) -> dict[str, np.ndarray]:
+    """How far each image is given its one of `classes`. Records of format 1 have no class of the mean logits."""
+    of_mean = rows.get(f"{side}_ensemble", pd.Series(np.nan, rows.index))
+    ensemble = np.where(of_mean.isna(), np.nan, of_mean == classes)
+    return scores(np.stack(rows[side].tolist()), classes.to_numpy()) | {ENSEMBLE: ensemble}
+
+
+def image_scores(records: pd.DataFrame) -> pd.DataFrame:
+    """The records of one combination as scores: a row per image, and a column per (side, scoring).
+
+    The sides are `clean` and `robust`. An attack with a target also has its `success`, which under `worst` needs one
+    draw alone, and which is NaN for the images of that class.
+    """
+    rows = records.sort_values("image")
+    sides = {side: _given(rows, side, rows.label) for side in ("clean", "robust")}
+    if "target" in rows:
+        hits = _given(rows, "robust", rows.target)
+        hits["worst"] = 1.0 * (hits["mean"] > 0)
+        sides["success"] = {name: np.where(rows.label == rows.target, np.nan, hit) for name, hit in hits.items()}
+    columns = {(side, name): values for side, by_name in sides.items() for name, values in by_name.items()}
+    return pd.DataFrame(columns, rows.image.to_numpy())
+
+
+def _worst_case(attacks: list[pd.DataFrame]) -> pd.DataFrame:
+    """On the images that all of them have."""
+    common = attacks[0].index
+    for scored in attacks:
+        common = common.intersection(scored.index)
+    stacked = np.stack([scored.loc[common] for scored in attacks])
+    is_success = attacks[0].columns.get_level_values(0) == "success"
+    return pd.DataFrame(np.where(is_success, stacked.max(0), stacked.min(0)), common, attacks[0].columns)
+
+
+def scored_rows(records: pd.DataFrame) -> Iterator[Scored]:
+    """By purifier, budget and seed: each attack, and then their worst case if there are several."""
+    columns = [*COMBINATION, "norm", "iterations", "eot", "draws", *records.columns.intersection(["target"])]
+    for _, of_purifier in records.groupby("purifier", sort=False):
+        for _, rows in of_purifier.groupby(["budget", "seed"]):
+            by_attack = rows.groupby(["attack", "gradient"], sort=False)
+            attacks = [Scored(each.iloc[0][columns].to_dict(), image_scores(each)) for _, each in by_attack]
+            yield from attacks
+            if len(attacks) > 1 and len(least := _worst_case([each.scores for each in attacks])):
+                overall = {"attack": WORST_CASE, "gradient": "all", "iterations": None, "eot": None}
+                yield Scored(attacks[0].settings | overall, least)

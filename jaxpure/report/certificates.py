@@ -1,0 +1,71 @@
+"""A certification's table, findings and figure."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import PercentFormatter
+
+from jaxpure.certificates.radius import ABSTAINS, radius
+from jaxpure.report.drawing import Drawn, grid, legend_below, marks
+from jaxpure.report.paper_table import ColumnTable
+from jaxpure.report.text import counted, estimate, number, percent
+from jaxpure.runs.records import Tables
+
+_MOST_RADII = 8
+
+
+def _shown_radii(table: pd.DataFrame) -> list[float]:
+    """Evenly spaced, as far as any image is certified."""
+    radii = sorted(set(table.radius[table.radius <= table.radius[table.accuracy > 0].max()])) or [0.0]
+    every = 2 ** int(np.ceil(np.log2(max(len(radii) / _MOST_RADII, 1))))
+    return radii[::every]
+
+
+def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> ColumnTable:
+    """A row per σ and a column per radius."""
+    radii = _shown_radii(accuracies)
+    cells = 100 * accuracies.pivot(index="sigma", columns="radius", values="accuracy")[radii]
+    rows = [[f"{sigma:g}", *map("{:.1f}".format, row)] for sigma, row in cells.iterrows()]
+    rows += [["best", *map("{:.1f}".format, cells.max())]] if len(rows) > 1 else []
+    fewest, most = accuracies.images.min(), accuracies.images.max()
+    images = counted(most) if fewest == most else f"{fewest:,} to {counted(most)}"
+    notes = [f"Per cent of {images}, from {counted(samples, 'draw')} each at α = {alpha:g}. An abstention is wrong."]
+    notes += ["The best σ at each radius is chosen on these same images."] if len(rows) > 1 else []
+    return ColumnTable(
+        "certify", "Certified accuracy at each L2 radius", ["σ", *map("{:g}".format, radii)], rows, notes
+    )
+
+
+def findings(tables: Tables, samples: int, alpha: float) -> list[str]:
+    """At radius 0 and halfway along the table, the abstentions, and the limit that the draws set."""
+    accuracies, images = tables["certify"], tables["certify_images"]
+    radii, found = _shown_radii(accuracies), []
+    for least in dict.fromkeys((radii[0], radii[len(radii) // 2])):
+        row = accuracies.loc[accuracies[accuracies.radius == least].accuracy.idxmax()]
+        share = estimate(row, "accuracy", percent)
+        found.append(f"At radius {least:g}, σ = {row.sigma:g} certifies {share} of {counted(row.images)}.")
+    abstaining = (images.prediction == ABSTAINS).groupby(images.sigma).mean()
+    sigma, limit = abstaining.index[-1], float(radius(abstaining.index[-1], samples, samples, alpha))
+    return [
+        *found,
+        f"At σ = {sigma:g} the smoothed classifier abstains on {percent(abstaining.iloc[-1])} of the images.",
+        f"{samples:,} draws can certify no radius above {number(limit)} there.",
+    ]
+
+
+def figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+    """Accuracy against radius: each image's own step, in the band of the table's intervals."""
+    figure, axes = grid(1, 1, 2.4)
+    axis = axes[0, 0]
+    for (sigma, own), style in zip(tables["certify_images"].groupby("sigma"), marks(), strict=False):
+        radii = np.sort(own.radius[own.prediction == own.label])
+        shares = np.arange(len(radii), -1, -1) / len(own)
+        axis.step([0, *radii], shares, where="post", label=f"σ = {sigma:g}", markevery=0.2, **style)
+        rows = tables["certify"][(tables["certify"].sigma == sigma) & (tables["certify"].accuracy > 0)]
+        axis.fill_between(rows.radius, rows.accuracy_low, rows.accuracy_high, color=style["color"], alpha=0.15, lw=0)
+    axis.set(xlim=0, ylim=(-0.03, 1.03), xlabel="L2 radius", ylabel="Certified accuracy")
+    axis.yaxis.set_major_formatter(PercentFormatter(1))
+    legend_below(figure)
+    caption = "The share of images that are right with at least that radius, with 95% intervals."
+    yield Drawn("certified_accuracy", caption, figure)

@@ -1,0 +1,161 @@
+"""An evaluation's figures."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from jaxpure.attacks.gradients import mode_named
+from jaxpure.evaluation.image_scores import WORST_CASE
+from jaxpure.report.drawing import VERMILION, Drawn, curve, grid, legend_below, marks, picture, show
+from jaxpure.report.robustness_findings import strongest_attack
+from jaxpure.report.text import threat
+from jaxpure.runs.records import Tables
+from jaxpure.settings import as_text
+
+_COLUMNS, _MOST_PICTURED_PURIFIERS, _PICTURES_IN_A_ROW = 3, 4, 6
+_HORIZON = re.compile(r":horizon=(\d+)(?=:|$)")
+
+
+def _label(name: str, width: int = 44, lines: int = 2) -> str:
+    """A name as text that matplotlib takes neither for mathematics nor for a hidden line's."""
+    wrapped = textwrap.fill(name.replace(":", " "), width, max_lines=lines, placeholder="…").replace("$", r"\$")
+    return f" {wrapped}" if wrapped.startswith("_") else wrapped
+
+
+def _accuracy_axis(axis: Any, label: str) -> None:
+    axis.set(ylim=(-0.03, 1.03), ylabel=label)
+    axis.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _by_budget(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
+    if worst_cases.budget.nunique() < 2:
+        return
+    figure, axes = grid(1, 1, 2.2 + 0.08 * worst_cases.purifier.nunique())
+    axis, budgets = axes[0, 0], sorted({0.0, *worst_cases.budget})
+    for (name, rows), style in zip(worst_cases.groupby("purifier", sort=False), marks(), strict=False):
+        clean = (
+            rows[["clean", "clean_low", "clean_high"]].head(1).rename(columns=lambda c: c.replace("clean", "robust"))
+        )
+        rows = pd.concat([clean.assign(budget=0.0), rows]).drop_duplicates("budget", keep="last").sort_values("budget")
+        curve(axis, rows, "budget", "robust", label=_label(name), **style)
+    ticks = budgets[:: -(-len(budgets) // 9)]
+    axis.set_xticks(ticks, map(as_text, ticks))
+    axis.set_xlabel(f"{threat(worst_cases.norm.iloc[0], 0).split()[0]} budget")
+    _accuracy_axis(axis, "Accuracy")
+    legend_below(figure, 2)
+    caption = "The worst case over the attacks against the budget, with 95% intervals. At 0 is the clean accuracy."
+    yield Drawn("accuracy_by_budget", caption, figure)
+
+
+def _by_horizon(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
+    rows = worst_cases.assign(
+        horizon=worst_cases.purifier.str.extract(_HORIZON)[0].astype(float),
+        purifier=worst_cases.purifier.str.replace(_HORIZON, "", regex=True),
+    ).dropna(subset="horizon")
+    rows = rows[rows.budget == rows.budget.max()]
+    swept = [(name, own.sort_values("horizon")) for name, own in rows.groupby("purifier", sort=False) if len(own) > 1]
+    if not swept:
+        return
+    figure, axes = grid(1, 3, 2.0 + 0.08 * len(swept), sharey=True)
+    clean, robust, both = axes[0]
+    for (name, own), style in zip(swept, marks(), strict=False):
+        curve(clean, own, "horizon", "clean", label=_label(name), **style)
+        curve(robust, own, "horizon", "robust", **style)
+        both.plot(own.clean, own.robust, **style)
+        for row in own.iloc[[0, -1]].itertuples():
+            place, colour = (row.clean, row.robust), style["color"]
+            both.annotate(f"{row.horizon:.0f}", place, (3, 3), textcoords="offset points", fontsize=6, color=colour)
+    for axis, title in ((clean, "Clean"), (robust, f"Robust at {threat(rows.norm.iloc[0], rows.budget.max())}")):
+        axis.set(title=title, xlabel="Horizon")
+        axis.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    both.set(title="Robust against clean", xlabel="Clean accuracy")
+    both.margins(x=0.2)
+    both.xaxis.set_major_locator(MaxNLocator(4))
+    both.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%" if 0 <= round(share, 6) <= 1 else "")
+    _accuracy_axis(clean, "Accuracy")
+    legend_below(figure, 2)
+    caption = (
+        "Clean accuracy and the worst case over the horizon, with 95% intervals. On the right, ends name their horizon."
+    )
+    yield Drawn("accuracy_by_horizon", caption, figure)
+
+
+def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
+    if curves.empty:
+        return
+    has_smaller = curves.budget.nunique() > 1
+    curves = curves[curves.budget == curves.groupby("purifier").budget.transform("max")]
+    groups, attack = list(curves.groupby("purifier", sort=False)), ["attack", "gradient"]
+    styles = {key: style for (key, _), style in zip(curves.groupby(attack, sort=False), marks(), strict=False)}
+    columns = min(_COLUMNS, len(groups))
+    figure, axes = grid(-(-len(groups) // columns), columns, 2.0 if len(groups) <= columns else 1.4, sharey=True)
+    for axis in axes.flat[len(groups) :]:
+        axis.set_visible(False)
+    for axis, (name, rows) in zip(axes.flat, groups, strict=False):
+        for key, of_seeds in rows.groupby(attack, sort=False):
+            line, dashes = (
+                of_seeds.groupby("iteration").in_loop_accuracy.mean(),
+                "-" if mode_named(key[1]).adaptive else "--",
+            )
+            axis.plot(line, dashes, markevery=0.15, label="{} ({})".format(*key), **styles[key])
+        at_budget = f"\n{threat(norm, rows.budget.iloc[0])}" if has_smaller else ""
+        axis.set(title=_label(name, 72 // columns, 3) + at_budget, xlabel="Attack iteration")
+        axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    for axis in axes[:, 0]:
+        _accuracy_axis(axis, "In-loop accuracy")
+    legend_below(figure, 3)
+    caption = (
+        "Accuracy as each attack saw it, on its own draws and its own view of the defence: a classifier-only attack "
+        "sees no purifier. A curve that is still falling at its end calls for more iterations."
+    )
+    carried = " Images that a smaller budget broke count as broken from the start." if has_smaller else ""
+    yield Drawn("accuracy_by_iteration", caption + carried, figure)
+
+
+def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
+    shown: list[tuple[pd.Series, pd.DataFrame]] = []
+    keys = ["purifier", "attack", "gradient", "budget"]
+    for name in sorted(table.purifier.unique(), key=lambda name: name == "none"):
+        row = strongest_attack(table, name)
+        own = pictures[(pictures[keys] == row[keys]).all(axis=1)]
+        if len(own) and not (shown and name == "none"):
+            shown.append((row, own.drop_duplicates("image")))
+    if not (shown := shown[:_MOST_PICTURED_PURIFIERS]):
+        return
+    clean = max((own for _, own in shown), key=len)
+    strips = [("clean", "clean", clean)]
+    for row, own in shown:
+        strips += [
+            ("attacked", f"attacked by\n{_label(row.attack, 16)}", own),
+            ("purified", f"purified by\n{_label(row.purifier, 16, 4)}", own),
+        ]
+    figure, axes = grid(len(strips), _PICTURES_IN_A_ROW, 0.9)
+    for axis in axes.flat:
+        axis.set_visible(False)
+    for row_of_axes, (stage, heading, own) in zip(axes, strips, strict=True):
+        for axis, (_, record) in zip(row_of_axes, own.iterrows(), strict=False):
+            axis.set_visible(True)
+            show(axis, picture(record[stage]) / 255)
+            is_right = record[f"{stage}_class"] == record.clean_class
+            style = {"color": "black" if is_right else VERMILION, "style": "normal" if is_right else "italic"}
+            axis.set_xlabel(record[f"{stage}_name"][:16], fontsize=7, labelpad=2, parse_math=False, **style)
+        row_of_axes[0].set_ylabel(heading, rotation=0, ha="right", va="center", fontsize=7)
+    caption = (
+        "The run's first images with their labels, then under each purifier's strongest attack with the bare "
+        "classifier's class, and purified by one draw. Wrong classes are in orange italics."
+    )
+    yield Drawn("examples", caption, figure)
+
+
+def robustness_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+    """Those that the run has the budgets, horizons and records for."""
+    table = tables["evaluate_paper"]
+    yield from _by_budget(table[table.attack == WORST_CASE])
+    yield from _by_horizon(table[table.attack == WORST_CASE])
+    yield from _by_iteration(tables["evaluate_curve"], table.norm.iloc[0])
+    if "evaluate_pictures" in records:
+        yield from _examples(table, records["evaluate_pictures"])

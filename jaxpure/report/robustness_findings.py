@@ -1,0 +1,69 @@
+"""An evaluation's findings: five short sentences at most."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from jaxpure.evaluation.image_scores import WORST_CASE
+from jaxpure.report.paper_table import unseen_purifiers
+from jaxpure.report.robustness import deciding_pairs
+from jaxpure.report.text import counted, estimate, percent, threat
+from jaxpure.runs.records import Tables
+
+_SIGNIFICANT = 0.05
+
+
+def strongest_attack(table: pd.DataFrame, purifier: str) -> pd.Series:
+    """The row of `evaluate_paper` that leaves it least, at its largest budget."""
+    rows = table[(table.purifier == purifier) & (table.attack != WORST_CASE)]
+    rows = rows[rows.budget == rows.budget.max()]
+    return rows.loc[rows.success.idxmax() if "success" in rows else rows.robust.idxmin()]
+
+
+def _lead(tables: Tables, best: pd.Series, second: pd.Series) -> Iterator[str]:
+    pairs, names = deciding_pairs(tables), [best.purifier, second.purifier]
+    pairs = pairs[pairs.purifier.isin(names) & pairs.other.isin(names) & (pairs.budget == best.budget)]
+    # Where the two met different attacks, no one comparison is that of their worst cases.
+    table = tables["evaluate_paper"]
+    rows = table[table.purifier.isin(names) & (table.budget == best.budget)]
+    if len(pairs) != 1 or (pairs.attack.iloc[0] != WORST_CASE and len(rows) > 4):
+        return
+    pair = pairs.iloc[0]
+    lead = pair.difference if pair.purifier == best.purifier else -pair.difference
+    verdict = "holds" if pair.p_holm < _SIGNIFICANT and lead > 0 else "cannot be told from chance"
+    yield f"Its lead of {100 * lead:.1f} points over {second.purifier} {verdict} (Holm's p = {pair.p_holm:.2g})."
+
+
+def robustness_findings(tables: Tables) -> list[str]:
+    """They are about the purifier that keeps most at the largest budget, among those that an attack saw."""
+    table = tables["evaluate_paper"]
+    unseen, worst_cases = unseen_purifiers(table), table[table.attack == WORST_CASE]
+    seen = worst_cases[~worst_cases.purifier.isin(unseen)]
+    contenders = seen if len(seen) else worst_cases
+    ranked = contenders[contenders.budget == contenders.budget.max()].sort_values(
+        "robust", ascending=False, kind="stable"
+    )
+    best, is_tied = ranked.iloc[0], len(ranked) > 1 and ranked.robust.iloc[0] == ranked.robust.iloc[1]
+    keeps = "keeps" if len(ranked) == 1 or is_tied else "keeps most:"
+    found = [
+        f"At {threat(best.norm, best.budget)}, {best.purifier} {keeps} {estimate(best, 'robust', percent)} of "
+        f"{counted(best.images)}, from {percent(best.clean)} without an attack."
+    ]
+    if is_tied:
+        found.append(f"{ranked.purifier.iloc[1]} keeps as much, and none keeps more.")
+    elif len(ranked) > 1 and "evaluate_paired" in tables:
+        found += _lead(tables, best, ranked.iloc[1])
+    own, strongest = table[table.purifier == best.purifier], strongest_attack(table, best.purifier)
+    attack = f"{strongest.attack} ({strongest.gradient})"
+    if "success" in table:
+        found.append(
+            f"{attack} reaches its target on {estimate(strongest, 'success', percent)} against {best.purifier}."
+        )
+    elif (own.budget == best.budget).sum() > 2:
+        found.append(f"No attack on {best.purifier} leaves less than {attack}, at {percent(strongest.robust)}.")
+    if (smallest := own[own.attack == WORST_CASE].sort_values("budget").iloc[0]).budget < best.budget:
+        found.append(f"At {threat(best.norm, smallest.budget)}, {best.purifier} keeps {percent(smallest.robust)}.")
+    if unseen:
+        named = unseen[0] + (f" or {counted(len(unseen) - 1, 'other purifier')}" if len(unseen) > 1 else "")
+        found.append(f"No attack of this run saw {named}, so what is left there is not a robust accuracy.")
+    return found

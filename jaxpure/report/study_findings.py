@@ -1,0 +1,70 @@
+"""A study's findings: one short sentence for each experiment. `details.py` has the rest."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from jaxpure.report.details import has_peak, headline_rows, null_test, order_of_steps
+from jaxpure.report.text import counted, number, percent
+from jaxpure.runs.records import Tables
+
+
+def _caveat(test: pd.Series | None) -> str:
+    if test is None or (test.distinct and test.control <= test.result / 2):
+        return ""
+    return ", mostly from that noise alone" if test.distinct else ", which cannot be told from its control"
+
+
+def _trajectory(tables: Tables) -> str:
+    summary, clauses = tables["trajectory_summary"], []
+    horizon = summary.horizon.max()
+    first_t = tables["trajectory"].query("horizon == @horizon").t.max()
+    for _, row in summary[summary.horizon == horizon].iterrows():
+        peaks = has_peak(row, first_t)
+        course = f"peaks at {number(row.peak)}" if peaks else f"goes from {number(row['first'])} to {number(row.final)}"
+        test = null_test(tables, "trajectory", row, measure="peak" if peaks else "final")
+        clauses.append(f"{course} with {row.coupling} noise{_caveat(test)}")
+    return f"At horizon {horizon}, the distance between clean and attacked chains {'; it '.join(clauses)}."
+
+
+def _injection(tables: Tables) -> str | None:
+    rows, clauses = headline_rows(tables["injection_summary"]).dropna(subset="rho"), []
+    for _, row in rows[rows.horizon == rows.horizon.min()].iterrows():
+        caveat = _caveat(null_test(tables, "injection", row, epsilon=row.epsilon))
+        clauses.append(f"{order_of_steps(row)} with {row.coupling} noise (ρ = {number(row.rho)}){caveat}")
+    return f"For a random push at horizon {rows.horizon.min()}, {'; '.join(clauses)}." if clauses else None
+
+
+def _horizon(tables: Tables) -> str:
+    coupling, rows = next(iter(tables["horizon"].groupby("coupling")))
+    ends = rows.iloc[sorted({0, len(rows) - 1})].itertuples()
+    after = " and ".join(f"{percent(row.attacked)} at horizon {row.horizon}" for row in ends)
+    return f"Under an attack on the classifier alone, purification with {coupling} noise leaves {after}."
+
+
+def _damping(tables: Tables) -> str:
+    paired = tables["damping_paired"]
+    if not (surviving := paired.survives.sum()):
+        return f"No damping setting can be told from the undamped chain on {counted(paired.images.max(), 'pair')}."
+    return (
+        f"Damping changes the outcome in {surviving} of {counted(len(paired), 'comparison')}, after Holm's correction."
+    )
+
+
+def _sensitivity(tables: Tables) -> str:
+    table = tables["sensitivity"]
+    worst = table.worst_gain.max()
+    of_worst = f", and that of the worst direction at least {number(worst)}" if pd.notna(worst) else ""
+    return f"Over the levels, the mean gain of a random direction reaches {number(table.rms_gain.max())}{of_worst}."
+
+
+def study_findings(tables: Tables) -> list[str]:
+    """For whichever experiments have tables."""
+    writers: dict[str, Callable[[Tables], str | None]] = {
+        "trajectory_summary": _trajectory,
+        "injection_summary": _injection,
+        "horizon": _horizon,
+        "damping_paired": _damping,
+        "sensitivity": _sensitivity,
+    }
+    return [sentence for name, write in writers.items() if name in tables and (sentence := write(tables))]

@@ -1,0 +1,41 @@
+"""What the experiments ask of a user's own chain."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+from jaxpure.checkpoints.probes import probe, probes_agree
+from jaxpure.checkpoints.user_options import Factory
+from jaxpure.errors import InputError
+from jaxpure.purifiers.counting import stand_in_score
+from jaxpure.purifiers.diffusion import DiffusionPurifier
+
+
+@functools.lru_cache(maxsize=64)
+def planned_chain(name: str, factory: Factory | None) -> DiffusionPurifier:
+    """What the factory makes of a stand-in score. The experiments keep its sampler, and put their own score in."""
+    made = factory.make(stand_in_score) if factory and factory.takes_score else None
+    if not (isinstance(made, DiffusionPurifier) and made.score is stand_in_score and made.size is None):
+        raise InputError(
+            f"The experiments follow one diffusion chain, and {name} is not one. Yours must be a factory that takes "
+            "`score`, and returns jaxpure.blocks.chain of that very score."
+        )
+    return made
+
+
+def check_one_guide(factories: Iterable[Factory], size: int) -> None:
+    """Refuse one factory's guides or rounds, if they differ between its horizons and samplers."""
+    chains = [planned_chain(factory.name, factory) for factory in dict.fromkeys(factories)]
+    longest = max(chains, key=lambda chain: chain.horizon)
+
+    def outputs(chain: DiffusionPurifier) -> dict:
+        sampler = dataclasses.replace(longest.sampler, guide=chain.sampler.guide, rounds=chain.sampler.rounds)
+        return probe(dataclasses.replace(longest, sampler=sampler), "purifier", size)
+
+    if len(chains) > 1:
+        first, *others = map(outputs, chains)
+        if not all(probes_agree(first, other) for other in others):
+            raise InputError(
+                "The experiments run all horizons under one guide, and yours depends on the horizon or the sampler. "
+                "Give each its own --out."
+            )
