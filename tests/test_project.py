@@ -9,11 +9,9 @@ import jaxpure
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize(
-    "name", ["audit", "diffusion_purifier", "evaluate", "gains", "load_classifier", "load_purifier", "pgd", "to_torch"]
-)
+@pytest.mark.parametrize("name", sorted(set(jaxpure.__all__) - {"InputError", "image_keys", "load_run", "load_score"}))
 def test_docstring_examples(name):
-    (example,) = doctest.DocTestFinder().find(getattr(jaxpure, name), name, globs={})
+    (example,) = doctest.DocTestFinder(recurse=False).find(getattr(jaxpure, name), name, globs={})
     result = doctest.DocTestRunner().run(example)
     assert result.attempted
     assert not result.failed

@@ -81,7 +81,7 @@ class APGD(Search):
         old: APGD.Memory = state.memory
         x, z, labels, tick = state.clean, old.z, state.label, state.tick
         # To reach one class, it must pass all others, and not only the label.
-        kind = jnp.minimum(self.loss, Loss.DLR) if self.aims else self.loss
+        kind = jnp.where(self.loss == Loss.CROSS_ENTROPY, self.loss, Loss.SCALED_LEAD) if self.aims else self.loss
         found = defence.gradient(
             keys,
             z,

@@ -20,6 +20,8 @@ class Loss(enum.IntEnum):
     CROSS_ENTROPY = 0
     DLR = 1
     TARGETED_DLR = 2
+    SCALED_LEAD = 3
+    """The lead on the targeted ratio's scale. Unlike the plain ratio, it is not flat where the label ranks third."""
 
 
 def _own(logits: Scores, classes: Classes) -> Array:
@@ -47,13 +49,15 @@ def log_odds_against(logits: Scores, labels: Classes) -> Values:
 
 
 def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targets: Classes) -> Values:
-    """One `Loss`, which is an argument so that all three share one compiled program.
+    """One `Loss`, which is an argument so that all share one compiled program.
 
-    The two difference-of-logits ratios go unscaled where there are too few classes for their denominators.
+    The difference-of-logits ratios go unscaled where there are too few classes for their denominators.
     """
     classes = logits.shape[-1]
     top = jax.lax.top_k(logits, min(4, classes))[0]
     dlr_scale = top[..., 0] - top[..., 2] + 1e-12 if classes >= DLR_CLASSES else 1
     targeted_scale = top[..., 0] - top[..., 2:].mean(-1) + 1e-12 if classes >= TARGETED_DLR_CLASSES else 1
     toward = logit_of(logits, targets) - logit_of(logits, labels)
-    return jnp.stack([cross_entropy(logits, labels), lead(logits, labels) / dlr_scale, toward / targeted_scale])[loss]
+    ahead = lead(logits, labels)
+    ratios = [ahead / dlr_scale, toward / targeted_scale, ahead / targeted_scale]
+    return jnp.stack([cross_entropy(logits, labels), *ratios])[loss]

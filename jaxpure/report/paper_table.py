@@ -9,7 +9,7 @@ import pandas as pd
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE
-from jaxpure.report.text import MISSING, Display, counted, escaped, threat
+from jaxpure.report.text import MISSING, Display, counted, escaped, short_names, threat
 from jaxpure.runs.records import Tables
 
 _LONGEST_HEADING, _LONGEST_NAME = 16, 18
@@ -37,7 +37,7 @@ class ColumnTable(Display):
             return r"\shortstack[r]{" + r"\\".join(rf"\strut {escaped(line)}" for line in lines) + "}"
 
         has_long_name = any(len(name) > _LONGEST_NAME for name, *cells in self.rows if any(cells))
-        first = r"p{0.3\columnwidth}" if has_long_name else "l"
+        first = r"p{0.35\columnwidth}" if has_long_name else "l"
         yield r"\resizebox{\ifdim\width>\columnwidth\columnwidth\else\width\fi}{!}{%"
         yield rf"\begin{{tabular}}{{@{{}}{first}{'r' * len(columns)}@{{}}}}"
         yield r"\toprule"
@@ -95,6 +95,7 @@ def paper_table(tables: Tables) -> ColumnTable:
     """With a block of rows for each budget."""
     table, first = tables["evaluate_paper"], tables["evaluate"].iloc[0]
     attacks = [key for key, _ in table.groupby(["attack", "gradient"], sort=False) if key[0] != WORST_CASE]
+    short = short_names(table.purifier)
     (headings, spelt_out), unseen, rows = _headings(attacks), unseen_purifiers(table), []
     for budget, at_budget in table.groupby("budget"):
         if table.budget.nunique() > 1:
@@ -102,7 +103,11 @@ def paper_table(tables: Tables) -> ColumnTable:
         for name, own in at_budget.groupby("purifier", sort=False):
             columns = (own[(own.attack == a) & (own.gradient == g)] for a, g in [*attacks, (WORST_CASE, "all")])
             rows.append(
-                [name + "†" * (name in unseen), _cell(own, "clean"), *(_cell(each, "robust") for each in columns)]
+                [
+                    short[name] + "†" * (name in unseen),
+                    _cell(own, "clean"),
+                    *(_cell(each, "robust") for each in columns),
+                ]
             )
 
     fewest, most = table.images.min(), table.images.max()

@@ -12,7 +12,7 @@ from jaxpure.attacks.gradients import mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.report.drawing import VERMILION, Drawn, curve, grid, legend_below, marks, picture, show
 from jaxpure.report.robustness_findings import strongest_attack
-from jaxpure.report.text import threat
+from jaxpure.report.text import short_names, threat
 from jaxpure.runs.records import Tables
 from jaxpure.settings import as_text
 
@@ -92,7 +92,7 @@ def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
     groups, attack = list(curves.groupby("purifier", sort=False)), ["attack", "gradient"]
     styles = {key: style for (key, _), style in zip(curves.groupby(attack, sort=False), marks(), strict=False)}
     columns = min(_COLUMNS, len(groups))
-    figure, axes = grid(-(-len(groups) // columns), columns, 2.0 if len(groups) <= columns else 1.4, sharey=True)
+    figure, axes = grid(-(-len(groups) // columns), columns, 2.0 if len(groups) <= columns else 1.7, sharey=True)
     for axis in axes.flat[len(groups) :]:
         axis.set_visible(False)
     for axis, (name, rows) in zip(axes.flat, groups, strict=False):
@@ -153,9 +153,10 @@ def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
 
 def robustness_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
     """Those that the run has the budgets, horizons and records for."""
-    table = tables["evaluate_paper"]
+    short = {"purifier": short_names(tables["evaluate_paper"].purifier)}
+    table = tables["evaluate_paper"].replace(short)
     yield from _by_budget(table[table.attack == WORST_CASE])
     yield from _by_horizon(table[table.attack == WORST_CASE])
-    yield from _by_iteration(tables["evaluate_curve"], table.norm.iloc[0])
-    if "evaluate_pictures" in records:
-        yield from _examples(table, records["evaluate_pictures"])
+    yield from _by_iteration(tables["evaluate_curve"].replace(short), table.norm.iloc[0])
+    if (pictures := records.get("evaluate_pictures")) is not None:
+        yield from _examples(table, pictures.assign(purifier=pictures.purifier.map(short["purifier"])))

@@ -46,9 +46,7 @@ def _damping(tables: Tables) -> str:
     paired = tables["damping_paired"]
     if not (surviving := paired.survives.sum()):
         return f"No damping setting can be told from the undamped chain on {counted(paired.images.max(), 'pair')}."
-    return (
-        f"Damping changes the outcome in {surviving} of {counted(len(paired), 'comparison')}, after Holm's correction."
-    )
+    return f"Damping changes the outcome in {surviving} of {counted(len(paired), 'comparison')}, by Holm's test."
 
 
 def _sensitivity(tables: Tables) -> str:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,12 @@ def estimate(row: Any, name: str, style: Any = number) -> str:
 def counted(count: int, noun: str = "image") -> str:
     """As "1 image" or "4 images"."""
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """For a narrow place, "defences/mine.py:make" is "mine:make", if that tells them all apart."""
+    short = {name: re.sub(r"^(?:[^=]*/)?([^/=]*)\.py:", r"\1:", name) for name in names}
+    return short if len(set(short.values())) == len(short) else {name: name for name in short}
 
 
 def push_size(epsilon: float) -> str:

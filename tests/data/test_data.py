@@ -227,6 +227,7 @@ def test_imagenet_keeps_the_official_order_and_labels(tmp_path, monkeypatch):
     assert data.images.shape == (16, 224, 224, 3)
     np.testing.assert_allclose(data.images.mean((1, 2, 3)), 10 * np.arange(1, 17), atol=1)
     assert list(data.labels[:10]) == [65, 970, 230, 809, 516, 57, 334, 415, 674, 332]  # As in Caffe's val.txt.
+    assert list(load_data("imagenet").select(16, by_class=True).labels) == sorted(data.labels)
 
 
 def test_cropping_is_torchs_resize_then_centre(tmp_path):

@@ -8,7 +8,7 @@ from scipy import stats
 
 import jaxpure
 from jaxpure.errors import InputError, RunError
-from jaxpure.evaluation.summaries import scores
+from jaxpure.evaluation.image_scores import scores
 from jaxpure.protocols import NetworkCalls
 from jaxpure.purifiers.cost import modelled_ratio
 from tests import support

@@ -85,6 +85,47 @@ def test_run_format_1_resumes_inside_an_attack(tmp_path):
     pd.testing.assert_frame_equal(summarize_evaluation(folder.records())["evaluate"][expected.columns], expected)
 
 
+@pytest.mark.parametrize("lost", [False, True], ids=["described", "adopted"])
+def test_run_format_1_takes_a_larger_budget_and_keeps_its_own_work(lost, tmp_path):
+    folder = shutil.copytree(HERE / "evaluation-1", tmp_path / "run")
+    chunks, study = (
+        set(folder.glob("records/*")),
+        {"study": HERE / "evaluation-1.toml", "data": HERE / "evaluation-1.npz"},
+    )
+    assert set(jaxpure.load_run(folder).table("evaluate_curve").budget) == {0.012}
+    if lost:
+        (folder / "run.json").unlink()
+        with pytest.raises(InputError, match="the one budget"):
+            jaxpure.run(**study, out=folder, budget=[0.012, 0.05], adopt=True)
+        jaxpure.run(**study, out=folder, adopt=True)
+    result = jaxpure.run(**study, out=folder, budget=[0.012, 0.05])
+    table, expected = (
+        result.table("evaluate"),
+        pd.read_csv(HERE / "evaluation-1.csv").drop(columns=["iterations", "eot"]),
+    )
+    pd.testing.assert_frame_equal(table[table.budget == 0.012][expected.columns], expected)
+    larger = result.records("evaluate").query("budget == 0.05")
+    assert list(larger.distance) == pytest.approx(np.where(larger.broken_by == "carried", 0.012, 0.05), abs=1e-6)
+    assert 0 < (larger.broken_by == "carried").sum() < len(larger)
+    assert (len(result.records("evaluate")), len(list(folder.glob("attacked/*")))) == (2 * 2 * 4, 2 * 2)
+    assert chunks < set(folder.glob("records/*"))
+    assert len(jaxpure.run(**study, out=folder).records("evaluate")) == 2 * 2 * 4
+    with pytest.raises(InputError, match="no logits for an ensemble"):
+        jaxpure.run(**study, out=folder, scoring="ensemble")
+
+
+@pytest.mark.parametrize(("name", "table"), [("evaluation-2", "evaluate"), ("certificates-2", "certify_images")])
+def test_run_format_2_gives_its_table_and_extends_with_the_same_noise(name, table, tmp_path):
+    folder, expected = shutil.copytree(HERE / name, tmp_path / "run"), pd.read_csv(HERE / f"{name}.csv")
+
+    def assert_as_stored(result):
+        pd.testing.assert_frame_equal(result.table(table)[expected.columns], expected, check_dtype=False, rtol=1e-6)
+
+    assert_as_stored(jaxpure.load_run(folder))
+    shutil.rmtree(min(folder.glob("records/*")))
+    assert_as_stored(jaxpure.run(HERE / f"{name}.toml", folder, data=HERE / "evaluation-1.npz"))
+
+
 def test_run_format_1_knows_a_users_function_that_holds_one_of_our_networks():
     """The hash that it stored covers the network's fast paths, which must not change it."""
     logits = jaxpure.load_classifier("demo-classifier")

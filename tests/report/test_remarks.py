@@ -133,16 +133,16 @@ def trajectory_content(means, data="other", **settings):
 
 
 def test_a_trajectory_of_several_rounds_is_described():
-    (finding,) = trajectory_content({400: 2, 300: 9, 200: 3, 100: 7, 0: 1}).findings
+    (finding,) = trajectory_content({400: 2, 300: 9, 200: 3, 100: 7, 0: 1}).details["trajectory_summary"]
     assert "peaks at 9.01" in finding
     assert "at t = 300 (t counts down from 400 through all rounds, with 2 humps" in finding
-    assert "is largest at the last step" in trajectory_content({200: 2, 100: 3, 0: 4}).findings[0]
+    assert "is largest at the last step" in trajectory_content({200: 2, 100: 3, 0: 4}).details["trajectory_summary"][0]
 
 
 def test_the_paper_is_shown_only_beside_its_own_settings():
     def shows_paper(**settings):
         content = trajectory_content({200: 2, 100: 3, 0: 1}, **settings)
-        places = {"The paper has" in content.findings[0], "paper" in content.displays[0].header}
+        places = {"The paper has" in content.details["trajectory_summary"][0], "paper" in content.displays[0].header}
         (shown,) = places | {bool(content.paper.trajectory)}
         return shown
 

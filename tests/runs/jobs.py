@@ -29,6 +29,12 @@ def command(kind, toy, folder):
     if kind == "attack":
         settings = {"attack": "apgd-ce", "horizons": 5, "iterations": 6, "eot": 2, "draws": 2, "budget": 0.012}
         return ["evaluate", *flags(toy | settings), "--gradient", "exact,classifier", "--images", 11, "--batch", 2]
+    if kind == "sweep":
+        settings = {"purifier": "tests.purifiers.own:dda", "horizons": 3, "iterations": 4, "eot": 2, "draws": 2}
+        settings |= {"attack": "pgd,tests.evaluation.test_outside_attacks:fgsm", "budget": "0.015,0.02", "seed": "0,1"}
+        return ["evaluate", *flags(toy | settings), "--images", 11, "--batch", 2]
+    if kind == "certificate":
+        return ["certify", *flags(toy), "--sigmas", "0.1,0.5", "--samples", 200, "--images", 11, "--batch", 3]
     if kind == "training":
         settings = {"data": toy["data"], "width": 4, "blocks": 1, "hidden": 4, "steps": 20, "batch": 12}
         return ["train", "adp", *flags(settings), "--noise", 0.2, "--learning-rate", 1e-3]
@@ -50,8 +56,10 @@ def results(folder):
     records.pop("evaluate_cost", None)
     if "evaluate_curve" in records:
         curve = records["evaluate_curve"]
-        records["evaluate_curve"] = curve.groupby(["gradient", "iteration"])[["right", "images"]].sum().reset_index()
-    keys = ("gradient", "image", "coupling", "side", "q", "t", "band")
+        records["evaluate_curve"] = (
+            curve.groupby(["gradient", "budget", "seed", "iteration"])[["right", "images"]].sum().reset_index()
+        )
+    keys = ("attack", "gradient", "budget", "seed", "sigma", "iteration", "image", "coupling", "side", "q", "t", "band")
     return {
         name: table.sort_values([key for key in keys if key in table], kind="stable", ignore_index=True)
         for name, table in records.items()

@@ -14,6 +14,8 @@ from tests.support import flags
 PROGRAMS = {
     "study": {"_ticks", "chain_program", "_sweep", "attack_classifier"},
     "attack": {"run_search", "run_defence"},
+    "sweep": {"run_search", "run_defence"},
+    "certificate": {"count_votes"},
     "pairs": {"attack_classifier", "opposite_path"},
 }
 
@@ -53,7 +55,8 @@ def inspect_programs():
 
 
 @pytest.mark.parametrize(
-    "kind", ["attack", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("study", "training"))]
+    "kind",
+    ["attack", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("study", "sweep", "certificate", "training"))],
 )
 def test_eight_devices_and_two_hosts_give_the_results_of_one(kind, toy, reference, tmp_path):
     job = command(kind, toy, tmp_path)

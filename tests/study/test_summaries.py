@@ -1,9 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from jaxpure.report.findings import findings
 
+from jaxpure.report.details import details
 from jaxpure.report.published import Published
+from jaxpure.report.study_findings import study_findings
 from jaxpure.study.summaries import summarize
 
 
@@ -29,7 +30,11 @@ def test_only_large_paired_differences_survive_twelve_comparisons():
     assert list(clean.difference[[1, 2, 3]]) == pytest.approx([0.2, 0.07, 0])
     assert list(clean.index[clean.p < 0.05]) == [1, 2]
     assert list(clean.index[clean.survives]) == [1]
-    assert "12 comparisons, a = 0.5, K = 1 changes clean by +20.0 points" in findings(tables, Published.of(()))[0]
+    assert (
+        "12 comparisons, a = 0.5, K = 1 changes clean by +20.0 points"
+        in details(tables, Published.of(()))["damping_paired"][0]
+    )
+    assert "changes the outcome in 3 of 48 comparisons" in study_findings(tables)[0]
 
 
 def test_rho_is_the_ratio_of_early_to_late_means():
