@@ -17,7 +17,7 @@ def strongest_attack(table: pd.DataFrame, purifier: str) -> pd.Series:
     """The row of `evaluate_paper` that leaves it least, at its largest budget."""
     rows = table[(table.purifier == purifier) & (table.attack != WORST_CASE)]
     rows = rows[rows.budget == rows.budget.max()]
-    return rows.loc[rows.success.idxmax() if "success" in rows else rows.robust.idxmin()]
+    return rows.loc[rows.success.fillna(0).idxmax() if "success" in rows else rows.robust.idxmin()]
 
 
 def _lead(tables: Tables, best: pd.Series, second: pd.Series) -> Iterator[str]:

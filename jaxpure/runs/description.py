@@ -140,4 +140,5 @@ class RunDescription:
         """Under the file's keys."""
         own = {"settings": self.settings, "precision": self.precision, "inputs": self.inputs, "origins": self.origins}
         remarks = {"unused": self.unused, "warnings": [caution._asdict() for caution in self.cautions]}
-        return own | remarks | self.environment | {"chosen_kernels": self.chosen_kernels, "implied": self.implied}
+        implied = {"implied": self.implied} if self.implied else {}
+        return own | remarks | self.environment | {"chosen_kernels": self.chosen_kernels} | implied

@@ -20,6 +20,7 @@ from jaxpure.runs.records import Records, joined
 from jaxpure.runs.upgrades import upgraded, with_implied
 
 FORMAT = 2
+"""That of evaluations and certificates. The experiments' folders are still those of format 1."""
 _log = logging.getLogger("jaxpure")
 
 
@@ -36,6 +37,10 @@ class Totals(NamedTuple):
 
     evaluations: int
     seconds: float
+
+
+def _content(description: Mapping[str, Any], totals: Totals) -> dict[str, Any]:
+    return {"format": FORMAT if "command" in description["settings"] else 1, **description, **totals._asdict()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,12 +74,12 @@ class RunFolder:
         """Write `run.json` and its spare, with the totals of the chunks so far."""
         chunks = self._chunks().values()
         totals = Totals(*(sum(chunk[key] for chunk in chunks) for key in Totals._fields))
-        write_description(self.path / "run.json", {"format": FORMAT, **description, **totals._asdict()})
+        write_description(self.path / "run.json", _content(description, totals))
         return totals
 
     def update_totals(self, description: Mapping[str, Any], totals: Totals) -> None:
         """Write `run.json` without going through the chunks."""
-        files.write_json(self.path / "run.json", {"format": FORMAT, **description, **totals._asdict()})
+        files.write_json(self.path / "run.json", _content(description, totals))
 
     def _chunks(self) -> dict[Path, dict[str, Any]]:
         """Each once: a copy of a chunk is passed over, and two chunks that share a record are refused."""
