@@ -38,7 +38,7 @@ def test_the_commands_give_the_table_and_the_figures(in_full, cli, tmp_path, mon
     small = ["--data", "data.npz", "--score", "tests.support:score", "--images", 2, "--batch", 2, "--stride", 25]
     small += ["--sampler", "posterior", "--iterations", 4, "--eot", 1, "--draws", 1]
     result = cli(
-        *(word if in_full else word.replace("staged,", "").replace("bpda", "classifier") for word in EVALUATION[1:]),
+        *(word if in_full else word.replace("staged,", "").replace("strided", "classifier") for word in EVALUATION[1:]),
         *small,
     )
     assert result.status == 0, result.err

@@ -33,12 +33,13 @@ def convert(
 
 
 def list_names() -> None:
-    """List the models, data sets, studies, samplers, purifiers, attacks and gradient modes that have names."""
+    """List the models, data sets, studies, samplers, purifiers, attacks, gradient modes and protocols by name."""
     from jaxpure.attacks.catalogue import ATTACKS
     from jaxpure.attacks.gradients import GRADIENTS
     from jaxpure.checkpoints.registry import MODELS
     from jaxpure.data.loading import DATASETS
     from jaxpure.diffusion.sampler import SAMPLERS
+    from jaxpure.evaluation.settings import PROTOCOLS
     from jaxpure.purifiers.catalogue import PURIFIERS, summary_of
     from jaxpure.runs.study_files import shipped_studies
 
@@ -49,4 +50,5 @@ def list_names() -> None:
     rows += [("purifier", name, summary_of(name)) for name in PURIFIERS]
     rows += [("attack", name, attack.summary) for name, attack in ATTACKS.items()]
     rows += [("gradient", name, mode.summary) for name, mode in GRADIENTS.items()]
+    rows += [("protocol", name, summary) for name, summary in PROTOCOLS.items()]
     show_table("Names", ("kind", "name", "what it is"), rows)

@@ -11,7 +11,7 @@ from jaxpure.attacks.square import Square
 from jaxpure.evaluation import papers
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.settings import EvaluationOptions, EvaluationSettings
-from jaxpure.purifiers.catalogue import PURIFIERS
+from jaxpure.purifiers.catalogue import HORIZON_IN_NAME, PURIFIERS
 from jaxpure.purifiers.options import PurifierOptions
 from jaxpure.runs.unused import taken_by_none
 from jaxpure.settings import as_text, declared
@@ -59,7 +59,8 @@ def purifier_remarks(
     for name, option, value, default in _purifier_departures(settings, inputs):
         if name in hidden and f":{option}=" not in name:
             hidden[name].append(f"{option} {as_text(value)} (default {as_text(default)})")
-    return [f"{name} departs from its method: {', '.join(found)}." for name, found in hidden.items() if found]
+    by_method = ((HORIZON_IN_NAME.sub("", name), ", ".join(found)) for name, found in hidden.items() if found)
+    return [f"{name} departs from its method: {found}." for name, found in dict.fromkeys(by_method)]
 
 
 def protocol_remark(description: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ from jaxpure.runs.settings import ImageCount, Inputs
 from jaxpure.settings import Range, same_as, setting
 
 SCORINGS, ENSEMBLE = ("mean", "majority", "worst"), "ensemble"
-PROTOCOLS = ("diffpure", "lee-kim")
+PROTOCOLS = {"diffpure": "The evaluation of Nie et al. 2022", "lee-kim": "That of Lee and Kim 2023"}
 
 
 def without_default_attack(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,7 +52,9 @@ class EvaluationSettings(EvaluationOptions, Inputs):  # type: ignore[misc]  # It
     sampler: str | None = same_as(SharedOptions, "sampler", default=None)
     stride: int | None = same_as(SharedOptions, "stride", default=None)
     weights: str | None = same_as(SharedOptions, "weights")
-    protocol: str | None = setting(None, "Take a paper's settings, where no flag says otherwise.", choices=PROTOCOLS)
+    protocol: str | None = setting(
+        None, "Take a paper's settings, where no flag says otherwise.", choices=tuple(PROTOCOLS)
+    )
 
     @property
     def purifier_defaults(self) -> dict[str, Any]:

@@ -28,6 +28,8 @@ PURIFIERS: dict[str, type[PurifierOptions]] = {
     "blur": baselines.BlurOptions,
 }
 
+HORIZON_IN_NAME = re.compile(r":horizon=(\d+)(?=:|$)")
+
 
 def summary_of(name: str) -> str:
     """What a purifier is, and the names of its options."""

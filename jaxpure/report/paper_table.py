@@ -37,7 +37,7 @@ class ColumnTable(Display):
             return r"\shortstack[r]{" + r"\\".join(rf"\strut {escaped(line)}" for line in lines) + "}"
 
         has_long_name = any(len(name) > _LONGEST_NAME for name, *cells in self.rows if any(cells))
-        first = r"p{0.35\columnwidth}" if has_long_name else "l"
+        first = rf"p{{{max(0.35, 1 - 0.14 * len(columns)):.2f}\columnwidth}}" if has_long_name else "l"
         yield r"\resizebox{\ifdim\width>\columnwidth\columnwidth\else\width\fi}{!}{%"
         yield rf"\begin{{tabular}}{{@{{}}{first}{'r' * len(columns)}@{{}}}}"
         yield r"\toprule"

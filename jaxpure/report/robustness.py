@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE
-from jaxpure.report.text import MISSING, Display, counted, estimate, number, percent, points, threat
+from jaxpure.report.text import MISSING, Display, counted, estimate, number, percent, points, short_names, threat
 from jaxpure.runs.records import Tables
 from jaxpure.settings import as_text
 
@@ -64,9 +64,10 @@ def deciding_pairs(tables: Tables) -> pd.DataFrame:
 
 
 def _pairs(pairs: pd.DataFrame) -> Display:
+    short = short_names([*pairs.purifier, *pairs.other])
     rows = [
-        [row.purifier, row.other, row.attack, row.gradient, as_text(row.budget), estimate(row, "difference", points)]
-        + [f"{p:.2g}" for p in (row.p, row.p_holm)]
+        [short[row.purifier], short[row.other], row.attack, row.gradient, as_text(row.budget)]
+        + [estimate(row, "difference", points), f"{row.p:.2g}", f"{row.p_holm:.2g}"]
         for _, row in pairs.iterrows()
     ]
     title = f"Robust accuracy ({pairs.scoring.iloc[0]}) less the other's on the same images, in points"

@@ -1,15 +1,15 @@
 """An evaluation's figures."""
 
-import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import FixedLocator, MaxNLocator, PercentFormatter
 
 from jaxpure.attacks.gradients import mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE
+from jaxpure.purifiers.catalogue import HORIZON_IN_NAME
 from jaxpure.report.drawing import VERMILION, Drawn, curve, grid, legend_below, marks, picture, show
 from jaxpure.report.robustness_findings import strongest_attack
 from jaxpure.report.text import short_names, threat
@@ -17,7 +17,6 @@ from jaxpure.runs.records import Tables
 from jaxpure.settings import as_text
 
 _COLUMNS, _MOST_PICTURED_PURIFIERS, _PICTURES_IN_A_ROW = 3, 4, 6
-_HORIZON = re.compile(r":horizon=(\d+)(?=:|$)")
 
 
 def _label(name: str, width: int = 44, lines: int = 2) -> str:
@@ -53,8 +52,8 @@ def _by_budget(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
 
 def _by_horizon(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
     rows = worst_cases.assign(
-        horizon=worst_cases.purifier.str.extract(_HORIZON)[0].astype(float),
-        purifier=worst_cases.purifier.str.replace(_HORIZON, "", regex=True),
+        horizon=worst_cases.purifier.str.extract(HORIZON_IN_NAME)[0].astype(float),
+        purifier=worst_cases.purifier.str.replace(HORIZON_IN_NAME, "", regex=True),
     ).dropna(subset="horizon")
     rows = rows[rows.budget == rows.budget.max()]
     swept = [(name, own.sort_values("horizon")) for name, own in rows.groupby("purifier", sort=False) if len(own) > 1]
@@ -71,7 +70,7 @@ def _by_horizon(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
             both.annotate(f"{row.horizon:.0f}", place, (3, 3), textcoords="offset points", fontsize=6, color=colour)
     for axis, title in ((clean, "Clean"), (robust, f"Robust at {threat(rows.norm.iloc[0], rows.budget.max())}")):
         axis.set(title=title, xlabel="Horizon")
-        axis.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axis.xaxis.set_major_locator(FixedLocator(sorted(set(rows.horizon)), nbins=4))
     both.set(title="Robust against clean", xlabel="Clean accuracy")
     both.margins(x=0.2)
     both.xaxis.set_major_locator(MaxNLocator(4))
@@ -119,7 +118,8 @@ def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
 def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
     shown: list[tuple[pd.Series, pd.DataFrame]] = []
     keys = ["purifier", "attack", "gradient", "budget"]
-    for name in sorted(table.purifier.unique(), key=lambda name: name == "none"):
+    at_last_horizon = {HORIZON_IN_NAME.sub("", name): name for name in table.purifier}
+    for name in sorted(at_last_horizon.values(), key=lambda name: name == "none"):
         row = strongest_attack(table, name)
         own = pictures[(pictures[keys] == row[keys]).all(axis=1)]
         if len(own) and not (shown and name == "none"):
@@ -145,8 +145,8 @@ def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
             axis.set_xlabel(record[f"{stage}_name"][:16], fontsize=7, labelpad=2, parse_math=False, **style)
         row_of_axes[0].set_ylabel(heading, rotation=0, ha="right", va="center", fontsize=7)
     caption = (
-        "The run's first images with their labels, then under each purifier's strongest attack with the bare "
-        "classifier's class, and purified by one draw. Wrong classes are in orange italics."
+        "The run's first images with their labels, then under a purifier's strongest attack with the bare "
+        "classifier's class, and purified by one draw, for up to four purifiers. Wrong classes are in orange italics."
     )
     yield Drawn("examples", caption, figure)
 

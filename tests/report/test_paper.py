@@ -74,9 +74,9 @@ def test_the_figures_show_the_tables_values_and_the_records_images(toy, tmp_path
     x = jaxpure.load_data(toy["data"])[0][1]
     np.testing.assert_allclose(clean.images[0].get_array(), x, atol=0.5 / 255 + 1e-6)
     np.testing.assert_allclose(abs(attacked.images[0].get_array() - x), 0.03, atol=0.5 / 255 + 1e-6)
-    np.testing.assert_allclose(purified.images[0].get_array(), attacked.images[0].get_array() / 2, atol=1 / 255)
+    np.testing.assert_allclose(purified.images[0].get_array(), attacked.images[0].get_array() / 4, atol=1 / 255)
     (wrong,) = (
-        records["evaluate"].query("purifier == 'darker:horizon=2' and budget == 0.03 and image == 1").robust.item()
+        records["evaluate"].query("purifier == 'darker:horizon=4' and budget == 0.03 and image == 1").robust.item()
     )
     assert wrong != 1
     assert [axis.get_xlabel() for axis in (clean, attacked, purified)] == [
