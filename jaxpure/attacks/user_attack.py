@@ -1,6 +1,7 @@
 """A user's own attack."""
 
-import contextlib
+import dis
+import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
@@ -27,6 +28,29 @@ def _defended(defence: Defence, keys: Keys, x: Images) -> Float[Array, "batch cl
     return defence(keys, x)
 
 
+def _plain(values: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    return sorted((key, value) for key, value in values.items() if isinstance(value, int | float | str))
+
+
+def _visible_parts(function: Any) -> list[Any]:
+    """Its source, and the numbers and texts that it is bound to or reads from outside without changing them."""
+    if isinstance(function, functools.partial):
+        return [_plain(dict(enumerate(function.args))), _plain(function.keywords), *_visible_parts(function.func)]
+    function = inspect.unwrap(function)
+    if inspect.ismethod(function):
+        return [_plain(getattr(function.__self__, "__dict__", {})), *_visible_parts(function.__func__)]
+    if not inspect.isfunction(function):
+        return _visible_parts(function.__call__) if inspect.ismethod(function.__call__) else []
+    try:
+        source: Any = inspect.getsource(function)
+    except OSError:  # It was typed at a prompt.
+        source = (function.__code__.co_code, _plain(dict(enumerate(function.__code__.co_consts))))
+    outer = inspect.getclosurevars(function)
+    changed = {step.argval for step in dis.get_instructions(function) if step.opname.startswith("STORE_")}
+    read = {name: value for name, value in {**outer.globals, **outer.nonlocals}.items() if name not in changed}
+    return [source, _plain(read), _plain(function.__kwdefaults__ or {})]
+
+
 class UserAttack(NamedTuple):
     """`function(logits, keys, x, labels, *, norm, budget)`. It is called outside `jit`, so it may be any Python."""
 
@@ -49,10 +73,8 @@ class UserAttack(NamedTuple):
         return cls(name, function, keywords)
 
     def identity(self) -> dict[str, Any]:
-        """A hash of the function's own source, where Python can find that."""
-        with contextlib.suppress(OSError, TypeError):
-            return {"sha256": hashlib.sha256(inspect.getsource(self.function).encode()).hexdigest()}
-        return {}
+        """A hash of what can be seen without running it, since an attack may take hours and draw as it likes."""
+        return {"sha256": hashlib.sha256(repr(_visible_parts(self.function)).encode()).hexdigest()}
 
     def __call__(self, view: Defence, keys: Keys, data: Dataset, ball: Ball) -> Float[np.ndarray, "batch h w c"]:
         """What it returns, which is finite and of the right shape, but may lie anywhere."""

@@ -65,7 +65,7 @@ def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str |
         needs = "a diffusion chain and the exact or surrogate gradient"
         return f"{combination.attack} needs {needs}, not {name} with {gradient}."
     if mode.needs and not isinstance(purify, (mode.needs, Identity)):
-        return f"The {gradient} gradient needs a diffusion chain, which {name} has not."
+        return f"The {gradient} gradient needs a diffusion chain, which {name} has not. The exact one needs none."
     return None
 
 
