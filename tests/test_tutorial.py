@@ -27,7 +27,7 @@ def test_the_page_shows_the_whole_purifier_of_twenty_lines():
 
 @pytest.mark.draws
 @pytest.mark.parametrize("in_full", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["short", "in full"])
-def test_the_commands_give_the_table_and_the_figures(in_full, cli, tmp_path, monkeypatch, capsys):
+def test_the_commands_give_the_table_and_the_figures(in_full, cli, tmp_path, monkeypatch):
     """The short form attacks the classifier alone, and so compiles a few programs in place of dozens."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
@@ -50,5 +50,6 @@ def test_the_commands_give_the_table_and_the_figures(in_full, cli, tmp_path, mon
     ]
     assert list(pd.read_csv(out / "evaluate_paper.csv").purifier.unique()) == rows
     assert len(pd.read_csv(out / "evaluate_paired.csv").query("attack == 'pgd' and scoring == 'mean'")) == 2 * 15
-    exec(NOTEBOOK, {})
-    assert capsys.readouterr().out.count("gdmp:horizon=50") == 2 + 1  # At each budget, and its largest distance.
+    notebook = {}
+    exec(NOTEBOOK, notebook)
+    assert len(notebook["result"].table("evaluate_paper").query("attack == 'worst-case'")) == 2 * len(rows)
