@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -86,17 +86,22 @@ def _makes_a_module(found: Any) -> bool:
     return all(each.default is not each.empty or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
+def made_by(name: str, function: Callable[..., Any], /, **keywords: Any) -> Any:
+    """What the user's function returns. Its failure is one of input."""
+    try:
+        return function(**keywords)
+    except InputError:
+        raise
+    except Exception as error:  # The function is the user's, and may raise anything.
+        raise InputError(f"{name}() fails. {cause_of(error)}") from error
+
+
 def import_callable(name: str) -> Any:
     """As `import_object`, but a function without arguments gives the PyTorch module that it returns."""
     found = import_object(name)
     if not _makes_a_module(found):
         return found
-    try:
-        module = found()
-    except InputError:
-        raise
-    except Exception as error:  # The function is the user's, and may raise anything.
-        raise InputError(f"{name}() fails. {cause_of(error)}") from error
+    module = made_by(name, found)
     if not is_torch_module(module):
         raise InputError(f"{name} takes no arguments, so it must return a torch.nn.Module, not {described(module)}.")
     return module

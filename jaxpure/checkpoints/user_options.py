@@ -7,8 +7,9 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from jaxpure.checkpoints.user_functions import made_by
 from jaxpure.contracts import described
-from jaxpure.errors import InputError, cause_of, choose
+from jaxpure.errors import InputError, choose
 from jaxpure.settings import number, require
 
 _CONSTANTS = {"true": True, "false": False, "none": None}
@@ -100,12 +101,9 @@ class Factory(NamedTuple):
 
     def make(self, score: Any) -> Any:
         """The function or PyTorch module that it returns."""
-        try:
-            made = self.function(**dict(self.keywords), **({"score": score} if self.takes_score else {}))
-        except InputError:
-            raise
-        except Exception as error:  # The function is the user's, and may raise anything.
-            raise InputError(f"{self.name}() fails. {cause_of(error)}") from error
+        made = made_by(
+            self.name, self.function, **dict(self.keywords), **({"score": score} if self.takes_score else {})
+        )
         if not callable(made):
             raise InputError(
                 f"{self.name} is no purify(keys, x), so it must return one or a torch.nn.Module, not {described(made)}."

@@ -6,7 +6,7 @@ from typing import Any
 from jaxpure.attacks.apgd import APGD
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.fab import FAB
-from jaxpure.attacks.settings import AttackSettings
+from jaxpure.attacks.settings import AttackSettings, step_within
 from jaxpure.attacks.square import Square
 from jaxpure.evaluation import papers
 from jaxpure.evaluation.plan import AttackPlan
@@ -88,7 +88,10 @@ def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, An
     for key in ("iterations", "eot"):
         own = {name: getattr(ATTACKS[name], key) for name in settings["attack"] if name in ATTACKS}
         found[key] = [f"{value} for {name}" for name, value in own.items() if settings[key] not in (None, value)]
-    usual = {"budget": AttackSettings(norm=settings["norm"]).budget, "step": [b / 4 for b in settings["budget"]]}
+    usual = {
+        "budget": AttackSettings(norm=settings["norm"]).budget,
+        "step": [step_within(budget, None) for budget in settings["budget"]],
+    }
     usual |= {key: getattr(EvaluationOptions, key) for key in ("draws", "surrogate")}
     found |= {
         key: [as_text(value)] for key, value in usual.items() if as_text(settings[key]) not in ("None", as_text(value))

@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from jaxpure.certificates.radius import ABSTAINS, radius
 from jaxpure.report.drawing import Drawn, grid, legend_below, marks
 from jaxpure.report.paper_table import ColumnTable
-from jaxpure.report.text import counted, estimate, number, percent
+from jaxpure.report.text import counted, counted_range, estimate, number, percent
 from jaxpure.runs.records import Tables
 
 _MOST_RADII = 8
@@ -28,8 +28,7 @@ def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> ColumnTable:
     cells = 100 * accuracies.pivot(index="sigma", columns="radius", values="accuracy")[radii]
     rows = [[f"{sigma:g}", *map("{:.1f}".format, row)] for sigma, row in cells.iterrows()]
     rows += [["best", *map("{:.1f}".format, cells.max())]] if len(rows) > 1 else []
-    fewest, most = accuracies.images.min(), accuracies.images.max()
-    images = counted(most) if fewest == most else f"{fewest:,} to {counted(most)}"
+    images = counted_range(accuracies.images)
     notes = [f"Per cent of {images}, from {counted(samples, 'draw')} each at α = {alpha:g}. An abstention is wrong."]
     notes += ["The best σ at each radius is chosen on these same images."] if len(rows) > 1 else []
     return ColumnTable(

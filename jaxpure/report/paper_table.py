@@ -9,7 +9,7 @@ import pandas as pd
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE
-from jaxpure.report.text import MISSING, Display, counted, escaped, short_names, threat
+from jaxpure.report.text import MISSING, Display, counted, counted_range, escaped, short_names, threat
 from jaxpure.runs.records import Tables
 
 _LONGEST_HEADING, _LONGEST_NAME = 16, 18
@@ -110,8 +110,7 @@ def paper_table(tables: Tables) -> ColumnTable:
                 ]
             )
 
-    fewest, most = table.images.min(), table.images.max()
-    images = counted(most) if fewest == most else f"{fewest:,} to {counted(most)}"
+    images = counted_range(table.images)
     scoring = _SCORED_BY[table.scoring.iloc[0]].format(counted(first.draws, "draw"))
     reach = pd.concat([table.robust_high - table.robust, table.robust - table.robust_low]).max()
     notes = [f"Per cent of {images}, by {scoring}."]

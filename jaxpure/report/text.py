@@ -66,6 +66,12 @@ def counted(count: int, noun: str = "image") -> str:
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
+def counted_range(counts: pd.Series) -> str:
+    """As "4 images", or "2 to 4 images" where rows differ."""
+    fewest, most = counts.min(), counts.max()
+    return counted(most) if fewest == most else f"{fewest:,} to {counted(most)}"
+
+
 def short_names(names: Iterable[str]) -> dict[str, str]:
     """For a narrow place, "defences/mine.py:make" is "mine:make", if that tells them all apart."""
     short = {name: re.sub(r"^(?:[^=]*/)?([^/=]*)\.py:", r"\1:", name) for name in names}
