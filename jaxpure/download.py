@@ -7,15 +7,17 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-import platformdirs
-
 from jaxpure import files
 from jaxpure.errors import RunError
 
 
 def cache_folder() -> Path:
     """Where downloads and compiled programs are kept; `JAXPURE_CACHE` overrides it."""
-    return Path(os.environ.get("JAXPURE_CACHE") or platformdirs.user_cache_dir("jaxpure"))
+    if chosen := os.environ.get("JAXPURE_CACHE"):
+        return Path(chosen)
+    import platformdirs  # With the variable set, a checkout that is not installed runs without it.
+
+    return Path(platformdirs.user_cache_dir("jaxpure"))
 
 
 def fetch(url: str, sha256_prefix: str) -> Path:
