@@ -77,13 +77,13 @@ class Classifier(nnx.Module):
 @jax.jit
 def _predict(logits: Logits, images: Images) -> tuple[jax.Array, jax.Array]:
     values = logits(images)
-    return values.argmax(-1), jnp.isfinite(values).all(-1)
+    return values.astype(jnp.promote_types(values.dtype, jnp.float32)), jnp.isfinite(values).all(-1)
 
 
-def predict_all(
+def logits_all(
     logits: Logits, images: Float[np.ndarray, "n h w c"], names: Iterable[object] | None = None
-) -> Int[np.ndarray, " n"]:
-    """The most likely class of each image in [0, 1], as many at a time as fit. `names` are for a message."""
+) -> Float[np.ndarray, "n classes"]:
+    """The logits of each image in [0, 1], as many at a time as fit. `names` are for a message."""
     rows = range(len(images))
 
     def needed(batch: int) -> int:
@@ -95,7 +95,14 @@ def predict_all(
 
     most = min(len(rows), LARGEST_BATCH)
     batches = halvings(fitting_batch(needed, most, most))
-    classes, finite = with_first_that_fits(predict, batches, "predictions of {} images at a time".format)
+    values, finite = with_first_that_fits(predict, batches, "predictions of {} images at a time".format)
     for name in itertools.compress(rows if names is None else names, ~finite):
         raise RunError(f"The classifier's logits for image {name} are not finite, so it has no class.")
-    return classes
+    return values
+
+
+def predict_all(
+    logits: Logits, images: Float[np.ndarray, "n h w c"], names: Iterable[object] | None = None
+) -> Int[np.ndarray, " n"]:
+    """The most likely class of each image, by `logits_all`."""
+    return logits_all(logits, images, names).argmax(-1).astype(np.int32)

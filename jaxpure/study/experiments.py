@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxpure.attacks.losses import lead
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.lanes import Outcome
 from jaxpure.diffusion.noise import Stream
@@ -29,7 +31,7 @@ class Batch:
     ids: Int[np.ndarray, " batch"]
     sources: Mapping[str, Float[np.ndarray, "batch h w c"]]
     labels: Int[np.ndarray, " batch"] | None = None
-    predict: Callable[[Any], Int[np.ndarray, " batch"]] | None = None
+    logits: Callable[[Any], Float[np.ndarray, "batch classes"]] | None = None
     examples: int = 0
 
 
@@ -109,6 +111,17 @@ def injection(
     return read
 
 
+def _classified(batch: Batch, images: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The columns NAME and NAME_margin, from one pass of the classifier over each name's images."""
+    assert batch.logits is not None and batch.labels is not None
+    columns = {}
+    for name, x in images.items():
+        logits = batch.logits(x)
+        columns[name] = logits.argmax(-1).astype(np.int32)
+        columns[f"{name}_margin"] = -np.asarray(lead(jnp.asarray(logits), jnp.asarray(batch.labels)))
+    return columns
+
+
 def predictions(
     tree: Tree,
     sampler: Sampler,
@@ -116,8 +129,9 @@ def predictions(
     horizons: Sequence[int],
     dampings: Sequence[tuple[float, int]] | None = None,
 ) -> Reader:
-    """Predicted classes before and after purification: the horizon experiment or, with `dampings`, damping.
+    """Classes and margins before and after purification: the horizon experiment or, with `dampings`, damping.
 
+    The margin is the label's logit less the largest other one.
     Each damping is (a, K). The undamped row, (1, 0), is always among them.
     """
     wanted = []
@@ -127,17 +141,13 @@ def predictions(
         wanted.append((settings, tree.keep(clean[-1]), tree.keep(second[-1])))
 
     def read(outcome: Outcome, batch: Batch) -> Records:
-        predict = batch.predict
-        assert predict is not None
-        inputs = {"label": batch.labels} | {f"input_{name}": predict(x) for name, x in batch.sources.items()}
+        sources = {f"input_{name}": x for name, x in batch.sources.items()}
+        inputs = {"label": batch.labels} | _classified(batch, sources)
 
-        def classes(state: int) -> np.ndarray:
-            return predict(to_images(outcome.states[state]))
+        def purified(**states: int) -> dict[str, np.ndarray]:
+            return _classified(batch, {name: to_images(outcome.states[state]) for name, state in states.items()})
 
-        rows = (
-            settings | inputs | {"clean": classes(clean), "attacked": classes(attacked)}
-            for settings, clean, attacked in wanted
-        )
+        rows = (settings | inputs | purified(clean=clean, attacked=attacked) for settings, clean, attacked in wanted)
         table = image_table(batch.ids, rows)
         return {"horizon": table.drop(columns=["alpha", "steps"])} if dampings is None else {"damping": table}
 

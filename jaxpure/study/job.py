@@ -12,7 +12,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.errors import RunError
 from jaxpure.memory import halvings, with_first_that_fits
-from jaxpure.models.adapters import predict_all
+from jaxpure.models.adapters import logits_all
 from jaxpure.protocols import HasGuideCost, Logits, Progress, Score
 from jaxpure.runs import hosts
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job
@@ -114,8 +114,8 @@ class StudyJob(Job[StudyChunk]):
         if computation.attacks:
             assert self.attacked
             sources["attacked"] = self.attacked.at(rows)
-        predict = functools.partial(predict_all, self.logits, names=data.ids) if self.logits else None
-        batch = Batch(data.ids, sources, data.labels, predict, examples=max(0, _PICTURED_IMAGES - rows.start))
+        logits = functools.partial(logits_all, self.logits, names=data.ids) if self.logits else None
+        batch = Batch(data.ids, sources, data.labels, logits, examples=max(0, _PICTURED_IMAGES - rows.start))
         try:
             results = list(computation.run(self._networks(computation), batch, progress))
         except NonFiniteError as error:

@@ -14,13 +14,18 @@ from tests import support
 POSITIONS = [tenth / 10 for tenth in range(1, 10)]
 
 
-def measure(experiment, *arguments, score=support.score, images=None, lanes=4, **options):
+def summed(x):
+    """Logits whose margin is the sum of the pixels, for labels that count through three classes."""
+    return np.eye(3, dtype=np.float32)[np.arange(len(x)) % 3] * np.asarray(x.sum((1, 2, 3)))[:, None]
+
+
+def measure(experiment, *arguments, score=support.score, images=None, lanes=4, logits=summed, **options):
     images = support.images(64) if images is None else images
     tree, ids = Tree(), np.arange(len(images))
     read = experiment(tree, Sampler(), *arguments, **options)
     sources = {"clean": images, "attacked": images + np.float32(0.01)}
     outcome = run_tree(score, Sampler(), pack(tree, lanes), jaxpure.image_keys(0, ids), sources)
-    return next(iter(read(outcome, experiments.Batch(ids, sources, ids % 3, lambda x: x.sum((1, 2, 3)))).values()))
+    return next(iter(read(outcome, experiments.Batch(ids, sources, ids % 3, logits)).values()))
 
 
 def test_shared_injection_has_the_closed_form():
@@ -88,5 +93,25 @@ def test_damping_by_one_or_for_no_steps_is_the_plain_purifier():
     images = support.images(4)
     table = measure(experiments.predictions, "shared", [30], [(1.0, 10), (0.5, 0), (0.5, 10)], images=images)
     plain = jaxpure.diffusion_purifier(support.score, 30)(jaxpure.image_keys(0, np.arange(4)), images).sum((1, 2, 3))
-    same = {key: bool(np.allclose(rows.clean, plain, rtol=1e-6)) for key, rows in table.groupby(["alpha", "steps"])}
+    same = {
+        key: bool(np.allclose(rows.clean_margin, plain, rtol=1e-6)) for key, rows in table.groupby(["alpha", "steps"])
+    }
     assert same == {(1, 0): True, (1, 10): True, (0.5, 0): True, (0.5, 10): False}
+
+
+def test_one_pass_gives_the_class_and_the_margin_of_inputs_and_outputs():
+    clean, rows, passes = support.images(4), np.arange(4), []
+
+    def counted(x):
+        passes.append(len(x))
+        return np.asarray(support.curved_logits(x))
+
+    table = measure(experiments.predictions, "shared", [30], images=clean, logits=counted)
+    assert passes == [4] * 4
+    purify, inputs = jaxpure.diffusion_purifier(support.score, 30), {"clean": clean, "attacked": clean + 0.01}
+    images = {name: purify(jaxpure.image_keys(0, rows), x) for name, x in inputs.items()}
+    for name, x in (images | {f"input_{name}": x for name, x in inputs.items()}).items():
+        logits = np.asarray(support.curved_logits(x))
+        margins = [row[label] - np.delete(row, label).max() for row, label in zip(logits, rows % 3, strict=True)]
+        np.testing.assert_allclose(table[f"{name}_margin"], margins, atol=1e-5)
+        np.testing.assert_array_equal(table[name], logits.argmax(1))
