@@ -1,5 +1,7 @@
 """95% intervals and paired tests, with the image as the unit of sampling."""
 
+import bisect
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ from scipy import stats
 
 _RESAMPLES = 2000
 _WEIGHTS_AT_ONCE = 2**18
+_POWER = 0.8
 
 
 class Interval(NamedTuple):
@@ -63,6 +66,26 @@ def mcnemar(first: Bool[np.ndarray, " images"], second: Bool[np.ndarray, " image
     """The exact two-sided p-value that two paired shares are equal."""
     gained, changed = int((first & ~second).sum()), int((first != second).sum())
     return float(stats.binomtest(gained, changed).pvalue) if changed else 1.0
+
+
+@functools.lru_cache(maxsize=1024)
+def mcnemar_images(difference: float, discordant: float) -> int:
+    """The images with which `mcnemar` finds a true `difference` of two shares with 80% power, at 5%.
+
+    `discordant` is the share of images on which the two sides disagree. The power is summed over the number of those,
+    since the usual normal formula promises more than the exact test gives.
+    """
+    if not 0 < difference <= discordant <= 1:
+        raise ValueError(f"Needs 0 < difference <= discordant <= 1, not {difference} and {discordant}.")
+    against = (1 - difference / discordant) / 2
+    # The normal formula, corrected for continuity, stays below 7.9 discordant / difference² + 2 / difference.
+    enough = int(10 * discordant / difference**2 + 4 / difference)
+    changed = np.arange(stats.binom.isf(1e-12, enough, discordant) + 1)
+    most_against = stats.binom.ppf(0.025, changed, 0.5) - 1
+    found = stats.binom.cdf(most_against, changed, against) + stats.binom.cdf(most_against, changed, 1 - against)
+    return bisect.bisect_left(
+        range(enough), _POWER, key=lambda images: stats.binom.pmf(changed, images, discordant) @ found
+    )
 
 
 def paired_p(differences: Float[np.ndarray, " images"]) -> float:

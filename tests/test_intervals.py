@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxpure.intervals import bootstrap, holm, mcnemar, wilson
+from jaxpure.intervals import bootstrap, holm, mcnemar, mcnemar_images, wilson
 
 
 def test_wilson_matches_newcombes_worked_example():
@@ -30,3 +30,16 @@ def test_the_bootstrap_never_holds_all_its_weights():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2000 * 4000 * 8 / 5
+
+
+@pytest.mark.parametrize(("difference", "discordant"), [(0.089, 0.15), (0.034, 0.3), (0.177, 0.177), (0.2, 1.0)])
+def test_the_images_for_mcnemar_give_80_percent_power_in_a_simulation(difference, discordant):
+    shares = [(discordant + difference) / 2, (discordant - difference) / 2, 1 - discordant]
+
+    def power(images):
+        gained, lost, _ = np.random.default_rng(0).multinomial(images, shares, 40_000).T
+        return np.mean(2 * stats.binom.cdf(np.minimum(gained, lost), gained + lost, 0.5) < 0.05)
+
+    needed = mcnemar_images(difference, discordant)
+    error = 3 * (0.8 * 0.2 / 40_000) ** 0.5
+    assert power(needed - 1) - error < 0.8 < power(needed) + error

@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxpure.intervals import Interval, bootstrap, holm, mcnemar, student, wilson
+from jaxpure.intervals import Interval, bootstrap, student, wilson
 from jaxpure.runs.records import Tables
+from jaxpure.study.comparisons import against_undamped, between_horizons
 from jaxpure.study.measurements import tangents_match
 
 Row = dict[str, Any]
 
 EARLY, LATE = 0.3, 0.7
 OUTCOMES = ("clean", "attacked", "damage", "both")
+MARGINS = ("clean_margin", "attacked_margin")
+_ALL_MARGINS = ["input_clean_margin", "input_attacked_margin", *MARGINS]
 _PAIR = ["coupling", "horizon"]
 _INJECTION = [*_PAIR, "epsilon"]
 
@@ -105,37 +108,38 @@ def _injection_check(group: pd.DataFrame) -> list[Row]:
     return [excess.columns("excess") | {"largest": np.abs(both[:, 0] / both[:, 1] - 1).max(), "images": len(both)}]
 
 
-def outcomes(group: pd.DataFrame) -> dict[str, np.ndarray]:
+def outcomes(group: pd.DataFrame) -> dict[str, pd.Series]:
     """Per image, whether each outcome occurred. Damage counts only images that were right before purification."""
-    group = group.sort_values("image")
-    right = {
-        name: (group[name] == group.label).to_numpy() for name in ("input_clean", "input_attacked", "clean", "attacked")
-    }
+    group = group.set_index("image").sort_index()
+    right = {name: group[name] == group.label for name in ("input_clean", "input_attacked", "clean", "attacked")}
     return right | {"damage": ~right["clean"][right["input_clean"]], "both": right["clean"] & right["attacked"]}
 
 
 def _accuracies(group: pd.DataFrame) -> list[Row]:
     events = outcomes(group)
-    shares = {name: wilson(event) for name, event in events.items()}
+    shares = {name: wilson(event.to_numpy()) for name, event in events.items()}
     return [_columns(shares) | {"images": len(group), "damage_images": len(events["damage"])}]
 
 
-def _damping_paired(group: pd.DataFrame) -> list[Row]:
-    settings = {key: outcomes(rows) for key, rows in group.groupby(["alpha", "steps"])}
-    undamped, rows = settings.pop((1.0, 0)), []
-    for name in OUTCOMES:
-        if len(undamped[name]):
-            p_values = np.array([mcnemar(events[name], undamped[name]) for events in settings.values()])
-            for ((alpha, steps), events), p, adjusted in zip(settings.items(), p_values, holm(p_values), strict=True):
-                difference = bootstrap(events[name].astype(float) - undamped[name]).columns("difference")
-                tests = {"p": p, "p_holm": adjusted, "survives": adjusted < 0.05, "comparisons": len(settings)}
-                rows.append(
-                    {"alpha": alpha, "steps": steps, "measure": name}
-                    | difference
-                    | tests
-                    | {"images": len(undamped[name])}
-                )
-    return rows
+def _margins(group: pd.DataFrame) -> dict[str, pd.Series]:
+    return {name: group.set_index("image")[name].sort_index().astype(np.float64) for name in _ALL_MARGINS}
+
+
+def _mean_margins(group: pd.DataFrame) -> list[Row]:
+    means = {name: student(margins.to_numpy()) for name, margins in _margins(group).items()}
+    return [_columns(means) | {"images": len(group)}]
+
+
+def _predictions(
+    name: str, records: pd.DataFrame, keys: list[str], family: list[str], compare: Callable[..., list[Row]]
+) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The tables of horizon or damping. `keys` tell its settings apart, and those of one `family` are compared."""
+    yield name, _by(records, keys, _accuracies)
+    yield f"{name}_paired", _by(records, family, lambda group: compare(group, outcomes, OUTCOMES))
+    # The chunks of an older folder have no margins, and may stand beside newer ones.
+    measured = records[records.reindex(columns=_ALL_MARGINS).notna().all(axis=1)]
+    yield f"{name}_margins", _by(measured, keys, _mean_margins)
+    yield f"{name}_margins_paired", _by(measured, family, lambda group: compare(group, _margins, MARGINS))
 
 
 def _root_mean_square(table: pd.DataFrame) -> Interval:
@@ -191,10 +195,9 @@ def _tables(records: Tables, like_precisions: bool) -> Iterator[tuple[str, pd.Da
                 _by(joined("injection", ["q"]).query("epsilon > 0"), _INJECTION, _injection_null),
             )
     if "horizon" in records:
-        yield "horizon", _by(records["horizon"], _PAIR, _accuracies)
+        yield from _predictions("horizon", records["horizon"], _PAIR, ["coupling"], between_horizons)
     if "damping" in records:
-        yield "damping", _by(records["damping"], [*_PAIR, "alpha", "steps"], _accuracies)
-        yield "damping_paired", _by(records["damping"], _PAIR, _damping_paired)
+        yield from _predictions("damping", records["damping"], [*_PAIR, "alpha", "steps"], _PAIR, against_undamped)
     if "sensitivity" in records:
         table, images = _by(records["sensitivity"], ["horizon"], _sensitivity), records["sensitivity"]
         if "sensitivity_worst" in records:
