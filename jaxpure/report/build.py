@@ -76,7 +76,9 @@ def _sections(content: Content, records: Tables, figures_folder: Path) -> Iterat
         if name in content.tables:
             introduction = _INTRODUCTIONS[name]
             if unlike := content.unlike_paper.get(name):
-                introduction += f" The paper's values are not shown, since these settings differ: {', '.join(unlike)}."
+                introduction += (
+                    f" The paper's values are not shown beside ours, since these settings differ: {', '.join(unlike)}."
+                )
             figures = [
                 (drawn.caption, base64.b64encode(drawn.save(figures_folder)).decode())
                 for drawn in draw(content.tables, records)

@@ -20,6 +20,7 @@ from jaxpure.report.displays import displays
 from jaxpure.report.paper_table import paper_table
 from jaxpure.report.published import Published
 from jaxpure.report.robustness_findings import robustness_findings
+from jaxpure.report.sample_sizes import sample_sizes
 from jaxpure.report.study_findings import study_findings
 from jaxpure.report.text import Display
 from jaxpure.runs.cautions import Caution, texts, with_warnings
@@ -89,12 +90,13 @@ def study_content(description: Mapping[str, Any], records: Tables) -> Content:
     settings, data = description["settings"], description["inputs"]["data"]["sha256"]
     stored = _stored_cautions(description)
     cautions = [*stored, _PREVIEW] if settings["preview"] else stored
-    tables = {
-        name: table if name == "sensitivity_images" else with_warnings(name, table, cautions)
-        for name, table in summarize(records, description["precision"]).items()
-    }
     unlike = {name: paper.unlike_paper(name, settings, data) for name in Published._fields}
     published = Published.of([name for name in unlike if not unlike[name]])
+    summaries = summarize(records, description["precision"])
+    tables = {
+        name: table if name == "sensitivity_images" else with_warnings(name, table, cautions)
+        for name, table in (summaries | sample_sizes(summaries, published)).items()
+    }
     shown = [_with_notes(display, cautions, []) for display in displays(tables, published)]
     return Content(
         tables, shown, study_findings(tables), texts(stored), None, details(tables, published), published, unlike

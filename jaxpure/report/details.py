@@ -9,7 +9,8 @@ import pandas as pd
 from scipy.signal import find_peaks
 
 from jaxpure.report.published import Published
-from jaxpure.report.text import counted, estimate, number, percent, push_size, whole
+from jaxpure.report.sample_sizes import hardest
+from jaxpure.report.text import counted, estimate, number, percent, points, push_size, signed, whole
 from jaxpure.runs.records import Tables
 
 _RISE = 1.05
@@ -131,6 +132,68 @@ def _horizon(tables: Tables) -> Iterator[str]:
         )
 
 
+def _setting(row: pd.Series) -> str:
+    if "previous" in row:
+        return f"the step from horizon {row.previous} to {row.horizon}"
+    return f"a = {row.alpha:g}, K = {row.steps}"
+
+
+def _horizon_steps(tables: Tables) -> Iterator[str]:
+    for coupling, group in tables["horizon_paired"].query("measure == 'damage'").groupby("coupling"):
+        changes = [
+            f"{_setting(row)} changes damage by {estimate(row, 'difference', points)} points"
+            for _, row in group[group.survives].iterrows()
+        ]
+        verdict = "; ".join(changes) or "no horizon can be told from the one before by its damage"
+        yield (
+            f"With {coupling} noise, after correcting for {counted(len(group), 'comparison')}, {verdict} "
+            f"({counted(group.images.max())} that the classifier gets right unpurified)."
+        )
+
+
+def _margin_changes(tables: Tables, experiment: str) -> Iterator[str]:
+    """Also says so if some or all of the experiment's images have no margin."""
+    if f"{experiment}_margins" not in tables:
+        yield "These records were made without margins. Images that are added to the run will have them."
+    if (paired := tables.get(f"{experiment}_margins_paired")) is None:
+        return
+    keys = ["coupling", "horizon"] if experiment == "damping" else ["coupling"]
+    for _, group in paired.groupby(keys):
+        changes = [
+            f"{_setting(row)} moves the {row.measure.replace('_', ' ')} by {estimate(row, 'difference', signed)}"
+            for _, row in group[group.survives].iterrows()
+        ]
+        first = group.iloc[0]
+        total = tables[experiment].merge(group[keys].head(1)).images.max()
+        where = f" at horizon {first.horizon}" * ("horizon" in keys)
+        images = counted(total, "pair")
+        images = images if first.images == total else f"{first.images:,} of {images}; the rest have no margins"
+        yield (
+            f"With {first.coupling} noise{where}, after correcting for {counted(first.comparisons, 'comparison')}, "
+            f"{'; '.join(changes) or 'no change of the clean or attacked margin can be told from chance'} ({images})."
+        )
+
+
+def _images_needed(tables: Tables, experiment: str) -> Iterator[str]:
+    needs = tables[f"{experiment}_images_needed"].query("measure == 'damage'")
+    if needs.empty:
+        return
+    row = hardest(needs)
+    source = "the paper's step" if experiment == "horizon" else "the spread of the paper's table"
+    source += "" if row.like_paper else " under other settings, and so only a yardstick"
+    span = f"{row.needed_low:,.0f} to {row.needed_high:,.0f} within the interval of that share"
+    if pd.notna(row.needed):
+        verdict = f"would need about {counted(row.needed)} for 80% power ({span})"
+    elif pd.notna(row.needed_high):
+        verdict = f"takes a larger share than that, so this run gives no estimate of the images that it needs ({span})"
+    else:
+        verdict = "takes a larger share than the interval of that one allows, so these images speak against it"
+    yield (
+        f"For {_setting(row)}, damage differs on {row.discordant:,} of {counted(row.images)}. "
+        f"A difference of {100 * row.paper_difference:.1f} points, {source}, {verdict}."
+    )
+
+
 def _damping(tables: Tables) -> Iterator[str]:
     for (coupling, horizon), group in tables["damping_paired"].groupby(["coupling", "horizon"]):
         changes = [
@@ -180,7 +243,14 @@ def details(tables: Tables, published: Published) -> dict[str, list[str]]:
         "injection_summary": functools.partial(_injection, published=published),
         "injection_check": _check,
         "horizon": _horizon,
+        "horizon_paired": _horizon_steps,
         "damping_paired": _damping,
         "sensitivity": _sensitivity,
     }
-    return {name: list(write(tables)) for name, write in writers.items() if name in tables}
+    sentences = {name: list(write(tables)) for name, write in writers.items() if name in tables}
+    for experiment in ("horizon", "damping"):
+        if experiment in tables:
+            sentences[f"{experiment}_margins"] = list(_margin_changes(tables, experiment))
+        if f"{experiment}_images_needed" in tables:
+            sentences[f"{experiment}_images_needed"] = list(_images_needed(tables, experiment))
+    return sentences

@@ -1,14 +1,15 @@
 """Our values beside the paper's, with the two couplings side by side."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from jaxpure.report.published import Published
-from jaxpure.report.text import MISSING, Display, estimate, number, percent, points, push_size, whole
+from jaxpure.report.sample_sizes import hardest
+from jaxpure.report.text import MISSING, Display, estimate, number, percent, points, push_size, signed, whole
 from jaxpure.runs.records import Tables
-from jaxpure.study.summaries import OUTCOMES
+from jaxpure.study.summaries import MARGINS, OUTCOMES
 
 Style = Callable[[float], str]
 _NAMES = {
@@ -16,6 +17,9 @@ _NAMES = {
     "rho": "ρ",
     "input_clean": "clean, unpurified",
     "input_attacked": "attacked, unpurified",
+    "clean_margin": "clean",
+    "attacked_margin": "attacked",
+    "previous": "from H",
     "alpha": "a",
     "steps": "K",
     "horizon": "H",
@@ -58,13 +62,67 @@ def _damping(table: pd.DataFrame, paper: Published) -> Display:
     return Display("damping", "Damping; a = 1, K = 0 is the undamped chain", ["H", "a", "K", "source", *OUTCOMES], rows)
 
 
-def _damping_paired(table: pd.DataFrame) -> Display:
-    rows = []
-    for key, group in table.groupby(["coupling", "horizon", "alpha", "steps"]):
-        cells = {row.measure: estimate(row, "difference", points) + " *" * row.survives for _, row in group.iterrows()}
-        rows.append([*map(str, key), *(cells.get(name, MISSING) for name in OUTCOMES)])
-    title = "Damped less undamped on the same images, in points; * survives Holm's correction"
-    return Display("damping_paired", title, ["coupling", "H", "a", "K", *OUTCOMES], rows)
+def _settings(table: pd.DataFrame) -> list[str]:
+    return [key for key in ("coupling", "previous", "horizon", "alpha", "steps") if key in table]
+
+
+def _headings(names: Iterable[str]) -> list[str]:
+    return [_NAMES.get(name, name) for name in names]
+
+
+def _paired(name: str, title: str, table: pd.DataFrame, measures: Sequence[str], style: Style) -> Display:
+    """Margins also get their number of images, which may be fewer than the run's."""
+    keys, rows, counts = _settings(table), [], measures == MARGINS
+    for key, group in table.groupby(keys):
+        cells = {row.measure: estimate(row, "difference", style) + " *" * row.survives for _, row in group.iterrows()}
+        images = [f"{group.images.max():,}"] * counts
+        rows.append([*map(str, key), *(cells.get(measure, MISSING) for measure in measures), *images])
+    header = _headings([*keys, *measures, *["images"] * counts])
+    return Display(name, f"{title}; * survives Holm's correction", header, rows)
+
+
+def _margins(name: str, table: pd.DataFrame) -> Display:
+    def cells(row: pd.Series, prefix: str = "") -> list[str]:
+        return [*(estimate(row, prefix + measure) for measure in MARGINS), f"{row.images:,}"]
+
+    keys = _settings(table)
+    rows = [["unpurified", *[""] * (len(keys) - 1), *cells(table.loc[table.images.idxmax()], "input_")]]
+    rows += [[*(str(row[key]) for key in keys), *cells(row)] for _, row in table.iterrows()]
+    title = "Mean margin: the label's logit less the largest other one"
+    return Display(name, title, _headings([*keys, *MARGINS, "images"]), rows)
+
+
+def _needed(row: pd.Series) -> str:
+    if pd.notna(row.needed):
+        return estimate(row, "needed", "{:,.0f}".format)
+    return "too few differ" + (f" [{row.needed_low:,.0f}, {row.needed_high:,.0f}]" if pd.notna(row.needed_high) else "")
+
+
+def _images_needed(name: str, table: pd.DataFrame) -> Display:
+    """Of a grid of dampings, only the hardest is shown for each measure."""
+    keys, rows = _settings(table), []
+    title = "Images that a difference of the paper's size would need, for 80% power in one test at 5%"
+    for _, group in table.groupby([key for key in keys if key not in ("alpha", "steps")]):
+        for measure, needs in group.groupby("measure", sort=False):
+            row = hardest(needs)
+            size = f"{100 * row.paper_difference:.1f}" + " †" * (not row.like_paper)
+            cells = [measure, size, f"{row.discordant:,} of {row.images:,}", _needed(row)]
+            rows.append([*(str(row[key]) for key in keys), *cells])
+    title += ", at the damping that changes most images" * ("alpha" in keys)
+    title += "; † only a yardstick, from other settings than these" * any("†" in row[-3] for row in rows)
+    return Display(name, title, [*_headings(keys), "measure", "points", "images that differ", "images needed"], rows)
+
+
+def _comparisons(tables: Tables, experiment: str, difference: str) -> Iterator[Display]:
+    """What follows the accuracies of horizon or damping. `difference` says what is taken from what."""
+    if (name := f"{experiment}_paired") in tables:
+        yield _paired(name, f"{difference} on the same images, in points", tables[name], OUTCOMES, points)
+    if (name := f"{experiment}_margins") in tables:
+        yield _margins(name, tables[name])
+    if (name := f"{experiment}_margins_paired") in tables:
+        yield _paired(name, f"{difference} on the same images, in margin", tables[name], MARGINS, signed)
+    if (name := f"{experiment}_images_needed") in tables:
+        yield _images_needed(name, tables[name])
 
 
 def _null_test(name: str, title: str, table: pd.DataFrame) -> Display:
@@ -142,9 +200,9 @@ def displays(tables: Tables, paper: Published) -> Iterator[Display]:
         yield _beside_paper(
             "horizon", "Accuracy after purification", tables["horizon"], ["horizon"], measures, paper.horizon
         )
+        yield from _comparisons(tables, "horizon", "Each horizon less the one before")
     if "damping" in tables:
         yield _damping(tables["damping"], paper)
-    if "damping_paired" in tables:
-        yield _damping_paired(tables["damping_paired"])
+        yield from _comparisons(tables, "damping", "Damped less undamped")
     if "sensitivity" in tables:
         yield _sensitivity(tables["sensitivity"])

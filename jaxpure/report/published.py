@@ -1,5 +1,6 @@
 """The values reported in "When Does Diffusion Purification Amplify Perturbations?" (anonymous, 2026)."""
 
+import itertools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -50,6 +51,18 @@ _DAMPING = {
     (200, 0.9, 80): (0.788, 0.772, 0.195, 0.686),
 }
 DAMPING = {key: dict(zip(_OUTCOMES, row, strict=True)) for key, row in _DAMPING.items()}
+
+
+def horizon_step(measure: str, previous: int, horizon: int) -> float:
+    """The size of a measure's change between two horizons of Table 2; for other horizons, of its smallest step."""
+    steps = [(previous, horizon)] if previous in HORIZON and horizon in HORIZON else itertools.pairwise(HORIZON)
+    return round(min(abs(HORIZON[last][measure] - HORIZON[first][measure]) for first, last in steps), 3)
+
+
+def damping_spread(measure: str) -> float:
+    """A measure's largest value in Table 3 less its smallest. The table has no undamped row."""
+    values = [row[measure] for row in DAMPING.values()]
+    return round(max(values) - min(values), 3)
 
 
 class Published(NamedTuple):

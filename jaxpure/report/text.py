@@ -45,6 +45,11 @@ def points(value: float) -> str:
     return f"{100 * value:+.1f}" if math.isfinite(value) else MISSING
 
 
+def signed(value: float) -> str:
+    """A difference, as `number` with its sign."""
+    return "+" * bool(0 < value < math.inf) + number(value)
+
+
 def threat(norm: str, budget: float) -> str:
     """As "L∞ 8/255"."""
     return f"{'L∞' if norm == 'linf' else 'L2'} {as_text(budget)}"

@@ -18,6 +18,8 @@ from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
 from jaxpure.evaluation.summaries import summarize_evaluation
 from jaxpure.models.tuning import kernels_in
+from jaxpure.report.build import build_report
+from jaxpure.report.content import read_run
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.study_files import read_study
 from jaxpure.study.parsing import parse_study
@@ -56,6 +58,24 @@ def test_run_format_1_extends_with_the_same_noise(tmp_path):
     both = before.merge(after, on=["image", "coupling", "t"], validate="one_to_one")
     assert len(both) == len(before)
     np.testing.assert_allclose(both.distance_x, both.distance_y, rtol=1e-4)
+
+
+def test_run_format_1_reports_without_margins_and_gains_them_for_added_images(tmp_path):
+    folder = shutil.copytree(HERE / "run-1", tmp_path / "run")
+    assert [name for name in jaxpure.load_run(folder).table_names if "margins" in name] == []
+    assert "made without margins" in build_report(folder).page.read_text()
+    study = parse_study(read_study(str(HERE / "run-1.toml")), {"data": str(HERE / "images.npz")})
+    study.horizon.images = study.damping.images = 5
+    open_study(study, folder).execute(lambda total: lambda done: None)
+    _, records, content = read_run(folder)
+    for name in ("horizon", "damping"):
+        margins, added = content.tables[f"{name}_margins"], records[name].query("image >= 2")
+        assert (set(content.tables[name].images), set(margins.images)) == ({5}, {3})
+        assert margins.notna().all(axis=None)
+        assert margins.clean_margin.mean() == pytest.approx(added.clean_margin.to_numpy(float).mean())
+    assert set(content.tables["damping_margins_paired"].images) == {3}
+    assert "3 of 5 pairs; the rest have no margins" in content.details["damping_margins"][0]
+    assert any("The margin (recorded for 3 pairs)" in finding for finding in content.findings)
 
 
 @pytest.mark.parametrize("name", ["restorer", "energy", "bottleneck", "swinv2"])

@@ -1,0 +1,64 @@
+"""How many images a difference of the paper's size would need, from a run's own discordant images."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxpure.intervals import Interval, mcnemar_images, wilson
+from jaxpure.report.published import Published, damping_spread, horizon_step
+from jaxpure.runs.records import Tables
+
+_KEYS = {"horizon": ["coupling", "previous", "horizon"], "damping": ["coupling", "horizon", "alpha", "steps"]}
+
+
+class _Size(NamedTuple):
+    """A difference of shares, and whether the paper measured it under the comparison's own settings."""
+
+    value: float
+    like_paper: bool
+
+
+def _size(experiment: str, row: pd.Series, paper: Published) -> _Size:
+    if experiment == "horizon":
+        step = horizon_step(row.measure, row.previous, row.horizon)
+        return _Size(step, row.previous in paper.horizon and row.horizon in paper.horizon)
+    return _Size(damping_spread(row.measure), (row.horizon, row.alpha, row.steps) in paper.damping)
+
+
+def _needed(size: float, share: Interval, counted: float) -> Interval:
+    """Images to run, of which the measure counts the share `counted`.
+
+    Two shares differ by no more than their discordant share, so a smaller one than `size` gives no number.
+    """
+
+    def at(discordant: float) -> float:
+        return math.ceil(mcnemar_images(size, discordant) / counted) if discordant >= size else math.nan
+
+    return Interval(at(share.value), at(max(share.low, size)) if share.high >= size else math.nan, at(share.high))
+
+
+def _table(experiment: str, paired: pd.DataFrame, paper: Published) -> pd.DataFrame:
+    keys, rows = _KEYS[experiment], []
+    all_images = paired.groupby(keys).images.transform("max")  # Damage counts fewer than the other measures.
+    for (_, row), images in zip(paired.iterrows(), all_images, strict=True):
+        size = _size(experiment, row, paper)
+        needed = _needed(size.value, wilson(np.arange(row.images) < row.discordant), row.images / images)
+        rows.append({"paper_difference": size.value, "like_paper": size.like_paper} | needed.columns("needed"))
+    return paired[[*keys, "measure", "images", "discordant"]].join(pd.DataFrame(rows, paired.index))
+
+
+def sample_sizes(tables: Tables, paper: Published) -> dict[str, pd.DataFrame]:
+    """The tables EXPERIMENT_images_needed, with a row for each of EXPERIMENT_paired."""
+    return {
+        f"{name}_images_needed": _table(name, tables[f"{name}_paired"], paper)
+        for name in _KEYS
+        if f"{name}_paired" in tables
+    }
+
+
+def hardest(needs: pd.DataFrame) -> pd.Series:
+    """The row with the smallest difference to find; of equals, that with the largest discordant share."""
+    ranked = needs.assign(share=needs.discordant / needs.images)
+    return ranked.sort_values(["paper_difference", "share"], ascending=[True, False]).iloc[0]

@@ -1,0 +1,119 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from jaxpure.data.cifar import CIFAR10_TEST
+from jaxpure.intervals import mcnemar_images
+from jaxpure.report.content import study_content
+from jaxpure.study.summaries import summarize
+
+
+def records(clean, attacked=None, before=1.0, **settings):
+    """From the margins of each image, whose signs give the classes."""
+    margins = {"input_clean": before, "input_attacked": -1.0, "clean": clean}
+    margins["attacked"] = clean if attacked is None else attacked
+    table = pd.DataFrame({f"{name}_margin": np.float32(value) for name, value in margins.items()})
+    classes = {name: (table[f"{name}_margin"] > 0).astype(int) for name in margins}
+    return table.assign(image=table.index, label=1, **classes, **{"coupling": "shared", "horizon": 200} | settings)
+
+
+def damaged(count, of=100, **more):
+    return records(np.where(np.arange(of) < count, -1, 1), **more)
+
+
+def content(data=CIFAR10_TEST, **tables):
+    description = {"settings": {"preview": False}, "inputs": {"data": {"sha256": data}}, "precision": {}}
+    return study_content(description, {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()})
+
+
+def shown(report, name):
+    return next(display for display in report.displays if display.name == name)
+
+
+@pytest.mark.parametrize("experiment", ["horizon", "damping"])
+def test_margins_are_compared_image_by_image_as_scipy_does(experiment):
+    """The images differ far more than the settings, and their rows are in no order."""
+    random = np.random.default_rng(0)
+    shifts = np.array([[0, 0], [-0.3, 0.02], [-0.32, 0.4]])[..., None]
+    margins = np.float32(random.normal(0, 5, 24) + shifts + random.normal(0, 0.1, (3, 2, 24))).astype(float)
+    if experiment == "horizon":
+        settings, references = [{"horizon": h} for h in (50, 100, 200)], [0, 1]
+    else:
+        settings, references = [{"alpha": a, "steps": k} for a, k in ((1.0, 0), (0.5, 20), (0.5, 40))], [0, 0]
+    rows = pd.concat([records(*pair, **each) for pair, each in zip(margins, settings, strict=True)], ignore_index=True)
+    tables = summarize({experiment: rows.sample(frac=1, random_state=0)})
+    for side, name in enumerate(["clean_margin", "attacked_margin"]):
+        ours = tables[f"{experiment}_margins_paired"].query("measure == @name")
+        theirs = stats.ttest_rel(margins[1:, side], margins[references, side], axis=1)
+        np.testing.assert_allclose(ours.p, theirs.pvalue)
+        np.testing.assert_allclose([ours.difference_low, ours.difference_high], theirs.confidence_interval())
+        smaller, larger = np.sort(theirs.pvalue)
+        np.testing.assert_allclose(np.sort(ours.p_holm), [2 * smaller, max(2 * smaller, larger)])
+        assert list(ours.survives) == list(ours.p_holm < 0.05)
+        means = tables[f"{experiment}_margins"].merge(pd.DataFrame(settings).reset_index()).sort_values("index")
+        intervals = stats.ttest_1samp(margins[:, side], 0, axis=1).confidence_interval()
+        np.testing.assert_allclose([means[f"{name}_low"], means[f"{name}_high"]], intervals)
+
+
+def test_damage_is_compared_with_the_horizon_before_on_images_that_were_right():
+    before = np.where(np.arange(100) < 2, -1, 1)
+    report = content(horizon=[damaged(n, before=before, horizon=h) for h, n in ((100, 4), (200, 14), (300, 17))])
+    rows = report.tables["horizon_paired"].query("measure == 'damage'")
+    assert rows[["previous", "horizon", "images", "discordant"]].to_numpy().tolist() == [
+        [100, 200, 98, 10],
+        [200, 300, 98, 3],
+    ]
+    assert list(rows.difference) == pytest.approx([10 / 98, 3 / 98])
+    assert list(rows.p_holm) == pytest.approx([2 * 2 / 2**10, 2 / 2**3])
+    assert "a change of damage in 1 of 2 steps, and of the clean margin in 1 of 2" in report.findings[1]
+    assert "from horizon 100 to 200 changes damage by +10.2" in report.details["horizon_paired"][0]
+
+
+@pytest.mark.parametrize("images", [1, 3])
+def test_margins_that_do_not_move_are_no_finding(images):
+    same = np.arange(images) + 1
+    report = content(damping=[records(same, alpha=a, steps=k) for a, k in ((1.0, 0), (0.5, 20))])
+    rows = report.tables["damping_margins_paired"]
+    assert (list(rows.difference), list(rows.p_holm)) == ([0, 0], [1, 1])
+    assert "The margin shows a change in none of 2 comparisons" in report.findings[0]
+
+
+def test_the_images_needed_follow_the_papers_size_and_the_runs_own_share():
+    before = np.where(np.arange(100) < 80, 1, -1)
+    dampings = [damaged(n, alpha=a, steps=k) for n, a, k in ((0, 1.0, 0), (10, 0.5, 20), (20, 0.7, 20), (8, 0.9, 20))]
+    report = content(horizon=[damaged(n, before=before, horizon=h) for h, n in ((100, 0), (200, 20))], damping=dampings)
+    step = report.tables["horizon_images_needed"].set_index("measure").loc["damage"]
+    assert (step.paper_difference, step.like_paper) == (pytest.approx(0.165 - 0.076), True)
+    shares = [20 / 80, *stats.binomtest(20, 80).proportion_ci(method="wilson")]
+    expected = [np.ceil(mcnemar_images(0.089, share) / 0.8) for share in shares]
+    assert [step.needed, step.needed_low, step.needed_high] == expected
+    spreads = report.tables["damping_images_needed"].groupby("measure").paper_difference.max()
+    assert spreads.to_dict() == {"clean": 0.044, "attacked": 0.048, "damage": 0.051, "both": 0.034}
+    assert report.findings[-1] == (
+        f"A change in damage of the paper's size between horizons would need about {step.needed:.0f} images, "
+        f"and perhaps {step.needed_high:.0f}; one under damping would need about {mcnemar_images(0.051, 0.2)} images, "
+        f"and perhaps {mcnemar_images(0.051, stats.binomtest(20, 100).proportion_ci(method='wilson').high)}."
+    )
+    assert "yardstick" not in shown(report, "horizon_images_needed").title
+
+
+@pytest.mark.parametrize(("data", "last"), [("another", 200), (CIFAR10_TEST, 150)])
+def test_beside_other_settings_the_papers_size_is_only_a_yardstick(data, last):
+    report = content(data, horizon=[damaged(0, horizon=100), damaged(20, horizon=last)])
+    assert list(report.tables["horizon_images_needed"].paper_difference) == [0.081, 0.09, 0.089, 0.13]
+    texts = [
+        report.findings[-1],
+        *report.details["horizon_images_needed"],
+        shown(report, "horizon_images_needed").title,
+    ]
+    assert ["only a yardstick" in text for text in texts] == [True] * 3
+
+
+@pytest.mark.parametrize(("images", "words"), [(8, "gives no estimate"), (100, "speak against it")])
+def test_no_discordant_image_gives_no_number(images, words):
+    report = content(horizon=[damaged(0, images, horizon=h) for h in (100, 200)])
+    assert report.tables["horizon_images_needed"].needed.isna().all()
+    assert "has no estimate" in report.findings[-1]
+    assert words in report.details["horizon_images_needed"][0]
+    assert shown(report, "horizon_images_needed").rows[0][-1].startswith("too few differ")
