@@ -77,4 +77,6 @@ def open_run(settings: RunSettings, out: Path) -> "Run":
 
 def unit_of(settings: RunSettings) -> str:
     """What its progress counts."""
+    if isinstance(settings, Study) and settings.stops_early:
+        return "evaluations made or spared"
     return {Study: "evaluations", EvaluationSettings: "passes", CertificateSettings: "draws"}[type(settings)]

@@ -54,6 +54,7 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
     tables. The keywords are the command's flags. `score` and `classifier` may be functions or PyTorch modules, and
     `data` a pair of images and labels. `purifier`, `attack` and `attacked` may hold objects too, which a mapping names.
     With `dry_run`, nothing is written, and the result has the `evaluations`, `memory` and `seconds` that are left.
+    Where images can stop early, as under an attack or with `residual`, evaluations and seconds are upper bounds.
 
     >>> import jaxpure, numpy as np, tempfile
     >>> images = np.full((2, 8, 8, 3), 0.5)

@@ -63,7 +63,7 @@ def _carry_out(settings: RunSettings, out: Path, dry_run: bool) -> None:
     devices = f"{device['count']} x {device['kind']}" if device["count"] > 1 else device["kind"]
     say(f"On {devices}, {run.job.batch} states at a time: {precisions}.")
     if dry_run:
-        cost, bound = run.estimate(), "" if isinstance(settings, Study) else "up to "
+        cost, bound = run.estimate(), "" if isinstance(settings, Study) and not settings.stops_early else "up to "
         memory = f"in about {cost.memory / 2**30:.2f} GiB of memory"
         say(f"Still to run: {bound}{cost.evaluations:,} network evaluations, {memory}.")
         time = duration(cost.seconds / device["hosts"])

@@ -43,6 +43,11 @@ class StoredChain:
         """Each image's key."""
         return self.anchor.keys
 
+    def of_images(self, rows: Int[np.ndarray, " images"]) -> "StoredChain":
+        """The chain of some of its images."""
+        anchor = Anchor(self.keys[rows], self.anchor.image[rows])
+        return dataclasses.replace(self, anchor=anchor, states=self.states[:, rows], final=self.final[rows])
+
     def step_at(self, index: Array) -> Callable[[Images], Images]:
         """Step `index` as a function of the state, with the noise and the anchor that it had."""
         step = jax.tree.map(lambda column: column[index], self.steps)

@@ -29,6 +29,7 @@ from jaxpure.runs.records import Records, Tables
 from jaxpure.settings import as_text
 from jaxpure.study import paper
 from jaxpure.study.summaries import summarize
+from jaxpure.study.worst_gains import unconverged_cautions
 
 _PREVIEW = Caution("This is a preview, with few images and long steps. Do not quote its numbers.")
 
@@ -88,7 +89,7 @@ def certificate_content(description: Mapping[str, Any], records: Tables) -> Cont
 def study_content(description: Mapping[str, Any], records: Tables) -> Content:
     """From a study's `run.json` and records."""
     settings, data = description["settings"], description["inputs"]["data"]["sha256"]
-    stored = _stored_cautions(description)
+    stored = [*_stored_cautions(description), *unconverged_cautions(records, settings.get("sensitivity.residual"))]
     cautions = [*stored, _PREVIEW] if settings["preview"] else stored
     unlike = {name: paper.unlike_paper(name, settings, data) for name in Published._fields}
     published = Published.of([name for name in unlike if not unlike[name]])

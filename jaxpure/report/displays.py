@@ -173,6 +173,21 @@ def _sensitivity(table: pd.DataFrame) -> Display:
     return Display("sensitivity", "Gain from level t to the output, under shared noise", header, rows)
 
 
+def _worst_paired(table: pd.DataFrame) -> Display:
+    rows = [
+        [*map(whole, (row.horizon, row.t_early, row.t_late)), estimate(row, "ratio")]
+        + [
+            estimate(row, "early_larger", percent),
+            number(row.worst_residual),
+            whole(row.unconverged),
+            whole(row.images),
+        ]
+        for _, row in table.iterrows()
+    ]
+    header = ["H", "early t", "late t", "ratio", "early is larger", "largest residual", "not converged", "images"]
+    return Display("sensitivity_worst_paired", "Worst gain, early over late: geometric mean over images", header, rows)
+
+
 def displays(tables: Tables, paper: Published) -> Iterator[Display]:
     """Every table for reading that the run's tables allow. A name starts with that of its experiment."""
     if "trajectory_summary" in tables:
@@ -206,3 +221,5 @@ def displays(tables: Tables, paper: Published) -> Iterator[Display]:
         yield from _comparisons(tables, "damping", "Damped less undamped")
     if "sensitivity" in tables:
         yield _sensitivity(tables["sensitivity"])
+    if "sensitivity_worst_paired" in tables:
+        yield _worst_paired(tables["sensitivity_worst_paired"])

@@ -66,7 +66,7 @@ class Computation(abc.ABC):
     @property
     @abc.abstractmethod
     def evaluations(self) -> int:
-        """Network passes per image."""
+        """Network passes per image; the most, where images may stop early."""
 
     @abc.abstractmethod
     def run(self, networks: Networks, batch: Batch, progress: Progress) -> Iterator[Records]:
@@ -204,7 +204,16 @@ class SensitivityComputation(_SweepComputation):
         s = self.study.sensitivity
         assert s
         return sum(
-            gains_evaluations(sampler_at(self.study, h), h, s.probes, s.worst_at, s.lanczos, attacked=True, margin=True)
+            gains_evaluations(
+                sampler_at(self.study, h),
+                h,
+                s.probes,
+                s.worst_at,
+                s.iterations,
+                attacked=True,
+                margin=True,
+                residual=s.residual,
+            )
             for h in s.horizons
         )
 
@@ -219,7 +228,8 @@ class SensitivityComputation(_SweepComputation):
                 horizon,
                 probes=settings.probes,
                 worst_at=settings.worst_at,
-                iterations=settings.lanczos,
+                iterations=settings.iterations,
+                residual=settings.residual if settings.worst_at else None,
                 attacked=jnp.asarray(batch.sources["attacked"]),
                 logits=networks.logits,
                 labels=batch.labels,

@@ -52,7 +52,13 @@ def sensitivity_records(gains: Gains, horizon: int, batch: Batch) -> Records:
         "sensitivity_bands": image_table(batch.ids, by_band).dropna(),
     }
     if gains.worst_t is not None:
-        worst = rows(gains.worst_t, worst_gain=gains.worst, residual=gains.worst_residual)
+        worst = rows(
+            gains.worst_t,
+            worst_gain=gains.worst,
+            residual=gains.worst_residual,
+            iterations=gains.worst_iterations,
+            converged=gains.worst_converged,
+        )
         records["sensitivity_worst"] = image_table(batch.ids, worst)
         if batch.examples:
             pictures = rows(gains.worst_t, direction=gains.worst_direction, effect=gains.worst_effect)

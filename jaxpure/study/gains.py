@@ -4,12 +4,14 @@ J_t is the Jacobian of the output x₀, before clipping, with respect to the sta
 """
 
 import dataclasses
+import functools
+import logging
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpure.arguments import as_images, check_keys
 from jaxpure.channels import for_score
@@ -22,9 +24,13 @@ from jaxpure.errors import InputError
 from jaxpure.protocols import Images, Keys, Logits, Progress, Score, as_pytree
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import declared
-from jaxpure.study.lanczos import Singular, largest_singular
+from jaxpure.sharding import padded_to
+from jaxpure.study.lanczos import Singular, largest_singular, largest_singular_within, warm_start
 from jaxpure.study.settings import Sensitivity
 from jaxpure.study.spectrum import band_energies, band_masks
+from jaxpure.study.worst_gains import unconverged_warning
+
+_log = logging.getLogger("jaxpure")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +56,10 @@ class Gains:
     """‖v_t‖ / ‖v_H‖."""
     margin: Float[np.ndarray, "steps batch"] | None = None
     """‖∂m/∂x_t‖, where m is the label's logit less the largest other one, on the purified image."""
+    worst_iterations: Int[np.ndarray, "positions batch"] | None = None
+    """With `residual`, the iterations that each image took."""
+    worst_converged: Bool[np.ndarray, "positions batch"] | None = None
+    """With `residual`, whether `worst_residual` is under it."""
 
 
 def entries_at(sampler: Sampler, horizon: int, positions: Sequence[float]) -> np.ndarray:
@@ -67,10 +77,12 @@ def gains_evaluations(
     *,
     attacked: bool,
     margin: bool,
+    residual: float | None = None,
 ) -> int:
-    """The network passes per image that `gains` makes, a derivative pass counting as one."""
-    steps = len(sampler.steps(horizon))
-    worst = sweep_evaluations(steps, entries_at(sampler, horizon, worst_at)) if worst_at else 0
+    """The network passes per image that `gains` makes, a derivative pass counting as one; with `residual`, the most."""
+    steps, entries = len(sampler.steps(horizon)), entries_at(sampler, horizon, worst_at)
+    together = [entries] if residual is None else np.unique(entries)[:, None]
+    worst = sum(sweep_evaluations(steps, each) for each in together) if worst_at else 0
     return steps * (2 + probes + margin + 2 * attacked) + 2 * iterations * worst
 
 
@@ -115,6 +127,37 @@ def _worst(sweep: _Sweeper, entries: np.ndarray, iterations: int) -> Singular:
     )
 
 
+def _product(sweep: _Sweeper, entry: int, vectors: np.ndarray, running: np.ndarray, *, backward: bool) -> np.ndarray:
+    """J v, or Jᵀ u, for the images that are `running`.
+
+    Leaving out the others takes another program, which pays on one CPU device alone. Powers of two keep those few.
+    """
+    entries, count = np.array([entry]), 1 << (int(running.sum()) - 1).bit_length()
+    if count >= len(running) or jax.default_backend() != "cpu" or jax.local_device_count() > 1:
+        return sweep(vectors, entries, backward=backward)[0].reshape(vectors.shape)
+    rows, products = np.argsort(~running, kind="stable")[:count], np.zeros_like(vectors)
+    fewer = dataclasses.replace(sweep, chain=sweep.chain.of_images(rows))
+    with padded_to(count):
+        products[rows] = fewer(vectors[rows], entries, backward=backward)[0].reshape(count, -1)
+    return products
+
+
+def _worst_within(sweep: _Sweeper, horizon: int, entries: np.ndarray, most: int, residual: float) -> Singular:
+    """From the latest position to the earliest. J Jᵀ acts on the output at all of them, so effects carry over."""
+    chain, found, neighbour = sweep.chain, {}, None
+    for turn, entry in enumerate(sorted(set(entries), reverse=True)):
+        # A new draw each time: one that held little of the largest direction would lose it at every position.
+        start = np.asarray(direction(chain.keys, Stream.PROBE, turn, chain.final)).reshape(len(chain.final), -1)
+        apply, transpose = (functools.partial(_product, sweep, entry, backward=each) for each in (False, True))
+        start = start if neighbour is None else warm_start(start, neighbour.image)
+        found[entry] = neighbour = largest_singular_within(apply, transpose, start, most, residual)
+        if short := np.count_nonzero(~(neighbour.residual < residual)):
+            _log.warning(
+                "%s", unconverged_warning(horizon, int(chain.steps.t[entry]), int(short), len(start), residual, most)
+            )
+    return Singular(*map(np.stack, zip(*(found[entry] for entry in entries), strict=True)))
+
+
 def gains(
     score: Score,
     keys: Keys,
@@ -123,7 +166,8 @@ def gains(
     *,
     probes: int = Sensitivity.probes,
     worst_at: Sequence[float] = (),
-    iterations: int = Sensitivity.lanczos,
+    iterations: int | None = None,
+    residual: float | None = None,
     attacked: Images | None = None,
     logits: Logits | None = None,
     labels: Int[ArrayLike, " batch"] | None = None,
@@ -135,9 +179,13 @@ def gains(
 
     For random unit u and v, E‖J v‖² = E‖Jᵀ u‖², so each of the `probes` backward passes gives the
     root-mean-square gain of all steps at once. `worst_at` adds the worst direction at levels H (1 - q), by
-    `iterations` Lanczos steps; `attacked` adds the gain along `attacked - images`; `logits` with `labels` adds
+    `iterations` (8) Lanczos steps; `attacked` adds the gain along `attacked - images`; `logits` with `labels` adds
     the gradient of the classifier's margin. `sampler` is a name, or the `sampler` of a diffusion purifier, whose guide
     then keeps its target fixed. `progress` is told of network passes as they finish.
+
+    With `residual`, each image stops once its own Lanczos residual is under that, after at most `iterations` (32), and
+    each position starts from the next later one's result. Images that do not get there are warned of, and are False
+    in `worst_converged`.
 
     >>> import jaxpure, jax.numpy as jnp
     >>> result = jaxpure.gains(lambda x, s: -x, jaxpure.image_keys(0, [0]), jnp.zeros((1, 8, 8, 3)), 100)
@@ -147,7 +195,10 @@ def gains(
     ranges = declared(Sensitivity)
     ranges["probes"].read(probes)
     ranges["worst_at"].read(worst_at)
-    dataclasses.replace(ranges["lanczos"], name="iterations").read(iterations)
+    iterations = dataclasses.replace(ranges["lanczos"], name="iterations").read(iterations)
+    search = Sensitivity(lanczos=iterations, residual=residual)
+    if search.residual is not None and not worst_at:
+        raise InputError("residual is that of the worst direction, so it needs positions in worst_at.")
     if (logits is None) != (labels is None):
         raise InputError("The margin needs both logits and labels.")
     if worst_at or attacked is not None:
@@ -181,7 +232,13 @@ def gains(
             )
     if worst_at:
         entries = entries_at(sampler, horizon, worst_at)
-        found, shape = _worst(sweep, entries, iterations), (len(entries), *chain.final.shape)
+        if search.residual is None:
+            found = _worst(sweep, entries, search.iterations)
+        else:
+            found = _worst_within(sweep, horizon, entries, search.iterations, search.residual)
+            converged = found.residual < search.residual
+            result = dataclasses.replace(result, worst_iterations=found.iterations, worst_converged=converged)
+        shape = (len(entries), *chain.final.shape)
         result = dataclasses.replace(
             result,
             worst_t=chain.steps.t[entries],

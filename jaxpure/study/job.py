@@ -116,11 +116,19 @@ class StudyJob(Job[StudyChunk]):
             sources["attacked"] = self.attacked.at(rows)
         logits = functools.partial(logits_all, self.logits, names=data.ids) if self.logits else None
         batch = Batch(data.ids, sources, data.labels, logits, examples=max(0, _PICTURED_IMAGES - rows.start))
+        made: list[int] = []
+
+        def count(evaluations: int) -> None:
+            made.append(evaluations)
+            progress(evaluations)
+
         try:
-            results = list(computation.run(self._networks(computation), batch, progress))
+            results = list(computation.run(self._networks(computation), batch, count))
         except NonFiniteError as error:
             raise RunError(
                 f"Image {data.ids[error.row]} is not finite after the step from t = {error.t}, "
                 f"in {computation.precision}. Nothing of its chunk was stored."
             ) from None
-        return ChunkResult(joined(results), self._passes_per_step * chunk.evaluations)
+        if spared := chunk.work - sum(made):
+            progress(spared)
+        return ChunkResult(joined(results), self._passes_per_step * sum(made) * chunk.width // len(rows))

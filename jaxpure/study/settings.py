@@ -13,6 +13,7 @@ COUPLINGS = ("shared", "independent")
 ACCURACY_EXPERIMENTS = ("horizon", "damping")
 CLASSIFIER_SETTINGS = ("classifier", "mean", "std")
 _FRACTION_OF_THE_CHAIN = Range(0, 1, open_high=True)
+_ITERATIONS, _MOST_ITERATIONS = 8, 32
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -104,13 +105,32 @@ class Sensitivity(Experiment):
         within=_FRACTION_OF_THE_CHAIN,
         may_be_empty=True,
     )
-    lanczos: int = setting(8, "Iterations toward the worst direction.", within=Range(1, 256))
+    lanczos: int | None = setting(
+        None,
+        f"Iterations toward the worst direction; with --residual, the most. Default: {_ITERATIONS}, and "
+        f"{_MOST_ITERATIONS} with --residual.",
+        within=Range(1, 256),
+    )
+    residual: float | None = setting(
+        None,
+        "Stop each image's iterations once its residual is under this, such as 0.05.",
+        within=Range(0, 1, open_low=True, open_high=True),
+    )
 
     pairs_chains = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.lanczos = self.iterations
+
+    @property
+    def iterations(self) -> int:
+        """`lanczos`, or its default."""
+        return self.lanczos or (_ITERATIONS if self.residual is None else _MOST_ITERATIONS)
+
     @property
     def chains(self) -> int:
-        return self.probes + 2 * self.lanczos * len(self.worst_at)
+        return self.probes + 2 * self.iterations * len(self.worst_at)
 
 
 EXPERIMENTS: dict[str, type[Experiment]] = {
@@ -165,6 +185,11 @@ class Study(Inputs):
         """Whether any experiment needs attacked images."""
         return any(experiment.attacks for experiment in self.experiments.values())
 
+    @property
+    def stops_early(self) -> bool:
+        """Whether the work that is planned is only an upper bound."""
+        return bool(self.sensitivity and self.sensitivity.worst_at and self.sensitivity.residual)
+
     def seen_by(self, experiment: str) -> "Study":
         """The same study, with the `sampler` that this experiment takes."""
         measures_accuracy = experiment in ACCURACY_EXPERIMENTS
@@ -183,6 +208,7 @@ class Study(Inputs):
             "injection.check_images": injection and not takes_tangents,
             "injection.epsilons": only_tangents,
             "sensitivity.lanczos": self.sensitivity and not self.sensitivity.worst_at,
+            "sensitivity.residual": self.sensitivity and not self.sensitivity.worst_at,
         }
         return {name for name, unused in is_unused.items() if unused}
 

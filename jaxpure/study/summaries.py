@@ -10,6 +10,7 @@ from jaxpure.intervals import Interval, bootstrap, student, wilson
 from jaxpure.runs.records import Tables
 from jaxpure.study.comparisons import against_undamped, between_horizons
 from jaxpure.study.measurements import tangents_match
+from jaxpure.study.worst_gains import worst_paired
 
 Row = dict[str, Any]
 
@@ -203,6 +204,7 @@ def _tables(records: Tables, like_precisions: bool) -> Iterator[tuple[str, pd.Da
         if "sensitivity_worst" in records:
             table = table.merge(_by(records["sensitivity_worst"], ["horizon", "t"], _worst), how="left")
             images = images.merge(records["sensitivity_worst"], how="left")
+            yield "sensitivity_worst_paired", worst_paired(records["sensitivity_worst"])
         yield "sensitivity", table if "worst_gain" in table else table.assign(worst_gain=np.nan)
         yield ("sensitivity_images", images.sort_values(["image", "horizon", "t"], ascending=[True, True, False]))
         yield "sensitivity_bands", _by(records["sensitivity_bands"], ["horizon", "frequency"], _bands)

@@ -1,0 +1,47 @@
+"""What the per-image worst gains say together: early against late, and which did not converge."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from jaxpure.intervals import Interval, student, wilson
+from jaxpure.runs.cautions import Caution
+from jaxpure.runs.records import Tables
+
+
+def unconverged_warning(horizon: int, t: int, count: int, images: int, residual: float, iterations: int) -> str:
+    """What to say of `count` among `images` whose worst gain at level t is still above the residual."""
+    return (
+        f"The worst gain at horizon {horizon}, t = {t} did not reach a residual under {residual:g} for {count:,} of "
+        f"{images:,} image{'s' * (images > 1)} in {iterations} iteration{'s' * (iterations > 1)}, so it may be far "
+        "too low there. Allow more (--lanczos, or iterations in Python), or use float32 if the residual has stalled."
+    )
+
+
+def unconverged_cautions(records: Tables, residual: float | None) -> Iterator[Caution]:
+    """One for each level at which an image did not reach `residual`."""
+    if residual is None or "sensitivity_worst" not in records:
+        return
+    for (horizon, t), rows in records["sensitivity_worst"].groupby(["horizon", "t"]):
+        if len(short := rows[~rows.converged]):
+            text = unconverged_warning(horizon, t, len(short), len(rows), residual, int(short.iterations.max()))
+            yield Caution(f"{text} The column converged of sensitivity_images says which.", "sensitivity")
+
+
+def _compared(early: pd.DataFrame, late: pd.DataFrame) -> dict[str, float]:
+    both = early.merge(late, on="image", suffixes=("", "_late"))
+    logarithms = np.log(both.worst_gain.to_numpy()) - np.log(both.worst_gain_late.to_numpy())
+    row = Interval(*np.exp(student(logarithms))).columns("ratio") | wilson(logarithms > 0).columns("early_larger")
+    row |= {"worst_residual": both[["residual", "residual_late"]].to_numpy().max(), "images": len(both)}
+    return row | {"unconverged": (~(both.converged & both.converged_late)).sum() if "converged" in both else np.nan}
+
+
+def worst_paired(worst: pd.DataFrame) -> pd.DataFrame:
+    """For each two levels of a horizon, the geometric mean over images of the earlier gain over the later one."""
+    return pd.DataFrame(
+        {"horizon": horizon, "t_early": early, "t_late": late} | _compared(rows[rows.t == early], rows[rows.t == late])
+        for horizon, rows in worst.groupby("horizon")
+        for early, late in itertools.combinations(sorted(set(rows.t), reverse=True), 2)
+    )
