@@ -14,7 +14,7 @@ PartialProduct = Callable[[Vectors, Bool[np.ndarray, " maps"]], Vectors]
 """It is told which maps are still running, and may return any finite vector for the others."""
 
 _HEAD_START = 2
-"""This saves a sixth to a quarter of the iterations. Twice as much saves little more, and misses twice as often."""
+"""On synthetic spectra this saves up to a quarter of the iterations. 4 saves little more, and misses far more."""
 
 
 class Singular(NamedTuple):

@@ -34,7 +34,7 @@ def curved(x, s):
 
 
 def worst(rows=slice(None), **options):
-    options = {"probes": 1, "worst_at": (0.5, 0.0), "residual": 1e-3} | options
+    options = {"probes": 1, "worst_at": (0.5, 0.0), "iterations": 64, "residual": 1e-3} | options
     return jaxpure.gains(curved, KEYS[rows], X[rows], HORIZON, **options)
 
 
