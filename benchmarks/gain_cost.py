@@ -14,11 +14,9 @@ def main() -> None:
     score, images = default_setting(parser(__doc__).parse_args().score)
     keys, horizon = jaxpure.image_keys(0, np.arange(len(images))), 3 if jax.default_backend() == "cpu" else 20
     purify = jaxpure.diffusion_purifier(score, horizon)
-    purify(keys, images).block_until_ready()
     plain = median_seconds(lambda: purify(keys, images).block_until_ready())
     for probes in (1, 2):
         curve = functools.partial(jaxpure.gains, score, keys, images, horizon, probes=probes)
-        curve()
         print(f"{probes} probe(s): {median_seconds(curve) / plain / probes:.2f} purifications a probe")
 
 

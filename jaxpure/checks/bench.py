@@ -13,7 +13,7 @@ from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.checks import time_jax
 from jaxpure.checks.isolation import ProcessFailed, isolated
 from jaxpure.checks.settings import TASKS, BenchSettings
-from jaxpure.checks.workload import Workload, bench_model
+from jaxpure.checks.workload import Timer, Workload, bench_model, median_seconds
 from jaxpure.errors import InputError, RunError
 from jaxpure.kernels.choice import candidates
 from jaxpure.runs.precision import resolve
@@ -30,7 +30,7 @@ _ACCELERATOR_SIZES = {
 }
 
 
-def _survey(settings: BenchSettings) -> dict[str, Any]:
+def survey(settings: BenchSettings) -> dict[str, Any]:
     """Also builds the reference once, so that a bad one is refused before anything is timed."""
     start(with_cpu=True)
     if settings.purifier:
@@ -61,18 +61,20 @@ def _survey(settings: BenchSettings) -> dict[str, Any]:
     }
 
 
-def _measure(workload: Workload, platform: str) -> tuple[list[dict[str, float]], str | None]:
+def measure(
+    workload: Workload, platform: str, timer: Timer = median_seconds
+) -> tuple[list[dict[str, float]], str | None]:
     """The rows, and why the remaining batches could not be run."""
     if workload.implementation.startswith("torch"):
         jax.config.update("jax_platforms", "cpu")
         from jaxpure.checks import time_torch
 
-        measured = time_torch.measure(workload, "cpu" if platform == "cpu" else "cuda")
+        measured = time_torch.measure(workload, "cpu" if platform == "cpu" else "cuda", timer)
     else:
         # One device, as PyTorch has: the injection task would spread over all of them.
         for option, one in (("num_cpu_devices", 1), ("cuda_visible_devices", "0"), ("rocm_visible_devices", "0")):
             jax.config.update(f"jax_{option}", one)
-        measured = time_jax.measure(workload)
+        measured = time_jax.measure(workload, timer)
     rows: list[dict[str, float]] = []
     try:
         rows.extend(measured)
@@ -81,7 +83,8 @@ def _measure(workload: Workload, platform: str) -> tuple[list[dict[str, float]],
     return rows, None
 
 
-def _workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Workload]:
+def workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Workload]:
+    """One for each task and implementation. `facts` are the survey's."""
     platform = facts["device"]["platform"]
     precision = resolve(settings.precision, "chains", platform)
     for task in settings.tasks:
@@ -105,38 +108,53 @@ def _workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Workl
             yield Workload(implementation, settings.score, task, used, chosen, length, **named)
 
 
+class BenchTable:
+    """A row per implementation and task, at its best batch. The facts gain the rows of `every_batch`."""
+
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self.facts = facts
+        self.rows: list[dict[str, Any]] = []
+        facts["every_batch"] = []
+
+    def add(self, workload: Workload, measured: list[dict[str, float]]) -> None:
+        """`measured` has a row for each batch."""
+        names = {key: getattr(workload, key) for key in ("implementation", "model", "task", "precision")}
+        names |= {"purifier": workload.purifier} if workload.purifier else {}
+        self.facts["every_batch"] += [names | row for row in measured]
+        best = max(measured, key=lambda row: row["images_per_s" if workload.purifier else "evals_per_s"])
+        self.rows.append(names | best | {"steps": workload.steps})
+
+    def frame(self) -> pd.DataFrame:
+        """With each row's ratios to ours and to the device's ceilings."""
+        return _with_ratios(pd.DataFrame(self.rows), self.facts)
+
+
 def run_bench(
     settings: BenchSettings, announce: Callable[[str], None]
 ) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     """After each measurement: a row per implementation and task so far, at its best batch, and the device's facts."""
-    facts = isolated(_survey, settings)
-    rows: list[dict[str, Any]] = []
-    facts["every_batch"] = []
+    facts = isolated(survey, settings)
+    table = BenchTable(facts)
     # PyTorch compiles for minutes per shape, so it goes last. Where that is slowest, it takes eager's best batch only.
-    for workload in sorted(_workloads(settings, facts), key=lambda workload: workload.implementation == "torch-best"):
-        eager = [row["batch"] for row in rows if (row["implementation"], row["task"]) == ("torch-eager", workload.task)]
+    for workload in sorted(workloads(settings, facts), key=lambda workload: workload.implementation == "torch-best"):
+        eager = [
+            row["batch"] for row in table.rows if (row["implementation"], row["task"]) == ("torch-eager", workload.task)
+        ]
         slow_to_compile = facts["device"]["platform"] == "cpu" or workload.task == "gradient"
         if workload.implementation == "torch-best" and slow_to_compile and eager:
             workload = dataclasses.replace(workload, batches=tuple(eager))
         announce(f"Timing {workload.task} for {workload.implementation}")
         try:
-            measured, problem = isolated(_measure, workload, facts["device"]["platform"])
+            measured, problem = isolated(measure, workload, facts["device"]["platform"])
         except ProcessFailed as error:
             measured, problem = [], str(error)
         if problem and not measured and workload.implementation == "jaxpure":
             raise RunError(f"The {workload.task} task failed: {problem}")
         if problem:
             _log.warning("%s was not measured at every batch: %s", workload.implementation, problem)
-        names = {key: getattr(workload, key) for key in ("implementation", "model", "task", "precision")}
-        names |= {"purifier": workload.purifier} if workload.purifier else {}
-        facts["every_batch"] += [names | row for row in measured]
         if measured:
-            rows.append(
-                names
-                | max(measured, key=lambda row: row["images_per_s" if workload.purifier else "evals_per_s"])
-                | {"steps": workload.steps}
-            )
-            yield _with_ratios(pd.DataFrame(rows), facts), facts
+            table.add(workload, measured)
+            yield table.frame(), facts
 
 
 def _with_ratios(table: pd.DataFrame, facts: dict[str, Any]) -> pd.DataFrame:

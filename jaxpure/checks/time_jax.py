@@ -14,7 +14,7 @@ from jaxpure.channels import usual_channels
 from jaxpure.checkpoints.loading import as_score
 from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.checkpoints.user_functions import Opened
-from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, median_seconds, resident_peak, seconds
+from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import Packing, pack
@@ -100,7 +100,7 @@ def bytes_touched(compiled: Any) -> float:
     return compiled.cost_analysis()["bytes accessed"] + 4 * floats
 
 
-def measure(workload: Workload) -> Iterator[dict[str, float]]:
+def measure(workload: Workload, timer: Timer = median_seconds) -> Iterator[dict[str, float]]:
     """A row per batch that fits. Compiling is timed into an empty cache, and then again out of it."""
     name, *added = workload.implementation.split("+")
     kernels = () if name == "jaxpure-plain" else (*chosen_kernels(workload.precision), *added)
@@ -113,8 +113,7 @@ def measure(workload: Workload) -> Iterator[dict[str, float]]:
             cold = seconds(compile_task)
             jax.clear_caches()
             cached, compiled = seconds(compile_task), compile_task()
-            run()
-            elapsed = median_seconds(run)
+            elapsed = timer(run)
             # XLA counts a loop's body once, so this is the traffic of one step.
             traffic = bytes_touched(compiled) / batch if workload.task != "injection" else float("nan")
             calls = batch * all_calls(_purifier(workload, score)) if workload.purifier else workload.evaluations(batch)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from jaxpure.checkpoints.torch_models import TorchModel
 from jaxpure.checks.references import reference_module
 from jaxpure.checks.torch_chain import TorchChain, call, noised
-from jaxpure.checks.workload import EPSILON, POSITIONS, Workload, median_seconds, resident_peak, seconds
+from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
 from jaxpure.pytorch.trial import usual_shape
 
 TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -87,7 +87,7 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
     return {"gradient": gradient, "injection": injection}.get(workload.task, sample)
 
 
-def measure(workload: Workload, device: str) -> Iterator[dict[str, float]]:
+def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> Iterator[dict[str, float]]:
     """A row per batch that fits. Compile time is what the first call takes beyond a later one."""
     model, path = workload.open_model()
     module = reference_module(model, path, workload.reference)[0].to(device)
@@ -104,12 +104,12 @@ def measure(workload: Workload, device: str) -> Iterator[dict[str, float]]:
         step = functools.partial(chain.step, module) if eager else _best(module, chain, workload, device)
         for batch in workload.batches:
             run = _task(workload, step, torch.rand(batch, channels, size, size, device=device))
-            first = seconds(run)
-            elapsed = median_seconds(run)
+            first = 0.0 if eager else seconds(run)
+            elapsed = timer(run)
             yield {
                 "batch": batch,
                 "devices": 1,
                 "evals_per_s": workload.evaluations(batch) / elapsed,
-                "compile_s": 0.0 if eager else max(0.0, first - elapsed),
+                "compile_s": max(0.0, first - elapsed),
                 "peak_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else resident_peak(),
             }

@@ -29,6 +29,8 @@ RANDOM_MODELS: dict[str, Callable[[], Any]] = {
     "random-ddpm-cifar10": lambda: DDPM(DDPMConfig()),
 }
 _REPEATS, _ENOUGH_SECONDS = 5, 8
+Timer = Callable[[Callable[[], object]], float]
+"""Gives the seconds of one call of work that is compiled."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +96,8 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def median_seconds(work: Callable[[], object]) -> float:
-    """The median of five calls of work that is already warm, or of fewer once they have taken 8 seconds."""
+    """After one call to warm up, the median of five, or of fewer once they have taken 8 seconds."""
+    work()
     times: list[float] = []
     while len(times) < _REPEATS and sum(times) < _ENOUGH_SECONDS:
         times.append(seconds(work))

@@ -35,7 +35,7 @@ def test_the_table_and_plot_of_given_timings(cli, tmp_path, monkeypatch):
     row = {"compile_s": 1, "cached_compile_s": 1, "peak_bytes": 2**30, "bytes_per_evaluation": 2}
 
     def given(function, workload, *platform):
-        if function is bench._survey:
+        if function is bench.survey:
             return facts
         timed = zip(workload.batches, rates[workload.implementation], strict=True)
         return [row | {"batch": batch, "evals_per_s": rate} for batch, rate in timed], None
@@ -51,9 +51,9 @@ def test_the_table_and_plot_of_given_timings(cli, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_command_writes_its_table_and_plot(cli, tmp_path, monkeypatch):
-    workloads = bench._workloads
+    workloads = bench.workloads
     # Compiling PyTorch takes minutes and a C++ compiler.
-    monkeypatch.setattr(bench, "_workloads", lambda *a: [w for w in workloads(*a) if w.implementation != "torch-best"])
+    monkeypatch.setattr(bench, "workloads", lambda *a: [w for w in workloads(*a) if w.implementation != "torch-best"])
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
     options = ("--tasks", "injection", "--batch", 2, "--steps", 2, "--against", "torch", "--out", tmp_path)
     result = cli("bench", "--score", tiny_score_file(), *options)
@@ -71,7 +71,7 @@ def test_the_command_writes_its_table_and_plot(cli, tmp_path, monkeypatch):
 def test_on_a_gpu_tf32_is_named_and_the_gradient_tries_several_batches():
     facts = {"device": {"platform": "gpu"}, "torch_eager_precision": "tf32", "torch_best_precision": "bfloat16"}
     facts["kernels"] = ["split-products"]
-    rows = {(w.task, w.implementation): w for w in bench._workloads(BenchSettings(against="torch"), facts)}
+    rows = {(w.task, w.implementation): w for w in bench.workloads(BenchSettings(against="torch"), facts)}
     assert [rows["sample", name].precision for name in ("torch-eager", "torch-eager-float32")] == ["tf32", "float32"]
     assert len(rows["gradient", "jaxpure"].batches) > 1
     ours = {name.removeprefix("jaxpure") for task, name in rows if task == "sample" and name.startswith("jaxpure")}

@@ -1,0 +1,72 @@
+"""The table of `jaxpure bench --against torch` in minutes, on a GPU with many cores beside it.
+
+All rows compile at once, at one batch a task, and are then timed one at a time. So compile times are a busy machine's.
+"""
+
+import dataclasses
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import parser
+from benchmarks.turns import in_turns
+from jaxpure.checks import bench
+from jaxpure.checks.isolation import isolated
+from jaxpure.checks.settings import TASKS, BenchSettings
+from jaxpure.checks.workload import Workload
+from jaxpure.cli.console import show_table
+from jaxpure.errors import InputError
+from jaxpure.report.bench import bench_display, write_bench
+
+_GPU_BATCHES = {"sample": 256, "gradient": 128}
+_FLOAT32_STEPS = 5
+"""True float32 is so slow on a GPU that fewer steps time it as well."""
+
+
+def _sized(workload: Workload, platform: str) -> Workload:
+    if platform != "gpu":
+        return dataclasses.replace(workload, batches=workload.batches[:1])
+    steps = _FLOAT32_STEPS if (workload.task, workload.precision) == ("sample", "float32") else workload.steps
+    return dataclasses.replace(workload, batches=(_GPU_BATCHES.get(workload.task, workload.batches[0]),), steps=steps)
+
+
+def surveyed(settings: BenchSettings) -> tuple[BenchSettings, dict[str, Any]]:
+    """Where PyTorch is missing or cannot use the device, jaxpure is timed alone."""
+    try:
+        return settings, isolated(bench.survey, settings)
+    except InputError as error:
+        print(f"Without PyTorch: {error}")
+        alone = dataclasses.replace(settings, against=None)
+        return alone, isolated(bench.survey, alone)
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--out", type=Path, required=True)
+    options.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    options.add_argument("--compile-seconds", type=float, default=900, help="A row that takes longer is left out.")
+    arguments = options.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # All rows hold the device's memory together.
+    settings, facts = surveyed(BenchSettings(score=arguments.score, against="torch", tasks=tuple(arguments.tasks)))
+    platform = facts["device"]["platform"]
+    workloads = [_sized(workload, platform) for workload in bench.workloads(settings, facts)]
+    jobs = [functools.partial(bench.measure, workload, platform) for workload in workloads]
+    table, failed = bench.BenchTable(facts), []
+    for position, result, problem in in_turns(jobs, arguments.compile_seconds):
+        workload, (rows, problem) = workloads[position], result or ([], problem)
+        name = f"{workload.task} for {workload.implementation}"
+        print(f"{name}: {problem or rows[0]}", flush=True)
+        failed += [name] if problem else []
+        if rows:
+            table.add(workload, rows)
+            write_bench(arguments.out, table.frame(), facts)
+    if table.rows:
+        display = bench_display(table.frame())
+        show_table(display.title, display.header, display.rows)
+    sys.exit(f"Not measured: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
