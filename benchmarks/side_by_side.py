@@ -21,15 +21,15 @@ from jaxpure.errors import InputError
 from jaxpure.report.bench import bench_display, write_bench
 
 _GPU_BATCHES = {"sample": 256, "gradient": 128}
-_FLOAT32_STEPS = 5
-"""True float32 is so slow on a GPU that fewer steps time it as well."""
 
 
 def _sized(workload: Workload, platform: str) -> Workload:
+    """On a GPU, eager PyTorch and true float32 are so slow that a quarter of the steps time them as well."""
     if platform != "gpu":
         return dataclasses.replace(workload, batches=workload.batches[:1])
-    steps = _FLOAT32_STEPS if (workload.task, workload.precision) == ("sample", "float32") else workload.steps
-    return dataclasses.replace(workload, batches=(_GPU_BATCHES.get(workload.task, workload.batches[0]),), steps=steps)
+    is_slow = workload.implementation.startswith("torch-eager") or workload.precision == "float32"
+    batch = _GPU_BATCHES.get(workload.task, workload.batches[0])
+    return dataclasses.replace(workload, batches=(batch,), steps=workload.steps // (4 if is_slow else 1))
 
 
 def surveyed(settings: BenchSettings) -> tuple[BenchSettings, dict[str, Any]]:
