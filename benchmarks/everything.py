@@ -1,19 +1,19 @@
 """Check, time and profile everything on this device in one call: `python -m benchmarks.everything --out DIR`.
 
 It runs from a checkout that is not installed. With the default model it needs no download and no diffusers.
-Each stage has its own process, and one that fails does not stop the others. Where PyTorch is missing or cannot use
-the device, jaxpure is timed alone.
+Each stage has its own process, and one that fails does not stop the others. Unless JAXPURE_CACHE is set, the cache is
+in DIR, so the kernels that the doctor chooses reach no other run.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-STAGES = ("doctor", "device_parity", "sample", "latency", "fast_paths", "profile_step", "gradient", "injection")
+STAGES = ("device_parity", "side_by_side", "fast_paths", "profile_step", "doctor")
 STAGES += ("gain_cost", "attack_cost", "translated", "scaling")
-REFUSED = 2  # The exit status of `jaxpure bench` when it turns down its arguments, before it has timed anything.
 
 
 def command(stage: str, arguments: argparse.Namespace) -> list[str]:
@@ -26,8 +26,8 @@ def command(stage: str, arguments: argparse.Namespace) -> list[str]:
         return ["benchmarks.translated"]
     if stage == "scaling":
         return ["benchmarks.scaling", "--out", str(arguments.out / stage)]
-    if stage in ("sample", "latency", "gradient", "injection"):
-        return ["jaxpure", "bench", *score, "--tasks", stage, "--out", str(arguments.out / stage)]
+    if stage == "side_by_side":
+        return ["benchmarks.side_by_side", *score, "--out", str(arguments.out / stage)]
     return [f"benchmarks.{stage}", *score]
 
 
@@ -47,13 +47,6 @@ def run(words: list[str], log: Path) -> int:
     return child.returncode
 
 
-def run_stage(stage: str, arguments: argparse.Namespace) -> int:
-    words, log = command(stage, arguments), arguments.out / "everything.log"
-    if words[:2] == ["jaxpure", "bench"] and (status := run([*words, "--against", "torch"], log)) != REFUSED:
-        return status
-    return run(words, log)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
@@ -63,8 +56,9 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("JAXPURE_CACHE", str(arguments.out / "cache"))
 
-    failed = [stage for stage in arguments.stages if run_stage(stage, arguments)]
+    failed = [stage for stage in arguments.stages if run(command(stage, arguments), arguments.out / "everything.log")]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

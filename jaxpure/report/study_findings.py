@@ -1,4 +1,4 @@
-"""A study's findings: a few short sentences. `details.py` has the rest."""
+"""A study's findings: one for each experiment. `details.py` has the rest."""
 
 from collections.abc import Callable
 
@@ -8,8 +8,6 @@ from jaxpure.report.details import has_peak, headline_rows, null_test, order_of_
 from jaxpure.report.sample_sizes import hardest
 from jaxpure.report.text import counted, number, percent
 from jaxpure.runs.records import Tables
-
-_NO_ESTIMATE = "has no estimate of the images that it needs, since too few differ here"
 
 
 def _caveat(test: pd.Series | None) -> str:
@@ -50,50 +48,24 @@ def _on_fewer(margins: pd.DataFrame, outcomes: pd.DataFrame) -> str:
     return f" (recorded for {counted(images, 'pair')})" if images < outcomes.images.max() else ""
 
 
-def _horizon_steps(tables: Tables) -> str | None:
-    """The couplings share their clean chains, so the one with most images speaks for both."""
-
-    def changes(table: pd.DataFrame, measure: str) -> str | None:
-        rows = table[table.measure == measure].sort_values("images").drop_duplicates("horizon", keep="last")
-        return f"{rows.survives.sum() or 'none'} of {counted(len(rows), 'step')}" if len(rows) else None
-
-    paired, margins = tables["horizon_paired"], tables.get("horizon_margins_paired")
-    clauses = [f"damage in {steps}"] if (steps := changes(paired, "damage")) else []
-    if margins is not None:
-        clauses.append(f"the clean margin{_on_fewer(margins, paired)} in {changes(margins, 'clean_margin')}")
-    return (
-        f"From one horizon to the next, Holm's test finds a change of {', and of '.join(clauses)}." if clauses else None
-    )
+def _too_few(tables: Tables) -> str:
+    needs = tables["damping_images_needed"].query("measure == 'damage' and like_paper")
+    needed = hardest(needs).needed if len(needs) else 0
+    is_short = needed > tables["damping"].images.max()
+    return f"; the paper's spread in damage would need about {needed:,.0f}" if is_short else ""
 
 
 def _damping(tables: Tables) -> str:
     paired, margins = tables["damping_paired"], tables.get("damping_margins_paired")
     if surviving := paired.survives.sum():
-        sentence = (
-            f"Damping changes the outcome in {surviving} of {counted(len(paired), 'comparison')}, by Holm's test."
-        )
+        sentence = f"Damping changes the outcome in {surviving} of {counted(len(paired), 'comparison')}, by Holm's test"
     else:
-        by = "" if margins is None else " by right or wrong"
-        sentence = (
-            f"No damping setting can be told from the undamped chain{by} on {counted(paired.images.max(), 'pair')}."
-        )
+        by, pairs = "" if margins is None else " by right or wrong", counted(paired.images.max(), "pair")
+        sentence = f"No damping setting can be told from the undamped chain{by} on {pairs}{_too_few(tables)}"
     if margins is None:
-        return sentence
+        return f"{sentence}."
     moved = f"{margins.survives.sum() or 'none'} of {counted(len(margins), 'comparison')}"
-    return f"{sentence} The margin{_on_fewer(margins, paired)} shows a change in {moved}."
-
-
-def _images_needed(tables: Tables) -> str | None:
-    clauses, like_paper = [], True
-    for experiment, where in (("horizon", "between horizons"), ("damping", "under damping")):
-        needs = tables.get(f"{experiment}_images_needed")
-        if needs is not None and len(damage := needs[needs.measure == "damage"]):
-            row = hardest(damage)
-            like_paper &= row.like_paper
-            need = f"would need about {counted(row.needed)}, and perhaps {row.needed_high:,.0f}"
-            clauses.append(f"{where} {need if pd.notna(row.needed) else _NO_ESTIMATE}")
-    caveat = "" if like_paper else " That size is only a yardstick: this run's settings are not the paper's."
-    return f"A change in damage of the paper's size {'; one '.join(clauses)}.{caveat}" if clauses else None
+    return f"{sentence}. The margin{_on_fewer(margins, paired)} shows a change in {moved}."
 
 
 def _sensitivity(tables: Tables) -> str:
@@ -109,9 +81,7 @@ def study_findings(tables: Tables) -> list[str]:
         "trajectory_summary": _trajectory,
         "injection_summary": _injection,
         "horizon": _horizon,
-        "horizon_paired": _horizon_steps,
         "damping_paired": _damping,
         "sensitivity": _sensitivity,
     }
-    sentences = [write(tables) for name, write in writers.items() if name in tables]
-    return [sentence for sentence in (*sentences, _images_needed(tables)) if sentence]
+    return [sentence for name, write in writers.items() if name in tables and (sentence := write(tables))]

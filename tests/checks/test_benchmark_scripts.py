@@ -1,20 +1,57 @@
 """That a short run on an accelerator keeps whatever it can measure."""
 
-import argparse
+import functools
+import importlib.util
+import multiprocessing
 import sys
 
 import pytest
 
-from benchmarks import device_parity, everything, fast_paths
+from benchmarks import device_parity, everything, fast_paths, side_by_side
+from benchmarks.turns import in_turns
+from jaxpure.checks.settings import BenchSettings
+from jaxpure.errors import InputError
+from tests.checks import jobs_in_turns
 from tests.support import tiny_score_file
 
 
-@pytest.mark.parametrize(("statuses", "sides"), [([0], [True]), ([1], [True]), ([2, 0], [True, False])])
-def test_jaxpure_is_timed_alone_where_pytorch_is_refused(statuses, sides, tmp_path, monkeypatch):
+def test_jaxpure_is_timed_alone_where_pytorch_is_refused(monkeypatch):
+    def survey(function, settings):
+        if settings.against:
+            raise InputError("No PyTorch.")
+        return "facts"
+
+    monkeypatch.setattr(side_by_side, "isolated", survey)
+    assert side_by_side.surveyed(BenchSettings(against="torch")) == (BenchSettings(), "facts")
+
+
+def test_a_stage_that_fails_stops_no_other(tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(everything, "run", lambda words, log: calls.append(words) or statuses[len(calls) - 1])
-    assert everything.run_stage("sample", argparse.Namespace(score="model", out=tmp_path)) == statuses[-1]
-    assert ["torch" in words for words in calls] == sides
+    monkeypatch.setenv("JAXPURE_CACHE", str(tmp_path))
+    monkeypatch.setattr(everything, "run", lambda words, log: calls.append(words[0]) or len(calls) == 2)
+    monkeypatch.setattr(sys, "argv", ["everything", "--out", str(tmp_path)])
+    with pytest.raises(SystemExit, match="^Failed: side_by_side$"):
+        everything.main()
+    assert len(calls) == len(everything.STAGES)
+    assert all(importlib.util.find_spec(module) for module in calls)
+
+
+@pytest.mark.slow
+def test_no_job_is_timed_while_another_works_and_a_lost_one_costs_no_other(tmp_path):
+    log = tmp_path / "log"
+    jobs = [functools.partial(jobs_in_turns.noting, log, name, seconds) for name, seconds in (("a", 0), ("b", 3))]
+    jobs += [jobs_in_turns.failing, jobs_in_turns.dying]
+    outcomes = sorted(in_turns(jobs, compile_seconds=120))
+    assert [outcome.result for outcome in outcomes] == ["a", "b", None, None]
+    assert [outcome.problem for outcome in outcomes] == [None, None, "ValueError: no kernel", "its process died"]
+    lines = log.read_text().splitlines()
+    assert (sorted(lines[:2]), lines[2:]) == (["a compiled", "b compiled"], ["a works"] * 6 + ["b works"] * 6)
+
+
+@pytest.mark.slow
+def test_a_job_that_compiles_too_long_is_stopped(tmp_path):
+    (outcome,) = in_turns([functools.partial(jobs_in_turns.noting, tmp_path / "log", "a", 600)], compile_seconds=1)
+    assert (outcome.problem, multiprocessing.active_children()) == ("out of time", [])
 
 
 @pytest.mark.slow

@@ -66,7 +66,6 @@ def test_damage_is_compared_with_the_horizon_before_on_images_that_were_right():
     ]
     assert list(rows.difference) == pytest.approx([10 / 98, 3 / 98])
     assert list(rows.p_holm) == pytest.approx([2 * 2 / 2**10, 2 / 2**3])
-    assert "a change of damage in 1 of 2 steps, and of the clean margin in 1 of 2" in report.findings[1]
     assert "from horizon 100 to 200 changes damage by +10.2" in report.details["horizon_paired"][0]
 
 
@@ -90,11 +89,9 @@ def test_the_images_needed_follow_the_papers_size_and_the_runs_own_share():
     assert [step.needed, step.needed_low, step.needed_high] == expected
     spreads = report.tables["damping_images_needed"].groupby("measure").paper_difference.max()
     assert spreads.to_dict() == {"clean": 0.044, "attacked": 0.048, "damage": 0.051, "both": 0.034}
-    assert report.findings[-1] == (
-        f"A change in damage of the paper's size between horizons would need about {step.needed:.0f} images, "
-        f"and perhaps {step.needed_high:.0f}; one under damping would need about {mcnemar_images(0.051, 0.2)} images, "
-        f"and perhaps {mcnemar_images(0.051, stats.binomtest(20, 100).proportion_ci(method='wilson').high)}."
-    )
+    assert f"would need about {step.needed:.0f} images" in report.details["horizon_images_needed"][0]
+    assert f"about {mcnemar_images(0.051, 0.2)} images" in report.details["damping_images_needed"][0]
+    assert len(report.findings) == 2
     assert "yardstick" not in shown(report, "horizon_images_needed").title
 
 
@@ -102,18 +99,19 @@ def test_the_images_needed_follow_the_papers_size_and_the_runs_own_share():
 def test_beside_other_settings_the_papers_size_is_only_a_yardstick(data, last):
     report = content(data, horizon=[damaged(0, horizon=100), damaged(20, horizon=last)])
     assert list(report.tables["horizon_images_needed"].paper_difference) == [0.081, 0.09, 0.089, 0.13]
-    texts = [
-        report.findings[-1],
-        *report.details["horizon_images_needed"],
-        shown(report, "horizon_images_needed").title,
-    ]
-    assert ["only a yardstick" in text for text in texts] == [True] * 3
+    texts = [*report.details["horizon_images_needed"], shown(report, "horizon_images_needed").title]
+    assert ["only a yardstick" in text for text in texts] == [True] * 2
 
 
 @pytest.mark.parametrize(("images", "words"), [(8, "gives no estimate"), (100, "speak against it")])
 def test_no_discordant_image_gives_no_number(images, words):
     report = content(horizon=[damaged(0, images, horizon=h) for h in (100, 200)])
     assert report.tables["horizon_images_needed"].needed.isna().all()
-    assert "has no estimate" in report.findings[-1]
     assert words in report.details["horizon_images_needed"][0]
     assert shown(report, "horizon_images_needed").rows[0][-1].startswith("too few differ")
+
+
+@pytest.mark.parametrize(("data", "says"), [(CIFAR10_TEST, True), ("another", False)])
+def test_a_damping_that_cannot_be_told_is_followed_by_the_images_that_it_would_take(data, says):
+    report = content(data, damping=[damaged(n, 20, alpha=a, steps=k) for n, a, k in ((0, 1.0, 0), (2, 0.5, 20))])
+    assert (f"spread in damage would need about {mcnemar_images(0.051, 0.1)}." in report.findings[0]) == says
