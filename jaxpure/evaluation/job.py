@@ -20,7 +20,8 @@ from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackStore
 from jaxpure.evaluation.combinations import applicable, open_attacks
-from jaxpure.evaluation.cost import attack_calls, check_evaluations, memory_needed, seconds_per_image, upper_bound
+from jaxpure.evaluation.cost import attack_calls, check_evaluations, upper_bound
+from jaxpure.evaluation.forecast import memory_needed, seconds_per_image
 from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records

@@ -1,0 +1,96 @@
+"""The memory and the time that an attack will take, from compiling its programs and timing a little of them."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxpure.attacks.catalogue import Stage
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.gradients import View
+from jaxpure.attacks.search import run_search
+from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.noise import image_keys
+from jaxpure.evaluation.attack_loop import AttackLoop
+from jaxpure.evaluation.cost import tick_evaluations
+from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.evaluation.scoring import run_defence
+from jaxpure.protocols import HasStrided, HasSurrogate, Purify
+from jaxpure.purifiers.cost import score_calls
+
+_TIMED_STEPS = 4
+
+
+class _Pace(NamedTuple):
+    """The `seconds` of one purification, and the score calls of the longest purifier that was run to learn them."""
+
+    seconds: float
+    timed_calls: float
+
+
+def _scoring(plan: AttackPlan, data: Dataset) -> tuple[Any, ...]:
+    """The arguments of `run_defence`, after the defence."""
+    rows = np.arange(plan.scorer(len(data)).width) % len(data)
+    return image_keys(0, rows), data[rows].floats()
+
+
+def _kind(stage: Stage) -> tuple[type, View | None]:
+    return type(stage.search), stage.view
+
+
+def _ticks(plan: AttackPlan, data: Dataset) -> Iterator[tuple[Stage, tuple[Any, ...]]]:
+    """The first stage of each kind, with the arguments of `run_search` for one tick."""
+    loop = AttackLoop(plan, data)
+    for stage in {_kind(stage): stage for stage in reversed(plan.stages)}.values():
+        rows = np.arange(plan.widest(stage, len(data))) % len(data)
+        yield stage, (plan.view_in(stage), stage.search, np.int32(1), loop.first_state(stage, rows, loop.labels))
+
+
+def memory_needed(plan: AttackPlan, data: Dataset) -> int:
+    """The most bytes on a device, for the scoring or any search on `data`."""
+    searches = [run_search.memory(*tick) for _, tick in _ticks(plan, data)]
+    return max([run_defence.memory(plan.defence, *_scoring(plan, data)), *searches])
+
+
+def _shortened(purify: Purify) -> tuple[Purify, Purify] | None:
+    """A chain in one step a round and in a few, if it is long enough to take a CPU minutes."""
+    if jax.default_backend() != "cpu" or not (isinstance(purify, HasStrided) and isinstance(purify, HasSurrogate)):
+        return None
+    shortest = purify.in_one_step()
+    factor = score_calls(purify) // (_TIMED_STEPS * max(score_calls(shortest), 1))
+    return (shortest, purify.surrogate(factor)) if factor > 1 else None
+
+
+def _pace(plan: AttackPlan, data: Dataset) -> _Pace:
+    """Two short chains tell the time of a step from that of the classifier and of whatever else is done once."""
+    keys, x = _scoring(plan, data)
+
+    def seconds(purify: Purify) -> float:
+        return run_defence.timed(Defence(purify, plan.defence.classify), keys, x)[1] / len(x)
+
+    whole = plan.defence.purify
+    if not (shortened := _shortened(whole)):
+        return _Pace(seconds(whole), math.inf)
+    shortest, short = shortened
+    short_seconds = seconds(short)
+    per_call = max(short_seconds - seconds(shortest), 0) / (score_calls(short) - score_calls(shortest))
+    return _Pace(short_seconds + per_call * (score_calls(whole) - score_calls(short)), score_calls(short))
+
+
+def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
+    """The most that one image takes, from timing the scoring and one tick of each kind of search on `data`.
+
+    A CPU runs no long chain for this. A tick through one takes its count of calls at the pace of a purification.
+    """
+    pace = _pace(plan, data)
+
+    def tick_seconds(stage: Stage, tick: tuple[Any, ...]) -> float:
+        if score_calls(plan.view_in(stage).purify) > pace.timed_calls:
+            return pace.seconds * tick_evaluations(plan, stage) / score_calls(plan.defence.purify)
+        return run_search.timed(*tick)[1] / len(tick[-1].clean)
+
+    per_tick = {_kind(stage): tick_seconds(stage, tick) for stage, tick in _ticks(plan, data)}
+    attack = sum(per_tick[_kind(stage)] * (stage.search.last_seen + 1) for stage in plan.stages)
+    return plan.draws * pace.seconds + attack
