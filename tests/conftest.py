@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import settings
+from jax._src import compiler
 
 from jaxpure.checkpoints.loading import locate
 from jaxpure.cli.main import main
@@ -62,12 +63,20 @@ def _each_figure_once(request, monkeypatch):
         monkeypatch.setattr(Drawn, "save", lambda self, folder: b"")
 
 
+def _without_fusion_emitters(*, env_options_overrides=None, usual=compiler.get_compile_options, **others):
+    """XLA's older CPU code generator compiles much faster. No public setting chooses it for some programs only."""
+    overrides = {"xla_cpu_use_fusion_emitters": False} | dict(env_options_overrides or {})
+    return usual(env_options_overrides=overrides, **others)
+
+
 @pytest.fixture(autouse=True)
-def _quick_compiling(request):
+def _quick_compiling(request, monkeypatch):
     """A toy program takes longer to compile than to run. Tests of rounding and of real networks compile as users do."""
     numerical = request.path.parent.name in ("models", "kernels", "checks", "diffusion")
     as_users_do = numerical or "hub_weights" in request.fixturenames or request.node.get_closest_marker("optimised")
     jax.config.update("jax_disable_most_optimizations", not as_users_do)
+    if not (as_users_do or request.config.getoption("--slow")) and jax.__version_info__ < (0, 11):
+        monkeypatch.setattr(compiler, "get_compile_options", _without_fusion_emitters)
 
 
 @pytest.fixture
