@@ -28,7 +28,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def _snapshot(repository: str, names: Sequence[str], revision: str | None = None, *, quietly: bool = True) -> Path:
-    import huggingface_hub
+    import huggingface_hub.utils
 
     if hides_bars := quietly and not huggingface_hub.utils.are_progress_bars_disabled():
         huggingface_hub.utils.disable_progress_bars()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -129,6 +130,12 @@ def test_a_hub_id_fetches_settings_and_one_set_of_weights(folder, monkeypatch, t
     assert (origin["repository"], origin["revision"]) == ("someone/small-vit", "abc")
     fetched = {path.name for path in (tmp_path / "abc").iterdir()}
     assert fetched == {"config.json", "preprocessor_config.json", "model.safetensors"}
+
+
+def test_a_hub_id_in_a_process_that_has_imported_nothing_else(hub_weights):
+    program = "from jaxpure.checkpoints.hub import download; print(download('google/ddpm-cifar10-32')[0])"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=support.ROOT)
+    assert result.stdout.strip() == str(hub_weights.parent), result.stderr
 
 
 def test_a_mistyped_path_is_no_hub_id(tmp_path, monkeypatch):
