@@ -144,7 +144,7 @@ def _horizon_steps(tables: Tables) -> Iterator[str]:
             f"{_setting(row)} changes damage by {estimate(row, 'difference', points)} points"
             for _, row in group[group.survives].iterrows()
         ]
-        verdict = "; ".join(changes) or "no horizon can be told from the one before by its damage"
+        verdict = "; ".join(changes) or "no change of damage with the horizon can be told from chance"
         yield (
             f"With {coupling} noise, after correcting for {counted(len(group), 'comparison')}, {verdict} "
             f"({counted(group.images.max())} that the classifier gets right unpurified)."

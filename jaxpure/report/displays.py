@@ -215,7 +215,7 @@ def displays(tables: Tables, paper: Published) -> Iterator[Display]:
         yield _beside_paper(
             "horizon", "Accuracy after purification", tables["horizon"], ["horizon"], measures, paper.horizon
         )
-        yield from _comparisons(tables, "horizon", "Each horizon less the one before")
+        yield from _comparisons(tables, "horizon", "The longer horizon less the shorter")
     if "damping" in tables:
         yield _damping(tables["damping"], paper)
         yield from _comparisons(tables, "damping", "Damped less undamped")

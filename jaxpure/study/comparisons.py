@@ -46,11 +46,12 @@ def _rows(comparisons: Sequence[_Comparison], names: Sequence[str]) -> list[dict
 def between_horizons(
     records: pd.DataFrame, measure: Callable[[pd.DataFrame], Measures], names: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """Each horizon less the `previous` one, for the records of one coupling."""
+    """Each horizon less the `previous` one, and then the longest less the shortest, for the records of one coupling."""
     horizons = {horizon: measure(rows) for horizon, rows in records.groupby("horizon")}
+    ends = [(min(horizons), max(horizons))] if len(horizons) > 2 else []
     steps = [
         _Comparison({"previous": previous, "horizon": horizon}, horizons[horizon], horizons[previous])
-        for previous, horizon in itertools.pairwise(horizons)
+        for previous, horizon in [*itertools.pairwise(horizons), *ends]
     ]
     return _rows(steps, names)
 

@@ -38,18 +38,19 @@ def test_margins_are_compared_image_by_image_as_scipy_does(experiment):
     shifts = np.array([[0, 0], [-0.3, 0.02], [-0.32, 0.4]])[..., None]
     margins = np.float32(random.normal(0, 5, 24) + shifts + random.normal(0, 0.1, (3, 2, 24))).astype(float)
     if experiment == "horizon":
-        settings, references = [{"horizon": h} for h in (50, 100, 200)], [0, 1]
+        settings, results, references = [{"horizon": h} for h in (50, 100, 200)], [1, 2, 2], [0, 1, 0]
     else:
-        settings, references = [{"alpha": a, "steps": k} for a, k in ((1.0, 0), (0.5, 20), (0.5, 40))], [0, 0]
+        settings = [{"alpha": a, "steps": k} for a, k in ((1.0, 0), (0.5, 20), (0.5, 40))]
+        results, references = [1, 2], [0, 0]
     rows = pd.concat([records(*pair, **each) for pair, each in zip(margins, settings, strict=True)], ignore_index=True)
     tables = summarize({experiment: rows.sample(frac=1, random_state=0)})
     for side, name in enumerate(["clean_margin", "attacked_margin"]):
         ours = tables[f"{experiment}_margins_paired"].query("measure == @name")
-        theirs = stats.ttest_rel(margins[1:, side], margins[references, side], axis=1)
+        theirs = stats.ttest_rel(margins[results, side], margins[references, side], axis=1)
         np.testing.assert_allclose(ours.p, theirs.pvalue)
         np.testing.assert_allclose([ours.difference_low, ours.difference_high], theirs.confidence_interval())
-        smaller, larger = np.sort(theirs.pvalue)
-        np.testing.assert_allclose(np.sort(ours.p_holm), [2 * smaller, max(2 * smaller, larger)])
+        scaled = np.sort(theirs.pvalue) * np.arange(len(results), 0, -1)
+        np.testing.assert_allclose(np.sort(ours.p_holm), np.maximum.accumulate(scaled))
         assert list(ours.survives) == list(ours.p_holm < 0.05)
         means = tables[f"{experiment}_margins"].merge(pd.DataFrame(settings).reset_index()).sort_values("index")
         intervals = stats.ttest_1samp(margins[:, side], 0, axis=1).confidence_interval()
@@ -63,10 +64,18 @@ def test_damage_is_compared_with_the_horizon_before_on_images_that_were_right():
     assert rows[["previous", "horizon", "images", "discordant"]].to_numpy().tolist() == [
         [100, 200, 98, 10],
         [200, 300, 98, 3],
+        [100, 300, 98, 13],
     ]
-    assert list(rows.difference) == pytest.approx([10 / 98, 3 / 98])
-    assert list(rows.p_holm) == pytest.approx([2 * 2 / 2**10, 2 / 2**3])
+    assert list(rows.difference) == pytest.approx([10 / 98, 3 / 98, 13 / 98])
+    assert list(rows.p_holm) == pytest.approx([2 * 2 / 2**10, 2 / 2**3, 3 * 2 / 2**13])
     assert "from horizon 100 to 200 changes damage by +10.2" in report.details["horizon_paired"][0]
+
+
+def test_damage_that_grows_in_steps_too_small_to_tell_is_found_between_the_ends():
+    report = content(horizon=[damaged(n, 32, horizon=h) for h, n in ((100, 0), (200, 4), (300, 8), (400, 12))])
+    found = report.tables["horizon_paired"].query("measure == 'damage' and survives")
+    assert found[["previous", "horizon", "p_holm"]].to_numpy().tolist() == [[100, 400, pytest.approx(4 * 2 / 2**12)]]
+    assert "from horizon 100 to 400 changes damage by +37.5" in report.details["horizon_paired"][0]
 
 
 @pytest.mark.parametrize("images", [1, 3])
