@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy import stats
+from scipy import optimize, stats
 
 _RESAMPLES = 2000
 _WEIGHTS_AT_ONCE = 2**18
@@ -60,6 +60,30 @@ def wilson(successes: Bool[np.ndarray, " images"]) -> Interval:
     return Interval(
         successes.mean(), *stats.binomtest(int(successes.sum()), len(successes)).proportion_ci(method="wilson")
     )
+
+
+def _tango_low(gained: int, lost: int, images: int) -> float:
+    """The smallest difference of shares that the score test accepts."""
+    z = stats.norm.ppf(0.975)
+
+    def rejected(difference: float) -> int:
+        # Given the difference, the likeliest chance of a loss is the larger root of a quadratic.
+        linear = (2 * images - gained + lost) * difference - gained - lost
+        discriminant = linear**2 + 8 * images * lost * difference * (1 - difference)
+        chance = (max(discriminant, 0) ** 0.5 - linear) / (4 * images)
+        variance = images * (2 * chance + difference * (1 - difference))
+        return 1 if gained - lost - images * difference > z * max(variance, 0) ** 0.5 else -1
+
+    return -1.0 if lost == images else optimize.bisect(rejected, -1, 1)
+
+
+def tango(differences: Float[np.ndarray, " images"]) -> Interval:
+    """The difference of two paired shares, from each image's -1, 0 or 1, with the score interval of Tango 1998.
+
+    Unlike the bootstrap's and Student's, it keeps a width when few images differ, or none.
+    """
+    gained, lost, images = int((differences > 0).sum()), int((differences < 0).sum()), len(differences)
+    return Interval((gained - lost) / images, _tango_low(gained, lost, images), -_tango_low(lost, gained, images))
 
 
 def mcnemar(first: Bool[np.ndarray, " images"], second: Bool[np.ndarray, " images"]) -> float:

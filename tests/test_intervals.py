@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxpure.intervals import bootstrap, holm, mcnemar, mcnemar_images, wilson
+from jaxpure.intervals import bootstrap, holm, mcnemar, mcnemar_images, tango, wilson
 
 
 def test_wilson_matches_newcombes_worked_example():
@@ -43,3 +43,19 @@ def test_the_images_for_mcnemar_give_80_percent_power_in_a_simulation(difference
     needed = mcnemar_images(difference, discordant)
     error = 3 * (0.8 * 0.2 / 40_000) ** 0.5
     assert power(needed - 1) - error < 0.8 < power(needed) + error
+
+
+@pytest.mark.parametrize(("gained", "lost", "images"), [(1, 7, 21), (40, 20, 160), (3, 0, 16), (0, 0, 16), (0, 0, 1)])
+def test_at_tangos_limits_the_best_fitting_table_is_just_rejected(gained, lost, images):
+    counts = np.array([gained, lost, images - gained - lost])
+    for limit in tango(np.repeat([1, -1, 0], counts))[1:]:
+        losses = np.linspace(max(0, -limit), (1 - limit) / 2, 100_001)[:, None]
+        chances = (np.array([limit, 0, 1 - limit]) + losses * [1, 1, -2]).clip(min=1e-300)
+        expected = images * chances[(np.log(chances) @ counts).argmax()]
+        assert ((counts - expected) ** 2 / expected).sum() == pytest.approx(stats.chi2.ppf(0.95, 1), rel=1e-3)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_tangos_interval_stays_within_what_shares_allow(sign):
+    value, *limits = tango(np.full(5, sign))
+    assert (value, sorted(sign * np.array(limits))) == (sign, pytest.approx([2 * wilson(np.ones(5, bool)).low - 1, 1]))

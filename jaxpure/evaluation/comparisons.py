@@ -9,14 +9,17 @@ import numpy as np
 import pandas as pd
 
 from jaxpure.evaluation.image_scores import Scored
-from jaxpure.intervals import Interval, holm, paired_p, student
+from jaxpure.intervals import Interval, holm, paired_p, student, tango
 
 _THREAT = ("attack", "gradient", "budget")
 _BySeed = dict[int, pd.DataFrame]
 
 
 def _difference(values: pd.Series) -> Interval:
-    return Interval(*np.clip(student(values.to_numpy()), -1, 1))
+    differences = values.to_numpy()
+    if np.isin(differences, (-1, 0, 1)).all():
+        return tango(differences)
+    return Interval(*np.clip(student(differences), -1, 1))
 
 
 def _compared(first: _BySeed, second: _BySeed, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxpure.intervals import bootstrap, holm, mcnemar, paired_p, student
+from jaxpure.intervals import holm, mcnemar, paired_p, student, tango
 
 Measures = Mapping[str, pd.Series]
 """By name, what one setting gave, indexed by image: right or wrong, or a number."""
@@ -27,7 +27,7 @@ def _tested(result: pd.Series, reference: pd.Series) -> dict[str, Any] | None:
     differences = first.astype(np.float64) - second
     if first.dtype == bool:
         counts = {"images": len(first), "discordant": np.count_nonzero(differences)}
-        return bootstrap(differences).columns("difference") | {"p": mcnemar(first, second)} | counts
+        return tango(differences).columns("difference") | {"p": mcnemar(first, second)} | counts
     return student(differences).columns("difference") | {"p": paired_p(differences), "images": len(first)}
 
 

@@ -148,3 +148,9 @@ def test_the_paper_table_has_the_mean_and_the_spread_over_seeds_of_each_images_w
     table = summarized(*attacks)["evaluate_paper"].set_index("attack")
     assert table.robust.to_dict() == {"pgd": 0.75, "square": 0.75, "worst-case": 0.625}
     assert table.robust_sd["worst-case"] == pytest.approx(np.std([0.5, 0.75], ddof=1))
+
+
+def test_purifiers_that_agree_on_every_image_may_still_differ():
+    paired = summarized(records_of(dict.fromkeys("ab", np.ones((8, 4), bool))))["evaluate_paired"]
+    unseen = stats.binomtest(0, 8).proportion_ci(method="wilson").high
+    np.testing.assert_allclose(paired[["difference_low", "difference_high"]], [[-unseen, unseen]] * len(paired))

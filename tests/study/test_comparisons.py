@@ -78,6 +78,15 @@ def test_damage_that_grows_in_steps_too_small_to_tell_is_found_between_the_ends(
     assert "from horizon 100 to 400 changes damage by +37.5" in report.details["horizon_paired"][0]
 
 
+def test_settings_that_agree_on_every_image_may_still_differ():
+    """By as much as the share of images that could disagree unseen."""
+    report = content(damping=[damaged(5, 16, alpha=a, steps=k) for a, k in ((1.0, 0), (0.5, 20))])
+    unseen = stats.binomtest(0, 16).proportion_ci(method="wilson").high
+    np.testing.assert_allclose(
+        report.tables["damping_paired"][["difference_low", "difference_high"]], [[-unseen, unseen]] * 4
+    )
+
+
 @pytest.mark.parametrize("images", [1, 3])
 def test_margins_that_do_not_move_are_no_finding(images):
     same = np.arange(images) + 1
