@@ -79,4 +79,4 @@ def unit_of(settings: RunSettings) -> str:
     """What its progress counts."""
     if isinstance(settings, Study) and settings.stops_early:
         return "evaluations made or spared"
-    return {Study: "evaluations", EvaluationSettings: "passes", CertificateSettings: "draws"}[type(settings)]
+    return {Study: "evaluations", EvaluationSettings: "network calls", CertificateSettings: "draws"}[type(settings)]

@@ -20,6 +20,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
 from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress
+from jaxpure.evaluation.cost import tick_work
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.running_search import RunningSearch
 from jaxpure.evaluation.selection import Rating, Selector
@@ -31,15 +32,15 @@ Rows = Int[np.ndarray, " rows"]
 class AttackLoop:
     """Runs a plan's attack on `data`.
 
-    `report` is told of passes through the defence. `save` is given the progress every `seconds_between_saves`, which
-    is the only time within a stage that its state leaves the device.
+    `report` is told of network calls. `save` is given the progress every `seconds_between_saves`, which is the
+    only time within a stage that its state leaves the device.
     """
 
     def __init__(
         self,
         plan: AttackPlan,
         data: Dataset,
-        report: Progress = lambda passes: None,
+        report: Progress = lambda work: None,
         save: Callable[[AttackProgress], None] = lambda progress: None,
         seconds_between_saves: float = math.inf,
     ) -> None:
@@ -160,7 +161,7 @@ class AttackLoop:
             spent.seconds += advance.seconds
             if spent.gradients_by_stage is not None:
                 spent.gradients_by_stage[progress.stage] += passes * search.gradient_passes
-            self.report(advance.ticks * search.draws.count)
+            self.report(advance.ticks * tick_work(self.plan, stage))
             self._save_if_due(progress, running)
         last, progress.search = running.on_host(), None
         progress.gradients[rows] += last.tick * search.gradient_passes

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.evaluation.attack_progress import Spent
@@ -18,8 +16,8 @@ _Counter = Callable[[Purify, bool], float]
 class Bound(NamedTuple):
     """Per image that no search breaks, verification and the choice of candidates aside."""
 
-    passes: int
-    """Through the defence."""
+    work: int
+    """The evaluations, and one call of the classifier for each pass through the defence. Progress counts this."""
     evaluations: int
     """Of the score network."""
 
@@ -43,19 +41,30 @@ def check_evaluations(plan: AttackPlan) -> int:
     return int(sum(_gradient_calls(defence, score_calls) for defence in (plan.defence, plan.view)))
 
 
-def tick_evaluations(plan: AttackPlan, stage: Stage) -> float:
+def tick_evaluations(plan: AttackPlan, stage: Stage) -> int:
     """Score-network calls for one tick of the stage's search, on one image."""
     view, search = plan.view_in(stage), stage.search
     gradients = search.gradient_passes * _gradient_calls(view, score_calls)
-    return search.draws.count * (gradients + search.forward_passes * score_calls(view.purify))
+    return search.draws.count * int(gradients + search.forward_passes * score_calls(view.purify))
+
+
+def tick_work(plan: AttackPlan, stage: Stage) -> int:
+    """The same, with the classifier's."""
+    return tick_evaluations(plan, stage) + stage.search.draws.count
+
+
+def scoring_work(plan: AttackPlan) -> int:
+    """Calls of the score network and the classifier, to score one image on one draw."""
+    return score_calls(plan.defence.purify) + 1
 
 
 def upper_bound(plan: AttackPlan) -> Bound:
     """The most that one image takes, scoring included."""
-    passes = np.array([(stage.search.last_seen + 1) * stage.search.draws.count for stage in plan.stages])
-    spent = Spent(
-        forwards=passes @ [stage.search.forward_passes for stage in plan.stages],
-        gradients_by_stage=passes * [stage.search.gradient_passes for stage in plan.stages],
+
+    def in_all_ticks(of_tick: Callable[[AttackPlan, Stage], int]) -> int:
+        return sum((stage.search.last_seen + 1) * of_tick(plan, stage) for stage in plan.stages)
+
+    return Bound(
+        work=in_all_ticks(tick_work) + plan.draws * scoring_work(plan),
+        evaluations=in_all_ticks(tick_evaluations) + plan.draws * score_calls(plan.defence.purify),
     )
-    scoring = plan.draws * score_calls(plan.defence.purify)
-    return Bound(int(passes.sum()) + plan.draws, int(attack_calls(plan, spent, score_calls)) + scoring)

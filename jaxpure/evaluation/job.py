@@ -20,7 +20,7 @@ from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackStore
 from jaxpure.evaluation.combinations import applicable, open_attacks
-from jaxpure.evaluation.cost import attack_calls, check_evaluations, upper_bound
+from jaxpure.evaluation.cost import attack_calls, check_evaluations, scoring_work, upper_bound
 from jaxpure.evaluation.forecast import memory_needed, seconds_per_image
 from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
@@ -42,7 +42,7 @@ _log = logging.getLogger("jaxpure")
 
 
 class EvaluationChunk(NamedTuple):
-    """`plans` differ in their budgets alone, which rise. `work` bounds the passes through the defence."""
+    """`plans` differ in their budgets alone, which rise. `work` bounds the network calls."""
 
     plans: Sequence[AttackPlan]
     measurements: Sequence[str]
@@ -137,13 +137,9 @@ class EvaluationJob(Job[EvaluationChunk]):
             by_name = {plan.combination.measurement(self._implied): plan for plan in plans}
             for names, missing in stretches(dict.fromkeys(by_name, self.images), done):
                 needed = [by_name[name] for name in names]
-                passes = sum(upper_bound(plan).passes for plan in needed)
-                chunks += [EvaluationChunk(needed, names, r, len(r) * passes) for r in self._divide(plans, missing)]
+                work = sum(upper_bound(plan).work for plan in needed)
+                chunks += [EvaluationChunk(needed, names, r, len(r) * work) for r in self._divide(plans, missing)]
         return sorted(chunks, key=lambda chunk: chunk.rows.start)
-
-    def cost(self, chunk: EvaluationChunk) -> float:
-        """A pass through the classifier counts as one of the score network."""
-        return len(chunk.rows) * len(chunk.plans) * sum(upper_bound(chunk.plan))
 
     def _first_of_each(self, chunks: list[EvaluationChunk]) -> list[tuple[AttackPlan, Dataset]]:
         firsts = {chunk.plan.combination[:3]: chunk for chunk in reversed(chunks)}
@@ -167,11 +163,11 @@ class EvaluationJob(Job[EvaluationChunk]):
     def run_chunk(self, chunk: EvaluationChunk, progress: Progress) -> ChunkResult:
         unreported = chunk.work
 
-        def report(passes: int) -> None:
+        def report(work: int) -> None:
             """Verification can go beyond the bound."""
             nonlocal unreported
-            progress(min(passes, unreported))
-            unreported = max(0, unreported - passes)
+            progress(min(work, unreported))
+            unreported = max(0, unreported - work)
 
         results = [
             self._score(plan, chunk.rows, self._attack(plan, chunk.rows, report), report) for plan in chunk.plans
@@ -195,8 +191,8 @@ class EvaluationJob(Job[EvaluationChunk]):
     def _score(self, plan: AttackPlan, rows: range, attack: AttackProgress, report: Progress) -> ChunkResult:
         data, seed = self.data[rows.start : rows.stop], plan.combination.seed
         pictured = len(range(rows.start, min(rows.stop, self._pictured))) if seed == self.options.seed[0] else 0
-        scorer = plan.scorer(len(data))
-        robust = scorer(data.ids, attack.images, Stream.SCORING, report, pictured)
+        scorer, work = plan.scorer(len(data)), scoring_work(plan)
+        robust = scorer(data.ids, attack.images, Stream.SCORING, lambda scored: report(scored * work), pictured)
         purifications = robust.purifications
         # A purifier's chunks on the same images follow one another, and share its clean predictions.
         key = (plan.combination.purifier, seed, rows)

@@ -33,7 +33,7 @@ class Chunk(Protocol):
 
     @property
     def work(self) -> int:
-        """The total that it will report as progress."""
+        """The total that it will report as progress, and what hosts share equally."""
 
 
 class ChunkResult(NamedTuple):
@@ -86,10 +86,6 @@ class Job(abc.ABC, Generic[_Chunk]):
             return self.memory(self.plan({}))
 
         self.batch = fitting_batch(needed, self.batch)
-
-    def cost(self, chunk: _Chunk) -> float:
-        """What hosts share equally."""
-        return chunk.work
 
     def prepare(self, chunks: list[_Chunk]) -> None:
         """Make what the chunks of several hosts have in common."""

@@ -44,7 +44,7 @@ class Run:
             everyones = self.remaining()
             hosts.meet()
             self.job.prepare(everyones)
-            own = hosts.own_share(everyones, self.job.cost)
+            own = hosts.own_share(everyones, lambda chunk: chunk.work)
             run_chunks(self.job, own, self._all_but(own, everyones), self._store, begin)
             hosts.meet(self.folder.path)
             self._describe()

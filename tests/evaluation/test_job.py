@@ -93,6 +93,14 @@ def test_each_network_is_built_once_and_as_asked(tmp_path, monkeypatch):
     assert built == ["float32", "bfloat16"]  # The classifier, and the score.
 
 
+def test_progress_weighs_each_pass_by_its_network_calls(toy, tmp_path):
+    """Else the time left would be told from cheap gradients, with the dear ones still to come."""
+    options = {"gradient": "classifier,exact", "horizons": 10, "images": 2, "iterations": 3, "eot": 1, "draws": 2}
+    run = open_evaluation(parse_evaluation(toy | options, {}), tmp_path / "run")
+    scoring = 2 * (10 + 1)
+    assert [chunk.work for chunk in run.remaining()] == [2 * (3 + scoring), 2 * (3 * (3 * 10 + 1) + scoring)]
+
+
 PROGRESS_KEYS = (
     "seconds gradients forwards selections ticks zero not_finite images labels ids member right broken_by curve"
 )

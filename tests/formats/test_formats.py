@@ -96,11 +96,12 @@ def test_model_format_2_gives_its_outputs(name):
 
 def test_run_format_1_resumes_inside_an_attack(tmp_path):
     """One row of the table is finished, and the other's attack stopped after two of its five gradients."""
-    folder, passes = RunFolder(shutil.copytree(HERE / "evaluation-1", tmp_path / "run")), []
+    folder, calls = RunFolder(shutil.copytree(HERE / "evaluation-1", tmp_path / "run")), []
     data = {"data": str(HERE / "evaluation-1.npz")}
     settings = parse_evaluation(read_study(str(HERE / "evaluation-1.toml")), data)
-    open_evaluation(settings, folder.path).execute(lambda total: passes.append)
-    assert passes[:4] == [4 * 2] * 3 + [4 * 3]  # Three gradients of two draws on four images, then the scoring.
+    open_evaluation(settings, folder.path).execute(lambda total: calls.append)
+    # Three gradients of two draws on four images, then the scoring. Each is of five steps and the classifier.
+    assert calls[:4] == [4 * 2 * (3 * 5 + 1)] * 3 + [4 * 3 * (5 + 1)]
     expected = pd.read_csv(HERE / "evaluation-1.csv").drop(columns=["iterations", "eot"])
     pd.testing.assert_frame_equal(summarize_evaluation(folder.records())["evaluate"][expected.columns], expected)
 
