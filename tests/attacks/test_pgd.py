@@ -38,6 +38,7 @@ def test_the_random_start_is_in_the_ball_and_belongs_to_its_image(norm, order):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_papers_attack_breaks_a_real_classifier():
     classifier, data = (

@@ -130,6 +130,7 @@ def test_diffusers_folders_old_and_new(tmp_path):
     assert open_model(tmp_path / "new").identity() == model.identity() | {"schedule": "linear", "prediction": "v"}
 
 
+@pytest.mark.slow
 def test_a_converted_folder_loads_without_torch(cli, tmp_path):
     result = cli("convert", tiny_score_file(), "--out", tmp_path / "model")
     assert result.status == 0

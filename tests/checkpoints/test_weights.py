@@ -150,6 +150,7 @@ def test_another_kind_of_file_is_called_what_it_is(save, message, tmp_path):
     assert "truncated" not in str(refused.value)
 
 
+@pytest.mark.slow
 def test_a_published_legacy_file_is_read_without_torch(tmp_path):
     program = (
         "import sys; sys.modules['torch'] = None; import jaxpure, numpy as np;"

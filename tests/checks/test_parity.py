@@ -40,6 +40,7 @@ def twin():
     return reference_module(open_model(tiny_score_file()), tiny_score_file(), None)[0]
 
 
+@pytest.mark.slow
 def test_the_pytorch_chain_reproduces_the_golden():
     stored, module = (
         {key: torch.tensor(value) for key, value in np.load(golden("sampler_textbook.npz")).items()},

@@ -38,6 +38,7 @@ def test_a_later_stages_curve_starts_from_what_the_real_defence_left():
     assert list(curve) == pytest.approx([1, 1, 0.5, 0.5], abs=0.08)
 
 
+@pytest.mark.slow
 def test_the_stage_that_breaks_an_image_is_named():
     """Rounding hides every gradient, so the suite runs to its last stage: 50 queries for each iteration."""
     result = jaxpure.evaluate(

@@ -39,6 +39,7 @@ def whole():
     return evaluate(batch=8)
 
 
+@pytest.mark.slow
 def test_the_function_and_the_command_work_in_the_same_chunks(whole, cli, tmp_path, monkeypatch):
     chunks, run_chunk = [], job.EvaluationJob.run_chunk
     monkeypatch.setattr(job, "_CHUNK_PIXELS", 0)

@@ -160,6 +160,7 @@ def test_files_that_cannot_be_the_attacked_images(file, options, message, saved,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_runs_own_images_transfer(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "_CHUNK_PIXELS", 0)
     settings = toy | {"purifier": NOISY, "subset_seed": 3, "draws": 3, "batch": 16}

@@ -86,6 +86,7 @@ def test_the_ensemble_takes_the_mean_logits_and_not_the_vote():
     assert table.set_index("scoring").robust[["majority", "ensemble"]].tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_departures_are_marked_and_stay_with_the_table(cli, toy, tmp_path):
     settings = toy | {"protocol": "diffpure", "attack": "bpda-eot", "images": 2, "iterations": 1, "horizons": 3}
     result = cli("evaluate", *flags(settings), "--out", tmp_path)

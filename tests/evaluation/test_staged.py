@@ -115,6 +115,7 @@ def test_it_leaves_no_more_than_exact_pgd_for_half_the_calls():
     assert result.cost.attack_calls[0] <= result.cost.attack_calls[1] / 2
 
 
+@pytest.mark.slow
 def test_it_resumes_in_any_stage(toy, tmp_path, monkeypatch):
     options = {"attack": "staged", "horizons": 10, "images": 4, "budget": 0.005, "draws": 2}
     settings, save = parse_evaluation(toy | SHORT | options, {}), AttackFiles.save

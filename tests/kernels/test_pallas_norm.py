@@ -39,6 +39,7 @@ def test_the_interpreted_kernel_equals_the_plain_version(name, groups, width, si
     assert error(*(jax.jit(functools.partial(TRANSFORMS[name], f))(x + 1) for f in (fast, plain))) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_half_precision_network_lowers_to_mosaic_for_cuda():
     shapes = NCSNpp(NCSNppConfig(image_size=16, widths=(128,), blocks=1, attention_levels=()))
     network = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), shapes)

@@ -46,7 +46,8 @@ def test_resnet50_matches_timms_weights_in_pytorch(tmp_path):
     assert (ours.argmax(-1) == stored["labels"]).sum() == 14
 
 
-@pytest.mark.parametrize("trained_windows", [pytest.param([0, 0, 0], marks=pytest.mark.slow), [3, 3, 2]])
+@pytest.mark.slow
+@pytest.mark.parametrize("trained_windows", [[0, 0, 0], [3, 3, 2]])
 def test_swinv2_matches_transformers(trained_windows, cli, tmp_path):
     """The stages have 16, 4 and 1 windows, so both shifted and unshifted attention take part."""
     config = transformers.Swinv2Config(

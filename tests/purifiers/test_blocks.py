@@ -117,6 +117,7 @@ def test_a_dry_run_counts_every_pass_through_the_score(factory, passes, cli, toy
     assert f"up to {2 * (4 * 3 + 5) * passes:,} network evaluations" in planned.out, planned.out + planned.err
 
 
+@pytest.mark.slow
 def test_the_experiments_follow_a_users_chain_as_they_do_ours(cli, toy, tmp_path, monkeypatch):
     monkeypatch.setattr(guides, "low_pass", lambda x, factor: x)
     settings = toy | {"images": 2, "horizons": "4,8", "control-images": 0, "coupling": "shared", "sampler": "ddpm"}

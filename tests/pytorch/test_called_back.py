@@ -61,6 +61,7 @@ def test_a_draw_that_only_some_images_cause_follows_their_keys_too():
     np.testing.assert_allclose(pull(np.ones_like(x))[0], purified / x, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_random_loop_passes_the_audit_and_runs_under_vmap():
     purify = jaxpure.load_purifier(modules.Iterating(noise=0.01), in_torch=True)
     report = jaxpure.audit(purify, KEYS[:1], X[:1])

@@ -37,6 +37,7 @@ def own_file(tmp_path, monkeypatch):
     sys.modules.pop("neighbour", None)
 
 
+@pytest.mark.slow
 def test_a_study_gives_the_numbers_of_the_same_models_in_jax(cli, toy, tmp_path):
     tables = []
     for index, (models, *more) in enumerate([({},), (IN_TORCH,), (IN_TORCH, "--in-torch")]):
@@ -49,6 +50,7 @@ def test_a_study_gives_the_numbers_of_the_same_models_in_jax(cli, toy, tmp_path)
         pd.testing.assert_frame_equal(table, tables[0], rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_evaluation_of_a_files_purifier_resumes_and_notices_an_edit(own_file, cli, toy, tmp_path):
     def evaluate(definition, *more):
         path = own_file(f"def make():\n    return {definition}")

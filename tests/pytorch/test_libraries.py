@@ -63,6 +63,7 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.slow
 def test_a_transformers_folder_has_its_processors_normalisation_and_its_names(folder):
     saved, peer = folder
     pixels = (255 * support.images(2)).astype(np.uint8)

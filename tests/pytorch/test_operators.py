@@ -256,6 +256,7 @@ DRAWS = [
 ]
 
 
+@pytest.mark.slow
 def test_each_draw_has_its_distribution_and_is_independent_of_the_others():
     def all_draws(_, x):
         torch.randn_like(x)  # A draw that nothing reads.

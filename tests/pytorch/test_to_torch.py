@@ -107,6 +107,7 @@ def test_under_foolbox(defence):
     np.testing.assert_allclose(arrays(attacked - x)[..., 0], -8 / 255, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_under_pyautoattack(defence):
     from pyautoattack import AutoAttack
 

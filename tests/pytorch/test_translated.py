@@ -30,6 +30,7 @@ def resnet():
     return module, jaxpure.load_classifier(module)
 
 
+@pytest.mark.slow
 def test_a_preactivation_resnet_at_any_batch_and_size(resnet):
     module, logits = resnet
     for x in (X[:1], np.random.default_rng(0).random((7, 12, 12, 3), np.float32)):
@@ -37,6 +38,7 @@ def test_a_preactivation_resnet_at_any_batch_and_size(resnet):
         assert output < 1e-4 and gradient < 5e-3
 
 
+@pytest.mark.slow
 def test_a_wide_resnet_with_silu():
     module = modules.PreActResNet((16, 64), F.silu)
     output, gradient = errors(jaxpure.load_classifier(module), module, X)
@@ -93,7 +95,7 @@ def test_convolutions_take_our_kernel_and_images_stay_channels_last(resnet):
     assert not [line for line in program.splitlines() if "stablehlo.transpose" in line and "x8x8x" in line]
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("platform", ["cuda", pytest.param("tpu", marks=pytest.mark.slow)])
 def test_it_lowers_for_accelerators_in_half_precision(platform):
     score = jaxpure.load_score(modules.FilteredUNet(), precision="bfloat16")
     gradient = jax.jit(jax.grad(lambda x: score(x, 0.3).sum()))

@@ -52,6 +52,7 @@ def test_many_attacks_go_on_in_a_second_block():
     assert re.findall(r"tabular\}\{@\{\}(l\w+)", latex) == ["lrrrr", "lrrrr"]
 
 
+@pytest.mark.slow
 def test_the_figures_show_the_tables_values_and_the_records_images(toy, tmp_path):
     """Darkening changes no class, so the classes under the attacked and the purified images agree."""
 

@@ -44,6 +44,7 @@ def test_a_warning_stays_with_its_rows(cli, toy, tmp_path):
     assert "diffusion departs from its method: horizon 20 (default 100)" in notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "name"),
     [((*EVALUATE, "--purifier", "none"), "evaluate"), (("trajectory", "--horizons", 2, "--images", 6), "trajectory")],
@@ -59,6 +60,7 @@ def test_accuracy_near_chance_is_warned_of(command, name, cli, toy, shifted, tmp
     assert set(RunFolder(tmp_path / "right").records()[name].image) == {0, 2, 3, 5, 6, 8}
 
 
+@pytest.mark.slow
 def test_an_evaluation_marks_unused_settings_and_departures(cli, toy, tmp_path):
     command = (*EVALUATE, *flags(toy), "--horizons", 10, "--sampler", "ddim", "--mean", 0.5, "--out", tmp_path)
     marks = remarks(cli(*command, "--purifier", "blur", "--attack", "apgd-ce", "--step", 0.01, "--eot", 3).out)

@@ -47,6 +47,7 @@ def test_a_damaged_file_of_winners_is_named(content):
         chosen_kernels("float32")
 
 
+@pytest.mark.slow
 def test_a_run_records_the_winners_and_keeps_them_when_others_win(tmp_path):
     content = {"score": str(tiny_score_file()), "data": "demo-images", "horizons": 2, "control_images": 0}
     content |= {"images": 1, "injection": {"epsilons": 0.01, "positions": 0.5}, "coupling": "shared"}

@@ -58,7 +58,9 @@ class FinishedWork:
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", [pytest.param("study", marks=pytest.mark.slow), "attack", "training", "conversion"])
+@pytest.mark.parametrize(
+    "kind", ["training", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("study", "attack", "conversion"))]
+)
 def test_kills_at_random_moments_change_nothing(kind, times, toy, reference, tmp_path):
     """Each kill comes a random time after a random write has begun, but the last as soon as some work is finished.
     A run that got through is compared, and the next one starts anew."""
@@ -107,7 +109,7 @@ def small_disk():
 
 
 @pytest.mark.parametrize(
-    "kind", ["study", "training", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("attack", "conversion"))]
+    "kind", ["training", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("study", "attack", "conversion"))]
 )
 def test_a_write_that_fails_is_named_and_spoils_nothing(kind, toy, reference, tmp_path):
     job = [*command(kind, toy, tmp_path), "--out", tmp_path / "out"]
@@ -189,6 +191,7 @@ def small_device():
     search.run_search.timed, update.Updates._in = attack, train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "message"), [("attack", "--batch 1"), ("training", "4 images of a batch at a time")])
 def test_running_out_of_memory_lowers_the_batch(kind, message, toy, reference, tmp_path):
     output = Command(*command(kind, toy, tmp_path), "--out", tmp_path / "out", prepare=[small_device]).succeed()

@@ -80,6 +80,7 @@ def test_a_study_takes_the_batch_whose_compiled_program_fits(toy, tmp_path, monk
     assert open_study(parse_study(content, {"batch": 3}), tmp_path).job.batch == 3
 
 
+@pytest.mark.slow
 def test_an_evaluation_grows_its_batch_on_a_roomy_device(cli, toy, tmp_path, monkeypatch):
     device_of(monkeypatch, 2**28)
     result = cli(*command("attack", toy, tmp_path)[:-2], "--dry-run")

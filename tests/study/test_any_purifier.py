@@ -11,7 +11,8 @@ from tests import support
 from tests.support import flags
 
 
-@pytest.mark.parametrize("purifier", ["gdmp:rounds=2:strength=60000", pytest.param("dda", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("purifier", ["gdmp:rounds=2:strength=60000", "dda"])
 def test_the_analyses_agree_on_a_guided_chain(purifier, toy, tmp_path):
     """Differences, tangents and the trajectory each reach the guide by a way of their own."""
     injection = {"method": "tangent", "check_images": 2, "epsilons": 0.01, "positions": [0.2, 0.6]}
