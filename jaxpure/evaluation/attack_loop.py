@@ -153,6 +153,7 @@ class AttackLoop:
         search, spent, count = stage.search, progress.spent, len(self.ids)
         state = progress.search or self._start(progress, stage, rows)
         running = RunningSearch(self.plan.view_in(stage), search, state, self.plan.widest(stage, count), count)
+        work_of_a_tick = tick_work(self.plan, stage)
         while not running.finished:
             advance = running.advance()
             passes = advance.padded_ticks * search.draws.count
@@ -161,7 +162,7 @@ class AttackLoop:
             spent.seconds += advance.seconds
             if spent.gradients_by_stage is not None:
                 spent.gradients_by_stage[progress.stage] += passes * search.gradient_passes
-            self.report(advance.ticks * tick_work(self.plan, stage))
+            self.report(advance.ticks * work_of_a_tick)
             self._save_if_due(progress, running)
         last, progress.search = running.on_host(), None
         progress.gradients[rows] += last.tick * search.gradient_passes
