@@ -19,6 +19,8 @@ from jaxpure.training import update
 from tests.processes import Command, on_two_hosts
 from tests.runs.jobs import assert_same, command, finished
 
+KINDS = ["training", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("study", "attack", "conversion"))]
+
 
 def eventful():
     """Attacks save at every tick, and every write is announced, so that kills can be aimed at the work itself.
@@ -58,9 +60,7 @@ class FinishedWork:
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "kind", ["training", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("study", "attack", "conversion"))]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_kills_at_random_moments_change_nothing(kind, times, toy, reference, tmp_path):
     """Each kill comes a random time after a random write has begun, but the last as soon as some work is finished.
     A run that got through is compared, and the next one starts anew."""
@@ -108,9 +108,7 @@ def small_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
 
-@pytest.mark.parametrize(
-    "kind", ["training", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("study", "attack", "conversion"))]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_write_that_fails_is_named_and_spoils_nothing(kind, toy, reference, tmp_path):
     job = [*command(kind, toy, tmp_path), "--out", tmp_path / "out"]
     result = Command(*job, prepare=[small_disk]).end()
