@@ -1,4 +1,4 @@
-"""Clean accuracy after purification at horizon 100, for each sampler and stride."""
+"""Clean accuracy after a purifier, for each sampler and stride."""
 
 import itertools
 
@@ -18,6 +18,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--classifier", default="cifar10-resnet56")
     arguments.add_argument("--data", default="cifar10")
+    arguments.add_argument("--purifier", default="diffusion")
     arguments.add_argument("--images", type=int, default=128)
     arguments.add_argument("--samplers", nargs="+", default=["euler", "ddpm", "ddim", "posterior"])
     arguments.add_argument("--strides", nargs="+", type=int, default=[5, 10, 20, 100])
@@ -26,7 +27,7 @@ def main() -> None:
     data = load_data(options.data).select(options.images, 0, None)
     print("sampler,stride,images,clean,clean_low,clean_high")
     for sampler, stride in itertools.product(options.samplers, options.strides):
-        defence = Defence(jaxpure.diffusion_purifier(score, 100, sampler=sampler, stride=stride), logits)
+        defence = Defence(jaxpure.load_purifier(options.purifier, score, sampler=sampler, stride=stride), logits)
         scorer = Scorer(defence, seed=0, draws=1, width=default_batch(data.image_size))
         predicted = scorer(data.ids, data.floats(), Stream.SCORING).logits[0].argmax(-1)
         print(sampler, stride, len(data), *np.round(wilson(predicted == data.labels), 4), sep=",", flush=True)
