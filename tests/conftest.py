@@ -71,11 +71,15 @@ def _without_fusion_emitters(*, env_options_overrides=None, usual=compiler.get_c
 
 @pytest.fixture(autouse=True)
 def _quick_compiling(request, monkeypatch):
-    """A toy program takes longer to compile than to run. Tests of rounding and of real networks compile as users do."""
-    numerical = request.path.parent.name in ("models", "kernels", "checks", "diffusion")
+    """A toy program takes longer to compile than to run. Tests of real networks compile as users do.
+
+    With --slow, so do all tests of rounding.
+    """
+    slow = request.config.getoption("--slow")
+    numerical = slow and request.path.parent.name in ("models", "kernels", "checks", "diffusion")
     as_users_do = numerical or "hub_weights" in request.fixturenames or request.node.get_closest_marker("optimised")
     jax.config.update("jax_disable_most_optimizations", not as_users_do)
-    if not (as_users_do or request.config.getoption("--slow")) and jax.__version_info__ < (0, 11):
+    if not (as_users_do or slow) and jax.__version_info__ < (0, 11):
         monkeypatch.setattr(compiler, "get_compile_options", _without_fusion_emitters)
 
 

@@ -17,6 +17,7 @@ def test_docstring_examples(name):
     assert not result.failed
 
 
+@pytest.mark.slow
 def test_the_tutorial_prints_what_it_says():
     result = doctest.testfile(str(ROOT / "docs" / "python.md"), module_relative=False, encoding="utf-8")
     assert result.attempted > 10

@@ -57,6 +57,7 @@ def test_a_call_resumes_and_refuses_other_objects(tmp_path):
             run(**change)
 
 
+@pytest.mark.slow
 def test_a_module_and_named_purifiers(toy, tmp_path):
     class Brightest(torch.nn.Module):
         def forward(self, x):

@@ -72,6 +72,7 @@ def test_apgd_follows_pyautoattack(attack, norm, budget):
     np.testing.assert_allclose(wrong[broken], their_wrong[broken], atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("attack", "last_draw"), [("apgd-ce", False), ("apgd-ce", True), ("diffattack", False)])
 def test_the_loss_that_is_followed_on_a_random_defence(attack, last_draw):
     purify, x, labels = jaxpure.diffusion_purifier(support.score, 50, stride=25), support.images(2), np.array([0, 1])

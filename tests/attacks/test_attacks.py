@@ -42,7 +42,8 @@ def test_pgd_follows_foolbox(norm, budget):
         np.testing.assert_allclose(ours.attacked["none", "pgd", "exact"], theirs, atol=1e-5)
 
 
-@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), pytest.param("l2", 2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
 def test_attacks_find_what_a_linear_classifier_allows(norm, dual):
     """The distance to each boundary has a closed form, and the budget is its median."""
     logits = linear(X)
@@ -108,6 +109,7 @@ def test_fabs_projection_is_the_optimum():
     )
 
 
+@pytest.mark.slow
 def test_bpda_eot_keeps_only_what_fresh_copies_confirm():
     """Two noisy copies often mislead. The noiseless margin says which images can really be broken."""
     margins = np.repeat(np.float32([0.02, 0.08]), 16)

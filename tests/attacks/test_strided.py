@@ -54,6 +54,7 @@ def test_it_is_exact_on_a_chain_of_ten_steps_a_round(name):
     assert error(value_and_gradient(purify.strided(10))[1], value_and_gradient(purify)[1]) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -61,16 +62,11 @@ def test_it_is_exact_on_a_chain_of_ten_steps_a_round(name):
         "multi-round:rounds=25+100+3",
         "gdmp:rounds=2:strength=300",
         "ilvr",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in (
-                "diffpure",
-                "diffusion:sampler=ddim:size=16",
-                "dda:strength=0.01",
-                "oap-guided",
-                "dual-path:side=4",
-            )
-        ),
+        "diffpure",
+        "diffusion:sampler=ddim:size=16",
+        "dda:strength=0.01",
+        "oap-guided",
+        "dual-path:side=4",
     ],
 )
 def test_it_is_near_the_exact_one_on_a_long_chain(name):

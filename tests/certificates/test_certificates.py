@@ -51,7 +51,9 @@ def test_the_denoiser_gives_the_posterior_mean_of_gaussian_data(sigma):
     np.testing.assert_allclose(denoised(support.score, noisy, sigma), 0.5 + shrinking * (noisy - 0.5), atol=2e-6)
 
 
-@pytest.mark.parametrize("denoiser", [{}, {"purifier": "diffusion", "score": support.score}])
+@pytest.mark.parametrize(
+    "denoiser", [pytest.param({}, marks=pytest.mark.slow), {"purifier": "diffusion", "score": support.score}]
+)
 def test_the_radius_of_a_linear_classifier_is_just_under_the_distance_to_its_boundary(denoiser, tmp_path):
     """The Gaussian score only shrinks an image toward grey, which moves it across no plane through grey."""
     distances = np.array([0.1, -0.2, 0.3, -0.4, 0.5])

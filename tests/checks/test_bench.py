@@ -78,6 +78,7 @@ def test_on_a_gpu_tf32_is_named_and_the_gradient_tries_several_batches():
     assert ours == {"", "+cudnn-attention", "+pallas-norm", "-plain", "-float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [

@@ -77,6 +77,7 @@ def test_the_real_model_against_diffusers(cli, hub_weights):
     assert result.out.count("pass") == 4
 
 
+@pytest.mark.slow
 def test_a_classifier_against_a_golden(cli):
     assert cli("parity", "--classifier", golden("tiny_wrn.pt"), "--reference", golden("tiny_wrn.npz")).status == 0
     assert cli("parity", "--classifier", golden("tiny_wrn.pt")).status == 2

@@ -80,6 +80,7 @@ def test_a_stride_that_harms_the_sampler_gets_a_warning(name, warns, caplog):
     assert ("posterior sampler is made for short chains" in caplog.text) == warns
 
 
+@pytest.mark.slow
 def test_the_warning_reaches_an_evaluations_result(caplog):
     purify = jaxpure.diffusion_purifier(support.score, 40, stride=20)
     assert "A stride of 20 is too long for the euler sampler" in caplog.text

@@ -102,6 +102,7 @@ def test_noise_follows_the_image_and_not_the_batch():
     assert error(purify(jaxpure.image_keys(6, [7, 8, 9]), x), together) > 0.1
 
 
+@pytest.mark.slow
 def test_the_purifiers_gradient_matches_finite_differences():
     with jax.enable_x64():
         purify = jaxpure.diffusion_purifier(lambda x, s: -3 * jnp.tanh(4 * x + jnp.roll(x, 1, 1)), 30)

@@ -81,6 +81,7 @@ def test_a_searchs_state_stays_on_the_device_until_it_is_saved(monkeypatch):
     assert fetched.count(search.SearchState) == 1
 
 
+@pytest.mark.slow
 def test_an_accelerator_takes_several_ticks_of_a_short_chain_in_one_call(monkeypatch):
     def attacked(horizon):
         calls.clear()

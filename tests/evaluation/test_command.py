@@ -108,6 +108,7 @@ def test_an_unknown_key_of_an_evaluation_gets_the_nearest(cli, tmp_path):
     assert "Did you mean 'gradient'" in result.err
 
 
+@pytest.mark.slow
 def test_a_folder_remembers_the_rows_that_a_later_call_does_not_name(cli, toy, tmp_path):
     def evaluate(**options):
         return cli("evaluate", *flags(toy | QUICK | options), "--out", tmp_path / "run")

@@ -29,6 +29,7 @@ def timed_chains(monkeypatch):
     return lengths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("purifier", "steps", "longest_run"),
     [("diffusion:horizon=6", 6, 6), ("diffusion:horizon=100", 100, 4), ("multi-round:rounds=40x2", 80, 8)],

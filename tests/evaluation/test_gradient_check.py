@@ -53,6 +53,7 @@ def test_an_exact_gradient_that_does_not_fit_does_not_stop_the_run(monkeypatch, 
     assert "does not fit the device" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_command_stores_it_once_for_each_approximate_mode(cli, toy, tmp_path):
     settings = {"horizons": 20, "iterations": 1, "eot": 1, "draws": 1, "out": tmp_path, "gradient": "strided,exact"}
     for images in (2, 6):

@@ -55,6 +55,7 @@ def test_the_function_and_the_command_work_in_the_same_chunks(whole, cli, tmp_pa
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "run/evaluate.csv"), whole.table, check_dtype=False)
 
 
+@pytest.mark.slow
 def test_the_function_goes_on_inside_an_attack_when_memory_runs_out(whole, monkeypatch, caplog):
     ticks, timed = [], search.run_search.timed
 
@@ -84,6 +85,7 @@ def test_a_device_that_fits_nothing_is_named(monkeypatch):
         evaluate(batch=2)
 
 
+@pytest.mark.slow
 def test_each_network_is_built_once_and_as_asked(tmp_path, monkeypatch):
     built = []
     monkeypatch.setattr(loading, "tuned", lambda network, *choices: built.append(choices[0]) or network)
@@ -113,8 +115,8 @@ SEARCH_KEYS = "tick zero not_finite key x label target finished curve z"
     [
         ("pgd", False, ""),
         ("bpda-eot", False, "due iteration checked sum"),
-        ("fab-t", True, "nearest distance"),
-        ("square", True, "lead right"),
+        pytest.param("fab-t", True, "nearest distance", marks=pytest.mark.slow),
+        pytest.param("square", True, "lead right", marks=pytest.mark.slow),
     ],
 )
 def test_each_search_resumes_from_the_keys_of_format_1(attack, selects, own_keys, toy, tmp_path, monkeypatch):

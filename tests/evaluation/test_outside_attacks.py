@@ -94,6 +94,7 @@ def scaled(scale):
     return attack
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "edited"),
     [

@@ -47,6 +47,7 @@ def test_a_broken_image_is_carried_to_the_larger_budgets(attacked_images):
     assert list(evaluate(budget=[0.01]).attacked) == [("none", "pgd", "exact")]
 
 
+@pytest.mark.slow
 def test_an_image_that_is_right_on_one_selection_draw_is_attacked_again():
     def mostly_wrong(keys, x):
         return np.float32([1, 0, 0]) * (support.noisy(keys, 0 * x + 0.5)[:, :1, :1, :1] > 0.7) + x[..., ::-1] / 2
@@ -65,6 +66,7 @@ def test_an_attack_on_the_classifier_alone_takes_each_whole_budget():
     )
 
 
+@pytest.mark.slow
 def test_each_seed_gives_what_it_gives_alone():
     options = {"attack": "apgd-ce", "budget": 0.01, "eot": 2, "draws": 20}
     both, alone = evaluate(support.noisy, seed="0, 5", **options), evaluate(support.noisy, seed=5, **options)
@@ -76,6 +78,7 @@ def test_each_seed_gives_what_it_gives_alone():
     np.testing.assert_array_equal(both.attacked["purifier", "apgd-ce", "exact", 0.01, 5], *alone.attacked.values())
 
 
+@pytest.mark.slow
 def test_a_folder_takes_more_budgets_seeds_and_images(tmp_path, attacked_images):
     def run(out, **options):
         settings = {"purifier": "none", "classifier": support.logits, "data": (X, [0] * 4), "iterations": 4}

@@ -60,6 +60,7 @@ def test_run_format_1_extends_with_the_same_noise(tmp_path):
     np.testing.assert_allclose(both.distance_x, both.distance_y, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_run_format_1_reports_without_margins_and_gains_them_for_added_images(tmp_path):
     folder = shutil.copytree(HERE / "run-1", tmp_path / "run")
     assert [name for name in jaxpure.load_run(folder).table_names if "margins" in name] == []
@@ -106,6 +107,7 @@ def test_run_format_1_resumes_inside_an_attack(tmp_path):
     pd.testing.assert_frame_equal(summarize_evaluation(folder.records())["evaluate"][expected.columns], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [False, True], ids=["described", "adopted"])
 def test_run_format_1_takes_a_larger_budget_and_keeps_its_own_work(lost, tmp_path):
     folder = shutil.copytree(HERE / "evaluation-1", tmp_path / "run")

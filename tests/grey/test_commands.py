@@ -34,6 +34,7 @@ def succeeds(cli, *arguments):
     return result
 
 
+@pytest.mark.slow
 def test_a_study_on_one_channel_has_the_closed_form(cli, tmp_path):
     options = GREY | TRAJECTORY | {"data": saved(tmp_path / "grey.npz", IN_THREE), "out": tmp_path / "run"}
     succeeds(cli, "trajectory", *flags(options))
@@ -45,6 +46,7 @@ def test_a_study_on_one_channel_has_the_closed_form(cli, tmp_path):
     np.testing.assert_allclose(final, start * support.chain_gain(10), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_colour_models_give_the_numbers_of_the_repeated_images(cli, toy, tmp_path):
     tables = []
     for name, images in {"three": IN_THREE, "one": X}.items():
@@ -55,6 +57,7 @@ def test_colour_models_give_the_numbers_of_the_repeated_images(cli, toy, tmp_pat
     assert "in three channels" in " ".join(result.err.split())
 
 
+@pytest.mark.slow
 def test_a_colour_score_with_a_one_channel_classifier_is_evaluated_but_not_studied(cli, tmp_path):
     options = GREY | {"score": f"{OWN}:colour_score", "data": saved(tmp_path / "grey.npz", X)}
     refused = cli("trajectory", *flags(options | TRAJECTORY), "--out", tmp_path / "study")

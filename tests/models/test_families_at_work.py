@@ -20,6 +20,7 @@ each_family = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @each_family
 def test_it_converts_and_takes_the_fused_kernel(file, cli, tmp_path):
     assert cli("convert", golden(file), "--out", tmp_path / "model").status == 0

@@ -49,7 +49,8 @@ def test_tiny_checkpoints(file, overrides, parameters):
     assert_passes(model, f"{file.split('.')[0]}.npz")
 
 
-@pytest.mark.parametrize("file", [pytest.param("tiny_ddpmpp.pth", marks=pytest.mark.slow), "tiny_wrn.pt"])
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["tiny_ddpmpp.pth", "tiny_wrn.pt"])
 def test_the_path_without_the_cpu_kernel(file, monkeypatch):
     monkeypatch.setattr(choice, "_best_on_the_cpu", lambda: "winograd")
     assert_passes(open_model(golden(file)), f"{file.split('.')[0]}.npz")
@@ -143,6 +144,7 @@ def test_float32_is_never_left_to_the_devices_default_precision(platform):
     assert all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("file", "data", "published"),
     [
@@ -161,6 +163,7 @@ def test_real_resnets(file, data, published):
         assert (predict_all(logits, images) == stored["labels"]).mean() == pytest.approx(published, abs=0.001)
 
 
+@pytest.mark.slow
 def test_the_demo_classifier_is_small_and_accurate():
     from jaxpure.checkpoints.registry import ASSETS
 

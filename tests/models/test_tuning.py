@@ -48,7 +48,9 @@ def pickled(score):
     return gradient(pickle.loads(pickle.dumps(score)), X)
 
 
-@pytest.mark.parametrize("use", [exported, pytest.param(without_jit, marks=pytest.mark.slow), sharded, pickled])
+@pytest.mark.parametrize(
+    "use", [*(pytest.param(use, marks=pytest.mark.slow) for use in (exported, without_jit)), sharded, pickled]
+)
 def test_a_tuned_network_still_works(use):
     assert error(use(ScoreModel(tuned(NETWORK))), gradient(ScoreModel(NETWORK), X)) < 1e-5
 

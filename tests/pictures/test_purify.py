@@ -50,6 +50,7 @@ def test_a_folder_with_predictions(cli, folder, tmp_path):
     assert list(pd.read_csv("alone/predictions.csv").file) == ["'=b.png"]
 
 
+@pytest.mark.slow
 def test_another_size_needs_resize(cli, folder):
     arguments = ("purify", folder / "a.png", "--out", "out", "--score", support.tiny_score_file(), "--horizon", 1)
     refused = cli(*arguments)

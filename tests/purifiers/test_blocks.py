@@ -110,6 +110,7 @@ def test_bad_factories(command, purifier, message, cli, toy, tmp_path):
     assert not (tmp_path / "o").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factory", "passes"), [("dda", 2 * 6), ("asks_twice_more", 3 * 6), ("by_hand", 3)])
 def test_a_dry_run_counts_every_pass_through_the_score(factory, passes, cli, toy, tmp_path):
     settings = {"images": 2, "horizons": 6, "iterations": 4, "eot": 1, "draws": 5, "out": tmp_path / "run"}
@@ -131,6 +132,7 @@ def test_the_experiments_follow_a_users_chain_as_they_do_ours(cli, toy, tmp_path
     assert counts == [2 * int(re.search(r"(\d+) network", plain.out)[1])] * 2
 
 
+@pytest.mark.slow
 def test_a_folder_knows_an_edited_factory(toy, tmp_path):
     def evaluate(strength):
         def make(score):

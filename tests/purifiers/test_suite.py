@@ -58,7 +58,9 @@ def test_shape_range_keys_and_batches(name):
     np.testing.assert_allclose(among_others[0], y[2], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if "dual-path" in name else name for name in NAMES]
+)
 def test_the_gradient_matches_finite_differences(name):
     with jax.enable_x64():
         purify, keys = built(name, np.float64), jaxpure.image_keys(0, [0])

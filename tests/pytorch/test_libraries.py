@@ -146,6 +146,7 @@ def test_a_mistyped_path_is_no_hub_id(tmp_path, monkeypatch):
     assert list(filter(is_hub_id, names)) == names[:1]
 
 
+@pytest.mark.slow
 def test_a_diffusers_id_is_our_own_port(hub_weights):
     by_id, by_name = open_source("google/ddpm-cifar10-32"), open_source("ddpm-cifar10")
     assert by_id.identity() == by_name.identity()

@@ -45,6 +45,7 @@ def test_a_wide_resnet_with_silu():
     assert output < 1e-5 and gradient < 1e-4
 
 
+@pytest.mark.slow
 def test_a_unet_whose_time_has_an_entry_per_image():
     module = modules.FilteredUNet()
     score = jaxpure.load_score(module)
@@ -95,7 +96,8 @@ def test_convolutions_take_our_kernel_and_images_stay_channels_last(resnet):
     assert not [line for line in program.splitlines() if "stablehlo.transpose" in line and "x8x8x" in line]
 
 
-@pytest.mark.parametrize("platform", ["cuda", pytest.param("tpu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_it_lowers_for_accelerators_in_half_precision(platform):
     score = jaxpure.load_score(modules.FilteredUNet(), precision="bfloat16")
     gradient = jax.jit(jax.grad(lambda x: score(x, 0.3).sum()))
@@ -103,6 +105,7 @@ def test_it_lowers_for_accelerators_in_half_precision(platform):
     assert any("stablehlo.convolution" in line and "bf16" in line for line in lines)
 
 
+@pytest.mark.slow
 def test_half_precision_rounds_and_no_more(resnet):
     module, logits = resnet
     assert 1e-5 < l2_error(jaxpure.load_classifier(module, precision="bfloat16")(X), logits(X)) < 2e-2

@@ -32,6 +32,7 @@ def shifted(toy, tmp_path):
     return toy | {"labels": tmp_path / "labels.npy"}
 
 
+@pytest.mark.slow
 def test_a_warning_stays_with_its_rows(cli, toy, tmp_path):
     command = (*EVALUATE, *flags(toy), "--purifier", "none,diffusion", "--horizons", 20, "--stride", 10, "--eot", 1)
     assert cli(*command, "--attack", "pgd,pgd-sign", "--draws", 1, "--out", tmp_path).status == 0

@@ -58,7 +58,7 @@ def tick_lowers(purifier, attack, gradient, norm="linf"):
     return lowers(search.first_state, *starting) and lowers(search.run_search, view, first, 1, state)
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("norm", ["linf", pytest.param("l2", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("attack", ["pgd", "bpda-eot", "apgd-t", "fab-t", "square", "diffattack"])
 def test_attacks(attack, norm):
     assert tick_lowers(built("diffpure"), attack, "exact", norm)
@@ -69,6 +69,7 @@ def test_gradient_modes(gradient):
     assert tick_lowers(built("diffpure"), "pgd", gradient)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_purifiers_and_their_gradients(name):
     assert lowers(gradient_check._loss_gradient, Defence(built(name), LOGITS), KEYS, X, LABELS)
@@ -89,11 +90,12 @@ def test_networks_and_their_gradients_in_half_precision(name):
     assert lowers(jax.jit(jax.grad(lambda x, model: model(x, *more).sum())), jnp.zeros((1, size, size, 3)), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
         ["classifier", "--batch", 2],
-        pytest.param(["score", "--width", 4, "--blocks", 1, "--batch", 2], marks=pytest.mark.slow),
+        ["score", "--width", 4, "--blocks", 1, "--batch", 2],
         ["ebm", "--width", 4, "--batch", 2],
         ["oap-guided", "--classifier", "tests.support:logits", "--width", 4, "--blocks", 1, "--batch", 2],
     ],

@@ -135,7 +135,7 @@ def test_a_full_disk_keeps_the_finished_chunks(cli, toy, tmp_path, monkeypatch):
     assert not list(out.rglob(".partial-*"))
 
 
-@pytest.mark.parametrize("kind", ["study", "attack"])
+@pytest.mark.parametrize("kind", [pytest.param("study", marks=pytest.mark.slow), "attack"])
 def test_damage_is_named_and_redone(kind, toy, reference, tmp_path):
     out = reference(kind, copy_to=tmp_path / "out")
     victims = [next(finished(out)[0].glob("*.parquet")), *out.glob("attacked/*/*.npz")]

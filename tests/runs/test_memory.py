@@ -71,6 +71,7 @@ def device_of(monkeypatch, size):
         monkeypatch.setattr(module, "device_bytes", lambda: size)
 
 
+@pytest.mark.slow
 def test_a_study_takes_the_batch_whose_compiled_program_fits(toy, tmp_path, monkeypatch):
     content = toy | {"horizons": 5, "images": 48, "control_images": 0, "horizon": {}}
     job = open_study(parse_study(content, {"batch": 16}), tmp_path).job
@@ -125,6 +126,7 @@ def fits_at_most(monkeypatch):
     return limit
 
 
+@pytest.mark.slow
 def test_purify_goes_on_with_fewer_pictures(cli, fits_at_most, tmp_path):
     (tmp_path / "in").mkdir()
     for index, image in enumerate(support.images(5)):

@@ -61,6 +61,7 @@ def images_in(path):
     return np.load(path) if path.suffix == ".npy" else dict(np.load(path))["images"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_altered_attacks_are_made_again_and_strays_passed_over(name, run, toy, out):
     run(name)
@@ -81,6 +82,7 @@ def test_altered_attacks_are_made_again_and_strays_passed_over(name, run, toy, o
         pd.testing.assert_frame_equal(table(out, name), before)
 
 
+@pytest.mark.slow
 def test_a_lost_description_strands_nothing(run, cli, out):
     run("horizon")
     chunks = set((out / "records").iterdir())

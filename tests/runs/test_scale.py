@@ -54,10 +54,8 @@ def inspect_programs():
     Sharded._padded, Updates._in = inspected, inspected_update
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["attack", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("study", "sweep", "certificate", "training"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["attack", "study", "sweep", "certificate", "training"])
 def test_eight_devices_and_two_hosts_give_the_results_of_one(kind, toy, reference, tmp_path):
     job = command(kind, toy, tmp_path)
     output = Command(*job, "--out", tmp_path / "eight", devices=8, prepare=[inspect_programs]).succeed()

@@ -69,9 +69,8 @@ def tell_flags_when_jax_starts():
     jax.default_backend = lambda: print("flags", os.environ.get("XLA_FLAGS"), flush=True) or backend()
 
 
-@pytest.mark.parametrize(
-    ("kind", "record"), [pytest.param("attack", "run.json", marks=pytest.mark.slow), ("training", "training.json")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "record"), [("attack", "run.json"), ("training", "training.json")])
 def test_deterministic_reaches_xla_and_is_recorded(kind, record, toy, reference, tmp_path):
     """XLA aborts on a flag that it does not know."""
     job = [*command(kind, toy, tmp_path), "--out", tmp_path / "out"]

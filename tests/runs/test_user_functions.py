@@ -119,6 +119,7 @@ def test_an_edited_function_is_refused(role, command, body, rounded, edited, min
     assert run(rounded, 4).status == 0
 
 
+@pytest.mark.slow
 def test_an_edited_classifier_is_refused_by_a_training(mine, cli, toy, tmp_path):
     command = (*TINY_DISCO, "--data", toy["data"], "--images", 4, "--iterations", 1, "--out", tmp_path / "out")
     assert cli(*command, *flags(mine("classifier", "support.logits(x)"))).status == 0

@@ -34,6 +34,7 @@ def test_shared_injection_has_the_closed_form():
     np.testing.assert_allclose(table.ratio, table.t.map({t: support.chain_gain(t) for t in set(table.t)}), rtol=2e-4)
 
 
+@pytest.mark.slow
 def test_independent_injection_has_the_closed_form():
     table = measure(experiments.injection, "independent", [100], [1e-3], POSITIONS)
     for t, gaps in table.groupby("t").gap:

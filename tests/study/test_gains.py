@@ -74,6 +74,7 @@ def test_margin_gradient(diagonal):
         )
 
 
+@pytest.mark.slow
 def test_band_gains_of_a_gaussian_that_is_diagonal_in_frequency():
     radius = np.hypot(np.fft.fftfreq(16)[:, None], np.fft.fftfreq(16))
     variances = np.where(radius < 0.25, 0.5, 0.01)[..., None]

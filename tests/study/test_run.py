@@ -160,6 +160,7 @@ def test_labels_must_fit_the_classifier(run, tmp_path):
         run(classifier="demo-classifier")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("coupling", "precisions"), [("independent", ["bfloat16"]), (None, ["bfloat16", "float32"])])
 def test_the_network_is_built_once_for_each_precision(coupling, precisions, tmp_path, monkeypatch):
     built = []

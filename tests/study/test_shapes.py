@@ -25,6 +25,7 @@ def shape(chunk):
     return type(chunk.computation), chunk.computation.precision, chunk.computation.lanes, chunk.width
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [64, 256])
 def test_the_paper_takes_few_shapes_and_little_padding(batch, paper):
     chunks = paper({}, batch)
@@ -32,6 +33,7 @@ def test_the_paper_takes_few_shapes_and_little_padding(batch, paper):
     assert sum(chunk.evaluations for chunk in chunks) < 1.02 * sum(chunk.work for chunk in chunks)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_takes_the_chunks_that_were_left(paper):
     chunks, done = paper({}), {}
     for chunk in chunks[: len(chunks) // 2]:

@@ -71,6 +71,7 @@ def test_bfloat16_rounds_the_gradient_and_not_the_weights(tmp_path):
     assert 5e-4 < support.error(moves["bfloat16"], moves["float32"]) < 2e-2
 
 
+@pytest.mark.slow
 def test_a_folder_keeps_the_precision_of_its_first_device(cli, toy, tmp_path, monkeypatch):
     job = [*command("training", toy, tmp_path), "--steps", 2, "--out", tmp_path / "out"]
     taken, cast = set(), update.cast_layers

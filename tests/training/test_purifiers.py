@@ -54,6 +54,7 @@ def test_disco_restores_and_oap_goes_beyond(train, cli, tmp_path):
     assert "holds a disco network" in wrong.err
 
 
+@pytest.mark.slow
 def test_adp_removes_noise(train):
     purify = jaxpure.load_purifier("adp:sigma=0", weights=train("adp", noise=0.2, **NARROW))
     assert np.std(purify(KEYS, FLAT + 0.1 * NOISE) - FLAT) < 0.08
