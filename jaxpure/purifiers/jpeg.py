@@ -38,7 +38,9 @@ def _quantised(planes: Float[Array, "batch h w c"], steps: np.ndarray) -> Float[
     (count, height, width, channels), cosines = planes.shape, _COSINES.astype(planes.dtype)
     blocks = planes.reshape(count, height // 8, 8, width // 8, 8, channels) - 128
     eighths = (8 * jnp.einsum("ui,vj,nyixjc->nyuxvc", cosines, cosines, blocks, precision=_EXACT)).round()
-    spectrum = jnp.sign(eighths) * ((abs(eighths) + 4 * steps) // (8 * steps)) * steps
+    # Ties round away from zero. A product with `sign` would spoil the straight-through gradient.
+    signs = jnp.where(eighths < 0, -1, 1)
+    spectrum = signs * ((signs * eighths + 4 * steps) // (8 * steps)) * steps
     blocks = jnp.einsum("ui,vj,nyuxvc->nyixjc", cosines, cosines, spectrum, precision=_EXACT)
     return _bytes(blocks.reshape(planes.shape) + 128)
 

@@ -1,10 +1,11 @@
 """A module that stays in PyTorch, and that compiled programs call back on the host."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,19 @@ from torch import Tensor, nn
 from jaxpure.errors import RunError, cause_of
 from jaxpure.protocols import Images, Keys, Role, static
 from jaxpure.pytorch.generators import Generator, seed_all, seeded
-from jaxpure.pytorch.gradients import no_gradient, pull_back, without_derivative
-from jaxpure.pytorch.trial import Shape, Trial, apart, examples, try_module
+from jaxpure.pytorch.gradients import no_gradient, pull_back
+from jaxpure.pytorch.guards import Guard, guarded, without_derivative
+from jaxpure.pytorch.straight_through import StraightThrough
+from jaxpure.pytorch.trial import Shape, Trial, apart, examples, output_error, output_tolerance, try_module
 
 _log = logging.getLogger("jaxpure")
+_SAME_GRADIENT = 1e-4
+"""Two gradients that differ by less than this, in relative L2, differ by rounding alone."""
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,6 +40,8 @@ class _Pass:
     of: "_Pass | None" = None
     inputs_before: int = 0
     """How many inputs the other pass has. This one takes those, and then the cotangents of its outputs."""
+    straight_through: bool = False
+    """Whether a forward pass builds its graph so that the gradient passes rounding, `detach` and `no_grad`."""
 
     @property
     def generators(self) -> list[Generator]:
@@ -39,7 +51,8 @@ class _Pass:
     def in_torch(self, times: Sequence[Tensor], seed: int, *inputs: Tensor) -> list[Tensor]:
         if self.of is None:
             seed_all(self.generators, seed)
-            output = self.trial.caller(inputs[0].movedim(-1, 1).contiguous(), *times)
+            with StraightThrough() if self.straight_through else contextlib.nullcontext():
+                output = self.trial.caller(inputs[0].movedim(-1, 1).contiguous(), *times)
             return [output.movedim(1, -1) if output.ndim == 4 else output]
         before, cotangents = inputs[: self.inputs_before], inputs[self.inputs_before :]
         gradients = pull_back(functools.partial(self.of.in_torch, times, seed), before, cotangents)
@@ -56,7 +69,21 @@ class _Pass:
         except Exception as error:  # The user's code may raise anything.
             raise RunError(f"{caller.name} failed in PyTorch. {cause_of(error)}") from None
 
-    def on_host(self, times: Sequence[Any], seeds: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
+    def _passing_through(self) -> "_Pass":
+        if self.of is None:
+            return dataclasses.replace(self, straight_through=True)
+        return dataclasses.replace(self, of=self.of._passing_through())
+
+    def on_host(self, straight_through: Any, *arguments: Any) -> list[np.ndarray]:
+        """The callback. Its further arguments are the times, the seeds and the inputs."""
+        if straight_through and self.of is not None:
+            try:
+                return self._passing_through()._on_batch(*arguments)
+            except RunError as error:  # These images took a branch of the module that the trial's did not.
+                _warn_once(f"A batch gets the exact gradient in place of the straight-through gradient. {error}")
+        return self._on_batch(*arguments)
+
+    def _on_batch(self, times: Sequence[Any], seeds: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
         times, inputs = ([torch.from_numpy(np.array(each)) for each in arrays] for arrays in (times, inputs))
         if self.trial.batches == "agree" and not self.trial.draws_from:
             outputs, drew = self._run(times, 0, inputs)
@@ -74,21 +101,68 @@ class _Pass:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _call(work: _Pass, times: tuple[Array, ...], seeds: Array, inputs: list[Array]) -> list[Array]:
-    return jax.pure_callback(work.on_host, work.results(inputs), times, seeds, inputs, vmap_method="sequential")
+def _call(
+    work: _Pass, straight_through: Array, times: tuple[Array, ...], seeds: Array, inputs: list[Array]
+) -> list[Array]:
+    arguments = (straight_through, times, seeds, inputs)
+    return jax.pure_callback(work.on_host, work.results(inputs), *arguments, vmap_method="sequential")
 
 
 def _forward(work: _Pass, *arguments: Any) -> tuple[list[Array], Any]:
     return _call(work, *arguments), arguments
 
 
-def _backward(work: _Pass, arguments: Any, cotangents: list[Array]) -> tuple[None, None, list[Array]]:
+def _backward(work: _Pass, arguments: Any, cotangents: list[Array]) -> tuple[None, None, None, list[Array]]:
     """It is a call of the same kind, and so has a backward pass too."""
-    times, seeds, inputs = arguments
-    return None, None, _call(_Pass(work.trial, work, len(inputs)), times, seeds, [*inputs, *cotangents])
+    *fixed, inputs = arguments
+    return None, None, None, _call(_Pass(work.trial, work, len(inputs)), *fixed, [*inputs, *cotangents])
 
 
 _call.defvjp(_forward, _backward)
+
+
+class _StraightThroughTrial(NamedTuple):
+    """Why a module has no straight-through gradient, if it has none, and whether that differs from its exact one."""
+
+    refusal: str | None
+    hides_gradient: bool
+
+
+def _output_and_gradient(work: _Pass, seed: int, x: Tensor, *times: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A forward pass on one NCHW image, and its gradient for a cotangent of noise."""
+    (result,) = work.results([x])
+    cotangent = torch.from_numpy(np.random.default_rng(seed).standard_normal(result.shape, np.float32))
+    outputs = []
+
+    def forward(x: Tensor) -> list[Tensor]:
+        outputs[:] = work.in_torch(times, seed, x)
+        return outputs
+
+    with seeded(work.generators, seed):
+        (gradient,) = pull_back(forward, [x.movedim(1, -1)], [cotangent])
+    return outputs[0].detach().cpu(), gradient
+
+
+def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
+    caller = work.trial.caller
+    refusal = f"{caller.name} has no straight-through gradient in PyTorch"
+    passing = dataclasses.replace(work, straight_through=True)
+    is_connected = differs = False
+    for seed, inputs in enumerate(examples(caller.role, shape)):
+        try:
+            output, gradient = _output_and_gradient(passing, seed, *inputs)
+            plain_output, exact = _output_and_gradient(work, seed, *inputs)
+        except Exception as error:  # The user's code may raise anything.
+            cause = f"it fails when the gradient passes detach and no_grad. {cause_of(error)}"
+            return _StraightThroughTrial(f"{refusal}: {cause}", True)
+        if not output_error(output, plain_output) <= output_tolerance(caller):
+            cause = "its output changes when the gradient passes detach and no_grad, since it takes gradients itself."
+            return _StraightThroughTrial(f"{refusal}: {cause}", True)
+        if gradient is not None:
+            is_connected = True
+            differs |= exact is None or not (gradient - exact).norm() <= _SAME_GRADIENT * exact.norm()
+    cause = "its output is computed through integers, or outside PyTorch."
+    return _StraightThroughTrial(None if is_connected else f"{refusal}: {cause}", differs)
 
 
 class Host:
@@ -97,7 +171,7 @@ class Host:
     def __init__(self, name: str, module: nn.Module, role: Role) -> None:
         self.name, self.module, self._role = name, module, role
         self.forward_pass = functools.cache(lambda shape: apart(lambda: self._forward_pass(shape)))
-        self.why_no_gradient = functools.cache(lambda shape: apart(lambda: self._why_no_gradient(shape)))
+        self.guard = functools.cache(self._guard)
 
     def _forward_pass(self, shape: Shape) -> _Pass:
         trial = try_module(self.name, self.module, self._role, shape)
@@ -105,13 +179,15 @@ class Host:
             _log.warning("%s mixes the images of a batch, so it is run on one image at a time.", self.name)
         return _Pass(trial)
 
-    def _why_no_gradient(self, shape: Shape) -> str | None:
-        work, (x, *times) = self.forward_pass(shape), examples(self._role, shape)[0]
-        (result,) = work.results([x])
+    def _guard(self, shape: Shape) -> Guard:
+        work = self.forward_pass(shape)
+        exact = functools.cache(lambda: apart(lambda: self._why_no_gradient(work, shape)))
+        passing = functools.cache(lambda: apart(lambda: _try_straight_through(work, shape)))
+        return Guard(exact, lambda: passing().refusal, lambda: passing().hides_gradient)
+
+    def _why_no_gradient(self, work: _Pass, shape: Shape) -> str | None:
         try:
-            with seeded(work.generators, 0):
-                forward = functools.partial(work.in_torch, times, 0)
-                (gradient,) = pull_back(forward, [x.movedim(1, -1)], [torch.ones(result.shape)])
+            _, gradient = _output_and_gradient(work, 0, *examples(self._role, shape)[0])
         except Exception as error:  # The user's code may raise anything.
             return f"{self.name} fails in PyTorch's own backward pass. {cause_of(error)}"
         return no_gradient(self.name) if gradient is None else None
@@ -140,8 +216,6 @@ class CalledBack:
         seeds = jnp.zeros((len(x), 2), jnp.uint32)
         if keys is not None:
             seeds = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys)
-        x = without_derivative(x, functools.partial(self.host.why_no_gradient, x.shape[1:]))
-        times = tuple(
-            without_derivative(s, lambda: f"{name} stays in PyTorch, and has no derivative in s") for s in times
-        )
-        return _call(work, times, seeds, [x])[0]
+        x, straight_through = guarded(x, self.host.guard(x.shape[1:]))
+        times = tuple(without_derivative(s, f"{name} stays in PyTorch, and has no derivative in s") for s in times)
+        return _call(work, straight_through, times, seeds, [x])[0]

@@ -1,16 +1,12 @@
-"""A module's own gradient, and refusing one that it does not have."""
+"""A module's own gradient, and what to say if it has none."""
 
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import torch
-from jaxtyping import Array
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from jaxpure.errors import InputError
 
 
 class _StridedBatchNorm(TorchDispatchMode):
@@ -54,19 +50,6 @@ def pull_back(
                 raise
         total().backward()  # All that a reentrant checkpoint allows. It computes the weights' gradients too.
         return [x.grad for x in inputs]
-
-
-def without_derivative(x: Array, reason: Callable[[], str | None]) -> Array:
-    """x itself. Differentiating through it asks for the `reason` not to, and is refused if there is one."""
-
-    def tangent(change: Array, *_: Any) -> Array:
-        if message := reason():
-            raise InputError(message)
-        return change
-
-    guarded = jax.custom_jvp(lambda x: x)
-    guarded.defjvps(tangent)
-    return guarded(x)
 
 
 def no_gradient(name: str) -> str:

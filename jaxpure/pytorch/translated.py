@@ -17,7 +17,8 @@ from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Images, Keys, Role, static
 from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE, Agreement, compare, record
 from jaxpure.pytorch.exporting import export
-from jaxpure.pytorch.gradients import no_gradient, without_derivative
+from jaxpure.pytorch.gradients import no_gradient
+from jaxpure.pytorch.guards import Guard, guarded
 from jaxpure.pytorch.modules import float_tensors, private_copy
 from jaxpure.pytorch.program import Program, Untranslatable
 from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, Shape, Trial, apart, examples, try_module
@@ -128,7 +129,7 @@ class Translated:
     def __call__(self, keys: Keys | None, x: Images, *times: Float[Array, ""]) -> Array:
         program, agreement = self.translator.checked(x.shape[1:])
         if agreement.gradient is None:
-            x = without_derivative(x, lambda: no_gradient(self.translator.name))
+            x, _ = guarded(x, Guard(lambda: no_gradient(self.translator.name), lambda: None, lambda: True))
         weights = self.weights.values(self.precision)
 
         def one(key: Any, image: Array) -> Array:

@@ -35,6 +35,11 @@ def output_error(ours: Any, theirs: Any) -> float:
     return float(np.abs(np.asarray(ours) - np.asarray(theirs)).max() / max(1, np.abs(np.asarray(theirs)).max()))
 
 
+def output_tolerance(caller: Caller) -> float:
+    """The `output_error` between two runs. Half precision, and TF32 on a GPU, round differently from run to run."""
+    return OUTPUT_TOLERANCE if caller.device.type == "cpu" and caller.dtype.itemsize >= 4 else 2e-2
+
+
 def examples(role: Role, shape: Shape) -> list[tuple[Tensor, ...]]:
     """The arguments of a call for each of three images of noise, which differ in brightness and contrast."""
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, (len(_TIMES), 1, shape[2], *shape[:2]))
@@ -88,8 +93,7 @@ def _try(caller: Caller, shape: Shape) -> Trial:
         alone = np.concatenate([run(x, *times) for x in images])
     if not np.isfinite(alone).all():
         raise InputError(f"The output of {caller.name} is not finite, for images of noise.")
-    # Half precision, and TF32 on a GPU, round differently from one batch size to the next.
-    tolerance = OUTPUT_TOLERANCE if caller.device.type == "cpu" and caller.dtype.itemsize >= 4 else 2e-2
+    tolerance = output_tolerance(caller)
     if not output_error(run(first, *times), alone[:1]) <= tolerance:
         raise InputError(
             f"{caller.name} gives another output when it is called again with the same seeds, so no gradient would "

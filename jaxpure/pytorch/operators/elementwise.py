@@ -82,6 +82,11 @@ def _clamp(x: Array, low: Any, high: Any) -> Array:
     return x
 
 
+def absolute(x: Array) -> Array:
+    """|x|, whose derivative at 0 is 0. It avoids `sign`, which the straight-through gradient takes as the identity."""
+    return jnp.where(x == 0, jnp.zeros_like(x), jnp.abs(x))
+
+
 def _hardtanh(x: Array, low: float, high: float) -> Array:
     """A clamp whose gradient is 0 at the bounds."""
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
@@ -132,7 +137,7 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "remainder.Tensor remainder.Scalar": jnp.remainder,
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": _power,
     "neg": jnp.negative,
-    "abs": lambda x: x * jnp.sign(x) if x.dtype != bool else x,
+    "abs": absolute,
     "rsqrt": lambda x: jax.lax.rsqrt(1.0 * x),
     "erf": jax.scipy.special.erf,
     "erfc": jax.scipy.special.erfc,

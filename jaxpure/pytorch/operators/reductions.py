@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxpure.pytorch.operators.elementwise import absolute
 from jaxpure.pytorch.values import Layout, Value, plain, shape_of
 
 Dims = int | Sequence[int] | None
@@ -32,7 +33,7 @@ def _root(x: Array, degree: float) -> Array:
 
 def _norm(x: Value, order: float, dims: Dims, keepdim: bool) -> Value:
     def norm(x: Array, **over: Any) -> Array:
-        size = x * jnp.sign(x)
+        size = absolute(x)
         if math.isinf(order):
             return size.max(**over) if order > 0 else size.min(**over)
         if order == 0:
