@@ -47,7 +47,9 @@ def parse_run(content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, *
     if "evaluate" in sections:
         from jaxpure.evaluation.parsing import parse_evaluation
 
-        return parse_evaluation(content, {name: value for name, value in flags.items() if not _is_empty_text(value)})
+        return parse_evaluation(
+            content, {name: value for name, value in flags.items() if not _is_empty_text(value)}, out
+        )
     if "certify" in sections:
         given = given_keys("certify", content, flags, CertificateSettings)
         if isinstance(given.get("purifier"), list) and len(given["purifier"]) == 1:

@@ -34,6 +34,8 @@ class APGD(Search):
     loss: int
     deviation: bool = static(False)
 
+    reads = ("last_draw",)
+
     class Memory(NamedTuple):
         z: Images
         previous: Images

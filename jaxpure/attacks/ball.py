@@ -4,10 +4,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxpure.diffusion.noise import norms, unit
-from jaxpure.protocols import Images, static
+from jaxpure.attacks.rounding import round_within_l2, round_within_linf
+from jaxpure.diffusion.noise import Stream, normal, norms, unit
+from jaxpure.protocols import Images, Keys, static
 
 
 def per_image(values: Array) -> Array:
@@ -18,10 +19,11 @@ def per_image(values: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Ball:
-    """All images within `budget` of a clean one."""
+    """All images within `budget` of a clean one. If it is `quantized`, an attacker may submit only 8-bit ones."""
 
     budget: float
     norm: str = static()
+    quantized: bool = static(False)
 
     def length(self, change: Images) -> Float[Array, " batch"]:
         """Each change's size in this norm."""
@@ -31,9 +33,18 @@ class Ball:
         """The steepest ascent of length 1."""
         return jnp.sign(gradient) if self.norm == "linf" else unit(gradient)
 
+    def random_direction(self, keys: Keys, like: Float[ArrayLike, "batch h w c"]) -> Images:
+        """A direction of length 1 as `direction` gives it, for a gradient of pure noise."""
+        return self.direction(normal(keys, Stream.DIRECTION, 0, jnp.asarray(like)))
+
     def project(self, clean: Images, z: Images) -> Images:
         """Onto the ball, then into [0, 1]."""
         change = z - clean
         if self.norm == "linf":
             return (clean + change.clip(-self.budget, self.budget)).clip(0, 1)
         return (clean + unit(change) * per_image(jnp.minimum(norms(change), self.budget))).clip(0, 1)
+
+    @jax.jit
+    def rounded(self, clean: Images, z: Images) -> Images:
+        """The 8-bit image that stands for `z`. Both lie within the ball."""
+        return round_within_linf(clean, z, self.budget) if self.norm == "linf" else round_within_l2(clean, z)

@@ -41,7 +41,8 @@ class BPDAEOT(Search):
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
         old: BPDAEOT.Memory = state.memory
         z, labels, iteration = old.z, state.label, old.iteration
-        copies = self.draws.map(lambda keys: defence.purify(keys, self.draws.copies(z)), keys)
+        submitted = defence.submitted(z)
+        copies = self.draws.map(lambda keys: defence.purify(keys, self.draws.copies(submitted)), keys)
 
         def loss(copies: Array) -> tuple[Array, Array]:
             logits = jax.lax.map(jax.checkpoint(lambda group: defence.classify(group), prevent_cse=False), copies)

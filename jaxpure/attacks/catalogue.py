@@ -1,5 +1,6 @@
 """Attacks by name. Each is a list of searches, run in turn on the images that are not broken yet."""
 
+import enum
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.bpda_eot import BPDAEOT
 from jaxpure.attacks.defence import Draws
 from jaxpure.attacks.fab import FAB
-from jaxpure.attacks.gradients import GRADIENTS, View
+from jaxpure.attacks.gradients import GRADIENTS, RACED, View
 from jaxpure.attacks.losses import DLR_CLASSES, TARGETED_DLR_CLASSES, Loss
 from jaxpure.attacks.pgd import PGD
 from jaxpure.attacks.search import Search
@@ -19,7 +20,18 @@ from jaxpure.attacks.square import Square
 from jaxpure.attacks.staged import MomentumAscent, coarsely_strided, one_step
 from jaxpure.attacks.user_attack import UserAttack
 
-_MOST_TARGETS = 9
+MOST_TARGETS = 9
+
+
+class Order(enum.Enum):
+    """How an attack runs its stages. Each has a procedure in `evaluation/procedures`."""
+
+    LAST_ITERATE = enum.auto()
+    RESTARTS = enum.auto()
+    WARM_STARTS = enum.auto()
+    RACE = enum.auto()
+    FUNCTION = enum.auto()
+    FILE = enum.auto()
 
 
 class Component(NamedTuple):
@@ -34,8 +46,8 @@ class Component(NamedTuple):
     """With fewer, its loss is the plain margin."""
     iteration_factor: int = 1
     eot_factor: int = 1
-    share: float = 1.0
-    """Of the iterations, in a relay."""
+    share: float | None = None
+    """Its share of the attack's iterations, where the components divide them. Otherwise it takes them all."""
     view: View | None = None
     """What it sees of the defence, if not what the gradient mode shows."""
 
@@ -61,15 +73,12 @@ class Attack(NamedTuple):
     components: tuple[Component, ...]
     iterations: int = 100
     eot: int = 20
-    selects: bool = True
-    """Whether candidates are compared on the real defence. If not, the last one is the result."""
+    order: Order = Order.RESTARTS
     gradient: str | None = None
     """The gradient mode that it always takes."""
     needs_deviation: bool = False
     for_random_defences: str | None = None
     """The attack to use in its place on those."""
-    relay: bool = False
-    """Whether the components share the iterations, and each starts from the best image and the velocity so far."""
     without_chain: tuple[Component, ...] = ()
     """Other components, for a purifier that is no diffusion chain."""
     outside: UserAttack | AttackedFile | None = None
@@ -80,12 +89,12 @@ class Attack(NamedTuple):
         """Whether it takes no gradient."""
         return bool(self.components) and all(component.black_box for component in self.components)
 
-    def _with_iterations(self, total: int, *, chain: bool) -> list[tuple[Component, int]]:
-        """In a relay the last component takes the rest, and at least one."""
+    def with_iterations(self, total: int, *, chain: bool) -> list[tuple[Component, int]]:
+        """Each component with its iterations. Where they have shares, the last takes the rest, and at least one."""
         components = self.components if chain else self.without_chain or self.components
-        if not self.relay:
+        if not (shares := [component.share for component in components if component.share]):
             return [(component, total * component.iteration_factor) for component in components]
-        shares_so_far = itertools.accumulate(component.share for component in components[:-1])
+        shares_so_far = itertools.accumulate(shares)
         ends = [min(round(total * share), total - 1) for share in shares_so_far]
         counts = [end - start for start, end in itertools.pairwise([0, *ends, total])]
         return [(component, count) for component, count in zip(components, counts, strict=True) if count]
@@ -99,16 +108,16 @@ class Attack(NamedTuple):
         random: bool,
         transfers: bool,
         chain: bool = True,
-        budget: float | None = None,
+        ball: Ball | None = None,
     ) -> list[Stage]:
         """What runs against a defence that is `random` or not, and a diffusion `chain` or not.
 
         If the result `transfers` to another defence than the one attacked, a misclassified image is not finished.
-        `budget` is one of the settings', by default the smallest.
+        `ball` is by default that of the settings' smallest budget.
         """
-        ball = Ball(settings.budget[0] if budget is None else budget, settings.norm)
+        ball = ball or Ball(settings.budget[0], settings.norm)
         draws, stages = settings.eot or self.eot, []
-        for component, iterations in self._with_iterations(settings.iterations or self.iterations, chain=chain):
+        for component, iterations in self.with_iterations(settings.iterations or self.iterations, chain=chain):
             search = component.search(
                 ball=ball,
                 step_size=step_within(ball.budget, settings.step),
@@ -121,7 +130,7 @@ class Attack(NamedTuple):
                 aims=settings.target is not None,
                 **component.options,
             )
-            targets = min(_MOST_TARGETS, classes - 1) if component.targeted and not search.aims else 1
+            targets = min(MOST_TARGETS, classes - 1) if component.targeted and not search.aims else 1
             stages += [Stage(component.name, search, rank, component.view) for rank in range(targets)]
         return stages
 
@@ -138,27 +147,36 @@ _BPDA_STAGE = Component("bpda", MomentumAscent, {"step_factor": 2.0}, share=0.2,
 _EXACT_STAGE = Component("exact", MomentumAscent, {"step_factor": 1.0})
 
 ATTACKS = {
+    "auto": Attack(
+        "Races the gradient modes on each image, and goes on with those that lower its real margin",
+        (),
+        iterations=200,
+        order=Order.RACE,
+        gradient=RACED,
+    ),
     "staged": Attack(
         "Cheap gradients first, and exact ones for the images that still stand",
         (_ONE_STEP_STAGE, _STRIDED_STAGE, _EXACT_STAGE),
         iterations=200,
         gradient="exact",
-        relay=True,
+        order=Order.WARM_STARTS,
         without_chain=(_BPDA_STAGE, _EXACT_STAGE),
     ),
-    "pgd": Attack("PGD on the cross-entropy, with EOT", (Component("pgd", PGD),), iterations=200, selects=False),
+    "pgd": Attack(
+        "PGD on the cross-entropy, with EOT", (Component("pgd", PGD),), iterations=200, order=Order.LAST_ITERATE
+    ),
     "pgd-sign": Attack(
         "The same, stepping by the gradient's sign under L2 too",
         (Component("pgd-sign", PGD, {"by_sign": True}),),
         iterations=200,
-        selects=False,
+        order=Order.LAST_ITERATE,
     ),
     "bpda-eot": Attack(
         "BPDA on the mean logits, with verification",
         (Component("bpda-eot", BPDAEOT),),
         iterations=50,
         eot=15,
-        selects=False,
+        order=Order.LAST_ITERATE,
         gradient="bpda",
     ),
     "apgd-ce": Attack("Auto-PGD on the cross-entropy", (_APGD_CE,)),
@@ -178,5 +196,5 @@ ATTACKS = {
     ),
 }
 
-OUTSIDE = Attack("A function of the user's, or images that were attacked elsewhere", (), selects=False)
+OUTSIDE = Attack("A function of the user's, or images that were attacked elsewhere", (), order=Order.FUNCTION)
 """What stands for any other name in a run's records."""

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.attacks.losses import Scores, Values
+from jaxpure.attacks.spsa import RandomDifferences
+from jaxpure.attacks.straight_through import straight_through
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import HasDeviation, Images, Keys, Logits, Purify, static
 
@@ -46,20 +48,35 @@ class Gradient(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Defence:
-    """`logits(keys, x)`. With `bpda`, the gradient passes the purifier as if it were the identity."""
+    """`logits(keys, x)`. Its last fields change the gradient, and `rounding` the images that a search submits."""
 
     purify: Purify
     classify: Logits
     bpda: bool = static(False)
+    """Whether the gradient passes the purifier as if it were the identity."""
+    unmasked: bool = static(False)
+    """Whether the gradient passes straight through the roundings and detachments in purifier and classifier."""
+    differences: RandomDifferences | None = None
+    """What estimates the purifier's pull-back, in place of differentiating it."""
+    rounding: Callable[[Images], Images] | None = None
 
     def __call__(self, keys: Keys, x: Images) -> Float[Array, "batch classes"]:
-        if not self.bpda:
-            return self.classify(self.purify(keys, x))
-        fixed = jax.lax.stop_gradient(x)
-        return self.classify(self.purify(keys, fixed) + (x - fixed))
+        if self.unmasked:
+            return straight_through(self.classify)(straight_through(self.purify)(keys, x))
+        if self.differences:
+            return self.classify(self.differences.purify(self.purify, keys, x))
+        if self.bpda:
+            fixed = jax.lax.stop_gradient(x)
+            return self.classify(self.purify(keys, fixed) + (x - fixed))
+        return self.classify(self.purify(keys, x))
+
+    def submitted(self, x: Images) -> Images:
+        """The images that the defence gets for a search's iterates. A gradient there is taken as the iterates' own."""
+        return self.rounding(x) if self.rounding else x
 
     def logits(self, keys: Keys, x: Images, draws: Draws) -> Float[Array, "draws batch classes"]:
         """The logits of each draw."""
+        x = self.submitted(x)
         return draws.map(lambda keys: self(keys, draws.copies(x)), keys).reshape(draws.count, len(x), -1)
 
     def gradient(
@@ -78,6 +95,7 @@ class Defence:
             losses = loss(logits) + gaps.reshape(draws.group, -1)
             return losses.sum(), (losses, logits)
 
+        x = self.submitted(x)
         gradients, (losses, logits) = draws.map(lambda keys: jax.grad(total, has_aux=True)(x, keys), keys)
         flat = (draws.count, len(x))
         return Gradient(losses.reshape(flat), logits.reshape(*flat, -1), gradients.sum(0) / draws.count)

@@ -46,6 +46,8 @@ class FAB(Search):
     """Seeks the nearest misclassified point, and succeeds if that lies within the budget."""
 
     forward_passes = 1
+    reads = ()
+    stays_in_ball = False
 
     class Memory(NamedTuple):
         z: Images
@@ -82,4 +84,9 @@ class FAB(Search):
         return Tick(memory, iteration, ~broken, finished, found.mean)
 
     def candidates(self, state: SearchState) -> list[Images]:
-        return [where(state.memory.distance <= self.ball.budget, state.memory.nearest, state.clean)]
+        clean, distance = state.clean, state.memory.distance
+        nearest = where(distance <= self.ball.budget, state.memory.nearest, clean)
+        if not self.ball.quantized:
+            return [nearest]
+        # Rounding may take a point on the boundary back over it, so the rest of the budget is used too.
+        return [nearest, clean + (nearest - clean) * per_image(self.ball.budget / jnp.maximum(distance, 1e-12))]

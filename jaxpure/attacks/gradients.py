@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.settings import AttackSettings
+from jaxpure.attacks.spsa import PROBES, RandomDifferences
 from jaxpure.protocols import HasAdjoint, HasStrided, HasSurrogate, Logits
 from jaxpure.purifiers.baselines import Identity
 
 _LONG_STEPS = 10
 
 View = Callable[[Any, Logits, AttackSettings], Defence]
-"""`view(purify, logits, settings)`: the defence as the attacker sees it."""
+"""`view(purify, logits, settings)`: the defence as the attacker sees it, at the settings' one budget and EOT."""
 
 
 class GradientMode(NamedTuple):
@@ -28,6 +30,11 @@ class GradientMode(NamedTuple):
     """Whether a loss on the chain's states can be differentiated."""
     approximate: bool = False
     """Whether it stands in for the exact gradient, and so is checked against that."""
+
+
+def _by_random_differences(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
+    estimator = RandomDifferences.for_each_of(settings.eot or 1, Ball(settings.budget[0], settings.norm))
+    return Defence(purify, logits, differences=estimator)
 
 
 GRADIENTS = {
@@ -47,6 +54,15 @@ GRADIENTS = {
         lambda purify, logits, settings: Defence(purify, logits, bpda=True),
         differentiates_purifier=False,
         approximate=True,
+    ),
+    "straight-through": GradientMode(
+        "Backpropagation that takes round, floor, sign and stop_gradient as the identity",
+        lambda purify, logits, settings: Defence(purify, logits, unmasked=True),
+    ),
+    "spsa": GradientMode(
+        f"The classifier's gradient, pulled back through the purifier by {PROBES} random differences",
+        _by_random_differences,
+        differentiates_purifier=False,
     ),
     "strided": GradientMode(
         f"The real chain forward, and back over its states in {_LONG_STEPS} long steps a round",
@@ -71,8 +87,10 @@ GRADIENTS = {
 
 FROM_A_FILE = "none"
 """The gradient of images that were attacked elsewhere."""
+RACED = "auto"
+"""The gradient of the auto attack, which chooses one for each image."""
 
 
 def mode_named(name: str) -> GradientMode:
-    """For all that a run knows, a file's images were made without its purifier."""
-    return GRADIENTS["classifier" if name == FROM_A_FILE else name]
+    """The mode of a row. For all that a run knows, a file's images were made without its purifier."""
+    return GRADIENTS[{FROM_A_FILE: "classifier", RACED: "exact"}.get(name, name)]

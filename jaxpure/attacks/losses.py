@@ -12,6 +12,7 @@ Values = Float[Array, "*draws batch"]
 
 DLR_CLASSES, TARGETED_DLR_CLASSES = 3, 4
 """The fewest classes that the denominators of the two difference-of-logits ratios need."""
+_USUAL_SPREAD = 25
 
 
 class Loss(enum.IntEnum):
@@ -46,6 +47,16 @@ def lead(logits: Scores, labels: Classes) -> Values:
 def log_odds_against(logits: Scores, labels: Classes) -> Values:
     """log((1 - p) / p) for the label's probability p. It rises with the cross-entropy, and never saturates."""
     return jax.nn.logsumexp(logits, -1, where=~_own(logits, labels)) - logit_of(logits, labels)
+
+
+def soft_lead(logits: Scores, labels: Classes) -> Values:
+    """`log_odds_against` at a temperature that follows the logits' spread, so that their scale plays no part.
+
+    The temperature is about 1 for a classifier that was trained on the cross-entropy.
+    """
+    spread = jax.lax.stop_gradient(logits.max(-1) - logits.min(-1))
+    temperature = jnp.where(spread > 0, spread / _USUAL_SPREAD, 1)
+    return temperature * log_odds_against(logits / temperature[..., None], labels)
 
 
 def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targets: Classes) -> Values:

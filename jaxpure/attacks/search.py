@@ -77,6 +77,10 @@ class Search(abc.ABC):
     """Passes through the defence per tick and draw, with a gradient."""
     forward_passes: ClassVar[int] = 0
     """The same without one."""
+    reads: ClassVar[tuple[str, ...]] = ("step",)
+    """The attack settings that it uses besides `iterations` and `eot`."""
+    stays_in_ball: ClassVar[bool] = True
+    """Whether every iterate lies within the budget, so that it can be rounded as the result will be."""
 
     @abc.abstractmethod
     def start(self, keys: Keys, x: Images) -> Any:
@@ -85,6 +89,12 @@ class Search(abc.ABC):
     @abc.abstractmethod
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
         """One tick, with keys that no other has."""
+
+    @property
+    def used_settings(self) -> set[str]:
+        """The attack settings that change what this search does."""
+        used = {"iterations", "eot", *self.reads}
+        return used if self.random else used - {"eot", "last_draw"}
 
     def signed(self, loss: Values) -> Values:
         """What to climb, given a loss that rises as an image leaves its label."""
@@ -141,6 +151,8 @@ def first_state(search: Search, keys: Keys, x: Images, labels: Array, targets: A
 def take_tick(defence: Defence, search: Search, state: SearchState) -> SearchState:
     """The state one tick later."""
     keys = addressed(jax.random.wrap_key_data(state.key_data), Stream.ATTACK, state.tick)
+    if search.ball.quantized and search.stays_in_ball:
+        defence = dataclasses.replace(defence, rounding=jax.tree_util.Partial(Ball.rounded, search.ball, state.clean))
     seen = search.step(defence, keys, state)
     from_here_on = search.curve_at >= seen.iteration[:, None]
     curve = jnp.where(from_here_on, seen.right[:, None], state.curve)

@@ -15,7 +15,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import lead
 from jaxpure.attacks.search import Search, SearchState, Tick, where
 from jaxpure.diffusion.noise import Stream, addressed, unit
-from jaxpure.protocols import Images, Keys
+from jaxpure.protocols import Images, Keys, static
 
 Picture = Float[Array, "h w c"]
 
@@ -61,10 +61,16 @@ def _channel_lengths(x: Picture) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Square(Search):
-    """An iteration is one query. The first tick evaluates the start."""
+    """An iteration is one query. The first tick evaluates the start.
+
+    With `fixed_noise`, every query meets the same noise samples, so that chance does not decide between two queries.
+    """
+
+    fixed_noise: bool = static(False)
 
     gradient_passes = 0
     forward_passes = 1
+    reads = ()
 
     class Memory(NamedTuple):
         z: Images
@@ -107,7 +113,8 @@ class Square(Search):
         side = jnp.asarray(sides(x.shape[1], x.shape[2], self.ball.norm))[halvings]
         change = jax.vmap(self._next_change)(addressed(keys, Stream.DIRECTION, 0), z - x, side)
         proposal = where(tick > 0, self.ball.project(x, x + change), z)
-        logits = defence.logits(keys, proposal, self.draws)
+        noise_keys = jax.random.wrap_key_data(state.key_data) if self.fixed_noise else keys
+        logits = defence.logits(noise_keys, proposal, self.draws)
         seen = self.Memory(proposal, self.signed(lead(logits, state.label)).mean(0), self.standing(logits, state.label))
         memory = jax.tree.map(lambda new, kept: where(seen.lead > old.lead, new, kept), seen, old)
         return Tick(memory, tick, memory.right, (tick >= self.iterations) | (memory.right == 0))

@@ -45,7 +45,7 @@ _DEMO_FLAGS = ("score", "images", "stride", "seed", "precision", "batch", "deter
 _EVALUATION_FLAGS, _CERTIFICATE_FLAGS = declared(EvaluationSettings), declared(CertificateSettings)
 _NOT_TIMED = {
     Study: "compiling and attacks",
-    EvaluationSettings: "compiling and checks of candidates",
+    EvaluationSettings: "compiling, the rating of candidates and the checks",
     CertificateSettings: "compiling",
 }
 

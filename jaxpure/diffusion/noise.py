@@ -25,6 +25,8 @@ class Stream(enum.IntEnum):
     SCORING = 10
     CALL = 11
     BLOCKS = 12
+    WORST_CASE = 13
+    CHECKS = 14
 
 
 def image_keys(seed: int, ids: Int[ArrayLike, " batch"]) -> Keys:

@@ -7,6 +7,8 @@ from jaxtyping import Bool, Float, Int
 
 from jaxpure.attacks.search import SearchState
 
+Rows = Int[np.ndarray, " rows"]
+
 CARRIED = -2
 """In place of a stage, for an image that a smaller budget had broken."""
 
@@ -20,12 +22,42 @@ class Spent:
     forwards: float = 0.0
     selections: float = 0.0
     gradients_by_stage: Float[np.ndarray, " stages"] | None = None
-    """In a relay, whose stages' gradients differ in cost."""
+    """Kept where the stages' gradients differ in cost."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class RaceProgress:
+    """Where each image stands in the auto attack. Run folders store these fields by their names."""
+
+    clean_margin: Float[np.ndarray, " batch"]
+    path: Float[np.ndarray, "batch h w c"]
+    """The image of the lowest margin, from which the next round goes on."""
+    path_margin: Float[np.ndarray, " batch"]
+    falls: Float[np.ndarray, "batch gradients"]
+    """How far each gradient lowered the margin in the race."""
+    misled: Bool[np.ndarray, " batch"]
+    """Whether no gradient of the race did clearly better than random perturbations."""
+    queue: Int[np.ndarray, "batch gradients"]
+    """The gradients that are worth a turn, in order, and then -1."""
+    turn: Int[np.ndarray, " batch"]
+    """The place in the queue of the gradient whose turn it is."""
+    gradient: Int[np.ndarray, " batch"]
+    """The gradient of the next round, or -1 once the image has converged."""
+    next_round: Int[np.ndarray, " batch"]
+    scale: Float[np.ndarray, " batch"]
+    """The size of the next round's steps, as a share of the race's."""
+    stalls: Int[np.ndarray, " batch"]
+    """The latest rounds in a row that hardly lowered the margin."""
+    restarts: Int[np.ndarray, " batch"]
+    """The restarts toward a wrong class so far."""
+    restarting: Bool[np.ndarray, " batch"]
+    calls: Float[np.ndarray, " batch"]
+    """The purifier's calls that count against the image's cap."""
 
 
 @dataclasses.dataclass(kw_only=True)
 class AttackProgress:
-    """The attack loop owns it, and is the only one to change it."""
+    """The attack loop and its procedure are the only ones to change it."""
 
     ids: Int[np.ndarray, " batch"]
     labels: Int[np.ndarray, " batch"]
@@ -45,10 +77,44 @@ class AttackProgress:
     targets: Int[np.ndarray, "batch ranks"] | None = None
     """The most likely wrong classes at the clean image, if the attack selects."""
     velocity: Float[np.ndarray, "batch h w c"] | None = None
-    """What one stage of a relay hands to the next, besides the best candidate."""
+    """What one warm-started stage hands to the next, besides the best candidate."""
     projected: Bool[np.ndarray, " batch"] | None = None
     """Whether a user's attack returned an image beyond the budget or [0, 1]."""
+    race: RaceProgress | None = None
     spent: Spent = dataclasses.field(default_factory=Spent)
     stage: int = 0
     search: SearchState | None = None
     """The current stage's state, of the images that were not broken when it began. Up to date only when saved."""
+
+    @classmethod
+    def at(
+        cls, ids: Int[np.ndarray, " batch"], labels: Int[np.ndarray, " batch"], images: Float[np.ndarray, "batch h w c"]
+    ) -> "AttackProgress":
+        """The progress of an attack that has done nothing to these images yet."""
+        count = len(ids)
+        return cls(
+            ids=ids,
+            labels=labels,
+            images=images,
+            right=np.ones(count),
+            broken_by=np.full(count, -1),
+            gradients=np.zeros(count, np.int64),
+            zero_gradients=np.zeros(count, np.int64),
+            not_finite_gradients=np.zeros(count, np.int64),
+            curve=np.zeros(0),
+        )
+
+    def keep_better(
+        self,
+        rows: Rows,
+        images: Float[np.ndarray, "rows h w c"],
+        right: Float[np.ndarray, " rows"],
+        lead: Float[np.ndarray, " rows"],
+    ) -> Bool[np.ndarray, " rows"]:
+        """Keep each candidate that is classified correctly less often, or as often with a lower margin; say which."""
+        assert self.lead is not None
+        better = (right < self.right[rows]) | ((right == self.right[rows]) & (lead > self.lead[rows]))
+        self.images[rows[better]] = images[better]
+        self.right[rows[better]] = right[better]
+        self.lead[rows[better]] = lead[better]
+        return better

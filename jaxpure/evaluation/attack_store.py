@@ -8,7 +8,7 @@ import logging
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,9 +16,9 @@ import numpy as np
 
 from jaxpure import files
 from jaxpure.attacks.search import SearchState
-from jaxpure.attacks.stored import could_be_attacks, files_by_rows, named_by_rows, with_room_for_bytes
+from jaxpure.attacks.stored import UNFINISHED_KEYS, could_be_attacks, files_by_rows, named_by_rows, with_room_for_bytes
 from jaxpure.data.dataset import Dataset
-from jaxpure.evaluation.attack_progress import AttackProgress, Spent
+from jaxpure.evaluation.attack_progress import AttackProgress, RaceProgress, Spent
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.plan import AttackPlan
 
@@ -35,6 +35,8 @@ _SEARCH_KEYS |= {"key_data": "key", "clean": "x", "zero_gradients": "zero", "not
 def _to_arrays(progress: AttackProgress, plan: AttackPlan) -> dict[str, Any]:
     arrays = {key: getattr(progress, field) for field, key in _PROGRESS_KEYS.items()}
     arrays |= dataclasses.asdict(progress.spent) | {"member": progress.stage}
+    if progress.race is not None:
+        arrays |= {f"race.{field}": value for field, value in vars(progress.race).items()}
     if progress.search is not None:
         arrays |= {f"search.{key}": getattr(progress.search, field) for field, key in _SEARCH_KEYS.items()}
         arrays |= {f"search.{field}": value for field, value in progress.search.memory._asdict().items()}
@@ -52,7 +54,10 @@ def _from_arrays(arrays: Mapping[str, Any], plan: AttackPlan) -> AttackProgress:
     totals = {name: float(arrays[name]) for name in ("seconds", "gradients", "forwards", "selections")}
     spent = Spent(**totals, gradients_by_stage=arrays.get("gradients_by_stage"))
     per_image = {field: arrays[key] for field, key in _PROGRESS_KEYS.items() if key in arrays}
-    return AttackProgress(**per_image, spent=spent, stage=stage, search=search)
+    of_race = {key.removeprefix("race."): value for key, value in arrays.items() if key.startswith("race.")}
+    return AttackProgress(
+        **per_image, race=RaceProgress(**of_race) if of_race else None, spent=spent, stage=stage, search=search
+    )
 
 
 def _digest(path: Path, arrays: Mapping[str, Any]) -> str:
@@ -62,6 +67,17 @@ def _digest(path: Path, arrays: Mapping[str, Any]) -> str:
         array = np.asarray(arrays[key])
         digest.update(f"{key} {array.dtype} {array.shape}".encode() + array.tobytes())
     return digest.hexdigest()
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    """The file's arrays, or None if it is damaged. A file from before there were hashes is taken as it is."""
+    with contextlib.suppress(zipfile.BadZipFile, zlib.error, ValueError, TypeError, LookupError, EOFError):
+        with path.open("rb") as handle, np.load(handle, allow_pickle=False) as stored:
+            arrays = dict(stored)
+        digest = arrays.pop("sha256", None)
+        if digest is None or str(digest) == _digest(path, arrays):
+            return arrays
+    return None
 
 
 class AttackStore(Protocol):
@@ -75,6 +91,10 @@ class AttackStore(Protocol):
 
     def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
         """Replace it with a copy of this, whole or not at all."""
+
+    def results(self, attacked_as: Combination, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The ids and attacked images of each finished range that meets those rows. It needs no plan of the attack."""
+        return iter(())
 
 
 class AttacksInMemory(AttackStore):
@@ -99,32 +119,28 @@ class AttackFiles(AttackStore):
     def __init__(self, run: Path, implied: Mapping[str, Any]) -> None:
         self._attacked, self._implied = run / "attacked", implied
 
-    def _folder(self, plan: AttackPlan) -> Path:
-        attack = plan.attacked_as
+    def _folder(self, attack: Combination) -> Path:
         readable = "_".join(re.sub(r"[^a-z0-9-]+", "-", name.lower())[:40] for name in attack[:3])
         readable += "" if attack.is_implied(self._implied) else f"_budget-{attack.budget:.4g}_seed-{attack.seed}"
         digest = hashlib.sha256(attack.measurement(self._implied).encode()).hexdigest()
         return self._attacked / f"{readable}_{digest[:6]}"
 
     def _path(self, plan: AttackPlan, rows: range) -> Path:
-        return named_by_rows(self._folder(plan), rows, ".npz")
+        return named_by_rows(self._folder(plan.attacked_as), rows, ".npz")
 
     def begun(self, plan: AttackPlan) -> list[range]:
-        return list(files_by_rows(self._folder(plan), ".npz"))
+        return list(files_by_rows(self._folder(plan.attacked_as), ".npz"))
 
     def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
         path = self._path(plan, rows)
         if not path.exists():
             return None
-        with contextlib.suppress(zipfile.BadZipFile, zlib.error, ValueError, TypeError, LookupError, EOFError):
-            with path.open("rb") as handle, np.load(handle, allow_pickle=False) as stored:
-                arrays = dict(stored)
-            digest = arrays.pop("sha256", None)  # A file from before there were hashes must at least hold attacks.
-            if digest is None or str(digest) == _digest(path, arrays):
-                progress = _from_arrays(arrays, plan)
-                ball = with_room_for_bytes(plan.ball, data.image_shape) if plan.options.quantize else plan.ball
-                if np.array_equal(progress.ids, data.ids) and could_be_attacks(progress.images, data.floats(), ball):
-                    return progress
+        with contextlib.suppress(ValueError, TypeError, LookupError):
+            progress = _from_arrays(_read(path) or {}, plan)
+            # Format 2 rounded to 8 bits without regard to the budget.
+            ball = with_room_for_bytes(plan.ball, data.image_shape) if plan.options.quantize else plan.ball
+            if np.array_equal(progress.ids, data.ids) and could_be_attacks(progress.images, data.floats(), ball):
+                return progress
         _log.warning("%s is damaged or altered, so its attack starts again.", path)
         return None
 
@@ -132,3 +148,9 @@ class AttackFiles(AttackStore):
         path, arrays = self._path(plan, rows), _to_arrays(progress, plan)
         with files.atomic(path) as partial:
             np.savez(partial, allow_pickle=False, sha256=_digest(path, arrays), **arrays)
+
+    def results(self, attacked_as: Combination, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for own, path in files_by_rows(self._folder(attacked_as), ".npz").items():
+            arrays = _read(path) if own.start < rows.stop and rows.start < own.stop else None
+            if arrays and not any(key in arrays for key in UNFINISHED_KEYS):
+                yield arrays["ids"], arrays["images"]

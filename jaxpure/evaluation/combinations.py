@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.ball import Ball
-from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack
-from jaxpure.attacks.gradients import FROM_A_FILE, GRADIENTS, mode_named
+from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack, Order
+from jaxpure.attacks.gradients import FROM_A_FILE, GRADIENTS, RACED, mode_named
 from jaxpure.attacks.stored import with_room_for_bytes
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.checkpoints.user_functions import is_import_path
@@ -31,6 +31,16 @@ class Combination(NamedTuple):
     budget: float
     seed: int
 
+    def attacked_as(self, purify: Purify) -> "Combination":
+        """The combination whose attacked images it scores.
+
+        Without a purifier, the modes that differ only in how they treat one are all `exact`. An attack on the
+        classifier alone serves every purifier.
+        """
+        if isinstance(purify, Identity) and self.gradient not in (FROM_A_FILE, RACED, "straight-through"):
+            return self._replace(gradient="exact")
+        return self if mode_named(self.gradient).adaptive else self._replace(purifier="any")
+
     def is_implied(self, implied: Mapping[str, Any]) -> bool:
         """Whether its budget and seed are those that a run folder leaves out of names."""
         return implied == {"budget": self.budget, "seed": self.seed}
@@ -49,7 +59,9 @@ def open_attacks(options: EvaluationOptions, data: Dataset) -> dict[str, Attack]
     for source in options.attacked or ():
         if source in ATTACKS:
             raise InputError(f"{source} is the name of an attack. For a folder of that name, write ./{source}.")
-        attacks[source] = OUTSIDE._replace(outside=AttackedFile.open(source, data), gradient=FROM_A_FILE)
+        attacks[source] = OUTSIDE._replace(
+            order=Order.FILE, outside=AttackedFile.open(source, data), gradient=FROM_A_FILE
+        )
     return attacks
 
 

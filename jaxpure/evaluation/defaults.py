@@ -3,11 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxpure.attacks.apgd import APGD
 from jaxpure.attacks.catalogue import ATTACKS
-from jaxpure.attacks.fab import FAB
 from jaxpure.attacks.settings import AttackSettings, step_within
-from jaxpure.attacks.square import Square
 from jaxpure.evaluation import papers
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.settings import EvaluationOptions, EvaluationSettings
@@ -21,14 +18,10 @@ _FLAGS = {"horizon": "horizons", "sampler": "sampler", "stride": "stride"}
 
 def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], plans: list[AttackPlan]) -> set[str]:
     """Of the purifiers' and the attacks' settings."""
-    searches = [stage.search for plan in plans for stage in plan.stages]
-    is_used = {
+    of_searches = {name for plan in plans for stage in plan.stages for name in stage.search.used_settings}
+    is_used = {name: name in of_searches for name in ("step", "eot", "last_draw", "iterations")} | {
         "gradient": any(plan.attack.gradient is None for plan in plans),
         "surrogate": any(plan.attacked_as.gradient == "surrogate" for plan in plans),
-        "step": any(not isinstance(search, APGD | FAB | Square) for search in searches),
-        "eot": any(search.random for search in searches),
-        "last_draw": any(isinstance(search, APGD) and search.random for search in searches),
-        "iterations": bool(searches),
         "attack": bool(settings.attack),
         "draws": any(plan.random for plan in plans),
     }

@@ -17,7 +17,7 @@ from jaxpure.errors import InputError
 from jaxpure.evaluation.attack_store import AttacksInMemory
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.evaluation.job import EvaluationChunk, EvaluationJob
-from jaxpure.evaluation.settings import EvaluationOptions, without_default_attack
+from jaxpure.evaluation.settings import EvaluationOptions, with_default_attack
 from jaxpure.evaluation.summaries import summarize_evaluation
 from jaxpure.evaluation.warnings import find_cautions
 from jaxpure.protocols import Logits, Purify
@@ -48,6 +48,7 @@ class Evaluation:
     warnings: list[str]
     gradient: pd.DataFrame | None = None
     paired: pd.DataFrame | None = None
+    checks: pd.DataFrame | None = None
 
 
 @with_keywords(EvaluationOptions)
@@ -61,7 +62,10 @@ def evaluate(
     """Attack `logits(purifier(keys, x))`, and score it on `draws` draws of noise that no attack saw.
 
     `purifier` is a callable, None for the bare classifier, or a mapping from names to either. Every purifier
-    meets every `attack` under every `gradient` mode. Images are uint8 or in [0, 1], as NHWC or NCHW, and grey ones are
+    meets every `attack` under every `gradient` mode. The default is the auto attack, which chooses its own gradients; a
+    `gradient` without an `attack` means PGD. `checks` says whether each result can be trusted.
+
+    Images are uint8 or in [0, 1], as NHWC or NCHW, and grey ones are
     repeated for colour models. The budget defaults to 8/255 for "linf" and 0.5 for "l2". The keywords are the flags
     of `jaxpure evaluate`. As there, images go through in chunks, and the batch is halved if memory runs out.
     `attack` may hold functions, and `attacked` arrays; a mapping gives them names.
@@ -73,7 +77,7 @@ def evaluate(
     ['mean', np.float64(1.0), np.float64(0.0)]
     """
     keywords, given = objects.with_names(keywords, lists=("attack", "attacked"), taken=ATTACKS)
-    options = EvaluationOptions(**without_default_attack(keywords))
+    options = EvaluationOptions(**with_default_attack(keywords))
     data = Dataset.from_arrays("The input", np.asarray(images), np.asarray(labels))
     named = purifier if isinstance(purifier, Mapping) else {"none" if purifier is None else "purifier": purifier}
     purifiers = {name: Identity() if purify is None else purify for name, purify in named.items()}
@@ -102,7 +106,7 @@ def evaluate(
     run_chunks(job, job.plan({}), {}, keep)
     records = joined([result.records for result in results])
     tables = summarize_evaluation(records, options.scoring)
-    cautions = find_cautions(records["evaluate"], tables.get("evaluate_gradient"))
+    cautions = find_cautions(records["evaluate"], tables)
     warnings = texts(cautions)
     for warning in warnings:
         _log.warning("%s", warning)
@@ -115,4 +119,5 @@ def evaluate(
         warnings=warnings,
         gradient=tables.get("evaluate_gradient"),
         paired=tables.get("evaluate_paired"),
+        checks=tables["evaluate_checks"],
     )

@@ -14,7 +14,7 @@ from jaxpure.attacks.search import run_search
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.evaluation.attack_loop import AttackLoop
-from jaxpure.evaluation.cost import tick_evaluations
+from jaxpure.evaluation.calls import iteration_calls
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.scoring import run_defence
 from jaxpure.protocols import HasStrided, HasSurrogate, Purify
@@ -36,8 +36,8 @@ def _scoring(plan: AttackPlan, data: Dataset) -> tuple[Any, ...]:
     return image_keys(0, rows), data[rows].floats()
 
 
-def _kind(stage: Stage) -> tuple[type, View | None]:
-    return type(stage.search), stage.view
+def _kind(stage: Stage) -> tuple[type, View | None, int]:
+    return type(stage.search), stage.view, stage.search.draws.count
 
 
 def _ticks(plan: AttackPlan, data: Dataset) -> Iterator[tuple[Stage, tuple[Any, ...]]]:
@@ -45,7 +45,7 @@ def _ticks(plan: AttackPlan, data: Dataset) -> Iterator[tuple[Stage, tuple[Any, 
     loop = AttackLoop(plan, data)
     for stage in {_kind(stage): stage for stage in reversed(plan.stages)}.values():
         rows = np.arange(plan.widest(stage, len(data))) % len(data)
-        yield stage, (plan.view_in(stage), stage.search, np.int32(1), loop.first_state(stage, rows, loop.labels))
+        yield stage, (plan.view_in(stage), stage.search, np.int32(1), loop.first_state(stage, rows))
 
 
 def memory_needed(plan: AttackPlan, data: Dataset) -> int:
@@ -87,10 +87,10 @@ def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
     pace = _pace(plan, data)
 
     def tick_seconds(stage: Stage, tick: tuple[Any, ...]) -> float:
-        if score_calls(plan.view_in(stage).purify) > pace.timed_calls:
-            return pace.seconds * tick_evaluations(plan, stage) / score_calls(plan.defence.purify)
+        view = plan.view_in(stage)
+        if score_calls(view.purify) > pace.timed_calls:
+            return pace.seconds * iteration_calls(view, stage.search, score_calls) / score_calls(plan.defence.purify)
         return run_search.timed(*tick)[1] / len(tick[-1].clean)
 
     per_tick = {_kind(stage): tick_seconds(stage, tick) for stage, tick in _ticks(plan, data)}
-    attack = sum(per_tick[_kind(stage)] * (stage.search.last_seen + 1) for stage in plan.stages)
-    return plan.draws * pace.seconds + attack
+    return plan.draws * pace.seconds + plan.procedure.most_per_image(lambda stage: per_tick[_kind(stage)])

@@ -53,24 +53,45 @@ def image_scores(records: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns, rows.image.to_numpy())
 
 
-def _worst_case(attacks: list[pd.DataFrame]) -> pd.DataFrame:
-    """On the images that all of them have."""
+def standing(records: pd.DataFrame) -> pd.Series:
+    """By image, the share of scoring draws on which the attack failed. It is NaN for the images of a target class."""
+    scored = image_scores(records)
+    return 1 - scored["success", "mean"] if "success" in scored else scored["robust", "mean"]
+
+
+def _worst_case(attacks: list[pd.DataFrame], ratings: list[pd.DataFrame]) -> pd.DataFrame:
+    """The scores of each image under the attack that its ratings choose, on the images that all attacks have.
+
+    Where an attack has no rating, the image takes its lowest scores. That is exact for a defence without noise.
+    """
     common = attacks[0].index
     for scored in attacks:
         common = common.intersection(scored.index)
     stacked = np.stack([scored.loc[common] for scored in attacks])
     is_success = attacks[0].columns.get_level_values(0) == "success"
-    return pd.DataFrame(np.where(is_success, stacked.max(0), stacked.min(0)), common, attacks[0].columns)
+    lowest = np.where(is_success, stacked.max(0), stacked.min(0))
+    rated = np.stack([own.set_index("image")[["margin", "standing"]].reindex(common).T for own in ratings], 1)
+    chosen = stacked[np.lexsort(rated, axis=0)[0], np.arange(len(common))]
+    return pd.DataFrame(np.where(np.isnan(rated).any((0, 1))[:, None], lowest, chosen), common, attacks[0].columns)
 
 
-def scored_rows(records: pd.DataFrame) -> Iterator[Scored]:
+def _settings(rows: pd.DataFrame) -> dict[str, Any]:
+    """A combination's columns of the table. `draws` are those that were made, which is one without noise."""
+    first = rows.iloc[0]
+    columns = [*COMBINATION, "norm", "iterations", "eot", *rows.columns.intersection(["target"])]
+    return first[columns].to_dict() | {"draws": len(first.robust)}
+
+
+def scored_rows(records: pd.DataFrame, ratings: pd.DataFrame | None = None) -> Iterator[Scored]:
     """By purifier, budget and seed: each attack, and then their worst case if there are several."""
-    columns = [*COMBINATION, "norm", "iterations", "eot", "draws", *records.columns.intersection(["target"])]
+    unrated = pd.DataFrame({"image": [], "margin": [], "standing": []})
+    rated = {} if ratings is None else dict(iter(ratings.drop_duplicates([*COMBINATION, "image"]).groupby(COMBINATION)))
     for _, of_purifier in records.groupby("purifier", sort=False):
         for _, rows in of_purifier.groupby(["budget", "seed"]):
-            by_attack = rows.groupby(["attack", "gradient"], sort=False)
-            attacks = [Scored(each.iloc[0][columns].to_dict(), image_scores(each)) for _, each in by_attack]
+            by_attack = dict(iter(rows.groupby(COMBINATION, sort=False)))
+            attacks = [Scored(_settings(each), image_scores(each)) for each in by_attack.values()]
             yield from attacks
-            if len(attacks) > 1 and len(least := _worst_case([each.scores for each in attacks])):
+            if len(attacks) > 1:
+                worst = _worst_case([each.scores for each in attacks], [rated.get(key, unrated) for key in by_attack])
                 overall = {"attack": WORST_CASE, "gradient": "all", "iterations": None, "eot": None}
-                yield Scored(attacks[0].settings | overall, least)
+                yield from [Scored(attacks[0].settings | overall, worst)] if len(worst) else []

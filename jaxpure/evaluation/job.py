@@ -8,30 +8,40 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+import pandas as pd
 
+from jaxpure.attacks.catalogue import Order
 from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.probabilities import refuse_saturated
+from jaxpure.attacks.stored import beyond
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.channels import taking
 from jaxpure.contracts import count_classes
 from jaxpure.data.dataset import Dataset
-from jaxpure.diffusion.noise import Stream
+from jaxpure.data.pictures import to_bytes
+from jaxpure.diffusion.noise import Stream, norms
 from jaxpure.errors import InputError
 from jaxpure.evaluation.attack_loop import AttackLoop
-from jaxpure.evaluation.attack_progress import AttackProgress
+from jaxpure.evaluation.attack_progress import AttackProgress, Spent
 from jaxpure.evaluation.attack_store import AttackStore
-from jaxpure.evaluation.combinations import applicable, open_attacks
-from jaxpure.evaluation.cost import attack_calls, check_evaluations, scoring_work, upper_bound
+from jaxpure.evaluation.calls import Counter
+from jaxpure.evaluation.checks import Checker
+from jaxpure.evaluation.combinations import Combination, applicable, open_attacks
+from jaxpure.evaluation.cost import attack_calls, cosine_evaluations, scoring_work, upper_bound
 from jaxpure.evaluation.forecast import memory_needed, seconds_per_image
 from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records
+from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records, share_standing
 from jaxpure.evaluation.scoring import Predictions
 from jaxpure.evaluation.settings import EvaluationOptions
-from jaxpure.evaluation.trials import check_derivative, is_random
+from jaxpure.evaluation.trials import TriedDefence, check_derivative
+from jaxpure.evaluation.worst_case import rated_name, rating_records, rivals_among
+from jaxpure.models.adapters import logits_all
 from jaxpure.protocols import Logits, Progress, Purify, as_pytree
-from jaxpure.purifiers.cost import score_calls
+from jaxpure.purifiers.cost import all_calls, score_calls
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
-from jaxpure.runs.records import joined
+from jaxpure.runs.records import Records, joined
 from jaxpure.sharding import padded_count, replicated
 
 SECONDS_BETWEEN_SAVES = 30.0
@@ -42,12 +52,16 @@ _log = logging.getLogger("jaxpure")
 
 
 class EvaluationChunk(NamedTuple):
-    """`plans` differ in their budgets alone, which rise. `work` bounds the network calls."""
+    """`plans` differ in their budgets alone, which rise. `work` bounds the network calls.
+
+    `to_rate` has, for each plan whose attack has rivals, the finished rivals that are still to be rated with it.
+    """
 
     plans: Sequence[AttackPlan]
     measurements: Sequence[str]
     rows: range
     work: int
+    to_rate: Mapping[Combination, Sequence[Combination]]
 
     @property
     def plan(self) -> AttackPlan:
@@ -87,12 +101,33 @@ class EvaluationJob(Job[EvaluationChunk]):
         self._class_names = class_names if class_names and are_known else [f"class {n}" for n in range(self.classes)]
         self.attacks = open_attacks(options, data)
         self.combinations = applicable(self._purifiers, self.attacks, options, data)
-        self._random = {name: is_random(name, purify, shape) for name, purify in self._purifiers.items()}
+        self._tried = {
+            name: TriedDefence(name, Defence(purify, self._logits), data) for name, purify in self._purifiers.items()
+        }
         for combination in {combination[:3]: combination for combination in self.combinations}.values():
             check_derivative(
                 combination, self.attacks[combination.attack], self._purifiers[combination.purifier], shape
             )
+        self._check_probabilities()
+        self._check_rounding()
         self._latest_clean: dict[tuple[str, int, range], Predictions] = {}
+        self._checked: set[tuple[Any, ...]] = set()
+
+    def _check_probabilities(self) -> None:
+        is_raced = any(attack.order is Order.RACE for attack in self.attacks.values())
+        if is_raced and next(iter(self._tried.values())).returns_probabilities:
+            refuse_saturated(logits_all(self._logits, self.data.floats(), self.data.ids))
+
+    def _check_rounding(self) -> None:
+        """Under L∞, a budget of one pixel step always holds an 8-bit image."""
+        if not (self.options.quantize and self.options.norm == "l2") or self.data.images.dtype == np.uint8:
+            return
+        distance = float(norms(to_bytes(self.data.images) / np.float32(255) - self.data.images).max())
+        if beyond(distance, self.options.budget[0]):
+            raise InputError(
+                f"The images of {self.data.name} have more than 8 bits, and rounding one alone moves it by "
+                f"{distance:.3g}, beyond the budget of {self.options.budget[0]:g}. Give 8-bit images, or no --quantize."
+            )
 
     def _check_target(self) -> None:
         if (target := self.options.target) is None:
@@ -106,10 +141,9 @@ class EvaluationJob(Job[EvaluationChunk]):
         for _, combinations in itertools.groupby(self.combinations, lambda each: each._replace(budget=0)):
             plans: list[AttackPlan] = []
             for combination in combinations:
-                defence = Defence(self._purifiers[combination.purifier], self._logits)
-                shared = (self._random[combination.purifier], self.classes, self.options, self.batch)
+                shared = (self._tried[combination.purifier], self.classes, self.options, self.batch)
                 smaller = plans[-1] if plans else None
-                plans.append(AttackPlan(combination, self.attacks[combination.attack], defence, *shared, smaller))
+                plans.append(AttackPlan(combination, self.attacks[combination.attack], *shared, smaller))
             yield plans
 
     @property
@@ -138,8 +172,22 @@ class EvaluationJob(Job[EvaluationChunk]):
             for names, missing in stretches(dict.fromkeys(by_name, self.images), done):
                 needed = [by_name[name] for name in names]
                 work = sum(upper_bound(plan).work for plan in needed)
-                chunks += [EvaluationChunk(needed, names, r, len(r) * work) for r in self._divide(plans, missing)]
+                for rows in self._divide(plans, missing):
+                    to_rate = self._to_rate(needed, rows, done)
+                    rated = [rated_name(combination.measurement(self._implied)) for combination in to_rate]
+                    chunks.append(EvaluationChunk(needed, [*names, *rated], rows, len(rows) * work, to_rate))
         return sorted(chunks, key=lambda chunk: chunk.rows.start)
+
+    def _to_rate(self, plans: list[AttackPlan], rows: range, done: Done) -> dict[Combination, list[Combination]]:
+        def lacks_ratings(rival: Combination) -> bool:
+            name = rival.measurement(self._implied)
+            return bool(done.get(name, set()).intersection(rows) - done.get(rated_name(name), set()))
+
+        names = dict.fromkeys([*done, *(combination.measurement(self._implied) for combination in self.combinations)])
+        rivals = {
+            plan.combination: rivals_among(names, plan.combination, self._implied) for plan in plans if plan.random
+        }
+        return {combination: list(filter(lacks_ratings, own)) for combination, own in rivals.items() if own}
 
     def _first_of_each(self, chunks: list[EvaluationChunk]) -> list[tuple[AttackPlan, Dataset]]:
         firsts = {chunk.plan.combination[:3]: chunk for chunk in reversed(chunks)}
@@ -156,7 +204,7 @@ class EvaluationJob(Job[EvaluationChunk]):
         for chunk in chunks:
             attacks = len(chunk.rows) * len(chunk.plans)
             evaluations += attacks * upper_bound(chunk.plan).evaluations
-            evaluations += self._checked_images(chunk) * check_evaluations(chunk.plan)
+            evaluations += self._checked_images(chunk) * cosine_evaluations(chunk.plan)
             seconds += attacks * per_image[chunk.plan.combination[:3]]
         return Estimate(evaluations, self.memory(chunks), seconds)
 
@@ -169,9 +217,12 @@ class EvaluationJob(Job[EvaluationChunk]):
             progress(min(work, unreported))
             unreported = max(0, unreported - work)
 
-        results = [
-            self._score(plan, chunk.rows, self._attack(plan, chunk.rows, report), report) for plan in chunk.plans
-        ]
+        results = []
+        for plan in chunk.plans:
+            attack = self._attack(plan, chunk.rows, report)
+            results.append(self._score(plan, chunk.rows, attack, report))
+            if plan.combination in chunk.to_rate:
+                results.append(self._rate(plan, chunk.rows, attack, chunk.to_rate[plan.combination]))
         results.append(self._check_gradient(chunk))
         report(unreported)
         records, evaluations = joined([each.records for each in results]), sum(each.evaluations for each in results)
@@ -199,16 +250,41 @@ class EvaluationJob(Job[EvaluationChunk]):
         if key not in self._latest_clean:
             self._latest_clean = {key: scorer(data.ids, data.floats(), Stream.SCORING)}
             purifications += self._latest_clean[key].purifications
-        records = {
-            "evaluate": image_records(plan, data, attack, self._latest_clean[key], robust),
-            "evaluate_cost": cost_records(plan, attack, robust),
-        }
+        records, check_calls = self._check(plan, rows, attack, robust)
+        records["evaluate"] = image_records(plan, data, attack, self._latest_clean[key], robust)
+        records["evaluate_cost"] = cost_records(plan, attack, robust, check_calls[all_calls])
         if plan.stages:
             records["evaluate_curve"] = curve_records(plan, attack)
         if pictured:
             records["evaluate_pictures"] = picture_records(plan, data, attack, robust, self._class_names)
         evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * score_calls(plan.defence.purify)
-        return ChunkResult(records, int(evaluations))
+        return ChunkResult(records, int(evaluations + check_calls[score_calls]))
+
+    def _check(
+        self, plan: AttackPlan, rows: range, attack: AttackProgress, robust: Predictions
+    ) -> tuple[Records, Mapping[Counter, float]]:
+        """The checks of a row of the table, and their calls. They are made once, in the first chunk with survivors."""
+        data, row = self.data[rows.start : rows.stop], plan.combination[:4]
+        survivors = np.flatnonzero(share_standing(plan, data, robust))
+        if row in self._checked or not len(survivors):
+            return {}, {all_calls: 0 * all_calls(plan.defence.purify), score_calls: 0}
+        checker = Checker(plan, data, attack, survivors, self.images)
+        found = checker.records(rows.start)
+        self._checked.add(row)
+        return {} if found is None else {"evaluate_checks": found}, checker.calls
+
+    def _rate(
+        self, plan: AttackPlan, rows: range, attack: AttackProgress, rivals: Sequence[Combination]
+    ) -> ChunkResult:
+        """Rate the attack's images for the worst case, and those of rivals that were finished without a rating."""
+        data, spent = self.data[rows.start : rows.stop], Spent()
+        tables = [rating_records(plan, plan.combination, data, attack.images, spent)]
+        for rival in rivals:
+            for ids, images in self.store.results(rival.attacked_as(plan.defence.purify), rows):
+                _, own, theirs = np.intersect1d(data.ids, ids, return_indices=True)
+                tables += [rating_records(plan, rival, data[own], images[theirs], spent)] if len(own) else []
+        evaluations = int(spent.selections) * score_calls(plan.defence.purify)
+        return ChunkResult({"evaluate_ratings": pd.concat(tables, ignore_index=True)}, evaluations)
 
     def _checked_images(self, chunk: EvaluationChunk) -> int:
         return checked_images(chunk.plan, chunk.rows) if chunk.plan.combination.seed == self.options.seed[0] else 0
@@ -223,4 +299,4 @@ class EvaluationJob(Job[EvaluationChunk]):
         if checked := self._checked_images(chunk):
             records["evaluate_gradient"] = cosine_records(plan, data[:checked])
             images += checked * padded_count(1)
-        return ChunkResult(records, images * check_evaluations(plan))
+        return ChunkResult(records, images * cosine_evaluations(plan))

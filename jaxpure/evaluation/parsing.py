@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from jaxpure.attacks.attacked_files import read_attacked
@@ -10,9 +11,11 @@ from jaxpure.checkpoints.purifiers import is_user_purifier, open_purifier
 from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.combinations import attack_names
 from jaxpure.evaluation.papers import stated_options, stated_settings
-from jaxpure.evaluation.settings import EvaluationSettings, without_default_attack
+from jaxpure.evaluation.settings import DEFAULT_ATTACK, EvaluationSettings, with_default_attack
 from jaxpure.purifiers.catalogue import options_of, split_name
 from jaxpure.purifiers.chains import ChainOptions
+from jaxpure.runs.folder import RunFolder
+from jaxpure.runs.upgrades import FIRST_DEFAULT_ATTACK
 from jaxpure.settings import given_keys
 
 MAX_COMBINATIONS = 1000
@@ -49,9 +52,24 @@ def with_row_names(settings: EvaluationSettings) -> EvaluationSettings:
     return dataclasses.replace(settings, purifier=purifiers)
 
 
-def parse_evaluation(content: Mapping[str, Any], flags: Mapping[str, Any]) -> EvaluationSettings:
-    """From a file's keys, at the top or under [evaluate], and from flags, which win. A protocol fills what is left."""
-    given = without_default_attack(given_keys("evaluate", content, flags, EvaluationSettings))
+def default_attack_in(out: Path) -> str:
+    """The default attack that a run folder began under. If its description is lost, its work tells which that was."""
+    if stored := RunFolder(out, adopt=True).description():
+        return stored.get("default_attack", DEFAULT_ATTACK)
+    attacks = " ".join(path.name for path in out.glob("attacked/*"))
+    is_older = f"_{FIRST_DEFAULT_ATTACK}_exact_" in attacks and f"_{DEFAULT_ATTACK}_" not in attacks
+    return FIRST_DEFAULT_ATTACK if is_older else DEFAULT_ATTACK
+
+
+def parse_evaluation(
+    content: Mapping[str, Any], flags: Mapping[str, Any], out: Path | None = None
+) -> EvaluationSettings:
+    """From a file's keys, at the top or under [evaluate], and from flags, which win. A protocol fills what is left.
+
+    The run folder `out`, if it has been begun, keeps its default attack.
+    """
+    given = given_keys("evaluate", content, flags, EvaluationSettings)
+    given = with_default_attack(given, default_attack_in(out) if out else DEFAULT_ATTACK)
     typed = EvaluationSettings(**given)
     if typed.attacked and "images" not in given:
         given["images"] = min(len(read_attacked(source)[0]) for source in typed.attacked)

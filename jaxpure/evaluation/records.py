@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxpure.attacks.attacked_files import AttackedFile
+from jaxpure.attacks.probabilities import like_probabilities
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
 from jaxpure.evaluation.attack_progress import AttackProgress
@@ -19,18 +21,22 @@ from jaxpure.protocols import ChecksStride
 from jaxpure.purifiers.cost import all_calls, modelled_ratio, parameters
 
 
+def share_standing(plan: AttackPlan, data: Dataset, robust: Predictions) -> Float[np.ndarray, " batch"]:
+    """Each image's share of scoring draws on which the attack failed. It is 0 for the images of a target class."""
+    classes, target = robust.logits.argmax(-1), plan.options.target
+    return (classes == data.labels if target is None else (classes != target) & (data.labels != target)).mean(0)
+
+
 def image_records(
     plan: AttackPlan, data: Dataset, progress: AttackProgress, clean: Predictions, robust: Predictions
 ) -> pd.DataFrame:
     """A row per image, with the predicted class on each draw."""
     purify, is_ours = plan.defence.purify, not plan.attack.outside
-    stage_names = np.array([*(stage.name for stage in plan.stages), "carried", ""])
-    like_probabilities = (clean.logits >= 0).all(-1) & np.isclose(clean.logits.sum(-1), 1, atol=1e-3)
     columns = {
         "norm": plan.ball.norm,
         "iterations": plan.iterations if is_ours else math.nan,
         "eot": plan.eot if is_ours else math.nan,
-        "draws": plan.options.draws,
+        "draws": plan.draws,
         "random": plan.random,
         "classes": plan.classes,
         "image": data.ids,
@@ -40,12 +46,12 @@ def image_records(
         "clean_ensemble": clean.logits.mean(0).argmax(-1),
         "robust_ensemble": robust.logits.mean(0).argmax(-1),
         "distance": np.asarray(plan.ball.length(progress.images - data.floats())),
-        "broken_by": stage_names[progress.broken_by],
+        "broken_by": plan.procedure.broken_by(progress, share_standing(plan, data, robust) >= 0.5),
         "gradients": progress.gradients,
         "zero_gradients": progress.zero_gradients,
         "not_finite_gradients": progress.not_finite_gradients,
         "outside": (clean.outside | robust.outside) & getattr(purify, "clips", True),
-        "probabilities": like_probabilities.all(0),
+        "probabilities": like_probabilities(clean.logits).all(0),
         "stride_warning": (purify.stride_warning or "") if isinstance(purify, ChecksStride) else "",
         "projected": False if progress.projected is None else progress.projected,
     }
@@ -55,19 +61,15 @@ def image_records(
 
 def curve_records(plan: AttackPlan, progress: AttackProgress) -> pd.DataFrame:
     """A row per recorded iteration, counted through all stages."""
-    iterations, start = [], 0
-    for stage in plan.stages:
-        iterations.append(start + stage.search.curve_at.astype(np.int64))
-        start += stage.search.last_seen + 1
-    columns = {"iteration": np.concatenate(iterations), "right": progress.curve, "images": len(progress.ids)}
+    columns = {"iteration": plan.procedure.curve_iterations(), "right": progress.curve, "images": len(progress.ids)}
     return pd.DataFrame(plan.combination._asdict() | columns)
 
 
-def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions) -> pd.DataFrame:
+def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions, check_calls: float) -> pd.DataFrame:
     """One row, of totals over the images."""
     purify, spent, images = plan.defence.purify, progress.spent, len(progress.ids)
     gradients = progress.gradients.sum()
-    is_modelled = plan.adaptive and gradients and not plan.attack.relay
+    is_modelled = plan.adaptive and gradients and spent.gradients_by_stage is None
     columns = {
         "images": images,
         "attack_seconds": math.nan if isinstance(plan.attack.outside, AttackedFile) else spent.seconds,
@@ -76,6 +78,7 @@ def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions
         "defence_calls": all_calls(purify) * images,
         "classifier_calls": 2 * spent.gradients + spent.forwards + spent.selections,
         "modelled_ratio": math.nan,
+        "check_calls": check_calls,
     }
     if is_modelled:
         columns["modelled_ratio"] = gradients * modelled_ratio(purify, parameters(plan.defence.classify), plan.eot)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE
-from jaxpure.attacks.gradients import GRADIENTS
+from jaxpure.attacks.gradients import mode_named
 from jaxpure.checkpoints.class_names import CIFAR10, class_names
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
 from jaxpure.checkpoints.purifiers import open_purifier
@@ -16,7 +16,7 @@ from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.defaults import unused_in
 from jaxpure.evaluation.job import EvaluationJob
 from jaxpure.evaluation.papers import IMAGENET_SIDE, has_ensemble, is_imagenet
-from jaxpure.evaluation.parsing import offered_to, with_row_names
+from jaxpure.evaluation.parsing import default_attack_in, offered_to, with_row_names
 from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.runs.cautions import check_accuracy
 from jaxpure.runs.description import RunDescription, identities, origins_of
@@ -57,7 +57,7 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     implied = _implied(folder, settings)
     own_modes = [ATTACKS.get(attack, OUTSIDE).gradient for attack in settings.attack]
     modes = [own or gradient for own in own_modes for gradient in settings.gradient]
-    differentiates = any(GRADIENTS[mode].differentiates_purifier for mode in modes)
+    differentiates = any(mode_named(mode).differentiates_purifier for mode in modes)
     precision = resolve(settings.precision, "derivatives" if differentiates else "chains", jax.default_backend())
     precisions = {"evaluation": precision} | folder.precisions()
     kernels = kernels_by_precision(precisions.values(), folder.description())
@@ -103,9 +103,9 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
         environment=environment((purifiers, logits)),
         also_free_to_change=_ADDED_FREELY,
         implied=implied,
+        default_attack=default_attack_in(out),
         added_later={f"purifier {name}": dict(source.options.added_later) for name, source in sources.items()},
         unused={key: value for key, value in vars(settings).items() if key in unused},
     ).continuing(out, folder.description())
-    settings.draws = description.settings["draws"]  # Even if unused now, since the table states one number for all.
     check_accuracy(logits, job.classes, data)
     return Run(job, folder, description)

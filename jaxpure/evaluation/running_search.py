@@ -42,7 +42,8 @@ def ticks_per_call(view: Defence, search: Search) -> int:
     """Enough to keep the device busy. It follows from the work and never from the clock, so that runs repeat."""
     if isinstance(view.purify, Identity):
         return _MOST_TICKS
-    calls = all_calls(view.purify) * search.draws.count / search.draws.group
+    passes = 1 + view.differences.probes if view.differences else 1
+    calls = passes * all_calls(view.purify) * search.draws.count / search.draws.group
     if jax.default_backend() == "cpu" or np.isnan(calls):
         return 1
     return int(np.clip(_ACCELERATOR_CALLS // max(calls, 1), 1, _MOST_TICKS))

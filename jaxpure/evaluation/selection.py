@@ -1,4 +1,4 @@
-"""Rating an attack's candidates on draws that neither the attack nor the scoring sees."""
+"""Rating an attack's candidates on noise samples that neither the attack nor the scoring sees."""
 
 import dataclasses
 from typing import NamedTuple
@@ -10,25 +10,39 @@ from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.attack_progress import Spent
 from jaxpure.evaluation.scoring import Scorer
 
+SELECTION_DRAWS, CONFIRMATIONS = 16, 3
+"""An image is broken for certain after 16 misclassified samples, and three more such sets.
+
+One that is classified correctly with probability p passes for broken with probability (1 - p)⁶⁴. Whatever p is, to
+stop there adds at most 0.6 points to the robust accuracy.
+"""
+
 
 class Rating(NamedTuple):
-    """The share of draws that are right, the wrong classes' mean lead, and their mean logits."""
+    """The share of samples on which the attack fails, each sample's margin, and the wrong classes' mean logits."""
 
     right: Float[np.ndarray, " rows"]
-    lead: Float[np.ndarray, " rows"]
+    margins: Float[np.ndarray, "draws rows"]
     wrong_logits: Float[np.ndarray, "rows classes"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Selector:
-    """A candidate that is wrong on all of the scorer's draws gets as many again, up to `confirmations` times.
+    """A sequential test: a candidate that is misclassified on all of the scorer's samples gets as many again.
 
-    With a `target`, a draw counts as right unless it gives that class, and the lead is that class's.
+    That repeats up to `confirmations` times, and ends at the first correct sample. With a `target`, the attack fails on
+    a sample unless that gives the target, and the margin is that of the strongest other class over the target.
     """
 
     scorer: Scorer
     target: int | None = None
     confirmations: int = 0
+    stream: Stream = Stream.SELECTION
+
+    @property
+    def most_draws(self) -> int:
+        """The samples that a broken image takes."""
+        return self.scorer.draws * (1 + self.confirmations)
 
     def rate(
         self,
@@ -37,10 +51,10 @@ class Selector:
         labels: Int[np.ndarray, " rows"],
         spent: Spent,
     ) -> Rating:
-        """Adds what it takes to `spent`."""
+        """Rate the images, and add the time and the purifications that this takes to `spent`."""
 
         def logits_of(scorer: Scorer, rows: np.ndarray | slice) -> np.ndarray:
-            predictions = scorer(ids[rows], images[rows], Stream.SELECTION)
+            predictions = scorer(ids[rows], images[rows], self.stream)
             spent.selections += predictions.purifications
             spent.seconds += predictions.seconds
             return predictions.logits
@@ -59,5 +73,5 @@ class Selector:
                 right[fallen] = share_right(logits_of(later, fallen), fallen) / (sets_so_far + 1)
         is_label = np.arange(logits.shape[-1]) == labels[:, None]
         wrong_logits = np.where(is_label, -np.inf, logits)
-        lead = wrong_logits.max(-1) - (logits * is_label).sum(-1)
-        return Rating(right, (-lead if aims else lead).mean(0), wrong_logits.mean(0))
+        margins = (logits * is_label).sum(-1) - wrong_logits.max(-1)
+        return Rating(right, -margins if aims else margins, wrong_logits.mean(0))

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxpure.attacks.gradients import RACED
 from jaxpure.evaluation.comparisons import paired
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE, Scored, scored_rows
 from jaxpure.evaluation.settings import ENSEMBLE, SCORINGS
+from jaxpure.evaluation.verdicts import checks_table, with_failed_checks
 from jaxpure.intervals import Interval, bootstrap, wilson
 
 
@@ -48,6 +50,18 @@ def _over_seeds(all_scored: Sequence[Scored], scoring: str) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def _with_broken_by(table: pd.DataFrame, records: pd.DataFrame) -> pd.DataFrame:
+    """The accuracies with the images that each gradient of the auto attack broke, as "bpda 20, exact 4, clean 2"."""
+    broken = records[(records.gradient == RACED) & (records.get("broken_by", "") != "")]
+    counts = {
+        key: ", ".join(f"{name} {count}" for name, count in rows.broken_by.value_counts().items())
+        for key, rows in broken.groupby(COMBINATION)
+    }
+    return table.assign(
+        broken_by=[counts.get(key, "") for key in table[COMBINATION].itertuples(index=False, name=None)]
+    )
+
+
 def _costs(records: pd.DataFrame) -> pd.DataFrame:
     totals = records.groupby(COMBINATION, sort=False).sum(min_count=1)
     table = totals.drop(columns="images").div(totals.images, axis=0)
@@ -66,10 +80,12 @@ def summarize_evaluation(
 ) -> dict[str, pd.DataFrame]:
     """All tables. `evaluate_paper` has one `scoring`, and the others have the `ensemble` only if it is asked for."""
     scorings = (*SCORINGS, ENSEMBLE) if ensemble or scoring == ENSEMBLE else SCORINGS
-    all_scored = list(scored_rows(records["evaluate"]))
+    all_scored = list(scored_rows(records["evaluate"], records.get("evaluate_ratings")))
+    checks = checks_table(records["evaluate"], records.get("evaluate_checks"))
     tables = {
-        "evaluate": _accuracies(all_scored, scorings),
-        "evaluate_paper": _over_seeds(all_scored, scoring),
+        "evaluate": with_failed_checks(_with_broken_by(_accuracies(all_scored, scorings), records["evaluate"]), checks),
+        "evaluate_paper": with_failed_checks(_over_seeds(all_scored, scoring), checks),
+        "evaluate_checks": checks,
         "evaluate_curve": _curves(records.get("evaluate_curve")),
         "evaluate_cost": _costs(records["evaluate_cost"]),
     }

@@ -1,17 +1,33 @@
-"""What a trial tells of a user's purifier: whether it is random, and whether JAX can differentiate it."""
+"""What trials tell of a defence: whether it is random, whether it is cheap, and which gradients JAX can take of it."""
+
+import functools
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpure.attacks.catalogue import Attack
-from jaxpure.attacks.gradients import mode_named
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.gradients import RACED, mode_named
+from jaxpure.attacks.probabilities import LogProbabilities, like_probabilities
+from jaxpure.attacks.straight_through import hides_gradient, straight_through
 from jaxpure.contracts import Shape, check_purifier
+from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import InputError
 from jaxpure.evaluation.combinations import Combination
+from jaxpure.models.adapters import logits_all
 from jaxpure.protocols import DeclaresRandomness, Images, Keys, Purify
+from jaxpure.purifiers.baselines import Identity
+from jaxpure.purifiers.cost import all_calls
+from jaxpure.purifiers.counting import operations
 from jaxpure.purifiers.user_guide import user_guide_of
+
+_CHEAP_OPERATIONS = 4000
+"""For each value of an image. ResNet-20 takes about 13,000."""
+_TRIED_IMAGES = 16
 
 
 def _one_image(shape: Shape) -> tuple[Keys, Images]:
@@ -32,23 +48,71 @@ def is_random(name: str, purify: Purify, shape: Shape) -> bool:
     return not all(np.array_equal(first, other, equal_nan=True) for other in others)
 
 
-def why_not_differentiable(purify: Purify, shape: Shape) -> str | None:
-    """What JAX says, if it cannot differentiate a user's purifier."""
-    if isinstance(purify, DeclaresRandomness) and not user_guide_of(purify):
-        return None
+def _why_no_gradient(function: Callable[[Keys, Images], jax.Array], shape: Shape) -> str | None:
     keys, x = _one_image(shape)
     try:
-        jax.eval_shape(jax.grad(lambda x: purify(keys, x).sum()), x)
+        jax.eval_shape(jax.grad(lambda x: function(keys, x).sum()), x)
     except (ValueError, NotImplementedError) as error:
         return str(error).splitlines()[0]
     return None
 
 
+def why_not_differentiable(purify: Purify, shape: Shape) -> str | None:
+    """What JAX says, if it cannot differentiate a user's purifier."""
+    if isinstance(purify, DeclaresRandomness) and not user_guide_of(purify):
+        return None
+    return _why_no_gradient(purify, shape)
+
+
 def check_derivative(combination: Combination, attack: Attack, purify: Purify, shape: Shape) -> None:
     """Refuse a purifier that an attack would differentiate, and JAX cannot."""
-    differentiates = mode_named(combination.gradient).differentiates_purifier
-    if differentiates and not (attack.black_box or attack.outside) and (cause := why_not_differentiable(purify, shape)):
+    gradient = combination.gradient
+    if gradient == RACED or attack.black_box or attack.outside or not mode_named(gradient).differentiates_purifier:
+        return
+    if cause := why_not_differentiable(straight_through(purify) if gradient == "straight-through" else purify, shape):
         advice = "Use the bpda gradient" + (
             f", with another attack than {combination.attack}" if attack.gradient else ""
         )
-        raise InputError(f"JAX cannot differentiate {combination.purifier} ({cause}). {advice}.")
+        raise InputError(f"JAX cannot differentiate {combination.purifier} ({cause}). {advice}, or --attack auto.")
+
+
+class TriedDefence:
+    """The real `defence`, with what trials on the run's `data` tell of it. Each is made when first needed."""
+
+    def __init__(self, name: str, defence: Defence, data: Dataset) -> None:
+        self.defence, self._data = defence, data
+        self.random = is_random(name, defence.purify, data.image_shape)
+
+    @functools.cached_property
+    def is_cheap(self) -> bool:
+        """Whether the purifier has no network, and takes far less arithmetic than a small classifier."""
+        purify, shape = self.defence.purify, self._data.image_shape
+        return not all_calls(purify) > 0 and operations(purify, shape) <= _CHEAP_OPERATIONS * math.prod(shape)
+
+    @functools.cached_property
+    def returns_probabilities(self) -> bool:
+        """Whether the classifier's outputs look like probabilities on the first images."""
+        first = self._data[:_TRIED_IMAGES]
+        return bool(like_probabilities(logits_all(self.defence.classify, first.floats(), first.ids)).all())
+
+    @functools.cached_property
+    def with_logits(self) -> Defence:
+        """The defence with logits as its outputs, even if the classifier returns probabilities."""
+        if self.returns_probabilities:
+            return Defence(self.defence.purify, LogProbabilities(self.defence.classify))
+        return self.defence
+
+    @functools.cached_property
+    def distinct_gradients(self) -> list[str]:
+        """The gradient modes for any purifier that JAX can take of this defence, without those that repeat `exact`."""
+        purify, classify, shape = self.defence.purify, self.defence.classify, self._data.image_shape
+        keys, x = _one_image(shape)
+        classifier_has_gradient = not _why_no_gradient(lambda keys, x: classify(x), shape)
+        has_stand_ins = classifier_has_gradient and not isinstance(purify, Identity)
+        is_masked = hides_gradient(purify, keys, x) or hides_gradient(classify, x)
+        exists = {
+            "exact": classifier_has_gradient and not why_not_differentiable(purify, shape),
+            "straight-through": is_masked and not _why_no_gradient(Defence(purify, classify, unmasked=True), shape),
+            **dict.fromkeys(("bpda", "classifier", "spsa"), has_stand_ins),
+        }
+        return [name for name in exists if exists[name]]

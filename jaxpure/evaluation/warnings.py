@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import pandas as pd
 
 from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack
-from jaxpure.attacks.gradients import mode_named
+from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.attacks.stored import beyond
-from jaxpure.evaluation.image_scores import image_scores
+from jaxpure.evaluation.image_scores import image_scores, standing
+from jaxpure.evaluation.verdicts import CHECKS, ROW
 from jaxpure.runs.cautions import Caution, near_chance
 from jaxpure.runs.precision import too_coarse
+from jaxpure.runs.records import Tables
 from jaxpure.settings import as_text
 
 _MARGIN = 0.002
@@ -17,8 +19,8 @@ _MARGIN = 0.002
 _LEAST_COSINE = 0.8
 _UNCHANGED = 1e-5
 _FLAWED_GRADIENTS = (
-    ("zero", "zero_gradients", "The defence may mask gradients, or the loss may have saturated: try bpda and apgd-dlr"),
-    ("not finite", "not_finite_gradients", "Such values were taken as 0: try float32, or bpda"),
+    ("zero", "zero_gradients", "The defence may mask gradients, or the loss may have saturated: use --attack auto"),
+    ("not finite", "not_finite_gradients", "Such values were taken as 0: try float32, or --attack auto"),
 )
 
 
@@ -34,16 +36,21 @@ def _of_distances(name: str, attack: Attack, rows: pd.DataFrame) -> Iterator[str
         yield f"{name}: every attacked image equals its clean one."
 
 
-def _of_attack(purifier: str, attack_name: str, gradient: str, rows: pd.DataFrame) -> Iterator[str]:
-    attack, first = ATTACKS.get(attack_name, OUTSIDE), rows.iloc[0]
-    name = f"{purifier} under {attack_name} ({gradient})"
-    yield from _of_distances(name, attack, rows)
+def _of_gradients(name: str, rows: pd.DataFrame) -> Iterator[str]:
     for flaw, column, advice in _FLAWED_GRADIENTS:
         if count := rows[column].sum():
             share, images = f"{count:,} of {rows.gradients.sum():,}", rows.image[rows[column] > 0].nunique()
             yield f"{name}: {share} gradients were {flaw}, on {images:,} of the images. {advice}."
     if rows.probabilities.all():
-        yield "The classifier seems to return probabilities. Attacks need logits: remove its softmax."
+        yield "The classifier seems to return probabilities. This attack needs logits: remove its softmax."
+
+
+def _of_attack(purifier: str, attack_name: str, gradient: str, rows: pd.DataFrame) -> Iterator[str]:
+    attack, first = ATTACKS.get(attack_name, OUTSIDE), rows.iloc[0]
+    name = f"{purifier} under {attack_name} ({gradient})"
+    yield from _of_distances(name, attack, rows)
+    if gradient != RACED:  # The auto attack leaves a flawed gradient behind, and takes the probabilities' logarithm.
+        yield from _of_gradients(name, rows)
     if rows.outside.any():
         yield f"{purifier} gave the classifier inputs outside [0, 1]."
     for warning in filter(None, rows.get("stride_warning", pd.Series()).dropna()):
@@ -72,16 +79,10 @@ def _near_chance(purifier: str, records: pd.DataFrame) -> Iterator[str]:
         yield warning if purifier == "none" else f"{warning} The purifier may also remove too much."
 
 
-def _standing(rows: pd.DataFrame) -> pd.Series:
-    scores = image_scores(rows)
-    return 1 - scores["success", "mean"] if "success" in scores else scores["robust", "mean"]
-
-
 def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
     """At one budget, and on the mean over the seeds."""
     by_attack = records.groupby(["attack", "gradient"], sort=False)
-    standing = {key: _standing(rows).groupby(level=0).mean() for key, rows in by_attack}
-    on_common_images = pd.DataFrame(standing).dropna()
+    on_common_images = pd.DataFrame({key: standing(rows).groupby(level=0).mean() for key, rows in by_attack}).dropna()
     accuracy = on_common_images.mean()
     black = [key for key in accuracy.index if ATTACKS.get(key[0], OUTSIDE).black_box or not mode_named(key[1]).adaptive]
     white = [key for key in accuracy.index if key not in black]
@@ -97,19 +98,46 @@ def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
             )
 
 
-def _poor_gradients(cosines: pd.DataFrame) -> Iterator[Caution]:
+def _may_have_misled(records: pd.DataFrame, gradient: str) -> bool:
+    """Whether the gradient left images standing, and did no better than the exact one under some attack and budget.
+
+    A low cosine says that one of two gradients is poor, but not which.
+    """
+    for _, rows in records.groupby(["attack", "budget"]):
+        left = {name: standing(own).mean() for name, own in rows.groupby("gradient")}
+        if 0 < left.get(gradient, 0) >= left.get("exact", 0):
+            return True
+    return False
+
+
+def _poor_gradients(cosines: pd.DataFrame, records: pd.DataFrame) -> Iterator[Caution]:
     for row in cosines[cosines.cosine < _LEAST_COSINE].itertuples():
-        text = (
-            f"{row.purifier}: the {row.gradient} gradient has a cosine of {row.cosine:.3f} to the exact one, below "
-            f"{_LEAST_COSINE}. A poor gradient looks like robustness: use the exact one, or the staged attack."
+        if _may_have_misled(records[records.purifier == row.purifier], row.gradient):
+            text = (
+                f"{row.purifier}: the {row.gradient} gradient has a cosine of {row.cosine:.3f} to the exact one, below "
+                f"{_LEAST_COSINE}. One of the two is poor, which looks like robustness: use --attack auto."
+            )
+            yield Caution(text, where={"purifier": row.purifier, "gradient": row.gradient})
+
+
+def _failed_checks(checks: pd.DataFrame) -> Iterator[Caution]:
+    for (purifier, attack, gradient, budget), rows in checks[checks.result == "failed"].groupby(ROW, sort=False):
+        name = f"{purifier} under {attack}" + ("" if gradient == RACED else f" ({gradient})")
+        name += f" at {as_text(budget)}" if checks.budget.nunique() > 1 else ""
+        failures = "; ".join(
+            f"{row.check}, as {CHECKS[row.check].failure.format(row.value)}" for row in rows.itertuples()
         )
-        yield Caution(text, where={"purifier": row.purifier, "gradient": row.gradient})
+        advice = (
+            "Raise --iterations or --eot, or add an attack of your own" if gradient == RACED else "Use --attack auto"
+        )
+        yield Caution(
+            f"{name} failed the check{'s' * (len(rows) > 1)} {failures}. Its accuracy is likely too high. {advice}.",
+            where=dict(zip(ROW, (purifier, attack, gradient, budget), strict=True)),
+        )
 
 
-def find_cautions(
-    records: pd.DataFrame, cosines: pd.DataFrame | None = None, precision: str = "float32"
-) -> list[Caution]:
-    """What an evaluation's per-image records, its table `evaluate_gradient` and its score's precision call for."""
+def find_cautions(records: pd.DataFrame, tables: Tables, precision: str = "float32") -> list[Caution]:
+    """What an evaluation's per-image records, its tables and its score's precision call for."""
     found: list[Caution] = []
     for (purifier, attack, gradient), rows in records.groupby(["purifier", "attack", "gradient"], sort=False):
         warnings = list(_of_attack(purifier, attack, gradient, rows))
@@ -125,4 +153,6 @@ def find_cautions(
             subject = purifier if rows.budget.nunique() == 1 else f"{purifier} at {as_text(budget)}"
             warnings += _black_beats_white(subject, at_budget)
         found += [Caution(text, where={"purifier": purifier}) for text in warnings]
-    return found if cosines is None else [*found, *_poor_gradients(cosines)]
+    if "evaluate_gradient" in tables:
+        found += _poor_gradients(tables["evaluate_gradient"], records)
+    return [*found, *_failed_checks(tables["evaluate_checks"])]

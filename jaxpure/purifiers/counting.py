@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,19 +29,46 @@ def stand_in_score(x: Images, s: jax.Array) -> Images:
         return jax.lax.neg(x)
 
 
-def _passes(jaxpr: Any) -> float:
-    """Summed over the images of each call; infinite if a loop's length is not known before it runs."""
+def _total(jaxpr: Any, cost_of: Callable[[Any], float]) -> float:
+    """Sum a cost over the equations that run. It is infinite if a loop's length is not known before it runs."""
     total = 0.0
     for equation in jaxpr.eqns:
         name, values = equation.primitive.name, equation.params.values()
         parts = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
-        inside = [_passes(part) for part in parts if hasattr(part, "eqns")]
-        if name == "neg" and _MARK in str(equation.source_info.name_stack):
-            total += math.prod(equation.outvars[0].aval.shape[:-3])
+        inside = [_total(part, cost_of) for part in parts if hasattr(part, "eqns")]
+        if not inside:
+            total += cost_of(equation)
         elif any(inside):
             repeats = math.inf if name == "while" else equation.params["length"] if name == "scan" else 1
             total += repeats * max(inside)
     return total
+
+
+def _traced(purify: Purify, shape: Shape) -> Any:
+    """The purifier's program on one image."""
+    keys, x = jax.ShapeDtypeStruct((1,), jax.random.key(0).dtype), jax.ShapeDtypeStruct((1, *shape), "float32")
+    return jax.make_jaxpr(lambda keys, x: purify(keys, x))(keys, x)
+
+
+def _score_passes(equation: Any) -> float:
+    """The images on which an equation calls the stand-in score."""
+    is_call = equation.primitive.name == "neg" and _MARK in str(equation.source_info.name_stack)
+    return math.prod(equation.outvars[0].aval.shape[:-3]) if is_call else 0
+
+
+def _operations(equation: Any) -> float:
+    name, operands = equation.primitive.name, [each.aval for each in equation.invars]
+    outputs = sum(math.prod(getattr(each.aval, "shape", ())) for each in equation.outvars)
+    if name == "dot_general":
+        return outputs * math.prod(operands[0].shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+    if name == "conv_general_dilated":
+        return outputs * operands[1].size / operands[1].shape[equation.params["dimension_numbers"].rhs_spec[0]]
+    return math.inf if name in ("ffi_call", "pure_callback", "io_callback", "pallas_call") else outputs
+
+
+def operations(purify: Purify, shape: Shape) -> float:
+    """The arithmetic operations that purify one image. They are infinite where a kernel or a callback hides them."""
+    return _total(_traced(purify, shape), _operations)
 
 
 @jax.tree_util.register_dataclass
@@ -69,8 +97,7 @@ def counted(name: str, purify: Purify, shape: Shape, on_stand_in: Purify | None 
     on_stand_in = on_stand_in or dataclasses.replace(purify, score=stand_in_score)  # type: ignore[type-var]
     traced = (*shape[:2], usual_channels(on_stand_in, "purifier", shape[0]))
     check_purifier(name, on_stand_in, traced)
-    keys, x = jax.ShapeDtypeStruct((1,), jax.random.key(0).dtype), jax.ShapeDtypeStruct((1, *traced), "float32")
-    passes = _passes(jax.make_jaxpr(lambda keys, x: on_stand_in(keys, x))(keys, x))
+    passes = _total(_traced(on_stand_in, traced), _score_passes)
     if math.isinf(passes):
         _log.warning("%s calls the score in a while loop, so the counts of network evaluations fall short.", name)
         return purify

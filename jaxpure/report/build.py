@@ -96,7 +96,7 @@ def _sections(content: Content, records: Tables, figures_folder: Path) -> Iterat
 def build_report(path: Path) -> Report:
     """Make everything that is derived from a run folder's records; an unfinished run gives what it has."""
     description, records, content = read_run(path)
-    command, lead = description["settings"].get("command", "study"), [content.lead] if content.lead else []
+    command, lead = description["settings"].get("command", "study"), list(filter(None, (content.lead, content.checks)))
     for name, table in content.tables.items():
         write_csv(path / f"{name}.csv", table)
     for display in (*lead, *content.displays):
@@ -115,7 +115,7 @@ def build_report(path: Path) -> Report:
         report=report,
         sections=sections,
         command=command,
-        lead=content.lead,
+        leads=lead,
         settings=settings_display(description),
         provenance=Display(
             "provenance", "Inputs, software and cost", ["item", "value"], list(_provenance(description))

@@ -15,6 +15,7 @@ from jaxpure.evaluation.papers import has_ensemble
 from jaxpure.evaluation.summaries import summarize_evaluation
 from jaxpure.evaluation.warnings import find_cautions
 from jaxpure.report import certificates, robustness
+from jaxpure.report.attack_checks import checks_display
 from jaxpure.report.details import details
 from jaxpure.report.displays import displays
 from jaxpure.report.paper_table import paper_table
@@ -35,9 +36,10 @@ _PREVIEW = Caution("This is a preview, with few images and long steps. Do not qu
 
 
 class Content(NamedTuple):
-    """`lead` is the table that the page opens with, and `details` has sentences by the table that they are about.
+    """`lead` is the table that the page opens with, and `checks` the one below it.
 
-    `unlike_paper` has, by experiment, the settings for which the paper's values are left out of `paper`.
+    `details` has sentences by the table that they are about. `unlike_paper` has, by experiment, the settings for which
+    the paper's values are left out of `paper`.
     """
 
     tables: dict[str, pd.DataFrame]
@@ -48,6 +50,7 @@ class Content(NamedTuple):
     details: Mapping[str, list[str]] = {}
     paper: Published = Published.of(())
     unlike_paper: Mapping[str, list[str]] = {}
+    checks: Display | None = None
 
 
 def _with_notes(display: Display, cautions: list[Caution], remarks: list[str]) -> Display:
@@ -62,18 +65,19 @@ def evaluation_content(description: Mapping[str, Any], records: Tables) -> Conte
     """From an evaluation's `run.json` and records."""
     settings, precision = description["settings"], description["precision"]["evaluation"]
     tables = summarize_evaluation(records, settings.get("scoring", "mean"), ensemble=has_ensemble(settings))
-    cautions = find_cautions(records["evaluate"], tables.get("evaluate_gradient"), precision)
+    cautions = find_cautions(records["evaluate"], tables, precision)
     for name in ("evaluate", "evaluate_paper"):
         tables[name] = with_warnings(name, tables[name], cautions, WORST_CASE)
     remarks = defaults.protocol_remark(description)
     remarks += defaults.purifier_remarks(settings, description["inputs"], tables["evaluate"].purifier)
-    remarks += ["Attacked images are rounded to 8 bits."] if settings.get("quantize") else []
+    remarks += ["Attacked images have 8 bits."] if settings.get("quantize") else []
     shown = [
         _with_notes(display, cautions, remarks) if display.name in ("evaluate", "evaluate_clean") else display
         for display in robustness.displays(tables)
     ]
     lead = _with_notes(paper_table(tables), cautions, remarks)
-    return Content(tables, shown, robustness_findings(tables), texts(cautions), lead)
+    checks = checks_display(tables["evaluate_checks"])
+    return Content(tables, shown, robustness_findings(tables), texts(cautions), lead, checks=checks)
 
 
 def certificate_content(description: Mapping[str, Any], records: Tables) -> Content:

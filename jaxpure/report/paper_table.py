@@ -9,6 +9,7 @@ import pandas as pd
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE
+from jaxpure.report.attack_checks import FAILED_NOTE, mark
 from jaxpure.report.text import MISSING, Display, counted, counted_range, escaped, short_names, threat
 from jaxpure.runs.records import Tables
 
@@ -88,7 +89,8 @@ def _cell(rows: pd.DataFrame, side: str) -> str:
     if rows.empty:
         return MISSING
     row = rows.loc[rows.images.idxmax()]
-    return f"{100 * row[side]:.1f}" + (f"±{100 * row[f'{side}_sd']:.1f}" if row.seeds > 1 else "")
+    spread = f"±{100 * row[f'{side}_sd']:.1f}" if row.seeds > 1 else ""
+    return f"{100 * row[side]:.1f}{spread}{mark(row) if side == 'robust' else ''}"
 
 
 def paper_table(tables: Tables) -> ColumnTable:
@@ -111,9 +113,11 @@ def paper_table(tables: Tables) -> ColumnTable:
             )
 
     images = counted_range(table.images)
-    scoring = _SCORED_BY[table.scoring.iloc[0]].format(counted(first.draws, "draw"))
+    draws = tables["evaluate"].draws
+    scoring = _SCORED_BY[table.scoring.iloc[0]].format(counted(draws.max(), "draw"))
     reach = pd.concat([table.robust_high - table.robust, table.robust - table.robust_low]).max()
     notes = [f"Per cent of {images}, by {scoring}."]
+    notes += ["A purifier without noise takes one draw."] if draws.nunique() > 1 else []
     notes += [f"95% intervals reach up to {100 * reach:.1f} points from a value."] if pd.notna(reach) else []
     notes += ["± is the standard deviation over seeds."] if table.seeds.max() > 1 else []
     notes += (
@@ -122,5 +126,6 @@ def paper_table(tables: Tables) -> ColumnTable:
         else []
     )
     notes += ["† No attack of this run saw the purifier, so this is no robust accuracy."] if unseen else []
+    notes += [FAILED_NOTE] if table.failed_checks.any() else []
     title = "Accuracy under attack" + ("" if table.budget.nunique() > 1 else f" at {threat(first.norm, first.budget)}")
     return ColumnTable("evaluate_paper", title, ["purifier", "clean", *headings, "worst case"], rows, notes + spelt_out)

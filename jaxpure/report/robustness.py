@@ -6,7 +6,9 @@ from typing import Any
 import pandas as pd
 
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE
-from jaxpure.report.text import MISSING, Display, counted, estimate, number, percent, points, short_names, threat
+from jaxpure.evaluation.verdicts import ROW
+from jaxpure.report.attack_checks import FAILED, FAILED_NOTE, mark
+from jaxpure.report.text import MISSING, Display, counted_range, estimate, number, percent, points, short_names, threat
 from jaxpure.runs.records import Tables
 from jaxpure.settings import as_text
 
@@ -29,19 +31,30 @@ def _keys(table: pd.DataFrame) -> list[str]:
 def _by_scoring(table: pd.DataFrame, side: str) -> tuple[list[str], list[list[str]]]:
     rows, keys = [], _keys(table)
     for key, group in table.groupby(keys, sort=False):
-        settings = [_count(group.iloc[0][name]) for name in ("iterations", "eot", "images")]
-        rows.append([*map(as_text, key), *settings, *(estimate(row, side, percent) for _, row in group.iterrows())])
-    return [*keys, "steps", "EOT", "images", *table.scoring.unique()], _grouped(rows)
+        settings = [_count(group.iloc[0][name]) for name in ("iterations", "eot", "draws", "images")]
+        cells = (estimate(row, side, percent) + mark(row) for _, row in group.iterrows())
+        rows.append([*map(as_text, key), *settings, *cells])
+    return [*keys, "steps", "EOT", "draws", "images", *table.scoring.unique()], _grouped(rows)
+
+
+def _broken_by(table: pd.DataFrame) -> Iterator[Display]:
+    keys, own = [key for key in _keys(table) if key not in ("attack", "gradient")], table[table.broken_by != ""]
+    rows = [[*map(as_text, key), rows.broken_by.iloc[0]] for key, rows in own.groupby(keys, sort=False)]
+    if rows:
+        title = "Images that each gradient of the auto attack broke; clean counts those that needed no attack"
+        yield Display("evaluate_broken_by", title, [*keys, "broken by"], _grouped(rows))
 
 
 def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
     first, scorings = table.iloc[0], list(table.scoring.unique())
     threats = ", ".join(threat(first.norm, budget) for budget in sorted(set(table.budget)))
-    title = f"Robust accuracy at {threats}, over {counted(first.draws, 'draw')}"
-    yield Display("evaluate", title, *_by_scoring(table, "robust"))
+    title = f"Robust accuracy at {threats}, over {counted_range(table.draws, 'draw')}"
+    notes = [FAILED_NOTE] if table.failed_checks.any() else []
+    yield Display("evaluate", title, *_by_scoring(table, "robust"), notes)
+    yield from _broken_by(table)
     if "success" in table:
         title = f"Images of other classes that are given the target, class {first.target}"
-        yield Display("evaluate_success", title, *_by_scoring(table, "success"))
+        yield Display("evaluate_success", title, *_by_scoring(table, "success"), notes)
     keys = [key for key in _keys(table) if key in ("purifier", "seed")]
     clean = [
         [
@@ -63,23 +76,30 @@ def deciding_pairs(tables: Tables) -> pd.DataFrame:
     return pairs[is_overall | ~is_overall.groupby([pairs.purifier, pairs.other, pairs.budget]).transform("any")]
 
 
-def _pairs(pairs: pd.DataFrame) -> Display:
+def _pairs(pairs: pd.DataFrame, table: pd.DataFrame) -> Display:
+    """`table` is `evaluate_paper`. A purifier is marked where its side of the comparison failed a check."""
     short = short_names([*pairs.purifier, *pairs.other])
+    failed = set(table.loc[table.failed_checks != "", ROW].itertuples(index=False, name=None))
+
+    def named(purifier: str, row: pd.Series) -> str:
+        return short[purifier] + FAILED * ((purifier, row.attack, row.gradient, row.budget) in failed)
+
     rows = [
-        [short[row.purifier], short[row.other], row.attack, row.gradient, as_text(row.budget)]
+        [named(row.purifier, row), named(row.other, row), row.attack, row.gradient, as_text(row.budget)]
         + [estimate(row, "difference", points), f"{row.p:.2g}", f"{row.p_holm:.2g}"]
         for _, row in pairs.iterrows()
     ]
     title = f"Robust accuracy ({pairs.scoring.iloc[0]}) less the other's on the same images, in points"
     header = ["purifier", "other", "attack", "gradient", "budget", "difference", "p", "Holm's p"]
-    return Display("evaluate_paired", title, header, _grouped(rows))
+    notes = [FAILED_NOTE] if any(name.endswith(FAILED) for row in rows for name in row[:2]) else []
+    return Display("evaluate_paired", title, header, _grouped(rows), notes)
 
 
 def displays(tables: Tables) -> Iterator[Display]:
     """Robust and clean accuracy, pairs of purifiers, cost, and the approximate gradients beside the exact one."""
     yield from _accuracies(tables["evaluate"])
     if "evaluate_paired" in tables:
-        yield _pairs(deciding_pairs(tables))
+        yield _pairs(deciding_pairs(tables), tables["evaluate_paper"])
     costs, keys = tables["evaluate_cost"], _keys(tables["evaluate_cost"])
     columns = {
         "defence_seconds": "defence (s)",
@@ -88,7 +108,7 @@ def displays(tables: Tables) -> Iterator[Display]:
         "modelled_ratio": "modelled ratio",
         "defence_calls": "defence calls",
         "attack_calls": "attack calls",
-    }
+    } | ({"check_calls": "check calls"} if "check_calls" in costs else {})
     rows = [[*map(as_text, row[keys]), *(number(row[name]) for name in columns)] for _, row in costs.iterrows()]
     title = "Cost per image; calls are those of the purifier's networks"
     yield Display("evaluate_cost", title, [*keys, *columns.values()], _grouped(rows))

@@ -1,4 +1,4 @@
-"""An evaluation's findings: five short sentences at most."""
+"""An evaluation's findings, as a few short sentences."""
 
 from collections.abc import Iterator
 
@@ -34,15 +34,34 @@ def _lead(tables: Tables, best: pd.Series, second: pd.Series) -> Iterator[str]:
     yield f"Its lead of {100 * lead:.1f} points over {second.purifier} {verdict} (Holm's p = {pair.p_holm:.2g})."
 
 
+def _not_ranked(failed: pd.DataFrame) -> str:
+    first = failed.iloc[0]
+    others = f" and {counted(len(failed) - 1, 'other purifier')}" if len(failed) > 1 else ""
+    return (
+        f"The attacks on {first.purifier}{others} failed a check, so {'their' if others else 'its'} accuracy at "
+        f"{threat(first.norm, first.budget)} is likely too high, and is not ranked."
+    )
+
+
 def robustness_findings(tables: Tables) -> list[str]:
-    """They are about the purifier that keeps most at the largest budget, among those that an attack saw."""
+    """They are about the most robust purifier at the largest budget, of those that an attack saw and that passed."""
     table = tables["evaluate_paper"]
     unseen, worst_cases = unseen_purifiers(table), table[table.attack == WORST_CASE]
     seen = worst_cases[~worst_cases.purifier.isin(unseen)]
     contenders = seen if len(seen) else worst_cases
-    ranked = contenders[contenders.budget == contenders.budget.max()].sort_values(
-        "robust", ascending=False, kind="stable"
-    )
+    contenders = contenders[contenders.budget == contenders.budget.max()]
+    failed, passed = contenders[contenders.failed_checks != ""], contenders[contenders.failed_checks == ""]
+    found = [_not_ranked(failed)] if len(failed) else []
+    found += _of_best(tables, passed.sort_values("robust", ascending=False, kind="stable")) if len(passed) else []
+    if unseen:
+        named = unseen[0] + (f" or {counted(len(unseen) - 1, 'other purifier')}" if len(unseen) > 1 else "")
+        found.append(f"No attack of this run saw {named}, so what is left there is not a robust accuracy.")
+    return found
+
+
+def _of_best(tables: Tables, ranked: pd.DataFrame) -> list[str]:
+    """The findings on the first of the ranked worst cases."""
+    table = tables["evaluate_paper"]
     best, is_tied = ranked.iloc[0], len(ranked) > 1 and ranked.robust.iloc[0] == ranked.robust.iloc[1]
     keeps = "keeps" if len(ranked) == 1 or is_tied else "keeps most:"
     found = [
@@ -61,9 +80,7 @@ def robustness_findings(tables: Tables) -> list[str]:
         )
     elif (own.budget == best.budget).sum() > 2:
         found.append(f"No attack on {best.purifier} leaves less than {attack}, at {percent(strongest.robust)}.")
-    if (smallest := own[own.attack == WORST_CASE].sort_values("budget").iloc[0]).budget < best.budget:
+    smallest = own[own.attack == WORST_CASE].sort_values("budget").iloc[0]
+    if smallest.budget < best.budget and not smallest.failed_checks:
         found.append(f"At {threat(best.norm, smallest.budget)}, {best.purifier} keeps {percent(smallest.robust)}.")
-    if unseen:
-        named = unseen[0] + (f" or {counted(len(unseen) - 1, 'other purifier')}" if len(unseen) > 1 else "")
-        found.append(f"No attack of this run saw {named}, so what is left there is not a robust accuracy.")
     return found

@@ -18,7 +18,7 @@ _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", MISSING: "--"}
     | {"ε": r"$\varepsilon$", "ρ": r"$\rho$", "→": r"$\to$", "≤": r"$\le$", "≥": r"$\ge$", "<": "$<$", ">": "$>$"}
-    | {"σ": r"$\sigma$", "α": r"$\alpha$", "±": r"$\pm$", "†": r"$^\dagger$"}
+    | {"σ": r"$\sigma$", "α": r"$\alpha$", "±": r"$\pm$", "†": r"$^\dagger$", "‡": r"$^\ddagger$"}
     | {"∞": r"$\infty$", "|": r"\textbar{}", "\n": " ", "\r": " "}
 )
 
@@ -71,10 +71,10 @@ def counted(count: int, noun: str = "image") -> str:
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
-def counted_range(counts: pd.Series) -> str:
+def counted_range(counts: pd.Series, noun: str = "image") -> str:
     """As "4 images", or "2 to 4 images" where rows differ."""
     fewest, most = counts.min(), counts.max()
-    return counted(most) if fewest == most else f"{fewest:,} to {counted(most)}"
+    return counted(most, noun) if fewest == most else f"{fewest:,} to {counted(most, noun)}"
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -22,7 +22,7 @@ class Caution(NamedTuple):
 
     text: str
     table: str = ""
-    where: Mapping[str, str] = {}
+    where: Mapping[str, Any] = {}
 
 
 def texts(cautions: Iterable[Caution], table: str | None = None) -> list[str]:
@@ -36,7 +36,7 @@ def with_warnings(name: str, table: pd.DataFrame, cautions: Iterable[Caution], o
     for caution in (caution for caution in cautions if name.startswith(caution.table)):
         is_about = pd.Series(True, table.index)
         for column, value in caution.where.items():
-            is_about &= (table[column] == value) | ((table.attack == overall) & (column != "purifier"))
+            is_about &= (table[column] == value) | ((table.attack == overall) & (column in ("attack", "gradient")))
         for row in is_about.to_numpy().nonzero()[0]:
             found[row][caution.text] = None
     return table.assign(warning=[" ".join(row) for row in found])

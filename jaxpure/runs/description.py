@@ -98,7 +98,8 @@ class RunDescription:
     """What `run.json` says of a study or an evaluation. `inputs` holds the identity of each model and of the data.
 
     `added_later` has, by input, the values of keys that a stored identity may lack. `unused` has the settings that do
-    nothing in this call, with the values that it was given. `implied` is explained in `upgrades.py`.
+    nothing in this call, with the values that it was given. `implied` and an evaluation's
+    `default_attack` are explained in `upgrades.py`.
     """
 
     settings: dict[str, Any]
@@ -112,6 +113,7 @@ class RunDescription:
     unused: dict[str, Any] = dataclasses.field(default_factory=dict)
     cautions: Sequence[Caution] = ()
     implied: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    default_attack: str | None = None
 
     def _fixed(self, settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """What may not change while a run goes on. Image counts may: they only say how far to go."""
@@ -140,5 +142,6 @@ class RunDescription:
         """Under the file's keys."""
         own = {"settings": self.settings, "precision": self.precision, "inputs": self.inputs, "origins": self.origins}
         remarks = {"unused": self.unused, "warnings": [caution._asdict() for caution in self.cautions]}
-        implied = {"implied": self.implied} if self.implied else {}
-        return own | remarks | self.environment | {"chosen_kernels": self.chosen_kernels} | implied
+        began_under = {"implied": self.implied, "default_attack": self.default_attack}
+        began_under = {key: value for key, value in began_under.items() if value}
+        return own | remarks | self.environment | {"chosen_kernels": self.chosen_kernels} | began_under

@@ -19,8 +19,8 @@ from jaxpure.runs.job import Chunk, ChunkResult
 from jaxpure.runs.records import Records, joined
 from jaxpure.runs.upgrades import upgraded, with_implied
 
-FORMAT = 2
-"""That of evaluations and certificates. The experiments' folders are still those of format 1."""
+FORMATS = {"evaluate": 3, "certify": 2, None: 1}
+"""The format that each command writes. The experiments store no command."""
 _log = logging.getLogger("jaxpure")
 
 
@@ -40,7 +40,7 @@ class Totals(NamedTuple):
 
 
 def _content(description: Mapping[str, Any], totals: Totals) -> dict[str, Any]:
-    return {"format": FORMAT if "command" in description["settings"] else 1, **description, **totals._asdict()}
+    return {"format": FORMATS[description["settings"].get("command")], **description, **totals._asdict()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,7 @@ class RunFolder:
                 f"{self.path} holds a run's work, but its run.json is lost or damaged, so its settings cannot be "
                 "checked. Give the command that made it once more, with --adopt."
             )
-        stored = read_description(self.path / "run.json", FORMAT, "run")
+        stored = read_description(self.path / "run.json", max(FORMATS.values()), "run")
         return stored and upgraded(stored)
 
     def precisions(self) -> dict[str, str]:

@@ -1,7 +1,9 @@
-"""Reading a run folder of format 1. Nothing in it is rewritten but `run.json`.
+"""Reading an evaluation's run folder of an older format. Nothing in it is rewritten but `run.json`.
 
-There an evaluation had one budget and one seed, which only its settings state. From format 2, every record and the
-name of every measurement and attack has its own. `implied` in `run.json` holds the two for those that have not.
+In format 1 an evaluation had one budget and one seed, which only its settings state. From format 2, every record and
+the name of every measurement and attack has its own. `implied` in `run.json` holds the two for those that have not.
+
+From format 3, `default_attack` in `run.json` is the attack that the folder takes when none is named.
 """
 
 from collections.abc import Mapping
@@ -10,12 +12,16 @@ from typing import Any
 import pandas as pd
 
 IMPLIED = ("budget", "seed")
+FIRST_DEFAULT_ATTACK = "pgd"
 
 
 def upgraded(description: dict[str, Any]) -> dict[str, Any]:
     """The content of a `run.json`, as today's format has it."""
     settings = description.get("settings", {})
-    if description["format"] > 1 or settings.get("command") != "evaluate":
+    if description["format"] > 2 or settings.get("command") != "evaluate":
+        return description
+    description = description | {"default_attack": FIRST_DEFAULT_ATTACK}
+    if description["format"] == 2:
         return description
     implied = {key: settings[key] for key in IMPLIED}
     return description | {"settings": settings | {key: [value] for key, value in implied.items()}, "implied": implied}

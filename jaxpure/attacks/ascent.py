@@ -1,0 +1,92 @@
+"""The search that the auto attack runs in each of its rounds, and that the checks go on with."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxpure.attacks.ball import per_image
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.losses import Scores, Values, lead, logit_of, soft_lead
+from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
+from jaxpure.diffusion.noise import unit
+from jaxpure.protocols import Images, Keys
+
+BROKEN_WEIGHT = 0.25
+"""The weight of a noise sample on which the attack has succeeded. The others have weight 1, since they decide."""
+_FIRST_STEP, _LAST_STEP = 4.0, 1.0
+
+
+def _direction_of(gradient: Images) -> Images:
+    """The gradient at L2 length 1. It is scaled first, because its squares may not fit float32."""
+    largest = jnp.abs(gradient).max((1, 2, 3), keepdims=True)
+    return unit(gradient / jnp.where(largest > 0, largest, 1))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MarginAscent(Search):
+    """Lowers the margin with momentum, in steps that shrink from 4 to 1 times an image's `scale` times `step_size`.
+
+    No step depends on the scale of the logits. An image whose `target` is not its label is moved toward that class.
+    The length and the stopping rule are arguments of the compiled program, so that all rounds share one.
+    """
+
+    iterations: int = dataclasses.field()
+    stop_early: bool = dataclasses.field(default=False)
+    momentum: float
+
+    class Memory(NamedTuple):
+        z: Images
+        velocity: Images
+        scale: Float[Array, " batch"]
+        best: Images
+        """The iterate of the lowest margin on the search's own noise samples."""
+        best_lead: Float[Array, " batch"]
+
+    @property
+    def last_seen(self) -> int:
+        return self.iterations - 1
+
+    @property
+    def curve_at(self) -> Int[np.ndarray, " points"]:
+        return np.zeros(1, np.int32)
+
+    def start(self, keys: Keys, x: Images) -> Memory:
+        ones = jnp.ones(len(x), x.dtype)
+        return self.Memory(z=x, velocity=jnp.zeros_like(x), scale=ones, best=x, best_lead=-jnp.inf * ones)
+
+    def _loss(self, logits: Scores, state: SearchState) -> Values:
+        loss = self.signed(soft_lead(logits, state.label))
+        if not self.aims:
+            toward_target = logit_of(logits, state.target) - logit_of(logits, state.label)
+            loss = jnp.where(state.target == state.label, loss, toward_target)
+        return loss * jnp.where((logits.argmax(-1) == state.label) != self.aims, 1, BROKEN_WEIGHT)
+
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+        old: MarginAscent.Memory = state.memory
+        found = defence.gradient(keys, old.z, self.draws, lambda logits: self._loss(logits, state))
+        velocity = self.momentum * old.velocity + _direction_of(finite(found.mean))
+        elapsed = (state.tick + 0.5) / self.iterations
+        size = self.step_size * old.scale * (_FIRST_STEP + (_LAST_STEP - _FIRST_STEP) * elapsed)
+        moved = self.ball.project(state.clean, old.z + per_image(size) * self.ball.direction(velocity))
+
+        right = self.standing(found.logits, state.label)
+        broken = self.stop_early & (right == 0)
+        own_lead = self.signed(lead(found.logits, state.label)).mean(0)
+        is_best = own_lead > old.best_lead
+        memory = self.Memory(
+            z=where(broken, old.z, moved),
+            velocity=velocity,
+            scale=old.scale,
+            best=where(is_best, old.z, old.best),
+            best_lead=where(is_best, own_lead, old.best_lead),
+        )
+        return Tick(memory, state.tick, right, broken | (state.tick >= self.last_seen), found.mean)
+
+    def candidates(self, state: SearchState) -> list[Images]:
+        """The last iterate, and the best one if the search saw the real defence's only output."""
+        return [state.memory.z, state.memory.best] if self.stop_early else [state.memory.z]

@@ -1,0 +1,72 @@
+"""A purifier's pull-back, estimated from random differences (Spall 1992; Uesato et al. 2018)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxpure.attacks.ball import Ball, per_image
+from jaxpure.diffusion.noise import Stream, addressed
+from jaxpure.protocols import Images, Keys, Purify, static
+
+PROBES = 128
+"""The probes of one iteration, which its EOT samples share."""
+_FEWEST_PROBES = 4
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RandomDifferences:
+    """Estimates Jᵀc, for the purifier's Jacobian J and the classifier's true gradient c, from `probes` purifications.
+
+    Each probe adds random signs u to the image, at the length of the budget, and keeps the purifier's noise. The
+    estimate is the covariance of u with c · purify(x + δu), over δ. Steps and ripples that are smaller than the budget
+    average out, which is why the probes are so long.
+    """
+
+    ball: Ball
+    probes: int = static()
+
+    @classmethod
+    def for_each_of(cls, eot: int, ball: Ball) -> "RandomDifferences":
+        """The share of an iteration's probes that each of `eot` samples takes."""
+        return cls(ball, max(-(-PROBES // eot), _FEWEST_PROBES))
+
+    def purify(self, purify: Purify, keys: Keys, x: Images) -> Images:
+        """The purifier's own output, with the estimate as its backward pass."""
+        return _purified(self, purify, keys, x)
+
+    def pull_back(self, purify: Purify, keys: Keys, x: Images, purified: Images, cotangent: Images) -> Images:
+        """The estimate at `x`, whose output under these keys is `purified`."""
+        size = per_image(self.ball.budget / self.ball.length(jnp.ones_like(x)))
+
+        def add_probe(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+            own_keys = addressed(keys, Stream.PROBE, index)
+            signs = jax.vmap(lambda key: jax.random.rademacher(key, x.shape[1:], x.dtype))(own_keys)
+            difference = purify(keys, (x + size * signs).clip(0, 1)) - purified
+            response = (cotangent * difference).sum((1, 2, 3), keepdims=True).astype(x.dtype)
+            return sums[0] + signs * response, sums[1] + signs, sums[2] + response
+
+        zeros = (jnp.zeros_like(x), jnp.zeros_like(x), jnp.zeros_like(x[:, :1, :1, :1]))
+        products, signs, responses = jax.lax.fori_loop(0, self.probes, add_probe, zeros)
+        covariance = (products - signs * responses / self.probes) / (self.probes - 1)
+        return covariance / jnp.where(size > 0, size, 1)
+
+
+@jax.custom_vjp
+def _purified(estimator: RandomDifferences, purify: Purify, keys: Keys, x: Images) -> Images:
+    return purify(keys, x)
+
+
+def _forward(estimator: RandomDifferences, purify: Purify, keys: Keys, x: Images) -> tuple[Images, tuple]:
+    purified = purify(keys, x)
+    return purified, (estimator, purify, keys, x, purified)
+
+
+def _backward(residuals: tuple, cotangent: Images) -> tuple[None, None, None, Images]:
+    estimator, *arguments = residuals
+    return None, None, None, estimator.pull_back(*arguments, cotangent)
+
+
+_purified.defvjp(_forward, _backward)

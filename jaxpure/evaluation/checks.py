@@ -1,0 +1,258 @@
+"""Checks of a finished attack on a few images that survived it, after Athalye et al. 2018 and Carlini et al. 2019.
+
+Each gives two numbers for an image, `found` and `reference`, of which `verdicts.py` makes a verdict.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxpure.attacks.catalogue import Stage
+from jaxpure.attacks.gradients import GRADIENTS
+from jaxpure.attacks.search import SearchState
+from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.noise import Stream
+from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
+from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
+from jaxpure.evaluation.calls import Counter, calls_or_passes, gradient_calls, iteration_calls
+from jaxpure.evaluation.cost import attack_calls
+from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
+from jaxpure.evaluation.selection import Rating, Selector
+from jaxpure.evaluation.verdicts import applicable_checks
+from jaxpure.purifiers.cost import all_calls, score_calls
+
+_log = logging.getLogger("jaxpure")
+
+CHECKED_IMAGES = 4
+_SHARE_OF_ATTACK = 0.1
+_RANDOM_STEPS = 4
+_EOT_FACTOR, _FEWEST_MORE_EOT, _UNBOUNDED_EOT = 4, 16, 2
+_ONE_STEP_SCALE, _CONTINUING_SCALE = 0.4, 0.25
+"""As `MarginAscent` takes them: one step of `--step`, and steps that shrink from that to a quarter of it."""
+_SIGNIFICANT = 2
+"""In standard errors over the noise samples."""
+
+
+class _Sizes(NamedTuple):
+    """The calls that the checks may always take, the samples of a rating, and the lengths of their searches."""
+
+    minimum: int
+    draws: int
+    iterations: int
+    black_box_purifications: int
+
+
+_CHEAP, _COUNTED, _UNCOUNTED = _Sizes(6000, 16, 10, 500), _Sizes(2000, 4, 5, 100), _Sizes(400, 4, 5, 100)
+"""For a purifier without a network, one that declares its networks, and one whose every pass counts as one call."""
+
+_PerImage = tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]
+
+
+class _Planned(NamedTuple):
+    """A check's calls for each image, and what runs it on the first rows. That gives None if it could not."""
+
+    calls: float
+    run: Callable[[Rows], _PerImage | None]
+
+
+class Checker:
+    """Checks the attack that `progress` ends, on its surviving `rows` of `data`. `images` is the whole run's count.
+
+    `calls` has the purifier's calls so far, by the function that counts them.
+    """
+
+    def __init__(self, plan: AttackPlan, data: Dataset, progress: AttackProgress, rows: Rows, images: int) -> None:
+        rows = rows[:CHECKED_IMAGES]
+        self._plan, self._loop, self._attacked = plan, AttackLoop(plan, data[rows]), progress.images[rows]
+        self._gradient, self._images = plan.procedure.gradient_to_check(progress, rows), images
+        is_counted = not math.isnan(all_calls(plan.defence.purify))
+        self._sizes = _CHEAP if plan.tried.is_cheap else _COUNTED if is_counted else _UNCOUNTED
+        self._draws = self._sizes.draws if plan.random else 1
+        spent = progress.spent
+        attack = attack_calls(plan, spent, self._count) + spent.gradients + spent.forwards + spent.selections
+        self._allowance = max(_SHARE_OF_ATTACK * attack * images / len(data), self._sizes.minimum)
+        self.calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0.0}
+
+    def records(self, first_row: int) -> pd.DataFrame | None:
+        """A row for each check and image. The cheapest check goes first, and each takes its share of what is left."""
+        combination = self._plan.combination
+        planners = {
+            "unbounded": self._unbounded,
+            "converged": self._converged,
+            "eot": self._eot,
+            "gradient": self._gradient_step,
+            "black-box": self._black_box,
+        }
+        names = applicable_checks(*combination[1:4], random=self._plan.random)
+        if not self._gradient:
+            names = [name for name in names if name in ("unbounded", "black-box")]
+        planned = sorted(((name, planners[name]()) for name in names), key=lambda each: each[1].calls)
+        tables, left = [], self._allowance
+        for index, (name, (calls, run)) in enumerate(planned):
+            if calls > left:
+                break
+            rows = self._loop.all_rows[: max(int(left / (len(planned) - index) // max(calls, 1)), 1)]
+            left -= calls * len(rows)
+            if measured := run(rows):
+                own = {"check": name, "first_row": first_row, "image": self._loop.ids[rows]}
+                found, reference = np.asarray(measured, np.float64)
+                tables.append(pd.DataFrame(combination._asdict() | own | {"found": found, "reference": reference}))
+        return pd.concat(tables, ignore_index=True) if tables else None
+
+    def _count(self, purify: Any, gradient: bool) -> float:
+        """The purifier's calls as the allowance counts them. Each pass through the defence adds the classifier's."""
+        return 0 if self._plan.tried.is_cheap else calls_or_passes(purify, gradient)
+
+    def _view(self, stage: Stage) -> Any:
+        return self._plan.seen_through(stage.view, stage.search.draws.count, self._plan.tried.with_logits)
+
+    def _calls_of(self, *stages: Stage, ratings: int) -> float:
+        calls = ratings * self._draws * (self._count(self._plan.defence.purify, False) + 1)
+        for stage in stages:
+            of_iteration = iteration_calls(self._view(stage), stage.search, self._count) + stage.search.draws.count
+            calls += (stage.search.last_seen + 1) * of_iteration
+        return calls
+
+    def _charge(self, calls: Callable[[Counter], float]) -> None:
+        for calls_of in self.calls:
+            self.calls[calls_of] += calls(calls_of)
+
+    def _rate(self, rows: Rows, images: HostImages) -> Rating:
+        """Every rating meets the same noise samples, which neither the attack nor the scoring saw."""
+        plan, spent, loop = self._plan, Spent(), self._loop
+        scorer = dataclasses.replace(plan.scorer(len(loop.ids), self._draws, plan.tried.with_logits), narrows=True)
+        selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
+        rating = selector.rate(loop.ids[rows], images, loop.labels[rows], spent)
+        self._charge(lambda calls_of: spent.selections * calls_of(plan.defence.purify, False))
+        return rating
+
+    def _search(self, stage: Stage, state: SearchState, rows: Rows) -> HostImages:
+        """The search's last iterate, as the threat model allows it."""
+        loop, view = self._loop, self._view(stage)
+        progress = AttackProgress.at(loop.ids, loop.labels, loop.clean)
+        last, spent = loop.search(progress, stage, view, state, rows), progress.spent
+        self._charge(lambda of: spent.gradients * gradient_calls(view, of) + spent.forwards * of(view.purify, False))
+        return loop.allowed(last.memory.z, rows)
+
+    def _ascent(self, check: str, iterations: int, eot: int) -> Stage:
+        assert self._gradient
+        name, view = self._gradient
+        search = dataclasses.replace(margin_ascent(self._plan, iterations, eot, name), stop_early=False)
+        return Stage(f"check {check}", search, 0, view)
+
+    def _continued(self, stage: Stage, rows: Rows) -> HostImages:
+        scale = np.full(len(rows), _CONTINUING_SCALE)
+        return self._search(stage, self._loop.first_state(stage, rows, z=self._attacked[rows], scale=scale), rows)
+
+    def _missed(self, rows: Rows, rival: HostImages, baseline: HostImages | None = None) -> _PerImage:
+        """How far a rival's margin is below the attack's and a baseline's, and how far it or they are below the clean.
+
+        A difference that the noise samples explain counts as none. Some attacks return the clean image where they
+        fail, and then the rival must break it.
+        """
+        clean, attacked = self._loop.clean[rows], self._attacked[rows]
+        ours, theirs = self._rate(rows, attacked).margins, self._rate(rows, rival)
+        if baseline is not None:
+            other = self._rate(rows, baseline).margins
+            ours = np.where(other.mean(0) < ours.mean(0), other, ours)
+        differences = (ours - theirs.margins).astype(np.float64)
+        error = differences.std(0, ddof=1) / self._draws**0.5 if self._draws > 1 else 0
+        missed = np.where(differences.mean(0) > _SIGNIFICANT * error, differences.mean(0), 0)
+        if not any(stage.search.stays_in_ball for stage in self._plan.stages):
+            missed *= (theirs.right < 0.5) | (np.abs(attacked - clean).max((1, 2, 3)) > 1e-5)
+        fall = (self._rate(rows, clean).margins - ours).mean(0)
+        return missed, np.maximum(fall, 0) + missed
+
+    def _unbounded(self) -> _Planned:
+        """The same attack, cut short, with a budget that spans all images."""
+        plan, pixels = self._plan, self._loop.clean[0].size
+        iterations = self._sizes.black_box_purifications if plan.attack.black_box else 2 * self._sizes.iterations
+        options = dataclasses.replace(plan.options, iterations=iterations, eot=min(plan.eot, _UNBOUNDED_EOT), step=None)
+        budget = 0.999 * (1 if plan.ball.norm == "linf" else pixels**0.5)
+        wide = dataclasses.replace(
+            plan, combination=plan.combination._replace(budget=budget), options=options, smaller=None
+        )
+
+        def run(rows: Rows) -> _PerImage | None:
+            loop = AttackLoop(wide, self._loop.data[rows])
+            try:
+                progress = loop.run(loop.begin())
+            except Exception as error:  # A user's attack may raise anything at a budget that it was not written for.
+                if not plan.attack.outside:
+                    raise
+                _log.warning("%s fails without a budget, so that check is not run: %s", plan.combination.attack, error)
+                return None
+            self._charge(lambda calls_of: attack_calls(wide, progress.spent, calls_of))
+            return self._rate(rows, progress.images).right, np.ones(len(rows))
+
+        def calls(stage: Stage) -> float:
+            return iteration_calls(wide.view_in(stage), stage.search, self._count) + stage.search.draws.count
+
+        if plan.attack.outside and not plan.tried.is_cheap:  # Its calls are not seen, so it gets a tenth of the images.
+            return _Planned(self._allowance / (_SHARE_OF_ATTACK * self._images), run)
+        return _Planned(wide.procedure.most_per_image(calls) + self._calls_of(ratings=1), run)
+
+    def _converged(self) -> _Planned:
+        """More iterations from the attack's result, along its own gradient. A black-box attack gets more queries."""
+        plan = self._plan
+        if not plan.attack.black_box:
+            stage = self._ascent("converged", self._sizes.iterations, plan.eot)
+            return _Planned(
+                self._calls_of(stage, ratings=3), lambda rows: self._missed(rows, self._continued(stage, rows))
+            )
+        more = Stage("check converged", black_box_search(plan, self._sizes.black_box_purifications), 0)
+        stage = more._replace(
+            search=dataclasses.replace(more.search, iterations=plan.iterations + more.search.iterations)
+        )
+
+        def run(rows: Rows) -> _PerImage:
+            state = self._loop.first_state(stage, rows, z=self._attacked[rows])
+            return self._missed(rows, self._search(stage, state._replace(tick=state.tick + plan.iterations), rows))
+
+        return _Planned(self._calls_of(more, ratings=3), run)
+
+    def _eot(self) -> _Planned:
+        """The same further iterations with more EOT samples, against those with the attack's own."""
+        own = self._ascent("converged", self._sizes.iterations, self._plan.eot)
+        more = self._ascent("eot", self._sizes.iterations, max(_EOT_FACTOR * self._plan.eot, _FEWEST_MORE_EOT))
+        return _Planned(
+            self._calls_of(own, more, ratings=4),
+            lambda rows: self._missed(rows, self._continued(more, rows), self._continued(own, rows)),
+        )
+
+    def _gradient_step(self) -> _Planned:
+        """The fall of the margin after one step from the clean image, and its change after random steps as long."""
+        loop, stage = self._loop, self._ascent("gradient", 1, self._plan.eot)
+        # A step of under one pixel step would be rounded away.
+        length = max(stage.search.step_size, self._plan.ball.budget * self._plan.ball.quantized)
+
+        def run(rows: Rows) -> _PerImage:
+            clean, scale = (
+                loop.clean[rows],
+                np.full(len(rows), _ONE_STEP_SCALE * length / (stage.search.step_size or 1)),
+            )
+            steps = [self._search(stage, loop.first_state(stage, rows, scale=scale), rows)]
+            for index in range(_RANDOM_STEPS):
+                direction = self._plan.ball.random_direction(loop.keys(f"check step {index}", rows), clean)
+                steps.append(loop.allowed(clean + length * direction, rows))
+            margins = self._rate(rows, clean).margins
+            fall, *changes = ((margins - self._rate(rows, step).margins).mean(0, dtype=np.float64) for step in steps)
+            return fall, np.sqrt(np.square(changes).mean(0))
+
+        return _Planned(self._calls_of(stage, ratings=2 + _RANDOM_STEPS), run)
+
+    def _black_box(self) -> _Planned:
+        """Square from its own start, on the real defence."""
+        search = black_box_search(self._plan, self._sizes.black_box_purifications)
+        stage = Stage("check black-box", search, 0, GRADIENTS["exact"].view)
+        return _Planned(
+            self._calls_of(stage, ratings=3),
+            lambda rows: self._missed(rows, self._search(stage, self._loop.first_state(stage, rows), rows)),
+        )

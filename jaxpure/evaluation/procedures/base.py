@@ -1,0 +1,149 @@
+"""What every procedure offers, and the loop over stages that our own attacks share."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Bool, Int, Shaped
+
+from jaxpure.attacks.catalogue import Stage
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.gradients import View
+from jaxpure.attacks.search import SearchState
+from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, Rows
+from jaxpure.evaluation.calls import iteration_work
+from jaxpure.protocols import HasStrided
+from jaxpure.purifiers.cost import score_calls
+
+if TYPE_CHECKING:
+    from jaxpure.evaluation.plan import AttackPlan
+
+UNCERTAIN = 1e-6
+"""In place of 0, for an image that no sample classifies correctly, on too few samples to leave it alone."""
+
+IterationCost = Callable[[Stage], float]
+"""What one iteration of a stage costs on one image."""
+
+
+class Procedure(abc.ABC):
+    """A way of running a plan's attack. All that it learns goes into the `AttackProgress`, so that it can resume."""
+
+    def __init__(self, plan: "AttackPlan") -> None:
+        self.plan = plan
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        """The searches that it may run, in order."""
+        return []
+
+    @property
+    def defence(self) -> Defence:
+        """The real defence, with the outputs that the attack works on."""
+        return self.plan.defence
+
+    @property
+    def eot(self) -> int:
+        """The EOT samples that the table states."""
+        return self.stages[-1].search.draws.count if self.stages else 1
+
+    def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:  # noqa: B027  # Most need nothing more.
+        """Add what it needs to the progress at the clean images."""
+
+    def continue_from(self, loop: AttackLoop, progress: AttackProgress, images: HostImages) -> None:
+        """Start from a smaller budget's result. An image that it has broken for certain is carried, and left alone."""
+        rows = np.flatnonzero(progress.right > 0)
+        self.take_as_start(loop, progress, rows, images[rows])
+        progress.right[rows] = np.maximum(progress.right[rows], UNCERTAIN)
+        selector = self.plan.selector(len(images))
+        cost_of_test = selector.most_draws * (score_calls(self.defence.purify) + 1)
+        if len(rows) and (not self.stages or cost_of_test <= self.most_work):
+            broken = rows[loop.rate(selector, progress, rows, images[rows]).right == 0]
+            progress.images[broken] = images[broken]
+            progress.right[broken] = 0
+            progress.broken_by[broken] = CARRIED
+
+    def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages) -> None:
+        """Make the images the best ones so far."""
+        progress.images[rows] = images
+
+    @abc.abstractmethod
+    def run(self, loop: AttackLoop, progress: AttackProgress) -> None:
+        """Take the progress to the attack's end."""
+
+    def most_per_image(self, cost: IterationCost) -> float:
+        """The cost of the searches on an image that none of them breaks."""
+        return sum((stage.search.last_seen + 1) * cost(stage) for stage in self.stages)
+
+    @functools.cached_property
+    def most_work(self) -> int:
+        """That cost in calls of the score network and the classifier."""
+        return int(self.most_per_image(lambda stage: iteration_work(self.plan.view_in(stage), stage.search)))
+
+    def curve_iterations(self) -> Int[np.ndarray, " points"]:
+        """The iteration of each point of the progress's curve, counted through all stages."""
+        starts = np.cumsum([0, *(stage.search.last_seen + 1 for stage in self.stages)])
+        return np.concatenate(
+            [start + stage.search.curve_at for start, stage in zip(starts, self.stages, strict=False)]
+        )
+
+    def broken_by(self, progress: AttackProgress, survives: Bool[np.ndarray, " batch"]) -> Shaped[np.ndarray, " batch"]:
+        """The name of the stage that broke each image, given which of them survive the scoring."""
+        return np.array([*(stage.name for stage in self.stages), "carried", ""])[progress.broken_by]
+
+    def gradient_to_check(self, progress: AttackProgress, rows: Rows) -> tuple[str, View | None] | None:
+        """The name and the view of the gradient that the checks try on those rows, or None if the attack had none."""
+        return self.plan.attacked_as.gradient, None
+
+
+class StageByStage(Procedure):
+    """Runs each stage on the images that take part in it, which are by default those that are not broken yet."""
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        plan = self.plan
+        return plan.attack.stages(
+            plan.options,
+            plan.classes,
+            plan.batch,
+            random=plan.random and not plan.transfers,
+            transfers=plan.transfers,
+            chain=isinstance(plan.defence.purify, HasStrided),
+            ball=plan.ball,
+        )
+
+    def run(self, loop: AttackLoop, progress: AttackProgress) -> None:
+        for stage in self.stages[progress.stage :]:
+            rows, last = self.rows_in(progress, stage), None
+            if len(rows):
+                state = progress.search or self.start(loop, progress, stage, rows)
+                last = loop.search(progress, stage, self.plan.view_in(stage), state, rows)
+            self.end_stage(loop, progress, stage, rows, last)
+            progress.stage += 1
+            loop.save_if_due(progress)
+
+    def rows_in(self, progress: AttackProgress, stage: Stage) -> Rows:
+        """The images that take part in the stage."""
+        return np.flatnonzero(progress.right > 0)
+
+    @abc.abstractmethod
+    def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
+        """The state from which the stage's search starts on those rows."""
+
+    @abc.abstractmethod
+    def end_stage(
+        self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState | None
+    ) -> None:
+        """Bring the progress up to date with the search's last state, which is None if no image took part."""
+
+    def candidates(
+        self, loop: AttackLoop, stage: Stage, rows: Rows, last: SearchState
+    ) -> Iterator[tuple[Bool[np.ndarray, " rows"], HostImages]]:
+        """Each of the search's candidates as the threat model allows it, with the rows in which it is a new image."""
+        tried = [loop.clean[rows]]
+        for candidate in stage.search.candidates(last):
+            images = loop.allowed(candidate, rows)
+            yield np.all([(images != earlier).any((1, 2, 3)) for earlier in tried], axis=0), images
+            tried.append(images)

@@ -1,0 +1,169 @@
+"""What the auto attack may run on one defence: its gradients, its rounds, and the cap on an image's calls."""
+
+import functools
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from jaxpure.attacks.ascent import MarginAscent
+from jaxpure.attacks.catalogue import ATTACKS, Stage
+from jaxpure.attacks.defence import Draws
+from jaxpure.attacks.gradients import GRADIENTS, View
+from jaxpure.attacks.settings import step_within
+from jaxpure.attacks.square import Square
+from jaxpure.evaluation.calls import calls_or_passes, gradient_calls, iteration_calls
+from jaxpure.protocols import HasStrided
+
+if TYPE_CHECKING:
+    from jaxpure.evaluation.plan import AttackPlan
+
+_ROUND_ITERATIONS, _MOST_ROUNDS = 10, 50
+_RACE_EOT = _BLACK_BOX_EOT = 4
+_SHORT_SEARCH, _LONG_SEARCH = 3, 25
+"""The black-box search's purifications for each iteration: where a gradient has worked, and where none has."""
+_NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
+
+
+def margin_ascent(plan: "AttackPlan", iterations: int, eot: int, gradient: str) -> MarginAscent:
+    """The search of one round, under the gradient of that name."""
+    sees_purifier = gradient != "classifier"
+    random = plan.random and sees_purifier
+    return MarginAscent(
+        ball=plan.ball,
+        step_size=step_within(plan.ball.budget, plan.options.step),
+        iterations=iterations,
+        classes=plan.classes,
+        draws=Draws.within(eot if random else 1, plan.batch),
+        random=random,
+        stop_early=sees_purifier and not random,
+        aims=plan.options.target is not None,
+        momentum=_NOISY_MOMENTUM if random or gradient == "spsa" else _MOMENTUM,
+    )
+
+
+def black_box_search(plan: "AttackPlan", purifications: float) -> Square:
+    """Square on a few fixed noise samples, with as many queries as so many purifications pay for."""
+    draws = min(plan.options.eot or _BLACK_BOX_EOT, _BLACK_BOX_EOT) if plan.random else 1
+    return Square(
+        ball=plan.ball,
+        step_size=0.0,
+        iterations=max(1, int(purifications // draws)),
+        classes=plan.classes,
+        draws=Draws.within(draws, plan.batch),
+        random=plan.random,
+        aims=plan.options.target is not None,
+        fixed_noise=True,
+    )
+
+
+class Contender(NamedTuple):
+    """A gradient that may take a round."""
+
+    name: str
+    view: View
+    eot: int
+    share: int = 0
+    """The iterations that the staged attack would give it, on a chain."""
+
+
+class Lineup:
+    """Round 0 is the race. Each later round has a stage for every contender, and an image takes one of them.
+
+    On a diffusion chain, the first contenders are the staged attack's, from the cheapest to the exact one. They are the
+    `ladder`: only its first rung is raced, and the others follow it.
+    """
+
+    def __init__(self, plan: "AttackPlan") -> None:
+        self._plan, self.cap_eot = plan, plan.options.eot or plan.attack.eot
+        names = plan.tried.distinct_gradients
+        is_chain = isinstance(plan.defence.purify, HasStrided) and "exact" in names
+        self.ladder: list[Contender] = self._ladder() if is_chain else []
+        others = [name for name in names if not (self.ladder and name == "exact")]
+        self.contenders = [*self.ladder, *(Contender(name, GRADIENTS[name].view, self.cap_eot) for name in others)]
+        self.names = [contender.name for contender in self.contenders]
+
+        longest = max(_ROUND_ITERATIONS, plan.iterations // _MOST_ROUNDS)
+        shares = [rung.share for rung in self.ladder] or [plan.iterations]
+        parts = (part for share in shares for part in np.array_split(range(share), math.ceil(share / longest)))
+        self.round_iterations = [len(part) for part in parts]
+
+    def _ladder(self) -> list[Contender]:
+        """A chain of few steps has no strided rung, since that would be the exact gradient."""
+        exact = GRADIENTS["exact"].view
+        rungs = [
+            Contender(component.name, component.view or exact, self.cap_eot * component.eot_factor, iterations)
+            for component, iterations in ATTACKS["staged"].with_iterations(self._plan.iterations, chain=True)
+        ]
+        calls = {rung.name: gradient_calls(self._plan.seen_through(rung.view, 1), calls_or_passes) for rung in rungs}
+        if calls.get("strided") == calls["exact"]:
+            *cheaper, strided, last = rungs
+            return [*cheaper, last._replace(share=strided.share + last.share)]
+        return rungs
+
+    def _stage(self, contender: Contender, round: int, iterations: int, eot: int) -> Stage:
+        return Stage(contender.name, margin_ascent(self._plan, iterations, eot, contender.name), round, contender.view)
+
+    def calls_of(self, stage: Stage) -> float:
+        """The purifier's calls in the whole stage, for one image."""
+        view = self._plan.view_in(stage)
+        return (stage.search.last_seen + 1) * iteration_calls(view, stage.search, calls_or_passes)
+
+    @functools.cached_property
+    def _iteration_calls(self) -> list[float]:
+        return [self.calls_of(self._stage(contender, 1, 1, contender.eot)) for contender in self.contenders]
+
+    @functools.cached_property
+    def cap(self) -> float:
+        """The purifier's calls that an image may take: the staged attack's on a chain, and otherwise exact PGD's."""
+        if self._plan.tried.is_cheap:
+            return math.inf
+        if self.ladder:
+            return self._reserved_for(0)
+        return self._plan.iterations * self.cap_eot * calls_or_passes(self._plan.defence.purify, True)
+
+    def _reserved_for(self, first_rung: int) -> float:
+        """The staged attack's calls from that rung on."""
+        return sum(
+            self.ladder[rung].share * self._iteration_calls[rung] for rung in range(first_rung, len(self.ladder))
+        )
+
+    def calls(self, contender: int, round: int) -> float:
+        """The purifier's calls in one round of a contender."""
+        return self.round_iterations[round] * self._iteration_calls[contender]
+
+    def fits(self, contender: int, round: int, calls_so_far: float, *, reserving: bool = True) -> bool:
+        """Whether most of that round is within the cap. A rung, and `spsa`, must leave the later rungs their share."""
+        later_rungs = contender + 1 if self.names[contender] != "spsa" else max(len(self.ladder) - 1, 0)
+        reserve = self._reserved_for(later_rungs) if reserving else 0
+        return calls_so_far + self.calls(contender, round) / 2 + reserve <= self.cap
+
+    def _race(self) -> list[Stage]:
+        """On a chain, a contender that runs the whole chain gets a tenth of the iterations at most."""
+        stages, iterations = [], self.round_iterations[0]
+        for contender in self.contenders:
+            if contender in self.ladder[:1]:
+                stages.append(self._stage(contender, 0, iterations, contender.eot))
+            elif contender not in self.ladder and (contender.name != "spsa" or self._plan.tried.is_cheap):
+                is_brief = self.ladder and contender.name != "classifier"
+                own = min(iterations, max(1, self._plan.iterations // 10)) if is_brief else iterations
+                stages.append(self._stage(contender, 0, own, min(self.cap_eot, _RACE_EOT)))
+        return stages
+
+    def _black_box(self) -> list[Stage]:
+        """The short search runs only on a cheap purifier. The long one may take half of the cap."""
+        plan, after_rounds = self._plan, len(self.round_iterations)
+        affordable = self.cap / 2 / max(calls_or_passes(plan.defence.purify), 1)
+        lengths = [_SHORT_SEARCH * plan.iterations] if plan.tried.is_cheap else []
+        lengths.append(int(min(_LONG_SEARCH * plan.iterations, affordable)))
+        return [Stage("square", black_box_search(plan, length), after_rounds) for length in lengths]
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        """The race, the later rounds and the black-box searches. A stage's `rank` is its round."""
+        later = [
+            self._stage(contender, round, iterations, contender.eot)
+            for round, iterations in enumerate(self.round_iterations[1:], 1)
+            for contender in self.contenders
+        ]
+        return [*self._race(), *later, *self._black_box()]

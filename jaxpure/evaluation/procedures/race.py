@@ -1,0 +1,214 @@
+"""The auto attack: each image races the gradients, and then takes rounds with those that lower its real margin.
+
+Every decision rests on that image's own ratings on the real defence, so no result depends on the rest of the batch.
+"""
+
+import collections
+import functools
+import math
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from jaxpure.attacks.ascent import BROKEN_WEIGHT
+from jaxpure.attacks.catalogue import MOST_TARGETS, Stage
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.gradients import View
+from jaxpure.attacks.search import SearchState
+from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, RaceProgress, Rows
+from jaxpure.evaluation.procedures.base import UNCERTAIN, IterationCost, StageByStage
+from jaxpure.evaluation.procedures.lineup import Lineup
+from jaxpure.evaluation.procedures.turns import Turns
+from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Rating
+
+_GRADIENTS_PER_DRAW, _FEWEST_DRAWS = 10, 2
+_RANDOM_CONTROLS = 4
+
+
+def _mean_margin(rating: Rating) -> Float[np.ndarray, " rows"]:
+    """The mean over the noise samples, weighted as in the search's loss."""
+    margins = rating.margins.astype(np.float64)
+    return np.where(margins > 0, margins, BROKEN_WEIGHT * margins).mean(0)
+
+
+def _race_of(progress: AttackProgress) -> RaceProgress:
+    assert progress.race is not None
+    return progress.race
+
+
+class Race(StageByStage):
+    """Runs the lineup's stages, and rates their results. `Turns` says which image takes which of them."""
+
+    @functools.cached_property
+    def _lineup(self) -> Lineup:
+        return Lineup(self.plan)
+
+    @functools.cached_property
+    def _turns(self) -> Turns:
+        has_other_classes = self.plan.classes > 2 and self.plan.options.target is None
+        return Turns(self._lineup, most_restarts=min(MOST_TARGETS, self.plan.classes - 1) * has_other_classes)
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        return self._lineup.stages
+
+    @property
+    def defence(self) -> Defence:
+        return self.plan.tried.with_logits
+
+    @property
+    def eot(self) -> int:
+        return self._lineup.cap_eot if self.plan.random else 1
+
+    @property
+    def _rating_draws(self) -> int:
+        """On an expensive purifier, a fixed number of samples would cost a short attack more than its gradients."""
+        if self.plan.tried.is_cheap or not self.plan.random:
+            return SELECTION_DRAWS
+        return int(np.clip(self.plan.iterations * self.eot // _GRADIENTS_PER_DRAW, _FEWEST_DRAWS, SELECTION_DRAWS))
+
+    def _rate(
+        self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages, confirmations: int = 0
+    ) -> Rating:
+        selector = self.plan.selector(len(progress.ids), self._rating_draws, confirmations)
+        return loop.rate(selector, progress, rows, images)
+
+    def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
+        may_skip = self._rating_draws == SELECTION_DRAWS  # Only the whole sequential test spares an image all attack.
+        rating = self._rate(loop, progress, loop.all_rows, progress.images, CONFIRMATIONS * may_skip)
+        progress.right = rating.right if may_skip else np.maximum(rating.right, UNCERTAIN)
+        progress.lead = -_mean_margin(rating)
+        progress.targets = np.argsort(-rating.wrong_logits, axis=1, kind="stable")[:, :MOST_TARGETS]
+        progress.velocity = np.zeros_like(progress.images)
+        progress.spent.gradients_by_stage = np.zeros(len(self.stages))
+        progress.race = self._turns.before_race(progress.images.copy(), _mean_margin(rating))
+
+    def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages) -> None:
+        if len(rows):
+            self._keep_if_better(progress, rows, images, self._rate(loop, progress, rows, images), CARRIED)
+            self._go_on_from_best(progress, rows)
+
+    def _go_on_from_best(self, progress: AttackProgress, rows: Rows) -> None:
+        assert progress.lead is not None
+        _race_of(progress).path[rows] = progress.images[rows]
+        _race_of(progress).path_margin[rows] = -progress.lead[rows]
+
+    def _keep_if_better(
+        self, progress: AttackProgress, rows: Rows, images: HostImages, rating: Rating, stage: int
+    ) -> Bool[np.ndarray, " rows"]:
+        """An image's `broken_by` follows its best candidate, until most samples misclassify that."""
+        was_standing = progress.right[rows] >= 0.5
+        better = progress.keep_better(rows, images, rating.right, -_mean_margin(rating))
+        progress.broken_by[rows[better & was_standing]] = stage
+        return better
+
+    def run(self, loop: AttackLoop, progress: AttackProgress) -> None:
+        if not len(progress.curve):
+            progress.curve = progress.right.sum(keepdims=True)
+        super().run(loop, progress)
+
+    def rows_in(self, progress: AttackProgress, stage: Stage) -> Rows:
+        takes_part = self._turns.takes_part(_race_of(progress), stage, is_last=stage is self.stages[-1])
+        return np.flatnonzero(takes_part & (progress.right > 0))
+
+    def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
+        race = _race_of(progress)
+        if not stage.search.gradient_passes:
+            return loop.first_state(stage, rows)
+        if stage.rank == 0:
+            return loop.first_state(stage, rows, z=race.path[rows])
+        assert progress.velocity is not None and progress.targets is not None
+        restarting = race.restarting[rows]
+        state = loop.first_state(
+            stage,
+            rows,
+            z=np.where(restarting[:, None, None, None], loop.clean[rows], race.path[rows]),
+            velocity=progress.velocity[rows],
+            scale=np.where(restarting, 1, race.scale[rows]),
+        )
+        targets = progress.targets[rows, np.where(restarting, race.restarts[rows], 0)]
+        return state._replace(target=np.where(restarting, targets, state.target).astype(np.int32))
+
+    def end_stage(
+        self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState | None
+    ) -> None:
+        if last is not None:
+            self._take_result(loop, progress, stage, rows, last)
+        if stage is self.stages[-1] or self.stages[progress.stage + 1].rank > stage.rank:
+            if stage.rank == 0:
+                self._end_race(loop, progress)
+            progress.curve = np.append(progress.curve, progress.right.sum())
+
+    def _take_result(
+        self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState
+    ) -> None:
+        """Rate the stage's candidates, and tell `Turns` how far the best of them lowered the margin."""
+        assert progress.velocity is not None
+        race, has_gradient = _race_of(progress), stage.search.gradient_passes
+        # To confirm a success in the last round would spare no work, unless a black-box search follows.
+        spares_work = stage.rank + 1 < len(self._lineup.round_iterations) + self.plan.tried.is_cheap
+        falls, margins_before = np.zeros(len(rows)), race.path_margin[rows]
+        for is_new, images in self.candidates(loop, stage, rows, last):
+            if not len(places := np.flatnonzero(is_new & (progress.right[rows] > 0))):
+                continue
+            rating = self._rate(loop, progress, rows[places], images[places], CONFIRMATIONS * spares_work)
+            kept = places[self._keep_if_better(progress, rows[places], images[places], rating, progress.stage)]
+            fall = margins_before[places] - _mean_margin(rating)
+            lower = places[fall > falls[places]]
+            falls[places] = np.maximum(falls[places], fall)
+            if has_gradient and stage.rank:
+                race.path[rows[lower]] = images[lower]
+            elif has_gradient:
+                progress.velocity[rows[kept]] = last.memory.velocity[kept]
+        if has_gradient and stage.rank:
+            race.path_margin[rows] -= falls
+            keeps_velocity = self._turns.after_round(race, stage, rows, falls)
+            progress.velocity[rows] = last.memory.velocity * keeps_velocity[:, None, None, None]
+        elif has_gradient:
+            race.falls[rows, self._lineup.names.index(stage.name)] = falls
+
+    def _end_race(self, loop: AttackLoop, progress: AttackProgress) -> None:
+        """Set the gradients' falls beside those of random perturbations, and give each image its queue."""
+        race, rows = _race_of(progress), np.flatnonzero(progress.right > 0)
+        changes = np.zeros((_RANDOM_CONTROLS, len(rows)))
+        if len(rows) and self._turns.needs_controls:
+            ball, start = self.plan.ball, race.path[rows]
+            for index in range(_RANDOM_CONTROLS):
+                moved = start + ball.budget * ball.random_direction(loop.keys(f"control {index}", rows), start)
+                rating = self._rate(loop, progress, rows, loop.allowed(moved, rows))
+                changes[index] = _mean_margin(rating) - race.path_margin[rows]
+        self._go_on_from_best(progress, rows)
+        self._turns.after_race(race, rows, chance=np.sqrt(np.square(changes).mean(0)))
+
+    def most_per_image(self, cost: IterationCost) -> float:
+        """The race, and the most expensive stage of each later round, as far as the cap on calls allows."""
+        lineup, by_round = self._lineup, collections.defaultdict(list)
+        for stage in self.stages:
+            by_round[stage.rank].append((stage.search.last_seen + 1) * cost(stage))
+        race = sum(by_round.pop(0, []))
+        uncapped = race + sum(map(max, by_round.values()))
+        if math.isinf(lineup.cap) or not lineup.contenders:
+            return uncapped
+        rates = [0.0]
+        for stage in self.stages:
+            if calls := lineup.calls_of(stage):
+                rates.append((stage.search.last_seen + 1) * cost(stage) / calls)
+        overshoot = max(map(lineup.calls_of, self.stages)) / 2
+        return min(uncapped, race + max(rates) * (lineup.cap + min(overshoot, lineup.cap) - lineup.calls(0, 0)))
+
+    def curve_iterations(self) -> Int[np.ndarray, " points"]:
+        """The start, the end of each round, and one iteration more for the black-box search."""
+        rounds = self._lineup.round_iterations if self._lineup.contenders else []
+        return np.cumsum([0, *rounds, 1])
+
+    def broken_by(self, progress: AttackProgress, survives: Bool[np.ndarray, " batch"]) -> Shaped[np.ndarray, " batch"]:
+        names = super().broken_by(progress, survives)
+        return np.where(survives, "", np.where(names == "", "clean", names))
+
+    def gradient_to_check(self, progress: AttackProgress, rows: Rows) -> tuple[str, View | None] | None:
+        """The gradient that won the race on most of those rows. The exact one stands for a chain's ladder."""
+        if not (contenders := self._lineup.contenders):
+            return None
+        winner = int(np.bincount(np.maximum(_race_of(progress).queue[rows, 0], 0)).argmax())
+        return contenders[max(winner, len(self._lineup.ladder) - 1)][:2]

@@ -1,0 +1,138 @@
+"""Which gradient each image takes in the auto attack's next round, and when it has converged."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxpure.attacks.catalogue import Stage
+from jaxpure.evaluation.attack_progress import RaceProgress, Rows
+from jaxpure.evaluation.procedures.lineup import Lineup
+
+_WORTH_A_TURN = 0.25
+"""A gradient gets a turn if its fall in the race is at least this share of the winner's."""
+_LADDER_BONUS = 2
+"""Another gradient must beat a chain's first rung by this factor, since the later rungs do better than the first."""
+_FAILED, _DOUBTFUL = 2, 6
+"""The race's best fall, as a multiple of a random perturbation's. A true gradient's is far above both."""
+_STALL, _NEAR_BOUNDARY = 0.02, 0.25
+"""A round stalls if its fall is below both: a share of the whole fall so far, and a share of the margin left."""
+_PATIENCE = 2
+_FIRST_SCALE, _NEW_TURN_SCALE = 0.5, 0.25
+_SHORTEST_DECAY = 8
+"""The steps shrink with the iterations that are left, but not in an attack too short to reach the ball's surface."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """A gradient keeps its turn while the margin falls, and its steps halve when a round stalls.
+
+    Two stalls in a row pass the turn on. After the last gradient, the race's winner restarts from the clean image
+    toward each likely wrong class, and a restart that lowers the margin opens the queue again.
+    """
+
+    lineup: Lineup
+    most_restarts: int
+
+    def before_race(self, images: Float[np.ndarray, "n h w c"], margins: Float[np.ndarray, " n"]) -> RaceProgress:
+        """The state of images that have these margins, and that no gradient has moved yet."""
+        count, width = len(images), max(len(self.lineup.contenders), 1)
+        return RaceProgress(
+            clean_margin=margins,
+            path=images,
+            path_margin=margins.copy(),
+            falls=np.zeros((count, width)),
+            misled=np.ones(count, bool),
+            queue=np.full((count, width), -1),
+            turn=np.zeros(count, int),
+            gradient=np.full(count, -1),
+            next_round=np.ones(count, int),
+            scale=np.full(count, _FIRST_SCALE),
+            stalls=np.zeros(count, int),
+            restarts=np.zeros(count, int),
+            restarting=np.zeros(count, bool),
+            calls=np.zeros(count),
+        )
+
+    def takes_part(self, race: RaceProgress, stage: Stage, *, is_last: bool) -> Bool[np.ndarray, " batch"]:
+        """The images that take the stage if they are not broken. The last stage is the long black-box search."""
+        if stage.rank == 0:
+            return np.ones(len(race.path), bool)
+        if stage.search.gradient_passes:
+            return (race.gradient == self.lineup.names.index(stage.name)) & (race.next_round == stage.rank)
+        if not is_last:
+            return ~race.misled
+        if np.isinf(self.lineup.cap):
+            return race.misled
+        return (race.path_margin >= race.clean_margin) & (race.calls <= self.lineup.cap / 2)
+
+    @property
+    def needs_controls(self) -> bool:
+        """Whether anything that the caps allow depends on how the gradients compare with random perturbations."""
+        lineup = self.lineup
+        if np.isinf(lineup.cap):
+            return True
+        has_rounds = "spsa" in lineup.names and len(lineup.round_iterations) > 1
+        return has_rounds and lineup.fits(lineup.names.index("spsa"), 1, lineup.calls(0, 0))
+
+    def after_race(self, race: RaceProgress, rows: Rows, chance: Float[np.ndarray, " rows"]) -> None:
+        """Queue each image's gradients. `chance` is how far a random perturbation changes its margin."""
+        race.misled[rows] = race.falls[rows].max(1) <= _FAILED * chance
+        race.calls[rows] = self.lineup.calls(0, 0)
+        for row, own_chance in zip(rows, chance, strict=True):
+            queue = self._queue(race.falls[row], own_chance)
+            race.queue[row, : len(queue)] = queue
+            self._choose(race, row)
+
+    def _queue(self, falls: Float[np.ndarray, " gradients"], chance: float) -> list[int]:
+        names, rungs, best = self.lineup.names, len(self.lineup.ladder), falls.max()
+        ranked = falls.copy()
+        ranked[:rungs] = _LADDER_BONUS * falls[0]
+        worth = (ranked > 0) & (ranked >= _WORTH_A_TURN * best) | (np.arange(len(falls)) < rungs)
+        queue = [int(index) for index in np.argsort(-ranked, kind="stable") if worth[index]]
+        if "spsa" not in names or names.index("spsa") in queue:
+            return queue
+        if best <= _FAILED * chance:
+            return [names.index("spsa"), *queue]
+        only_stand_ins_work = names[queue[0]] in ("bpda", "classifier")
+        if np.isinf(self.lineup.cap) or only_stand_ins_work or best <= _DOUBTFUL * chance:
+            return [*queue, names.index("spsa")]
+        return queue
+
+    def after_round(
+        self, race: RaceProgress, stage: Stage, rows: Rows, falls: Float[np.ndarray, " rows"]
+    ) -> Bool[np.ndarray, " rows"]:
+        """Choose the next round of images whose margins fell so far. Returns those whose velocity is still of use."""
+        margins, restarted = race.path_margin[rows], race.restarting[rows]
+        stalled = falls <= np.minimum(_STALL * (race.clean_margin[rows] - margins), _NEAR_BOUNDARY * abs(margins))
+        race.calls[rows] += self.lineup.calls_of(stage)
+        race.next_round[rows] += 1
+        race.restarts[rows] += restarted
+        race.stalls[rows] = np.where(stalled & ~restarted, race.stalls[rows] + 1, 0)
+        race.scale[rows[stalled]] /= 2
+
+        passes_turn, reopens = race.stalls[rows] >= _PATIENCE, restarted & ~stalled
+        race.turn[rows[passes_turn]] += 1
+        race.turn[rows[reopens]] = 0
+        race.stalls[rows[passes_turn]] = 0
+        race.scale[rows[passes_turn | reopens]] = _NEW_TURN_SCALE
+        for row in rows:
+            self._choose(race, row)
+        return ~(passes_turn | race.restarting[rows])
+
+    def _choose(self, race: RaceProgress, row: int) -> None:
+        """Set the image's next gradient: the first one in turn that fits its cap, or else the winner, for a restart."""
+        lineup, round, calls = self.lineup, race.next_round[row], race.calls[row]
+        queue = [index for index in race.queue[row] if index >= 0]
+        race.gradient[row], race.restarting[row] = -1, False
+        if not queue or round == len(lineup.round_iterations):
+            return
+        while race.turn[row] < len(queue) and not lineup.fits(queue[race.turn[row]], round, calls):
+            race.turn[row] += 1
+            race.stalls[row] = 0
+        if race.turn[row] < len(queue):
+            race.gradient[row] = queue[race.turn[row]]
+        elif race.restarts[row] < self.most_restarts and lineup.fits(queue[0], round, calls, reserving=False):
+            race.gradient[row], race.restarting[row] = queue[0], True
+        left = sum(lineup.round_iterations[round:])
+        race.scale[row] = min(race.scale[row], max(left, _SHORTEST_DECAY) / sum(lineup.round_iterations))

@@ -1,0 +1,108 @@
+"""Which checks apply to a row of an evaluation, and whether it passed them, from the records of `checks.py`."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE
+from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
+from jaxpure.evaluation.image_scores import WORST_CASE, standing
+
+ROW = ["purifier", "attack", "gradient", "budget"]
+NOT_RUN, NO_SURVIVOR = "not run", "no survivor"
+_MOST_LEFT, _MOST_MISSED, _LEAST_SIGNAL = 0.05, 0.1, 3.0
+
+
+def _share(records: pd.DataFrame) -> float:
+    return float(records.found.sum() / records.reference.sum()) if records.reference.sum() > 0 else 0.0
+
+
+def _signal_to_noise(records: pd.DataFrame) -> float:
+    rise, noise = records.found.sum(), math.hypot(*records.reference)
+    return float(rise / noise) if noise else math.inf if rise > 0 else 0.0
+
+
+class Check(NamedTuple):
+    """`value` sums up the checked images' `found` and `reference`. `failure` words a value that does not pass."""
+
+    value: Callable[[pd.DataFrame], float]
+    passes: Callable[[float], bool]
+    failure: str
+
+
+CHECKS = {
+    "unbounded": Check(
+        _share, lambda value: value <= _MOST_LEFT, "without a budget, the attack leaves an accuracy of {:.0%}"
+    ),
+    "converged": Check(_share, lambda value: value <= _MOST_MISSED, "more iterations find {:.0%} of the margin's fall"),
+    "eot": Check(_share, lambda value: value <= _MOST_MISSED, "more EOT samples find {:.0%} of the margin's fall"),
+    "gradient": Check(
+        _signal_to_noise,
+        lambda value: value >= _LEAST_SIGNAL,
+        "a step along the gradient lowers the real margin only {:.1f} times as far as a random step changes it",
+    ),
+    "black-box": Check(
+        _share, lambda value: value <= _MOST_MISSED, "a black-box search finds {:.0%} of the margin's fall"
+    ),
+}
+
+
+def applicable_checks(attack: str, gradient: str, budget: float, *, random: bool) -> list[str]:
+    """The checks that make sense for an attack on a defence that is `random` or not."""
+    if not budget:
+        return []
+    if gradient == FROM_A_FILE:
+        return ["black-box"]
+    own = ATTACKS.get(attack, OUTSIDE)
+    takes_eot = random and mode_named(gradient).adaptive and own is not OUTSIDE
+    applies = {"eot": takes_eot and not own.black_box, "gradient": not own.black_box, "black-box": not own.black_box}
+    return [name for name in CHECKS if applies.get(name, True)]
+
+
+def _verdict(name: str, records: pd.DataFrame | None, *, has_survivor: bool) -> dict[str, Any]:
+    if not has_survivor:
+        return {"value": np.nan, "passed": True, "images": 0, "result": NO_SURVIVOR}
+    if records is None:
+        return {"value": np.nan, "passed": None, "images": 0, "result": NOT_RUN}
+    # A resumed run, or another host, may have checked later images too.
+    first = records[(records.first_row == records.first_row.iloc[0]) & (records.seed == records.seed.iloc[0])]
+    value = CHECKS[name].value(first)
+    passed = CHECKS[name].passes(value)
+    return {"value": value, "passed": passed, "images": len(first), "result": "passed" if passed else "failed"}
+
+
+def _rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[dict[str, Any]]:
+    for key, rows in images.groupby(ROW, sort=False):
+        has_survivor = bool((standing(rows) > 0).any())
+        for name in applicable_checks(*key[1:], random=bool(rows.random.any())):
+            verdict = _verdict(name, measured.get((*key, name)), has_survivor=has_survivor)
+            yield dict(zip(ROW, key, strict=True)) | {"check": name} | verdict
+
+
+def checks_table(images: pd.DataFrame, records: pd.DataFrame | None) -> pd.DataFrame:
+    """A row for each check that applies, from the per-image records and the checks' own. `passed` is NA if not run."""
+    measured = {} if records is None else dict(iter(records.groupby([*ROW, "check"], sort=False)))
+    table = pd.DataFrame(_rows(images, measured), columns=[*ROW, "check", "value", "passed", "images", "result"])
+    return table.astype({"value": float, "passed": "boolean", "images": int})
+
+
+def _failed_in_worst_case(checks: pd.DataFrame) -> list[str]:
+    """A worst case is no higher than any of its attacks, so one sound attack vouches for it."""
+    for (_, gradient), own in checks.groupby(["attack", "gradient"]):
+        results = set(own.result)
+        if NO_SURVIVOR in results or (
+            "passed" in results and "failed" not in results and mode_named(gradient).adaptive
+        ):
+            return []
+    return [name for name in CHECKS if name in set(checks.check[checks.result == "failed"])]
+
+
+def with_failed_checks(table: pd.DataFrame, checks: pd.DataFrame) -> pd.DataFrame:
+    """A table of accuracies with the column `failed_checks`, which names those that each row failed."""
+    failed = checks[checks.result == "failed"].groupby(ROW).check.agg(", ".join).to_dict()
+    for (purifier, budget), own in checks.groupby(["purifier", "budget"]):
+        failed[purifier, WORST_CASE, "all", budget] = ", ".join(_failed_in_worst_case(own))
+    return table.assign(failed_checks=[failed.get(key, "") for key in table[ROW].itertuples(index=False, name=None)])
