@@ -33,6 +33,7 @@ _log = logging.getLogger("jaxpure")
 CHECKED_IMAGES = 4
 _SHARE_OF_ATTACK = 0.1
 _RANDOM_STEPS = 4
+_SMALL_IMAGE = 8 * 8 * 3
 _EOT_FACTOR, _FEWEST_MORE_EOT, _UNBOUNDED_EOT = 4, 16, 2
 _ONE_STEP_SCALE, _CONTINUING_SCALE = 0.4, 0.25
 """As `MarginAscent` takes them: one step of `--step`, and steps that shrink from that to a quarter of it."""
@@ -228,23 +229,27 @@ class Checker:
         )
 
     def _gradient_step(self) -> _Planned:
-        """The fall of the margin after one step from the clean image, and its change after random steps as long."""
-        loop, stage = self._loop, self._ascent("gradient", 1, self._plan.eot)
-        # A step of under one pixel step would be rounded away.
-        length = max(stage.search.step_size, self._plan.ball.budget * self._plan.ball.quantized)
+        """The fall of the margin after one step from the clean image, and its change after random steps as long.
+
+        One `spsa` estimate is mostly noise, which its attack averages out. So its step is taken in several parts.
+        """
+        assert self._gradient
+        loop, ball, parts = self._loop, self._plan.ball, self._sizes.iterations if self._gradient[0] == "spsa" else 1
+        stage = self._ascent("gradient", parts, self._plan.eot)
+        length = ball.budget if ball.quantized else stage.search.step_size  # Rounding might erase a shorter step.
+        scale = _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
+        # A gradient beats a random direction by the root of the dimension at most, which is little on a tiny image.
+        handicap = min(1, loop.clean[0].size / _SMALL_IMAGE) ** 0.5
 
         def run(rows: Rows) -> _PerImage:
-            clean, scale = (
-                loop.clean[rows],
-                np.full(len(rows), _ONE_STEP_SCALE * length / (stage.search.step_size or 1)),
-            )
-            steps = [self._search(stage, loop.first_state(stage, rows, scale=scale), rows)]
+            clean = loop.clean[rows]
+            steps = [self._search(stage, loop.first_state(stage, rows, scale=np.full(len(rows), scale)), rows)]
             for index in range(_RANDOM_STEPS):
-                direction = self._plan.ball.random_direction(loop.keys(f"check step {index}", rows), clean)
+                direction = ball.random_direction(loop.keys(f"check step {index}", rows), clean)
                 steps.append(loop.allowed(clean + length * direction, rows))
             margins = self._rate(rows, clean).margins
             fall, *changes = ((margins - self._rate(rows, step).margins).mean(0, dtype=np.float64) for step in steps)
-            return fall, np.sqrt(np.square(changes).mean(0))
+            return fall, handicap * np.sqrt(np.square(changes).mean(0))
 
         return _Planned(self._calls_of(stage, ratings=2 + _RANDOM_STEPS), run)
 

@@ -16,13 +16,13 @@ NOT_RUN, NO_SURVIVOR = "not run", "no survivor"
 _MOST_LEFT, _MOST_MISSED, _LEAST_SIGNAL = 0.05, 0.1, 3.0
 
 
-def _share(records: pd.DataFrame) -> float:
+def _ratio(records: pd.DataFrame) -> float:
     return float(records.found.sum() / records.reference.sum()) if records.reference.sum() > 0 else 0.0
 
 
 def _signal_to_noise(records: pd.DataFrame) -> float:
-    rise, noise = records.found.sum(), math.hypot(*records.reference)
-    return float(rise / noise) if noise else math.inf if rise > 0 else 0.0
+    """A step that lowers the margin, where no random one changes it, has an infinite ratio."""
+    return math.inf if records.found.sum() > 0 and not records.reference.any() else _ratio(records)
 
 
 class Check(NamedTuple):
@@ -35,17 +35,17 @@ class Check(NamedTuple):
 
 CHECKS = {
     "unbounded": Check(
-        _share, lambda value: value <= _MOST_LEFT, "without a budget, the attack leaves an accuracy of {:.0%}"
+        _ratio, lambda value: value <= _MOST_LEFT, "without a budget, the attack leaves an accuracy of {:.0%}"
     ),
-    "converged": Check(_share, lambda value: value <= _MOST_MISSED, "more iterations find {:.0%} of the margin's fall"),
-    "eot": Check(_share, lambda value: value <= _MOST_MISSED, "more EOT samples find {:.0%} of the margin's fall"),
+    "converged": Check(_ratio, lambda value: value <= _MOST_MISSED, "more iterations find {:.0%} of the margin's fall"),
+    "eot": Check(_ratio, lambda value: value <= _MOST_MISSED, "more EOT samples find {:.0%} of the margin's fall"),
     "gradient": Check(
         _signal_to_noise,
         lambda value: value >= _LEAST_SIGNAL,
         "a step along the gradient lowers the real margin only {:.1f} times as far as a random step changes it",
     ),
     "black-box": Check(
-        _share, lambda value: value <= _MOST_MISSED, "a black-box search finds {:.0%} of the margin's fall"
+        _ratio, lambda value: value <= _MOST_MISSED, "a black-box search finds {:.0%} of the margin's fall"
     ),
 }
 
