@@ -9,17 +9,10 @@ import numpy as np
 import pandas as pd
 
 from jaxpure.evaluation.image_scores import Scored
-from jaxpure.intervals import Interval, holm, paired_p, student, tango
+from jaxpure.intervals import holm, paired_p, share_difference
 
 _THREAT = ("attack", "gradient", "budget")
 _BySeed = dict[int, pd.DataFrame]
-
-
-def _difference(values: pd.Series) -> Interval:
-    differences = values.to_numpy()
-    if np.isin(differences, (-1, 0, 1)).all():
-        return tango(differences)
-    return Interval(*np.clip(student(differences), -1, 1))
 
 
 def _compared(first: _BySeed, second: _BySeed, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -29,12 +22,12 @@ def _compared(first: _BySeed, second: _BySeed, scorings: Sequence[str]) -> Itera
         return
     differences = pd.concat(by_seed).groupby(level=0).mean()
     for scoring in scorings:
-        robust, clean = (differences[side, scoring] for side in ("robust", "clean"))
+        robust, clean = (differences[side, scoring].to_numpy() for side in ("robust", "clean"))
         yield (
             {"scoring": scoring, "images": len(robust), "seeds": len(by_seed)}
-            | _difference(robust).columns("difference")
-            | {"p": paired_p(robust.to_numpy()), "p_holm": np.nan}
-            | _difference(clean).columns("clean_difference")
+            | share_difference(robust).columns("difference")
+            | {"p": paired_p(robust), "p_holm": np.nan}
+            | share_difference(clean).columns("clean_difference")
         )
 
 

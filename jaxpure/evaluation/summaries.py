@@ -10,12 +10,12 @@ import pandas as pd
 from jaxpure.evaluation.comparisons import paired
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE, Scored, scored_rows
 from jaxpure.evaluation.settings import ENSEMBLE, SCORINGS
-from jaxpure.intervals import Interval, bootstrap, wilson
+from jaxpure.intervals import Interval, mean_share
 
 
 def _interval(values: np.ndarray) -> Interval:
-    """Wilson's where each image is right or wrong; the bootstrap's over images for shares of draws."""
-    return wilson(values == 1) if np.isin(values, (0, 1)).all() else bootstrap(values)
+    """An accuracy with its interval, from each image's share of correctly classified noise samples."""
+    return mean_share(values)
 
 
 def _rows(scored: Scored, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:

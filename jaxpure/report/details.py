@@ -1,4 +1,4 @@
-"""What each experiment of a study measured, in sentences. Each claim is conditional on the interval that it quotes."""
+"""What each experiment of a study measured, in sentences. Each claim is conditional on a sign-flip test."""
 
 import functools
 import itertools
@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from scipy.signal import find_peaks
 
+from jaxpure.intervals import FEWEST_IMAGES, SIGNIFICANCE
 from jaxpure.report.published import Published
 from jaxpure.report.sample_sizes import hardest
 from jaxpure.report.text import counted, estimate, number, percent, points, push_size, signed, whole
@@ -31,24 +32,27 @@ def has_peak(row: pd.Series, first_t: int) -> bool:
 
 
 def order_of_steps(row: pd.Series) -> str:
-    """What the interval of an injection's ρ allows one to say."""
-    if row.rho_low > 1:
-        return "early steps matter more"
-    return "late steps matter more" if row.rho_high < 1 else "early and late cannot be told apart"
+    """The verdict of the sign-flip test of an injection's early gain against its late gain."""
+    if row.p < SIGNIFICANCE:
+        return "early steps matter more" if row.rho > 1 else "late steps matter more"
+    if row.images < FEWEST_IMAGES:
+        return "there are too few images to test early steps against late steps"
+    return "early and late steps do not differ significantly"
 
 
 def _control(row: pd.Series | None, what: str, control: str) -> str:
     if row is None:
         return "No null control was run."
     values = f"{number(row.control)} {control}, against {number(row.result)} on the same {counted(row.images)}"
-    if row.images < 2:
-        return f"One image cannot tell {what} from its control: {values}."
     values += f", a paired difference of {estimate(row, 'difference')}"
+    if row.images < FEWEST_IMAGES:
+        return f"A test of {what} against its control needs at least {FEWEST_IMAGES} images: {values}."
+    values += f" (p = {row.p:.2g})"
     if not row.distinct:
-        return f"{what.capitalize()} cannot be told from its control: {values}."
+        return f"{what.capitalize()} is not significantly different from its control: {values}."
     if row.control > row.result / 2:
         values += f". The control alone gives {percent(row.control / row.result)} of the result"
-    return f"{what.capitalize()} is distinct from its control: {values}."
+    return f"{what.capitalize()} is significantly different from its control: {values}."
 
 
 def _course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
@@ -208,16 +212,17 @@ def _damping(tables: Tables) -> Iterator[str]:
 
 
 def _above_one(rows: pd.DataFrame, name: str) -> str:
-    runs = [
-        list(run)
-        for above, run in itertools.groupby(rows.to_dict("records"), lambda row: row[f"{name}_low"] > 1)
-        if above
-    ]
-    spans = ", ".join(f"{run[0]['t']}" + (f" to {run[-1]['t']}" if len(run) > 1 else "") for run in runs)
+    """A gain differs from 1 at a level where its interval excludes 1 and the sign-flip test is significant."""
     span = f"from {number(rows[name].min())} to {number(rows[name].max())}"
-    if spans:
+    if rows.images.max() < FEWEST_IMAGES:
+        return f"runs {span}, on too few images for a test against 1"
+    significant = rows[f"{name}_p"] < SIGNIFICANCE
+    levels = zip(rows.t, significant & (rows[f"{name}_low"] > 1), strict=True)
+    runs = [[t for t, _ in run] for above, run in itertools.groupby(levels, lambda level: level[1]) if above]
+    if spans := ", ".join(f"{run[0]}" + (f" to {run[-1]}" if len(run) > 1 else "") for run in runs):
         return f"runs {span} and is above 1 at t = {spans}"
-    return f"runs {span} and " + ("stays below 1" if (rows[f"{name}_high"] < 1).all() else "is nowhere clearly above 1")
+    is_below = (significant & (rows[f"{name}_high"] < 1)).all()
+    return f"runs {span} and " + ("stays below 1" if is_below else "is nowhere significantly above 1")
 
 
 def _sensitivity(tables: Tables) -> Iterator[str]:

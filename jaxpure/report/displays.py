@@ -134,14 +134,14 @@ def _null_test(name: str, title: str, table: pd.DataFrame) -> Display:
             estimate(row, "result"),
             estimate(row, "control"),
             estimate(row, "difference"),
+            f"{row.p:.2g}",
             "yes" if row.distinct else "no",
             str(row.images),
         ]
         for _, row in table.iterrows()
     ]
-    return Display(
-        name, title, ["coupling", "H", "measure", "result", "control", "difference", "told apart", "images"], rows
-    )
+    header = ["coupling", "H", "measure", "result", "control", "difference", "p", "significant", "images"]
+    return Display(name, title, header, rows)
 
 
 def _check(table: pd.DataFrame) -> Display:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
+from jaxpure.intervals import FEWEST_IMAGES
 from jaxpure.report.details import has_peak, headline_rows, null_test, order_of_steps
 from jaxpure.report.sample_sizes import hardest
 from jaxpure.report.text import counted, number, percent
@@ -11,9 +12,12 @@ from jaxpure.runs.records import Tables
 
 
 def _caveat(test: pd.Series | None) -> str:
-    if test is None or (test.distinct and test.control <= test.result / 2):
+    """On too few images for a test, the caveat only compares the sizes of the result and its control."""
+    if test is None:
         return ""
-    return ", mostly from that noise alone" if test.distinct else ", which cannot be told from its control"
+    if not test.distinct and test.images >= FEWEST_IMAGES:
+        return ", not significantly different from its control"
+    return ", mostly from that noise alone" if test.control > test.result / 2 else ""
 
 
 def _trajectory(tables: Tables) -> str:
@@ -32,7 +36,10 @@ def _injection(tables: Tables) -> str | None:
     rows, clauses = headline_rows(tables["injection_summary"]).dropna(subset="rho"), []
     for _, row in rows[rows.horizon == rows.horizon.min()].iterrows():
         caveat = _caveat(null_test(tables, "injection", row, epsilon=row.epsilon))
-        clauses.append(f"{order_of_steps(row)} with {row.coupling} noise (ρ = {number(row.rho)}){caveat}")
+        if row.images < FEWEST_IMAGES:
+            clauses.append(f"the ratio ρ of early to late gain is {number(row.rho)} with {row.coupling} noise{caveat}")
+        else:
+            clauses.append(f"{order_of_steps(row)} with {row.coupling} noise (ρ = {number(row.rho)}){caveat}")
     return f"For a random push at horizon {rows.horizon.min()}, {'; '.join(clauses)}." if clauses else None
 
 

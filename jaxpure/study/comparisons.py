@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxpure.intervals import holm, mcnemar, paired_p, student, tango
+from jaxpure.intervals import SIGNIFICANCE, holm, paired_p, student, tango
 
 Measures = Mapping[str, pd.Series]
 """By name, what one setting gave, indexed by image: right or wrong, or a number."""
@@ -27,7 +27,7 @@ def _tested(result: pd.Series, reference: pd.Series) -> dict[str, Any] | None:
     differences = first.astype(np.float64) - second
     if first.dtype == bool:
         counts = {"images": len(first), "discordant": np.count_nonzero(differences)}
-        return tango(differences).columns("difference") | {"p": mcnemar(first, second)} | counts
+        return tango(differences).columns("difference") | {"p": paired_p(differences)} | counts
     return student(differences).columns("difference") | {"p": paired_p(differences), "images": len(first)}
 
 
@@ -38,7 +38,7 @@ def _rows(comparisons: Sequence[_Comparison], names: Sequence[str]) -> list[dict
         tests = [(keys, test) for keys, *sides in comparisons if (test := _tested(*(side[name] for side in sides)))]
         for (keys, test), adjusted in zip(tests, holm(np.array([test["p"] for _, test in tests])), strict=True):
             counts = {key: test.pop(key) for key in ("images", "discordant") if key in test}
-            verdict = {"p_holm": adjusted, "survives": adjusted < 0.05, "comparisons": len(tests)}
+            verdict = {"p_holm": adjusted, "survives": adjusted < SIGNIFICANCE, "comparisons": len(tests)}
             rows.append(keys | {"measure": name} | test | verdict | counts)
     return rows
 

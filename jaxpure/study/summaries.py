@@ -6,7 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxpure.intervals import Interval, bootstrap, student, wilson
+from jaxpure.intervals import (
+    SIGNIFICANCE,
+    Interval,
+    paired_p,
+    peak,
+    peak_level,
+    positive_mean,
+    ratio_of_means,
+    root_mean_square,
+    student,
+    wilson,
+)
 from jaxpure.runs.records import Tables
 from jaxpure.study.comparisons import against_undamped, between_horizons
 from jaxpure.study.measurements import tangents_match
@@ -40,17 +51,17 @@ def wide(records: pd.DataFrame, across: str, value: str) -> pd.DataFrame:
 
 def _trajectory(group: pd.DataFrame) -> list[Row]:
     d = wide(group, "t", "distance")
-    mean = bootstrap(d.to_numpy())
+    mean = positive_mean(d.to_numpy())
     curves = {"t": d.columns, "mean": mean.value, "median": d.median().to_numpy(), "p90": d.quantile(0.9).to_numpy()}
     return [curves | mean.columns("mean") | {"images": len(d)}]
 
 
 def _landmarks(d: pd.DataFrame) -> dict[str, Interval]:
     return {
-        "first": bootstrap(d.to_numpy()[:, 0]),
-        "peak": bootstrap(d.to_numpy(), lambda means: means.max(-1)),
-        "peak_t": bootstrap(d.to_numpy(), lambda means: d.columns.to_numpy()[means.argmax(-1)]),
-        "final": bootstrap(d.to_numpy()[:, -1]),
+        "first": positive_mean(d.to_numpy()[:, 0]),
+        "peak": peak(d.to_numpy()),
+        "peak_t": peak_level(d.to_numpy(), d.columns.to_numpy()),
+        "final": positive_mean(d.to_numpy()[:, -1]),
     }
 
 
@@ -64,10 +75,10 @@ def _trajectory_summary(group: pd.DataFrame) -> list[Row]:
 
 
 def _difference(result: np.ndarray, control: np.ndarray) -> Row:
-    """A result is told from its control when the interval of their difference, image by image, leaves out 0."""
-    difference = student(result - control)
-    distinct = bool(difference.low > 0 or difference.high < 0)
-    return {"distinct": distinct, "images": len(result)} | difference.columns("difference")
+    """A result is distinct from its control when the sign-flip test of their per-image differences is significant."""
+    differences = result - control
+    p = paired_p(differences)
+    return {"distinct": p < SIGNIFICANCE, "images": len(result)} | student(differences).columns("difference") | {"p": p}
 
 
 def _trajectory_null(group: pd.DataFrame) -> list[Row]:
@@ -82,30 +93,31 @@ def _trajectory_null(group: pd.DataFrame) -> list[Row]:
 
 def _injection_null(group: pd.DataFrame) -> list[Row]:
     result, control = (wide(group, "q", name).to_numpy().mean(1) for name in ("gap", "gap_control"))
-    return [_columns({"result": bootstrap(result), "control": bootstrap(control)}) | _difference(result, control)]
+    return [
+        _columns({"result": positive_mean(result), "control": positive_mean(control)}) | _difference(result, control)
+    ]
 
 
 def _mean(name: str, across: str) -> Callable[[pd.DataFrame], list[Row]]:
     def rows(group: pd.DataFrame) -> list[Row]:
         table = wide(group, across, name)
-        return [{across: table.columns} | bootstrap(table.to_numpy()).columns(name) | {"images": len(table)}]
+        return [{across: table.columns} | positive_mean(table.to_numpy()).columns(name) | {"images": len(table)}]
 
     return rows
 
 
 def _injection_summary(group: pd.DataFrame) -> list[Row]:
     ratios = wide(group, "q", "ratio")
-    ends = [ratios.loc[:, ratios.columns <= EARLY].mean(axis=1), ratios.loc[:, ratios.columns >= LATE].mean(axis=1)]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        rho = bootstrap(np.stack(ends, 1), lambda means: means[:, 0] / means[:, 1])
-    intervals = {"early": bootstrap(ends[0].to_numpy()), "late": bootstrap(ends[1].to_numpy()), "rho": rho}
-    return [_columns(intervals) | {"images": len(ratios)}]
+    early = ratios.loc[:, ratios.columns <= EARLY].mean(axis=1).to_numpy()
+    late = ratios.loc[:, ratios.columns >= LATE].mean(axis=1).to_numpy()
+    intervals = {"early": positive_mean(early), "late": positive_mean(late), "rho": ratio_of_means(early, late)}
+    return [_columns(intervals) | {"images": len(ratios), "p": paired_p(early - late)}]
 
 
 def _injection_check(group: pd.DataFrame) -> list[Row]:
     """How far finite differences lie above the tangent: at small ε, that excess is the rounding floor."""
     both = np.stack([wide(group, "q", name) for name in ("ratio", "ratio_tangent")], 1)
-    excess = bootstrap(both.mean(-1), lambda means: means[:, 0] / means[:, 1] - 1)
+    excess = Interval(*np.subtract(ratio_of_means(*both.mean(-1).T), 1))
     return [excess.columns("excess") | {"largest": np.abs(both[:, 0] / both[:, 1] - 1).max(), "images": len(both)}]
 
 
@@ -143,17 +155,23 @@ def _predictions(
     yield f"{name}_margins_paired", _by(measured, family, lambda group: compare(group, _margins, MARGINS))
 
 
-def _root_mean_square(table: pd.DataFrame) -> Interval:
-    return bootstrap(np.square(table.to_numpy()), np.sqrt)
+def _p_against_one(gains: np.ndarray) -> list[float]:
+    """For each level, the sign-flip p-value of the images' gains minus 1."""
+    return [paired_p(level - 1) for level in gains.T]
 
 
 def _sensitivity(group: pd.DataFrame) -> list[Row]:
     rms = wide(group, "t", "rms_gain")
-    intervals = {"rms_gain": _root_mean_square(rms)}
+    intervals = {"rms_gain": root_mean_square(rms.to_numpy())}
     for name in ("adversarial_gain", "adversarial_growth", "margin_gradient"):
         defined = wide(group, "t", name).dropna()
-        intervals[name] = bootstrap(defined.to_numpy()) if len(defined) else Interval(np.nan, np.nan, np.nan)
-    return [{"t": rms.columns} | _columns(intervals) | {"images": len(rms)}]
+        intervals[name] = positive_mean(defined.to_numpy()) if len(defined) else Interval(np.nan, np.nan, np.nan)
+    adversarial = wide(group, "t", "adversarial_gain").dropna().to_numpy()
+    tests = {
+        "rms_gain_p": _p_against_one(np.square(rms.to_numpy())),
+        "adversarial_gain_p": _p_against_one(adversarial) if len(adversarial) else np.nan,
+    }
+    return [{"t": rms.columns} | _columns(intervals) | {"images": len(rms)} | tests]
 
 
 def _worst(group: pd.DataFrame) -> list[Row]:
@@ -163,12 +181,12 @@ def _worst(group: pd.DataFrame) -> list[Row]:
         "worst_above_one": (gain > 1).mean(),
         "worst_residual": group.residual.max(),
     }
-    return [bootstrap(gain.to_numpy()).columns("worst_gain") | facts]
+    return [positive_mean(gain.to_numpy()).columns("worst_gain") | facts]
 
 
 def _bands(group: pd.DataFrame) -> list[Row]:
     gain = wide(group, "t", "gain")
-    return [{"t": gain.columns} | _root_mean_square(gain).columns("gain")]
+    return [{"t": gain.columns} | root_mean_square(gain.to_numpy()).columns("gain")]
 
 
 def _tables(records: Tables, like_precisions: bool) -> Iterator[tuple[str, pd.DataFrame]]:

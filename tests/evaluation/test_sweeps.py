@@ -124,11 +124,21 @@ def test_every_two_purifiers_are_compared_once_on_the_images_that_both_have():
 
     test, row = stats.ttest_rel(right["b"][:30].mean(1), right["c"].mean(1)), mean.iloc[2]
     assert row.difference == pytest.approx(right["b"][:30].mean() - right["c"].mean())
-    assert (row.difference_low, row.difference_high, row.p) == pytest.approx((*test.confidence_interval(), test.pvalue))
+    unseen = stats.binomtest(0, 30).proportion_ci(method="wilson").high
+    limits = [*test.confidence_interval(), *((1 - unseen) * row.difference + unseen * end for end in (-1, 1))]
+    assert (row.difference_low, row.difference_high) == pytest.approx((min(limits), max(limits)))
+    differences = right["b"][:30].mean(1) - right["c"].mean(1)
+    flips = stats.permutation_test([differences], np.mean, permutation_type="samples", n_resamples=99_999, rng=1)
+    assert row.p == pytest.approx(flips.pvalue, abs=4 * (flips.pvalue / 16_384) ** 0.5)
     a, b = right["a"].all(1), right["b"].all(1)
     assert worst.p.iloc[0] == pytest.approx(2 * stats.binom.cdf((b & ~a).sum(), (a != b).sum(), 0.5))
     smallest, middle, largest = sorted(mean.p)
     assert sorted(mean.p_holm) == pytest.approx(np.maximum.accumulate([3 * smallest, 2 * middle, largest]))
+
+
+def test_eight_images_give_no_smaller_p_than_their_sign_flips_allow():
+    right = {"a": np.ones((8, 4), bool), "b": np.arange(4) < np.arange(8)[:, None] % 3}
+    assert summarized(records_of(right))["evaluate_paired"].query("scoring == 'mean'").p.item() == 2 / 2**8
 
 
 def test_seeds_are_not_taken_for_more_images():

@@ -17,6 +17,7 @@ from jaxpure.errors import InputError
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
 from jaxpure.evaluation.summaries import summarize_evaluation
+from jaxpure.intervals import wilson
 from jaxpure.models.tuning import kernels_in
 from jaxpure.report.build import build_report
 from jaxpure.report.content import read_run
@@ -32,6 +33,25 @@ from tests.support import Steps, error, tiny_score_file
 HERE = Path(__file__).parent
 
 
+def stored_table(path):
+    """A stored table without the intervals that its release took from the bootstrap."""
+    table = pd.read_csv(path)
+    if path.stem.startswith(("trajectory", "injection", "sensitivity")):
+        return table.drop(columns=table.filter(regex="_(low|high)$").columns)
+    return table
+
+
+def assert_same_values(table, expected, **options):
+    """Compare every stored value, except the bootstrap's limits: those under `mean` scoring that are not Wilson's."""
+    table, expected = table[expected.columns].copy(), expected.copy()
+    for side in ("clean", "robust") if "scoring" in expected else ():
+        limits = [f"{side}_low", f"{side}_high"]
+        wilsons = [wilson(np.arange(row.images) < row[side] * row.images)[1:] for _, row in expected.iterrows()]
+        bootstrapped = (expected.scoring == "mean") & ~np.isclose(expected[limits], wilsons).all(1)
+        table.loc[bootstrapped, limits] = expected.loc[bootstrapped, limits] = np.nan
+    pd.testing.assert_frame_equal(table, expected, **options)
+
+
 def test_model_format_1():
     assert open_model(HERE / "model-1").identity() == open_model(tiny_score_file()).identity()
 
@@ -41,7 +61,7 @@ def test_run_format_1_gives_its_tables():
     stored = sorted((HERE / "run-1").glob("*.csv"))
     assert len(stored) == 6
     for path in stored:
-        expected = pd.read_csv(path)
+        expected = stored_table(path)
         pd.testing.assert_frame_equal(tables[path.stem][expected.columns], expected, check_dtype=False, rtol=1e-5)
 
 
@@ -104,7 +124,7 @@ def test_run_format_1_resumes_inside_an_attack(tmp_path):
     # Three gradients of two draws on four images, then the scoring. Each is of five steps and the classifier.
     assert calls[:4] == [4 * 2 * (3 * 5 + 1)] * 3 + [4 * 3 * (5 + 1)]
     expected = pd.read_csv(HERE / "evaluation-1.csv").drop(columns=["iterations", "eot"])
-    pd.testing.assert_frame_equal(summarize_evaluation(folder.records())["evaluate"][expected.columns], expected)
+    assert_same_values(summarize_evaluation(folder.records())["evaluate"], expected)
 
 
 @pytest.mark.slow
@@ -126,7 +146,7 @@ def test_run_format_1_takes_a_larger_budget_and_keeps_its_own_work(lost, tmp_pat
         result.table("evaluate"),
         pd.read_csv(HERE / "evaluation-1.csv").drop(columns=["iterations", "eot"]),
     )
-    pd.testing.assert_frame_equal(table[table.budget == 0.012][expected.columns], expected)
+    assert_same_values(table[table.budget == 0.012], expected)
     larger = result.records("evaluate").query("budget == 0.05")
     assert list(larger.distance) == pytest.approx(np.where(larger.broken_by == "carried", 0.012, 0.05), abs=1e-6)
     assert 0 < (larger.broken_by == "carried").sum() < len(larger)
@@ -142,7 +162,7 @@ def test_run_format_2_gives_its_table_and_extends_with_the_same_noise(name, tabl
     folder, expected = shutil.copytree(HERE / name, tmp_path / "run"), pd.read_csv(HERE / f"{name}.csv")
 
     def assert_as_stored(result):
-        pd.testing.assert_frame_equal(result.table(table)[expected.columns], expected, check_dtype=False, rtol=1e-6)
+        assert_same_values(result.table(table), expected, check_dtype=False, rtol=1e-6)
 
     assert_as_stored(jaxpure.load_run(folder))
     shutil.rmtree(min(folder.glob("records/*")))

@@ -67,9 +67,11 @@ def test_a_whole_study(cli, toy, tmp_path):
         assert [int(path.name[6:8]) for path in sorted(out.glob(f"figures/figure*.{suffix}"))] == list(range(2, 13))
 
     page = (out / "report.html").read_text()
-    assert re.search(r"With independent noise[^<]*The peak cannot be told from its control", page)
-    assert re.search(r"With shared noise[^<]*has no peak[^<]*is distinct from its control: 0 ", page)
-    assert re.search(r"With independent noise[^<]*early steps matter more[^<]*cannot be told from its control", page)
+    assert re.search(r"With independent noise[^<]*The peak is not significantly different from its control", page)
+    assert re.search(r"With shared noise[^<]*has no peak[^<]*is significantly different from its control: 0 ", page)
+    assert re.search(
+        r"With independent noise[^<]*early steps matter more[^<]*not significantly different from its control", page
+    )
     assert re.search(r"With shared noise[^<]*late steps matter more", page)
     assert "&lt;b&gt;[red]é.npz" in page
     assert "<b>[red]é.npz" in result.out

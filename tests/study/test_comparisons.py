@@ -36,7 +36,7 @@ def test_margins_are_compared_image_by_image_as_scipy_does(experiment):
     """The images differ far more than the settings, and their rows are in no order."""
     random = np.random.default_rng(0)
     shifts = np.array([[0, 0], [-0.3, 0.02], [-0.32, 0.4]])[..., None]
-    margins = np.float32(random.normal(0, 5, 24) + shifts + random.normal(0, 0.1, (3, 2, 24))).astype(float)
+    margins = np.float32(random.normal(0, 5, 12) + shifts + random.normal(0, 0.1, (3, 2, 12))).astype(float)
     if experiment == "horizon":
         settings, results, references = [{"horizon": h} for h in (50, 100, 200)], [1, 2, 2], [0, 1, 0]
     else:
@@ -47,9 +47,11 @@ def test_margins_are_compared_image_by_image_as_scipy_does(experiment):
     for side, name in enumerate(["clean_margin", "attacked_margin"]):
         ours = tables[f"{experiment}_margins_paired"].query("measure == @name")
         theirs = stats.ttest_rel(margins[results, side], margins[references, side], axis=1)
-        np.testing.assert_allclose(ours.p, theirs.pvalue)
+        differences = margins[results, side] - margins[references, side]
+        exact = stats.permutation_test([differences], np.mean, permutation_type="samples", axis=1).pvalue
+        np.testing.assert_allclose(ours.p, exact)
         np.testing.assert_allclose([ours.difference_low, ours.difference_high], theirs.confidence_interval())
-        scaled = np.sort(theirs.pvalue) * np.arange(len(results), 0, -1)
+        scaled = np.sort(exact) * np.arange(len(results), 0, -1)
         np.testing.assert_allclose(np.sort(ours.p_holm), np.maximum.accumulate(scaled))
         assert list(ours.survives) == list(ours.p_holm < 0.05)
         means = tables[f"{experiment}_margins"].merge(pd.DataFrame(settings).reset_index()).sort_values("index")

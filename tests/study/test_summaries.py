@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,3 +44,28 @@ def test_rho_is_the_ratio_of_early_to_late_means():
     records = pd.DataFrame(rows, columns=["image", "q", "ratio"]).assign(coupling="shared", horizon=100, epsilon=1e-3)
     row = summarize({"injection": records})["injection_summary"].iloc[0]
     assert (row.early, row.late, row.rho, row.rho_low, row.rho_high) == pytest.approx((5, 20, 0.25, 0.25, 0.25))
+
+
+@pytest.mark.parametrize("images", [5, 6])
+def test_no_verdict_is_significant_on_fewer_than_six_images(images):
+    """Every image agrees, so each interval excludes its null value on five images too."""
+    rows = [(image, q, (2 - q) * (1 + image / 100)) for image in range(images) for q in (0.1, 0.9)]
+    injection = pd.DataFrame(rows, columns=["image", "q", "ratio"]).assign(coupling="shared", horizon=100)
+    gains = pd.DataFrame({"image": range(images), "horizon": 100, "t": 50, "gain": 2 + np.arange(images) / 100})
+    tables = summarize(
+        {
+            "injection": injection.assign(epsilon=1.0, gap=injection.ratio),
+            "injection_control": injection.assign(epsilon=0.0, gap=0.0),
+            "sensitivity": gains.assign(
+                rms_gain=1 / gains.gain, adversarial_gain=gains.gain, adversarial_growth=1.0, margin_gradient=1.0
+            ),
+            "sensitivity_bands": gains.assign(frequency=0),
+        }
+    )
+    summary, null, gain = (tables[name].iloc[0] for name in ("injection_summary", "injection_null_test", "sensitivity"))
+    assert min(summary.rho_low, 1 + null.difference_low, gain.adversarial_gain_low, 1 / gain.rms_gain_high) > 1
+    assert [summary.p, null.p, gain.rms_gain_p, gain.adversarial_gain_p] == pytest.approx([2 / 2**images] * 4)
+    text = " ".join(itertools.chain(study_findings(tables), *details(tables, Published.of(())).values()))
+    claims = ["early steps matter more", "is significantly different", "is above 1 at t = 50", "stays below 1"]
+    assert [null.distinct, *(claim in text for claim in claims)] == [images == 6] * 5
+    assert ("too few images" in text) == (images == 5)
