@@ -70,7 +70,6 @@ class Checker:
     """
 
     def __init__(self, plan: AttackPlan, data: Dataset, progress: AttackProgress, rows: Rows, images: int) -> None:
-        rows = rows[:CHECKED_IMAGES]
         self._plan, self._loop, self._attacked = plan, AttackLoop(plan, data[rows]), progress.images[rows]
         self._gradient, self._images = plan.procedure.gradient_to_check(progress, rows), images
         is_counted = not math.isnan(all_calls(plan.defence.purify))
@@ -81,8 +80,11 @@ class Checker:
         self._allowance = max(_SHARE_OF_ATTACK * attack * images / len(data), self._sizes.minimum)
         self.calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0.0}
 
-    def records(self, first_row: int) -> pd.DataFrame | None:
-        """A row for each check and image. The cheapest check goes first, and each takes its share of what is left."""
+    def records(self, checked_before: int) -> pd.DataFrame | None:
+        """A row for each check and image, given how many survivors earlier chunks have had.
+
+        The cheapest check goes first, and each takes as many images as its share of the calls that are left affords.
+        """
         combination = self._plan.combination
         planners = {
             "unbounded": self._unbounded,
@@ -99,10 +101,11 @@ class Checker:
         for index, (name, (calls, run)) in enumerate(planned):
             if calls > left:
                 break
-            rows = self._loop.all_rows[: max(int(left / (len(planned) - index) // max(calls, 1)), 1)]
-            left -= calls * len(rows)
-            if measured := run(rows):
-                own = {"check": name, "first_row": first_row, "image": self._loop.ids[rows]}
+            affordable = int(np.clip(left / (len(planned) - index) // max(calls, 1), 1, CHECKED_IMAGES))
+            left -= calls * affordable
+            rows = self._loop.all_rows[: max(affordable - checked_before, 0)]
+            if len(rows) and (measured := run(rows)):
+                own = {"check": name, "affordable": affordable, "image": self._loop.ids[rows]}
                 found, reference = np.asarray(measured, np.float64)
                 tables.append(pd.DataFrame(combination._asdict() | own | {"found": found, "reference": reference}))
         return pd.concat(tables, ignore_index=True) if tables else None

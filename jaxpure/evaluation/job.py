@@ -8,46 +8,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-import pandas as pd
 
 from jaxpure.attacks.catalogue import Order
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.probabilities import refuse_saturated
-from jaxpure.attacks.stored import beyond
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.channels import taking
 from jaxpure.contracts import count_classes
 from jaxpure.data.dataset import Dataset
-from jaxpure.data.pictures import to_bytes
-from jaxpure.diffusion.noise import Stream, norms
-from jaxpure.errors import InputError
 from jaxpure.evaluation.attack_loop import AttackLoop
-from jaxpure.evaluation.attack_progress import AttackProgress, Spent
+from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackStore
-from jaxpure.evaluation.calls import Counter
-from jaxpure.evaluation.checks import Checker
 from jaxpure.evaluation.combinations import Combination, applicable, open_attacks
-from jaxpure.evaluation.cost import attack_calls, cosine_evaluations, scoring_work, upper_bound
+from jaxpure.evaluation.cost import cosine_evaluations, upper_bound
 from jaxpure.evaluation.forecast import memory_needed, seconds_per_image
-from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
+from jaxpure.evaluation.judge import Judge
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records, share_standing
-from jaxpure.evaluation.scoring import Predictions
+from jaxpure.evaluation.refusals import check_rounding, check_target
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import TriedDefence, check_derivative
-from jaxpure.evaluation.worst_case import rated_name, rating_records, rivals_among
+from jaxpure.evaluation.worst_case import rated_name, rivals_among
 from jaxpure.models.adapters import logits_all
 from jaxpure.protocols import Logits, Progress, Purify, as_pytree
-from jaxpure.purifiers.cost import all_calls, score_calls
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
-from jaxpure.runs.records import Records, joined
-from jaxpure.sharding import padded_count, replicated
+from jaxpure.runs.records import joined
+from jaxpure.sharding import replicated
 
 SECONDS_BETWEEN_SAVES = 30.0
 _CHUNK_PIXELS = 256 * 32 * 32
 _FEWEST_CHUNK_IMAGES = 16
-_PICTURED_IMAGES = 6
 _log = logging.getLogger("jaxpure")
 
 
@@ -95,10 +84,11 @@ class EvaluationJob(Job[EvaluationChunk]):
             name: replicated(taking(name, as_pytree(purify), "purifier", shape)) for name, purify in purifiers.items()
         }
         self.classes = count_classes("The classifier", self._logits, shape)
-        self._check_target()
-        self._pictured = 0 if class_names is None else _PICTURED_IMAGES
-        are_known = len(class_names or ()) == self.classes
-        self._class_names = class_names if class_names and are_known else [f"class {n}" for n in range(self.classes)]
+        check_target(options.target, self.classes, data)
+        check_rounding(options, data)
+        if class_names is not None and len(class_names) != self.classes:
+            class_names = [f"class {number}" for number in range(self.classes)]
+        self._judge = Judge(data, options.seed[0], class_names)
         self.attacks = open_attacks(options, data)
         self.combinations = applicable(self._purifiers, self.attacks, options, data)
         self._tried = {
@@ -108,34 +98,9 @@ class EvaluationJob(Job[EvaluationChunk]):
             check_derivative(
                 combination, self.attacks[combination.attack], self._purifiers[combination.purifier], shape
             )
-        self._check_probabilities()
-        self._check_rounding()
-        self._latest_clean: dict[tuple[str, int, range], Predictions] = {}
-        self._checked: set[tuple[Any, ...]] = set()
-
-    def _check_probabilities(self) -> None:
         is_raced = any(attack.order is Order.RACE for attack in self.attacks.values())
         if is_raced and next(iter(self._tried.values())).returns_probabilities:
-            refuse_saturated(logits_all(self._logits, self.data.floats(), self.data.ids))
-
-    def _check_rounding(self) -> None:
-        """Under L∞, a budget of one pixel step always holds an 8-bit image."""
-        if not (self.options.quantize and self.options.norm == "l2") or self.data.images.dtype == np.uint8:
-            return
-        distance = float(norms(to_bytes(self.data.images) / np.float32(255) - self.data.images).max())
-        if beyond(distance, self.options.budget[0]):
-            raise InputError(
-                f"The images of {self.data.name} have more than 8 bits, and rounding one alone moves it by "
-                f"{distance:.3g}, beyond the budget of {self.options.budget[0]:g}. Give 8-bit images, or no --quantize."
-            )
-
-    def _check_target(self) -> None:
-        if (target := self.options.target) is None:
-            return
-        if target >= self.classes:
-            raise InputError(f"The target is class {target}, but the classifier's go from 0 to {self.classes - 1}.")
-        if (self.data.require_labels() == target).all():
-            raise InputError(f"Every selected image is of the target class {target}, so there is nothing to attack.")
+            refuse_saturated(logits_all(self._logits, data.floats(), data.ids))
 
     def _by_rising_budget(self) -> Iterator[list[AttackPlan]]:
         for _, combinations in itertools.groupby(self.combinations, lambda each: each._replace(budget=0)):
@@ -204,7 +169,7 @@ class EvaluationJob(Job[EvaluationChunk]):
         for chunk in chunks:
             attacks = len(chunk.rows) * len(chunk.plans)
             evaluations += attacks * upper_bound(chunk.plan).evaluations
-            evaluations += self._checked_images(chunk) * cosine_evaluations(chunk.plan)
+            evaluations += self._judge.cosine_images(chunk.plan, chunk.rows) * cosine_evaluations(chunk.plan)
             seconds += attacks * per_image[chunk.plan.combination[:3]]
         return Estimate(evaluations, self.memory(chunks), seconds)
 
@@ -220,10 +185,10 @@ class EvaluationJob(Job[EvaluationChunk]):
         results = []
         for plan in chunk.plans:
             attack = self._attack(plan, chunk.rows, report)
-            results.append(self._score(plan, chunk.rows, attack, report))
+            results.append(self._judge.score(plan, chunk.rows, attack, report))
             if plan.combination in chunk.to_rate:
-                results.append(self._rate(plan, chunk.rows, attack, chunk.to_rate[plan.combination]))
-        results.append(self._check_gradient(chunk))
+                results.append(self._judge.rate(plan, chunk.rows, attack, chunk.to_rate[plan.combination], self.store))
+        results.append(self._judge.compare_gradients(chunk.plan, chunk.rows))
         report(unreported)
         records, evaluations = joined([each.records for each in results]), sum(each.evaluations for each in results)
         return ChunkResult(records, evaluations, order=self.combinations.index(chunk.plan.combination))
@@ -238,65 +203,3 @@ class EvaluationJob(Job[EvaluationChunk]):
         finished = loop.run(progress)
         save(finished)
         return finished
-
-    def _score(self, plan: AttackPlan, rows: range, attack: AttackProgress, report: Progress) -> ChunkResult:
-        data, seed = self.data[rows.start : rows.stop], plan.combination.seed
-        pictured = len(range(rows.start, min(rows.stop, self._pictured))) if seed == self.options.seed[0] else 0
-        scorer, work = plan.scorer(len(data)), scoring_work(plan)
-        robust = scorer(data.ids, attack.images, Stream.SCORING, lambda scored: report(scored * work), pictured)
-        purifications = robust.purifications
-        # A purifier's chunks on the same images follow one another, and share its clean predictions.
-        key = (plan.combination.purifier, seed, rows)
-        if key not in self._latest_clean:
-            self._latest_clean = {key: scorer(data.ids, data.floats(), Stream.SCORING)}
-            purifications += self._latest_clean[key].purifications
-        records, check_calls = self._check(plan, rows, attack, robust)
-        records["evaluate"] = image_records(plan, data, attack, self._latest_clean[key], robust)
-        records["evaluate_cost"] = cost_records(plan, attack, robust, check_calls[all_calls])
-        if plan.stages:
-            records["evaluate_curve"] = curve_records(plan, attack)
-        if pictured:
-            records["evaluate_pictures"] = picture_records(plan, data, attack, robust, self._class_names)
-        evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * score_calls(plan.defence.purify)
-        return ChunkResult(records, int(evaluations + check_calls[score_calls]))
-
-    def _check(
-        self, plan: AttackPlan, rows: range, attack: AttackProgress, robust: Predictions
-    ) -> tuple[Records, Mapping[Counter, float]]:
-        """The checks of a row of the table, and their calls. They are made once, in the first chunk with survivors."""
-        data, row = self.data[rows.start : rows.stop], plan.combination[:4]
-        survivors = np.flatnonzero(share_standing(plan, data, robust))
-        if row in self._checked or not len(survivors):
-            return {}, {all_calls: 0 * all_calls(plan.defence.purify), score_calls: 0}
-        checker = Checker(plan, data, attack, survivors, self.images)
-        found = checker.records(rows.start)
-        self._checked.add(row)
-        return {} if found is None else {"evaluate_checks": found}, checker.calls
-
-    def _rate(
-        self, plan: AttackPlan, rows: range, attack: AttackProgress, rivals: Sequence[Combination]
-    ) -> ChunkResult:
-        """Rate the attack's images for the worst case, and those of rivals that were finished without a rating."""
-        data, spent = self.data[rows.start : rows.stop], Spent()
-        tables = [rating_records(plan, plan.combination, data, attack.images, spent)]
-        for rival in rivals:
-            for ids, images in self.store.results(rival.attacked_as(plan.defence.purify), rows):
-                _, own, theirs = np.intersect1d(data.ids, ids, return_indices=True)
-                tables += [rating_records(plan, rival, data[own], images[theirs], spent)] if len(own) else []
-        evaluations = int(spent.selections) * score_calls(plan.defence.purify)
-        return ChunkResult({"evaluate_ratings": pd.concat(tables, ignore_index=True)}, evaluations)
-
-    def _checked_images(self, chunk: EvaluationChunk) -> int:
-        return checked_images(chunk.plan, chunk.rows) if chunk.plan.combination.seed == self.options.seed[0] else 0
-
-    def _check_gradient(self, chunk: EvaluationChunk) -> ChunkResult:
-        """At the clean images, so one budget and one seed stand for all."""
-        plan, data, records, images = chunk.plan, self.data[chunk.rows.start : chunk.rows.stop], {}, 0
-        if plan.attacked_as.gradient == "adjoint" and plan.combination.seed == self.options.seed[0]:
-            compared = data[: self.batch]
-            records["evaluate_adjoint"] = adjoint_records(plan, compared)
-            images += padded_count(len(compared))
-        if checked := self._checked_images(chunk):
-            records["evaluate_gradient"] = cosine_records(plan, data[:checked])
-            images += checked * padded_count(1)
-        return ChunkResult(records, images * cosine_evaluations(plan))

@@ -68,7 +68,8 @@ def _verdict(name: str, records: pd.DataFrame | None, *, has_survivor: bool) -> 
     if records is None:
         return {"value": np.nan, "passed": None, "images": 0, "result": NOT_RUN}
     # A resumed run, or another host, may have checked later images too.
-    first = records[(records.first_row == records.first_row.iloc[0]) & (records.seed == records.seed.iloc[0])]
+    first = records[records.seed == records.seed.min()]
+    first = first.head(first.affordable.iloc[0])
     value = CHECKS[name].value(first)
     passed = CHECKS[name].passes(value)
     return {"value": value, "passed": passed, "images": len(first), "result": "passed" if passed else "failed"}

@@ -1,0 +1,100 @@
+"""From a finished attack on a chunk of images to its records: scores, checks, ratings and cosines."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.noise import Stream
+from jaxpure.evaluation.attack_progress import AttackProgress, Spent
+from jaxpure.evaluation.attack_store import AttackStore
+from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker
+from jaxpure.evaluation.combinations import Combination
+from jaxpure.evaluation.cost import attack_calls, cosine_evaluations, scoring_work
+from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
+from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records, share_standing
+from jaxpure.evaluation.scoring import Predictions
+from jaxpure.evaluation.worst_case import rating_records
+from jaxpure.protocols import Progress
+from jaxpure.purifiers.cost import all_calls, score_calls
+from jaxpure.runs.job import ChunkResult
+from jaxpure.sharding import padded_count
+
+_PICTURED_IMAGES = 6
+
+
+class Judge:
+    """Judges attacks on the run's `data`. With `class_names`, the first images' pictures are recorded.
+
+    Pictures, checks and cosines are made under the `first_seed` alone.
+    """
+
+    def __init__(self, data: Dataset, first_seed: int, class_names: Sequence[str] | None) -> None:
+        self._data, self._first_seed, self._class_names = data, first_seed, class_names
+        self._latest_clean: dict[tuple[str, int, range], Predictions] = {}
+        self._survivors: dict[Combination, dict[int, int]] = collections.defaultdict(dict)
+        """The survivors that each chunk has offered to the checks, by the chunk's first row."""
+
+    def score(self, plan: AttackPlan, rows: range, attack: AttackProgress, report: Progress) -> ChunkResult:
+        """Score the attacked and the clean images, and check the attack on the first survivors."""
+        data, seed = self._data[rows.start : rows.stop], plan.combination.seed
+        has_pictures = self._class_names and seed == self._first_seed
+        pictured = len(range(rows.start, min(rows.stop, _PICTURED_IMAGES))) if has_pictures else 0
+        scorer, work = plan.scorer(len(data)), scoring_work(plan)
+        robust = scorer(data.ids, attack.images, Stream.SCORING, lambda scored: report(scored * work), pictured)
+        purifications = robust.purifications
+        # A purifier's chunks on the same images follow one another, and share its clean predictions.
+        key = (plan.combination.purifier, seed, rows)
+        if key not in self._latest_clean:
+            self._latest_clean = {key: scorer(data.ids, data.floats(), Stream.SCORING)}
+            purifications += self._latest_clean[key].purifications
+        records = {"evaluate": image_records(plan, data, attack, self._latest_clean[key], robust)}
+        if plan.stages:
+            records["evaluate_curve"] = curve_records(plan, attack)
+        if pictured:
+            records["evaluate_pictures"] = picture_records(plan, data, attack, robust, self._class_names or ())
+
+        before = sum(count for start, count in self._survivors[plan.combination].items() if start < rows.start)
+        survivors = np.flatnonzero(share_standing(plan, data, robust))[: max(CHECKED_IMAGES - before, 0)]
+        self._survivors[plan.combination][rows.start] = len(survivors)
+        check_calls = {score_calls: 0.0, all_calls: 0 * all_calls(plan.defence.purify)}
+        if len(survivors) and seed == self._first_seed:
+            checker = Checker(plan, data, attack, survivors, len(self._data))
+            found = checker.records(before)
+            records |= {} if found is None else {"evaluate_checks": found}
+            check_calls = checker.calls
+        records["evaluate_cost"] = cost_records(plan, attack, robust, check_calls[all_calls])
+        evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * score_calls(plan.defence.purify)
+        return ChunkResult(records, int(evaluations + check_calls[score_calls]))
+
+    def rate(
+        self, plan: AttackPlan, rows: range, attack: AttackProgress, rivals: Sequence[Combination], store: AttackStore
+    ) -> ChunkResult:
+        """Rate the attack's images for the worst case, and the stored ones of `rivals` that have no rating yet."""
+        data, spent = self._data[rows.start : rows.stop], Spent()
+        tables = [rating_records(plan, plan.combination, data, attack.images, spent)]
+        for rival in rivals:
+            for ids, images in store.results(rival.attacked_as(plan.defence.purify), rows):
+                _, own, theirs = np.intersect1d(data.ids, ids, return_indices=True)
+                tables += [rating_records(plan, rival, data[own], images[theirs], spent)] if len(own) else []
+        evaluations = int(spent.selections) * score_calls(plan.defence.purify)
+        return ChunkResult({"evaluate_ratings": pd.concat(tables, ignore_index=True)}, evaluations)
+
+    def cosine_images(self, plan: AttackPlan, rows: range) -> int:
+        """How many of those rows get a cosine."""
+        return checked_images(plan, rows) if plan.combination.seed == self._first_seed else 0
+
+    def compare_gradients(self, plan: AttackPlan, rows: range) -> ChunkResult:
+        """Set an approximate gradient beside the exact one at the clean images, so that one budget stands for all."""
+        data, records, images = self._data[rows.start : rows.stop], {}, 0
+        if plan.attacked_as.gradient == "adjoint" and plan.combination.seed == self._first_seed:
+            compared = data[: plan.batch]
+            records["evaluate_adjoint"] = adjoint_records(plan, compared)
+            images += padded_count(len(compared))
+        if checked := self.cosine_images(plan, rows):
+            records["evaluate_gradient"] = cosine_records(plan, data[:checked])
+            images += checked * padded_count(1)
+        return ChunkResult(records, images * cosine_evaluations(plan))
