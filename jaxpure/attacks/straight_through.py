@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jaxtyping import Array
 
 from jaxpure.attacks.hiding_operations import Surrogate, surrogates_in
+from jaxpure.attacks.while_loops import differentiable_while
 from jaxpure.protocols import as_pytree
 from jaxpure.pytorch.guards import guard_p
 
@@ -117,13 +118,13 @@ class _Rewriter:
             branches, each = zip(*(self.program(branch, operands[1:]) for branch in params["branches"]), strict=True)
             return _with_param(equation, "branches", branches), [_union(paths) for paths in zip(*each, strict=True)]
         if name == "scan":
-            body, results = self._loop(params["jaxpr"], operands, params["num_consts"], params["num_carry"])
+            body, results = self._loop(params["jaxpr"], operands, *_constants_and_carry(params))
             return _with_param(equation, "jaxpr", body), results
         if name == "while":
             body, results = self._loop(
                 params["body_jaxpr"], operands[params["cond_nconsts"] :], params["body_nconsts"], count
             )
-            return _with_param(equation, "body_jaxpr", body), results
+            return _calling(differentiable_while(_with_param(equation, "body_jaxpr", body)), equation), results
         return equation, [_union(operands)] * count
 
     def _loop(self, body: Any, inputs: list[_Paths], constants: int, carried: int) -> tuple[Any, list[_Paths]]:
@@ -135,6 +136,14 @@ class _Rewriter:
             if after == before:
                 return rewritten, [*after, *outputs[carried:]]
             inputs = [*inputs[:constants], *after, *inputs[constants + carried :]]
+
+
+def _constants_and_carry(scan: dict[str, Any]) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried. Newer JAX keeps them as groups."""
+    if "num_consts" in scan:
+        return scan["num_consts"], scan["num_carry"]
+    constants, carry, _ = scan["ft_in"].unpack()
+    return len(constants), len(carry)
 
 
 def _with_param(equation: JaxprEqn, name: str, value: Any) -> JaxprEqn:
@@ -158,7 +167,8 @@ def straight_through(function: Callable[..., Array]) -> Callable[..., Array]:
     """Return `purify(keys, x)` or `logits(x)` with the same values, and the straight-through derivative in x.
 
     That derivative takes round, floor, ceil, trunc, sign and `stop_gradient` as the identity, and `a // b` as `a / b`
-    (Bengio et al. 2013). The result is a pytree, whose leaves are those of the function.
+    (Bengio et al. 2013). The result is a pytree, whose leaves are those of the function. A `while` loop is
+    differentiated in reverse mode alone.
 
     >>> import jax, jax.numpy as jnp
     >>> print(jax.grad(straight_through(lambda x: jnp.round(4 * x) ** 2))(0.7))
