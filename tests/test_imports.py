@@ -26,8 +26,8 @@ LAYERS = [
     {"arguments"},
     {"channels"},
     {"settings", "sharding", "intervals", "download", "torch_files", "contracts"},
-    {"protocols", "objects", "files", "memory"},
-    {"errors", "locks", "accelerators"},
+    {"protocols", "objects", "files", "memory", "frozen_noise"},
+    {"errors", "locks", "accelerators", "generators"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

@@ -15,8 +15,9 @@ from jaxtyping import Array, Float
 from torch import Tensor, nn
 
 from jaxpure.errors import RunError, cause_of
+from jaxpure.generators import Generator
 from jaxpure.protocols import Images, Keys, Role, static
-from jaxpure.pytorch.generators import Generator, seed_all, seeded
+from jaxpure.pytorch.generators import seed_all, seeded
 from jaxpure.pytorch.gradients import no_gradient, pull_back
 from jaxpure.pytorch.guards import Guard, guarded, without_derivative
 from jaxpure.pytorch.straight_through import StraightThrough
@@ -58,7 +59,7 @@ class _Pass:
         gradients = pull_back(functools.partial(self.of.in_torch, times, seed), before, cotangents)
         return [torch.zeros_like(x) if found is None else found for x, found in zip(before, gradients, strict=True)]
 
-    def _run(self, times: Sequence[Tensor], seed: int, inputs: Sequence[Tensor]) -> tuple[list[np.ndarray], bool]:
+    def run(self, times: Sequence[Tensor], seed: int, inputs: Sequence[Tensor]) -> tuple[list[np.ndarray], bool]:
         """The outputs, and whether anything was drawn."""
         caller = self.trial.caller
         try:
@@ -86,11 +87,11 @@ class _Pass:
     def _on_batch(self, times: Sequence[Any], seeds: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
         times, inputs = ([torch.from_numpy(np.array(each)) for each in arrays] for arrays in (times, inputs))
         if self.trial.batches == "agree" and not self.trial.draws_from:
-            outputs, drew = self._run(times, 0, inputs)
+            outputs, drew = self.run(times, 0, inputs)
             if not drew:
                 return outputs
         seeds = [high << 32 | low for high, low in np.asarray(seeds).tolist()]
-        alone = [self._run(times, seed, [x[row : row + 1] for x in inputs])[0] for row, seed in enumerate(seeds)]
+        alone = [self.run(times, seed, [x[row : row + 1] for x in inputs])[0] for row, seed in enumerate(seeds)]
         return [np.concatenate(column) for column in zip(*alone, strict=True)]
 
     def results(self, inputs: Sequence[Array]) -> list[jax.ShapeDtypeStruct]:
@@ -132,7 +133,7 @@ def _output_and_gradient(work: _Pass, seed: int, x: Tensor, *times: Tensor) -> t
     """A forward pass on one NCHW image, and its gradient for a cotangent of noise."""
     (result,) = work.results([x])
     cotangent = torch.from_numpy(np.random.default_rng(seed).standard_normal(result.shape, np.float32))
-    outputs = []
+    outputs: list[Tensor] = []
 
     def forward(x: Tensor) -> list[Tensor]:
         outputs[:] = work.in_torch(times, seed, x)
@@ -143,6 +144,14 @@ def _output_and_gradient(work: _Pass, seed: int, x: Tensor, *times: Tensor) -> t
     return outputs[0].detach().cpu(), gradient
 
 
+def _is_exact(gradient: Tensor, work: _Pass, seed: int, inputs: Sequence[Tensor]) -> bool:
+    try:
+        _, exact = _output_and_gradient(work, seed, *inputs)
+    except RuntimeError:  # Autograd has no derivative for `//`, for example.
+        return False
+    return exact is not None and bool((gradient - exact).norm() <= _SAME_GRADIENT * exact.norm())
+
+
 def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
     caller = work.trial.caller
     refusal = f"{caller.name} has no straight-through gradient in PyTorch"
@@ -151,7 +160,7 @@ def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
     for seed, inputs in enumerate(examples(caller.role, shape)):
         try:
             output, gradient = _output_and_gradient(passing, seed, *inputs)
-            plain_output, exact = _output_and_gradient(work, seed, *inputs)
+            (plain_output,), _ = work.run(inputs[1:], seed, [inputs[0].movedim(1, -1)])
         except Exception as error:  # The user's code may raise anything.
             cause = f"it fails when the gradient passes detach and no_grad. {cause_of(error)}"
             return _StraightThroughTrial(f"{refusal}: {cause}", True)
@@ -160,7 +169,7 @@ def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
             return _StraightThroughTrial(f"{refusal}: {cause}", True)
         if gradient is not None:
             is_connected = True
-            differs |= exact is None or not (gradient - exact).norm() <= _SAME_GRADIENT * exact.norm()
+            differs = differs or not _is_exact(gradient, work, seed, inputs)
     cause = "its output is computed through integers, or outside PyTorch."
     return _StraightThroughTrial(None if is_connected else f"{refusal}: {cause}", differs)
 

@@ -1,5 +1,6 @@
 """Comparing a translation with the module itself: outputs and input gradients, under the same draws."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxpure.pytorch.generators import seed_all, seeded
 from jaxpure.pytorch.gradients import pull_back
 from jaxpure.pytorch.operators.table import RANDOM
 from jaxpure.pytorch.program import Program, Untranslatable
+from jaxpure.pytorch.straight_through import FloorDivisionAsDiv
 from jaxpure.pytorch.trial import Shape, Trial, examples, output_error
 from jaxpure.pytorch.weights import Weights
 
@@ -32,10 +34,12 @@ class _Recorder(TorchDispatchMode):
         self._seed = torch.initial_seed()
         self.draws: list[np.ndarray] = []
         self.operators = 0
+        self.floor_divides = False
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = function(*args, **(kwargs or {}))
         self.operators += 1
+        self.floor_divides |= operator_name(function).startswith("floor_divide")
         if operator_name(function).split(".")[0].removesuffix("_") in _DRAWING:
             if (kwargs or {}).get("generator") is not None or torch.initial_seed() != self._seed:
                 raise Untranslatable("seeds its own noise, which a translation would draw afresh.")
@@ -68,7 +72,8 @@ def _example(trial: Trial, index: int, x: Tensor, *times: Tensor) -> Example:
 
     def again(x: Tensor) -> list[Tensor]:
         seed_all(trial.generators, index)
-        return [trial.caller(x, *times)]
+        with FloorDivisionAsDiv() if seen.floor_divides else contextlib.nullcontext():
+            return [trial.caller(x, *times)]
 
     try:
         with seeded(trial.generators, index):

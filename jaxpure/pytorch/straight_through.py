@@ -70,7 +70,8 @@ def _with_surrogate(function: Any, name: str, operands: list[Any], options: dict
 
 
 def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name, first = getattr(function, "__name__", ""), args[0] if args else None
+    name = getattr(function, "__name__", "")
+    first: Any = args[0] if args else None
     if _is_computed(first):
         if function in (Tensor.detach, torch.detach, Tensor.data.__get__):
             return first.view_as(first)
@@ -88,6 +89,17 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if any(map(_is_computed, operands)) and (result := _with_surrogate(function, name, operands, options)) is not None:
         return result
     return function(*args, **kwargs)
+
+
+class FloorDivisionAsDiv(TorchFunctionMode):
+    """Computes `a // b` by `torch.div`, whose derivative is zero. Autograd has none at all for `floor_divide`."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name not in _FLOOR_DIVISIONS | {"floor_divide_"}:
+            return function(*args, **(kwargs or {}))
+        divide = Tensor.div_ if _writes_in_place(name) else torch.div
+        return divide(*args, **(kwargs or {}), rounding_mode="floor")
 
 
 class StraightThrough(TorchFunctionMode):

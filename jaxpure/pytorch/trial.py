@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from jaxpure.errors import InputError, cause_of
+from jaxpure.generators import Generator
 from jaxpure.protocols import Role
 from jaxpure.pytorch.calling import CALLS, Caller, Form
-from jaxpure.pytorch.generators import Generator, generators_of, seeded
+from jaxpure.pytorch.generators import generators_of, seeded
 
 OUTPUT_TOLERANCE = 1e-4
 _BRIGHTNESS, _CONTRAST, _TIMES = (0.5, 0.25, 0.8), (1.0, 0.4, 0.3), (0.1, 0.02, 0.6)
