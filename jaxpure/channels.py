@@ -14,11 +14,6 @@ from jaxpure.protocols import HasChannels, HasImageSize, Images, Keys, Logits, P
 
 GREY, COLOUR = 1, 3
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_CONTRACTS: dict[Role, Callable[..., Any]] = {
-    "score": contracts.check_score,
-    "classifier": contracts.count_classes,
-    "purifier": contracts.check_purifier,
-}
 
 
 def declared_channels(function: object) -> int | None:
@@ -36,7 +31,7 @@ def channels_needed(name: str, function: Callable[..., Any], role: Role, sides: 
     errors = {}
     for channels in (GREY, COLOUR):
         try:
-            _CONTRACTS[role](name, function, (*sides, channels))
+            contracts.check_outputs(name, function, role, (*sides, channels))
         except InputError as error:
             errors[channels] = str(error)
     if len(errors) == 2:
@@ -50,7 +45,7 @@ def usual_channels(function: Callable[..., Any], role: Role, size: int) -> int:
     if declared := declared_channels(function):
         return declared
     with contextlib.suppress(InputError):
-        _CONTRACTS[role]("", function, (size, size, COLOUR))
+        contracts.check_outputs("", function, role, (size, size, COLOUR))
         return COLOUR
     return channels_needed(f"The {role}", function, role, (size, size)) or COLOUR
 

@@ -1,4 +1,7 @@
-"""Checking, without running it, that a user's score, classifier or purifier returns what it must."""
+"""Checking, without running it, that a user's score, classifier or purifier returns what it must.
+
+The checks also refuse noise that does not come from the keys.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxpure.errors import InputError, cause_of
-from jaxpure.protocols import parts_in_torch
+from jaxpure.frozen_noise import cause_of_frozen_noise
+from jaxpure.protocols import Role, parts_in_torch
 
 Shape = tuple[int, ...]
 
+_CALLS = {"score": "score(x, s)", "classifier": "logits(x)", "purifier": "purify(keys, x)"}
 _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.ConcretizationTypeError,
@@ -59,33 +64,66 @@ def _floats(shape: Shape) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def _arguments(role: Role, batch: Shape) -> tuple[jax.ShapeDtypeStruct, ...]:
+    if role == "purifier":
+        return jax.ShapeDtypeStruct(batch[:1], jax.random.key(0).dtype), _floats(batch)
+    return (_floats(batch), _floats(())) if role == "score" else (_floats(batch),)
+
+
+def _output_shape(name: str, function: Callable[..., Any], role: Role, batch: Shape) -> Shape:
+    wanted = (batch[0], -1) if role == "classifier" else batch
+    shape = _check(name, _CALLS[role], function, _arguments(role, batch), wanted)
+    if role == "classifier" and shape[1] < 2:
+        raise InputError(f"{name} returns one value per image; it needs a logit for each of two or more classes.")
+    return shape
+
+
+def check_outputs(name: str, function: Callable[..., Any], role: Role, shape: Shape) -> Shape:
+    """Refuse a pytree that returns the wrong thing for images of that shape. Return the shape of one image's output."""
+    of_several, of_one = (_output_shape(name, function, role, batch)[1:] for batch in _batches(shape))
+    if of_several != of_one:
+        raise InputError(f"{name} returns {of_several[0]} logits an image for five images, and {of_one[0]} for one.")
+    return of_one
+
+
+def _refuse_frozen_noise(name: str, function: Callable[..., Any], role: Role, batch: Shape) -> None:
+    if cause := cause_of_frozen_noise(function, _arguments(role, batch)):
+        advice = "Draw each image's noise from `keys` with jax.random, which only a purifier or its guide can do."
+        if role != "purifier":
+            advice = f"A {role} has no keys, so move the noise to a purifier, and draw it from `keys` with jax.random."
+        raise InputError(
+            f"{name} {cause}. JAX runs that code only while it compiles, so a single noise sample would be frozen, and "
+            f"the {role} would be taken as deterministic. {advice}"
+        )
+
+
 def check_score(name: str, score: Callable[..., Any], shape: Shape, *, thoroughly: bool = True) -> None:
     """`score` is a pytree, and `shape` is that of one image. Our own networks need not be checked `thoroughly`."""
-    for batch in _batches(shape) if thoroughly else [(1, *shape)]:
-        _check(name, "score(x, s)", score, (_floats(batch), _floats(())), batch)
+    if thoroughly:
+        check_outputs(name, score, "score", shape)
+        _refuse_frozen_noise(name, score, "score", _batches(shape)[0])
+    else:
+        _output_shape(name, score, "score", (1, *shape))
 
 
 def check_purifier(name: str, purify: Callable[..., Any], shape: Shape) -> None:
     """As `check_score`."""
-    for batch in _batches(shape):
-        keys = jax.ShapeDtypeStruct(batch[:1], jax.random.key(0).dtype)
-        _check(name, "purify(keys, x)", purify, (keys, _floats(batch)), batch)
+    check_outputs(name, purify, "purifier", shape)
+    _refuse_frozen_noise(name, purify, "purifier", _batches(shape)[0])
 
 
 def classes_in(name: str, logits: Callable[..., Any], batch: Shape) -> int:
     """The classes of a classifier, checked on a batch of that shape."""
-    classes = _check(name, "logits(x)", logits, (_floats(batch),), (batch[0], -1))[1]
-    if classes < 2:
-        raise InputError(f"{name} returns one value per image; it needs a logit for each of two or more classes.")
+    classes = _output_shape(name, logits, "classifier", batch)[1]
+    _refuse_frozen_noise(name, logits, "classifier", batch)
     return classes
 
 
 def count_classes(name: str, logits: Callable[..., Any], shape: Shape) -> int:
     """As `check_score`, and returns the number of classes."""
-    of_several, of_one = (classes_in(name, logits, batch) for batch in _batches(shape))
-    if of_several != of_one:
-        raise InputError(f"{name} returns {of_several} logits an image for five images, and {of_one} for one.")
-    return of_one
+    (classes,) = check_outputs(name, logits, "classifier", shape)
+    _refuse_frozen_noise(name, logits, "classifier", _batches(shape)[0])
+    return classes
 
 
 def require_forward_mode(score: Any, work: str) -> None:

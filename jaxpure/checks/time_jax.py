@@ -15,6 +15,7 @@ from jaxpure.checkpoints.loading import as_score
 from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.checkpoints.user_functions import Opened
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
+from jaxpure.contracts import check_purifier
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import Packing, pack
@@ -59,7 +60,10 @@ def survey(model: Opened, precision: str) -> dict[str, Any]:
 
 def _purifier(workload: Workload, score: ScoreModel) -> Any:
     name, defaults = workload.purifier or "diffusion", {"horizon": workload.steps or None}
-    return open_purifier(name, defaults, workload.in_torch).build(score)
+    source = open_purifier(name, defaults, workload.in_torch)
+    if source.imported:
+        check_purifier(source.name, source.imported.build("purifier"), _image_shape(score))
+    return source.build(score)
 
 
 def injection_packing(steps: int, lanes: int) -> Packing:

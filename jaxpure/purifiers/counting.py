@@ -9,7 +9,8 @@ import jax
 
 from jaxpure.channels import taking, usual_channels
 from jaxpure.contracts import Shape, check_purifier
-from jaxpure.protocols import DeclaresCost, Images, Keys, NetworkCalls, Purify, static
+from jaxpure.frozen_noise import has_user_code
+from jaxpure.protocols import DeclaresCost, Images, Keys, NetworkCalls, Purify, as_pytree, static
 from jaxpure.purifiers.cost import parameters
 from jaxpure.purifiers.diffusion import DiffusionPurifier
 from jaxpure.purifiers.user_guide import user_guide_of
@@ -64,6 +65,9 @@ def counted(name: str, purify: Purify, shape: Shape, on_stand_in: Purify | None 
     guide holds the score.
     """
     guide = user_guide_of(purify)
+    # A guide is checked below, on the stand-in. That leaves out the score, which may be the user's too.
+    if on_stand_in is None and has_user_code(purify.score if guide else purify):  # type: ignore[attr-defined]
+        check_purifier(name, taking(name, as_pytree(purify), "purifier", shape), shape)
     if not guide and (on_stand_in is None or isinstance(purify, DeclaresCost)):
         return purify
     on_stand_in = on_stand_in or dataclasses.replace(purify, score=stand_in_score)  # type: ignore[type-var]

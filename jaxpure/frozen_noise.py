@@ -1,0 +1,144 @@
+"""Finding noise that a user's function draws outside JAX, of which a compiled program would keep a single sample.
+
+The function is traced afresh several times. It draws such noise if a generator advances with every trace, or if the
+traces differ. A generator that the function seeds for a fixed constant does neither.
+"""
+
+import collections
+import gc
+import itertools
+import math
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxpure.generators import Generator, as_generator, global_generators, same_state
+
+_MOST_TRACES = 12
+_SECONDS = 0.1
+"""Two traces can agree by chance, as after a coin flip. A function that traces quickly is traced again for so long."""
+_GENERATOR_NAMES = {
+    np.random.Generator: "a numpy.random.Generator",
+    np.random.RandomState: "a numpy.random.RandomState",
+    random.Random: "a random.Random",
+}
+
+_trace_number = jax.make_user_context()
+"""JAX's caches are keyed on its value, so a new value traces the bodies of `jit` and `scan` again."""
+_trace_numbers = itertools.count()
+_accepted: collections.deque[Any] = collections.deque(maxlen=4)
+"""The latest functions that passed, with their arguments. A job checks each of its functions in several places."""
+
+
+def has_user_code(function: Any) -> bool:
+    """Whether a callable pytree runs anything but jaxpure's own networks, purifiers and PyTorch adapters."""
+
+    def search(node: Any, own_packages: tuple[str, ...]) -> bool:
+        if (data := node.node_data()) is None:
+            return False
+        if issubclass(data[0], Callable) and data[0].__module__.partition(".")[0] not in own_packages:  # type: ignore[arg-type]
+            return True
+        return any(search(child, ("jaxpure", "flax")) for child in node.children())
+
+    structure: Any = jax.tree.structure(function)
+    return structure.node_data() is None or search(structure, ("jaxpure",))
+
+
+def _live_generators() -> list[Generator]:
+    """The global generators come first. The garbage collector knows the others, wherever the function keeps them."""
+    names = {id(kind): name for kind, name in _GENERATOR_NAMES.items()}  # Not every class can be hashed.
+    held = [(names[id(type(each))], each) for each in gc.get_objects() if id(type(each)) in names]
+    return [found for name, thing in global_generators() + held if (found := as_generator(name, thing))]
+
+
+def _contents(part: Any, seen: dict[Any, int]) -> Iterator[Any]:
+    """The operations, wiring, numbers and arrays of a jaxpr. Functions differ in each trace, and are left out."""
+    if hasattr(part, "eqns"):
+        if part in seen:
+            yield seen[part]
+            return
+        seen[part] = len(seen)
+        yield from getattr(part, "consts", ())
+        jaxpr = getattr(part, "jaxpr", part)
+        variables = [*jaxpr.constvars, *jaxpr.invars, *(each for equation in jaxpr.eqns for each in equation.outvars)]
+        places = {variable: place for place, variable in enumerate(variables)}
+        for equation in jaxpr.eqns:
+            yield equation.primitive.name
+            yield from _contents(list(equation.params.values()), seen)
+        for atom in [*(each for equation in jaxpr.eqns for each in equation.invars), *jaxpr.outvars]:
+            yield atom.val if isinstance(atom, Literal) else places[atom]
+    elif isinstance(part, list | tuple):
+        for each in part:
+            yield from _contents(each, seen)
+    elif isinstance(part, int | float | np.generic | np.ndarray):
+        yield part
+
+
+def _bytes_of(value: Any) -> bytes:
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    with jax.ensure_compile_time_eval():
+        return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
+
+
+def _same_value(first: Any, second: Any) -> bool:
+    if first is second or (type(first) in (int, str) and type(second) is type(first)):
+        return first is second or first == second
+    return _bytes_of(first) == _bytes_of(second)
+
+
+def _same_program(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(_same_value, first, second))
+
+
+def _fresh_trace(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Any]:
+    with _trace_number(next(_trace_numbers)):
+        program = jax.make_jaxpr(lambda function, *given: function(*given))(function, *arguments)
+    return list(_contents(program, {}))
+
+
+def _changed(generators: Sequence[Generator], states: Sequence[Any]) -> list[tuple[Generator, Any]]:
+    return [
+        (each, state) for each, state in zip(generators, states, strict=True) if not same_state(state, each.get_state())
+    ]
+
+
+def _cause(trace: Callable[[], list[Any]], generators: Sequence[Generator]) -> str | None:
+    deadline = time.monotonic() + _SECONDS
+    reference = trace()
+    states = [generator.get_state() for generator in generators]
+    for number in range(1, _MOST_TRACES):
+        program = trace()
+        if advanced := _changed(generators, states):
+            return f"draws from {advanced[0][0].name}"
+        if not _same_program(reference, program):
+            if number > 1:
+                return "computes something else each time it is traced, as with an unseeded random generator"
+            reference, deadline = program, math.inf  # The first call may only have filled a cache.
+        elif time.monotonic() > deadline:
+            break
+    return None
+
+
+def cause_of_frozen_noise(function: Callable[..., Any], arguments: Sequence[jax.ShapeDtypeStruct]) -> str | None:
+    """What a callable pytree does that compiling would freeze, as a phrase that follows its name, or None.
+
+    The generators are left in the states that they had. An error in tracing the function is raised.
+    """
+    call = (jax.tree.structure(function), tuple(arguments))
+    if not has_user_code(function) or call in _accepted:
+        return None
+    generators = _live_generators()
+    states = [generator.get_state() for generator in generators]
+    try:
+        cause = _cause(lambda: _fresh_trace(function, arguments), generators)
+    finally:
+        for generator, state in _changed(generators, states):
+            generator.set_state(state)
+    if cause is None:
+        _accepted.append(call)
+    return cause
