@@ -129,7 +129,8 @@ def test_a_gradient_that_the_defence_takes_itself_stays_exact():
         return step.take(x)[0] - 0.1 * jax.grad(lambda x: energy(step.keys, x).sum())(x)
 
     purify = blocks.chain(support.score, 2, guide)
-    assert_close(jax.vjp(lambda x: straight_through(purify)(KEYS, x), X)[0], purify(KEYS, X))
+    twin = blocks.chain(support.score, 2, lambda x, step: step.take(x)[0] - 0.1 * x)
+    assert_close(jax.vjp(lambda x: straight_through(purify)(KEYS, x), X)[0], twin(KEYS, X))
 
 
 @torch.enable_grad()
