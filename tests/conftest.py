@@ -14,6 +14,7 @@ from jax._src import compiler
 from jaxpure.checkpoints.loading import locate
 from jaxpure.cli.main import main
 from jaxpure.errors import RunError
+from jaxpure.evaluation import judge
 from jaxpure.report.drawing import Drawn
 from tests import support
 
@@ -81,6 +82,12 @@ def _quick_compiling(request, monkeypatch):
     jax.config.update("jax_disable_most_optimizations", not as_users_do)
     if not (as_users_do or slow) and jax.__version_info__ < (0, 11):
         monkeypatch.setattr(compiler, "get_compile_options", _without_fusion_emitters)
+
+
+@pytest.fixture
+def without_checks(monkeypatch):
+    """For tests of an attack itself. The checks would compile, and run, further searches on its survivors."""
+    monkeypatch.setattr(judge, "CHECKED_IMAGES", 0)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.attack_progress import AttackProgress, Spent
 from jaxpure.evaluation.attack_store import AttackStore
+from jaxpure.evaluation.calls import Counter
 from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.cost import attack_calls, cosine_evaluations, scoring_work
@@ -60,7 +61,7 @@ class Judge:
         before = sum(count for start, count in self._survivors[plan.combination].items() if start < rows.start)
         survivors = np.flatnonzero(share_standing(plan, data, robust))[: max(CHECKED_IMAGES - before, 0)]
         self._survivors[plan.combination][rows.start] = len(survivors)
-        check_calls = {score_calls: 0.0, all_calls: 0 * all_calls(plan.defence.purify)}
+        check_calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0 * all_calls(plan.defence.purify)}
         if len(survivors) and seed == self._first_seed:
             checker = Checker(plan, data, attack, survivors, len(self._data))
             found = checker.records(before)

@@ -52,7 +52,7 @@ def _over_seeds(all_scored: Sequence[Scored], scoring: str) -> pd.DataFrame:
 
 def _with_broken_by(table: pd.DataFrame, records: pd.DataFrame) -> pd.DataFrame:
     """The accuracies with the images that each gradient of the auto attack broke, as "bpda 20, exact 4, clean 2"."""
-    broken = records[(records.gradient == RACED) & (records.get("broken_by", "") != "")]
+    broken = records[(records.gradient == RACED) & (records.broken_by != "")]
     counts = {
         key: ", ".join(f"{name} {count}" for name, count in rows.broken_by.value_counts().items())
         for key, rows in broken.groupby(COMBINATION)

@@ -109,10 +109,11 @@ class TriedDefence:
         keys, x = _one_image(shape)
         classifier_has_gradient = not _why_no_gradient(lambda keys, x: classify(x), shape)
         has_stand_ins = classifier_has_gradient and not isinstance(purify, Identity)
-        is_masked = hides_gradient(purify, keys, x) or hides_gradient(classify, x)
+        has_exact = classifier_has_gradient and not why_not_differentiable(purify, shape)
+        may_differ = not has_exact or hides_gradient(purify, keys, x) or hides_gradient(classify, x)
         exists = {
-            "exact": classifier_has_gradient and not why_not_differentiable(purify, shape),
-            "straight-through": is_masked and not _why_no_gradient(Defence(purify, classify, unmasked=True), shape),
+            "exact": has_exact,
+            "straight-through": may_differ and not _why_no_gradient(Defence(purify, classify, unmasked=True), shape),
             **dict.fromkeys(("bpda", "classifier", "spsa"), has_stand_ins),
         }
         return [name for name in exists if exists[name]]

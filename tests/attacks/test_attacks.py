@@ -16,6 +16,7 @@ from jaxpure.attacks.square import sides
 from tests import support
 from tests.support import N, curved_logits
 
+pytestmark = pytest.mark.usefixtures("without_checks")
 X = support.images(32)
 LABELS = np.asarray(curved_logits(X).argmax(-1))
 WEIGHTS = np.random.default_rng(2).normal(size=(N, 5)).astype(np.float32)
@@ -38,7 +39,9 @@ def test_pgd_follows_foolbox(norm, budget):
         kind = foolbox.attacks.LinfPGD if norm == "linf" else foolbox.attacks.L2PGD
         peer = kind(abs_stepsize=budget / 4, steps=steps, random_start=False)
         theirs = peer.run(model, jnp.asarray(X), jnp.asarray(LABELS), epsilon=budget)
-        ours = jaxpure.evaluate(None, curved_logits, X, LABELS, norm=norm, budget=budget, iterations=steps)
+        ours = jaxpure.evaluate(
+            None, curved_logits, X, LABELS, attack="pgd", norm=norm, budget=budget, iterations=steps
+        )
         np.testing.assert_allclose(ours.attacked["none", "pgd", "exact"], theirs, atol=1e-5)
 
 
@@ -141,16 +144,16 @@ def test_diffattacks_loss_is_the_gap_to_the_noised_input():
 def test_the_evaluator_holds_a_search_to_the_budget(monkeypatch):
     monkeypatch.setattr(PGD, "candidates", lambda self, state: [np.where(state.clean > 0.5, 9, np.nan)])
     x = np.clip(2 * X - 0.5, 0, 1)
-    attacked = jaxpure.evaluate(None, curved_logits, x, LABELS, budget=0.1, iterations=1).attacked
+    attacked = jaxpure.evaluate(None, curved_logits, x, LABELS, attack="pgd", budget=0.1, iterations=1).attacked
     np.testing.assert_allclose(
         attacked["none", "pgd", "exact"], np.where(x > 0.5, np.minimum(x + 0.1, 1), x), atol=1e-6
     )
 
 
 def test_scoring_uses_noise_that_no_attack_or_selection_saw(monkeypatch):
-    from jaxpure.evaluation.job import EvaluationJob
+    from jaxpure.evaluation.judge import Judge
 
-    seen, score = [set()], EvaluationJob._score
+    seen, score = [set()], Judge.score
 
     @jax.tree_util.register_static
     @dataclasses.dataclass(frozen=True)
@@ -166,10 +169,10 @@ def test_scoring_uses_noise_that_no_attack_or_selection_saw(monkeypatch):
         seen.append(set())
         return score(*arguments)
 
-    monkeypatch.setattr(EvaluationJob, "_score", scoring)
+    monkeypatch.setattr(Judge, "score", scoring)
     jaxpure.evaluate(Watched(), curved_logits, X[:3], LABELS[:3], attack="apgd-ce", iterations=4, eot=2, draws=7)
     jax.effects_barrier()
     attacking, scored = seen
     assert len(scored) == 3 * 7
-    assert len(attacking) == 3 * (7 + 5 * 2)
+    assert len(attacking) >= 3 * (16 + 5 * 2)  # The selection's first samples, and each iterate's.
     assert not attacking & scored

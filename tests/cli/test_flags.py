@@ -30,7 +30,7 @@ def test_the_released_keywords_keep_their_defaults():
 
     assert keywords(jaxpure.pgd) == {"norm": "linf", "budget": 8 / 255, "iterations": 20, "step": None}
     open_ones = dict.fromkeys(["budget", "iterations", "step", "eot", "batch"])
-    given_ones = {"attack": "pgd", "gradient": "exact", "norm": "linf", "draws": 10, "surrogate": 5, "seed": 0}
+    given_ones = {"attack": "auto", "gradient": "exact", "norm": "linf", "draws": 10, "surrogate": 5, "seed": 0}
     later = {"attacked": None, "target": None, "quantize": False, "scoring": "mean"}
     assert keywords(jaxpure.evaluate) == open_ones | given_ones | {"last_draw": False} | later
 

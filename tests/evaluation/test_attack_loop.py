@@ -10,6 +10,7 @@ from jaxpure.attacks import search
 from jaxpure.attacks.apgd import APGD
 from tests import support
 
+pytestmark = pytest.mark.usefixtures("without_checks")
 RED = np.float32([1, 0, 0])
 X = 0.5 + 0.02 * RED * np.ones((8, 8, 8, 3), np.float32)
 LABELS = np.zeros(8, int)
@@ -33,7 +34,7 @@ def test_a_later_stages_curve_starts_from_what_the_real_defence_left():
         def surrogate(self, factor):
             return jax.tree_util.Partial(lambda keys, x: x)
 
-    options = {"attack": "autoattack-rand", "gradient": "surrogate", "iterations": 1, "eot": 1, "draws": 50}
+    options = {"attack": "autoattack-rand", "gradient": "surrogate", "iterations": 1, "eot": 1}
     curve = jaxpure.evaluate(Coin(), support.logits, X, LABELS, budget=0.001, **options).curve.in_loop_accuracy
     assert list(curve) == pytest.approx([1, 1, 0.5, 0.5], abs=0.08)
 
@@ -76,7 +77,7 @@ def test_a_searchs_state_stays_on_the_device_until_it_is_saved(monkeypatch):
 
     monkeypatch.setattr(search.run_search, "timed", watched)
     monkeypatch.setattr(jax, "device_get", lambda tree: fetched.append(type(tree)) or device_get(tree))
-    jaxpure.evaluate(support.noisy, support.logits, X, LABELS, iterations=12, eot=2, batch=4)
+    jaxpure.evaluate(support.noisy, support.logits, X, LABELS, attack="pgd", iterations=12, eot=2, batch=4)
     assert set(on_device) == {True}
     assert fetched.count(search.SearchState) == 1
 
@@ -86,7 +87,8 @@ def test_an_accelerator_takes_several_ticks_of_a_short_chain_in_one_call(monkeyp
     def attacked(horizon):
         calls.clear()
         purify = jaxpure.diffusion_purifier(support.score, horizon)
-        return jaxpure.evaluate(purify, support.logits, X, LABELS, iterations=10, eot=2, batch=16).attacked.popitem()[1]
+        options = {"attack": "pgd", "iterations": 10, "eot": 2, "batch": 16}
+        return jaxpure.evaluate(purify, support.logits, X, LABELS, **options).attacked.popitem()[1]
 
     calls, timed = [], search.run_search.timed
     monkeypatch.setattr(search.run_search, "timed", lambda *arguments: calls.append(1) or timed(*arguments))

@@ -9,16 +9,17 @@ from jaxpure.attacks import search
 from jaxpure.evaluation import job as evaluation_job
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
+from jaxpure.evaluation.summaries import summarize_evaluation
 from jaxpure.evaluation.warnings import find_cautions
 from jaxpure.runs.folder import RunFolder
 from tests import support
 from tests.support import flags, shared
 
-QUICK = {"images": 6, "horizons": 5, "iterations": 4, "eot": 2, "draws": 2, "batch": 12}
+QUICK = {"attack": "pgd", "images": 6, "horizons": 5, "iterations": 4, "eot": 2, "draws": 2, "batch": 12}
 
 
 @pytest.mark.draws
-def test_several_purifiers_in_one_report(cli, toy, tmp_path):
+def test_several_purifiers_in_one_report(without_checks, cli, toy, tmp_path):
     names, out = ["none", "diffusion", "tests.support:noisy"], tmp_path / "résumé of runs"
     arguments = ["evaluate", *flags(toy | QUICK), "--purifier", ",".join(names), "--out", out]
     planned = cli(*arguments, "--dry-run")
@@ -41,7 +42,7 @@ def test_several_purifiers_in_one_report(cli, toy, tmp_path):
     assert "horizon is 5 there and 6 now" in refused.err
 
 
-def test_a_run_resumes_inside_an_attack(toy, tmp_path, monkeypatch):
+def test_a_run_resumes_inside_an_attack(without_checks, toy, tmp_path, monkeypatch):
     settings, ticks, timed = parse_evaluation(toy | QUICK, {}), [], search.run_search.timed
 
     def counted(view, attack, count, state):
@@ -122,6 +123,7 @@ def test_a_folder_remembers_the_rows_that_a_later_call_does_not_name(cli, toy, t
 
 @pytest.mark.parametrize(("gradient", "warns"), [("exact", True), ("classifier", False)])
 def test_autoattack_on_a_random_defence_gets_its_warning(gradient, warns):
-    records = RunFolder(support.ROOT / "tests/formats/evaluation-1").records()["evaluate"]
-    found = [caution.text for caution in find_cautions(records.assign(attack="autoattack", gradient=gradient))]
+    stored = RunFolder(support.ROOT / "tests/formats/evaluation-1").records()
+    records = {name: table.assign(attack="autoattack", gradient=gradient) for name, table in stored.items()}
+    found = [caution.text for caution in find_cautions(records["evaluate"], summarize_evaluation(records))]
     assert any("Use autoattack-rand" in warning for warning in found) == warns

@@ -13,6 +13,7 @@ from jaxpure.protocols import NetworkCalls
 from jaxpure.purifiers.cost import modelled_ratio
 from tests import support
 
+pytestmark = pytest.mark.usefixtures("without_checks")
 X = 0.5 + np.float32([0.02, 0, 0]) * np.ones((8, 8, 8, 3), np.float32)
 LABELS = np.zeros(8, int)
 
@@ -34,6 +35,7 @@ def test_accuracy_under_gaussian_noise_has_its_closed_form():
         lambda x: support.logits(x)[:, :2],
         x,
         np.zeros(400, int),
+        attack="pgd",
         budget=0.01,
         iterations=8,
         eot=2,
@@ -83,7 +85,7 @@ def rounding(keys, x):
     ],
 )
 def test_a_false_result_gets_its_warning(purifier, logits, options, message):
-    warnings = jaxpure.evaluate(purifier, logits, X, LABELS, **{"iterations": 4} | options).warnings
+    warnings = jaxpure.evaluate(purifier, logits, X, LABELS, **{"attack": "pgd", "iterations": 4} | options).warnings
     assert any(message in warning for warning in warnings), warnings
 
 

@@ -36,7 +36,7 @@ def timed_chains(monkeypatch):
 )
 def test_a_long_chains_time_is_told_from_short_ones(purifier, steps, longest_run, timed_chains, toy, tmp_path):
     sizes = {"images": IMAGES, "iterations": ITERATIONS, "eot": EOT, "draws": DRAWS}
-    cost = jaxpure.run({"evaluate": {}}, tmp_path, dry_run=True, purifier=purifier, **toy, **sizes)
+    cost = jaxpure.run({"evaluate": {}}, tmp_path, dry_run=True, purifier=purifier, attack="pgd", **toy, **sizes)
     assert cost.seconds == pytest.approx(IMAGES * (3 * ITERATIONS * EOT + DRAWS) * (steps * CALL + CLASSIFIER))
     assert max(timed_chains) == longest_run
 

@@ -11,6 +11,7 @@ from jaxpure.evaluation import gradient_check
 from tests import support
 from tests.support import flags
 
+pytestmark = pytest.mark.usefixtures("without_checks")
 X, LABELS = support.images(6) + np.float32([0.1, 0, 0]), np.zeros(6, int)  # Reddish, so that the labels are right.
 QUICK = {"gradient": "bpda", "iterations": 1}
 

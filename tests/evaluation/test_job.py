@@ -16,6 +16,7 @@ from jaxpure.evaluation.run import open_evaluation
 from tests import support
 from tests.support import curved_logits, flags
 
+pytestmark = pytest.mark.usefixtures("without_checks")
 X = support.images(20)
 LABELS = np.asarray(curved_logits(X).argmax(-1))
 OPTIONS = {"attack": "apgd-ce", "gradient": "exact,classifier", "budget": 0.01, "iterations": 4, "eot": 2, "draws": 3}

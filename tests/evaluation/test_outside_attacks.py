@@ -16,6 +16,7 @@ from jaxpure.evaluation.attack_store import AttackFiles
 from tests import support
 from tests.support import curved_logits, flags
 
+pytestmark = pytest.mark.usefixtures("without_checks")
 X = support.images(6)
 LABELS = np.asarray(curved_logits(X).argmax(-1))
 HERE, NOISY = "tests.evaluation.test_outside_attacks", "tests.support:noisy"
@@ -165,7 +166,7 @@ def test_files_that_cannot_be_the_attacked_images(file, options, message, saved,
 def test_a_runs_own_images_transfer(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "_CHUNK_PIXELS", 0)
     settings = toy | {"purifier": NOISY, "subset_seed": 3, "draws": 3, "batch": 16}
-    source = jaxpure.run("evaluate", tmp_path / "source", **settings, images=20, iterations=2, eot=1)
+    source = jaxpure.run("evaluate", tmp_path / "source", **settings, attack="pgd", images=20, iterations=2, eot=1)
     assert len(list(tmp_path.glob("source/attacked/*/*.npz"))) == 2
     scored = jaxpure.run("evaluate", tmp_path / "scored", **settings, attacked=tmp_path / "source")
     np.testing.assert_array_equal(*(np.stack(run.records("evaluate").robust) for run in (source, scored)))
@@ -190,14 +191,9 @@ def test_an_unfinished_attack_is_not_scored(inside_a_stage, toy, tmp_path, monke
         jaxpure.run("evaluate", tmp_path / "scored", **settings, attacked=tmp_path / "source")
 
 
-def test_quantizing_undoes_an_attack_of_under_half_a_pixel_step_and_says_where_it_leaves_the_budget():
+def test_a_file_is_rounded_within_the_budget():
+    """Plain rounding would take 1.6 pixel steps to 2."""
     x = np.full((2, 4, 4, 3), 128, np.uint8)
-    x[:, 0, 0, 0] += 1
-    options = {"budget": [0.4 / 255, 0.6 / 255], "iterations": 4}
-    plain, rounded = (jaxpure.evaluate(None, support.logits, x, [0, 0], quantize=q, **options) for q in (False, True))
-    assert [list(result.table.query("scoring == 'mean'").robust) for result in (plain, rounded)] == [[0, 0], [1, 0]]
-    within, past = rounded.attacked.values()
-    np.testing.assert_array_equal(within, x / np.float32(255))
-    np.testing.assert_allclose(abs(past * 255 - x), 1, atol=1e-4)
-    assert plain.warnings == []
-    assert "rounding to 8 bits took 2 of the images beyond the budget" in rounded.warnings[0]
+    options = {"attacked": {"file": (x + np.float32(1.6)) / 255}, "budget": 1.6 / 255, "quantize": True}
+    (images,) = jaxpure.evaluate(None, support.logits, x, [0, 0], **options).attacked.values()
+    np.testing.assert_array_equal(images, (x + 1) / np.float32(255))

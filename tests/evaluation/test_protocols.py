@@ -12,6 +12,8 @@ from tests import support
 from tests.report.test_remarks import remarks
 from tests.support import flags
 
+pytestmark = pytest.mark.usefixtures("without_checks")
+
 
 def planned(tmp_path, **settings):
     run = open_evaluation(parse_evaluation({}, settings), tmp_path / "run")

@@ -22,6 +22,7 @@ from tests.attacks.test_strided import mixture_score
 from tests.evaluation.test_gradient_check import on_the_host
 from tests.support import shared
 
+pytestmark = pytest.mark.usefixtures("without_checks")
 CHAIN = jaxpure.diffusion_purifier(mixture_score, 100, sampler="posterior", stride=5)
 SHORT = {"iterations": 10, "eot": 2, "batch": 8}
 

@@ -10,6 +10,7 @@ from jaxpure.attacks import search
 from jaxpure.evaluation.summaries import summarize_evaluation
 from tests import support
 
+pytestmark = pytest.mark.usefixtures("without_checks")
 MARGINS = np.float32([0.01, 0.03, 0.05, 0.07])
 X = 0.5 + MARGINS[:, None, None, None] * np.float32([1, 0, 0]) * np.ones((4, 8, 8, 3), np.float32)
 BUDGETS = (0.01, 0.02, 0.03)
@@ -31,7 +32,7 @@ def attacked_images(monkeypatch):
 
 
 def evaluate(purifier=None, **options):
-    return jaxpure.evaluate(purifier, support.logits, X, [0] * 4, **{"iterations": 4} | options)
+    return jaxpure.evaluate(purifier, support.logits, X, [0] * 4, **{"attack": "pgd", "iterations": 4} | options)
 
 
 def test_a_broken_image_is_carried_to_the_larger_budgets(attacked_images):
@@ -82,7 +83,7 @@ def test_each_seed_gives_what_it_gives_alone():
 def test_a_folder_takes_more_budgets_seeds_and_images(tmp_path, attacked_images):
     def run(out, **options):
         settings = {"purifier": "none", "classifier": support.logits, "data": (X, [0] * 4), "iterations": 4}
-        return jaxpure.run("evaluate", tmp_path / out, **settings, **options)
+        return jaxpure.run("evaluate", tmp_path / out, attack="pgd", **settings, **options)
 
     run("grown", budget=0.01, images=3)
     run("grown", budget="0.01, 1 / 50")
@@ -102,7 +103,7 @@ def records_of(right, **columns):
         for image, draws in enumerate(1 * by_image)
     ]
     shared = {"attack": "pgd", "gradient": "exact", "norm": "linf", "budget": 0.1, "seed": 0, "iterations": 1, "eot": 1}
-    return pd.DataFrame(rows).assign(label=0, **shared | columns)
+    return pd.DataFrame(rows).assign(label=0, random=False, broken_by="", **shared | columns)
 
 
 def summarized(*records):

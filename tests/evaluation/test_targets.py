@@ -8,9 +8,10 @@ from jaxpure.attacks.catalogue import ATTACKS
 from tests import support
 from tests.support import curved_logits
 
+pytestmark = pytest.mark.usefixtures("without_checks")
 # The label is 0, and class 1 is far nearer than class 2, which a budget above 0.05 reaches.
 X = 0.5 + np.float32([0.1, 0.09, 0]) * np.ones((3, 8, 8, 3), np.float32)
-QUICK = ("pgd", "apgd-t", "fab-t", "bpda-eot", "staged")
+QUICK = ("pgd", "apgd-t", "fab-t", "bpda-eot", "staged", "auto")
 
 
 def test_targeted_pgd_follows_foolbox():
@@ -18,7 +19,7 @@ def test_targeted_pgd_follows_foolbox():
     attack = foolbox.attacks.LinfPGD(abs_stepsize=0.005, steps=5, random_start=False)
     model, criterion = foolbox.JAXModel(curved_logits, (0, 1)), foolbox.TargetedMisclassification(targets)
     expected = attack(model, jnp.asarray(x), criterion, epsilons=0.02)[1]
-    result = jaxpure.evaluate(None, curved_logits, x, [0] * 6, target=3, budget=0.02, iterations=5)
+    result = jaxpure.evaluate(None, curved_logits, x, [0] * 6, attack="pgd", target=3, budget=0.02, iterations=5)
     np.testing.assert_allclose(result.attacked["none", "pgd", "exact"], expected, atol=1e-6)
 
 
@@ -39,7 +40,7 @@ def test_success_under_each_scoring():
         return jnp.where(support.noisy(keys, 0 * x + 0.5)[:, :1, :1, :1] > 0.6, x[..., ::-1], x)
 
     table = jaxpure.evaluate(
-        coin, support.logits, X, [0, 0, 0], target=2, budget=0, iterations=1, eot=1, draws=200
+        coin, support.logits, X, [0, 0, 0], attack="pgd", target=2, budget=0, iterations=1, eot=1, draws=200
     ).table
     assert list(table.success) == pytest.approx([0.31, 0, 1], abs=0.05)
     assert table.success[0] == pytest.approx(1 - table.robust[0])

@@ -129,6 +129,7 @@ def test_from_training_to_reports(cli, toy, tmp_path):
         f"dual-path:paths=network:side=4:weights={tmp_path / 'oap'}",
     ]
     options = {"purifier": ",".join(purifiers), "images": 8, "horizons": 4, "iterations": 1, "eot": 1, "draws": 1}
+    options |= {"attack": "pgd"}
     succeeds(cli, "evaluate", *flags(models | options), "--out", tmp_path / "evaluation")
     table = pd.read_csv(tmp_path / "evaluation/evaluate.csv")
     assert table.purifier.nunique() == len(purifiers)

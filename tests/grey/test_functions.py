@@ -144,7 +144,8 @@ def test_a_one_channel_model_of_transformers_has_its_normalisation(tmp_path):
 
 
 def attacked(purify, logits, images):
-    (only,) = jaxpure.evaluate(purify, logits, images, LABELS, iterations=2, eot=1, draws=1).attacked.values()
+    options = {"attack": "pgd", "iterations": 2, "eot": 1, "draws": 1}
+    (only,) = jaxpure.evaluate(purify, logits, images, LABELS, **options).attacked.values()
     return only
 
 

@@ -42,7 +42,7 @@ def test_each_samplers_gradient_is_the_slope_of_its_output(file):
 
 @pytest.mark.slow
 @each_family
-def test_each_gradient_mode_and_experiment_runs(file, cli, toy, tmp_path):
+def test_each_gradient_mode_and_experiment_runs(file, without_checks, cli, toy, tmp_path):
     models = toy | {"score": golden(file), "crop": open_model(golden(file)).network.config.image_size}
     options = {"gradient": ",".join(GRADIENTS), "horizons": 4, "images": 1, "iterations": 1, "eot": 1, "draws": 1}
     result = cli("evaluate", *flags(models | options), "--out", tmp_path / "evaluation")

@@ -267,7 +267,7 @@ def test_a_module_without_a_gradient_runs_and_is_not_given_one_of_zero(in_torch)
     purify = jaxpure.load_purifier(Of(torch.no_grad()(lambda _, x: x**2)), in_torch=in_torch)
     np.testing.assert_allclose(purify(KEYS, X), X**2, rtol=1e-6)
     with pytest.raises(jaxpure.InputError, match=r"no gradient in PyTorch.*Use the bpda gradient"):
-        jaxpure.evaluate(purify, support.logits, X, [0, 1, 2])
+        jaxpure.evaluate(purify, support.logits, X, [0, 1, 2], attack="pgd")
 
 
 @pytest.mark.parametrize("in_torch", [False, True])

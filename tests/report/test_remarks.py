@@ -16,7 +16,7 @@ from jaxpure.study.run import open_study
 from jaxpure.study.summaries import summarize
 from tests.support import flags, shared
 
-EVALUATE = ("evaluate", "--iterations", 2, "--images", 6)
+EVALUATE = ("evaluate", "--gradient", "exact", "--iterations", 2, "--images", 6)
 
 
 def remarks(output):
@@ -33,7 +33,7 @@ def shifted(toy, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_warning_stays_with_its_rows(cli, toy, tmp_path):
+def test_a_warning_stays_with_its_rows(without_checks, cli, toy, tmp_path):
     command = (*EVALUATE, *flags(toy), "--purifier", "none,diffusion", "--horizons", 20, "--stride", 10, "--eot", 1)
     assert cli(*command, "--attack", "pgd,pgd-sign", "--draws", 1, "--out", tmp_path).status == 0
     table = pd.read_csv(tmp_path / "evaluate.csv", keep_default_na=False)

@@ -5,6 +5,8 @@ import pandas as pd
 
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.checkpoints.model import variables
+from jaxpure.evaluation.image_scores import COMBINATION
+from jaxpure.evaluation.verdicts import checks_table
 from jaxpure.runs.folder import RunFolder
 from tests.support import flags, tiny_score_file
 
@@ -54,12 +56,19 @@ def results(folder):
         return {name: np.asarray(value.get_value()) for name, value in variables(open_model(folder).network).items()}
     records = RunFolder(folder).records()
     records.pop("evaluate_cost", None)
+    if "evaluate_checks" in records:  # A resumed run may check later survivors too, and rate an attack twice.
+        records["evaluate_checks"] = checks_table(records["evaluate"], records["evaluate_checks"]).astype(
+            {"passed": str}
+        )
+    if "evaluate_ratings" in records:
+        records["evaluate_ratings"] = records["evaluate_ratings"].drop_duplicates([*COMBINATION, "image"])
     if "evaluate_curve" in records:
         curve = records["evaluate_curve"]
         records["evaluate_curve"] = (
             curve.groupby(["gradient", "budget", "seed", "iteration"])[["right", "images"]].sum().reset_index()
         )
     keys = ("attack", "gradient", "budget", "seed", "sigma", "iteration", "image", "coupling", "side", "q", "t", "band")
+    keys += ("check",)
     return {
         name: table.sort_values([key for key in keys if key in table], kind="stable", ignore_index=True)
         for name, table in records.items()

@@ -149,6 +149,7 @@ def test_purify_goes_on_with_fewer_pictures(cli, fits_at_most, tmp_path):
 @pytest.mark.parametrize("name", ["horizon", "evaluate"])
 def test_a_dry_run_comes_down_to_the_batch_that_fits(name, cli, toy, fits_at_most):
     fits_at_most(2)
-    result = cli(name, *flags(toy), "--horizons", 5, "--images", 8, "--batch", 8, "--dry-run")
+    attack = ("--attack", "pgd") if name == "evaluate" else ()
+    result = cli(name, *flags(toy), *attack, "--horizons", 5, "--images", 8, "--batch", 8, "--dry-run")
     assert result.status == 0, result.err
     assert "going on with --batch" in result.err

@@ -13,7 +13,7 @@ from tests.support import flags
 
 COMMANDS = {
     "horizon": ("horizon", "--horizons", 2, "--iterations", 2, "--coupling", "shared", "--batch", 2),
-    "evaluate": ("evaluate", "--purifier", "none", "--iterations", 2),
+    "evaluate": ("evaluate", "--purifier", "none", "--attack", "pgd", "--iterations", 2),
 }
 
 
