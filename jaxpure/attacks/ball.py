@@ -1,17 +1,21 @@
 """The threat model: a norm ball around each image, within the pixel range."""
 
 import dataclasses
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpure.attacks.rounding import round_within_l2, round_within_linf
 from jaxpure.diffusion.noise import Stream, normal, norms, unit
 from jaxpure.protocols import Images, Keys, static
 
+_Values = TypeVar("_Values", Array, np.ndarray)
 
-def per_image(values: Array) -> Array:
+
+def per_image(values: _Values) -> _Values:
     """One value per image, shaped to broadcast against images."""
     return values[:, None, None, None]
 

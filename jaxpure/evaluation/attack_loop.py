@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -81,8 +80,9 @@ class AttackLoop:
 
     def allowed(self, images: Any, rows: Rows) -> HostImages:
         """Whatever an attack returns for those rows, only a finite image that the threat model allows is judged."""
-        ball, clean = self.plan.ball, self.clean[rows]
-        images = ball.project(jnp.asarray(clean), jnp.where(np.isfinite(images), images, clean))
+        ball: Any = self.plan.ball  # It takes NumPy arrays too, which spares compiling for every count of rows.
+        clean = self.clean[rows]
+        images = ball.project(clean, np.where(np.isfinite(images), images, clean).astype(np.float32))
         if not ball.quantized:
             return np.array(images)
         return to_bytes(np.asarray(ball.rounded(clean, images))) / np.float32(255)

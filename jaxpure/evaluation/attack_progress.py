@@ -49,8 +49,11 @@ class RaceProgress:
     stalls: Int[np.ndarray, " batch"]
     """The latest rounds in a row that hardly lowered the margin."""
     restarts: Int[np.ndarray, " batch"]
-    """The restarts toward a wrong class so far."""
+    """The restarts toward a wrong class that have ended."""
     restarting: Bool[np.ndarray, " batch"]
+    trial: Float[np.ndarray, "batch h w c"]
+    """Where a promising restart stands, if `trial_margin` is finite."""
+    trial_margin: Float[np.ndarray, " batch"]
     calls: Float[np.ndarray, " batch"]
     """The purifier's calls that count against the image's cap."""
 

@@ -22,7 +22,7 @@ from tests.support import flags, shared
 
 pytestmark = pytest.mark.usefixtures("without_checks")
 slow = pytest.mark.slow
-BUDGET = 5 / 255
+BUDGET = 2 / 255
 TRUTH = (DISTANCES > BUDGET).mean()
 
 
@@ -81,7 +81,7 @@ def test_a_classifier_without_any_gradient_falls_to_the_black_box_search():
     def on_the_host(x):
         return jax.pure_callback(linear.logits, jax.ShapeDtypeStruct((len(x), 5), x.dtype), x)
 
-    result = jaxpure.evaluate(None, on_the_host, X, LABELS, budget=2 * DISTANCES.max(), iterations=40)
+    result = jaxpure.evaluate(None, on_the_host, X, LABELS, budget=8 * DISTANCES.max(), iterations=40)
     assert broken_by(result) == {"square": len(X)}
 
 

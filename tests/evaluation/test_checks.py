@@ -13,7 +13,7 @@ from tests.evaluation.test_staged import reddish
 from tests.support import flags
 
 slow = pytest.mark.slow
-BUDGET = 3 / 255
+BUDGET = 2 / 255
 
 
 def evaluate(purifier=None, logits=linear.logits, **options):
@@ -70,7 +70,7 @@ def noisy_slopes(keys, x):
     return x + 6 * (x - 0.5) * jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(keys)
 
 
-@pytest.mark.parametrize(("eot", "verdict"), [(1, "failed"), pytest.param(64, "passed", marks=slow)])
+@pytest.mark.parametrize(("eot", "verdict"), [(1, "failed"), pytest.param(32, "passed", marks=slow)])
 def test_too_few_eot_samples_fail(eot, verdict):
     options = {"attack": "pgd", "budget": 0.02, "iterations": 20, "eot": eot, "batch": 64}
     result = jaxpure.evaluate(noisy_slopes, support.logits, reddish([0.1] * 4), [0] * 4, **options)

@@ -13,6 +13,7 @@ from jaxpure.attacks.gradients import GRADIENTS, View
 from jaxpure.attacks.settings import step_within
 from jaxpure.attacks.square import Square
 from jaxpure.evaluation.calls import calls_or_passes, gradient_calls, iteration_calls
+from jaxpure.evaluation.selection import SELECTION_DRAWS
 from jaxpure.protocols import HasStrided
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ _ROUND_ITERATIONS, _MOST_ROUNDS = 10, 50
 _RACE_EOT = _BLACK_BOX_EOT = 4
 _SHORT_SEARCH, _LONG_SEARCH = 3, 25
 """The black-box search's purifications for each iteration: where a gradient has worked, and where none has."""
+_GRADIENTS_PER_DRAW, _FEWEST_DRAWS = 10, 2
+_BRIEF = 0.1
 _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 
 
@@ -138,6 +141,20 @@ class Lineup:
         reserve = self._reserved_for(later_rungs) if reserving else 0
         return calls_so_far + self.calls(contender, round) / 2 + reserve <= self.cap
 
+    @property
+    def rating_draws(self) -> int:
+        """On an expensive purifier, a fixed number of samples would cost a short attack more than its gradients."""
+        if self._plan.tried.is_cheap or not self._plan.random:
+            return SELECTION_DRAWS
+        return int(np.clip(self._plan.iterations * self.cap_eot // _GRADIENTS_PER_DRAW, _FEWEST_DRAWS, SELECTION_DRAWS))
+
+    def always_races(self, stage: Stage) -> bool:
+        """On a chain, a stand-in for the gradient must be cheap to race and to rate, or the first rung must fail."""
+        if not self.ladder or stage.name not in ("bpda", "classifier"):
+            return True
+        rating = self.rating_draws * calls_or_passes(self._plan.defence.purify)
+        return self.calls_of(stage) + rating <= _BRIEF * self.cap
+
     def _race(self) -> list[Stage]:
         """On a chain, a contender that runs the whole chain gets a tenth of the iterations at most."""
         stages, iterations = [], self.round_iterations[0]
@@ -146,7 +163,7 @@ class Lineup:
                 stages.append(self._stage(contender, 0, iterations, contender.eot))
             elif contender not in self.ladder and (contender.name != "spsa" or self._plan.tried.is_cheap):
                 is_brief = self.ladder and contender.name != "classifier"
-                own = min(iterations, max(1, self._plan.iterations // 10)) if is_brief else iterations
+                own = min(iterations, max(1, int(_BRIEF * self._plan.iterations))) if is_brief else iterations
                 stages.append(self._stage(contender, 0, own, min(self.cap_eot, _RACE_EOT)))
         return stages
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxpure.attacks.ascent import BROKEN_WEIGHT
+from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.catalogue import MOST_TARGETS, Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
@@ -19,10 +20,9 @@ from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
 from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, RaceProgress, Rows
 from jaxpure.evaluation.procedures.base import UNCERTAIN, IterationCost, StageByStage
 from jaxpure.evaluation.procedures.lineup import Lineup
-from jaxpure.evaluation.procedures.turns import Turns
+from jaxpure.evaluation.procedures.turns import SECOND_ROUND_SCALE, Turns
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Rating
 
-_GRADIENTS_PER_DRAW, _FEWEST_DRAWS = 10, 2
 _RANDOM_CONTROLS = 4
 
 
@@ -44,10 +44,14 @@ class Race(StageByStage):
     def _lineup(self) -> Lineup:
         return Lineup(self.plan)
 
+    @property
+    def _targets(self) -> int:
+        return min(MOST_TARGETS, self.plan.classes - 1)
+
     @functools.cached_property
     def _turns(self) -> Turns:
         has_other_classes = self.plan.classes > 2 and self.plan.options.target is None
-        return Turns(self._lineup, most_restarts=min(MOST_TARGETS, self.plan.classes - 1) * has_other_classes)
+        return Turns(self._lineup, most_restarts=self._targets * has_other_classes)
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
@@ -61,25 +65,19 @@ class Race(StageByStage):
     def eot(self) -> int:
         return self._lineup.cap_eot if self.plan.random else 1
 
-    @property
-    def _rating_draws(self) -> int:
-        """On an expensive purifier, a fixed number of samples would cost a short attack more than its gradients."""
-        if self.plan.tried.is_cheap or not self.plan.random:
-            return SELECTION_DRAWS
-        return int(np.clip(self.plan.iterations * self.eot // _GRADIENTS_PER_DRAW, _FEWEST_DRAWS, SELECTION_DRAWS))
-
     def _rate(
         self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages, confirmations: int = 0
     ) -> Rating:
-        selector = self.plan.selector(len(progress.ids), self._rating_draws, confirmations)
+        selector = self.plan.selector(len(progress.ids), self._lineup.rating_draws, confirmations)
         return loop.rate(selector, progress, rows, images)
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
-        may_skip = self._rating_draws == SELECTION_DRAWS  # Only the whole sequential test spares an image all attack.
+        # Only the whole sequential test spares an image all attack.
+        may_skip = self._lineup.rating_draws == SELECTION_DRAWS
         rating = self._rate(loop, progress, loop.all_rows, progress.images, CONFIRMATIONS * may_skip)
         progress.right = rating.right if may_skip else np.maximum(rating.right, UNCERTAIN)
         progress.lead = -_mean_margin(rating)
-        progress.targets = np.argsort(-rating.wrong_logits, axis=1, kind="stable")[:, :MOST_TARGETS]
+        progress.targets = np.argsort(-rating.wrong_logits, axis=1, kind="stable")[:, : self._targets]
         progress.velocity = np.zeros_like(progress.images)
         progress.spent.gradients_by_stage = np.zeros(len(self.stages))
         progress.race = self._turns.before_race(progress.images.copy(), _mean_margin(rating))
@@ -101,7 +99,16 @@ class Race(StageByStage):
         was_standing = progress.right[rows] >= 0.5
         better = progress.keep_better(rows, images, rating.right, -_mean_margin(rating))
         progress.broken_by[rows[better & was_standing]] = stage
+        self._postpone_targets(progress, rows[better], rating.wrong_logits[better].argmax(1))
         return better
+
+    def _postpone_targets(self, progress: AttackProgress, rows: Rows, classes: Int[np.ndarray, " rows"]) -> None:
+        """A restart toward the class that an image is nearest to already comes last."""
+        assert progress.targets is not None
+        race = _race_of(progress)
+        for row, nearest in zip(rows, classes, strict=True):
+            waiting = progress.targets[row, race.restarts[row] + race.restarting[row] :]
+            waiting[:] = waiting[np.argsort(waiting == nearest, kind="stable")]
 
     def run(self, loop: AttackLoop, progress: AttackProgress) -> None:
         if not len(progress.curve):
@@ -119,13 +126,14 @@ class Race(StageByStage):
         if stage.rank == 0:
             return loop.first_state(stage, rows, z=race.path[rows])
         assert progress.velocity is not None and progress.targets is not None
-        restarting = race.restarting[rows]
+        restarting, has_trial = race.restarting[rows], np.isfinite(race.trial_margin[rows])
+        restart_from = np.where(per_image(has_trial), race.trial[rows], loop.clean[rows])
         state = loop.first_state(
             stage,
             rows,
-            z=np.where(restarting[:, None, None, None], loop.clean[rows], race.path[rows]),
-            velocity=progress.velocity[rows],
-            scale=np.where(restarting, 1, race.scale[rows]),
+            z=np.where(per_image(restarting), restart_from, race.path[rows]),
+            velocity=progress.velocity[rows] * per_image(~restarting),
+            scale=np.where(restarting, np.where(has_trial, SECOND_ROUND_SCALE, 1), race.scale[rows]),
         )
         targets = progress.targets[rows, np.where(restarting, race.restarts[rows], 0)]
         return state._replace(target=np.where(restarting, targets, state.target).astype(np.int32))
@@ -143,30 +151,26 @@ class Race(StageByStage):
     def _take_result(
         self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState
     ) -> None:
-        """Rate the stage's candidates, and tell `Turns` how far the best of them lowered the margin."""
+        """Rate the stage's candidates, and tell `Turns` of the one with the lowest margin."""
         assert progress.velocity is not None
         race, has_gradient = _race_of(progress), stage.search.gradient_passes
         # To confirm a success in the last round would spare no work, unless a black-box search follows.
         spares_work = stage.rank + 1 < len(self._lineup.round_iterations) + self.plan.tried.is_cheap
-        falls, margins_before = np.zeros(len(rows)), race.path_margin[rows]
+        lowest, margins, kept = loop.clean[rows], np.full(len(rows), np.inf), np.zeros(len(rows), bool)
         for is_new, images in self.candidates(loop, stage, rows, last):
-            if not len(places := np.flatnonzero(is_new & (progress.right[rows] > 0))):
-                continue
-            rating = self._rate(loop, progress, rows[places], images[places], CONFIRMATIONS * spares_work)
-            kept = places[self._keep_if_better(progress, rows[places], images[places], rating, progress.stage)]
-            fall = margins_before[places] - _mean_margin(rating)
-            lower = places[fall > falls[places]]
-            falls[places] = np.maximum(falls[places], fall)
-            if has_gradient and stage.rank:
-                race.path[rows[lower]] = images[lower]
-            elif has_gradient:
-                progress.velocity[rows[kept]] = last.memory.velocity[kept]
+            if len(places := np.flatnonzero(is_new & (progress.right[rows] > 0))):
+                rating = self._rate(loop, progress, rows[places], images[places], CONFIRMATIONS * spares_work)
+                kept[places] |= self._keep_if_better(progress, rows[places], images[places], rating, progress.stage)
+                lower = places[_mean_margin(rating) < margins[places]]
+                lowest[lower] = images[lower]
+                margins[places] = np.minimum(margins[places], _mean_margin(rating))
         if has_gradient and stage.rank:
-            race.path_margin[rows] -= falls
-            keeps_velocity = self._turns.after_round(race, stage, rows, falls)
-            progress.velocity[rows] = last.memory.velocity * keeps_velocity[:, None, None, None]
+            is_on_path = ~race.restarting[rows] | (margins < race.path_margin[rows])
+            progress.velocity[rows[is_on_path]] = last.memory.velocity[is_on_path]
+            progress.velocity[self._turns.after_round(race, stage, rows, lowest, margins)] = 0
         elif has_gradient:
-            race.falls[rows, self._lineup.names.index(stage.name)] = falls
+            progress.velocity[rows[kept]] = last.memory.velocity[kept]
+            race.falls[rows, self._lineup.names.index(stage.name)] = np.maximum(race.path_margin[rows] - margins, 0)
 
     def _end_race(self, loop: AttackLoop, progress: AttackProgress) -> None:
         """Set the gradients' falls beside those of random perturbations, and give each image its queue."""

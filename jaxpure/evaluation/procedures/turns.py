@@ -9,7 +9,7 @@ from jaxpure.attacks.catalogue import Stage
 from jaxpure.evaluation.attack_progress import RaceProgress, Rows
 from jaxpure.evaluation.procedures.lineup import Lineup
 
-_WORTH_A_TURN = 0.25
+_WORTH_A_TURN = 0.75
 """A gradient gets a turn if its fall in the race is at least this share of the winner's."""
 _LADDER_BONUS = 2
 """Another gradient must beat a chain's first rung by this factor, since the later rungs do better than the first."""
@@ -18,7 +18,9 @@ _FAILED, _DOUBTFUL = 2, 6
 _STALL, _NEAR_BOUNDARY = 0.02, 0.25
 """A round stalls if its fall is below both: a share of the whole fall so far, and a share of the margin left."""
 _PATIENCE = 2
-_FIRST_SCALE, _NEW_TURN_SCALE = 0.5, 0.25
+_PROMISING = 0.15
+"""A restart goes on if its first round ends within this share of the whole fall from the lowest margin."""
+SECOND_ROUND_SCALE, _NEW_TURN_SCALE = 0.5, 0.25
 _SHORTEST_DECAY = 8
 """The steps shrink with the iterations that are left, but not in an attack too short to reach the ball's surface."""
 
@@ -27,8 +29,9 @@ _SHORTEST_DECAY = 8
 class Turns:
     """A gradient keeps its turn while the margin falls, and its steps halve when a round stalls.
 
-    Two stalls in a row pass the turn on. After the last gradient, the race's winner restarts from the clean image
-    toward each likely wrong class, and a restart that lowers the margin opens the queue again.
+    Two stalls in a row pass the turn on. The race's winner also restarts from the clean image toward each likely wrong
+    class, and a restart that lowers the margin opens the queue again. A true gradient does so at the end of its own
+    turn, so that a chain's expensive rungs refine the best start. A stand-in waits for the end of the queue.
     """
 
     lineup: Lineup
@@ -47,17 +50,19 @@ class Turns:
             turn=np.zeros(count, int),
             gradient=np.full(count, -1),
             next_round=np.ones(count, int),
-            scale=np.full(count, _FIRST_SCALE),
+            scale=np.full(count, SECOND_ROUND_SCALE),
             stalls=np.zeros(count, int),
             restarts=np.zeros(count, int),
             restarting=np.zeros(count, bool),
+            trial=np.zeros_like(images),
+            trial_margin=np.full(count, np.inf),
             calls=np.zeros(count),
         )
 
     def takes_part(self, race: RaceProgress, stage: Stage, *, is_last: bool) -> Bool[np.ndarray, " batch"]:
         """The images that take the stage if they are not broken. The last stage is the long black-box search."""
         if stage.rank == 0:
-            return np.ones(len(race.path), bool)
+            return (race.falls[:, 0] <= 0) | self.lineup.always_races(stage)
         if stage.search.gradient_passes:
             return (race.gradient == self.lineup.names.index(stage.name)) & (race.next_round == stage.rank)
         if not is_last:
@@ -88,37 +93,57 @@ class Turns:
         names, rungs, best = self.lineup.names, len(self.lineup.ladder), falls.max()
         ranked = falls.copy()
         ranked[:rungs] = _LADDER_BONUS * falls[0]
-        worth = (ranked > 0) & (ranked >= _WORTH_A_TURN * best) | (np.arange(len(falls)) < rungs)
+        worth = (ranked > 0) & (ranked >= _WORTH_A_TURN * ranked.max()) | (np.arange(len(falls)) < rungs)
         queue = [int(index) for index in np.argsort(-ranked, kind="stable") if worth[index]]
         if "spsa" not in names or names.index("spsa") in queue:
             return queue
         if best <= _FAILED * chance:
             return [names.index("spsa"), *queue]
-        only_stand_ins_work = names[queue[0]] in ("bpda", "classifier")
-        if np.isinf(self.lineup.cap) or only_stand_ins_work or best <= _DOUBTFUL * chance:
+        winner = names[queue[0]]
+        may_be_partial = winner == "straight-through" and np.isinf(self.lineup.cap)
+        if winner in ("bpda", "classifier") or may_be_partial or best <= _DOUBTFUL * chance:
             return [*queue, names.index("spsa")]
         return queue
 
     def after_round(
-        self, race: RaceProgress, stage: Stage, rows: Rows, falls: Float[np.ndarray, " rows"]
-    ) -> Bool[np.ndarray, " rows"]:
-        """Choose the next round of images whose margins fell so far. Returns those whose velocity is still of use."""
-        margins, restarted = race.path_margin[rows], race.restarting[rows]
-        stalled = falls <= np.minimum(_STALL * (race.clean_margin[rows] - margins), _NEAR_BOUNDARY * abs(margins))
+        self,
+        race: RaceProgress,
+        stage: Stage,
+        rows: Rows,
+        images: Float[np.ndarray, "rows h w c"],
+        margins: Float[np.ndarray, " rows"],
+    ) -> Rows:
+        """Take a round's results, and choose the next round. Returns the rows whose velocity is now of no use."""
+        restarted, falls = race.restarting[rows], race.path_margin[rows] - margins
+        race.path[rows[falls > 0]] = images[falls > 0]
+        race.path_margin[rows] = lowest = np.minimum(race.path_margin[rows], margins)
+        whole_fall = race.clean_margin[rows] - lowest
+        least_fall = np.minimum(_STALL * whole_fall, _NEAR_BOUNDARY * abs(lowest))
+        stalled = falls <= least_fall
+
+        # A restart that is behind goes on for as long as two more such rounds would catch up.
+        before, gap = race.trial_margin[rows], margins - lowest
+        catches_up = before > margins + np.maximum(gap / 2, least_fall)
+        is_promising = restarted & stalled & np.where(np.isinf(before), gap <= _PROMISING * whole_fall, catches_up)
+        race.trial[rows[is_promising]] = images[is_promising]
+        race.trial_margin[rows] = np.where(is_promising, margins, np.inf)
+        race.restarts[rows] += restarted & ~is_promising
+
         race.calls[rows] += self.lineup.calls_of(stage)
         race.next_round[rows] += 1
-        race.restarts[rows] += restarted
         race.stalls[rows] = np.where(stalled & ~restarted, race.stalls[rows] + 1, 0)
-        race.scale[rows[stalled]] /= 2
+        race.scale[rows[stalled & ~restarted]] /= 2
 
         passes_turn, reopens = race.stalls[rows] >= _PATIENCE, restarted & ~stalled
         race.turn[rows[passes_turn]] += 1
         race.turn[rows[reopens]] = 0
         race.stalls[rows[passes_turn]] = 0
-        race.scale[rows[passes_turn | reopens]] = _NEW_TURN_SCALE
+        race.scale[rows[passes_turn]] = _NEW_TURN_SCALE
+        race.scale[rows[reopens]] = SECOND_ROUND_SCALE
         for row in rows:
             self._choose(race, row)
-        return ~(passes_turn | race.restarting[rows])
+        is_rung = self.lineup.names.index(stage.name) < len(self.lineup.ladder)
+        return rows[passes_turn & (not is_rung)]
 
     def _choose(self, race: RaceProgress, row: int) -> None:
         """Set the image's next gradient: the first one in turn that fits its cap, or else the winner, for a restart."""
@@ -127,12 +152,15 @@ class Turns:
         race.gradient[row], race.restarting[row] = -1, False
         if not queue or round == len(lineup.round_iterations):
             return
-        while race.turn[row] < len(queue) and not lineup.fits(queue[race.turn[row]], round, calls):
+        winner, has_targets = queue[0], race.restarts[row] < self.most_restarts
+        is_true = lineup.names[winner] in ("one-step", "exact")
+        restarts_now = is_true and has_targets and race.turn[row] == 1 and lineup.fits(winner, round, calls)
+        while not restarts_now and race.turn[row] < len(queue) and not lineup.fits(queue[race.turn[row]], round, calls):
             race.turn[row] += 1
             race.stalls[row] = 0
-        if race.turn[row] < len(queue):
+        if race.turn[row] < len(queue) and not restarts_now:
             race.gradient[row] = queue[race.turn[row]]
-        elif race.restarts[row] < self.most_restarts and lineup.fits(queue[0], round, calls, reserving=False):
-            race.gradient[row], race.restarting[row] = queue[0], True
+        elif has_targets and lineup.fits(winner, round, calls, reserving=False):
+            race.gradient[row], race.restarting[row] = winner, True
         left = sum(lineup.round_iterations[round:])
         race.scale[row] = min(race.scale[row], max(left, _SHORTEST_DECAY) / sum(lineup.round_iterations))

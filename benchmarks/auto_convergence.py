@@ -1,0 +1,56 @@
+"""Whether exact PGD with 15,000 network calls breaks what the auto attack leaves with about 5,000, on a 5-step chain.
+
+No image's result depends on the others, so --offset and --images can divide the work. The same command resumes.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import jaxpure
+from benchmarks.common import parser
+
+CHAIN = {"sampler": "posterior", "horizons": 100, "stride": 20, "draws": 20}
+AUTO = {"attack": "auto", "iterations": 100, "eot": 4}
+PGD = {"attack": "pgd", "iterations": 200, "eot": 5}
+
+
+def accuracies(records: pd.DataFrame, side: str) -> np.ndarray:
+    """Each image's share of correctly classified draws."""
+    return (np.stack(records[side].tolist()) == records.label.to_numpy()[:, None]).mean(1)
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--classifier", default="cifar10-resnet56")
+    arguments.add_argument("--data", default="cifar10")
+    arguments.add_argument("--images", type=int, default=16)
+    arguments.add_argument("--offset", type=int, default=0)
+    arguments.add_argument("--out", type=Path, default=Path("runs/auto-convergence"))
+    options = arguments.parse_args()
+    shared = CHAIN | {"score": options.score, "classifier": options.classifier, "data": options.data}
+
+    folder = options.out / f"auto-from-{options.offset}"
+    auto = jaxpure.run("evaluate", folder, **shared, **AUTO, images=options.images, offset=options.offset)
+    images = auto.records("evaluate")
+    table = images[["image", "broken_by", "gradients"]].assign(
+        clean=accuracies(images, "clean"),
+        auto=accuracies(images, "robust"),
+        gradient_calls=np.concatenate(
+            [np.load(path)["race.calls"] for path in sorted(folder.glob("attacked/*/*.npz"))]
+        ),
+        pgd=np.nan,
+    )
+    for row in table.index[table.auto >= 0.5]:
+        image = int(table.image[row])
+        result = jaxpure.run("evaluate", options.out / f"pgd-{image}", **shared, **PGD, images=1, offset=image)
+        table.loc[row, "pgd"] = accuracies(result.records("evaluate"), "robust").item()
+    table.to_csv(options.out / f"convergence-from-{options.offset}.csv", index=False)
+    print(table.to_string(index=False))
+    print(f"Calls of auto for each image, with ratings: {auto.table('evaluate_cost').attack_calls[0]:,.0f}")
+    print(f"PGD breaks {(table.pgd < 0.5).sum()} of the {(table.auto >= 0.5).sum()} images that survive it.")
+
+
+if __name__ == "__main__":
+    main()
