@@ -1,6 +1,6 @@
 """Checks of a finished attack on a few images that survived it, after Athalye et al. 2018 and Carlini et al. 2019.
 
-Each gives two numbers for an image, `found` and `reference`, of which `verdicts.py` makes a verdict.
+For each image a check gives `found`, its standard `error` and a `reference`, of which `verdicts.py` makes a verdict.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from jaxpure.evaluation.calls import Counter, calls_or_passes, gradient_calls, i
 from jaxpure.evaluation.cost import attack_calls
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
-from jaxpure.evaluation.selection import Rating, Selector
+from jaxpure.evaluation.selection import SELECTION_DRAWS, Rating, Selector
 from jaxpure.evaluation.verdicts import applicable_checks
 from jaxpure.purifiers.cost import all_calls, score_calls
 
@@ -37,23 +37,25 @@ _SMALL_IMAGE = 8 * 8 * 3
 _EOT_FACTOR, _FEWEST_MORE_EOT, _UNBOUNDED_EOT = 4, 16, 2
 _ONE_STEP_SCALE, _CONTINUING_SCALE = 0.4, 0.25
 """As `MarginAscent` takes them: one step of `--step`, and steps that shrink from that to a quarter of it."""
-_SIGNIFICANT = 2
-"""In standard errors over the noise samples."""
+_ITERATIONS, _UNBOUNDED_ITERATIONS = 10, 20
 
 
 class _Sizes(NamedTuple):
-    """The calls that the checks may always take, the samples of a rating, and the lengths of their searches."""
+    """The calls that the checks may always take, the samples that show a large effect, and the black-box search."""
 
     minimum: int
     draws: int
-    iterations: int
     black_box_purifications: int
 
 
-_CHEAP, _COUNTED, _UNCOUNTED = _Sizes(6000, 16, 10, 500), _Sizes(2000, 4, 5, 100), _Sizes(400, 4, 5, 100)
+_CHEAP, _COUNTED, _UNCOUNTED = _Sizes(6000, 16, 500), _Sizes(2000, 4, 100), _Sizes(400, 4, 100)
 """For a purifier without a network, one that declares its networks, and one whose every pass counts as one call."""
 
-_PerImage = tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]
+
+class _PerImage(NamedTuple):
+    found: Float[np.ndarray, " rows"]
+    reference: Float[np.ndarray, " rows"]
+    error: Float[np.ndarray, " rows"] | float = 0.0
 
 
 class _Planned(NamedTuple):
@@ -74,7 +76,7 @@ class Checker:
         self._gradient, self._images = plan.procedure.gradient_to_check(progress, rows), images
         is_counted = not math.isnan(all_calls(plan.defence.purify))
         self._sizes = _CHEAP if plan.tried.is_cheap else _COUNTED if is_counted else _UNCOUNTED
-        self._draws = self._sizes.draws if plan.random else 1
+        self._few_draws, self._draws = (self._sizes.draws, SELECTION_DRAWS) if plan.random else (1, 1)
         spent = progress.spent
         attack = attack_calls(plan, spent, self._count) + spent.gradients + spent.forwards + spent.selections
         self._allowance = max(_SHARE_OF_ATTACK * attack * images / len(data), self._sizes.minimum)
@@ -106,8 +108,8 @@ class Checker:
             rows = self._loop.all_rows[: max(affordable - checked_before, 0)]
             if len(rows) and (measured := run(rows)):
                 own = {"check": name, "affordable": affordable, "image": self._loop.ids[rows]}
-                found, reference = np.asarray(measured, np.float64)
-                tables.append(pd.DataFrame(combination._asdict() | own | {"found": found, "reference": reference}))
+                own |= {column: np.float64(values) for column, values in measured._asdict().items()}
+                tables.append(pd.DataFrame(combination._asdict() | own))
         return pd.concat(tables, ignore_index=True) if tables else None
 
     def _count(self, purify: Any, gradient: bool) -> float:
@@ -117,8 +119,9 @@ class Checker:
     def _view(self, stage: Stage) -> Any:
         return self._plan.seen_through(stage.view, stage.search.draws.count, self._plan.tried.with_logits)
 
-    def _calls_of(self, *stages: Stage, ratings: int) -> float:
-        calls = ratings * self._draws * (self._count(self._plan.defence.purify, False) + 1)
+    def _calls_of(self, *stages: Stage, purifications: int) -> float:
+        """The calls for one image of those searches, and of so many purifications for ratings."""
+        calls = purifications * (self._count(self._plan.defence.purify, False) + 1)
         for stage in stages:
             of_iteration = iteration_calls(self._view(stage), stage.search, self._count) + stage.search.draws.count
             calls += (stage.search.last_seen + 1) * of_iteration
@@ -128,10 +131,10 @@ class Checker:
         for calls_of in self.calls:
             self.calls[calls_of] += calls(calls_of)
 
-    def _rate(self, rows: Rows, images: HostImages) -> Rating:
+    def _rate(self, rows: Rows, images: HostImages, draws: int) -> Rating:
         """Every rating meets the same noise samples, which neither the attack nor the scoring saw."""
         plan, spent, loop = self._plan, Spent(), self._loop
-        scorer = dataclasses.replace(plan.scorer(len(loop.ids), self._draws, plan.tried.with_logits), narrows=True)
+        scorer = dataclasses.replace(plan.scorer(len(loop.ids), draws, plan.tried.with_logits), narrows=True)
         selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
         rating = selector.rate(loop.ids[rows], images, loop.labels[rows], spent)
         self._charge(lambda calls_of: spent.selections * calls_of(plan.defence.purify, False))
@@ -158,26 +161,29 @@ class Checker:
     def _missed(self, rows: Rows, rival: HostImages, baseline: HostImages | None = None) -> _PerImage:
         """How far a rival's margin is below the attack's and a baseline's, and how far it or they are below the clean.
 
-        A difference that the noise samples explain counts as none. Some attacks return the clean image where they
-        fail, and then the rival must break it.
+        Some attacks return the clean image where they fail, and then the rival must break it.
         """
-        clean, attacked = self._loop.clean[rows], self._attacked[rows]
-        ours, theirs = self._rate(rows, attacked).margins, self._rate(rows, rival)
+        clean, attacked, draws = self._loop.clean[rows], self._attacked[rows], self._draws
+        ours, theirs = self._rate(rows, attacked, draws).margins, self._rate(rows, rival, draws)
         if baseline is not None:
-            other = self._rate(rows, baseline).margins
+            other = self._rate(rows, baseline, draws).margins
             ours = np.where(other.mean(0) < ours.mean(0), other, ours)
         differences = (ours - theirs.margins).astype(np.float64)
-        error = differences.std(0, ddof=1) / self._draws**0.5 if self._draws > 1 else 0
-        missed = np.where(differences.mean(0) > _SIGNIFICANT * error, differences.mean(0), 0)
+        missed = np.maximum(differences.mean(0), 0)
         if not any(stage.search.stays_in_ball for stage in self._plan.stages):
             missed *= (theirs.right < 0.5) | (np.abs(attacked - clean).max((1, 2, 3)) > 1e-5)
-        fall = (self._rate(rows, clean).margins - ours).mean(0)
-        return missed, np.maximum(fall, 0) + missed
+        error = differences.std(0, ddof=1) / draws**0.5 * (missed > 0) if draws > 1 else 0.0
+        fall = (self._rate(rows, clean, draws).margins - ours).mean(0)
+        return _PerImage(missed, np.maximum(fall, 0) + missed, error)
 
     def _unbounded(self) -> _Planned:
         """The same attack, cut short, with a budget that spans all images."""
         plan, pixels = self._plan, self._loop.clean[0].size
-        iterations = self._sizes.black_box_purifications if plan.attack.black_box else 2 * self._sizes.iterations
+        iterations = (
+            self._sizes.black_box_purifications
+            if plan.attack.black_box
+            else (_UNBOUNDED_ITERATIONS if plan.tried.is_cheap else _ITERATIONS)
+        )
         options = dataclasses.replace(plan.options, iterations=iterations, eot=min(plan.eot, _UNBOUNDED_EOT), step=None)
         budget = 0.999 * (1 if plan.ball.norm == "linf" else pixels**0.5)
         wide = dataclasses.replace(
@@ -194,22 +200,23 @@ class Checker:
                 _log.warning("%s fails without a budget, so that check is not run: %s", plan.combination.attack, error)
                 return None
             self._charge(lambda calls_of: attack_calls(wide, progress.spent, calls_of))
-            return self._rate(rows, progress.images).right, np.ones(len(rows))
+            return _PerImage(self._rate(rows, progress.images, self._few_draws).right, np.ones(len(rows)))
 
         def calls(stage: Stage) -> float:
             return iteration_calls(wide.view_in(stage), stage.search, self._count) + stage.search.draws.count
 
         if plan.attack.outside and not plan.tried.is_cheap:  # Its calls are not seen, so it gets a tenth of the images.
             return _Planned(self._allowance / (_SHARE_OF_ATTACK * self._images), run)
-        return _Planned(wide.procedure.most_per_image(calls) + self._calls_of(ratings=1), run)
+        return _Planned(wide.procedure.most_per_image(calls) + self._calls_of(purifications=self._few_draws), run)
 
     def _converged(self) -> _Planned:
         """More iterations from the attack's result, along its own gradient. A black-box attack gets more queries."""
         plan = self._plan
         if not plan.attack.black_box:
-            stage = self._ascent("converged", self._sizes.iterations, plan.eot)
+            stage = self._ascent("converged", _ITERATIONS, plan.eot)
             return _Planned(
-                self._calls_of(stage, ratings=3), lambda rows: self._missed(rows, self._continued(stage, rows))
+                self._calls_of(stage, purifications=3 * self._draws),
+                lambda rows: self._missed(rows, self._continued(stage, rows)),
             )
         more = Stage("check converged", black_box_search(plan, self._sizes.black_box_purifications), 0)
         stage = more._replace(
@@ -220,14 +227,14 @@ class Checker:
             state = self._loop.first_state(stage, rows, z=self._attacked[rows])
             return self._missed(rows, self._search(stage, state._replace(tick=state.tick + plan.iterations), rows))
 
-        return _Planned(self._calls_of(more, ratings=3), run)
+        return _Planned(self._calls_of(more, purifications=3 * self._draws), run)
 
     def _eot(self) -> _Planned:
         """The same further iterations with more EOT samples, against those with the attack's own."""
-        own = self._ascent("converged", self._sizes.iterations, self._plan.eot)
-        more = self._ascent("eot", self._sizes.iterations, max(_EOT_FACTOR * self._plan.eot, _FEWEST_MORE_EOT))
+        own = self._ascent("converged", _ITERATIONS, self._plan.eot)
+        more = self._ascent("eot", _ITERATIONS, max(_EOT_FACTOR * self._plan.eot, _FEWEST_MORE_EOT))
         return _Planned(
-            self._calls_of(own, more, ratings=4),
+            self._calls_of(own, more, purifications=4 * self._draws),
             lambda rows: self._missed(rows, self._continued(more, rows), self._continued(own, rows)),
         )
 
@@ -237,7 +244,7 @@ class Checker:
         One `spsa` estimate is mostly noise, which its attack averages out. So its step is taken in several parts.
         """
         assert self._gradient
-        loop, ball, parts = self._loop, self._plan.ball, self._sizes.iterations if self._gradient[0] == "spsa" else 1
+        loop, ball, parts = self._loop, self._plan.ball, _ITERATIONS if self._gradient[0] == "spsa" else 1
         stage = self._ascent("gradient", parts, self._plan.eot)
         length = ball.budget if ball.quantized else stage.search.step_size  # Rounding might erase a shorter step.
         scale = _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
@@ -250,17 +257,17 @@ class Checker:
             for index in range(_RANDOM_STEPS):
                 direction = ball.random_direction(loop.keys(f"check step {index}", rows), clean)
                 steps.append(loop.allowed(clean + length * direction, rows))
-            margins = self._rate(rows, clean).margins
-            fall, *changes = ((margins - self._rate(rows, step).margins).mean(0, dtype=np.float64) for step in steps)
-            return fall, handicap * np.sqrt(np.square(changes).mean(0))
+            before, *after = (self._rate(rows, images, self._few_draws).margins for images in (clean, *steps))
+            fall, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
+            return _PerImage(fall, handicap * np.sqrt(np.square(changes).mean(0)))
 
-        return _Planned(self._calls_of(stage, ratings=2 + _RANDOM_STEPS), run)
+        return _Planned(self._calls_of(stage, purifications=(2 + _RANDOM_STEPS) * self._few_draws), run)
 
     def _black_box(self) -> _Planned:
         """Square from its own start, on the real defence."""
         search = black_box_search(self._plan, self._sizes.black_box_purifications)
         stage = Stage("check black-box", search, 0, GRADIENTS["exact"].view)
         return _Planned(
-            self._calls_of(stage, ratings=3),
+            self._calls_of(stage, purifications=3 * self._draws),
             lambda rows: self._missed(rows, self._search(stage, self._loop.first_state(stage, rows), rows)),
         )

@@ -14,6 +14,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.cost import attack_calls
+from jaxpure.evaluation.image_scores import scores
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.scoring import Predictions
 from jaxpure.models.adapters import predict_all
@@ -31,7 +32,9 @@ def image_records(
     plan: AttackPlan, data: Dataset, progress: AttackProgress, clean: Predictions, robust: Predictions
 ) -> pd.DataFrame:
     """A row per image, with the predicted class on each draw."""
-    purify, is_ours = plan.defence.purify, not plan.attack.outside
+    purify, is_ours, target = plan.defence.purify, not plan.attack.outside, plan.options.target
+    decisive = data.require_labels() if target is None else np.full(len(data), target)
+    survives = scores(robust.logits.argmax(-1).T, decisive)["majority"] == (target is None)
     columns = {
         "norm": plan.ball.norm,
         "iterations": plan.iterations if is_ours else math.nan,
@@ -46,7 +49,7 @@ def image_records(
         "clean_ensemble": clean.logits.mean(0).argmax(-1),
         "robust_ensemble": robust.logits.mean(0).argmax(-1),
         "distance": np.asarray(plan.ball.length(progress.images - data.floats())),
-        "broken_by": plan.procedure.broken_by(progress, share_standing(plan, data, robust) >= 0.5),
+        "broken_by": plan.procedure.broken_by(progress, survives),
         "gradients": progress.gradients,
         "zero_gradients": progress.zero_gradients,
         "not_finite_gradients": progress.not_finite_gradients,
@@ -55,8 +58,7 @@ def image_records(
         "stride_warning": (purify.stride_warning or "") if isinstance(purify, ChecksStride) else "",
         "projected": False if progress.projected is None else progress.projected,
     }
-    target = {} if plan.options.target is None else {"target": plan.options.target}
-    return pd.DataFrame(plan.combination._asdict() | columns | target)
+    return pd.DataFrame(plan.combination._asdict() | columns | ({} if target is None else {"target": target}))
 
 
 def curve_records(plan: AttackPlan, progress: AttackProgress) -> pd.DataFrame:

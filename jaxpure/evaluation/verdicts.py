@@ -12,7 +12,9 @@ from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE, standing
 
 ROW = ["purifier", "attack", "gradient", "budget"]
-NOT_RUN, NO_SURVIVOR = "not run", "no survivor"
+NOT_RUN, NO_SURVIVOR, INCONCLUSIVE = "not run", "no survivor", "inconclusive"
+_SIGNIFICANT = 2
+"""In standard errors over the noise samples."""
 _MOST_LEFT, _MOST_MISSED, _LEAST_SIGNAL = 0.05, 0.1, 3.0
 
 
@@ -72,6 +74,8 @@ def _verdict(name: str, records: pd.DataFrame | None, *, has_survivor: bool) -> 
     first = first.head(first.affordable.iloc[0])
     value = CHECKS[name].value(first)
     passed = CHECKS[name].passes(value)
+    if not passed and first.error.any() and first.found.sum() < _SIGNIFICANT * math.hypot(*first.error):
+        return {"value": value, "passed": None, "images": len(first), "result": INCONCLUSIVE}
     return {"value": value, "passed": passed, "images": len(first), "result": "passed" if passed else "failed"}
 
 
@@ -84,7 +88,7 @@ def _rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[d
 
 
 def checks_table(images: pd.DataFrame, records: pd.DataFrame | None) -> pd.DataFrame:
-    """A row for each check that applies, from the per-image records and the checks' own. `passed` is NA if not run."""
+    """A row for each check that applies, from the per-image records and the checks' own. `passed` may be NA."""
     measured = {} if records is None else dict(iter(records.groupby([*ROW, "check"], sort=False)))
     table = pd.DataFrame(_rows(images, measured), columns=[*ROW, "check", "value", "passed", "images", "result"])
     return table.astype({"value": float, "passed": "boolean", "images": int})

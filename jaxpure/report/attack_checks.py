@@ -16,6 +16,7 @@ _NOTES = (
     "Gradient is the margin's fall after one step along the gradient, over its change after a random step, and must be "
     "3 or more.",
     "A check is not run if it would cost too much, or if the row is older than the checks.",
+    "It is inconclusive if the defence's noise could explain its failure.",
 )
 
 
@@ -28,7 +29,7 @@ def _cell(row: pd.Series) -> str:
     if pd.isna(row.value):
         return str(row.result)
     value = f"{row.value:.1f}" if row.check == "gradient" else percent(row.value)
-    return f"{'passed' if row.passed else 'FAILED'} ({value})"
+    return f"{'FAILED' if row.result == 'failed' else row.result} ({value})"
 
 
 def checks_display(checks: pd.DataFrame) -> Display | None:

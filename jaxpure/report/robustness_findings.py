@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from jaxpure.attacks.gradients import RACED
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.report.paper_table import unseen_purifiers
 from jaxpure.report.robustness import deciding_pairs
@@ -73,7 +74,7 @@ def _of_best(tables: Tables, ranked: pd.DataFrame) -> list[str]:
     elif len(ranked) > 1 and "evaluate_paired" in tables:
         found += _lead(tables, best, ranked.iloc[1])
     own, strongest = table[table.purifier == best.purifier], strongest_attack(table, best.purifier)
-    attack = f"{strongest.attack} ({strongest.gradient})"
+    attack = strongest.attack + ("" if strongest.gradient == RACED else f" ({strongest.gradient})")
     if "success" in table:
         found.append(
             f"{attack} reaches its target on {estimate(strongest, 'success', percent)} against {best.purifier}."
