@@ -19,7 +19,7 @@ import pandas as pd
 
 COMMANDS = {
     "trajectory": ["--horizons", "10", "--iterations", "2"],
-    "evaluate": ["--horizons", "5", "--iterations", "2", "--eot", "1", "--draws", "2"],
+    "evaluate": ["--attack", "pgd", "--horizons", "5", "--iterations", "2", "--eot", "1", "--draws", "2"],
 }
 
 

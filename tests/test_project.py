@@ -35,7 +35,7 @@ def test_every_public_name_is_documented():
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
         assert [target for target in targets if not (page.parent / target).exists()] == [], page
 

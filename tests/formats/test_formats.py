@@ -157,6 +157,34 @@ def test_run_format_1_takes_a_larger_budget_and_keeps_its_own_work(lost, tmp_pat
         jaxpure.run(**study, out=folder, scoring="ensemble")
 
 
+@pytest.mark.parametrize("name", ["staged-2", "evaluation-3"])
+def test_an_attack_resumes_inside_a_stage(name, without_checks, tmp_path):
+    """The stored table is what that format's release made without stopping."""
+    folder = shutil.copytree(HERE / name, tmp_path / "run")
+    (path,) = (path for path in folder.glob("attacked/*/*.npz") if "search.tick" in np.load(path))
+    seconds = float(np.load(path)["seconds"])
+    result = jaxpure.run(HERE / f"{name}.toml", folder, data=HERE / "evaluation-1.npz")
+    assert_same_values(result.table("evaluate"), pd.read_csv(HERE / f"{name}.csv"), check_dtype=False, rtol=1e-6)
+    assert np.load(path)["seconds"] > seconds
+
+
+def test_run_format_3_gives_its_checks():
+    checks = jaxpure.load_run(HERE / "evaluation-3").table("evaluate_checks")
+    expected = pd.read_csv(HERE / "evaluation-3-checks.csv")
+    pd.testing.assert_frame_equal(checks[expected.columns], expected, check_dtype=False, rtol=1e-6)
+
+
+@pytest.mark.parametrize("lost", [False, True], ids=["described", "adopted"])
+def test_run_format_2_keeps_pgd_as_its_default_and_its_rows_are_not_taken_for_checked(lost, tmp_path):
+    folder = shutil.copytree(HERE / "evaluation-2", tmp_path / "run")
+    if lost:
+        (folder / "run.json").unlink()
+    for _ in range(2):  # The first call writes the description in today's format.
+        result = jaxpure.run(HERE / "evaluation-2.toml", folder, data=HERE / "evaluation-1.npz", adopt=True)
+        assert set(result.table("evaluate").attack) == {"pgd"}
+    assert set(result.table("evaluate_checks").query("budget == 0.014").result) == {"not run"}
+
+
 @pytest.mark.parametrize(("name", "table"), [("evaluation-2", "evaluate"), ("certificates-2", "certify_images")])
 def test_run_format_2_gives_its_table_and_extends_with_the_same_noise(name, table, tmp_path):
     folder, expected = shutil.copytree(HERE / name, tmp_path / "run"), pd.read_csv(HERE / f"{name}.csv")
