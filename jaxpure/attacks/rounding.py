@@ -36,13 +36,16 @@ def round_within_l2(clean: Images, z: Images) -> Images:
     def levels_at(factor: Array) -> Images:
         return jnp.round(clean * LEVELS + factor * change).clip(0, LEVELS)
 
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        fits = norms(levels_at(middle) - clean * LEVELS)[:, None, None, None] <= length + _SLACK
-        return jnp.where(fits, middle, ends[0]), jnp.where(fits, ends[1], middle)
+    def halve(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        # The very image that was measured is kept. Computed again, it could round another way at the threshold.
+        low, high, kept, at_middle = state
+        fits = norms(at_middle - clean * LEVELS)[:, None, None, None] <= length + _SLACK
+        low, high = jnp.where(fits, (low + high) / 2, low), jnp.where(fits, high, (low + high) / 2)
+        return low, high, jnp.where(fits, at_middle, kept), levels_at((low + high) / 2)
 
     largest = 2 + pixels**0.5 / jnp.maximum(length, 1)
-    factor, _ = jax.lax.fori_loop(0, _BISECTIONS, halve, (jnp.zeros_like(largest), largest))
+    start = (0 * largest, largest, levels_at(0 * largest), levels_at(largest / 2))
+    levels = jax.lax.fori_loop(0, _BISECTIONS, halve, start)[2]
     nearest = jnp.round(z * LEVELS)
     has_8_bits = (jnp.abs(z * LEVELS - nearest) < _SLACK).all((1, 2, 3), keepdims=True)
-    return jnp.where(has_8_bits, nearest, levels_at(factor)) / LEVELS
+    return jnp.where(has_8_bits, nearest, levels) / LEVELS

@@ -65,8 +65,11 @@ def test_the_worst_case_of_equal_attacks_is_no_lower_than_they_are():
 
 
 def test_attacks_that_join_a_folder_one_by_one_give_the_same_worst_case(tmp_path):
+    def two_classes(x):
+        return support.logits(x)[:, :2]
+
     def run(out, attacked):
-        settings = {"purifier": coin, "classifier": support.logits, "data": (GREY, [0] * 400), "batch": 400}
+        settings = {"purifier": coin, "classifier": two_classes, "data": (GREY, [0] * 400), "batch": 400}
         return jaxpure.run("evaluate", tmp_path / out, **settings, attacked=attacked, draws=1)
 
     names = ["shift0", "shift2"]

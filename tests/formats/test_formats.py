@@ -170,7 +170,7 @@ def test_an_attack_resumes_inside_a_stage(name, without_checks, tmp_path):
 
 def test_run_format_3_gives_its_checks():
     checks = jaxpure.load_run(HERE / "evaluation-3").table("evaluate_checks")
-    expected = pd.read_csv(HERE / "evaluation-3-checks.csv")
+    expected = pd.read_csv(HERE / "evaluation-3-checks.csv", dtype={"passed": "boolean"})
     pd.testing.assert_frame_equal(checks[expected.columns], expected, check_dtype=False, rtol=1e-6)
 
 
