@@ -167,9 +167,13 @@ class RunsInTorch(Protocol):
 
 
 def parts_in_torch(tree: Any) -> list[RunsInTorch]:
-    """Those within a pytree."""
-    parts = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, RunsInTorch))
-    return [part for part in parts if isinstance(part, RunsInTorch)]
+    """The parts of a pytree that stay in PyTorch."""
+
+    def runs_in_torch(node: Any) -> bool:
+        # To ask a protocol is slow, and a network has thousands of nodes.
+        return hasattr(type(node), "torch_name") and isinstance(node, RunsInTorch)
+
+    return list(filter(runs_in_torch, jax.tree.leaves(tree, is_leaf=runs_in_torch)))
 
 
 def is_torch_module(thing: object) -> bool:

@@ -18,6 +18,7 @@ from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.attacks.search import SearchState
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import Stream
+from jaxpure.errors import RunError, cause_of
 from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
 from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
 from jaxpure.evaluation.calls import Counter, calls_or_passes, gradient_calls, iteration_calls
@@ -26,6 +27,7 @@ from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
 from jaxpure.evaluation.selection import SELECTION_DRAWS, Rating, Selector
 from jaxpure.evaluation.verdicts import applicable_checks
+from jaxpure.memory import out_of_memory
 from jaxpure.purifiers.cost import all_calls, score_calls
 
 _log = logging.getLogger("jaxpure")
@@ -59,10 +61,10 @@ class _PerImage(NamedTuple):
 
 
 class _Planned(NamedTuple):
-    """A check's calls for each image, and what runs it on the first rows. That gives None if it could not."""
+    """A check's calls for each image, and what runs it on the first rows."""
 
     calls: float
-    run: Callable[[Rows], _PerImage | None]
+    run: Callable[[Rows], _PerImage]
 
 
 class Checker:
@@ -106,11 +108,21 @@ class Checker:
             affordable = int(np.clip(left / (len(planned) - index) // max(calls, 1), 1, CHECKED_IMAGES))
             left -= calls * affordable
             rows = self._loop.all_rows[: max(affordable - checked_before, 0)]
-            if len(rows) and (measured := run(rows)):
+            if len(rows) and (measured := self._unless_it_fails(name, run, rows)):
                 own = {"check": name, "affordable": affordable, "image": self._loop.ids[rows]}
                 own |= {column: np.float64(values) for column, values in measured._asdict().items()}
                 tables.append(pd.DataFrame(combination._asdict() | own))
         return pd.concat(tables, ignore_index=True) if tables else None
+
+    def _unless_it_fails(self, name: str, run: Callable[[Rows], _PerImage], rows: Rows) -> _PerImage | None:
+        """A check tries inputs and budgets that the user never asked for, so their failure must not end the run."""
+        try:
+            return run(rows)
+        except Exception as error:  # A user's attack may raise anything.
+            if out_of_memory(error) or not (isinstance(error, RunError) or self._plan.attack.outside):
+                raise
+            _log.warning("The %s check of %s is not run. %s", name, self._plan.combination.purifier, cause_of(error))
+            return None
 
     def _count(self, purify: Any, gradient: bool) -> float:
         """The purifier's calls as the allowance counts them. Each pass through the defence adds the classifier's."""
@@ -190,15 +202,9 @@ class Checker:
             plan, combination=plan.combination._replace(budget=budget), options=options, smaller=None
         )
 
-        def run(rows: Rows) -> _PerImage | None:
+        def run(rows: Rows) -> _PerImage:
             loop = AttackLoop(wide, self._loop.data[rows])
-            try:
-                progress = loop.run(loop.begin())
-            except Exception as error:  # A user's attack may raise anything at a budget that it was not written for.
-                if not plan.attack.outside:
-                    raise
-                _log.warning("%s fails without a budget, so that check is not run: %s", plan.combination.attack, error)
-                return None
+            progress = loop.run(loop.begin())
             self._charge(lambda calls_of: attack_calls(wide, progress.spent, calls_of))
             return _PerImage(self._rate(rows, progress.images, self._few_draws).right, np.ones(len(rows)))
 

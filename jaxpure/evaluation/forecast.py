@@ -40,17 +40,17 @@ def _kind(stage: Stage) -> tuple[type, View | None, int]:
     return type(stage.search), stage.view, stage.search.draws.count
 
 
-def _ticks(plan: AttackPlan, data: Dataset) -> Iterator[tuple[Stage, tuple[Any, ...]]]:
+def _ticks(plan: AttackPlan, stages: list[Stage], data: Dataset) -> Iterator[tuple[Stage, tuple[Any, ...]]]:
     """The first stage of each kind, with the arguments of `run_search` for one tick."""
     loop = AttackLoop(plan, data)
-    for stage in {_kind(stage): stage for stage in reversed(plan.stages)}.values():
+    for stage in {_kind(stage): stage for stage in reversed(stages)}.values():
         rows = np.arange(plan.widest(stage, len(data))) % len(data)
         yield stage, (plan.view_in(stage), stage.search, np.int32(1), loop.first_state(stage, rows))
 
 
 def memory_needed(plan: AttackPlan, data: Dataset) -> int:
     """The most bytes on a device, for the scoring or any search on `data`."""
-    searches = [run_search.memory(*tick) for _, tick in _ticks(plan, data)]
+    searches = [run_search.memory(*tick) for _, tick in _ticks(plan, plan.procedure.largest_stages, data)]
     return max([run_defence.memory(plan.defence, *_scoring(plan, data)), *searches])
 
 
@@ -82,15 +82,16 @@ def _pace(plan: AttackPlan, data: Dataset) -> _Pace:
 def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
     """The most that one image takes, from timing the scoring and one tick of each kind of search on `data`.
 
-    A CPU runs no long chain for this. A tick through one takes its count of calls at the pace of a purification.
+    A CPU runs no long chain for this. A tick through one, or with probes of one, takes its count of calls at
+    the pace of a purification.
     """
     pace = _pace(plan, data)
 
     def tick_seconds(stage: Stage, tick: tuple[Any, ...]) -> float:
         view = plan.view_in(stage)
-        if score_calls(view.purify) > pace.timed_calls:
+        if score_calls(view.purify) > (0 if view.differences else pace.timed_calls):
             return pace.seconds * iteration_calls(view, stage.search, score_calls) / score_calls(plan.defence.purify)
         return run_search.timed(*tick)[1] / len(tick[-1].clean)
 
-    per_tick = {_kind(stage): tick_seconds(stage, tick) for stage, tick in _ticks(plan, data)}
+    per_tick = {_kind(stage): tick_seconds(stage, tick) for stage, tick in _ticks(plan, plan.stages, data)}
     return plan.draws * pace.seconds + plan.procedure.most_per_image(lambda stage: per_tick[_kind(stage)])

@@ -89,9 +89,9 @@ def scored_rows(records: pd.DataFrame, ratings: pd.DataFrame | None = None) -> I
     for _, of_purifier in records.groupby("purifier", sort=False):
         for _, rows in of_purifier.groupby(["budget", "seed"]):
             by_attack = dict(iter(rows.groupby(COMBINATION, sort=False)))
-            attacks = [Scored(_settings(each), image_scores(each)) for each in by_attack.values()]
-            yield from attacks
-            if len(attacks) > 1:
-                worst = _worst_case([each.scores for each in attacks], [rated.get(key, unrated) for key in by_attack])
+            attacks = {key: Scored(_settings(each), image_scores(each)) for key, each in by_attack.items()}
+            yield from attacks.values()
+            if len(keys := sorted(attacks)) > 1:  # Sorted, so that a tie does not depend on the order of the runs.
+                worst = _worst_case([attacks[key].scores for key in keys], [rated.get(key, unrated) for key in keys])
                 overall = {"attack": WORST_CASE, "gradient": "all", "iterations": None, "eot": None}
-                yield from [Scored(attacks[0].settings | overall, worst)] if len(worst) else []
+                yield from [Scored(attacks[keys[0]].settings | overall, worst)] if len(worst) else []

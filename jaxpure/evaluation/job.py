@@ -98,11 +98,18 @@ class EvaluationJob(Job[EvaluationChunk]):
             check_derivative(
                 combination, self.attacks[combination.attack], self._purifiers[combination.purifier], shape
             )
+        self._plans: dict[int, list[list[AttackPlan]]] = {}
         is_raced = any(attack.order is Order.RACE for attack in self.attacks.values())
         if is_raced and next(iter(self._tried.values())).returns_probabilities:
             refuse_saturated(logits_all(self._logits, data.floats(), data.ids))
 
-    def _by_rising_budget(self) -> Iterator[list[AttackPlan]]:
+    def _by_rising_budget(self) -> list[list[AttackPlan]]:
+        """The plans at the present batch. They are kept, since each counts its networks' calls once."""
+        if self.batch not in self._plans:
+            self._plans[self.batch] = list(self._make_plans())
+        return self._plans[self.batch]
+
+    def _make_plans(self) -> Iterator[list[AttackPlan]]:
         for _, combinations in itertools.groupby(self.combinations, lambda each: each._replace(budget=0)):
             plans: list[AttackPlan] = []
             for combination in combinations:

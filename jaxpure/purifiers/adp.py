@@ -1,6 +1,7 @@
 """Adaptive denoising purification (Yoon, Hwang and Lee 2021)."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,7 +55,7 @@ class ADP:
         """Its network's."""
         return declared_channels(self.network)
 
-    @property
+    @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
         """Images that have stopped are still computed."""
         return [NetworkCalls(2 * self.steps, parameters(self.network))]

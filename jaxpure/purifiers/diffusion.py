@@ -1,6 +1,7 @@
 """Purification by noising an image and running the reverse process (Nie et al. 2022)."""
 
 import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -119,7 +120,7 @@ class DiffusionPurifier:
         """Its score's, or else those of its guide's network."""
         return declared_channels(self.score) or declared_channels(self._guide_calls()[1])
 
-    @property
+    @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
         """The score network, and the guide's own if it has one."""
         steps = len(self.sampler.levels(self.horizon)) - 1

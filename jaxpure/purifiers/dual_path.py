@@ -1,6 +1,7 @@
 """The dual path of Yeh, Yu and Lu 2024, reconstructed from its Algorithm 1."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -93,7 +94,7 @@ class DualPath:
     def __call__(self, keys: Keys, x: Images) -> Images:
         return self.trace(keys, x)[0].merged[-1]
 
-    @property
+    @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
         """Two paths in every round."""
         return [calls._replace(times=2 * calls.times) for purify in self.rounds for calls in purify.network_calls]

@@ -1,6 +1,7 @@
 """Langevin dynamics on an energy (Hill, Mitchell and Zhu 2021)."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ class EBM:
         """Its network's."""
         return declared_channels(self.network)
 
-    @property
+    @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
         """A step is a pass forward and one back."""
         return [NetworkCalls(2 * self.steps, parameters(self.network))]

@@ -1,6 +1,7 @@
 """A trained image-to-image network as a purifier: DISCO with its cascade, and the opposite adversarial path."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -37,7 +38,7 @@ class Restoring:
         """Its network's."""
         return declared_channels(self.network)
 
-    @property
+    @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
         """The network's calls."""
         return [NetworkCalls(self.cascade, parameters(self.network))]

@@ -1,15 +1,19 @@
 """Each check has a case that fails it and a sound one that passes, and a failure is marked wherever the row stands."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pandas as pd
 import pytest
 
 import jaxpure
 from jaxpure.evaluation import job
+from jaxpure.evaluation.verdicts import checks_table
 from tests import support
 from tests.evaluation import linear
 from tests.evaluation.linear import DISTANCES, LABELS, X
 from tests.evaluation.test_staged import reddish
+from tests.evaluation.test_sweeps import records_of
 from tests.support import flags
 
 slow = pytest.mark.slow
@@ -36,6 +40,30 @@ def test_a_sound_attack_passes_all_that_apply(attack):
     result = evaluate(attack=attack, iterations=30)
     assert results(result) == dict.fromkeys(["unbounded", "converged", "gradient", "black-box"], "passed")
     assert (set(result.checks.images), set(result.table.failed_checks), result.warnings) == ({4}, {""}, [])
+
+
+@slow
+@pytest.mark.parametrize(
+    "options",
+    [{"target": 1}, {"norm": "l2", "budget": 0.08, "quantize": True}, {"attack": "square", "iterations": 3000}],
+    ids=str,
+)
+def test_a_sound_attack_passes_under_other_threat_models(options):
+    assert set(results(evaluate(**{"attack": "auto", "iterations": 30} | options)).values()) == {"passed"}
+
+
+def test_a_defence_that_fails_far_from_the_images_loses_one_check_and_not_the_run(caplog):
+    result = evaluate(lambda keys, x: jnp.where(x < 0.1, jnp.nan, x))
+    assert [name for name, verdict in results(result).items() if verdict == "not run"] == ["unbounded"]
+    assert "The unbounded check of purifier is not run" in caplog.text
+
+
+def test_a_failure_that_noise_could_explain_is_inconclusive():
+    row = {"purifier": "a", "attack": "pgd", "gradient": "exact", "budget": 0.1, "seed": 0, "affordable": 1}
+    measured = {"check": ["converged", "eot"], "found": 3.0, "reference": 10.0, "error": [1.0, 2.0]}
+    table = checks_table(records_of({"a": np.ones((1, 1), bool)}, random=True), pd.DataFrame(row | measured))
+    assert list(table.result) == ["not run", "failed", "inconclusive", "not run", "not run"]
+    assert table.passed.isna().tolist() == [True, False, True, True, True]
 
 
 def test_a_zero_gradient_fails_three():

@@ -75,8 +75,9 @@ def test_attacks_that_join_a_folder_one_by_one_give_the_same_worst_case(tmp_path
     names = ["shift0", "shift2"]
     assert "evaluate_ratings" not in run("grown", {"shift0": SHIFTED["shift0"]}).record_names
     grown, whole = run("grown", {"shift2": SHIFTED["shift2"]}), run("whole", {name: SHIFTED[name] for name in names})
-    assert grown.table("evaluate").robust.tolist() == whole.table("evaluate").robust.tolist()
-    assert grown.table("evaluate").robust.min() > 0.4
+    grown, whole = (run.table("evaluate_paper").set_index("attack").robust.to_dict() for run in (grown, whole))
+    assert grown == whole
+    assert grown["worst-case"] > 0.4
 
 
 def test_the_worst_case_takes_each_images_stronger_attack():

@@ -35,6 +35,9 @@ def command(kind, toy, folder):
         settings = {"purifier": "tests.purifiers.own:dda", "horizons": 3, "iterations": 4, "eot": 2, "draws": 2}
         settings |= {"attack": "pgd,tests.evaluation.test_outside_attacks:fgsm", "budget": "0.015,0.02", "seed": "0,1"}
         return ["evaluate", *flags(toy | settings), "--images", 11, "--batch", 2]
+    if kind == "auto":
+        settings = {"purifier": "tests.support:noisy", "iterations": 20, "eot": 2, "draws": 2, "budget": 0.005}
+        return ["evaluate", *flags(toy | settings), "--images", 11, "--batch", 2]
     if kind == "certificate":
         return ["certify", *flags(toy), "--sigmas", "0.1,0.5", "--samples", 200, "--images", 11, "--batch", 3]
     if kind == "training":

@@ -15,6 +15,7 @@ PROGRAMS = {
     "study": {"_ticks", "chain_program", "_sweep", "attack_classifier"},
     "attack": {"run_search", "run_defence"},
     "sweep": {"run_search", "run_defence"},
+    "auto": {"run_search", "run_defence"},
     "certificate": {"count_votes"},
     "pairs": {"attack_classifier", "opposite_path"},
 }
@@ -55,7 +56,7 @@ def inspect_programs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["attack", "study", "sweep", "certificate", "training"])
+@pytest.mark.parametrize("kind", ["attack", "auto", "study", "sweep", "certificate", "training"])
 def test_eight_devices_and_two_hosts_give_the_results_of_one(kind, toy, reference, tmp_path):
     job = command(kind, toy, tmp_path)
     output = Command(*job, "--out", tmp_path / "eight", devices=8, prepare=[inspect_programs]).succeed()

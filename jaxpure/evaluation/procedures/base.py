@@ -40,6 +40,11 @@ class Procedure(abc.ABC):
         return []
 
     @property
+    def largest_stages(self) -> list[Stage]:
+        """The stages that may need the most memory."""
+        return self.stages
+
+    @property
     def defence(self) -> Defence:
         """The real defence, with the outputs that the attack works on."""
         return self.plan.defence

@@ -58,6 +58,11 @@ class Race(StageByStage):
         return self._lineup.stages
 
     @property
+    def largest_stages(self) -> list[Stage]:
+        """Backpropagation through the whole defence needs more than any other stage, and each costs a compilation."""
+        return [stage for stage in self.stages if stage.name in ("exact", "straight-through")] or self.stages
+
+    @property
     def defence(self) -> Defence:
         return self.plan.tried.with_logits
 

@@ -99,9 +99,7 @@ class Turns:
             return queue
         if best <= _FAILED * chance:
             return [names.index("spsa"), *queue]
-        winner = names[queue[0]]
-        may_be_partial = winner == "straight-through" and np.isinf(self.lineup.cap)
-        if winner in ("bpda", "classifier") or may_be_partial or best <= _DOUBTFUL * chance:
+        if np.isinf(self.lineup.cap) or names[queue[0]] in ("bpda", "classifier") or best <= _DOUBTFUL * chance:
             return [*queue, names.index("spsa")]
         return queue
 
