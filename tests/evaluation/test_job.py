@@ -16,7 +16,6 @@ from jaxpure.evaluation.run import open_evaluation
 from tests import support
 from tests.support import curved_logits, flags
 
-pytestmark = pytest.mark.usefixtures("without_checks")
 X = support.images(20)
 LABELS = np.asarray(curved_logits(X).argmax(-1))
 OPTIONS = {"attack": "apgd-ce", "gradient": "exact,classifier", "budget": 0.01, "iterations": 4, "eot": 2, "draws": 3}
@@ -53,7 +52,8 @@ def test_the_function_and_the_command_work_in_the_same_chunks(whole, cli, tmp_pa
         cli("evaluate", *flags(inputs | OPTIONS), "--images", 20, "--batch", 8, "--out", tmp_path / "run").status == 0
     )
     assert chunks == 2 * [range(16), range(16), range(16, 20), range(16, 20)]
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "run/evaluate.csv"), whole.table, check_dtype=False)
+    written = pd.read_csv(tmp_path / "run/evaluate.csv", keep_default_na=False, na_values={"iterations": "", "eot": ""})
+    pd.testing.assert_frame_equal(written, whole.table, check_dtype=False)
 
 
 @pytest.mark.slow
@@ -120,7 +120,9 @@ SEARCH_KEYS = "tick zero not_finite key x label target finished curve z"
         pytest.param("square", True, "lead right", marks=pytest.mark.slow),
     ],
 )
-def test_each_search_resumes_from_the_keys_of_format_1(attack, selects, own_keys, toy, tmp_path, monkeypatch):
+def test_each_search_resumes_from_the_keys_of_format_1(
+    attack, selects, own_keys, without_checks, toy, tmp_path, monkeypatch
+):
     """A folder of that format in tests/formats does the same for APGD."""
     settings = parse_evaluation(
         toy | {"purifier": NOISY, "attack": attack, "images": 4, "iterations": 3, "draws": 2, "budget": 0.001}, {}

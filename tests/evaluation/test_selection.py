@@ -37,7 +37,7 @@ def assert_optimal(result, budgets):
     ],
 )
 def test_one_scoring_draw_leaves_the_attack_as_strong(attack, budgets):
-    options = {"attack": attack, "budget": budgets, "iterations": 20, "eot": 4, "draws": 1, "batch": 400}
+    options = {"attack": attack, "budget": budgets, "iterations": 20, "eot": 4, "draws": 1, "batch": 64}
     assert_optimal(jaxpure.evaluate(linear.gaussian(DEVIATION), linear.two_logits, X, LABELS, **options), budgets)
 
 

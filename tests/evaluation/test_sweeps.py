@@ -103,7 +103,7 @@ def records_of(right, **columns):
         for image, draws in enumerate(1 * by_image)
     ]
     shared = {"attack": "pgd", "gradient": "exact", "norm": "linf", "budget": 0.1, "seed": 0, "iterations": 1, "eot": 1}
-    return pd.DataFrame(rows).assign(label=0, random=False, broken_by="", **shared | columns)
+    return pd.DataFrame(rows).assign(label=0, broken_by="", **shared | {"random": False} | columns)
 
 
 def summarized(*records):

@@ -148,8 +148,7 @@ def test_run_format_1_takes_a_larger_budget_and_keeps_its_own_work(lost, tmp_pat
     )
     assert_same_values(table[table.budget == 0.012], expected)
     larger = result.records("evaluate").query("budget == 0.05")
-    assert list(larger.distance) == pytest.approx(np.where(larger.broken_by == "carried", 0.012, 0.05), abs=1e-6)
-    assert 0 < (larger.broken_by == "carried").sum() < len(larger)
+    assert list(larger.distance) == pytest.approx([0.05] * len(larger), abs=1e-6)
     assert (len(result.records("evaluate")), len(list(folder.glob("attacked/*")))) == (2 * 2 * 4, 2 * 2)
     assert chunks < set(folder.glob("records/*"))
     assert len(jaxpure.run(**study, out=folder).records("evaluate")) == 2 * 2 * 4

@@ -60,7 +60,7 @@ def test_the_figures_show_the_tables_values_and_the_records_images(toy, tmp_path
         return lambda keys, x: x / horizon
 
     settings = {"purifier": darker, "horizons": [2, 4], "budget": [0.001, 0.03], "iterations": 4, "images": 8}
-    result = jaxpure.run("evaluate", tmp_path, **toy, **settings)
+    result = jaxpure.run("evaluate", tmp_path, **toy, **settings, attack="pgd")
     tables, records = (
         {name: read(name) for name in names}
         for read, names in ((result.table, result.table_names), (result.records, result.record_names))
