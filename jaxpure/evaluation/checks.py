@@ -252,13 +252,11 @@ class Checker:
         assert self._gradient
         loop, ball, parts = self._loop, self._plan.ball, _ITERATIONS if self._gradient[0] == "spsa" else 1
         stage = self._ascent("gradient", parts, self._plan.eot)
-        length = ball.budget if ball.quantized else stage.search.step_size  # Rounding might erase a shorter step.
-        scale = _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
         # A gradient beats a random direction by the root of the dimension at most, which is little on a tiny image.
         handicap = min(1, loop.clean[0].size / _SMALL_IMAGE) ** 0.5
 
-        def run(rows: Rows) -> _PerImage:
-            clean = loop.clean[rows]
+        def with_steps_of(length: float, rows: Rows) -> _PerImage:
+            clean, scale = loop.clean[rows], _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
             steps = [self._search(stage, loop.first_state(stage, rows, scale=np.full(len(rows), scale)), rows)]
             for index in range(_RANDOM_STEPS):
                 direction = ball.random_direction(loop.keys(f"check step {index}", rows), clean)
@@ -266,6 +264,11 @@ class Checker:
             before, *after = (self._rate(rows, images, self._few_draws).margins for images in (clean, *steps))
             fall, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
             return _PerImage(fall, handicap * np.sqrt(np.square(changes).mean(0)))
+
+        def run(rows: Rows) -> _PerImage:
+            measured = with_steps_of(stage.search.step_size, rows)
+            is_rounded_away = not measured.reference.any()
+            return with_steps_of(ball.budget, rows) if is_rounded_away else measured
 
         return _Planned(self._calls_of(stage, purifications=(2 + _RANDOM_STEPS) * self._few_draws), run)
 

@@ -124,14 +124,13 @@ def _failed_checks(checks: pd.DataFrame) -> Iterator[Caution]:
     for (purifier, attack, gradient, budget), rows in checks[checks.result == "failed"].groupby(ROW, sort=False):
         name = f"{purifier} under {attack}" + ("" if gradient == RACED else f" ({gradient})")
         name += f" at {as_text(budget)}" if checks.budget.nunique() > 1 else ""
-        failures = "; ".join(
-            f"{row.check}, as {CHECKS[row.check].failure.format(row.value)}" for row in rows.itertuples()
-        )
+        checks_failed = f"the check{'s' * (len(rows) > 1)} {', '.join(rows.check)}"
+        failures = "; ".join(CHECKS[row.check].failure.format(row.value) for row in rows.itertuples())
         advice = (
             "Raise --iterations or --eot, or add an attack of your own" if gradient == RACED else "Use --attack auto"
         )
         yield Caution(
-            f"{name} failed the check{'s' * (len(rows) > 1)} {failures}. Its accuracy is likely too high. {advice}.",
+            f"{name} failed {checks_failed}: {failures}. Its accuracy is likely too high. {advice}.",
             where=dict(zip(ROW, (purifier, attack, gradient, budget), strict=True)),
         )
 

@@ -30,11 +30,14 @@ def _keys(table: pd.DataFrame) -> list[str]:
 
 def _by_scoring(table: pd.DataFrame, side: str) -> tuple[list[str], list[list[str]]]:
     rows, keys = [], _keys(table)
+    sizes = {"iterations": "steps", "eot": "EOT", "draws": "draws", "images": "images"}
+    if table.draws.nunique() == 1:  # The title states them.
+        del sizes["draws"]
     for key, group in table.groupby(keys, sort=False):
-        settings = [_count(group.iloc[0][name]) for name in ("iterations", "eot", "draws", "images")]
+        settings = [_count(group.iloc[0][name]) for name in sizes]
         cells = (estimate(row, side, percent) + mark(row) for _, row in group.iterrows())
         rows.append([*map(as_text, key), *settings, *cells])
-    return [*keys, "steps", "EOT", "draws", "images", *table.scoring.unique()], _grouped(rows)
+    return [*keys, *sizes.values(), *table.scoring.unique()], _grouped(rows)
 
 
 def _broken_by(table: pd.DataFrame) -> Iterator[Display]:

@@ -41,7 +41,7 @@ def test_rounding_stays_within_the_budget_and_loses_nothing_that_8_bits_allow(no
 
 @pytest.mark.parametrize(
     "attack",
-    ["auto", *(pytest.param(name, marks=pytest.mark.slow) for name in ("apgd-ce", "staged", "bpda-eot", "fab-t"))],
+    ["apgd-ce", *(pytest.param(name, marks=pytest.mark.slow) for name in ("auto", "staged", "bpda-eot", "fab-t"))],
 )
 def test_an_attack_does_not_stop_at_a_success_that_rounding_undoes(attack):
     """Every margin is 90% of what 8 bits allow, so an iterate crosses the boundary before its rounding does."""

@@ -57,12 +57,11 @@ def test_a_masked_gradient_changes_nothing(purifier, mirrors, gradient):
 @pytest.mark.parametrize(
     "classifier",
     [
-        lambda x: jax.nn.softmax(5 * linear.logits(x)),
         pytest.param(lambda x: 1e25 * linear.logits(x), marks=slow),
         pytest.param(lambda x: 1e-25 * linear.logits(x), marks=slow),
         pytest.param(lambda x: linear.logits(linear.rounded(None, x)), marks=slow),
     ],
-    ids=["probabilities", "huge", "tiny", "rounding"],
+    ids=["huge", "tiny", "rounding"],
 )
 def test_the_form_of_the_classifiers_outputs_changes_nothing(classifier):
     result = jaxpure.evaluate(None, classifier, X, LABELS, budget=BUDGET)
@@ -85,14 +84,15 @@ def test_a_classifier_without_any_gradient_falls_to_the_black_box_search():
     assert broken_by(result) == {"square": len(X)}
 
 
-def test_a_restart_finds_the_class_that_is_nearest_but_ranks_last():
+@pytest.mark.parametrize("output", [lambda logits: logits, jax.nn.softmax], ids=["logits", "probabilities"])
+def test_a_restart_finds_the_class_that_is_nearest_but_ranks_last(output):
     """Class 1 is out of reach but next in rank. Class 2 is far behind, and only it depends on the pixels much."""
 
     def logits(x):
         red, green, _ = (x.mean((1, 2)) - 0.5).T
         return jnp.stack([10 + 0 * red, 9 + 5 * red, -20 + 400 * green], 1)
 
-    assert robust(jaxpure.evaluate(None, logits, reddish([0]), [0], budget=0.08)) == [0]
+    assert robust(jaxpure.evaluate(None, lambda x: output(logits(x)), reddish([0]), [0], norm="l2", budget=0.61)) == [0]
 
 
 @pytest.mark.parametrize(("norm", "budget"), [("linf", 0.03), pytest.param("l2", 0.35, marks=slow)])

@@ -66,6 +66,10 @@ def test_a_failure_that_noise_could_explain_is_inconclusive():
     assert table.passed.isna().tolist() == [True, False, True, True, True]
 
 
+def test_a_sound_gradient_passes_where_rounding_erases_one_step():
+    assert results(evaluate(linear.rounded, gradient="straight-through", step=0.4 / 255))["gradient"] == "passed"
+
+
 def test_a_zero_gradient_fails_three():
     result = evaluate(linear.rounded)
     assert failed(result) == {"unbounded", "gradient", "black-box"}
