@@ -31,6 +31,6 @@ def iteration_calls(view: Defence, search: Search, calls_of: Counter) -> float:
     return search.draws.count * (search.gradient_passes * gradient_calls(view, calls_of) + forward)
 
 
-def iteration_work(view: Defence, search: Search) -> int:
-    """The score network's calls in one iteration, and one call of the classifier for each EOT sample."""
-    return int(iteration_calls(view, search, score_calls)) + search.draws.count
+def iteration_work(view: Defence, search: Search, calls_of: Counter = score_calls) -> int:
+    """The purifier's calls in one iteration, and one call of the classifier for each EOT sample."""
+    return int(iteration_calls(view, search, calls_of)) + search.draws.count

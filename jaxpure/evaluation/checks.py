@@ -21,7 +21,7 @@ from jaxpure.diffusion.noise import Stream
 from jaxpure.errors import RunError, cause_of
 from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
 from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
-from jaxpure.evaluation.calls import Counter, calls_or_passes, gradient_calls, iteration_calls
+from jaxpure.evaluation.calls import Counter, calls_or_passes, gradient_calls, iteration_work
 from jaxpure.evaluation.cost import attack_calls
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
@@ -135,8 +135,7 @@ class Checker:
         """The calls for one image of those searches, and of so many purifications for ratings."""
         calls = purifications * (self._count(self._plan.defence.purify, False) + 1)
         for stage in stages:
-            of_iteration = iteration_calls(self._view(stage), stage.search, self._count) + stage.search.draws.count
-            calls += (stage.search.last_seen + 1) * of_iteration
+            calls += (stage.search.last_seen + 1) * iteration_work(self._view(stage), stage.search, self._count)
         return calls
 
     def _charge(self, calls: Callable[[Counter], float]) -> None:
@@ -209,7 +208,7 @@ class Checker:
             return _PerImage(self._rate(rows, progress.images, self._few_draws).right, np.ones(len(rows)))
 
         def calls(stage: Stage) -> float:
-            return iteration_calls(wide.view_in(stage), stage.search, self._count) + stage.search.draws.count
+            return iteration_work(wide.view_in(stage), stage.search, self._count)
 
         if plan.attack.outside and not plan.tried.is_cheap:  # Its calls are not seen, so it gets a tenth of the images.
             return _Planned(self._allowance / (_SHARE_OF_ATTACK * self._images), run)

@@ -50,6 +50,11 @@ class Combination(NamedTuple):
         return "/".join(map(str, self[:3] if self.is_implied(implied) else self))
 
 
+def attack_label(attack: str, gradient: str) -> str:
+    """As "pgd (bpda)". The auto attack chooses its own gradients, so its label names none."""
+    return attack if gradient == RACED else f"{attack} ({gradient})"
+
+
 def open_attacks(options: EvaluationOptions, data: Dataset) -> dict[str, Attack]:
     """By name: ours, the user's functions, and the files of attacked images."""
     attacks = {

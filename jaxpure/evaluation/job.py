@@ -138,24 +138,26 @@ class EvaluationJob(Job[EvaluationChunk]):
             start = rows.stop
 
     def plan(self, done: Done) -> list[EvaluationChunk]:
-        chunks = []
+        chunks, asked = [], (combination.measurement(self._implied) for combination in self.combinations)
+        all_names = list(dict.fromkeys([*done, *asked]))
         for plans in self._by_rising_budget():
             by_name = {plan.combination.measurement(self._implied): plan for plan in plans}
             for names, missing in stretches(dict.fromkeys(by_name, self.images), done):
                 needed = [by_name[name] for name in names]
                 work = sum(upper_bound(plan).work for plan in needed)
                 for rows in self._divide(plans, missing):
-                    to_rate = self._to_rate(needed, rows, done)
+                    to_rate = self._to_rate(needed, rows, done, all_names)
                     rated = [rated_name(combination.measurement(self._implied)) for combination in to_rate]
                     chunks.append(EvaluationChunk(needed, [*names, *rated], rows, len(rows) * work, to_rate))
         return sorted(chunks, key=lambda chunk: chunk.rows.start)
 
-    def _to_rate(self, plans: list[AttackPlan], rows: range, done: Done) -> dict[Combination, list[Combination]]:
+    def _to_rate(
+        self, plans: list[AttackPlan], rows: range, done: Done, names: list[str]
+    ) -> dict[Combination, list[Combination]]:
         def lacks_ratings(rival: Combination) -> bool:
             name = rival.measurement(self._implied)
             return bool(done.get(name, set()).intersection(rows) - done.get(rated_name(name), set()))
 
-        names = dict.fromkeys([*done, *(combination.measurement(self._implied) for combination in self.combinations)])
         rivals = {
             plan.combination: rivals_among(names, plan.combination, self._implied) for plan in plans if plan.random
         }

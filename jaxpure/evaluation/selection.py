@@ -16,6 +16,12 @@ SELECTION_DRAWS, CONFIRMATIONS = 16, 3
 One that is classified correctly with probability p passes for broken with probability (1 - p)⁶⁴. Whatever p is, to
 stop there adds at most 0.6 points to the robust accuracy.
 """
+_GRADIENTS_PER_DRAW = 10
+
+
+def draws_in_proportion(gradients: int, fewest: int, most: int) -> int:
+    """The samples of a rating in an attack of so many gradients. A fixed number would outweigh a short attack."""
+    return min(max(gradients // _GRADIENTS_PER_DRAW, fewest), most)
 
 
 class Rating(NamedTuple):
@@ -24,6 +30,10 @@ class Rating(NamedTuple):
     right: Float[np.ndarray, " rows"]
     margins: Float[np.ndarray, "draws rows"]
     wrong_logits: Float[np.ndarray, "rows classes"]
+
+    def likeliest_wrong(self, count: int) -> Int[np.ndarray, "rows count"]:
+        """Each image's wrong classes of the highest mean logits, from the highest down."""
+        return np.argsort(-self.wrong_logits, axis=1, kind="stable")[:, :count]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,6 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from jaxpure.attacks.gradients import RACED
@@ -12,19 +11,14 @@ from jaxpure.evaluation.comparisons import paired
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE, Scored, scored_rows
 from jaxpure.evaluation.settings import ENSEMBLE, SCORINGS
 from jaxpure.evaluation.verdicts import checks_table, with_failed_checks
-from jaxpure.intervals import Interval, mean_share
-
-
-def _interval(values: np.ndarray) -> Interval:
-    """An accuracy with its interval, from each image's share of correctly classified noise samples."""
-    return mean_share(values)
+from jaxpure.intervals import mean_share
 
 
 def _rows(scored: Scored, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
     for scoring in scorings:
         row = {**scored.settings, "scoring": scoring, "images": len(scored.scores)}
         for side in scored.scores.columns.unique(0):
-            row |= _interval(scored.scores[side, scoring].dropna().to_numpy()).columns(side)
+            row |= mean_share(scored.scores[side, scoring].dropna().to_numpy()).columns(side)
         yield row
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack
 from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.attacks.stored import beyond
+from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import image_scores, standing
 from jaxpure.evaluation.verdicts import CHECKS, ROW
 from jaxpure.runs.cautions import Caution, near_chance
@@ -122,7 +123,7 @@ def _poor_gradients(cosines: pd.DataFrame, records: pd.DataFrame) -> Iterator[Ca
 
 def _failed_checks(checks: pd.DataFrame) -> Iterator[Caution]:
     for (purifier, attack, gradient, budget), rows in checks[checks.result == "failed"].groupby(ROW, sort=False):
-        name = f"{purifier} under {attack}" + ("" if gradient == RACED else f" ({gradient})")
+        name = f"{purifier} under {attack_label(attack, gradient)}"
         name += f" at {as_text(budget)}" if checks.budget.nunique() > 1 else ""
         checks_failed = f"the check{'s' * (len(rows) > 1)} {', '.join(rows.check)}"
         failures = "; ".join(CHECKS[row.check].failure.format(row.value) for row in rows.itertuples())

@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 from matplotlib.ticker import FixedLocator, MaxNLocator, PercentFormatter
 
-from jaxpure.attacks.gradients import RACED, mode_named
+from jaxpure.attacks.gradients import mode_named
+from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.purifiers.catalogue import HORIZON_IN_NAME
 from jaxpure.report.drawing import VERMILION, Drawn, curve, grid, legend_below, marks, picture, show
@@ -100,9 +101,7 @@ def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
                 of_seeds.groupby("iteration").in_loop_accuracy.mean(),
                 "-" if mode_named(key[1]).adaptive else "--",
             )
-            axis.plot(
-                line, dashes, markevery=0.15, label=key[0] if key[1] == RACED else "{} ({})".format(*key), **styles[key]
-            )
+            axis.plot(line, dashes, markevery=0.15, label=attack_label(*key), **styles[key])
         at_budget = f"\n{threat(norm, rows.budget.iloc[0])}" if has_smaller else ""
         axis.set(title=_label(name, 72 // columns, 3) + at_budget, xlabel="Attack iteration")
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from jaxpure.attacks.gradients import RACED
+from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import WORST_CASE
+from jaxpure.intervals import SIGNIFICANCE
 from jaxpure.report.paper_table import unseen_purifiers
 from jaxpure.report.robustness import deciding_pairs
 from jaxpure.report.text import counted, estimate, percent, threat
 from jaxpure.runs.records import Tables
-
-_SIGNIFICANT = 0.05
 
 
 def strongest_attack(table: pd.DataFrame, purifier: str) -> pd.Series:
@@ -31,7 +30,7 @@ def _lead(tables: Tables, best: pd.Series, second: pd.Series) -> Iterator[str]:
         return
     pair = pairs.iloc[0]
     lead = pair.difference if pair.purifier == best.purifier else -pair.difference
-    verdict = "holds" if pair.p_holm < _SIGNIFICANT and lead > 0 else "cannot be told from chance"
+    verdict = "holds" if pair.p_holm < SIGNIFICANCE and lead > 0 else "cannot be told from chance"
     yield f"Its lead of {100 * lead:.1f} points over {second.purifier} {verdict} (Holm's p = {pair.p_holm:.2g})."
 
 
@@ -74,7 +73,7 @@ def _of_best(tables: Tables, ranked: pd.DataFrame) -> list[str]:
     elif len(ranked) > 1 and "evaluate_paired" in tables:
         found += _lead(tables, best, ranked.iloc[1])
     own, strongest = table[table.purifier == best.purifier], strongest_attack(table, best.purifier)
-    attack = strongest.attack + ("" if strongest.gradient == RACED else f" ({strongest.gradient})")
+    attack = attack_label(strongest.attack, strongest.gradient)
     if "success" in table:
         found.append(
             f"{attack} reaches its target on {estimate(strongest, 'success', percent)} against {best.purifier}."

@@ -10,9 +10,9 @@ from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
 from jaxpure.evaluation.attack_progress import AttackProgress, Rows
 from jaxpure.evaluation.procedures.base import StageByStage
-from jaxpure.evaluation.selection import CONFIRMATIONS, Selector
+from jaxpure.evaluation.selection import CONFIRMATIONS, Selector, draws_in_proportion
 
-_GRADIENTS_PER_DRAW, _MOST_WARM_START_DRAWS = 10, 25
+_MOST_WARM_START_DRAWS = 25
 
 
 class _InTurn(StageByStage):
@@ -75,7 +75,7 @@ class _KeepsTheBest(_InTurn):
         rating = loop.rate(self.selector(len(progress.ids), CONFIRMATIONS), progress, loop.all_rows, progress.images)
         ranks = 1 + max(stage.rank for stage in self.stages)
         progress.right, progress.lead = rating.right, -rating.margins.mean(0)
-        progress.targets = np.argsort(-rating.wrong_logits, axis=1, kind="stable")[:, :ranks]
+        progress.targets = rating.likeliest_wrong(ranks)
 
 
 class Restarts(_KeepsTheBest):
@@ -108,8 +108,8 @@ class WarmStarts(_KeepsTheBest):
 
     def selector(self, images: int, confirmations: int) -> Selector:
         """A fixed number of samples would cost a short attack more than its stages save."""
-        draws = np.clip(self.plan.iterations * self.eot // _GRADIENTS_PER_DRAW, 1, _MOST_WARM_START_DRAWS)
-        return self.plan.selector(images, int(draws), confirmations)
+        draws = draws_in_proportion(self.plan.iterations * self.eot, 1, _MOST_WARM_START_DRAWS)
+        return self.plan.selector(images, draws, confirmations)
 
     def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
         assert progress.velocity is not None

@@ -13,7 +13,7 @@ from jaxpure.attacks.gradients import GRADIENTS, View
 from jaxpure.attacks.settings import step_within
 from jaxpure.attacks.square import Square
 from jaxpure.evaluation.calls import calls_or_passes, gradient_calls, iteration_calls
-from jaxpure.evaluation.selection import SELECTION_DRAWS
+from jaxpure.evaluation.selection import SELECTION_DRAWS, draws_in_proportion
 from jaxpure.protocols import HasStrided
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _ROUND_ITERATIONS, _MOST_ROUNDS = 10, 50
 _RACE_EOT = _BLACK_BOX_EOT = 4
 _SHORT_SEARCH, _LONG_SEARCH = 3, 25
 """The black-box search's purifications for each iteration: where a gradient has worked, and where none has."""
-_GRADIENTS_PER_DRAW, _FEWEST_DRAWS = 10, 2
+_FEWEST_DRAWS = 2
 _BRIEF = 0.1
 _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 
@@ -146,7 +146,7 @@ class Lineup:
         """On an expensive purifier, a fixed number of samples would cost a short attack more than its gradients."""
         if self._plan.tried.is_cheap or not self._plan.random:
             return SELECTION_DRAWS
-        return int(np.clip(self._plan.iterations * self.cap_eot // _GRADIENTS_PER_DRAW, _FEWEST_DRAWS, SELECTION_DRAWS))
+        return draws_in_proportion(self._plan.iterations * self.cap_eot, _FEWEST_DRAWS, SELECTION_DRAWS)
 
     def always_races(self, stage: Stage) -> bool:
         """On a chain, a stand-in for the gradient must be cheap to race and to rate, or the first rung must fail."""

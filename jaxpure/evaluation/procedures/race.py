@@ -82,7 +82,7 @@ class Race(StageByStage):
         rating = self._rate(loop, progress, loop.all_rows, progress.images, CONFIRMATIONS * may_skip)
         progress.right = rating.right if may_skip else np.maximum(rating.right, UNCERTAIN)
         progress.lead = -_mean_margin(rating)
-        progress.targets = np.argsort(-rating.wrong_logits, axis=1, kind="stable")[:, : self._targets]
+        progress.targets = rating.likeliest_wrong(self._targets)
         progress.velocity = np.zeros_like(progress.images)
         progress.spent.gradients_by_stage = np.zeros(len(self.stages))
         progress.race = self._turns.before_race(progress.images.copy(), _mean_margin(rating))
