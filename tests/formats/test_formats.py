@@ -28,6 +28,8 @@ from jaxpure.study.run import open_study
 from jaxpure.study.summaries import summarize
 from jaxpure.training.classifier import train_classifier
 from jaxpure.training.settings import ClassifierTraining
+from tests import support
+from tests.formats import own_attack
 from tests.support import Steps, error, tiny_score_file
 
 HERE = Path(__file__).parent
@@ -194,6 +196,23 @@ def test_run_format_2_gives_its_table_and_extends_with_the_same_noise(name, tabl
     assert_as_stored(jaxpure.load_run(folder))
     shutil.rmtree(min(folder.glob("records/*")))
     assert_as_stored(jaxpure.run(HERE / f"{name}.toml", folder, data=HERE / "evaluation-1.npz"))
+
+
+def test_run_format_2_checks_the_hash_of_a_users_attack(without_checks, tmp_path, monkeypatch):
+    """The folder was begun with objects, and has the attack both as an object and by its import path."""
+    folder = shutil.copytree(HERE / "own-attack-2", tmp_path / "run")
+    inputs = {"classifier": support.logits, "data": jaxpure.load_data(HERE / "evaluation-1.npz")}
+    settings = {"purifier": support.noisy, "budget": 0.014, "draws": 3}
+    attacks = [own_attack.one_step, "tests.formats.own_attack:one_step"]
+
+    def run(images):
+        return jaxpure.run("evaluate", folder, **inputs, **settings, attack=attacks, images=images)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="attack one_step"):
+        patch.setattr(own_attack, "SHARE", 0.5)
+        run(3)
+    assert_same_values(run(3).table("evaluate"), pd.read_csv(HERE / "own-attack-2.csv"), check_dtype=False, rtol=1e-6)
+    assert set(run(4).table("evaluate").images) == {4}
 
 
 def test_run_format_1_knows_a_users_function_that_holds_one_of_our_networks():
