@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from jaxpure.checkpoints.loading import as_score
 from jaxpure.checks.workload import bench_model
+from jaxpure.inputs.precision import resolve
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.runs.devices import default_batch
-from jaxpure.runs.precision import resolve
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

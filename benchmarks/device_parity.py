@@ -12,8 +12,8 @@ from benchmarks.common import parser
 from jaxpure.checkpoints.model import Model
 from jaxpure.checks.parity import Golden, compare, layer_names
 from jaxpure.checks.workload import bench_model
+from jaxpure.devices.start import open_devices
 from jaxpure.errors import InputError
-from jaxpure.runs.start import open_devices
 
 
 def on_the_cpu(model: Model) -> Golden:

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from jaxpure.api.running import run
     from jaxpure.attacks.pgd import pgd
     from jaxpure.checkpoints.loading import load_classifier, load_score
-    from jaxpure.checkpoints.purifiers import load_purifier
     from jaxpure.checks.audit import audit
     from jaxpure.diffusion.noise import image_keys
     from jaxpure.errors import InputError
     from jaxpure.evaluation.evaluate import evaluate
+    from jaxpure.inputs.purifiers import load_purifier
     from jaxpure.purifiers.diffusion import diffusion_purifier
     from jaxpure.pytorch.to_torch import to_torch
     from jaxpure.study.gains import gains

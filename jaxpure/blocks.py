@@ -18,7 +18,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Int
 
-from jaxpure.arguments import as_batch, check_keys
+from jaxpure.contracts.arguments import as_batch, check_keys
 from jaxpure.diffusion.levels import STEPS, check_horizon
 from jaxpure.diffusion.noise import Stream, addressed, normal
 from jaxpure.diffusion.sampler import Sampler

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxpure import accelerators
+from jaxpure.devices import accelerators
 
 H100, V100 = "580.95.05, 9.0", "580.95.05, 7.0"
 

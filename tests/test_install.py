@@ -8,7 +8,7 @@ import sys
 import pytest
 from jax._src import hardware_utils
 
-from jaxpure import accelerators
+from jaxpure.devices import accelerators
 from tests.hardware import H100, V100, program, show_gpus, show_pci_device
 from tests.support import ROOT
 
@@ -38,7 +38,7 @@ def test_every_tpu_that_jax_knows_is_found_and_a_network_card_is_none(tmp_path, 
 @pytest.fixture
 def run(tmp_path):
     """Runs a copy of the script, for its status and the environment and arguments of each call of pip."""
-    for name in ("run", "setup.cfg", "setup.py", "jaxpure/accelerators.py"):
+    for name in ("run", "setup.cfg", "setup.py", "jaxpure/devices/accelerators.py"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     shutil.copytree(ROOT / "jaxpure/kernels/cpu", tmp_path / "jaxpure/kernels/cpu")

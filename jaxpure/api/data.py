@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 from jaxpure.data import loading
 from jaxpure.errors import choose
-from jaxpure.runs.settings import ImageCount, Inputs
+from jaxpure.inputs.settings import ImageCount, Inputs
 
 Source = str | os.PathLike[str]
 

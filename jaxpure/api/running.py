@@ -12,13 +12,13 @@ from jaxpure.api.opening import command_content, open_run, parse_run, unit_of
 from jaxpure.api.results import Result, load_run
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices import hosts
+from jaxpure.devices.start import DETERMINISTIC_FLAGS
 from jaxpure.errors import InputError
 from jaxpure.purifiers.catalogue import PURIFIERS
 from jaxpure.report.build import build_report
-from jaxpure.runs import hosts
 from jaxpure.runs.job import Estimate
 from jaxpure.runs.progress import meter
-from jaxpure.runs.start import DETERMINISTIC_FLAGS
 from jaxpure.runs.study_files import read_study, shipped_studies
 from jaxpure.study.settings import EXPERIMENTS
 

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxpure import files, objects
+from jaxpure import objects
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.stored import UNFINISHED_KEYS, beyond, files_by_rows
 from jaxpure.data import arrays
 from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.limits import check_expansion
 from jaxpure.errors import InputError
+from jaxpure.storage import files
 
 _log = logging.getLogger("jaxpure")
 _NAMES = ("adv_complete", "x_adv", "adv", "attacked")

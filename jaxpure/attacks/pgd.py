@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxpure.arguments import as_images, check_keys
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import cross_entropy
 from jaxpure.attacks.search import Search, SearchState, Tick, finite, first_state, take_tick, where
 from jaxpure.attacks.settings import PGDSettings
-from jaxpure.contracts import classes_in
+from jaxpure.contracts.arguments import as_images, check_keys
+from jaxpure.contracts.outputs import classes_in
 from jaxpure.diffusion.noise import Stream, addressed, direction, image_keys
 from jaxpure.protocols import Images, Keys, Logits, as_pytree, static
 from jaxpure.purifiers.baselines import Identity

@@ -17,9 +17,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxpure.attacks.ball import Ball, per_image
 from jaxpure.attacks.defence import Defence, Draws
 from jaxpure.attacks.losses import Classes, Values
+from jaxpure.devices.sharding import Sharded
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, static
-from jaxpure.sharding import Sharded
 
 _CURVE_POINTS = 100
 

@@ -14,11 +14,11 @@ from jaxtyping import Array, Float
 
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
-from jaxpure.checkpoints.user_functions import import_object
-from jaxpure.checkpoints.user_options import keywords_for
-from jaxpure.contracts import described
+from jaxpure.contracts.outputs import described
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError, RunError
+from jaxpure.inputs.factories import keywords_for
+from jaxpure.inputs.user_functions import import_object
 from jaxpure.protocols import Images, Keys
 from jaxpure.purifiers.catalogue import split_name
 

@@ -12,11 +12,11 @@ from jaxpure.certificates.radius import ABSTAINS, fewest_wins, radius
 from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.certificates.votes import BaseClassifier, ballots, count_votes
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices.sharding import replicated
 from jaxpure.diffusion.noise import Stream, image_keys
 from jaxpure.errors import RunError
 from jaxpure.protocols import Logits, Progress, Score
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
-from jaxpure.sharding import replicated
 
 _CHUNK_TICKS, _MOST_CHUNK_IMAGES = 200, 256
 _MOST_CHECKS = 50

@@ -6,18 +6,18 @@ import jax
 
 from jaxpure.certificates.job import CertificateJob
 from jaxpure.certificates.settings import CertificateSettings
-from jaxpure.channels import taking
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
-from jaxpure.runs.cautions import Caution, check_accuracy
+from jaxpure.contracts.channels import taking
+from jaxpure.inputs.checks import check_classifier, check_score, open_data
+from jaxpure.inputs.grey import Part, agreed_channels
+from jaxpure.inputs.kernels import kernels_by_precision
+from jaxpure.inputs.precision import resolve
+from jaxpure.inputs.unused import unused_with
 from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.grey import Part, agreed_channels
-from jaxpure.runs.inputs import check_classifier, check_score, open_data
-from jaxpure.runs.kernels import kernels_by_precision
-from jaxpure.runs.precision import resolve
 from jaxpure.runs.run import Run
-from jaxpure.runs.unused import unused_with
+from jaxpure.runs.warnings import Caution, check_accuracy
 
 
 def open_certificates(settings: CertificateSettings, out: Path) -> Run:

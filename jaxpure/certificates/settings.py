@@ -3,7 +3,7 @@
 import dataclasses
 
 from jaxpure.errors import InputError
-from jaxpure.runs.settings import ImageCount, Inputs
+from jaxpure.inputs.settings import ImageCount, Inputs
 from jaxpure.settings import Range, same_as, setting
 
 MAX_SAMPLES = 10_000_000

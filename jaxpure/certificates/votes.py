@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxpure.channels import for_score, grey_like
+from jaxpure.contracts.channels import for_score, grey_like
+from jaxpure.devices.sharding import Sharded
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import normal
 from jaxpure.diffusion.schedule import clean_estimate, time_at
 from jaxpure.protocols import Images, Keys, Logits, Score, static
-from jaxpure.sharding import Sharded
 
 _MOST_TICKS = 16
 

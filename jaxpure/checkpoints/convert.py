@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from jaxpure import files
 from jaxpure.checkpoints.loading import Source, open_model
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.checkpoints.store import DESCRIPTION, restore_model, save_model
 from jaxpure.errors import InputError
+from jaxpure.storage import files
 
 
 def convert(source: Source, out: Path, settings: Overrides) -> Model:

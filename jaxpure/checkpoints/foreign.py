@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpure import files
 from jaxpure.checkpoints.diffusers_unet import modern_diffusers_names
 from jaxpure.checkpoints.families import FAMILIES, CheckpointFormat, checkpoint_formats
 from jaxpure.checkpoints.keys import KeyTable, fill
@@ -14,6 +13,7 @@ from jaxpure.checkpoints.reading import Tensors
 from jaxpure.checkpoints.schedulers import scheduler_beside
 from jaxpure.checkpoints.weights import Weights
 from jaxpure.errors import InputError
+from jaxpure.storage import files
 
 
 def key_table(model: Model) -> KeyTable:

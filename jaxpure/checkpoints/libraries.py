@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxpure import files
 from jaxpure.checkpoints.reading import MAX_BYTES
 from jaxpure.errors import InputError, cause_of, refuse_oversized
+from jaxpure.storage import files
 
 _COLOUR = (51, 102, 204)
 

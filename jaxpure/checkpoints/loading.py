@@ -21,10 +21,10 @@ from jaxpure.checkpoints.registry import CLASSES, MODELS
 from jaxpure.checkpoints.schedule_options import with_schedule
 from jaxpure.checkpoints.settings import DEFAULT_CLASSIFIER, DEFAULT_SCORE
 from jaxpure.checkpoints.store import DESCRIPTION, restore_model
-from jaxpure.checkpoints.torch_models import TorchModel
-from jaxpure.checkpoints.user_functions import Opened, UserFunction, import_callable, is_import_path
 from jaxpure.checkpoints.weights import read_weights
 from jaxpure.errors import InputError
+from jaxpure.inputs.torch_models import TorchModel
+from jaxpure.inputs.user_functions import Opened, UserFunction, import_callable, is_import_path
 from jaxpure.models.adapters import Classifier, ScoreModel
 from jaxpure.models.adm import IDDPM_HEADS
 from jaxpure.models.tuning import tuned

@@ -3,8 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-from jaxpure.download import fetch
 from jaxpure.errors import RunError
+from jaxpure.storage.download import fetch
 
 ASSETS = Path(__file__).parent.parent / "assets"
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxpure import files
 from jaxpure.checkpoints.schedule_options import MAX_TABLE, checked, schedule_named
 from jaxpure.errors import InputError
 from jaxpure.models.schedules import CURVES, RAMPS, Schedule
+from jaxpure.storage import files
 
 _SOLVERS = (
     "DDPM DDPMParallel DDIM DDIMParallel PNDM DEISMultistep UniPCMultistep DPMSolverMultistep DPMSolverSinglestep "

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpure import files
 from jaxpure.checkpoints.families import FAMILIES
 from jaxpure.checkpoints.model import Model, variables
 from jaxpure.errors import InputError
 from jaxpure.models.schedules import Schedule
+from jaxpure.storage import files
 
 FORMAT = 2
 DESCRIPTION = "model.json"

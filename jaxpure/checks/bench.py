@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import pandas as pd
 
-from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.checks import time_jax
 from jaxpure.checks.isolation import ProcessFailed, isolated
 from jaxpure.checks.settings import TASKS, BenchSettings
 from jaxpure.checks.workload import Timer, Workload, bench_model, median_seconds
+from jaxpure.devices.start import start
 from jaxpure.errors import InputError, RunError
+from jaxpure.inputs.precision import resolve
+from jaxpure.inputs.purifiers import open_purifier
 from jaxpure.kernels.choice import candidates
-from jaxpure.runs.precision import resolve
-from jaxpure.runs.start import start
 
 _log = logging.getLogger("jaxpure")
 # Per task: the batches to try, and the steps of the chain.

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpure import files
-from jaxpure.accelerators import jax_build
 from jaxpure.checks import trials
 from jaxpure.checks.isolation import ProcessFailed, isolated
+from jaxpure.devices.accelerators import jax_build
 from jaxpure.errors import RunError
 from jaxpure.kernels.choice import KERNELS, Kernels, candidates
 from jaxpure.kernels.winners import keep_winners
 from jaxpure.models.precisions import PRECISIONS
+from jaxpure.storage import files
 
 FORMAT = 1
 SECONDS = 170.0

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jaxpure import files
 from jaxpure.checkpoints.diffusers_unet import modern_diffusers_names
 from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.keys import export
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.score_sde import FLAX_MARKER
-from jaxpure.checkpoints.torch_models import TorchModel
-from jaxpure.checkpoints.user_functions import import_object
 from jaxpure.checkpoints.weights import read_weights
 from jaxpure.checks.torch_chain import deviation_at
 from jaxpure.checks.twin import Twin
 from jaxpure.errors import InputError
+from jaxpure.inputs.torch_models import TorchModel
+from jaxpure.inputs.user_functions import import_object
 from jaxpure.pytorch.trial import try_module, usual_shape
+from jaxpure.storage import files
 
 _OWN = {"ddpm": "diffusers", "ncsnpp": "twin"}
 

@@ -5,8 +5,8 @@ import dataclasses
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.diffusion.levels import STEPS
 from jaxpure.errors import InputError
+from jaxpure.inputs.settings import Inputs
 from jaxpure.purifiers.settings import SharedOptions
-from jaxpure.runs.settings import Inputs
 from jaxpure.settings import Range, Settings, same_as, setting
 
 TASKS = ("sample", "gradient", "latency", "injection")

@@ -10,23 +10,23 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxpure.channels import usual_channels
 from jaxpure.checkpoints.loading import as_score
-from jaxpure.checkpoints.purifiers import open_purifier
-from jaxpure.checkpoints.user_functions import Opened
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
-from jaxpure.contracts import check_purifier
+from jaxpure.contracts.channels import usual_channels
+from jaxpure.contracts.outputs import check_purifier
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import Packing, pack
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.tree import Tree
+from jaxpure.inputs.precision import resolve
+from jaxpure.inputs.purifiers import open_purifier
+from jaxpure.inputs.user_functions import Opened
 from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.protocols import parts_in_torch
 from jaxpure.purifiers.cost import all_calls
 from jaxpure.runs.devices import default_batch, environment
-from jaxpure.runs.precision import resolve
 from jaxpure.study.experiments import injection
 
 

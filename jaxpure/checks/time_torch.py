@@ -10,10 +10,10 @@ import torch._inductor.config
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from jaxpure.checkpoints.torch_models import TorchModel
 from jaxpure.checks.references import reference_module
 from jaxpure.checks.torch_chain import TorchChain, call, noised
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
+from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.pytorch.trial import usual_shape
 
 TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]

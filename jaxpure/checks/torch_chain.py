@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.torch_models import TorchModel
+from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.models.schedules import CONTINUOUS, Schedule
 
 Network = Callable[..., Any]

@@ -15,10 +15,10 @@ import numpy as np
 
 from jaxpure.checkpoints.loading import as_score, locate, open_source
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.torch_models import TorchModel
-from jaxpure.checkpoints.user_functions import UserFunction
 from jaxpure.checks.settings import MODULE_IMAGE_SIZE
 from jaxpure.errors import InputError
+from jaxpure.inputs.torch_models import TorchModel
+from jaxpure.inputs.user_functions import UserFunction
 from jaxpure.models.ddpm import DDPM, DDPMConfig
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 

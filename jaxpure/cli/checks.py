@@ -9,7 +9,7 @@ import typer
 from jaxpure.checks.settings import BenchSettings, ParitySettings
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import given, with_flags
-from jaxpure.runs.start import start
+from jaxpure.devices.start import start
 from jaxpure.settings import declared
 
 

@@ -10,9 +10,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from jaxpure.cli import checks, doctor, models, purify, studies, train
-from jaxpure.download import cache_folder
+from jaxpure.devices.cluster import cluster, sign_off
 from jaxpure.errors import InputError, RunError, raised_by_user
-from jaxpure.runs.cluster import cluster, sign_off
+from jaxpure.storage.download import cache_folder
 
 _CALLED_BACK = re.compile(r"^RunError: (.*(?:\n  .*)?)", re.MULTILINE)
 """XLA passes on the error of a module that stays in PyTorch as text, after its traceback."""
@@ -92,7 +92,7 @@ def main(arguments: list[str] | None = None) -> None:
     except _Stopped:
         _fail("Stopped. Finished work is kept; the same command goes on from it.", 1)
     except Exception as error:
-        from jaxpure.memory import out_of_memory
+        from jaxpure.devices.memory import out_of_memory
 
         if out_of_memory(error):
             _fail(f"Error: The device is out of memory. Is another process using it? {str(error).splitlines()[0]}", 1)

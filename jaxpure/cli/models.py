@@ -8,7 +8,7 @@ import typer
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import given, with_flags
-from jaxpure.runs.start import open_devices
+from jaxpure.devices.start import open_devices
 from jaxpure.settings import declared
 
 

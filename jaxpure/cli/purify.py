@@ -7,9 +7,9 @@ import typer
 
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import given, with_flags
+from jaxpure.devices.start import start
 from jaxpure.pictures.settings import PurifySettings
 from jaxpure.runs.progress import meter
-from jaxpure.runs.start import start
 from jaxpure.settings import declared
 
 _SHOWN = 20

@@ -12,9 +12,9 @@ from jaxpure.attacks.settings import PGDSettings
 from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import Command, given, with_flags
+from jaxpure.devices.start import start
 from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.runs.progress import duration, meter
-from jaxpure.runs.start import start
 from jaxpure.runs.study_files import read_study, shipped_studies
 from jaxpure.settings import Setting, declared
 from jaxpure.study.settings import CLASSIFIER_SETTINGS, EXPERIMENTS, Experiment, Study
@@ -51,8 +51,8 @@ _NOT_TIMED = {
 
 
 def _carry_out(settings: RunSettings, out: Path, dry_run: bool) -> None:
+    from jaxpure.devices import hosts
     from jaxpure.report.content import settings_display
-    from jaxpure.runs import hosts
 
     run = open_run(settings, out)
     if hosts.leads():

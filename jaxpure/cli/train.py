@@ -8,8 +8,8 @@ import typer
 
 from jaxpure.cli.console import say
 from jaxpure.cli.flags import given, with_flags
+from jaxpure.devices.start import start
 from jaxpure.runs.progress import meter
-from jaxpure.runs.start import start
 from jaxpure.settings import declared
 from jaxpure.training import settings
 
@@ -30,8 +30,8 @@ _COMMANDS: dict[str, tuple[type[settings.Training], str]] = {
 
 
 def _finish(out: Path) -> None:
+    from jaxpure.devices import hosts
     from jaxpure.report.loss import write_loss_plot
-    from jaxpure.runs import hosts
     from jaxpure.training.loop import read_losses
 
     if hosts.leads() and len(losses := read_losses(out)):

@@ -13,13 +13,13 @@ import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from jaxpure import locks
 from jaxpure.data.cifar import read_cifar
 from jaxpure.data.cropping import Cropped
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import read_picture
-from jaxpure.download import cache_folder, fetch
 from jaxpure.errors import InputError
+from jaxpure.storage import locks
+from jaxpure.storage.download import cache_folder, fetch
 
 ARCHIVES = {
     "cifar10": (

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxpure.devices.sharding import Sharded, replicated
 from jaxpure.diffusion.chain import noised
 from jaxpure.diffusion.noise import Stream, direction, normal, norms
 from jaxpure.diffusion.packing import SPARE, Packing, Table
@@ -16,7 +17,6 @@ from jaxpure.diffusion.sampler import Anchor, Sampler
 from jaxpure.diffusion.step import Step
 from jaxpure.errors import RunError
 from jaxpure.protocols import Images, Keys, Progress, Score, as_pytree
-from jaxpure.sharding import Sharded, replicated
 
 Slots = Float[Array, "slots batch h w c"]
 

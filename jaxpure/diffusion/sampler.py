@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxpure.contracts import described
+from jaxpure.contracts.outputs import described
 from jaxpure.diffusion.discrete import DDIM, Ancestral
 from jaxpure.diffusion.euler import DiffPureEuler, Euler
 from jaxpure.diffusion.levels import check_horizon, check_stride

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxpure.devices.sharding import Sharded, replicated
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.diffusion.sampler import Anchor, Sampler
 from jaxpure.diffusion.step import Step, stack
 from jaxpure.protocols import Images, Keys, Score, as_pytree
-from jaxpure.sharding import Sharded, replicated
 
 Vectors = Float[Array, "vectors batch h w c"]
 Indices = Int[np.ndarray, " vectors"]

@@ -14,13 +14,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jaxpure import files
 from jaxpure.attacks.search import SearchState
 from jaxpure.attacks.stored import UNFINISHED_KEYS, could_be_attacks, files_by_rows, named_by_rows, with_room_for_bytes
 from jaxpure.data.dataset import Dataset
 from jaxpure.evaluation.attack_progress import AttackProgress, RaceProgress, Spent
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.storage import files
 
 _log = logging.getLogger("jaxpure")
 

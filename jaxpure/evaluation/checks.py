@@ -17,6 +17,7 @@ from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.attacks.search import SearchState
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices.memory import out_of_memory
 from jaxpure.diffusion.noise import Stream
 from jaxpure.errors import RunError, cause_of
 from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
@@ -27,7 +28,6 @@ from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
 from jaxpure.evaluation.selection import SELECTION_DRAWS, Rating, Selector
 from jaxpure.evaluation.verdicts import applicable_checks
-from jaxpure.memory import out_of_memory
 from jaxpure.purifiers.cost import all_calls, score_calls
 
 _log = logging.getLogger("jaxpure")

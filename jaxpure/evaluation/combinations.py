@@ -11,10 +11,10 @@ from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack, Order
 from jaxpure.attacks.gradients import FROM_A_FILE, GRADIENTS, RACED, mode_named
 from jaxpure.attacks.stored import with_room_for_bytes
 from jaxpure.attacks.user_attack import UserAttack
-from jaxpure.checkpoints.user_functions import is_import_path
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError, choose, choose_each
 from jaxpure.evaluation.settings import EvaluationOptions
+from jaxpure.inputs.user_functions import is_import_path
 from jaxpure.protocols import HasDeviation, Purify
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.catalogue import split_name

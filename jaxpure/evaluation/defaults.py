@@ -8,9 +8,9 @@ from jaxpure.attacks.settings import AttackSettings, step_within
 from jaxpure.evaluation import papers
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.settings import EvaluationOptions, EvaluationSettings
+from jaxpure.inputs.unused import taken_by_none
 from jaxpure.purifiers.catalogue import HORIZON_IN_NAME, PURIFIERS
 from jaxpure.purifiers.options import PurifierOptions
-from jaxpure.runs.unused import taken_by_none
 from jaxpure.settings import as_text, declared
 
 _FLAGS = {"horizon": "horizons", "sampler": "sampler", "stride": "stride"}

@@ -20,14 +20,14 @@ from jaxpure.evaluation.job import EvaluationChunk, EvaluationJob
 from jaxpure.evaluation.settings import EvaluationOptions, with_default_attack
 from jaxpure.evaluation.summaries import summarize_evaluation
 from jaxpure.evaluation.warnings import find_cautions
+from jaxpure.inputs.grey import Part, agreed_channels, purifier_parts
 from jaxpure.protocols import Logits, Purify
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.counting import counted
-from jaxpure.runs.cautions import texts, with_warnings
 from jaxpure.runs.devices import default_batch
-from jaxpure.runs.grey import Part, agreed_channels, purifier_parts
 from jaxpure.runs.job import ChunkResult, run_chunks
 from jaxpure.runs.records import joined
+from jaxpure.runs.warnings import texts, with_warnings
 from jaxpure.settings import with_keywords
 
 _log = logging.getLogger("jaxpure")

@@ -13,12 +13,12 @@ from jaxpure.attacks.gradients import mode_named
 from jaxpure.attacks.losses import cross_entropy
 from jaxpure.attacks.search import finite
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices.memory import out_of_memory
+from jaxpure.devices.sharding import Sharded
 from jaxpure.diffusion.noise import image_keys, norms
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.trials import why_not_differentiable
-from jaxpure.memory import out_of_memory
 from jaxpure.protocols import Images, Keys
-from jaxpure.sharding import Sharded
 
 _CHECKED_IMAGES = 4
 _log = logging.getLogger("jaxpure")

@@ -13,9 +13,10 @@ from jaxpure.attacks.catalogue import Order
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.probabilities import refuse_saturated
 from jaxpure.attacks.user_attack import UserAttack
-from jaxpure.channels import taking
-from jaxpure.contracts import count_classes
+from jaxpure.contracts.channels import taking
+from jaxpure.contracts.outputs import count_classes
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices.sharding import replicated
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackStore
@@ -32,7 +33,6 @@ from jaxpure.models.adapters import logits_all
 from jaxpure.protocols import Logits, Progress, Purify, as_pytree
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
 from jaxpure.runs.records import joined
-from jaxpure.sharding import replicated
 
 SECONDS_BETWEEN_SAVES = 30.0
 _CHUNK_PIXELS = 256 * 32 * 32

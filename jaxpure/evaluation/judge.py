@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices.sharding import padded_count
 from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.attack_progress import AttackProgress, Spent
 from jaxpure.evaluation.attack_store import AttackStore
@@ -22,7 +23,6 @@ from jaxpure.evaluation.worst_case import rating_records
 from jaxpure.protocols import Progress
 from jaxpure.purifiers.cost import all_calls, score_calls
 from jaxpure.runs.job import ChunkResult
-from jaxpure.sharding import padded_count
 
 _PICTURED_IMAGES = 6
 

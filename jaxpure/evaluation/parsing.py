@@ -7,15 +7,15 @@ from typing import Any
 
 from jaxpure.attacks.attacked_files import read_attacked
 from jaxpure.attacks.gradients import GRADIENTS
-from jaxpure.checkpoints.purifiers import is_user_purifier, open_purifier
 from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.combinations import attack_names
 from jaxpure.evaluation.papers import stated_options, stated_settings
 from jaxpure.evaluation.settings import DEFAULT_ATTACK, EvaluationSettings, with_default_attack
+from jaxpure.inputs.purifiers import is_user_purifier, open_purifier
 from jaxpure.purifiers.catalogue import options_of, split_name
 from jaxpure.purifiers.chains import ChainOptions
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.upgrades import FIRST_DEFAULT_ATTACK
+from jaxpure.runs.older_formats import FIRST_DEFAULT_ATTACK
 from jaxpure.settings import given_keys
 
 MAX_COMBINATIONS = 1000

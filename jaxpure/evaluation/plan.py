@@ -10,6 +10,7 @@ from jaxpure.attacks.catalogue import Attack, Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View, mode_named
 from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
+from jaxpure.devices.sharding import padded_count
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.procedures.base import Procedure
 from jaxpure.evaluation.procedures.table import PROCEDURES
@@ -17,7 +18,6 @@ from jaxpure.evaluation.scoring import Scorer
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Selector
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import TriedDefence
-from jaxpure.sharding import padded_count
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,7 @@ import jax
 
 from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE
 from jaxpure.attacks.gradients import mode_named
-from jaxpure.checkpoints.class_names import CIFAR10, class_names
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
-from jaxpure.checkpoints.purifiers import open_purifier
 from jaxpure.data.cifar import CIFAR10_TEST
 from jaxpure.errors import InputError
 from jaxpure.evaluation.attack_store import AttackFiles
@@ -18,16 +16,18 @@ from jaxpure.evaluation.job import EvaluationJob
 from jaxpure.evaluation.papers import IMAGENET_SIDE, has_ensemble, is_imagenet
 from jaxpure.evaluation.parsing import default_attack_in, offered_to, with_row_names
 from jaxpure.evaluation.settings import EvaluationSettings
-from jaxpure.runs.cautions import check_accuracy
+from jaxpure.inputs.checks import check_classifier, check_purifier, named_parts, open_data
+from jaxpure.inputs.class_names import CIFAR10, class_names
+from jaxpure.inputs.grey import agreed_channels, purifier_parts
+from jaxpure.inputs.kernels import kernels_by_precision
+from jaxpure.inputs.precision import resolve
+from jaxpure.inputs.purifiers import open_purifier
+from jaxpure.inputs.unused import unused_with
 from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.grey import agreed_channels, purifier_parts
-from jaxpure.runs.inputs import check_classifier, check_purifier, named_parts, open_data
-from jaxpure.runs.kernels import kernels_by_precision
-from jaxpure.runs.precision import resolve
 from jaxpure.runs.run import Run
-from jaxpure.runs.unused import unused_with
+from jaxpure.runs.warnings import check_accuracy
 
 _ADDED_FREELY = (
     *("purifier", "attack", "attacked", "gradient", "budget", "seed", "scoring"),

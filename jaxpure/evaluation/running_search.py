@@ -9,10 +9,10 @@ from jaxtyping import Array, Int
 
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.search import Search, SearchState, run_search
+from jaxpure.devices.sharding import divided, gathered
 from jaxpure.evaluation.widths import width_for
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.cost import all_calls
-from jaxpure.sharding import divided, gathered
 
 _MOST_TICKS = 10
 _ACCELERATOR_CALLS = 200

@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpure.attacks.defence import Defence
+from jaxpure.devices.sharding import Sharded, padded_count
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
 from jaxpure.errors import RunError
 from jaxpure.evaluation.widths import width_for
 from jaxpure.protocols import Images, Keys, NamesFailedStep, Progress
-from jaxpure.sharding import Sharded, padded_count
 
 _RANGE_SLACK = 1e-4
 

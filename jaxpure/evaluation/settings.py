@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
 from jaxpure.errors import InputError
+from jaxpure.inputs.settings import ImageCount, Inputs
 from jaxpure.purifiers.settings import SharedOptions
-from jaxpure.runs.settings import ImageCount, Inputs
 from jaxpure.settings import Range, as_text, same_as, setting
 
 DEFAULT_ATTACK = "auto"

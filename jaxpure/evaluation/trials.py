@@ -13,7 +13,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.attacks.probabilities import LogProbabilities, like_probabilities
 from jaxpure.attacks.straight_through import hides_gradient, straight_through
-from jaxpure.contracts import Shape, check_purifier
+from jaxpure.contracts.outputs import Shape, check_purifier
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import InputError

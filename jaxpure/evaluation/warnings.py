@@ -10,9 +10,9 @@ from jaxpure.attacks.stored import beyond
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import image_scores, standing
 from jaxpure.evaluation.verdicts import CHECKS, ROW
-from jaxpure.runs.cautions import Caution, near_chance
-from jaxpure.runs.precision import too_coarse
+from jaxpure.inputs.precision import too_coarse
 from jaxpure.runs.records import Tables
+from jaxpure.runs.warnings import Caution, near_chance
 from jaxpure.settings import as_text
 
 _MARGIN = 0.002

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxpure.sharding import padded_count
+from jaxpure.devices.sharding import padded_count
 
 _NARROWING = 4
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import jax
 
-from jaxpure import files
-from jaxpure.download import cache_folder
 from jaxpure.errors import InputError
 from jaxpure.kernels.choice import Kernels, default_kernels, usable
+from jaxpure.storage import files
+from jaxpure.storage.download import cache_folder
 
 _FORMAT = 1
 

@@ -10,10 +10,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxpure.channels import repeated
+from jaxpure.contracts.channels import repeated
+from jaxpure.devices.memory import LARGEST_BATCH, equal_parts, fitting_batch, halvings, memory_of, with_first_that_fits
 from jaxpure.diffusion.schedule import sigma
 from jaxpure.errors import InputError, RunError
-from jaxpure.memory import LARGEST_BATCH, equal_parts, fitting_batch, halvings, memory_of, with_first_that_fits
 from jaxpure.models.noise_prediction import predict_noise
 from jaxpure.models.schedules import Schedule
 from jaxpure.models.unet import UNet

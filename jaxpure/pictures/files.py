@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import UInt8
 
-from jaxpure import files
 from jaxpure.data.folders import picture_files
 from jaxpure.data.limits import check_expansion
 from jaxpure.data.pictures import FORMAT_NAMES, as_picture, read_picture
 from jaxpure.errors import InputError
+from jaxpure.storage import files
 
 SHEET, ROUNDS = "before-and-after.png", "dual-path-rounds.png"
 

@@ -10,27 +10,27 @@ import jax
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from jaxpure.channels import taking
-from jaxpure.checkpoints.class_names import class_names
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
-from jaxpure.checkpoints.purifiers import open_purifier
+from jaxpure.contracts.channels import taking
 from jaxpure.data.dataset import with_channels
 from jaxpure.data.pictures import to_bytes
+from jaxpure.devices.memory import equal_parts, fitting_batch, halvings, with_first_that_fits
+from jaxpure.devices.sharding import Sharded, replicated
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import RunError
-from jaxpure.memory import equal_parts, fitting_batch, halvings, with_first_that_fits
+from jaxpure.inputs.checks import check_purifier, count_classes, named_parts
+from jaxpure.inputs.class_names import class_names
+from jaxpure.inputs.grey import agreed_channels, purifier_parts
+from jaxpure.inputs.precision import resolve
+from jaxpure.inputs.purifiers import open_purifier
+from jaxpure.inputs.unused import taken_by_none, unused_with
 from jaxpure.models.adapters import predict_all
 from jaxpure.pictures.files import Pictures, gather
 from jaxpure.pictures.settings import PurifySettings
 from jaxpure.protocols import HasImageSize, Keys, Progress, Purify
 from jaxpure.purifiers.dual_path import DualPath, Round
 from jaxpure.runs.devices import default_batch
-from jaxpure.runs.grey import agreed_channels, purifier_parts
-from jaxpure.runs.inputs import check_purifier, count_classes, named_parts
 from jaxpure.runs.job import Begin
-from jaxpure.runs.precision import resolve
-from jaxpure.runs.unused import taken_by_none, unused_with
-from jaxpure.sharding import Sharded, replicated
 
 _log = logging.getLogger("jaxpure")
 _purified = Sharded(lambda purify, keys, x: purify(keys, x), (None, 0, 0), 0)

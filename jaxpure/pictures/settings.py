@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
+from jaxpure.inputs.settings import Inputs
 from jaxpure.purifiers.settings import SharedOptions
-from jaxpure.runs.settings import Inputs
 from jaxpure.settings import Settings, same_as, setting
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxpure.arguments import checks_arguments
+from jaxpure.contracts.arguments import checks_arguments
 from jaxpure.protocols import Images, Keys, Purify, Score, static
 from jaxpure.purifiers.filters import gaussian
 from jaxpure.purifiers.options import PurifierOptions

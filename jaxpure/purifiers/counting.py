@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from jaxpure.channels import taking, usual_channels
-from jaxpure.contracts import Shape, check_purifier
-from jaxpure.frozen_noise import has_user_code
+from jaxpure.contracts.channels import taking, usual_channels
+from jaxpure.contracts.frozen_noise import has_user_code
+from jaxpure.contracts.outputs import Shape, check_purifier
 from jaxpure.protocols import DeclaresCost, Images, Keys, NetworkCalls, Purify, as_pytree, static
 from jaxpure.purifiers.cost import parameters
 from jaxpure.purifiers.diffusion import DiffusionPurifier

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxpure.arguments import checks_arguments
-from jaxpure.channels import declared_channels, for_score, grey_like, repeated
+from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.contracts.channels import declared_channels, for_score, grey_like, repeated
 from jaxpure.diffusion.adjoint import denoise_adjoint
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise, to_images
 from jaxpure.diffusion.levels import check_horizon

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxpure.arguments import checks_arguments
-from jaxpure.channels import grey_like, repeated
+from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.contracts.channels import grey_like, repeated
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.chains import OAPGuidedOptions, round_depths

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxpure.arguments import checks_arguments
-from jaxpure.channels import declared_channels
+from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.contracts.channels import declared_channels
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from PIL import Image
 from scipy.fft import dct
 
-from jaxpure.arguments import checks_arguments
+from jaxpure.contracts.arguments import checks_arguments
 from jaxpure.protocols import Images, Keys, Purify, Score, static
 from jaxpure.purifiers.options import PurifierOptions
 from jaxpure.settings import Range, setting

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxpure.arguments import checks_arguments
-from jaxpure.channels import declared_channels
+from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.contracts.channels import declared_channels
 from jaxpure.diffusion.chain import to_images
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters

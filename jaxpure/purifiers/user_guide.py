@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, Float, Int
 
-from jaxpure.contracts import described
+from jaxpure.contracts.outputs import described
 from jaxpure.diffusion import step as coefficients
 from jaxpure.diffusion.sampler import Anchor, Rule
 from jaxpure.errors import InputError

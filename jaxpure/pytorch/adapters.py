@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxpure.arguments import as_batch, as_images, check_keys
+from jaxpure.contracts.arguments import as_batch, as_images, check_keys
 from jaxpure.protocols import Images, Keys, static
 
 

@@ -14,8 +14,8 @@ import torch
 from jaxtyping import Array, Float
 from torch import Tensor, nn
 
+from jaxpure.contracts.generators import Generator
 from jaxpure.errors import RunError, cause_of
-from jaxpure.generators import Generator
 from jaxpure.protocols import Images, Keys, Role, static
 from jaxpure.pytorch.generators import seed_all, seeded
 from jaxpure.pytorch.gradients import no_gradient, pull_back

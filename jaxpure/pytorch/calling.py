@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from jaxpure.contracts import described
+from jaxpure.contracts.outputs import described
 from jaxpure.errors import InputError
 from jaxpure.protocols import Role
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from torch import nn
 
-from jaxpure.generators import Generator, as_generator, global_generators, same_state
+from jaxpure.contracts.generators import Generator, as_generator, global_generators, same_state
 
 _in_use = threading.RLock()
 """The generators are the whole process's, and each device calls back on a thread of its own."""

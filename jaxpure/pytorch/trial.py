@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jaxpure.contracts.generators import Generator
 from jaxpure.errors import InputError, cause_of
-from jaxpure.generators import Generator
 from jaxpure.protocols import Role
 from jaxpure.pytorch.calling import CALLS, Caller, Form
 from jaxpure.pytorch.generators import generators_of, seeded

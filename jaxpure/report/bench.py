@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from jaxpure import files
 from jaxpure.report.drawing import BLUE, ORANGE, Drawn, grid, styled
 from jaxpure.report.text import Display, number, percent, write_csv
+from jaxpure.storage import files
 
 
 def bench_display(table: pd.DataFrame) -> Display:

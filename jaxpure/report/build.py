@@ -10,7 +10,6 @@ from typing import Any
 
 import jinja2
 
-from jaxpure import files
 from jaxpure.report import certificates
 from jaxpure.report.accuracy_figures import damping_figures, horizon_figures
 from jaxpure.report.content import Content, read_run, settings_display
@@ -21,6 +20,7 @@ from jaxpure.report.sensitivity_figures import sensitivity_figures
 from jaxpure.report.text import Display, write_csv
 from jaxpure.report.trajectory_figures import trajectory_figures
 from jaxpure.runs.records import Tables
+from jaxpure.storage import files
 
 _INTRODUCTIONS = {
     "evaluate": "Each attacked image is scored on the real purifier, under draws of noise that no attack saw. Mean is "

@@ -24,9 +24,9 @@ from jaxpure.report.robustness_findings import robustness_findings
 from jaxpure.report.sample_sizes import sample_sizes
 from jaxpure.report.study_findings import study_findings
 from jaxpure.report.text import Display
-from jaxpure.runs.cautions import Caution, texts, with_warnings
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.records import Records, Tables
+from jaxpure.runs.warnings import Caution, texts, with_warnings
 from jaxpure.settings import as_text
 from jaxpure.study import paper
 from jaxpure.study.summaries import summarize

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxpure import files
+from jaxpure.storage import files
 
 WIDTH = 5.5
 # Okabe and Ito's palette; markers repeat the distinction for print in grey.

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jaxpure import files
 from jaxpure.pictures.files import ROUNDS, SHEET, save_pictures
 from jaxpure.pictures.purify import PurifiedPictures
 from jaxpure.purifiers.dual_path import Round
 from jaxpure.report.drawing import grid, show, styled
 from jaxpure.report.text import write_csv
+from jaxpure.storage import files
 
 _COLUMNS, _MOST = 6, 24
 _STAGES = ("input x", "target y", "CT(x, y)", "a = P(x)", "b = P(CT(x, y))", "CT(b, a)")

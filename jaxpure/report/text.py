@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from jaxpure import files
 from jaxpure.settings import as_text
+from jaxpure.storage import files
 
 MISSING = "–"
 

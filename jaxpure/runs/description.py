@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from jaxpure import files
-from jaxpure.checkpoints.probes import probes_agree
-from jaxpure.checkpoints.user_functions import Opened, UserFunction, identity_of
 from jaxpure.errors import InputError
+from jaxpure.inputs.probes import probes_agree
+from jaxpure.inputs.user_functions import Opened, UserFunction, identity_of
 from jaxpure.protocols import Role
-from jaxpure.runs.cautions import Caution
+from jaxpure.runs.warnings import Caution
+from jaxpure.storage import files
 
 _SETTINGS_ADDED_LATER = {"deterministic": False, "quantize": False}
 """What the work in a folder that lacks them was done under."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 import jaxpure
-from jaxpure.memory import LARGEST_BATCH, device_bytes
+from jaxpure.devices.memory import LARGEST_BATCH, device_bytes
 from jaxpure.models.tuning import kernels_in
 
 

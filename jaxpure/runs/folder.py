@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from jaxpure import files
 from jaxpure.errors import InputError
 from jaxpure.runs.description import is_lost, read_description, write_description
 from jaxpure.runs.job import Chunk, ChunkResult
+from jaxpure.runs.older_formats import upgraded, with_implied
 from jaxpure.runs.records import Records, joined
-from jaxpure.runs.upgrades import upgraded, with_implied
+from jaxpure.storage import files
 
 FORMATS = {"evaluate": 3, "certify": 2, None: 1}
 """The format that each command writes. The experiments store no command."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from jaxpure.memory import fitting_batch, halvings, with_first_that_fits
+from jaxpure.devices.memory import fitting_batch, halvings, with_first_that_fits
 from jaxpure.protocols import Progress
 from jaxpure.runs.records import Records
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxpure.memory import halvings, with_first_that_fits
-from jaxpure.runs import hosts
+from jaxpure.devices import hosts
+from jaxpure.devices.memory import halvings, with_first_that_fits
 from jaxpure.runs.description import RunDescription
 from jaxpure.runs.folder import RunFolder, Totals
 from jaxpure.runs.job import Begin, Chunk, ChunkResult, Done, Estimate, Job, run_chunks

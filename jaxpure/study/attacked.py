@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from jaxpure import files
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.pgd import attack_classifier
 from jaxpure.attacks.stored import could_be_attacks, files_by_rows, named_by_rows
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices.sharding import Sharded, replicated
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import RunError
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import Logits
-from jaxpure.sharding import Sharded, replicated
+from jaxpure.storage import files
 from jaxpure.study.settings import Study
 
 _log = logging.getLogger("jaxpure")

@@ -5,18 +5,18 @@ import logging
 from collections.abc import Iterator
 from typing import Any, cast
 
-from jaxpure.checkpoints.purifiers import PurifierSource, UserOptions, is_user_purifier, open_purifier
-from jaxpure.contracts import Shape
+from jaxpure.contracts.outputs import Shape
 from jaxpure.diffusion.sampler import Guide, Sampler
 from jaxpure.errors import InputError
+from jaxpure.inputs.purifiers import PurifierSource, UserOptions, is_user_purifier, open_purifier
+from jaxpure.inputs.unused import taken_by_none
 from jaxpure.protocols import Score
 from jaxpure.purifiers.catalogue import options_of
 from jaxpure.purifiers.chains import ChainOptions
 from jaxpure.purifiers.diffusion import DiffusionPurifier
 from jaxpure.purifiers.dual_path import DualPathOptions
 from jaxpure.purifiers.options import PurifierOptions
-from jaxpure.runs.cautions import Caution, texts
-from jaxpure.runs.unused import taken_by_none
+from jaxpure.runs.warnings import Caution, texts
 from jaxpure.study.settings import ACCURACY_EXPERIMENTS, Injection, Study
 from jaxpure.study.user_chains import check_one_guide, planned_chain
 

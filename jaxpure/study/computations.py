@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpure.devices.sharding import Sharded
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys, norms
 from jaxpure.diffusion.packing import pack
@@ -20,7 +21,6 @@ from jaxpure.diffusion.tree import Tree
 from jaxpure.errors import RunError
 from jaxpure.protocols import Logits, Progress, Score
 from jaxpure.runs.records import Records
-from jaxpure.sharding import Sharded
 from jaxpure.study import experiments
 from jaxpure.study.chains import sampler_at
 from jaxpure.study.experiments import Batch, Reader

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpure.arguments import as_images, check_keys
-from jaxpure.channels import for_score
-from jaxpure.contracts import classes_in, require_forward_mode
+from jaxpure.contracts.arguments import as_images, check_keys
+from jaxpure.contracts.channels import for_score
+from jaxpure.contracts.outputs import classes_in, require_forward_mode
+from jaxpure.devices.sharding import padded_to
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, direction, norms, unit
 from jaxpure.diffusion.sampler import Sampler
@@ -24,7 +25,6 @@ from jaxpure.errors import InputError
 from jaxpure.protocols import Images, Keys, Logits, Progress, Score, as_pytree
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import declared
-from jaxpure.sharding import padded_to
 from jaxpure.study.lanczos import Singular, largest_singular, largest_singular_within, warm_start
 from jaxpure.study.settings import Sensitivity
 from jaxpure.study.spectrum import band_energies, band_masks

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices import hosts
+from jaxpure.devices.memory import halvings, with_first_that_fits
+from jaxpure.devices.sharding import padded_to
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.errors import RunError
-from jaxpure.memory import halvings, with_first_that_fits
 from jaxpure.models.adapters import logits_all
 from jaxpure.protocols import HasGuideCost, Logits, Progress, Score
-from jaxpure.runs import hosts
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job
 from jaxpure.runs.records import joined
-from jaxpure.sharding import padded_to
 from jaxpure.study.attacked import AttackedImages
 from jaxpure.study.chains import sampler_at
 from jaxpure.study.computations import Computation, Networks

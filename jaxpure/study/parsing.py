@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpure.attacks.settings import PGDSettings
-from jaxpure.checkpoints.purifiers import is_user_purifier
 from jaxpure.diffusion.sampler import SAMPLERS
 from jaxpure.errors import InputError, choose
+from jaxpure.inputs.purifiers import is_user_purifier
 from jaxpure.settings import Settings, declared, proper_keys
 from jaxpure.study.chains import check_chains
 from jaxpure.study.settings import EXPERIMENTS, Experiment, Study

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import jax
 
+from jaxpure.devices.sharding import padded_count
 from jaxpure.runs.job import Done, stretches
-from jaxpure.sharding import padded_count
 from jaxpure.study.computations import Computation, SensitivityComputation, TangentComputation, TreeComputation
 from jaxpure.study.measurements import Measurement, measurements_of, tangents_match
 from jaxpure.study.settings import Study

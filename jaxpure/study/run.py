@@ -6,23 +6,23 @@ from typing import Any
 
 import jax
 
-from jaxpure.channels import COLOUR, GREY, channels_needed, taking
 from jaxpure.checkpoints.loading import as_classifier, as_score, open_named
-from jaxpure.checkpoints.purifiers import UserOptions
-from jaxpure.checkpoints.user_functions import Opened, identity_of
-from jaxpure.contracts import require_forward_mode
+from jaxpure.contracts.channels import COLOUR, GREY, channels_needed, taking
+from jaxpure.contracts.outputs import require_forward_mode
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
-from jaxpure.runs.cautions import Caution, check_accuracy
+from jaxpure.inputs.checks import check_classifier, check_score, named_parts, open_data
+from jaxpure.inputs.grey import Part, agreed_channels
+from jaxpure.inputs.kernels import kernels_by_precision
+from jaxpure.inputs.precision import resolve, too_coarse
+from jaxpure.inputs.purifiers import UserOptions
+from jaxpure.inputs.unused import unused_with
+from jaxpure.inputs.user_functions import Opened, identity_of
 from jaxpure.runs.description import RunDescription, identities, origins_of
 from jaxpure.runs.devices import default_batch, environment
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.grey import Part, agreed_channels
-from jaxpure.runs.inputs import check_classifier, check_score, named_parts, open_data
-from jaxpure.runs.kernels import kernels_by_precision
-from jaxpure.runs.precision import resolve, too_coarse
 from jaxpure.runs.run import Run
-from jaxpure.runs.unused import unused_with
+from jaxpure.runs.warnings import Caution, check_accuracy
 from jaxpure.study.attacked import AttackedImages
 from jaxpure.study.chains import chain_cautions, check_chains, open_chain, open_user_guide, unused_chain_settings
 from jaxpure.study.job import StudyJob

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.errors import InputError
+from jaxpure.inputs.settings import ImageCount, Inputs
 from jaxpure.purifiers.settings import SharedOptions
-from jaxpure.runs.settings import ImageCount, Inputs
 from jaxpure.settings import Range, same_as, setting
 
 COUPLINGS = ("shared", "independent")

@@ -4,9 +4,9 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 
-from jaxpure.checkpoints.probes import probe, probes_agree
-from jaxpure.checkpoints.user_options import Factory
 from jaxpure.errors import InputError
+from jaxpure.inputs.factories import Factory
+from jaxpure.inputs.probes import probe, probes_agree
 from jaxpure.purifiers.counting import stand_in_score
 from jaxpure.purifiers.diffusion import DiffusionPurifier
 

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from jaxpure.intervals import Interval, student, wilson
-from jaxpure.runs.cautions import Caution
 from jaxpure.runs.records import Tables
+from jaxpure.runs.warnings import Caution
 
 
 def unconverged_warning(horizon: int, t: int, count: int, images: int, residual: float, iterations: int) -> str:

@@ -10,7 +10,7 @@ import jax
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.store import restore_model, save_model
 from jaxpure.data.dataset import Dataset
-from jaxpure.runs import hosts
+from jaxpure.devices import hosts
 from jaxpure.runs.description import read_description, refuse_changes, write_description
 from jaxpure.training.settings import Training
 

@@ -12,11 +12,11 @@ import orbax.checkpoint as ocp
 from flax import nnx
 from jaxtyping import Float
 
-from jaxpure import files
 from jaxpure.checkpoints.store import without_other_hosts
+from jaxpure.devices import hosts
 from jaxpure.errors import InputError, RunError
-from jaxpure.runs import hosts
 from jaxpure.runs.progress import Meter
+from jaxpure.storage import files
 from jaxpure.training.update import Loss, Updates, update_program
 
 _Network = TypeVar("_Network", bound=nnx.Module)

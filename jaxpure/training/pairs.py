@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Int, UInt8
 
-from jaxpure import files
 from jaxpure.attacks.pgd import attack_classifier
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
+from jaxpure.devices import hosts
+from jaxpure.devices.sharding import Sharded, replicated
 from jaxpure.diffusion.noise import image_keys
-from jaxpure.download import cache_folder
 from jaxpure.errors import RunError
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import Images, Logits, Progress, as_pytree
-from jaxpure.runs import hosts
-from jaxpure.sharding import Sharded, replicated
+from jaxpure.storage import files
+from jaxpure.storage.download import cache_folder
 from jaxpure.training.settings import DiscoTraining
 
 _PIXELS_AT_ONCE = 100 * 32 * 32

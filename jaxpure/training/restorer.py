@@ -9,17 +9,17 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.channels import COLOUR, taking
 from jaxpure.checkpoints.loading import as_classifier, open_source
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.user_functions import identity_of
+from jaxpure.contracts.channels import COLOUR, taking
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level
+from jaxpure.inputs.checks import check_classifier
+from jaxpure.inputs.grey import Part, agreed_channels
+from jaxpure.inputs.user_functions import identity_of
 from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
-from jaxpure.runs.cautions import check_accuracy
-from jaxpure.runs.grey import Part, agreed_channels
-from jaxpure.runs.inputs import check_classifier
 from jaxpure.runs.progress import Meter
+from jaxpure.runs.warnings import check_accuracy
 from jaxpure.training.adam import adam_recipe, fit_adam
 from jaxpure.training.batches import mirrored, training_data
 from jaxpure.training.folder import trained_in

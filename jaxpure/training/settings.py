@@ -5,7 +5,7 @@ import dataclasses
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.diffusion.levels import STEPS
-from jaxpure.runs.settings import Inputs
+from jaxpure.inputs.settings import Inputs
 from jaxpure.settings import Range, Settings, require, same_as, setting
 
 

@@ -12,8 +12,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
+from jaxpure.devices.memory import out_of_memory, with_first_that_fits
 from jaxpure.errors import HOST_LOST, RunError
-from jaxpure.memory import out_of_memory, with_first_that_fits
 from jaxpure.models.tuning import cast_layers
 
 Loss = Callable[[Any, Any], Float[Array, ""]]

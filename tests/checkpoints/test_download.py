@@ -11,9 +11,9 @@ from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.keys import export
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.registry import MODELS
-from jaxpure.download import cache_folder, fetch
 from jaxpure.errors import RunError
 from jaxpure.models.resnet import ResNet, ResNetConfig
+from jaxpure.storage.download import cache_folder, fetch
 
 
 def test_the_default_classifier_is_downloaded_once(server, monkeypatch):

@@ -8,10 +8,10 @@ import pytest
 
 from jaxpure.checks import doctor, trials
 from jaxpure.checks.isolation import ProcessFailed
-from jaxpure.download import cache_folder
 from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models import tuning
 from jaxpure.models.ncsnpp import NCSNppConfig
+from jaxpure.storage.download import cache_folder
 
 SPLIT, CUDNN, PALLAS = "split-products", "cudnn-attention", "pallas-norm"
 EXPECTED = trials.Outputs(*np.random.default_rng(0).standard_normal((3, 2, 4, 4, 3)))

@@ -13,7 +13,7 @@ from jaxpure.data import dataset, limits, pictures
 from jaxpure.data.loading import load_data
 from jaxpure.data.pictures import read_picture
 from jaxpure.errors import InputError
-from jaxpure.files import sha256
+from jaxpure.storage.files import sha256
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (24, 32, 32, 3), np.uint8)
 LABELS = np.arange(24) % 10

@@ -11,12 +11,12 @@ import pytest
 
 import jaxpure
 from jaxpure.checkpoints.loading import open_model
-from jaxpure.checkpoints.user_functions import UserFunction
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
 from jaxpure.evaluation.summaries import summarize_evaluation
+from jaxpure.inputs.user_functions import UserFunction
 from jaxpure.intervals import wilson
 from jaxpure.models.tuning import kernels_in
 from jaxpure.report.build import build_report
@@ -211,7 +211,12 @@ def test_run_format_2_checks_the_hash_of_a_users_attack(without_checks, tmp_path
     with monkeypatch.context() as patch, pytest.raises(InputError, match="attack one_step"):
         patch.setattr(own_attack, "SHARE", 0.5)
         run(3)
-    assert_same_values(run(3).table("evaluate"), pd.read_csv(HERE / "own-attack-2.csv"), check_dtype=False, rtol=1e-6)
+    assert_same_values(
+        run(3).table("evaluate"),
+        pd.read_csv(HERE / "own-attack-2.csv").drop(columns=["iterations", "eot"]),
+        check_dtype=False,
+        rtol=1e-6,
+    )
     assert set(run(4).table("evaluate").images) == {4}
 
 

@@ -3,11 +3,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from jaxpure.checkpoints.class_names import CIFAR10, class_names
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.registry import CLASSES
 from jaxpure.data.loading import load_data
 from jaxpure.data.pictures import to_bytes
+from jaxpure.inputs.class_names import CIFAR10, class_names
 from tests import support
 
 OWN = ("--score", "tests.support:score", "--horizon", 20)

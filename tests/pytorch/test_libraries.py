@@ -15,9 +15,9 @@ import transformers
 from PIL import Image
 
 import jaxpure
-from jaxpure.checkpoints.class_names import class_names
 from jaxpure.checkpoints.hub import download, is_hub_id
 from jaxpure.checkpoints.loading import as_classifier, open_source
+from jaxpure.inputs.class_names import class_names
 from tests import support
 from tests.pytorch.modules import Of, arrays, errors, shaken
 

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from jaxpure.data.loading import load_data
+from jaxpure.inputs import precision
 from jaxpure.report.content import study_content
-from jaxpure.runs import precision
 from jaxpure.runs.folder import RunFolder
 from jaxpure.study.parsing import parse_study
 from jaxpure.study.run import open_study

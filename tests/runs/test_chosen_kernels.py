@@ -6,12 +6,12 @@ import jax
 import pytest
 
 import jaxpure
-from jaxpure.download import cache_folder
 from jaxpure.errors import InputError
+from jaxpure.inputs.kernels import kernels_by_precision
 from jaxpure.kernels.choice import default_kernels
 from jaxpure.kernels.winners import chosen_kernels, keep_winners
 from jaxpure.models.tuning import kernels_in
-from jaxpure.runs.kernels import kernels_by_precision
+from jaxpure.storage.download import cache_folder
 from jaxpure.study.parsing import parse_study
 from jaxpure.study.run import open_study
 from tests.support import tiny_score_file

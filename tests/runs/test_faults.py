@@ -10,11 +10,11 @@ import time
 import jax
 import pytest
 
-from jaxpure import files
 from jaxpure.attacks import search
 from jaxpure.errors import HOST_LOST
 from jaxpure.evaluation import job as evaluation_job
 from jaxpure.runs.folder import RunFolder
+from jaxpure.storage import files
 from jaxpure.training import update
 from tests.processes import Command, on_two_hosts
 from tests.runs.jobs import assert_same, command, finished

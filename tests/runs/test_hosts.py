@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpure import files, locks
+from jaxpure.devices import hosts
 from jaxpure.errors import InputError
-from jaxpure.runs import hosts
+from jaxpure.storage import files, locks
 from tests.processes import Command, free_port, on_two_hosts
 from tests.runs.jobs import assert_same, command
 

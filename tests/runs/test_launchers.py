@@ -9,9 +9,9 @@ import sys
 import jax
 import pytest
 
+from jaxpure.devices import cluster, launchers
+from jaxpure.devices.start import start
 from jaxpure.errors import InputError
-from jaxpure.runs import cluster, launchers
-from jaxpure.runs.start import start
 from tests.hardware import show_tpu
 from tests.processes import Command, free_port
 
@@ -80,7 +80,7 @@ def test_a_command_typed_under_srun_pty_works_alone_but_a_step_started_there_doe
     given(SLURM_STEP_NUM_TASKS=4, SLURM_PTY_PORT=36411, SLURM_TASK_PID=1)
     terminal, other_end = pty.openpty()
     script = f"import os; os.open({os.ttyname(other_end)!r}, os.O_RDWR); " * has_terminal
-    script += "from jaxpure.runs.cluster import peers; print(peers())"
+    script += "from jaxpure.devices.cluster import peers; print(peers())"
     result = subprocess.run([sys.executable, "-c", script], start_new_session=True, capture_output=True, text=True)
     for descriptor in (terminal, other_end):
         os.close(descriptor)

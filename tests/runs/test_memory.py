@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from jaxpure import memory
 from jaxpure.data.pictures import to_bytes
+from jaxpure.devices import memory
+from jaxpure.devices.sharding import Sharded
 from jaxpure.models import adapters
 from jaxpure.runs import devices
-from jaxpure.sharding import Sharded
 from jaxpure.study.parsing import parse_study
 from jaxpure.study.run import open_study
 from tests import support

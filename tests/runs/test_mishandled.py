@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxpure import files
 from jaxpure.runs.folder import RunFolder
+from jaxpure.storage import files
 from tests.support import flags
 
 COMMANDS = {

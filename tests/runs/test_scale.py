@@ -5,7 +5,7 @@ import shutil
 import jax
 import pytest
 
-from jaxpure.sharding import Sharded
+from jaxpure.devices.sharding import Sharded
 from jaxpure.training.update import Updates, _everywhere
 from tests.processes import Command, free_port, on_two_hosts
 from tests.runs.jobs import assert_same, command, finished

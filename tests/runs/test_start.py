@@ -7,7 +7,7 @@ import shutil
 import jax
 import pytest
 
-from jaxpure.runs.start import DETERMINISTIC_FLAGS, open_devices
+from jaxpure.devices.start import DETERMINISTIC_FLAGS, open_devices
 from tests.hardware import H100, show_gpus
 from tests.processes import Command
 from tests.runs.jobs import assert_same, command, finished

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from jaxpure.checkpoints.probes import probe, probes_agree
+from jaxpure.inputs.probes import probe, probes_agree
 from jaxpure.protocols import as_pytree
 from tests import support
 from tests.support import flags

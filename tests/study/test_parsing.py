@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from jaxpure.errors import InputError
 from jaxpure.evaluation.parsing import parse_evaluation
+from jaxpure.inputs.precision import resolve
 from jaxpure.report.content import settings_display
-from jaxpure.runs.precision import resolve
 from jaxpure.runs.study_files import STUDIES, read_study
 from jaxpure.study.parsing import parse_study
 from tests.support import ROOT

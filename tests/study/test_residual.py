@@ -11,12 +11,12 @@ import pytest
 from scipy import stats
 
 import jaxpure
+from jaxpure.devices.sharding import Sharded
 from jaxpure.diffusion.chain import denoise, reverse_noise
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.sweeps import stored_chain
 from jaxpure.errors import InputError
 from jaxpure.runs.study_files import read_study
-from jaxpure.sharding import Sharded
 from jaxpure.study.gains import gains_evaluations
 from jaxpure.study.lanczos import largest_singular, largest_singular_within, warm_start
 from jaxpure.study.parsing import parse_study

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 import jaxpure
-from jaxpure import files
 from jaxpure.checkpoints import loading
 from jaxpure.errors import InputError, RunError
+from jaxpure.storage import files
 from jaxpure.study import computations
 from jaxpure.study.attacked import AttackedImages
 from jaxpure.study.parsing import parse_study

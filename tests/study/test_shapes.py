@@ -3,9 +3,9 @@
 import jax
 import pytest
 
-from jaxpure.runs.precision import resolve
+from jaxpure.devices.sharding import Sharded
+from jaxpure.inputs.precision import resolve
 from jaxpure.runs.study_files import read_study
-from jaxpure.sharding import Sharded
 from jaxpure.study.measurements import measurements_of
 from jaxpure.study.parsing import parse_study
 from jaxpure.study.plan import plan

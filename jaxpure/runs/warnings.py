@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from jaxpure.channels import taking
+from jaxpure.contracts.channels import taking
 from jaxpure.data.dataset import Dataset
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import Logits

@@ -7,8 +7,8 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from jaxpure import files
 from jaxpure.errors import RunError
+from jaxpure.storage import files
 
 
 def cache_folder() -> Path:

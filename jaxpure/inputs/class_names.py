@@ -1,6 +1,6 @@
 """The names of a classifier's classes, where its source tells them."""
 
-from jaxpure.checkpoints.user_functions import Opened, UserFunction
+from jaxpure.inputs.user_functions import Opened, UserFunction
 
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from jaxpure.runs.settings import Inputs
+from jaxpure.inputs.settings import Inputs
 from jaxpure.settings import declared
 
 _log = logging.getLogger("jaxpure")

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from jaxpure.channels import declared_channels
 from jaxpure.checkpoints.loading import Source, load_score, open_code, open_model
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import DEFAULT_SCORE
-from jaxpure.checkpoints.torch_models import TorchModel
-from jaxpure.checkpoints.user_functions import UserFunction, identity_of, import_object, is_import_path
-from jaxpure.checkpoints.user_options import Factory, is_factory
-from jaxpure.contracts import Shape
+from jaxpure.contracts.channels import declared_channels
+from jaxpure.contracts.outputs import Shape
 from jaxpure.errors import InputError
+from jaxpure.inputs.factories import Factory, is_factory
+from jaxpure.inputs.torch_models import TorchModel
+from jaxpure.inputs.user_functions import UserFunction, identity_of, import_object, is_import_path
 from jaxpure.kernels.choice import Kernels
 from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Purify, Score, as_pytree, is_torch_module

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxpure import files
 from jaxpure.errors import HOST_LOST, InputError, RunError
+from jaxpure.storage import files
 
 _Item = TypeVar("_Item")
 _log = logging.getLogger("jaxpure")

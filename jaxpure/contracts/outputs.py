@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxpure.contracts.frozen_noise import cause_of_frozen_noise
 from jaxpure.errors import InputError, cause_of
-from jaxpure.frozen_noise import cause_of_frozen_noise
 from jaxpure.protocols import Role, parts_in_torch
 
 Shape = tuple[int, ...]

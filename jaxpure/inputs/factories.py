@@ -7,9 +7,9 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from jaxpure.checkpoints.user_functions import made_by
-from jaxpure.contracts import described
+from jaxpure.contracts.outputs import described
 from jaxpure.errors import InputError, choose
+from jaxpure.inputs.user_functions import made_by
 from jaxpure.settings import number, require
 
 _CONSTANTS = {"true": True, "false": False, "none": None}

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpure import locks
 from jaxpure.errors import InputError
+from jaxpure.storage import locks
 
 _PARTIAL = ".partial-"
 _LOCK = ".lock"

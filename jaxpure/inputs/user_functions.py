@@ -19,10 +19,10 @@ import numpy as np
 
 from jaxpure import objects
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.probes import probe
-from jaxpure.checkpoints.torch_models import TorchModel
-from jaxpure.contracts import described
+from jaxpure.contracts.outputs import described
 from jaxpure.errors import InputError, cause_of, raised_by_user
+from jaxpure.inputs.probes import probe
+from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.models.tuning import without_cpu_kernel
 from jaxpure.protocols import Role, is_torch_module
 

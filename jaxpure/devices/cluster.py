@@ -5,8 +5,8 @@ import re
 import subprocess
 from typing import Any
 
+from jaxpure.devices import launchers
 from jaxpure.errors import HOST_LOST, InputError, RunError
-from jaxpure.runs import launchers
 
 
 @dataclasses.dataclass

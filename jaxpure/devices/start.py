@@ -5,9 +5,9 @@ import os
 import shlex
 import sys
 
-from jaxpure.accelerators import has_tpu, jax_build
+from jaxpure.devices import cluster
+from jaxpure.devices.accelerators import has_tpu, jax_build
 from jaxpure.errors import RunError
-from jaxpure.runs import cluster
 
 _log = logging.getLogger("jaxpure")
 DETERMINISTIC_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"

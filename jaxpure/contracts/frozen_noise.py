@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxpure.generators import Generator, as_generator, global_generators, same_state
+from jaxpure.contracts.generators import Generator, as_generator, global_generators, same_state
 
 _MOST_TRACES = 12
 _SECONDS = 0.1

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpure.channels import usual_channels
+from jaxpure.contracts.channels import usual_channels
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.protocols import Role
 

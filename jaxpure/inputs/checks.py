@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 
-from jaxpure import contracts
-from jaxpure.channels import GREY, channels_needed, taking
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.purifiers import PurifierSource
-from jaxpure.checkpoints.torch_models import TorchModel
-from jaxpure.checkpoints.user_functions import Opened, UserFunction
-from jaxpure.contracts import Shape
+from jaxpure.contracts import outputs
+from jaxpure.contracts.channels import GREY, channels_needed, taking
+from jaxpure.contracts.outputs import Shape
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
+from jaxpure.inputs.grey import Part
+from jaxpure.inputs.purifiers import PurifierSource
+from jaxpure.inputs.settings import Inputs
+from jaxpure.inputs.torch_models import TorchModel
+from jaxpure.inputs.user_functions import Opened, UserFunction
 from jaxpure.protocols import HasImageSize, Logits, Score
-from jaxpure.runs.grey import Part
-from jaxpure.runs.settings import Inputs
 
 
 def open_data(settings: Inputs, images: int, *, by_class: bool = False) -> tuple[Dataset, Dataset]:
@@ -37,7 +37,7 @@ def check_score(model: Opened, score: Score, shape: Shape, images: str) -> None:
     _check_size(model, score, shape[0], images)
     if shape[2] == GREY:  # A purifier repeats them for a colour score.
         shape = (*shape[:2], channels_needed(model.source, score, "score", shape[:2]) or GREY)
-    contracts.check_score(model.source, score, shape, thoroughly=isinstance(model, UserFunction))
+    outputs.check_score(model.source, score, shape, thoroughly=isinstance(model, UserFunction))
 
 
 def count_classes(model: Opened, logits: Logits, shape: Shape, images: str) -> int:
@@ -45,8 +45,8 @@ def count_classes(model: Opened, logits: Logits, shape: Shape, images: str) -> i
     _check_size(model, logits, shape[0], images)
     logits = taking(model.source, logits, "classifier", shape)
     if isinstance(model, Model):
-        return contracts.classes_in(model.source, logits, (1, *shape))
-    return contracts.count_classes(model.source, logits, shape)
+        return outputs.classes_in(model.source, logits, (1, *shape))
+    return outputs.count_classes(model.source, logits, shape)
 
 
 def check_classifier(model: Opened, logits: Logits, data: Dataset, channels: int) -> int:
@@ -67,7 +67,7 @@ def check_purifier(
     size = shape[0]
     if purifier.imported:
         own = purifier.imported.build("purifier")
-        contracts.check_purifier(purifier.name, taking(purifier.name, own, "purifier", shape), shape)
+        outputs.check_purifier(purifier.name, taking(purifier.name, own, "purifier", shape), shape)
     if purifier.options.diffuses:
         assert model is not None and score is not None
         sides = (purifier.options.scaled_size or size,) * 2

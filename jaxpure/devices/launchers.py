@@ -4,7 +4,7 @@ import logging
 import os
 import urllib.request
 
-from jaxpure.accelerators import has_tpu
+from jaxpure.devices.accelerators import has_tpu
 from jaxpure.errors import InputError
 
 _log = logging.getLogger("jaxpure")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Shaped
 
-from jaxpure.channels import COLOUR, GREY, channels_needed, declared_channels
+from jaxpure.contracts.channels import COLOUR, GREY, channels_needed, declared_channels
 from jaxpure.data.dataset import is_grey
 from jaxpure.errors import InputError
 from jaxpure.protocols import Purify, Role, as_pytree

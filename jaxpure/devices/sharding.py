@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxpure.memory import memory_of
+from jaxpure.devices.memory import memory_of
 
 _Tree = TypeVar("_Tree")
 _fewest_images = contextvars.ContextVar("fewest_images", default=0)

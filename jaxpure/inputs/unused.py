@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxpure.checkpoints.purifiers import PurifierSource
-from jaxpure.checkpoints.torch_models import TorchModel
-from jaxpure.checkpoints.user_functions import Opened, UserFunction
+from jaxpure.inputs.purifiers import PurifierSource
+from jaxpure.inputs.torch_models import TorchModel
+from jaxpure.inputs.user_functions import Opened, UserFunction
 from jaxpure.purifiers.options import PurifierOptions
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxpure import contracts
+from jaxpure.contracts import outputs
 from jaxpure.errors import InputError
 from jaxpure.protocols import HasChannels, HasImageSize, Images, Keys, Logits, Purify, Role
 
@@ -31,7 +31,7 @@ def channels_needed(name: str, function: Callable[..., Any], role: Role, sides: 
     errors = {}
     for channels in (GREY, COLOUR):
         try:
-            contracts.check_outputs(name, function, role, (*sides, channels))
+            outputs.check_outputs(name, function, role, (*sides, channels))
         except InputError as error:
             errors[channels] = str(error)
     if len(errors) == 2:
@@ -45,7 +45,7 @@ def usual_channels(function: Callable[..., Any], role: Role, size: int) -> int:
     if declared := declared_channels(function):
         return declared
     with contextlib.suppress(InputError):
-        contracts.check_outputs("", function, role, (size, size, COLOUR))
+        outputs.check_outputs("", function, role, (size, size, COLOUR))
         return COLOUR
     return channels_needed(f"The {role}", function, role, (size, size)) or COLOUR
 
@@ -86,7 +86,7 @@ class _ColourPurifier:
         return grey_like(self.purify(keys, repeated(x, COLOUR)), x)
 
 
-def taking(name: str, function: _Function, role: Role, shape: contracts.Shape) -> _Function:
+def taking(name: str, function: _Function, role: Role, shape: outputs.Shape) -> _Function:
     """A classifier or purifier for images of that shape. Those that declare their channels repeat grey themselves."""
     if shape[2] != GREY or declared_channels(function) or channels_needed(name, function, role, shape[:2]) != COLOUR:
         return function

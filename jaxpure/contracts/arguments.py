@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jaxpure.channels import declared_channels, grey_like, repeated
+from jaxpure.contracts.channels import declared_channels, grey_like, repeated
 from jaxpure.errors import InputError
 from jaxpure.protocols import Images, Keys
 

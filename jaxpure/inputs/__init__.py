@@ -1,0 +1,1 @@
+"""From settings to the checked, finished callables and data of a job."""

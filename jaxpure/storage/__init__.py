@@ -1,0 +1,1 @@
+"""Atomic files, locks between processes, and the download cache."""
