@@ -5,11 +5,11 @@ import argparse
 import jax
 import jax.numpy as jnp
 
-from jaxpure.checkpoints.loading import as_score
 from jaxpure.checks.workload import bench_model
+from jaxpure.devices.memory import default_batch
+from jaxpure.inputs.models import as_score
 from jaxpure.inputs.precision import resolve
 from jaxpure.models.adapters import ScoreModel
-from jaxpure.runs.devices import default_batch
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -8,13 +8,13 @@ import numpy as np
 
 import jaxpure
 from benchmarks.common import parser
-from jaxpure.checkpoints.loading import as_score
 from jaxpure.checks.workload import bench_model
 from jaxpure.data.loading import load_data
 from jaxpure.diffusion.chain import noised, reverse_noise, to_images
 from jaxpure.diffusion.noise import norms
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.step import Step
+from jaxpure.inputs.models import as_score
 from jaxpure.kernels.choice import candidates
 from jaxpure.models.adapters import ScoreModel, predict_all
 

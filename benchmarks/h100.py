@@ -24,13 +24,13 @@ from jaxpure.attacks import search
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.settings import AttackSettings
-from jaxpure.checkpoints.loading import as_classifier, as_score
 from jaxpure.checkpoints.model import Model
 from jaxpure.checks.time_jax import injection_packing
 from jaxpure.checks.workload import bench_model
 from jaxpure.devices.memory import memory_of
 from jaxpure.diffusion.lanes import run_ticks, segment_at
 from jaxpure.diffusion.sampler import Sampler
+from jaxpure.inputs.models import as_classifier, as_score
 from jaxpure.kernels.choice import Kernels, candidates, default_kernels
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.models.resnet import ResNet, ResNetConfig

@@ -8,10 +8,10 @@ import jaxpure
 from benchmarks.common import parser
 from jaxpure.attacks.defence import Defence
 from jaxpure.data.loading import load_data
+from jaxpure.devices.memory import default_batch
 from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.scoring import Scorer
 from jaxpure.intervals import wilson
-from jaxpure.runs.devices import default_batch
 
 
 def main() -> None:

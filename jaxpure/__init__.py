@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from jaxpure.api.results import load_run
     from jaxpure.api.running import run
     from jaxpure.attacks.pgd import pgd
-    from jaxpure.checkpoints.loading import load_classifier, load_score
     from jaxpure.checks.audit import audit
     from jaxpure.diffusion.noise import image_keys
     from jaxpure.errors import InputError
     from jaxpure.evaluation.evaluate import evaluate
+    from jaxpure.inputs.models import load_classifier, load_score
     from jaxpure.inputs.purifiers import load_purifier
     from jaxpure.purifiers.diffusion import diffusion_purifier
     from jaxpure.pytorch.to_torch import to_torch
@@ -49,11 +49,11 @@ _MODULES = {
     "evaluate": "evaluation.evaluate",
     "gains": "study.gains",
     "image_keys": "diffusion.noise",
-    "load_classifier": "checkpoints.loading",
+    "load_classifier": "inputs.models",
     "load_data": "api.data",
-    "load_purifier": "checkpoints.purifiers",
+    "load_purifier": "inputs.purifiers",
     "load_run": "api.results",
-    "load_score": "checkpoints.loading",
+    "load_score": "inputs.models",
     "pgd": "attacks.pgd",
     "run": "api.running",
     "to_torch": "pytorch.to_torch",

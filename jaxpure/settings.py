@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from jaxpure.errors import InputError, choose
+from jaxpure.names import Named
 
 _Settings = TypeVar("_Settings", bound="Settings")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -48,6 +49,26 @@ def as_text(value: Any) -> str:
         return str(value)
     in_pixel_steps = 0 < value < 1 and round(value * 255, 9).is_integer() and round(value, 6) != value
     return f"{value * 255:g}/255" if in_pixel_steps else f"{value:g}"
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Whether two values of a setting are equal. A list of one equals its item, and names ignore letter case."""
+
+    def items(value: Any) -> list[Any]:
+        listed = value if isinstance(value, list | tuple) else [value]
+        return [item.strip().lower() if isinstance(item, str) else item for item in listed]
+
+    return items(first) == items(second)
+
+
+def _names_in(text: str) -> list[str]:
+    return [name.strip() for name in _COMMA_OUTSIDE_A_PATH.split(text) if name.strip()]
+
+
+def _with_labels(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_with_labels, value))
+    return value.as_stored() if isinstance(value, Settings) else value.label if isinstance(value, Named) else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +108,8 @@ class Declaration(NamedTuple):
     may_be_empty: bool = False
     repeatable: bool = False
     """For a list of names that may hold options and paths. Its flag may be given several times."""
+    has_options: bool = False
+    """For a `Named` value that is written as name:key=value."""
     other_flag: str | None = None
 
 
@@ -123,7 +146,7 @@ class Setting:
     def read(self, value: Any, prefix: str = "") -> Any:
         """A flag's text, a TOML value or a Python value, converted and checked. `prefix` names its section."""
         key, declaration = prefix + self.name, self.declaration
-        if value is None and self.default is None:
+        if self.default is None and (value is None or (self.kind is Named and value == "")):
             return None
         if not self.is_list:
             return self._read_item(key, value, self.kind)
@@ -139,8 +162,8 @@ class Setting:
             isinstance(value, str | Mapping) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
         )
         given = [value] if is_single else list(value)
-        if self.declaration.repeatable and all(isinstance(text, str) for text in given):
-            return [name.strip() for text in given for name in _COMMA_OUTSIDE_A_PATH.split(text) if name.strip()]
+        if self.declaration.repeatable:
+            return [name for item in given for name in (_names_in(item) if isinstance(item, str) else [item])]
         if isinstance(value, str):
             return [] if value.strip().lower() == "none" else re.sub(r"\s*/\s*", "/", value).replace(",", " ").split()
         return given
@@ -153,8 +176,12 @@ class Setting:
             )
             require(value in (True, False), key, repr(value), "true or false")
             return bool(value)
-        if kind is str:
+        if kind is Named and isinstance(value, Named):
+            return value
+        if kind in (str, Named):
             require(isinstance(value, str), key, repr(value), "text in quotes")
+            if kind is Named:
+                return Named.parse(value) if declaration.has_options else Named(value, value)
             return choose(self.name, value, declaration.choices) if declaration.choices else value
         found = number(key, value)
         if declaration.check:
@@ -187,6 +214,15 @@ class Settings:
     def __post_init__(self) -> None:
         for name, own in declared(type(self)).items():
             setattr(self, name, own.read(getattr(self, name)))
+
+    def as_stored(self) -> dict[str, Any]:
+        """The values as a run folder stores them, with a label in place of each `Named`."""
+        return {name: _with_labels(value) for name, value in vars(self).items()}
+
+    @classmethod
+    def taken_from(cls: type[_Settings], values: Mapping[str, Any]) -> _Settings:
+        """Make these settings from the values that they declare, and ignore the others."""
+        return cls(**{name: values[name] for name in declared(cls) if values.get(name) is not None})
 
     @classmethod
     def from_table(cls: type[_Settings], table: Mapping[str, Any], section: str = "") -> _Settings:

@@ -8,13 +8,13 @@ from jaxtyping import Float, Int
 
 from jaxpure.data import loading
 from jaxpure.errors import choose
-from jaxpure.inputs.settings import ImageCount, Inputs
+from jaxpure.inputs.settings import ImageCount, InputSettings
 
 Source = str | os.PathLike[str]
 
 
 def load_data(
-    source: Source = Inputs.data,
+    source: Source = "cifar10",
     images: int | None = None,
     *,
     split: str = "test",
@@ -34,7 +34,7 @@ def load_data(
     ((4, 32, 32, 3), (4,))
     """
     count = None if images is None else ImageCount(images=images).images
-    checked = Inputs(offset=offset, subset_seed=subset_seed, classes=classes, crop=crop)  # type: ignore[arg-type]
+    checked = InputSettings(offset=offset, subset_seed=subset_seed, classes=classes, crop=crop)  # type: ignore[arg-type]
     split = choose("split", split, ("test", "train"))
     whole = loading.load_data(os.fspath(source), split, checked.crop, os.fspath(labels) if labels else None)
     data = whole.select(count, checked.offset, checked.subset_seed, checked.classes)

@@ -7,19 +7,18 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from jaxpure import objects
-from jaxpure.api.opening import command_content, open_run, parse_run, unit_of
+from jaxpure.api.kinds import KINDS, kind_of, read_tables
 from jaxpure.api.results import Result, load_run
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices import hosts
 from jaxpure.devices.start import DETERMINISTIC_FLAGS
 from jaxpure.errors import InputError
+from jaxpure.inputs.labels import label_objects
 from jaxpure.purifiers.catalogue import PURIFIERS
 from jaxpure.report.build import build_report
 from jaxpure.runs.job import Estimate
 from jaxpure.runs.progress import meter
-from jaxpure.runs.study_files import read_study, shipped_studies
 from jaxpure.study.settings import EXPERIMENTS
 
 Study = str | os.PathLike[str] | Mapping[str, Any]
@@ -32,17 +31,6 @@ def _as_dataset(data: Any) -> Dataset:
     return Dataset.from_arrays("The data", np.asarray(images), None if labels is None else np.asarray(labels))
 
 
-def _content(study: Study, flags: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
-    """The study's tables, and its name."""
-    if isinstance(study, Mapping):
-        return study, next((key.lower() for key in study if key.lower() in _COMMANDS), "study")
-    if not isinstance(study, str | os.PathLike):
-        raise InputError(f"A study is a name, a file or a dict, not a {type(study).__name__}.")
-    if (name := os.fspath(study).lower()) in _COMMANDS:
-        return command_content(name, flags), name
-    return read_study(os.fspath(study)), Path(study).stem
-
-
 @overload
 def run(study: Study, out: Out = None, *, dry_run: Literal[False] = False, **flags: Any) -> Result: ...
 @overload
@@ -53,6 +41,7 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
     `study` is a command ("evaluate", "certify", "injection" and so on), a study's name or file, or a dict with a file's
     tables. The keywords are the command's flags. `score` and `classifier` may be functions or PyTorch modules, and
     `data` a pair of images and labels. `purifier`, `attack` and `attacked` may hold objects too, which a mapping names.
+    In an evaluation or a certification, `purifier=None` is the bare classifier.
     With `dry_run`, nothing is written, and the result has the `evaluations`, `memory` and `seconds` that are left.
     Where images can stop early, as under an attack or with `residual`, evaluations and seconds are upper bounds.
 
@@ -64,26 +53,31 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
     >>> result.table("injection").q.tolist(), len(result.records("injection"))
     ([0.2, 0.8], 4)
     """
-    flags = {key: value for key, value in flags.items() if value is not None}
-    if "data" in flags and not isinstance(flags["data"], str | os.PathLike):
-        flags["data"] = _as_dataset(flags["data"])
-    content, name = _content(study, flags)
-    if isinstance(flags.get("data"), Dataset) and not _states_images(content):
-        flags.setdefault("images", len(flags["data"].select(None, flags.get("offset", 0), None, flags.get("classes"))))
-    lists, taken = ("purifier", "attack", "attacked"), [*PURIFIERS, *ATTACKS]
-    flags, given = objects.with_names(flags, singles=("score", "classifier", "data"), lists=lists, taken=taken)
+    if isinstance(study, Mapping):
+        name = next((key.lower() for key in study if key.lower() in _COMMANDS), "study")
+    elif isinstance(study, str | os.PathLike):
+        name = command if (command := os.fspath(study).lower()) in _COMMANDS else Path(study).stem
+    else:
+        raise InputError(f"A study is a name, a file or a dict, not a {type(study).__name__}.")
     folder = Path(out).expanduser() if out else Path("runs", name)
-    with objects.named(given):
-        settings = parse_run(
-            content, flags, folder, shipped=isinstance(study, str) and study.lower() in shipped_studies()
-        )
-        if settings.deterministic and DETERMINISTIC_FLAGS not in os.environ.get("XLA_FLAGS", ""):
-            raise InputError(f"For deterministic=True, put {DETERMINISTIC_FLAGS} in XLA_FLAGS before JAX starts.")
-        opened = open_run(settings, folder)
-        if dry_run:
-            return opened.estimate()
-        with meter(unit_of(settings)) as progress:
-            opened.execute(progress.begin)
+    content = study if isinstance(study, Mapping) else read_tables(os.fspath(study), flags, folder)
+    kind = kind_of(content)
+    if flags.get("purifier", ()) is None and kind is not KINDS["study"]:
+        flags["purifier"] = "none"
+    flags = {key: value for key, value in flags.items() if value is not None}
+    if not isinstance(flags.get("data", ""), str | os.PathLike):
+        flags["data"] = data = _as_dataset(flags["data"])
+        if not _states_images(content):
+            flags.setdefault("images", len(data.select(None, flags.get("offset", 0), None, flags.get("classes"))))
+
+    settings = kind.parse(content, label_objects(flags, [*PURIFIERS, *ATTACKS]), folder)
+    if settings.deterministic and DETERMINISTIC_FLAGS not in os.environ.get("XLA_FLAGS", ""):
+        raise InputError(f"For deterministic=True, put {DETERMINISTIC_FLAGS} in XLA_FLAGS before JAX starts.")
+    opened = kind.open(settings, folder)
+    if dry_run:
+        return opened.estimate()
+    with meter(kind.unit_for(settings)) as progress:
+        opened.execute(progress.begin)
     if hosts.leads():
         build_report(folder)
     return load_run(folder)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxpure import objects
 from jaxpure.attacks.ball import Ball
-from jaxpure.attacks.stored import UNFINISHED_KEYS, beyond, files_by_rows
+from jaxpure.attacks.stored import UNFINISHED_KEYS, AttackedStore, exceeds_budget
 from jaxpure.data import arrays
 from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.limits import check_expansion
 from jaxpure.errors import InputError
+from jaxpure.names import Named
 from jaxpure.storage import files
 
 _log = logging.getLogger("jaxpure")
@@ -39,16 +39,16 @@ def _read_file(path: Path) -> _Read:
 
 
 def _read_folder(folder: Path) -> _Read:
-    """A run, its `attacked/`, or one attack's folder there."""
+    """Read a run folder, its `attacked/`, or one attack's folder there."""
     folder = folder / "attacked" if (folder / "attacked").is_dir() else folder
     if attacks := [path for path in files.visible(folder) if path.is_dir()]:
         if len(attacks) > 1:
             raise InputError(f"{folder} holds several attacks. Give one of: {', '.join(map(str, attacks))}.")
         (folder,) = attacks
-    by_rows = files_by_rows(folder, ".npz") or files_by_rows(folder, ".npy")
-    longest_from, parts, start = {rows.start: rows for rows in sorted(by_rows, key=len)}, [], 0
+    store = AttackedStore(folder, ".npz" if any(folder.glob("*.npz")) else ".npy")
+    longest_from, parts, start = {rows.start: rows for rows in sorted(store.ranges(), key=len)}, [], 0
     while rows := longest_from.get(start):
-        parts.append(_read_file(by_rows[rows]))
+        parts.append(_read_file(store.path(rows)))
         check_expansion(folder, sum(part.images.nbytes for part in parts))
         start = rows.stop
     if not parts:
@@ -57,29 +57,29 @@ def _read_folder(folder: Path) -> _Read:
     return _Read(*columns)
 
 
-def read_attacked(source: str) -> tuple[Dataset, Int[np.ndarray, " n"] | None]:
-    """The images of a file of arrays or of one of our runs, and their ids if it has them."""
-    path = Path(source).expanduser()
-    if (given := objects.under(source)) is not None:
-        read = _Read(np.asarray(given), None, None)
+def read_attacked(source: Named) -> tuple[Dataset, Int[np.ndarray, " n"] | None]:
+    """The images of an array, a file of arrays or a run folder, and their ids if the source has them."""
+    path = Path(source.label).expanduser()
+    if not isinstance(source.source, str):
+        read = _Read(np.asarray(source.source), None, None)
     elif path.is_dir():
         read = _read_folder(path)
     elif path.is_file() and path.suffix.lower() in arrays.SUFFIXES:
         read = _read_file(path)
     else:
         raise InputError(f"{source} is no .npz, .npy or .pth file, and no run folder.")
-    return Dataset.from_arrays(source, read.images, read.labels), read.ids
+    return Dataset.from_arrays(source.label, read.images, read.labels), read.ids
 
 
 class AttackedFile(NamedTuple):
-    """`data` has an attacked image for each of a job's, under the same id. `sha256` is of all that the file has."""
+    """`data` has an attacked image for each image of a job, under the same id. `sha256` covers the whole file."""
 
     data: Dataset
     sha256: str
 
     @classmethod
-    def open(cls, source: str, clean: Dataset) -> "AttackedFile":
-        """Its first rows, refused unless they can be those images'."""
+    def open(cls, source: Named, clean: Dataset) -> "AttackedFile":
+        """Read the source's first rows, and refuse them unless they can be attacks on the clean images."""
         whole, ids = read_attacked(source)
         if len(whole) < len(clean):
             raise InputError(f"{source} holds {len(whole):,} images, not {len(clean):,}. Lower --images.")
@@ -100,14 +100,10 @@ class AttackedFile(NamedTuple):
                 )
         return cls(dataclasses.replace(data, ids=clean.ids), whole.digest())
 
-    def identity(self) -> dict[str, Any]:
-        """Its hash."""
-        return {"sha256": self.sha256}
-
     def why_not_within(self, ball: Ball, clean: Dataset) -> str | None:
-        """What to tell the user, if some of its images lie outside the ball."""
+        """A message for the user if some of the images lie outside the ball, and otherwise None."""
         distances = np.asarray(ball.length(self.data.floats() - clean.floats()))
-        if not (count := int(beyond(distances, ball.budget).sum())):
+        if not (count := int(exceeds_budget(distances, ball.budget).sum())):
             return None
         return (
             f"{self.data.name} has {count:,} of {len(clean):,} images beyond the {ball.norm} budget of "

@@ -13,7 +13,7 @@ from jaxpure.attacks.losses import cross_entropy
 from jaxpure.attacks.search import Search, SearchState, Tick, finite, first_state, take_tick, where
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.contracts.arguments import as_images, check_keys
-from jaxpure.contracts.outputs import classes_in
+from jaxpure.contracts.outputs import check_function
 from jaxpure.diffusion.noise import Stream, addressed, direction, image_keys
 from jaxpure.protocols import Images, Keys, Logits, as_pytree, static
 from jaxpure.purifiers.baselines import Identity
@@ -61,7 +61,7 @@ def _random_start(keys: Keys, images: Images, norm: str) -> Images:
 
 @jax.jit
 def _last_iterate(search: PGD, logits: Logits, images: Images, labels: Array, keys: Keys | None) -> Images:
-    classes_in("The classifier", logits, images.shape)
+    check_function("The classifier", logits, "classifier", images.shape[1:], len(images))
     ball, defence = search.ball, Defence(Identity(), logits)
     unused_keys = image_keys(0, jnp.arange(len(images)))
     state = first_state(search, unused_keys, images, labels, labels)

@@ -1,42 +1,101 @@
-"""What the files under `attacked/` have in common, in a study's folder and in an evaluation's."""
+"""The store of attacked images under `attacked/`, in a study's folder and in an evaluation's."""
 
+import contextlib
+import dataclasses
+import hashlib
+import logging
 import re
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpure.attacks.ball import Ball
+from jaxpure.storage import files
 
+_log = logging.getLogger("jaxpure")
+_Loaded = TypeVar("_Loaded")
 UNFINISHED_KEYS = ("search.tick", "between_stages")
-"""One of them is in an evaluation's file until its attack ends."""
+"""An evaluation's file has one of these keys until its attack ends."""
 
 
-def named_by_rows(folder: Path, rows: range, suffix: str) -> Path:
-    """The file for those rows."""
-    return folder / f"{rows.start:06d}-{rows.stop:06d}{suffix}"
-
-
-def files_by_rows(folder: Path, suffix: str) -> dict[range, Path]:
-    """The files that `named_by_rows` named. Any other, such as a copy, is passed over."""
-    matches = (re.fullmatch(r"([0-9]{6,10})-([0-9]{6,10})", path.stem) for path in sorted(folder.glob(f"*{suffix}")))
-    all_rows = (range(int(match[1]), int(match[2])) for match in matches if match)
-    return {rows: named_by_rows(folder, rows, suffix) for rows in all_rows if rows}
-
-
-def beyond(distance: Any, budget: Any) -> Any:
-    """Whether it exceeds the budget by more than float32's rounding."""
+def exceeds_budget(distance: Any, budget: Any) -> Any:
+    """Whether a distance exceeds the budget by more than float32's rounding."""
     return distance > budget * (1 + 1e-4) + 1e-5
 
 
 def with_room_for_bytes(ball: Ball, shape: tuple[int, ...]) -> Ball:
-    """Widened by as much as rounding to 8 bits can move an image of that shape."""
+    """The ball, widened by as much as rounding to 8 bits can move an image of that shape."""
     return Ball(ball.budget + float(ball.length(jnp.full((1, *shape), 0.5 / 255))[0]), ball.norm)
 
 
-def could_be_attacks(images: np.ndarray, clean: np.ndarray, ball: Ball) -> bool:
-    """Whether the images are finite, in [0, 1] and within the budget of the clean ones, up to rounding."""
+def _could_be_attacks(images: np.ndarray, clean: np.ndarray, ball: Ball) -> bool:
     if images.shape != clean.shape or images.dtype != np.float32 or not ((images >= 0) & (images <= 1)).all():
         return False
-    return not beyond(np.asarray(ball.length(images - clean)), ball.budget).any()
+    return not exceeds_budget(np.asarray(ball.length(images - clean)), ball.budget).any()
+
+
+def _digest(path: Path, arrays: Mapping[str, Any]) -> str:
+    """A hash of the arrays, and of the place that they belong in."""
+    digest = hashlib.sha256(f"{path.parent.name}/{path.name}".encode())
+    for key in sorted(arrays):
+        array = np.asarray(arrays[key])
+        digest.update(f"{key} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackedStore:
+    """One attack's images, in a file for each range of rows.
+
+    An .npz holds the attack's state and a hash beside the `images`. An .npy holds the images alone, and has its hash in
+    a file beside it.
+    """
+
+    folder: Path
+    suffix: Literal[".npy", ".npz"]
+
+    def path(self, rows: range) -> Path:
+        """The file for those rows."""
+        return self.folder / f"{rows.start:06d}-{rows.stop:06d}{self.suffix}"
+
+    def ranges(self) -> list[range]:
+        """The rows of each file. A file of any other name, such as a copy, is passed over."""
+        paths = sorted(self.folder.glob(f"*{self.suffix}"))
+        matches = filter(None, (re.fullmatch(r"([0-9]{6,10})-([0-9]{6,10})", path.stem) for path in paths))
+        return [rows for match in matches if (rows := range(int(match[1]), int(match[2])))]
+
+    def write(self, rows: range, arrays: Mapping[str, Any]) -> None:
+        """Replace the file for those rows, whole or not at all."""
+        with files.atomic(path := self.path(rows)) as partial:
+            if self.suffix == ".npz":
+                np.savez(partial, allow_pickle=False, sha256=_digest(path, arrays), **arrays)
+            else:
+                np.save(partial, arrays["images"])
+                files.write_text(path.with_suffix(".sha256"), f"{files.sha256(partial)}  {path.name}\n")
+
+    def read(self, rows: range) -> dict[str, Any]:
+        """A file's arrays, or none if it is damaged or fails a hash that it has."""
+        path = self.path(rows)
+        damage = (zipfile.BadZipFile, zlib.error, ValueError, TypeError, LookupError, EOFError, FileNotFoundError)
+        with contextlib.suppress(*damage), path.open("rb") as handle:
+            if self.suffix == ".npz":
+                arrays = dict(np.load(handle, allow_pickle=False))
+                return arrays if str(arrays.pop("sha256", "")) in ("", _digest(path, arrays)) else {}
+            hashes = path.with_suffix(".sha256")
+            if not hashes.exists() or hashes.read_text("utf-8").split() == [files.sha256(path), path.name]:
+                return {"images": np.array(np.lib.format.open_memmap(path, "r"))}
+        return {}
+
+    def load(self, rows: range, clean: np.ndarray, ball: Ball, parse: Callable[[Any], _Loaded]) -> _Loaded | None:
+        """Parse a file's arrays, or warn and return None unless its first images can be attacks on the `clean` ones."""
+        with contextlib.suppress(ValueError, TypeError, LookupError):
+            arrays = self.read(rows)
+            if len(arrays["images"]) == len(rows) and _could_be_attacks(arrays["images"][: len(clean)], clean, ball):
+                return parse(arrays)
+        _log.warning("%s is damaged or altered, so its images are attacked again.", self.path(rows))
+        return None

@@ -11,11 +11,11 @@ from jaxtyping import Int
 from jaxpure.certificates.radius import ABSTAINS, fewest_wins, radius
 from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.certificates.votes import BaseClassifier, ballots, count_votes
-from jaxpure.data.dataset import Dataset
 from jaxpure.devices.sharding import replicated
 from jaxpure.diffusion.noise import Stream, image_keys
 from jaxpure.errors import RunError
-from jaxpure.protocols import Logits, Progress, Score
+from jaxpure.inputs.opening import Inputs
+from jaxpure.protocols import Progress
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
 
 _CHUNK_TICKS, _MOST_CHUNK_IMAGES = 200, 256
@@ -44,20 +44,12 @@ class CertificateChunk(NamedTuple):
 
 
 class CertificateJob(Job[CertificateChunk]):
-    """Without a `score`, nothing is denoised."""
+    """If the inputs have no score model, nothing is denoised."""
 
-    def __init__(
-        self,
-        score: Score | None,
-        logits: Logits,
-        classes: int,
-        data: Dataset,
-        settings: CertificateSettings,
-        batch: int,
-    ) -> None:
-        self._score, self._logits = replicated((score, logits))
-        self.classes, self.data, self.settings = classes, data, settings
-        self.images, self.batch = len(data), batch
+    def __init__(self, inputs: Inputs, settings: CertificateSettings) -> None:
+        self._score, self._logits = replicated((inputs.scores.get(inputs.precisions["denoising"]), inputs.logits))
+        self.classes, self.data, self.settings = inputs.classes, inputs.data, settings
+        self.images, self.batch = len(inputs.data), inputs.batch
         self._draws_per_image = settings.selection_samples + settings.samples
 
     @property

@@ -3,14 +3,14 @@
 import dataclasses
 
 from jaxpure.errors import InputError
-from jaxpure.inputs.settings import ImageCount, Inputs
+from jaxpure.inputs.settings import ImageCount, InputSettings
 from jaxpure.settings import Range, same_as, setting
 
 MAX_SAMPLES = 10_000_000
 
 
 @dataclasses.dataclass(kw_only=True)
-class CertificateSettings(Inputs):
+class CertificateSettings(InputSettings):
     """The defaults are those of Cohen, Rosenfeld and Kolter 2019."""
 
     sigmas: tuple[float, ...] = setting(

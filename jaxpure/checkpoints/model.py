@@ -62,7 +62,7 @@ class Model:
         """Everything that decides the model's outputs. Run folders store it; no schedule means the samplers'."""
         config = dataclasses.asdict(self.network.config)
         if not self.schedule and config.get("channels") == 3:
-            del config["channels"]  # Only score models have always told theirs.
+            del config["channels"]  # Only a score model states the usual three.
         if self.schedule and self.schedule != Schedule():
             config |= {"schedule": str(self.schedule), "prediction": self.schedule.prediction}
         return {

@@ -10,7 +10,7 @@ from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import PREDICTIONS
 from jaxpure.errors import InputError, choose
 from jaxpure.models.schedules import CONTINUOUS, CURVES, RAMPS, Schedule
-from jaxpure.purifiers.catalogue import split_name
+from jaxpure.names import Named
 from jaxpure.settings import Range, Settings, proper_keys, setting
 
 MAX_TABLE = 100_000
@@ -61,7 +61,8 @@ def with_schedule(model: Model, text: str | None, prediction: str | None) -> Mod
     assert model.schedule is not None
     own = schedule = model.schedule
     if text is not None:
-        name, options = split_name(text)
+        named = Named.parse(text)
+        name, options = named.source, named.options
         schedule = schedule_named(name, {"steps": own.steps} | options if name.lower() in CURVES else options)
     schedule = dataclasses.replace(schedule, prediction=choose("prediction", prediction or own.prediction, PREDICTIONS))
     usual = model.network.usual_schedule().name

@@ -59,8 +59,7 @@ def restore_model(folder: Path) -> Model:
     try:
         family = FAMILIES[description["architecture"]]
         network = family.network(family.config(**_fields(description["config"])))
-        # In format 1, every score model is on its family's schedule.
-        stored = description["schedule"] if description["format"] > 1 else None
+        stored = description.get("schedule")  # A score model without one is on its family's.
         schedule = stored and Schedule(**_fields(stored))
         slots = variables(network)
         with _checkpointer() as checkpointer:

@@ -18,6 +18,7 @@ from jaxpure.errors import InputError, RunError
 from jaxpure.inputs.precision import resolve
 from jaxpure.inputs.purifiers import open_purifier
 from jaxpure.kernels.choice import candidates
+from jaxpure.names import Named
 
 _log = logging.getLogger("jaxpure")
 # Per task: the batches to try, and the steps of the chain.
@@ -34,7 +35,7 @@ def survey(settings: BenchSettings) -> dict[str, Any]:
     """Also builds the reference once, so that a bad one is refused before anything is timed."""
     start(with_cpu=True)
     if settings.purifier:
-        open_purifier(settings.purifier, {}, settings.in_torch)
+        open_purifier(Named.parse(settings.purifier), {}, settings.in_torch)
     model, path = bench_model(settings.score, settings.image_size, settings.in_torch)
     if not settings.against_torch:
         return time_jax.survey(model, settings.precision)

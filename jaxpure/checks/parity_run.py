@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxpure.checkpoints.loading import locate, open_source
+from jaxpure.checkpoints.loading import locate
 from jaxpure.checks.parity import Check, Parity, compare, layer_names, read_golden
 from jaxpure.checks.settings import MODULE_IMAGE_SIZE, ParitySettings
 from jaxpure.errors import InputError
+from jaxpure.inputs.models import open_source
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import UserFunction
 from jaxpure.protocols import Role

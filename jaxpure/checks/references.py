@@ -17,6 +17,7 @@ from jaxpure.checks.twin import Twin
 from jaxpure.errors import InputError
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import import_object
+from jaxpure.names import Named
 from jaxpure.pytorch.trial import try_module, usual_shape
 from jaxpure.storage import files
 
@@ -72,7 +73,7 @@ def reference_module(model: Model | TorchModel, path: Path | None, name: str | N
         return _PredictsNoise(model), model.source
     own = _OWN.get(model.architecture)
     if name and name.lower() not in _OWN.values():
-        module = import_object(name)()
+        module = import_object(Named(name, name))()
         if not isinstance(module, nn.Module):
             raise InputError(f"{name} returned a {type(module).__name__}, not a torch.nn.Module.")
         return module.eval().requires_grad_(False), name

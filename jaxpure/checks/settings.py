@@ -5,7 +5,7 @@ import dataclasses
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.diffusion.levels import STEPS
 from jaxpure.errors import InputError
-from jaxpure.inputs.settings import Inputs
+from jaxpure.inputs.settings import InputSettings
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import Range, Settings, same_as, setting
 
@@ -18,21 +18,23 @@ MODULE_IMAGE_SIZE = 32
 class ParitySettings(Overrides):
     """The model is the classifier if one is given, and else the score model."""
 
-    score: str = same_as(Inputs, "score", help="A name, checkpoint, folder, hub id or PyTorch module.")
-    classifier: str | None = same_as(Inputs, "classifier", default=None, help="A classifier to check in its place.")
+    score: str = same_as(InputSettings, "score", help="A name, checkpoint, folder, hub id or PyTorch module.")
+    classifier: str | None = same_as(
+        InputSettings, "classifier", default=None, help="A classifier to check in its place."
+    )
     reference: str | None = setting(
         None, "diffusers, twin, a golden .npz or package.module:name. Default: the family's."
     )
     horizon: int = same_as(SharedOptions, "horizon", default=20, help="The steps of the compared purification.")
-    precision: str = same_as(Inputs, "precision")
-    seed: int = same_as(Inputs, "seed")
+    precision: str = same_as(InputSettings, "precision")
+    seed: int = same_as(InputSettings, "seed")
 
 
 @dataclasses.dataclass(kw_only=True)
 class BenchSettings(Settings):
     """What to time."""
 
-    score: str = same_as(Inputs, "score", help="A model, or random-ddpmpp-deep or random-ddpm-cifar10.")
+    score: str = same_as(InputSettings, "score", help="A model, or random-ddpmpp-deep or random-ddpm-cifar10.")
     against: str | None = setting(
         None, "Also time PyTorch, eager and at its best.", choices=("torch",), metavar="torch"
     )
@@ -43,9 +45,9 @@ class BenchSettings(Settings):
         None, "Batches to try. Default: by device.", within=Range(1), may_be_empty=True
     )
     steps: int | None = setting(None, "The chain's length. Default: by device and task.", within=Range(1, STEPS))
-    precision: str = same_as(Inputs, "precision")
-    image_size: int | None = same_as(Inputs, "image_size")
-    in_torch: bool = same_as(Inputs, "in_torch")
+    precision: str = same_as(InputSettings, "precision")
+    image_size: int | None = same_as(InputSettings, "image_size")
+    in_torch: bool = same_as(InputSettings, "in_torch")
 
     def __post_init__(self) -> None:
         super().__post_init__()

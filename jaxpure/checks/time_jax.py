@@ -10,23 +10,24 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxpure.checkpoints.loading import as_score
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
 from jaxpure.contracts.channels import usual_channels
-from jaxpure.contracts.outputs import check_purifier
+from jaxpure.devices.memory import default_batch
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import Packing, pack
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.tree import Tree
+from jaxpure.inputs.environment import environment
+from jaxpure.inputs.models import as_score
 from jaxpure.inputs.precision import resolve
 from jaxpure.inputs.purifiers import open_purifier
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models.adapters import ScoreModel
+from jaxpure.names import Named
 from jaxpure.protocols import parts_in_torch
 from jaxpure.purifiers.cost import all_calls
-from jaxpure.runs.devices import default_batch, environment
 from jaxpure.study.experiments import injection
 
 
@@ -59,11 +60,9 @@ def survey(model: Opened, precision: str) -> dict[str, Any]:
 
 
 def _purifier(workload: Workload, score: ScoreModel) -> Any:
-    name, defaults = workload.purifier or "diffusion", {"horizon": workload.steps or None}
-    source = open_purifier(name, defaults, workload.in_torch)
-    if source.imported:
-        check_purifier(source.name, source.imported.build("purifier"), _image_shape(score))
-    return source.build(score)
+    named = Named.parse(workload.purifier or "diffusion")
+    source = open_purifier(named, {"horizon": workload.steps or None}, workload.in_torch)
+    return source.finish(source.build(score), score, _image_shape(score))
 
 
 def injection_packing(steps: int, lanes: int) -> Packing:

@@ -12,13 +12,13 @@ from jaxpure.checks.workload import seconds, with_random_weights
 from jaxpure.devices.memory import device_bytes
 from jaxpure.devices.start import open_devices, unseen_accelerator
 from jaxpure.diffusion.noise import image_keys
+from jaxpure.inputs.environment import environment
 from jaxpure.inputs.precision import resolve
 from jaxpure.kernels.choice import Kernels, default_kernels
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 from jaxpure.models.tuning import tuned
 from jaxpure.purifiers.diffusion import diffusion_purifier
-from jaxpure.runs.devices import environment
 
 # The deep model's two largest levels, so that kernels meet the shapes that they will be used on.
 CONFIG = NCSNppConfig(widths=(128, 256), blocks=1)

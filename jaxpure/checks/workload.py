@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpure.checkpoints.loading import as_score, locate, open_source
+from jaxpure.checkpoints.loading import locate
 from jaxpure.checkpoints.model import Model
 from jaxpure.checks.settings import MODULE_IMAGE_SIZE
 from jaxpure.errors import InputError
+from jaxpure.inputs.models import as_score, open_source
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import UserFunction
 from jaxpure.models.ddpm import DDPM, DDPMConfig

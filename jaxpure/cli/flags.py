@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxpure.names import Named
 from jaxpure.settings import Setting, as_text
 
 Command = Callable[..., None]
 
-_METAVARS = {int: "N", float: "X", str: "NAME"}
+_METAVARS = {int: "N", float: "X", str: "NAME", Named: "NAME"}
 
 
 def _help(setting: Setting, show_default: bool) -> str:

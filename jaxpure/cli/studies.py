@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxpure.api.opening import RunSettings, command_content, open_run, parse_run, unit_of
+from jaxpure.api.kinds import kind_of, read_tables
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.cli.console import say, show_table
@@ -15,7 +15,6 @@ from jaxpure.cli.flags import Command, given, with_flags
 from jaxpure.devices.start import start
 from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.runs.progress import duration, meter
-from jaxpure.runs.study_files import read_study, shipped_studies
 from jaxpure.settings import Setting, declared
 from jaxpure.study.settings import CLASSIFIER_SETTINGS, EXPERIMENTS, Experiment, Study
 
@@ -34,7 +33,7 @@ def _flags_of(experiment: type[Experiment]) -> dict[str, Setting]:
 
 
 def _unused_by(experiment: type[Experiment]) -> list[str]:
-    """Among the settings that all share."""
+    """The shared settings that this experiment does not use."""
     unused = [] if experiment.attacks else [*CLASSIFIER_SETTINGS, *declared(PGDSettings)]
     unused += [] if experiment.has_control else ["control_images"]
     return unused + ([] if experiment.pairs_chains else ["coupling"])
@@ -43,44 +42,36 @@ def _unused_by(experiment: type[Experiment]) -> list[str]:
 _STUDY_FLAGS = {name: setting for kind in EXPERIMENTS.values() for name, setting in _flags_of(kind).items()}
 _DEMO_FLAGS = ("score", "images", "stride", "seed", "precision", "batch", "deterministic")
 _EVALUATION_FLAGS, _CERTIFICATE_FLAGS = declared(EvaluationSettings), declared(CertificateSettings)
-_NOT_TIMED = {
-    Study: "compiling and attacks",
-    EvaluationSettings: "compiling, the rating of candidates and the checks",
-    CertificateSettings: "compiling",
-}
 
 
-def _carry_out(settings: RunSettings, out: Path, dry_run: bool) -> None:
+def _run(study: str, flags: Mapping[str, Any], out: Path | None, dry_run: bool, *, started: bool = False) -> None:
     from jaxpure.devices import hosts
     from jaxpure.report.content import settings_display
 
-    run = open_run(settings, out)
+    out = out or Path("runs", Path(study).stem)
+    kind = kind_of(content := read_tables(study, flags, out))
+    settings = kind.parse(content, given(flags), out)
+    if not started:
+        start(deterministic=settings.deterministic, shared=True)
+    run = kind.open(settings, out)
     if hosts.leads():
         shown = settings_display(run.description.as_json())
         show_table("Settings", shown.header, shown.rows)
-    precisions = ", ".join(f"{work} in {name}" for work, name in run.description.precision.items())
+    precisions = ", ".join(f"{work} in {name}" for work, name in run.description.inputs.precisions.items())
     device = run.description.environment["device"]
     devices = f"{device['count']} x {device['kind']}" if device["count"] > 1 else device["kind"]
     say(f"On {devices}, {run.job.batch} states at a time: {precisions}.")
     if dry_run:
-        cost, bound = run.estimate(), "" if isinstance(settings, Study) and not settings.stops_early else "up to "
+        cost, bound = run.estimate(), "up to " if settings.stops_early else ""
         memory = f"in about {cost.memory / 2**30:.2f} GiB of memory"
         say(f"Still to run: {bound}{cost.evaluations:,} network evaluations, {memory}.")
         time = duration(cost.seconds / device["hosts"])
-        say(f"Expected time on this device: {bound}{time}, besides {_NOT_TIMED[type(settings)]}.")
+        say(f"Expected time on this device: {bound}{time}, besides {kind.not_timed}.")
         return
-    with meter(unit_of(settings)) as progress:
+    with meter(kind.unit_for(settings)) as progress:
         run.execute(progress.begin)
     if hosts.leads():
         report(run.folder.path)
-
-
-def _run(
-    content: Mapping[str, Any], flags: Mapping[str, Any], out: Path, dry_run: bool, *, shipped: bool = False
-) -> None:
-    settings = parse_run(content, given(flags), out, shipped=shipped)
-    start(deterministic=settings.deterministic, shared=True)
-    _carry_out(settings, out, dry_run)
 
 
 def experiment_command(name: str) -> Command:
@@ -88,7 +79,7 @@ def experiment_command(name: str) -> Command:
 
     @with_flags(_flags_of(EXPERIMENTS[name]).values(), hidden=_unused_by(EXPERIMENTS[name]))
     def command(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
-        _run(command_content(name, flags), flags, out or Path("runs", name), dry_run)
+        _run(name, flags, out, dry_run)
 
     command.__doc__ = EXPERIMENTS[name].__doc__
     return command
@@ -100,13 +91,13 @@ EXPERIMENT_COMMANDS = {name: experiment_command(name) for name in EXPERIMENTS}
 @with_flags(_EVALUATION_FLAGS.values())
 def evaluate(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
     """Measure robust accuracy. Purifiers and attacks may be lists, and your own: package.module:name."""
-    _run({"evaluate": {}}, flags, out or Path("runs", "evaluate"), dry_run)
+    _run("evaluate", flags, out, dry_run)
 
 
 @with_flags(_CERTIFICATE_FLAGS.values())
 def certify(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
     """Certify an L2 radius for each image, by denoised smoothing."""
-    _run({"certify": {}}, flags, out or Path("runs", "certify"), dry_run)
+    _run("certify", flags, out, dry_run)
 
 
 @with_flags((_CERTIFICATE_FLAGS | _EVALUATION_FLAGS | _STUDY_FLAGS).values(), show_defaults=False)
@@ -117,8 +108,7 @@ def run(
     **flags: Any,
 ) -> None:
     """Run a study. Flags override the file; the same command resumes."""
-    content, out = read_study(study), out or Path("runs", Path(study).stem)
-    _run(content, flags, out, dry_run, shipped=study.lower() in shipped_studies())
+    _run(study, flags, out, dry_run)
 
 
 @with_flags([_STUDY_FLAGS[name] for name in _DEMO_FLAGS], show_defaults=False)
@@ -127,8 +117,8 @@ def demo(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
     import jax
 
     start(deterministic=bool(flags["deterministic"]), shared=True)
-    name, out = "demo" if jax.default_backend() == "cpu" else "demo-accelerator", out or Path("runs", "demo")
-    _carry_out(parse_run(read_study(name), given(flags), out, shipped=True), out, dry_run)
+    name = "demo" if jax.default_backend() == "cpu" else "demo-accelerator"
+    _run(name, flags, out or Path("runs", "demo"), dry_run, started=True)
 
 
 def report(folder: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:

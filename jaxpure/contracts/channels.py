@@ -17,17 +17,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def declared_channels(function: object) -> int | None:
-    """Those that it says it was trained on. Any other number is something else under that name."""
+    """The channels that a function says it was trained on. An attribute of any other value is ignored."""
     channels = function.channels if isinstance(function, HasChannels) else None
     return channels if isinstance(channels, int) and channels in (GREY, COLOUR) else None
 
 
 def channels_needed(name: str, function: Callable[..., Any], role: Role, sides: tuple[int, ...]) -> int | None:
-    """`GREY` or `COLOUR`, or None for a pytree that takes both. One that does not say is traced on images of each."""
+    """`GREY`, `COLOUR`, or None for a function that takes both. One that declares neither is traced on both."""
     if declared := declared_channels(function):
         return declared
     if isinstance(function, HasImageSize) and function.image_size not in (None, sides[0]):
-        return None  # Its size is the fault to tell of.
+        return None  # A later check reports the wrong image size.
     errors = {}
     for channels in (GREY, COLOUR):
         try:
@@ -41,7 +41,7 @@ def channels_needed(name: str, function: Callable[..., Any], role: Role, sides: 
 
 
 def usual_channels(function: Callable[..., Any], role: Role, size: int) -> int:
-    """Those to make up images with: `COLOUR`, unless it takes only grey."""
+    """The channels of test images for a function: `COLOUR`, unless the function takes only grey images."""
     if declared := declared_channels(function):
         return declared
     with contextlib.suppress(InputError):
@@ -51,12 +51,12 @@ def usual_channels(function: Callable[..., Any], role: Role, size: int) -> int:
 
 
 def repeated(x: Images, channels: int | None) -> Images:
-    """Grey images over the channels of a colour model. Others stay as they are."""
+    """Repeat grey images over the channels of a colour model. Other images stay as they are."""
     return jnp.repeat(x, COLOUR, 3) if (x.shape[3:], channels) == ((GREY,), COLOUR) else x
 
 
 def for_score(score: Callable[..., Any], x: Images) -> Images:
-    """The images that its chain starts from. A score that fails on made-up batches may still take this one."""
+    """The images with the channels that a score takes. A score that fails on test batches may still take x."""
     if x.shape[3] == GREY:
         with contextlib.suppress(InputError):
             return repeated(x, channels_needed("The score", score, "score", x.shape[1:3]))
@@ -64,7 +64,7 @@ def for_score(score: Callable[..., Any], x: Images) -> Images:
 
 
 def grey_like(output: Images, x: Images) -> Images:
-    """Where x was `repeated`, the mean of the output's channels."""
+    """Average the output's channels if x was grey and `repeated`."""
     return output.mean(3, keepdims=True) if output.shape[3] != x.shape[3] else output
 
 
@@ -86,8 +86,8 @@ class _ColourPurifier:
         return grey_like(self.purify(keys, repeated(x, COLOUR)), x)
 
 
-def taking(name: str, function: _Function, role: Role, shape: outputs.Shape) -> _Function:
-    """A classifier or purifier for images of that shape. Those that declare their channels repeat grey themselves."""
+def repeat_grey_channels(name: str, function: _Function, role: Role, shape: outputs.Shape) -> _Function:
+    """Make a colour classifier or purifier take grey images. One that declares its channels already does."""
     if shape[2] != GREY or declared_channels(function) or channels_needed(name, function, role, shape[:2]) != COLOUR:
         return function
     wrapper: Any = _ColourClassifier if role == "classifier" else _ColourPurifier

@@ -5,10 +5,8 @@ traces differ. A generator that the function seeds for a fixed constant does nei
 """
 
 import collections
-import gc
 import itertools
 import math
-import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,16 +15,11 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxpure.contracts.generators import Generator, as_generator, global_generators, same_state
+from jaxpure.contracts.generators import Generator, live_generators, same_state, states_restored
 
 _MOST_TRACES = 12
 _SECONDS = 0.1
 """Two traces can agree by chance, as after a coin flip. A function that traces quickly is traced again for so long."""
-_GENERATOR_NAMES = {
-    np.random.Generator: "a numpy.random.Generator",
-    np.random.RandomState: "a numpy.random.RandomState",
-    random.Random: "a random.Random",
-}
 
 _trace_number = jax.make_user_context()
 """JAX's caches are keyed on its value, so a new value traces the bodies of `jit` and `scan` again."""
@@ -35,25 +28,20 @@ _accepted: collections.deque[Any] = collections.deque(maxlen=4)
 """The latest functions that passed, with their arguments. A job checks each of its functions in several places."""
 
 
-def has_user_code(function: Any) -> bool:
-    """Whether a callable pytree runs anything but jaxpure's own networks, purifiers and PyTorch adapters."""
+def has_user_code(function: Any, *, in_modules: bool = False) -> bool:
+    """Whether a callable pytree runs more than jaxpure's own code. PyTorch modules count only with `in_modules`."""
 
     def search(node: Any, own_packages: tuple[str, ...]) -> bool:
         if (data := node.node_data()) is None:
             return False
+        if in_modules and data[0].__module__.startswith("jaxpure.pytorch"):
+            return True
         if issubclass(data[0], Callable) and data[0].__module__.partition(".")[0] not in own_packages:  # type: ignore[arg-type]
             return True
         return any(search(child, ("jaxpure", "flax")) for child in node.children())
 
     structure: Any = jax.tree.structure(function)
     return structure.node_data() is None or search(structure, ("jaxpure",))
-
-
-def _live_generators() -> list[Generator]:
-    """The global generators come first. The garbage collector knows the others, wherever the function keeps them."""
-    names = {id(kind): name for kind, name in _GENERATOR_NAMES.items()}  # Not every class can be hashed.
-    held = [(names[id(type(each))], each) for each in gc.get_objects() if id(type(each)) in names]
-    return [found for name, thing in global_generators() + held if (found := as_generator(name, thing))]
 
 
 def _contents(part: Any, seen: dict[Any, int]) -> Iterator[Any]:
@@ -101,20 +89,15 @@ def _fresh_trace(function: Callable[..., Any], arguments: Sequence[Any]) -> list
     return list(_contents(program, {}))
 
 
-def _changed(generators: Sequence[Generator], states: Sequence[Any]) -> list[tuple[Generator, Any]]:
-    return [
-        (each, state) for each, state in zip(generators, states, strict=True) if not same_state(state, each.get_state())
-    ]
-
-
 def _cause(trace: Callable[[], list[Any]], generators: Sequence[Generator]) -> str | None:
     deadline = time.monotonic() + _SECONDS
     reference = trace()
     states = [generator.get_state() for generator in generators]
     for number in range(1, _MOST_TRACES):
         program = trace()
-        if advanced := _changed(generators, states):
-            return f"draws from {advanced[0][0].name}"
+        for generator, state in zip(generators, states, strict=True):
+            if not same_state(state, generator.get_state()):
+                return f"draws from {generator.name}"
         if not _same_program(reference, program):
             if number > 1:
                 return "computes something else each time it is traced, as with an unseeded random generator"
@@ -132,13 +115,8 @@ def cause_of_frozen_noise(function: Callable[..., Any], arguments: Sequence[jax.
     call = (jax.tree.structure(function), tuple(arguments))
     if not has_user_code(function) or call in _accepted:
         return None
-    generators = _live_generators()
-    states = [generator.get_state() for generator in generators]
-    try:
+    with states_restored(generators := live_generators()):
         cause = _cause(lambda: _fresh_trace(function, arguments), generators)
-    finally:
-        for generator, state in _changed(generators, states):
-            generator.set_state(state)
     if cause is None:
         _accepted.append(call)
     return cause

@@ -1,11 +1,19 @@
 """One interface to the stateful random generators of NumPy, Python and PyTorch. This file does not import torch."""
 
+import contextlib
+import gc
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+_GENERATOR_NAMES = {
+    np.random.Generator: "a numpy.random.Generator",
+    np.random.RandomState: "a numpy.random.RandomState",
+    random.Random: "a random.Random",
+}
 
 
 class Generator(NamedTuple):
@@ -58,3 +66,21 @@ def same_state(before: Any, after: Any) -> bool:
     if isinstance(before, list | tuple) and not isinstance(before[0], int):
         return all(map(same_state, before, after))
     return np.array_equal(before, after) if isinstance(before, (np.ndarray, _of_torch("Tensor"))) else before == after
+
+
+def live_generators() -> list[Generator]:
+    """The global generators, and then the others that the garbage collector knows, wherever they are kept."""
+    names = {id(kind): name for kind, name in _GENERATOR_NAMES.items()}  # Not every class can be hashed.
+    held = [(names[id(type(each))], each) for each in gc.get_objects() if id(type(each)) in names]
+    return [found for name, thing in global_generators() + held if (found := as_generator(name, thing))]
+
+
+@contextlib.contextmanager
+def states_restored(generators: Sequence[Generator]) -> Iterator[None]:
+    """Put the generators back in the states that the user left them in."""
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

@@ -3,14 +3,16 @@
 The checks also refuse noise that does not come from the keys.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxpure.contracts.frozen_noise import cause_of_frozen_noise
-from jaxpure.errors import InputError, cause_of
+from jaxpure.errors import InputError, RunError, cause_of
 from jaxpure.protocols import Role, parts_in_torch
 
 Shape = tuple[int, ...]
@@ -25,7 +27,7 @@ _NEEDS_VALUES = (
 
 
 def described(output: Any) -> str:
-    """What a function returned, for a message."""
+    """Describe a function's return value, for a message."""
     if hasattr(output, "shape") and hasattr(output, "dtype"):
         return f"{output.dtype} of shape {tuple(output.shape)}"
     return "None" if output is None else f"a {type(output).__name__}"
@@ -86,8 +88,11 @@ def check_outputs(name: str, function: Callable[..., Any], role: Role, shape: Sh
     return of_one
 
 
-def _refuse_frozen_noise(name: str, function: Callable[..., Any], role: Role, batch: Shape) -> None:
-    if cause := cause_of_frozen_noise(function, _arguments(role, batch)):
+def check_function(name: str, function: Callable[..., Any], role: Role, shape: Shape, batch: int = 0) -> Shape:
+    """Run `check_outputs`, or check one `batch` size alone, and also refuse noise that compiling would freeze."""
+    traced = (batch, *shape) if batch else _batches(shape)[0]
+    output = _output_shape(name, function, role, traced)[1:] if batch else check_outputs(name, function, role, shape)
+    if cause := cause_of_frozen_noise(function, _arguments(role, traced)):
         advice = "Draw each image's noise from `keys` with jax.random, which only a purifier or its guide can do."
         if role != "purifier":
             advice = f"A {role} has no keys, so move the noise to a purifier, and draw it from `keys` with jax.random."
@@ -95,35 +100,14 @@ def _refuse_frozen_noise(name: str, function: Callable[..., Any], role: Role, ba
             f"{name} {cause}. JAX runs that code only while it compiles, so a single noise sample would be frozen, and "
             f"the {role} would be taken as deterministic. {advice}"
         )
+    return output
 
 
-def check_score(name: str, score: Callable[..., Any], shape: Shape, *, thoroughly: bool = True) -> None:
-    """`score` is a pytree, and `shape` is that of one image. Our own networks need not be checked `thoroughly`."""
-    if thoroughly:
-        check_outputs(name, score, "score", shape)
-        _refuse_frozen_noise(name, score, "score", _batches(shape)[0])
-    else:
-        _output_shape(name, score, "score", (1, *shape))
-
-
-def check_purifier(name: str, purify: Callable[..., Any], shape: Shape) -> None:
-    """As `check_score`."""
-    check_outputs(name, purify, "purifier", shape)
-    _refuse_frozen_noise(name, purify, "purifier", _batches(shape)[0])
-
-
-def classes_in(name: str, logits: Callable[..., Any], batch: Shape) -> int:
-    """The classes of a classifier, checked on a batch of that shape."""
-    classes = _output_shape(name, logits, "classifier", batch)[1]
-    _refuse_frozen_noise(name, logits, "classifier", batch)
-    return classes
-
-
-def count_classes(name: str, logits: Callable[..., Any], shape: Shape) -> int:
-    """As `check_score`, and returns the number of classes."""
-    (classes,) = check_outputs(name, logits, "classifier", shape)
-    _refuse_frozen_noise(name, logits, "classifier", _batches(shape)[0])
-    return classes
+def require_finite(values: Any, names: Iterable[Any], message: Callable[[Any], str]) -> None:
+    """Stop the run at the first image whose values are not finite, with the `message` for that image's name."""
+    values = np.asarray(values)
+    for name in itertools.compress(names, ~np.isfinite(values).reshape(len(values), -1).all(1)):
+        raise RunError(message(name))
 
 
 def require_forward_mode(score: Any, work: str) -> None:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxpure import objects
 from jaxpure.data import arrays
 from jaxpure.data.cifar import batch_files, read_cifar
 from jaxpure.data.cropping import Cropped
@@ -23,14 +22,16 @@ DATASETS = {
 _DEMO_IMAGES = Path(__file__).parent.parent / "assets" / "demo_images.npz"
 
 
-def load_data(source: str, split: str = "test", size: int | None = None, labels: str | None = None) -> Dataset:
-    """A name in `DATASETS`, a file of arrays, a CIFAR archive or a folder. Of a source with splits, that `split`.
+def load_data(
+    source: str | Dataset, split: str = "test", size: int | None = None, labels: str | None = None
+) -> Dataset:
+    """Open a name in `DATASETS`, a file of arrays, a CIFAR archive or a folder, at `split` if it has splits.
 
     `size` scales the images and crops their centre, as is usual for ImageNet. `labels` names a file of labels for
     the images of a file of arrays.
     """
     check_side("--crop", size or 0)
-    data = _load(source, split, size, labels)
+    data = source if isinstance(source, Dataset) else _load(source, split, size, labels)
     if size in (None, data.image_size):
         return data
 
@@ -42,8 +43,6 @@ def load_data(source: str, split: str = "test", size: int | None = None, labels:
 
 
 def _load(source: str, split: str, size: int | None, labels: str | None) -> Dataset:
-    if (given := objects.under(source)) is not None:
-        return given
     name = source.lower()
     path = _DEMO_IMAGES if name == "demo-images" else Path(source).expanduser()
     if path.is_file() and path.suffix.lower() in arrays.SUFFIXES:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -87,3 +88,13 @@ def equal_parts(rows: range, most: int) -> np.ndarray:
     """The rows as the fewest parts of one length, so that one shape is compiled. The last row fills the last part."""
     parts = math.ceil(len(rows) / most)
     return np.arange(parts * math.ceil(len(rows) / parts)).reshape(parts, -1).clip(max=len(rows) - 1) + rows.start
+
+
+def default_batch(image_size: int) -> int:
+    """A batch that fills one device, whatever the model: 16 CIFAR images on a small CPU, 256 on an accelerator.
+
+    There it is a first guess, which `fitting_batch` corrects. It allows each CIFAR image 256 MiB.
+    """
+    limit = device_bytes()
+    states = min(64, max(16, 4 * (os.cpu_count() or 1))) if limit is None else min(LARGEST_BATCH, limit // 2**28)
+    return max(1, int(states * min(1, (32 / image_size) ** 2)))

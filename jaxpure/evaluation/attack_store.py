@@ -1,30 +1,23 @@
-"""Where an attack's progress is kept: in a run folder, or in memory for the length of a Python call."""
+"""Keeping each attack's progress under `attacked/` in a run folder."""
 
-import contextlib
-import copy
 import dataclasses
 import hashlib
-import logging
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from jaxpure.attacks.search import SearchState
-from jaxpure.attacks.stored import UNFINISHED_KEYS, could_be_attacks, files_by_rows, named_by_rows, with_room_for_bytes
+from jaxpure.attacks.stored import UNFINISHED_KEYS, AttackedStore
 from jaxpure.data.dataset import Dataset
 from jaxpure.evaluation.attack_progress import AttackProgress, RaceProgress, Spent
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.storage import files
+from jaxpure.runs.folder import RunFolder
+from jaxpure.runs.older_formats import ball_of_stored_images
 
-_log = logging.getLogger("jaxpure")
-
-# From a field to its key in run folders of format 1. `Spent` and a search's memory keep their fields' names.
+# From a field to its stored key. `Spent` and a search's memory keep their fields' names.
 _PROGRESS_KEYS = {name: name for name in ("ids", "labels", "images", "right", "broken_by", "curve", "lead", "targets")}
 _PROGRESS_KEYS |= {"velocity": "velocity", "projected": "projected"}
 _PROGRESS_KEYS |= {"gradients": "ticks", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
@@ -60,97 +53,38 @@ def _from_arrays(arrays: Mapping[str, Any], plan: AttackPlan) -> AttackProgress:
     )
 
 
-def _digest(path: Path, arrays: Mapping[str, Any]) -> str:
-    """Of the arrays and of the place that they belong in."""
-    digest = hashlib.sha256(f"{path.parent.name}/{path.name}".encode())
-    for key in sorted(arrays):
-        array = np.asarray(arrays[key])
-        digest.update(f"{key} {array.dtype} {array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()
+class AttackFiles:
+    """Progress by attack and range of images. Plans that are `attacked_as` the same combination share theirs."""
 
+    def __init__(self, run: RunFolder) -> None:
+        self._attacked, self._translation = run.path / "attacked", run.translation
 
-def _read(path: Path) -> dict[str, Any] | None:
-    """The file's arrays, or None if it is damaged. A file from before there were hashes is taken as it is."""
-    with contextlib.suppress(zipfile.BadZipFile, zlib.error, ValueError, TypeError, LookupError, EOFError):
-        with path.open("rb") as handle, np.load(handle, allow_pickle=False) as stored:
-            arrays = dict(stored)
-        digest = arrays.pop("sha256", None)
-        if digest is None or str(digest) == _digest(path, arrays):
-            return arrays
-    return None
-
-
-class AttackStore(Protocol):
-    """Progress by attack and range of images. Plans that are `attacked_as` the same share theirs."""
+    def _store(self, attack: Combination) -> AttackedStore:
+        readable = "_".join(re.sub(r"[^a-z0-9-]+", "-", name.lower())[:40] for name in attack[:3])
+        digest = hashlib.sha256(attack.measurement.encode()).hexdigest()
+        name = self._translation.attack_folder(attack[:3], attack.budget, attack.seed)
+        name = name or f"{readable}_budget-{attack.budget:.4g}_seed-{attack.seed}_{digest[:6]}"
+        return AttackedStore(self._attacked / name, ".npz")
 
     def begun(self, plan: AttackPlan) -> list[range]:
-        """The ranges that have progress."""
+        """The ranges of images that have progress."""
+        return self._store(plan.attacked_as).ranges()
 
     def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
-        """A copy of the progress on `data`, or None if there is none to go on from."""
+        """The progress on `data`, or None if there is none to go on from."""
+        store, ball = self._store(plan.attacked_as), ball_of_stored_images(plan.ball, data.image_shape)
+        if not store.path(rows).exists():
+            return None
+        progress = store.load(rows, data.floats(), ball, lambda arrays: _from_arrays(arrays, plan))
+        return progress if progress and np.array_equal(progress.ids, data.ids) else None
 
     def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
-        """Replace it with a copy of this, whole or not at all."""
+        """Replace the stored progress of those rows."""
+        self._store(plan.attacked_as).write(rows, _to_arrays(progress, plan))
 
     def results(self, attacked_as: Combination, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids and attacked images of each finished range that meets those rows. It needs no plan of the attack."""
-        return iter(())
-
-
-class AttacksInMemory(AttackStore):
-    """Enough to go on after the device ran out of memory."""
-
-    def __init__(self) -> None:
-        self._kept: dict[tuple[Combination, range], AttackProgress] = {}
-
-    def begun(self, plan: AttackPlan) -> list[range]:
-        return [rows for combination, rows in self._kept if combination == plan.attacked_as]
-
-    def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
-        return copy.deepcopy(self._kept.get((plan.attacked_as, rows)))
-
-    def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
-        self._kept[plan.attacked_as, rows] = copy.deepcopy(progress)
-
-
-class AttackFiles(AttackStore):
-    """Under `attacked/` in a run folder: a folder for each attack, and in it an `.npz` for each range."""
-
-    def __init__(self, run: Path, implied: Mapping[str, Any]) -> None:
-        self._attacked, self._implied = run / "attacked", implied
-
-    def _folder(self, attack: Combination) -> Path:
-        readable = "_".join(re.sub(r"[^a-z0-9-]+", "-", name.lower())[:40] for name in attack[:3])
-        readable += "" if attack.is_implied(self._implied) else f"_budget-{attack.budget:.4g}_seed-{attack.seed}"
-        digest = hashlib.sha256(attack.measurement(self._implied).encode()).hexdigest()
-        return self._attacked / f"{readable}_{digest[:6]}"
-
-    def _path(self, plan: AttackPlan, rows: range) -> Path:
-        return named_by_rows(self._folder(plan.attacked_as), rows, ".npz")
-
-    def begun(self, plan: AttackPlan) -> list[range]:
-        return list(files_by_rows(self._folder(plan.attacked_as), ".npz"))
-
-    def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
-        path = self._path(plan, rows)
-        if not path.exists():
-            return None
-        with contextlib.suppress(ValueError, TypeError, LookupError):
-            progress = _from_arrays(_read(path) or {}, plan)
-            # Format 2 rounded to 8 bits without regard to the budget.
-            ball = with_room_for_bytes(plan.ball, data.image_shape) if plan.options.quantize else plan.ball
-            if np.array_equal(progress.ids, data.ids) and could_be_attacks(progress.images, data.floats(), ball):
-                return progress
-        _log.warning("%s is damaged or altered, so its attack starts again.", path)
-        return None
-
-    def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
-        path, arrays = self._path(plan, rows), _to_arrays(progress, plan)
-        with files.atomic(path) as partial:
-            np.savez(partial, allow_pickle=False, sha256=_digest(path, arrays), **arrays)
-
-    def results(self, attacked_as: Combination, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for own, path in files_by_rows(self._folder(attacked_as), ".npz").items():
-            arrays = _read(path) if own.start < rows.stop and rows.start < own.stop else None
+        store = self._store(attacked_as)
+        for arrays in (store.read(own) for own in store.ranges() if own.start < rows.stop and rows.start < own.stop):
             if arrays and not any(key in arrays for key in UNFINISHED_KEYS):
                 yield arrays["ids"], arrays["images"]

@@ -2,22 +2,19 @@
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.ball import Ball
-from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack, Order
+from jaxpure.attacks.catalogue import Attack
 from jaxpure.attacks.gradients import FROM_A_FILE, GRADIENTS, RACED, mode_named
 from jaxpure.attacks.stored import with_room_for_bytes
-from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.data.dataset import Dataset
-from jaxpure.errors import InputError, choose, choose_each
+from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.settings import EvaluationOptions
-from jaxpure.inputs.user_functions import is_import_path
 from jaxpure.protocols import HasDeviation, Purify
 from jaxpure.purifiers.baselines import Identity
-from jaxpure.purifiers.catalogue import split_name
 
 _log = logging.getLogger("jaxpure")
 
@@ -41,39 +38,15 @@ class Combination(NamedTuple):
             return self._replace(gradient="exact")
         return self if mode_named(self.gradient).adaptive else self._replace(purifier="any")
 
-    def is_implied(self, implied: Mapping[str, Any]) -> bool:
-        """Whether its budget and seed are those that a run folder leaves out of names."""
-        return implied == {"budget": self.budget, "seed": self.seed}
-
-    def measurement(self, implied: Mapping[str, Any]) -> str:
-        """The name under which chunks record it."""
-        return "/".join(map(str, self[:3] if self.is_implied(implied) else self))
+    @property
+    def measurement(self) -> str:
+        """The name under which chunks record the combination."""
+        return "/".join(map(str, self))
 
 
 def attack_label(attack: str, gradient: str) -> str:
     """As "pgd (bpda)". The auto attack chooses its own gradients, so its label names none."""
     return attack if gradient == RACED else f"{attack} ({gradient})"
-
-
-def open_attacks(options: EvaluationOptions, data: Dataset) -> dict[str, Attack]:
-    """By name: ours, the user's functions, and the files of attacked images."""
-    attacks = {
-        name: ATTACKS[name] if name in ATTACKS else OUTSIDE._replace(outside=UserAttack.open(name, options.target))
-        for name in attack_names(options.attack)
-    }
-    for source in options.attacked or ():
-        if source in ATTACKS:
-            raise InputError(f"{source} is the name of an attack. For a folder of that name, write ./{source}.")
-        attacks[source] = OUTSIDE._replace(
-            order=Order.FILE, outside=AttackedFile.open(source, data), gradient=FROM_A_FILE
-        )
-    return attacks
-
-
-def attack_names(texts: Sequence[str]) -> tuple[str, ...]:
-    """Ours as they are spelt in `ATTACKS`, and the user's own as they were given. Each once."""
-    names = (text if is_import_path(split_name(text)[0]) else choose("attack", text, ATTACKS) for text in texts)
-    return tuple(dict.fromkeys(names))
 
 
 def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str | None:

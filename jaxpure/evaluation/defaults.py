@@ -9,15 +9,16 @@ from jaxpure.evaluation import papers
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.settings import EvaluationOptions, EvaluationSettings
 from jaxpure.inputs.unused import taken_by_none
-from jaxpure.purifiers.catalogue import HORIZON_IN_NAME, PURIFIERS
+from jaxpure.names import Named
+from jaxpure.purifiers.catalogue import PURIFIERS
 from jaxpure.purifiers.options import PurifierOptions
-from jaxpure.settings import as_text, declared
+from jaxpure.settings import as_text, declared, same_value
 
 _FLAGS = {"horizon": "horizons", "sampler": "sampler", "stride": "stride"}
 
 
 def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], plans: list[AttackPlan]) -> set[str]:
-    """Of the purifiers' and the attacks' settings."""
+    """The names of the purifiers' and the attacks' settings that do nothing in this evaluation."""
     of_searches = {name for plan in plans for stage in plan.stages for name in stage.search.used_settings}
     is_used = {name: name in of_searches for name in ("step", "eot", "last_draw", "iterations")} | {
         "gradient": any(plan.attack.gradient is None for plan in plans),
@@ -31,8 +32,8 @@ def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], pl
 
 def _purifier_departures(
     settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]
-) -> Iterator[tuple[str, str, Any, Any]]:
-    """(name, option, value, default) for each purifier of ours among a run's inputs, under its protocol."""
+) -> Iterator[tuple[Named, str, Any, Any]]:
+    """(purifier, option, value, default) for each option of a built-in purifier that is not at its default."""
     for key, identity in inputs.items():
         if key.startswith("purifier ") and (kind := PURIFIERS.get(identity.get("method", ""))):
             # A variant has published defaults of its own.
@@ -41,18 +42,23 @@ def _purifier_departures(
             defaults = kind(**variant, **papers.stated_options(settings, identity["method"]))
             for option in declared(kind):
                 if identity.get(option, getattr(defaults, option)) != getattr(defaults, option):
-                    yield key.removeprefix("purifier "), option, identity[option], getattr(defaults, option)
+                    yield (
+                        Named.parse(key.removeprefix("purifier ")),
+                        option,
+                        identity[option],
+                        getattr(defaults, option),
+                    )
 
 
 def purifier_remarks(
     settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]], purifiers: Iterable[str]
 ) -> list[str]:
     """A sentence for each of those purifiers that departs from its defaults in a way that its name does not show."""
-    hidden: dict[str, list[str]] = {name: [] for name in purifiers}
-    for name, option, value, default in _purifier_departures(settings, inputs):
-        if name in hidden and f":{option}=" not in name:
-            hidden[name].append(f"{option} {as_text(value)} (default {as_text(default)})")
-    by_method = ((HORIZON_IN_NAME.sub("", name), ", ".join(found)) for name, found in hidden.items() if found)
+    hidden: dict[Named, list[str]] = {Named.parse(label): [] for label in purifiers}
+    for named, option, value, default in _purifier_departures(settings, inputs):
+        if named in hidden and option not in named.options:
+            hidden[named].append(f"{option} {as_text(value)} (default {as_text(default)})")
+    by_method = ((named.label_without("horizon"), ", ".join(found)) for named, found in hidden.items() if found)
     return [f"{name} departs from its method: {found}." for name, found in dict.fromkeys(by_method)]
 
 
@@ -69,12 +75,13 @@ def protocol_remark(description: Mapping[str, Any]) -> list[str]:
 
 
 def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """For each setting of a run's latest call that departs from a default or the protocol, what those have."""
+    """A remark for each setting of a run's latest call that departs from a default or from the protocol."""
     found: dict[str, list[str]] = {}
-    for name, option, value, default in _purifier_departures(settings, inputs):
-        if name in settings["purifier"]:
-            flag, method = _FLAGS.get(option, ""), name.split(":")[0]
-            if as_text(value) in as_text(settings.get(flag)).split(", "):
+    for named, option, value, default in _purifier_departures(settings, inputs):
+        if named.label in settings["purifier"]:
+            flag, method = _FLAGS.get(option, ""), named.name
+            offered = (settings["horizons"] or ()) if option == "horizon" else [settings.get(flag)]
+            if flag and any(same_value(value, each) for each in offered):
                 found.setdefault(flag, []).append(f"{as_text(default)} for {method}")
             else:
                 found.setdefault("purifier", []).append(f"{option} {as_text(default)} for {method}")
@@ -87,7 +94,9 @@ def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, An
     }
     usual |= {key: getattr(EvaluationOptions, key) for key in ("draws", "surrogate")}
     found |= {
-        key: [as_text(value)] for key, value in usual.items() if as_text(settings[key]) not in ("None", as_text(value))
+        key: [as_text(value)]
+        for key, value in usual.items()
+        if settings[key] is not None and not same_value(settings[key], value)
     }
     marks = {key: f"* default: {', '.join(dict.fromkeys(values))}" for key, values in found.items() if values}
     stated = papers.stated_settings(settings)

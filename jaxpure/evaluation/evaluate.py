@@ -1,33 +1,38 @@
-"""Robust accuracy in one call: the command's job, on objects in place of names, and in memory."""
+"""Robust accuracy in one call: the command's job, on objects in place of names, and without a run folder."""
 
 import collections
 import dataclasses
 import logging
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import ArrayLike, Float, Int, Shaped
 
-from jaxpure import objects
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
-from jaxpure.evaluation.attack_store import AttacksInMemory
+from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.evaluation.job import EvaluationChunk, EvaluationJob
+from jaxpure.evaluation.papers import has_ensemble
+from jaxpure.evaluation.parsing import with_protocol
 from jaxpure.evaluation.settings import EvaluationOptions, with_default_attack
 from jaxpure.evaluation.summaries import summarize_evaluation
-from jaxpure.evaluation.warnings import find_cautions
-from jaxpure.inputs.grey import Part, agreed_channels, purifier_parts
+from jaxpure.evaluation.warnings import find_warnings
+from jaxpure.inputs.labels import label_objects
+from jaxpure.inputs.opening import open_inputs
+from jaxpure.inputs.purifiers import open_purifier
+from jaxpure.inputs.settings import InputSettings
+from jaxpure.names import Named
 from jaxpure.protocols import Logits, Purify
-from jaxpure.purifiers.baselines import Identity
-from jaxpure.purifiers.counting import counted
-from jaxpure.runs.devices import default_batch
+from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.job import ChunkResult, run_chunks
 from jaxpure.runs.records import joined
-from jaxpure.runs.warnings import texts, with_warnings
+from jaxpure.runs.warnings import warning_texts, with_warnings
 from jaxpure.settings import with_keywords
 
 _log = logging.getLogger("jaxpure")
@@ -65,10 +70,10 @@ def evaluate(
     meets every `attack` under every `gradient` mode. The default is the auto attack, which chooses its own gradients; a
     `gradient` without an `attack` means PGD. `checks` says whether each result can be trusted.
 
-    Images are uint8 or in [0, 1], as NHWC or NCHW, and grey ones are
-    repeated for colour models. The budget defaults to 8/255 for "linf" and 0.5 for "l2". The keywords are the flags
-    of `jaxpure evaluate`. As there, images go through in chunks, and the batch is halved if memory runs out.
-    `attack` may hold functions, and `attacked` arrays; a mapping gives them names.
+    Images are uint8 or in [0, 1], as NHWC or NCHW, and grey ones are repeated for colour models. The budget defaults
+    to 8/255 for "linf" and 0.5 for "l2". The keywords are the flags of `jaxpure evaluate`. As there, images go through
+    in chunks, and the batch is halved if memory runs out. `attack` may hold functions, and `attacked` arrays; a mapping
+    gives them names. A `protocol` sets the attack and the scoring, and leaves the purifier and the images as given.
 
     >>> import jaxpure, numpy as np
     >>> x = np.full((4, 8, 8, 3), 0.5, np.float32) + np.float32([0.1, 0, 0])
@@ -76,42 +81,42 @@ def evaluate(
     >>> result.table.loc[0, ["scoring", "clean", "robust"]].tolist()
     ['mean', np.float64(1.0), np.float64(0.0)]
     """
-    keywords, given = objects.with_names(keywords, lists=("attack", "attacked"), taken=ATTACKS)
-    options = EvaluationOptions(**with_default_attack(keywords))
     data = Dataset.from_arrays("The input", np.asarray(images), np.asarray(labels))
-    named = purifier if isinstance(purifier, Mapping) else {"none" if purifier is None else "purifier": purifier}
-    purifiers = {name: Identity() if purify is None else purify for name, purify in named.items()}
-    parts = [Part("the classifier", logits, "classifier"), *purifier_parts(purifiers)]
-    data, attacks = data.with_channels(agreed_channels(data.name, data.images, parts)), AttacksInMemory()
-    purifiers = {name: counted(name, purify, data.image_shape) for name, purify in purifiers.items()}
-    with objects.named(given):
-        job = EvaluationJob(purifiers, logits, data, options, attacks, options.batch or default_batch(data.image_size))
-    if (top := data.require_labels().max()) >= job.classes:
-        raise InputError(f"The labels go up to {top}, but the classifier has {job.classes} classes.")
-    if options.batch is None:
-        job.fit_batch()
+    given = with_default_attack(label_objects(keywords, ATTACKS))
+    options = with_protocol(EvaluationOptions, given, data=data.name, crop=data.image_size)
+    by_label = purifier if isinstance(purifier, Mapping) else {"none" if purifier is None else "purifier": purifier}
+    purifiers = [open_purifier(Named(label, purify), {}) for label, purify in by_label.items()]
+    if unloaded := [each.named for each in purifiers if each.options.diffuses]:
+        raise InputError(
+            f"{unloaded[0]} needs a score model. Give it to jaxpure.load_purifier, and evaluate the result."
+        )
+    settings = InputSettings(classifier=Named("The classifier", logits), batch=options.batch)
+    inputs = open_inputs(settings, ["classifier"], purifiers, images=data)
 
     results: list[ChunkResult] = []
-    attacked: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.empty(data.images.shape, np.float32))
-
+    attacked: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.empty(inputs.data.images.shape, np.float32))
     key_length = 3 if len(options.budget) == len(options.seed) == 1 else None
 
     def keep(chunk: EvaluationChunk, result: ChunkResult, seconds: float) -> None:
         results.append(result)
         for plan in chunk.plans:
-            finished = attacks.load(plan, chunk.rows, data[chunk.rows.start : chunk.rows.stop])
+            finished = job.store.load(plan, chunk.rows, inputs.data[chunk.rows.start : chunk.rows.stop])
             assert finished
             attacked[plan.combination[:key_length]][chunk.rows] = finished.images
 
-    run_chunks(job, job.plan({}), {}, keep)
+    with tempfile.TemporaryDirectory() as folder:
+        job = EvaluationJob(inputs, options, AttackFiles(RunFolder(Path(folder))))
+        if options.batch is None:
+            job.fit_batch()
+        run_chunks(job, job.plan({}), {}, keep)
     records = joined([result.records for result in results])
-    tables = summarize_evaluation(records, options.scoring)
-    cautions = find_cautions(records["evaluate"], tables)
-    warnings = texts(cautions)
+    tables = summarize_evaluation(records, options.scoring, ensemble=has_ensemble(options.as_stored()))
+    table_warnings = find_warnings(records["evaluate"], tables)
+    warnings = warning_texts(table_warnings)
     for warning in warnings:
         _log.warning("%s", warning)
     return Evaluation(
-        table=with_warnings("evaluate", tables["evaluate"], cautions, WORST_CASE),
+        table=with_warnings("evaluate", tables["evaluate"], table_warnings, WORST_CASE),
         curve=tables["evaluate_curve"],
         cost=tables["evaluate_cost"],
         adjoint=tables.get("evaluate_adjoint"),

@@ -31,8 +31,8 @@ def scores(
 
 
 def _given(rows: pd.DataFrame, side: str, classes: pd.Series) -> dict[str, np.ndarray]:
-    """How far each image is given its one of `classes`. Records of format 1 have no class of the mean logits."""
-    of_mean = rows.get(f"{side}_ensemble", pd.Series(np.nan, rows.index))
+    """How often each image is predicted as its one of `classes`, under each scoring."""
+    of_mean = rows[f"{side}_ensemble"]
     ensemble = np.where(of_mean.isna(), np.nan, of_mean == classes)
     return scores(np.stack(rows[side].tolist()), classes.to_numpy()) | {ENSEMBLE: ensemble}
 

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -13,14 +13,12 @@ from jaxpure.attacks.catalogue import Order
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.probabilities import refuse_saturated
 from jaxpure.attacks.user_attack import UserAttack
-from jaxpure.contracts.channels import taking
-from jaxpure.contracts.outputs import count_classes
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.sharding import replicated
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
-from jaxpure.evaluation.attack_store import AttackStore
-from jaxpure.evaluation.combinations import Combination, applicable, open_attacks
+from jaxpure.evaluation.attack_store import AttackFiles
+from jaxpure.evaluation.combinations import Combination, applicable
 from jaxpure.evaluation.cost import cosine_evaluations, upper_bound
 from jaxpure.evaluation.forecast import memory_needed, seconds_per_image
 from jaxpure.evaluation.judge import Judge
@@ -29,8 +27,10 @@ from jaxpure.evaluation.refusals import check_rounding, check_target
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import TriedDefence, check_derivative
 from jaxpure.evaluation.worst_case import rated_name, rivals_among
+from jaxpure.inputs.attacks import open_attacks
+from jaxpure.inputs.opening import Inputs
 from jaxpure.models.adapters import logits_all
-from jaxpure.protocols import Logits, Progress, Purify, as_pytree
+from jaxpure.protocols import Progress
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
 from jaxpure.runs.records import joined
 
@@ -54,49 +54,37 @@ class EvaluationChunk(NamedTuple):
 
     @property
     def plan(self) -> AttackPlan:
-        """The first, which stands for all where the budget plays no part."""
+        """The first plan, which stands for all of them where the budget plays no part."""
         return self.plans[0]
 
 
 class EvaluationJob(Job[EvaluationChunk]):
     """Every purifier under every attack and gradient mode that applies to it, at every budget and seed.
 
-    `implied` is the run folder's. With `class_names`, which may be empty, the first images' pictures are recorded.
+    With `class_names`, which may be empty, the first images' pictures are recorded.
     """
 
     def __init__(
-        self,
-        purifiers: Mapping[str, Purify],
-        logits: Logits,
-        data: Dataset,
-        options: EvaluationOptions,
-        store: AttackStore,
-        batch: int,
-        *,
-        implied: Mapping[str, Any] = {},
-        class_names: Sequence[str] | None = None,
+        self, inputs: Inputs, options: EvaluationOptions, store: AttackFiles, class_names: Sequence[str] | None = None
     ) -> None:
-        self.data, self.options, self.store, self._implied = data, options, store, implied
-        self.images, self.batch = len(data), batch
-        shape = data.image_shape
-        self._logits = replicated(taking("The classifier", as_pytree(logits), "classifier", shape))
-        self._purifiers = {
-            name: replicated(taking(name, as_pytree(purify), "purifier", shape)) for name, purify in purifiers.items()
-        }
-        self.classes = count_classes("The classifier", self._logits, shape)
+        self.data = data = inputs.data
+        self.options, self.store, self.classes = options, store, inputs.classes
+        self.images, self.batch = len(data), inputs.batch
+        self._logits = replicated(inputs.logits)
+        self._purifiers = {label: replicated(purify) for label, purify in inputs.purifiers.items()}
         check_target(options.target, self.classes, data)
         check_rounding(options, data)
         if class_names is not None and len(class_names) != self.classes:
             class_names = [f"class {number}" for number in range(self.classes)]
         self._judge = Judge(data, options.seed[0], class_names)
-        self.attacks = open_attacks(options, data)
+        self.attacks = open_attacks(options.attack, options.attacked or (), data, options.target)
         self.combinations = applicable(self._purifiers, self.attacks, options, data)
         self._tried = {
-            name: TriedDefence(name, Defence(purify, self._logits), data) for name, purify in self._purifiers.items()
+            name: TriedDefence(Defence(purify, self._logits), data) for name, purify in self._purifiers.items()
         }
         for combination in {combination[:3]: combination for combination in self.combinations}.values():
             check_derivative(
-                combination, self.attacks[combination.attack], self._purifiers[combination.purifier], shape
+                combination, self.attacks[combination.attack], self._purifiers[combination.purifier], data.image_shape
             )
         self._plans: dict[int, list[list[AttackPlan]]] = {}
         is_raced = any(attack.order is Order.RACE for attack in self.attacks.values())
@@ -120,11 +108,11 @@ class EvaluationJob(Job[EvaluationChunk]):
 
     @property
     def plans(self) -> list[AttackPlan]:
-        """One for each combination, at the present batch."""
+        """A plan for each combination, at the present batch."""
         return list(itertools.chain(*self._by_rising_budget()))
 
     def _divide(self, plans: list[AttackPlan], missing: range) -> Iterator[range]:
-        """Into chunks' rows. An attack that was begun keeps its rows, whatever the devices are now."""
+        """Divide the rows into chunks. An attack that was begun keeps its rows, whatever the devices are now."""
         begun = (rows for plan in plans for rows in self.store.begun(plan))
         longest_begun_at = {rows.start: rows for rows in sorted(begun, key=len) if rows.stop <= missing.stop}
         most = self.batch * jax.local_device_count()
@@ -138,16 +126,16 @@ class EvaluationJob(Job[EvaluationChunk]):
             start = rows.stop
 
     def plan(self, done: Done) -> list[EvaluationChunk]:
-        chunks, asked = [], (combination.measurement(self._implied) for combination in self.combinations)
+        chunks, asked = [], (combination.measurement for combination in self.combinations)
         all_names = list(dict.fromkeys([*done, *asked]))
         for plans in self._by_rising_budget():
-            by_name = {plan.combination.measurement(self._implied): plan for plan in plans}
+            by_name = {plan.combination.measurement: plan for plan in plans}
             for names, missing in stretches(dict.fromkeys(by_name, self.images), done):
                 needed = [by_name[name] for name in names]
                 work = sum(upper_bound(plan).work for plan in needed)
                 for rows in self._divide(plans, missing):
                     to_rate = self._to_rate(needed, rows, done, all_names)
-                    rated = [rated_name(combination.measurement(self._implied)) for combination in to_rate]
+                    rated = [rated_name(combination.measurement) for combination in to_rate]
                     chunks.append(EvaluationChunk(needed, [*names, *rated], rows, len(rows) * work, to_rate))
         return sorted(chunks, key=lambda chunk: chunk.rows.start)
 
@@ -155,12 +143,10 @@ class EvaluationJob(Job[EvaluationChunk]):
         self, plans: list[AttackPlan], rows: range, done: Done, names: list[str]
     ) -> dict[Combination, list[Combination]]:
         def lacks_ratings(rival: Combination) -> bool:
-            name = rival.measurement(self._implied)
+            name = rival.measurement
             return bool(done.get(name, set()).intersection(rows) - done.get(rated_name(name), set()))
 
-        rivals = {
-            plan.combination: rivals_among(names, plan.combination, self._implied) for plan in plans if plan.random
-        }
+        rivals = {plan.combination: rivals_among(names, plan.combination) for plan in plans if plan.random}
         return {combination: list(filter(lacks_ratings, own)) for combination, own in rivals.items() if own}
 
     def _first_of_each(self, chunks: list[EvaluationChunk]) -> list[tuple[AttackPlan, Dataset]]:
@@ -186,7 +172,7 @@ class EvaluationJob(Job[EvaluationChunk]):
         unreported = chunk.work
 
         def report(work: int) -> None:
-            """Verification can go beyond the bound."""
+            """Report no more than the chunk's work, which verification can exceed."""
             nonlocal unreported
             progress(min(work, unreported))
             unreported = max(0, unreported - work)

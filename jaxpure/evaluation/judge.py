@@ -10,7 +10,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.devices.sharding import padded_count
 from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.attack_progress import AttackProgress, Spent
-from jaxpure.evaluation.attack_store import AttackStore
+from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.calls import Counter
 from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker
 from jaxpure.evaluation.combinations import Combination
@@ -72,7 +72,7 @@ class Judge:
         return ChunkResult(records, int(evaluations + check_calls[score_calls]))
 
     def rate(
-        self, plan: AttackPlan, rows: range, attack: AttackProgress, rivals: Sequence[Combination], store: AttackStore
+        self, plan: AttackPlan, rows: range, attack: AttackProgress, rivals: Sequence[Combination], store: AttackFiles
     ) -> ChunkResult:
         """Rate the attack's images for the worst case, and the stored ones of `rivals` that have no rating yet."""
         data, spent = self._data[rows.start : rows.stop], Spent()

@@ -8,15 +8,10 @@ from typing import Any
 
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.data.cifar import CIFAR10_TEST
-from jaxpure.evaluation.settings import ENSEMBLE
-from jaxpure.settings import as_text
+from jaxpure.evaluation.settings import ENSEMBLE, is_imagenet
+from jaxpure.settings import as_text, same_value
 
-IMAGENET_SIDE, _ADM_SIDE = 224, 256
-
-
-def is_imagenet(settings: Mapping[str, Any]) -> bool:
-    """Otherwise a protocol takes its values for CIFAR-10."""
-    return settings["data"].lower() == "imagenet" or (settings["crop"] or 0) >= IMAGENET_SIDE
+_ADM_SIDE = 256
 
 
 def _diffpure(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,7 +29,7 @@ def _lee_kim(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What the protocol sets, given the data, the norm and the attacks. Nothing without one."""
+    """The settings that the run's protocol gives for its data, norm and attacks, if it has a protocol."""
     if not settings.get("protocol"):
         return {}
     threat: dict[str, Any] = {"budget": (8 / 255 if settings["norm"] == "linf" else 0.5,)}
@@ -44,9 +39,9 @@ def stated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return common | threat | (_diffpure if settings["protocol"] == "diffpure" else _lee_kim)(settings)
 
 
-def stated_options(settings: Mapping[str, Any], purifier: str) -> dict[str, Any]:
-    """The options that the protocol gives the purifier of that name. Both papers state DiffPure's alone."""
-    if not settings.get("protocol") or purifier.split(":")[0].lower() != "diffpure":
+def stated_options(settings: Mapping[str, Any], method: str | None) -> dict[str, Any]:
+    """The options that the protocol gives a built-in purifier. Both papers state those of DiffPure alone."""
+    if not settings.get("protocol") or method != "diffpure":
         return {}
     on_cifar = {"horizon": 100 if settings["norm"] == "linf" else 75}
     options = {"horizon": 150, "size": _ADM_SIDE} if is_imagenet(settings) else on_cifar
@@ -54,12 +49,12 @@ def stated_options(settings: Mapping[str, Any], purifier: str) -> dict[str, Any]
 
 
 def has_ensemble(settings: Mapping[str, Any]) -> bool:
-    """Whether the tables have that scoring."""
+    """Whether the run's tables include the ensemble scoring."""
     return settings.get("scoring") == ENSEMBLE or settings.get("protocol") == "diffpure"
 
 
 def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """For each setting that departs from the protocol, what that has."""
+    """The protocol's value of each setting that departs from it."""
     stated = stated_settings(settings)
     if not stated:
         return {}
@@ -67,7 +62,7 @@ def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, An
         own = [getattr(ATTACKS[name], key) for name in stated["attack"]]
         if key not in stated and any(settings[key] not in (None, value) for value in own):
             stated[key] = own
-    found = {key: as_text(value).lower() for key, value in stated.items() if as_text(settings[key]) != as_text(value)}
+    found = {key: as_text(value).lower() for key, value in stated.items() if not same_value(settings[key], value)}
     score, architecture = ("ADM", "adm") if is_imagenet(settings) else ("DDPM++", "ncsnpp")
     if inputs.get("score", {}).get("architecture", architecture) != architecture:
         found["score"] = score

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxpure.attacks.stored import beyond
+from jaxpure.attacks.stored import exceeds_budget
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import norms
@@ -25,7 +25,7 @@ def check_rounding(options: EvaluationOptions, data: Dataset) -> None:
     if not (options.quantize and options.norm == "l2") or data.images.dtype == np.uint8:
         return
     distance = float(norms(to_bytes(data.images) / np.float32(255) - data.images).max())
-    if beyond(distance, options.budget[0]):
+    if exceeds_budget(distance, options.budget[0]):
         raise InputError(
             f"The images of {data.name} have more than 8 bits, and rounding alone moves one by {distance:.3g}, "
             f"beyond the budget of {options.budget[0]:g}. Give 8-bit images, or leave --quantize out."

@@ -25,9 +25,9 @@ def run_defence(
 ) -> tuple[Float[Array, "batch classes"], Float[Array, " batch"], Images]:
     """The logits, how far each purified image lies outside [0, 1] (not finite if the image is not), and the images."""
     purified = defence.purify(keys, x)
-    beyond = abs(purified - 0.5).max((1, 2, 3)) - 0.5
+    overshoot = abs(purified - 0.5).max((1, 2, 3)) - 0.5
     zero_if_finite = 0 * purified.sum((1, 2, 3))
-    return defence.classify(purified), beyond + zero_if_finite, purified
+    return defence.classify(purified), overshoot + zero_if_finite, purified
 
 
 class Predictions(NamedTuple):
@@ -68,15 +68,15 @@ class Scorer:
             draws, rows = np.divmod(np.arange(start, start + width).clip(max=total - 1), len(ids))
             keys, x = addressed(image_keys(self.seed, ids[rows]), stream, self.first_draw + draws), images[rows]
             (*results, purified), spent = run_defence.timed(self.defence, keys, x)
-            logits, beyond = jax.device_get(results)
+            logits, overshoot = jax.device_get(results)
             if start < pictured:
                 pictures.append(np.asarray(purified)[: pictured - start])
-            failed = np.flatnonzero(~(np.isfinite(logits).all(1) & np.isfinite(beyond)))
+            failed = np.flatnonzero(~(np.isfinite(logits).all(1) & np.isfinite(overshoot)))
             if len(failed):
                 place = self._place_of_failure(keys[failed[:1]], x[failed[:1]])
                 raise RunError(f"Image {ids[rows[failed[0]]]} is not finite {place}. It was not scored.")
             logits_of_calls.append(logits)
-            outside_of_calls.append(beyond > _RANGE_SLACK)
+            outside_of_calls.append(overshoot > _RANGE_SLACK)
             seconds += spent
             progress(min(width, total - start))
             start, purifications = start + width, purifications + padded_count(width)

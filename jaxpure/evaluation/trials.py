@@ -13,7 +13,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.attacks.probabilities import LogProbabilities, like_probabilities
 from jaxpure.attacks.straight_through import hides_gradient, straight_through
-from jaxpure.contracts.outputs import Shape, check_purifier
+from jaxpure.contracts.outputs import Shape
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.errors import InputError
@@ -38,11 +38,10 @@ def _call(purify: Purify, keys: Keys, x: Images) -> Images:
     return purify(keys, x)
 
 
-def is_random(name: str, purify: Purify, shape: Shape) -> bool:
-    """Our purifiers say so. A user's own is checked for its shape, and tried with several keys."""
+def is_random(purify: Purify, shape: Shape) -> bool:
+    """Whether the purifier's output depends on its keys. A built-in one says so, and a user's is tried with several."""
     if isinstance(purify, DeclaresRandomness):
         return bool(purify.random)
-    check_purifier(name, purify, shape)
     x = jax.random.uniform(jax.random.key(0), (4, *shape))
     first, *others = (jax.jit(_call)(purify, image_keys(seed, np.arange(4)), x) for seed in range(4))
     return not all(np.array_equal(first, other, equal_nan=True) for other in others)
@@ -58,7 +57,7 @@ def _why_no_gradient(function: Callable[[Keys, Images], jax.Array], shape: Shape
 
 
 def why_not_differentiable(purify: Purify, shape: Shape) -> str | None:
-    """What JAX says, if it cannot differentiate a user's purifier."""
+    """JAX's error message if it cannot differentiate a user's purifier, and otherwise None."""
     if isinstance(purify, DeclaresRandomness) and not user_guide_of(purify):
         return None
     return _why_no_gradient(purify, shape)
@@ -79,9 +78,9 @@ def check_derivative(combination: Combination, attack: Attack, purify: Purify, s
 class TriedDefence:
     """The real `defence`, with what trials on the run's `data` tell of it. Each is made when first needed."""
 
-    def __init__(self, name: str, defence: Defence, data: Dataset) -> None:
+    def __init__(self, defence: Defence, data: Dataset) -> None:
         self.defence, self._data = defence, data
-        self.random = is_random(name, defence.purify, data.image_shape)
+        self.random = is_random(defence.purify, data.image_shape)
 
     @functools.cached_property
     def is_cheap(self) -> bool:

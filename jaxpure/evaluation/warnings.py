@@ -6,13 +6,13 @@ import pandas as pd
 
 from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack
 from jaxpure.attacks.gradients import RACED, mode_named
-from jaxpure.attacks.stored import beyond
+from jaxpure.attacks.stored import exceeds_budget
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import image_scores, standing
 from jaxpure.evaluation.verdicts import CHECKS, ROW
 from jaxpure.inputs.precision import too_coarse
 from jaxpure.runs.records import Tables
-from jaxpure.runs.warnings import Caution, near_chance
+from jaxpure.runs.warnings import TableWarning, near_chance
 from jaxpure.settings import as_text
 
 _MARGIN = 0.002
@@ -26,9 +26,9 @@ _FLAWED_GRADIENTS = (
 
 
 def _of_distances(name: str, attack: Attack, rows: pd.DataFrame) -> Iterator[str]:
-    if count := rows.image[rows.get("projected", pd.Series(False, rows.index)).eq(True)].nunique():
+    if count := rows.image[rows.projected].nunique():
         yield f"{name}: {count:,} of the images came back beyond the budget or [0, 1], and were projected back."
-    if count := rows.image[beyond(rows.distance, rows.budget)].nunique():
+    if count := rows.image[exceeds_budget(rows.distance, rows.budget)].nunique():
         yield (
             f"{name}: rounding to 8 bits took {count:,} of the images beyond the budget, by up to "
             f"{(rows.distance - rows.budget).max():.2g}. They were scored as they are."
@@ -54,7 +54,7 @@ def _of_attack(purifier: str, attack_name: str, gradient: str, rows: pd.DataFram
         yield from _of_gradients(name, rows)
     if rows.outside.any():
         yield f"{purifier} gave the classifier inputs outside [0, 1]."
-    for warning in filter(None, rows.get("stride_warning", pd.Series()).dropna()):
+    for warning in filter(None, rows.stride_warning):
         yield f"{purifier}: {warning}"
     for component in attack.components:
         if first.classes < component.fewest_classes:
@@ -111,17 +111,17 @@ def _may_have_misled(records: pd.DataFrame, gradient: str) -> bool:
     return False
 
 
-def _poor_gradients(cosines: pd.DataFrame, records: pd.DataFrame) -> Iterator[Caution]:
+def _poor_gradients(cosines: pd.DataFrame, records: pd.DataFrame) -> Iterator[TableWarning]:
     for row in cosines[cosines.cosine < _LEAST_COSINE].itertuples():
         if _may_have_misled(records[records.purifier == row.purifier], row.gradient):
             text = (
                 f"{row.purifier}: the {row.gradient} gradient has a cosine of {row.cosine:.3f} to the exact one, below "
                 f"{_LEAST_COSINE}. One of the two is poor, which looks like robustness: use --attack auto."
             )
-            yield Caution(text, where={"purifier": row.purifier, "gradient": row.gradient})
+            yield TableWarning(text, where={"purifier": row.purifier, "gradient": row.gradient})
 
 
-def _failed_checks(checks: pd.DataFrame) -> Iterator[Caution]:
+def _failed_checks(checks: pd.DataFrame) -> Iterator[TableWarning]:
     for (purifier, attack, gradient, budget), rows in checks[checks.result == "failed"].groupby(ROW, sort=False):
         name = f"{purifier} under {attack_label(attack, gradient)}"
         name += f" at {as_text(budget)}" if checks.budget.nunique() > 1 else ""
@@ -130,29 +130,30 @@ def _failed_checks(checks: pd.DataFrame) -> Iterator[Caution]:
         advice = (
             "Raise --iterations or --eot, or add an attack of your own" if gradient == RACED else "Use --attack auto"
         )
-        yield Caution(
+        yield TableWarning(
             f"{name} failed {checks_failed}: {failures}. Its accuracy is likely too high. {advice}.",
             where=dict(zip(ROW, (purifier, attack, gradient, budget), strict=True)),
         )
 
 
-def find_cautions(records: pd.DataFrame, tables: Tables, precision: str = "float32") -> list[Caution]:
+def find_warnings(records: pd.DataFrame, tables: Tables, precision: str = "float32") -> list[TableWarning]:
     """What an evaluation's per-image records, its tables and its score's precision call for."""
-    found: list[Caution] = []
+    found: list[TableWarning] = []
     for (purifier, attack, gradient), rows in records.groupby(["purifier", "attack", "gradient"], sort=False):
         warnings = list(_of_attack(purifier, attack, gradient, rows))
         differentiates = purifier != "none" and mode_named(gradient).differentiates_purifier
         if differentiates and (warning := too_coarse(precision, "derivatives")):
             warnings.append(warning)
         found += [
-            Caution(text, where={"purifier": purifier, "attack": attack, "gradient": gradient}) for text in warnings
+            TableWarning(text, where={"purifier": purifier, "attack": attack, "gradient": gradient})
+            for text in warnings
         ]
     for purifier, rows in records.groupby("purifier", sort=False):
         warnings = list(_near_chance(purifier, rows))
         for budget, at_budget in rows.groupby("budget"):
             subject = purifier if rows.budget.nunique() == 1 else f"{purifier} at {as_text(budget)}"
             warnings += _black_beats_white(subject, at_budget)
-        found += [Caution(text, where={"purifier": purifier}) for text in warnings]
+        found += [TableWarning(text, where={"purifier": purifier}) for text in warnings]
     if "evaluate_gradient" in tables:
         found += _poor_gradients(tables["evaluate_gradient"], records)
     return [*found, *_failed_checks(tables["evaluate_checks"])]

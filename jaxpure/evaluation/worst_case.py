@@ -4,8 +4,7 @@ To take the lowest of several scores would favour the attack that was lucky on t
 image is also rated on other noise samples. That is only done once an attack has a rival.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import pandas as pd
 
@@ -24,15 +23,15 @@ def rated_name(measurement: str) -> str:
     return f"rated {measurement}"
 
 
-def rivals_among(names: Iterable[str], combination: Combination, implied: Mapping[str, Any]) -> list[Combination]:
+def rivals_among(names: Iterable[str], combination: Combination) -> list[Combination]:
     """The other attacks on the same purifier at the same budget and seed, from the names of measurements."""
-    rivals, own = [], combination.measurement(implied)
+    rivals, own = [], combination.measurement
     start = f"{combination.purifier}/"
     end = own.removeprefix(f"{start}{combination.attack}/{combination.gradient}")
     for name in names:
         attack, _, gradient = name.removeprefix(start).removesuffix(end).rpartition("/")
         rival = combination._replace(attack=attack, gradient=gradient)
-        if name != own and gradient in (*GRADIENTS, FROM_A_FILE, RACED) and rival.measurement(implied) == name:
+        if name != own and gradient in (*GRADIENTS, FROM_A_FILE, RACED) and rival.measurement == name:
             rivals.append(rival)
     return rivals
 

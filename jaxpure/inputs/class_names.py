@@ -6,7 +6,7 @@ CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "hors
 
 
 def class_names(classifier: Opened) -> tuple[str, ...] | None:
-    """Those of a named model, of timm or transformers, or of the class folders that it was trained on."""
+    """The class names of a named model, a timm or transformers model, or a model trained on class folders."""
     if isinstance(classifier, UserFunction):
         return None
     names = classifier.origin.get("classes")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxpure.contracts.outputs import described
 from jaxpure.errors import InputError, choose
-from jaxpure.inputs.user_functions import made_by
+from jaxpure.inputs.user_functions import call_factory
 from jaxpure.settings import number, require
 
 _CONSTANTS = {"true": True, "false": False, "none": None}
@@ -17,7 +17,7 @@ _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWOR
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Those that can be given by keyword."""
+    """The function's parameters that can be given by keyword."""
     return {name: each for name, each in inspect.signature(function).parameters.items() if each.kind in _BY_KEYWORD}
 
 
@@ -43,7 +43,7 @@ def _value(key: str, text: str, parameter: inspect.Parameter | None) -> Any:
 def keywords_for(
     name: str, function: Callable[..., Any], written: Mapping[str, str], reserved: Collection[str]
 ) -> dict[str, Any]:
-    """The options as the function's keywords. Those that are `reserved` are ours to give."""
+    """Convert the written options to the function's keywords. The `reserved` parameters are no options."""
     own = {key.lower(): each for key, each in parameters_of(function).items() if key not in reserved}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
     keywords = {}
@@ -57,7 +57,7 @@ def keywords_for(
 
 
 def is_factory(found: Any) -> bool:
-    """Whether it makes a purifier, and is none: it needs the score, needs nothing, or cannot take (keys, x)."""
+    """Whether a callable makes a purifier: it needs the score, needs nothing, or cannot take (keys, x)."""
     if not isinstance(found, type | types.FunctionType | types.MethodType | functools.partial):
         return False
     signature = inspect.signature(found)
@@ -70,7 +70,7 @@ def is_factory(found: Any) -> bool:
 
 
 class Factory(NamedTuple):
-    """What makes a purifier, with its options."""
+    """A user's function that makes a purifier, with its options."""
 
     name: str
     function: Callable[..., Any]
@@ -85,7 +85,7 @@ class Factory(NamedTuple):
         offered: Mapping[str, Any],
         given: Mapping[str, Any],
     ) -> "Factory":
-        """With the options `written` in its name or `given` in Python. One on the score takes the `offered` too."""
+        """Bind the options `written` in the name or `given` in Python, and with a score the `offered` flags too."""
         own = parameters_of(function)
         keywords = {key: value for key, value in offered.items() if "score" in own and key in own and value is not None}
         keywords |= keywords_for(name, function, written, ("score",)) | dict(given)
@@ -96,12 +96,12 @@ class Factory(NamedTuple):
 
     @property
     def takes_score(self) -> bool:
-        """Whether it has a parameter of that name."""
+        """Whether the factory has a parameter called `score`."""
         return "score" in parameters_of(self.function)
 
     def make(self, score: Any) -> Any:
-        """The function or PyTorch module that it returns."""
-        made = made_by(
+        """Call the factory for its function or PyTorch module."""
+        made = call_factory(
             self.name, self.function, **dict(self.keywords), **({"score": score} if self.takes_score else {})
         )
         if not callable(made):

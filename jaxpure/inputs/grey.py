@@ -1,16 +1,13 @@
-"""On how many channels a job works, when its images are grey."""
+"""Choosing how many channels a job works on, when its images are grey."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-from jaxtyping import Shaped
-
 from jaxpure.contracts.channels import COLOUR, GREY, channels_needed, declared_channels
-from jaxpure.data.dataset import is_grey
+from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.errors import InputError
-from jaxpure.protocols import Purify, Role, as_pytree
+from jaxpure.protocols import Role
 
 _log = logging.getLogger("jaxpure")
 
@@ -24,21 +21,18 @@ class Part(NamedTuple):
     size: int | None = None
 
 
-def purifier_parts(purifiers: Mapping[str, Purify]) -> list[Part]:
-    """One for each."""
-    return [Part(name, purify, "purifier") for name, purify in purifiers.items()]
+def with_agreed_channels(data: Dataset, parts: Iterable[Part]) -> tuple[Dataset, list[str]]:
+    """The images with the channels that the parts agree on, and the parts for which a grey channel must be repeated.
 
-
-def agreed_channels(name: str, images: Shaped[np.ndarray, "n size size channels"], parts: Iterable[Part]) -> int:
-    """1 if any part takes only grey, else 3 if any is for colour, else the images' own. `name` is theirs."""
-    own_size, own_channels = images.shape[2:]
-    if not is_grey(images):
+    Grey images get one channel if any part takes only grey, and otherwise three if any part is for colour.
+    """
+    name, own_size, own_channels = data.name, data.image_size, data.channels
+    if not is_grey(data.images):
         for part in (part for part in parts if declared_channels(part.function) == GREY):
             raise InputError(f"{name} has colour images, but {part.name} takes one channel.")
-        return own_channels
+        return data, []
     needs = {
-        part.name: channels_needed(part.name, as_pytree(part.function), part.role, (part.size or own_size,) * 2)
-        for part in parts
+        part.name: channels_needed(part.name, part.function, part.role, (part.size or own_size,) * 2) for part in parts
     }
     for_colour = [part for part, needed in needs.items() if needed == COLOUR]
     channels = GREY if GREY in needs.values() else COLOUR if for_colour else own_channels
@@ -46,4 +40,4 @@ def agreed_channels(name: str, images: Shaped[np.ndarray, "n size size channels"
         _log.warning("The images have one channel, which is repeated for %s.", ", ".join(for_colour))
     elif channels != own_channels and channels == COLOUR:
         _log.warning("%s is grey and the models are for colour, so all work is on its images in three channels.", name)
-    return channels
+    return data.with_channels(channels), for_colour if channels == GREY else []

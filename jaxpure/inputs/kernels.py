@@ -13,19 +13,13 @@ from jaxpure.settings import as_text
 _log = logging.getLogger("jaxpure")
 
 
-def _recorded(stored: Mapping[str, Any]) -> dict[str, list[str]]:
-    """A folder from before the choice was recorded still lists what its networks took, which only float32 had."""
-    taken = [name.split()[0] for name in stored.get("kernels", ())]
-    return stored.get("chosen_kernels", {"float32": taken} if taken else {})
-
-
-def kernels_by_precision(precisions: Iterable[str], stored: Mapping[str, Any] | None) -> dict[str, Kernels]:
-    """Those of the `stored` run.json if this is its kind of device, and else the device's own.
+def kernels_by_precision(precisions: Iterable[str], stored: Mapping[str, Any]) -> dict[str, Kernels]:
+    """The kernels that the `stored` run.json records, if it began on this kind of device, or else the device's own.
 
     float32 is always among the precisions, for classifiers and purifiers' own networks.
     """
-    recorded = _recorded(stored or {})
-    same_device = (stored or {}).get("device", {}).get("kind") == jax.local_devices()[0].device_kind
+    recorded = stored.get("chosen_kernels", {})
+    same_device = stored.get("device", {}).get("kind") == jax.local_devices()[0].device_kind
     chosen = {}
     for precision in dict.fromkeys([*precisions, "float32"]):
         before = recorded.get(precision)

@@ -2,7 +2,7 @@
 
 import logging
 
-from jaxpure.inputs.settings import Inputs
+from jaxpure.inputs.settings import InputSettings
 from jaxpure.settings import declared
 
 _log = logging.getLogger("jaxpure")
@@ -23,7 +23,7 @@ _RISKS = {
 
 
 def too_coarse(precision: str, work: str) -> str | None:
-    """What to tell a user who forces too little precision on a kind of work."""
+    """A warning for a user who forces too little precision on a kind of work, or None."""
     if work in _RISKS and precision not in ("float32", _ON_ACCELERATORS[work]):
         return f"{precision} is too coarse for {work}: {_RISKS[work]}."
     return None
@@ -31,7 +31,7 @@ def too_coarse(precision: str, work: str) -> str | None:
 
 def resolve(requested: str, work: str, platform: str) -> str:
     """The network's precision for one kind of work, with a warning if the user forces too little."""
-    requested = declared(Inputs)["precision"].read(requested)
+    requested = declared(InputSettings)["precision"].read(requested)
     if requested == "auto":
         return "float32" if platform == "cpu" else _ON_ACCELERATORS[work]
     if warning := too_coarse(requested, work):

@@ -1,4 +1,4 @@
-"""Loading a purifier, in the two steps of a model: `open_purifier`, then `build`."""
+"""Loading a purifier in two steps, as a model is loaded: `open_purifier`, then `build`."""
 
 import dataclasses
 import functools
@@ -7,20 +7,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from jaxpure.checkpoints.loading import Source, load_score, open_code, open_model
+from jaxpure.checkpoints.loading import Source, open_model
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import DEFAULT_SCORE
-from jaxpure.contracts.channels import declared_channels
-from jaxpure.contracts.outputs import Shape
+from jaxpure.contracts.channels import declared_channels, repeat_grey_channels
+from jaxpure.contracts.outputs import Shape, check_function
 from jaxpure.errors import InputError
 from jaxpure.inputs.factories import Factory, is_factory
+from jaxpure.inputs.identities import Gradients, identity_of
+from jaxpure.inputs.models import load_score, open_code
 from jaxpure.inputs.torch_models import TorchModel
-from jaxpure.inputs.user_functions import UserFunction, identity_of, import_object, is_import_path
+from jaxpure.inputs.user_functions import UserFunction, import_object
 from jaxpure.kernels.choice import Kernels
 from jaxpure.models.tuning import tuned
+from jaxpure.names import Named
 from jaxpure.protocols import Purify, Score, as_pytree, is_torch_module
-from jaxpure.purifiers.catalogue import PURIFIERS, options_of, split_name
-from jaxpure.purifiers.counting import counted, stand_in_score
+from jaxpure.purifiers.catalogue import PURIFIERS, options_of
+from jaxpure.purifiers.counting import stand_in_score, with_counted_calls
 from jaxpure.purifiers.diffusion import warned_of_stride
 from jaxpure.purifiers.options import PurifierOptions, TrainedOptions
 
@@ -28,15 +31,17 @@ if TYPE_CHECKING:
     import torch
 
 
-def is_user_purifier(text: str) -> bool:
-    """Whether it is "package.module:name" or "file.py:name", and not one of ours with a mistyped option."""
-    name = split_name(text)[0]
-    return is_import_path(name) and name.split(":")[0].lower() not in PURIFIERS
+def method_of(named: Named) -> str | None:
+    """The name of a built-in purifier, even one with a mistyped option, or None for the user's own code."""
+    if not isinstance(named.source, str):
+        return "none" if named.source is None else None
+    is_own = named.is_code and named.source.partition(":")[0].lower() not in PURIFIERS
+    return None if is_own else named.source.lower()
 
 
 @dataclasses.dataclass(kw_only=True)
 class UserOptions(PurifierOptions):
-    """The user's own purifier: what was `found`, or what their `factory` makes."""
+    """The user's own purifier: the callable that was `found`, or the one that their `factory` makes."""
 
     name: str
     found: Any
@@ -56,61 +61,61 @@ class UserOptions(PurifierOptions):
 
     @functools.cached_property
     def imported(self) -> UserFunction | TorchModel:
-        """If it needs the score, it has a stand-in, which makes it cheap to check, to count and to recognise."""
+        """The purifier with a stand-in for the score, which makes it cheap to check, to count and to probe."""
         return self._opened(stand_in_score)
 
     def make(self, score: Score | None, network: Any) -> Purify:
-        return self._opened(score).build("purifier") if self.diffuses else network
+        return self._opened(score).build("purifier")
 
 
 @dataclasses.dataclass(frozen=True)
 class PurifierSource:
-    """What a purifier's name stands for: its options, and the trained model that they point to."""
+    """A purifier's options, and the trained model that they point to."""
 
-    name: str
+    named: Named
     options: PurifierOptions
     trained: Model | None = None
 
     @property
     def imported(self) -> UserFunction | TorchModel | None:
-        """The user's function or module, if it is one."""
+        """The user's function or module, or None for a built-in purifier."""
         return self.options.imported if isinstance(self.options, UserOptions) else None
 
-    def network(self, kernels: Kernels | None = None) -> Any:
-        """Its own network, in float32 on every device: its work is in differences that half precision loses."""
-        if isinstance(self.options, UserOptions):
-            return None if self.options.diffuses else self.options.imported.build("purifier", "float32", kernels)
-        return tuned(self.trained.network, "float32", kernels) if self.trained else None
-
     def build(self, score: Score | None, kernels: Kernels | None = None) -> Purify:
-        """The callable pytree. It needs a score only if `options.diffuses`."""
+        """Build the callable pytree. Its own network is in float32, since half precision loses small differences."""
         self.check_channels(declared_channels(score))
-        purify = self.options.make(score, self.network(kernels))
-        return purify if isinstance(self.options, UserOptions) else warned_of_stride(purify)
+        if self.imported and not self.options.diffuses:
+            return self.imported.build("purifier", "float32", kernels)
+        return self.options.make(score, self.trained and tuned(self.trained.network, "float32", kernels))
 
-    def counted(self, purify: Purify, score: Score | None, shape: Shape) -> Purify:
-        """What `build` gave for that score, with its true cost on images of that shape."""
+    def finish(self, purify: Purify, score: Score | None, shape: Shape) -> Purify:
+        """Check what `build` gave, make it take images of that shape, and count its calls of the score."""
+        label, trained = self.named.label, self.trained
+        if trained and trained.role == "ebm" and (size := trained.network.config.image_size) != shape[0]:
+            raise InputError(f"The images are {shape[0]}x{shape[0]}, but the energy was trained on {size}x{size}.")
+        purify = repeat_grey_channels(label, purify, "purifier", shape)
+        if isinstance(self.imported, TorchModel):
+            check_function(label, purify, "purifier", shape)
         on_stand_in = self.imported.build("purifier") if self.options.diffuses and self.imported else None
-        return counted(self.name, purify, shape, on_stand_in, score)
+        return with_counted_calls(label, purify, shape, on_stand_in, score)
 
     def check_channels(self, of_score: int | None) -> None:
         """Refuse a score whose states the guide's network does not take."""
         if self.trained and self.options.diffuses and of_score not in (None, self.trained.network.config.channels):
-            raise InputError(f"Of the score model and the network of {self.name}, one is for grey and one for colour.")
+            raise InputError(f"Of the score model and the network of {self.named}, one is for grey and one for colour.")
 
-    def identity(self, size: int) -> dict[str, Any]:
-        """What must stay the same for a run on images of that size. The hash stands for the path of the weights."""
+    def identity(self, size: int, gradients: Gradients) -> dict[str, Any]:
+        """What must stay the same for a run on images of that size. A hash stands for the path of the weights."""
         if self.imported:
-            return identity_of(self.imported, "purifier", size) | {
-                f"option {k}": v for k, v in self.options.values.items()
-            }
-        options = {key: value for key, value in dataclasses.asdict(self.options).items() if key != "weights"}
+            options = {f"option {key}": value for key, value in self.options.values.items()}
+            return identity_of(self.imported, "purifier", size, gradients) | options
+        options = {key: value for key, value in self.options.values.items() if key != "weights"}
         weights = {"sha256": self.trained.digest()} if self.trained else {}
-        return {"method": split_name(self.name)[0].lower(), **options, **weights}
+        return {"method": method_of(self.named), **options, **weights}
 
 
 def _trained_model(name: str, options: TrainedOptions) -> Model:
-    """A purifier never runs on random weights."""
+    """Read a trained purifier's weights. A purifier never runs on random ones."""
     weights, command = options.weights, f"'jaxpure train {options.trained_by[0]} --out DIR'"
     if not (weights and Path(weights).expanduser().exists()):
         missing = f", and {weights} does not exist" if weights else ""
@@ -123,23 +128,22 @@ def _trained_model(name: str, options: TrainedOptions) -> Model:
     return model
 
 
-def open_purifier(
-    name: "str | torch.nn.Module", defaults: Mapping[str, Any] = {}, in_torch: bool = False, **keywords: Any
-) -> PurifierSource:
-    """A named purifier, with options as for `options_of`, or the user's own function, factory or PyTorch module."""
-    if not isinstance(name, str) and not is_torch_module(name):
-        raise InputError(f"A purifier is a name or a torch.nn.Module, not a {type(name).__name__}.")
-    if not isinstance(name, str) or is_user_purifier(name):
-        bare, written = split_name(name) if isinstance(name, str) else (type(name).__name__, {})
-        found = import_object(bare) if isinstance(name, str) else name
-        factory = Factory.of(bare, found, written, defaults, keywords) if is_factory(found) else None
-        if not factory and (written or keywords):
-            raise InputError(f"The purifier {bare} has no options. A factory that returns it could have some.")
-        own = UserOptions(name=bare, found=found, factory=factory, in_torch=in_torch)
-        return PurifierSource(name if isinstance(name, str) else bare, own)
-    options = options_of(name, defaults, **keywords)
-    trained = _trained_model(split_name(name)[0], options) if isinstance(options, TrainedOptions) else None
-    return PurifierSource(name, options, trained)
+def purifier_options(named: Named, offered: Mapping[str, Any], in_torch: bool = False, **given: Any) -> PurifierOptions:
+    """A built-in purifier's options, as `options_of` gives them, or the user's own function, factory or module."""
+    if method_of(named) is not None:
+        return options_of(named, offered, **given)
+    found = import_object(named)
+    factory = Factory.of(named.name, found, named.options, offered, given) if is_factory(found) else None
+    if not factory and (named.options or given):
+        raise InputError(f"The purifier {named.name} has no options. A factory that returns it could have some.")
+    return UserOptions(name=named.name, found=found, factory=factory, in_torch=in_torch)
+
+
+def open_purifier(named: Named, offered: Mapping[str, Any], in_torch: bool = False, **given: Any) -> PurifierSource:
+    """Read a purifier's options, and its weights if it is a trained one."""
+    options = purifier_options(named, offered, in_torch, **given)
+    trained = _trained_model(named.name, options) if isinstance(options, TrainedOptions) else None
+    return PurifierSource(named, options, trained)
 
 
 def load_purifier(
@@ -159,9 +163,13 @@ def load_purifier(
     >>> purify(jaxpure.image_keys(0, [0, 1]), jnp.zeros((2, 8, 8, 3))).shape
     (2, 8, 8, 3)
     """
+    if not isinstance(name, str) and not is_torch_module(name):
+        raise InputError(f"A purifier is a name or a torch.nn.Module, not a {type(name).__name__}.")
+    named = Named.parse(name) if isinstance(name, str) else Named(type(name).__name__, name)
     keywords = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
-    source = open_purifier(name, {}, in_torch, **keywords)
+    source = open_purifier(named, {}, in_torch, **keywords)
     if not source.options.diffuses:
         return source.build(None)
     is_loaded = callable(score) and not is_torch_module(score)
-    return source.build(as_pytree(cast(Score, score)) if is_loaded else load_score(score, in_torch=in_torch))
+    purify = source.build(as_pytree(cast(Score, score)) if is_loaded else load_score(score, in_torch=in_torch))
+    return purify if source.imported else warned_of_stride(purify)

@@ -1,23 +1,28 @@
 """The settings that name a job's models and images, and say how it uses the device."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 from jaxpure.checkpoints.settings import DEFAULT_CLASSIFIER, DEFAULT_SCORE, Overrides
 from jaxpure.models.precisions import PRECISIONS
+from jaxpure.names import Named
 from jaxpure.settings import Range, Settings, same_as, setting
+
+if TYPE_CHECKING:
+    from jaxpure.data.dataset import Dataset
 
 _INT32 = Range(0, 2**31 - 1)
 
 
 @dataclasses.dataclass(kw_only=True)
-class Inputs(Settings):
-    """Those of a study and of an evaluation. Other commands take the ones that they need."""
+class InputSettings(Settings):
+    """The settings that every run has. The other commands take the ones that they need."""
 
-    score: str = setting(
+    score: Named = setting(
         DEFAULT_SCORE, "A name, checkpoint, folder, hub id, package.module:name or file.py:name.", metavar="MODEL"
     )
-    classifier: str = setting(DEFAULT_CLASSIFIER, "The classifier, given as a score model is.", metavar="MODEL")
-    data: str = setting(
+    classifier: Named = setting(DEFAULT_CLASSIFIER, "The classifier, given as a score model is.", metavar="MODEL")
+    data: Named = setting(
         "cifar10",
         "cifar10, cifar100, imagenet, an .npz, .npy or .pt file, a CIFAR archive or a folder.",
         metavar="DATA",
@@ -47,6 +52,15 @@ class Inputs(Settings):
     )
     deterministic: bool = setting(False, "On a GPU, take only kernels that repeat their result, and do not autotune.")
     adopt: bool = setting(False, "Vouch that this command made the records of a folder that has lost its run.json.")
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether the planned work is only an upper bound."""
+        return True
+
+    def select_images(self, source: "Dataset", by_class: bool = False) -> "Dataset":
+        """The images that the run takes from the whole source. Each kind of run has its number of `images`."""
+        return source.select(self.images, self.offset, self.subset_seed, self.classes, by_class=by_class)  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(kw_only=True)

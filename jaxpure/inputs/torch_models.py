@@ -12,7 +12,7 @@ from jaxpure.pytorch.adapters import TorchClassifier, TorchPurifier, TorchScore
 
 @dataclasses.dataclass(frozen=True)
 class TorchModel:
-    """Stands where a `Model` does. `module` is our own copy, with any normalisation that it was given."""
+    """A PyTorch module in the place of a `Model`. `module` is our own copy, with any given normalisation."""
 
     source: str
     module: Any
@@ -20,7 +20,7 @@ class TorchModel:
     image_size: int | None = None
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     _backers: dict[Role, Any] = dataclasses.field(default_factory=dict, repr=False)
-    """By role, what tries the module and exports it. All that is built from this model shares that work."""
+    """The translator or callback host of each role. All callables that are built from this model share it."""
 
     @classmethod
     def of(
@@ -35,7 +35,7 @@ class TorchModel:
         image_size: int | None = None,
         origin: dict[str, Any] | None = None,
     ) -> "TorchModel":
-        """From the user's object, which is left as it is."""
+        """Copy the user's module, which is left unchanged."""
         import torch
 
         from jaxpure.pytorch.modules import Normalised, private_copy
@@ -46,13 +46,13 @@ class TorchModel:
         return cls(source, own, in_torch, image_size, origin or {})
 
     def identity(self) -> dict[str, Any]:
-        """Its weights. `identity_of` adds what it computes."""
+        """A hash of the module's weights."""
         from jaxpure.pytorch.modules import digest
 
         return {"sha256": digest(self.module), "architecture": "PyTorch module"}
 
     def network(self, role: Role, precision: str = "float32", kernels: Collection[str] | None = None) -> Any:
-        """`network(keys, x, *times)`, translated or called back."""
+        """Build `network(keys, x, *times)`, translated to JAX or run in PyTorch through a callback."""
         from jaxpure.pytorch.called_back import CalledBack, Host
         from jaxpure.pytorch.translated import Translator
 

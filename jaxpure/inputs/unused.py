@@ -1,16 +1,18 @@
 """Which of the settings that name models and purifiers do nothing in a job."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxpure.inputs.purifiers import PurifierSource
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import Opened, UserFunction
+from jaxpure.protocols import Role
 from jaxpure.purifiers.options import PurifierOptions
+from jaxpure.settings import same_value
 
 
-def unused_with(models: Mapping[str, Opened], purifiers: Iterable[PurifierSource] = ()) -> set[str]:
-    """`models` has the "score" and the "classifier", where the job loads them."""
+def unused_with(models: Mapping[Role, Opened], purifiers: Iterable[PurifierSource]) -> set[str]:
+    """The names of the settings that do nothing with these models and purifiers."""
     networks = {role: model for role, model in models.items() if not isinstance(model, UserFunction)}
     score, everything = networks.get("score"), [*models.values(), *(source.imported for source in purifiers)]
     is_used = {
@@ -28,7 +30,6 @@ def unused_with(models: Mapping[str, Opened], purifiers: Iterable[PurifierSource
     return {name for name, used in is_used.items() if not used}
 
 
-def taken_by_none(purifiers: Iterable[PurifierOptions], offered: Mapping[str, Any]) -> set[str]:
+def taken_by_none(purifiers: Sequence[PurifierOptions], offered: Mapping[str, Any]) -> set[str]:
     """The names of the offered options whose values no purifier has."""
-    taken = {(name, str(options.values.get(name)).strip().lower()) for options in purifiers for name in offered}
-    return {name for name, value in offered.items() if (name, str(value).strip().lower()) not in taken}
+    return {name for name in offered if not any(same_value(own.values.get(name), offered[name]) for own in purifiers)}

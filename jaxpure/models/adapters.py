@@ -1,6 +1,5 @@
 """Networks as `score(x, s)` and `logits(x)`. Time scales and pixel normalisation live here alone."""
 
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,9 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxpure.contracts.channels import repeated
+from jaxpure.contracts.outputs import require_finite
 from jaxpure.devices.memory import LARGEST_BATCH, equal_parts, fitting_batch, halvings, memory_of, with_first_that_fits
 from jaxpure.diffusion.schedule import sigma
-from jaxpure.errors import InputError, RunError
+from jaxpure.errors import InputError
 from jaxpure.models.noise_prediction import predict_noise
 from jaxpure.models.schedules import Schedule
 from jaxpure.models.unet import UNet
@@ -75,9 +75,9 @@ class Classifier(nnx.Module):
 
 
 @jax.jit
-def _predict(logits: Logits, images: Images) -> tuple[jax.Array, jax.Array]:
+def _predict(logits: Logits, images: Images) -> jax.Array:
     values = logits(images)
-    return values.astype(jnp.promote_types(values.dtype, jnp.float32)), jnp.isfinite(values).all(-1)
+    return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 
 
 def logits_all(
@@ -89,15 +89,14 @@ def logits_all(
     def needed(batch: int) -> int:
         return memory_of(_predict.lower(logits, images[equal_parts(rows, batch)[0]]).compile())
 
-    def predict(batch: int) -> list[np.ndarray]:
-        parts = [_predict(logits, images[part]) for part in equal_parts(rows, batch)]
-        return [np.concatenate(column)[: len(rows)] for column in zip(*parts, strict=True)]
+    def predict(batch: int) -> np.ndarray:
+        return np.concatenate([_predict(logits, images[part]) for part in equal_parts(rows, batch)])[: len(rows)]
 
     most = min(len(rows), LARGEST_BATCH)
     batches = halvings(fitting_batch(needed, most, most))
-    values, finite = with_first_that_fits(predict, batches, "predictions of {} images at a time".format)
-    for name in itertools.compress(rows if names is None else names, ~finite):
-        raise RunError(f"The classifier's logits for image {name} are not finite, so it has no class.")
+    values = with_first_that_fits(predict, batches, "predictions of {} images at a time".format)
+    message = "The classifier's logits for image {} are not finite, so it has no class."
+    require_finite(values, rows if names is None else names, message.format)
     return values
 
 

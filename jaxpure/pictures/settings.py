@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jaxpure.inputs.settings import Inputs
+from jaxpure.inputs.settings import InputSettings
+from jaxpure.names import Named
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import Settings, same_as, setting
 
@@ -13,24 +14,24 @@ class PurifySettings(Settings):
     """With a classifier, each picture is also classified before and after."""
 
     resize: bool = setting(False, "Crop the centre square and scale it to the model's size.")
-    purifier: str = same_as(SharedOptions, "purifier")
+    purifier: Named = same_as(SharedOptions, "purifier")
     weights: str | None = same_as(SharedOptions, "weights")
-    score: str = same_as(Inputs, "score")
-    classifier: str | None = same_as(Inputs, "classifier", default=None)
+    score: Named = same_as(InputSettings, "score")
+    classifier: Named | None = same_as(InputSettings, "classifier", default=None)
     horizon: int | None = same_as(SharedOptions, "horizon", default=None, other_flag="--horizons")
     sampler: str | None = same_as(SharedOptions, "sampler", default=None)
     stride: int | None = same_as(SharedOptions, "stride", default=None)
-    seed: int = same_as(Inputs, "seed")
-    precision: str = same_as(Inputs, "precision")
-    batch: int | None = same_as(Inputs, "batch")
-    deterministic: bool = same_as(Inputs, "deterministic")
-    mean: tuple[float, ...] | None = same_as(Inputs, "mean")
-    std: tuple[float, ...] | None = same_as(Inputs, "std")
-    image_size: int | None = same_as(Inputs, "image_size")
-    ema: bool | None = same_as(Inputs, "ema")
-    schedule: str | None = same_as(Inputs, "schedule")
-    prediction: str | None = same_as(Inputs, "prediction")
-    in_torch: bool = same_as(Inputs, "in_torch")
+    seed: int = same_as(InputSettings, "seed")
+    precision: str = same_as(InputSettings, "precision")
+    batch: int | None = same_as(InputSettings, "batch")
+    deterministic: bool = same_as(InputSettings, "deterministic")
+    mean: tuple[float, ...] | None = same_as(InputSettings, "mean")
+    std: tuple[float, ...] | None = same_as(InputSettings, "std")
+    image_size: int | None = same_as(InputSettings, "image_size")
+    ema: bool | None = same_as(InputSettings, "ema")
+    schedule: str | None = same_as(InputSettings, "schedule")
+    prediction: str | None = same_as(InputSettings, "prediction")
+    in_torch: bool = same_as(InputSettings, "in_torch")
 
     @property
     def purifier_defaults(self) -> dict[str, Any]:

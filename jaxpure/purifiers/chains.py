@@ -73,8 +73,6 @@ class DiffPureOptions(ChainOptions):
 
     clip: bool = setting(True, "Clip the result to [0, 1], which DiffPure does not.")
 
-    added_later = (("clip", True),)
-
     def make_sampler(self, network: Any) -> Sampler:
         return Sampler("diffpure", self.stride)
 
@@ -116,8 +114,6 @@ class GuidedOptions(ChainOptions):
     """A guide transforms an ancestral step, so only the two ancestral samplers will do."""
 
     sampler: str = same_as(SharedOptions, "sampler", default="ddpm", choices=("ddpm", "posterior"))
-
-    added_later = (("sampler", "ddpm"),)
 
 
 @dataclasses.dataclass(kw_only=True)

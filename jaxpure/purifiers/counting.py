@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 
-from jaxpure.contracts.channels import taking, usual_channels
+from jaxpure.contracts.channels import usual_channels
 from jaxpure.contracts.frozen_noise import has_user_code
-from jaxpure.contracts.outputs import Shape, check_purifier
-from jaxpure.protocols import DeclaresCost, Images, Keys, NetworkCalls, Purify, as_pytree, static
+from jaxpure.contracts.outputs import Shape, check_function
+from jaxpure.protocols import DeclaresCost, Images, Keys, NetworkCalls, Purify, static
 from jaxpure.purifiers.cost import parameters
 from jaxpure.purifiers.diffusion import DiffusionPurifier
 from jaxpure.purifiers.user_guide import user_guide_of
@@ -22,7 +22,7 @@ _MARK = "jaxpure_stand_in"
 
 @jax.tree_util.Partial
 def stand_in_score(x: Images, s: jax.Array) -> Images:
-    """That of standard normal data. It is one negation, and so is each derivative pass through it.
+    """The score of standard normal data. It is one negation, and so is each derivative pass through it.
 
     Run folders store a probe of what factories make of it, so its values are part of their format.
     """
@@ -86,21 +86,22 @@ class _Counted:
         return [self.calls]
 
 
-def counted(name: str, purify: Purify, shape: Shape, on_stand_in: Purify | None = None, score: Any = None) -> Purify:
-    """The purifier with its true cost, where that can be told. `shape` is that of one image.
+def with_counted_calls(name: str, purify: Purify, shape: Shape, on_stand_in: Purify | None, score: Any) -> Purify:
+    """Check the user's code in a purifier, and return the purifier with its true cost where that can be counted.
 
-    `on_stand_in` is the same purifier with `stand_in_score` in place of `score`. A chain needs neither, unless its
-    guide holds the score.
+    `on_stand_in` is the same purifier with `stand_in_score` in place of `score`, if a factory can make that.
     """
     guide = user_guide_of(purify)
     # A guide is checked below, on the stand-in. That leaves out the score, which may be the user's too.
     if on_stand_in is None and has_user_code(purify.score if guide else purify):  # type: ignore[attr-defined]
-        check_purifier(name, taking(name, as_pytree(purify), "purifier", shape), shape)
-    if not guide and (on_stand_in is None or isinstance(purify, DeclaresCost)):
+        check_function(name, purify, "purifier", shape)
+    if on_stand_in is None and not guide:
         return purify
     on_stand_in = on_stand_in or dataclasses.replace(purify, score=stand_in_score)  # type: ignore[type-var]
     traced = (*shape[:2], usual_channels(on_stand_in, "purifier", shape[0]))
-    check_purifier(name, on_stand_in, traced)
+    check_function(name, on_stand_in, "purifier", traced)
+    if not guide and isinstance(purify, DeclaresCost):
+        return purify
     passes = _total(_traced(on_stand_in, traced), _score_passes)
     if math.isinf(passes):
         _log.warning("%s calls the score in a while loop, so the counts of network evaluations fall short.", name)
@@ -108,5 +109,4 @@ def counted(name: str, purify: Purify, shape: Shape, on_stand_in: Purify | None 
     if guide and isinstance(purify, DiffusionPurifier):
         guide = dataclasses.replace(guide, passes=int(passes) // len(purify.sampler.steps(purify.horizon)))
         return dataclasses.replace(purify, sampler=dataclasses.replace(purify.sampler, guide=guide))
-    calls = NetworkCalls(int(passes), parameters(score), int(passes))
-    return _Counted(taking(name, purify, "purifier", shape), calls)
+    return _Counted(purify, NetworkCalls(int(passes), parameters(score), int(passes)))

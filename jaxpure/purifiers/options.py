@@ -15,9 +15,6 @@ MAX_ROUNDS, MAX_STEPS, MAX_SIZE = 100, 100_000, 1024
 class PurifierOptions(Settings, abc.ABC):
     """A subclass's fields are the options, and its docstring is what `jaxpure list` says of it."""
 
-    added_later: ClassVar[tuple[tuple[str, Any], ...]] = ()
-    """The options that a stored run folder may lack, each with the value that its work was done under."""
-
     @property
     def diffuses(self) -> bool:
         """Whether it needs the score model."""

@@ -3,6 +3,7 @@
 import dataclasses
 
 from jaxpure.diffusion.levels import check_horizon, check_stride
+from jaxpure.names import Named
 from jaxpure.settings import Settings, setting
 
 
@@ -10,9 +11,10 @@ from jaxpure.settings import Settings, setting
 class SharedOptions(Settings):
     """A flag's value goes to each purifier that has the option, unless the purifier's name sets it."""
 
-    purifier: str = setting(
+    purifier: Named = setting(
         "diffusion",
         "As 'jaxpure list' shows, with options as in gdmp:distance=ssim, package.module:name or file.py:name.",
+        has_options=True,
     )
     horizon: int = setting(100, "The step of 1000 to start from.", check=check_horizon)
     sampler: str = setting("euler", "The reverse process, as 'jaxpure list' shows.")

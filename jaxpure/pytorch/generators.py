@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from torch import nn
 
-from jaxpure.contracts.generators import Generator, as_generator, global_generators, same_state
+from jaxpure.contracts.generators import Generator, as_generator, global_generators, same_state, states_restored
 
 _in_use = threading.RLock()
 """The generators are the whole process's, and each device calls back on a thread of its own."""
 
 
 def generators_of(module: nn.Module) -> list[Generator]:
-    """PyTorch's own are named "torch"."""
+    """The global generators and the module's own. Those of PyTorch are named "torch"."""
     candidates = global_generators()
     candidates += [(f"its attribute {name}", value) for part in module.modules() for name, value in vars(part).items()]
     distinct = {id(thing): (name, thing) for name, thing in reversed(candidates)}
@@ -22,7 +22,7 @@ def generators_of(module: nn.Module) -> list[Generator]:
 
 
 def seed_all(generators: list[Generator], seed: int) -> None:
-    """Each gets a seed of its own. This is for use within `seeded`."""
+    """Give each generator a seed of its own. This is for use within `seeded`."""
     seeds = np.random.SeedSequence(seed).generate_state(len(generators), np.uint64)
     for generator, own in zip(generators, seeds, strict=True):
         generator.seed(int(own))
@@ -30,13 +30,8 @@ def seed_all(generators: list[Generator], seed: int) -> None:
 
 @contextlib.contextmanager
 def seeded(generators: list[Generator], seed: int) -> Iterator[Callable[[], set[str]]]:
-    """Seed them all, and put the user's states back afterwards. Gives a function that names those drawn from so far."""
-    with _in_use if generators else contextlib.nullcontext():
-        users = [generator.get_state() for generator in generators]
-        try:
-            seed_all(generators, seed)
-            fresh = [(generator, generator.get_state()) for generator in generators]
-            yield lambda: {each.name for each, state in fresh if not same_state(state, each.get_state())}
-        finally:
-            for generator, state in zip(generators, users, strict=True):
-                generator.set_state(state)
+    """Seed the generators for a while. The function that it yields names those that have been drawn from since."""
+    with _in_use if generators else contextlib.nullcontext(), states_restored(generators):
+        seed_all(generators, seed)
+        fresh = [(generator, generator.get_state()) for generator in generators]
+        yield lambda: {each.name for each, state in fresh if not same_state(state, each.get_state())}

@@ -38,7 +38,7 @@ _INTRODUCTIONS = {
     "sensitivity": "Derivatives of the chain at fixed noise give the gain of an infinitesimal push. The worst gain is "
     "a lower bound, which tightens as the Lanczos residual falls.",
 }
-_NOT_PROVENANCE = ("settings", "unused", "warnings", "probe", "implied")
+_NOT_PROVENANCE = ("settings", "unused", "warnings", "probe", "gradient probe")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _provenance(description: Mapping[str, Any], prefix: str = "") -> Iterator[li
 
 def _sections(content: Content, records: Tables, figures_folder: Path) -> Iterator[tuple[Any, ...]]:
     drawers: dict[str, Callable[[Tables, Tables], Iterator[Drawn]]] = {
-        "evaluate": robustness_figures,
+        "evaluate": functools.partial(robustness_figures, horizons=content.horizons),
         "certify": certificates.figures,
         "trajectory": functools.partial(trajectory_figures, paper=content.paper),
         "injection": injection_figures,

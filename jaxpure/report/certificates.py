@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from jaxpure.certificates.radius import ABSTAINS, radius
 from jaxpure.report.drawing import Drawn, grid, legend_below, marks
 from jaxpure.report.paper_table import ColumnTable
-from jaxpure.report.text import counted, counted_range, estimate, number, percent
+from jaxpure.report.text import count_of, counted_range, estimate, number, percent
 from jaxpure.runs.records import Tables
 
 _MOST_RADII = 8
@@ -29,7 +29,7 @@ def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> ColumnTable:
     rows = [[f"{sigma:g}", *map("{:.1f}".format, row)] for sigma, row in cells.iterrows()]
     rows += [["best", *map("{:.1f}".format, cells.max())]] if len(rows) > 1 else []
     images = counted_range(accuracies.images)
-    notes = [f"Per cent of {images}, from {counted(samples, 'draw')} each at α = {alpha:g}. An abstention is wrong."]
+    notes = [f"Per cent of {images}, from {count_of(samples, 'draw')} each at α = {alpha:g}. An abstention is wrong."]
     notes += ["The best σ at each radius is chosen on these same images."] if len(rows) > 1 else []
     return ColumnTable(
         "certify", "Certified accuracy at each L2 radius", ["σ", *map("{:g}".format, radii)], rows, notes
@@ -43,7 +43,7 @@ def findings(tables: Tables, samples: int, alpha: float) -> list[str]:
     for least in dict.fromkeys((radii[0], radii[len(radii) // 2])):
         row = accuracies.loc[accuracies[accuracies.radius == least].accuracy.idxmax()]
         share = estimate(row, "accuracy", percent)
-        found.append(f"At radius {least:g}, σ = {row.sigma:g} certifies {share} of {counted(row.images)}.")
+        found.append(f"At radius {least:g}, σ = {row.sigma:g} certifies {share} of {count_of(row.images)}.")
     abstaining = (images.prediction == ABSTAINS).groupby(images.sigma).mean()
     sigma, limit = abstaining.index[-1], float(radius(abstaining.index[-1], samples, samples, alpha))
     return [

@@ -1,7 +1,7 @@
 """What a run's report says: its tables with their warnings, its findings and its settings."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from jaxpure.evaluation import defaults
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.evaluation.papers import has_ensemble
 from jaxpure.evaluation.summaries import summarize_evaluation
-from jaxpure.evaluation.warnings import find_cautions
+from jaxpure.evaluation.warnings import find_warnings
 from jaxpure.report import certificates, robustness
 from jaxpure.report.attack_checks import checks_display
 from jaxpure.report.details import details
@@ -26,20 +26,20 @@ from jaxpure.report.study_findings import study_findings
 from jaxpure.report.text import Display
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.records import Records, Tables
-from jaxpure.runs.warnings import Caution, texts, with_warnings
+from jaxpure.runs.warnings import TableWarning, warning_texts, with_warnings
 from jaxpure.settings import as_text
 from jaxpure.study import paper
 from jaxpure.study.summaries import summarize
-from jaxpure.study.worst_gains import unconverged_cautions
+from jaxpure.study.worst_gains import unconverged_warnings
 
-_PREVIEW = Caution("This is a preview, with few images and long steps. Do not quote its numbers.")
+_PREVIEW = TableWarning("This is a preview, with few images and long steps. Do not quote its numbers.")
 
 
 class Content(NamedTuple):
     """`lead` is the table that the page opens with, and `checks` the one below it.
 
     `details` has sentences by the table that they are about. `unlike_paper` has, by experiment, the settings for which
-    the paper's values are left out of `paper`.
+    the paper's values are left out of `paper`. `horizons` has the horizon of each purifier that has one.
     """
 
     tables: dict[str, pd.DataFrame]
@@ -51,61 +51,86 @@ class Content(NamedTuple):
     paper: Published = Published.of(())
     unlike_paper: Mapping[str, list[str]] = {}
     checks: Display | None = None
+    horizons: Mapping[str, Any] = {}
 
 
-def _with_notes(display: Display, cautions: list[Caution], remarks: list[str]) -> Display:
-    return dataclasses.replace(display, notes=[*display.notes, *remarks], warnings=texts(cautions, display.name))
+def _with_notes(display: Display, table_warnings: list[TableWarning], remarks: list[str]) -> Display:
+    return dataclasses.replace(
+        display, notes=[*display.notes, *remarks], warnings=warning_texts(table_warnings, display.name)
+    )
 
 
-def _stored_cautions(description: Mapping[str, Any]) -> list[Caution]:
-    return [Caution(**caution) for caution in description.get("warnings", ())]
+def _stored_warnings(description: Mapping[str, Any]) -> list[TableWarning]:
+    return [TableWarning(**warning) for warning in description.get("warnings", ())]
 
 
 def evaluation_content(description: Mapping[str, Any], records: Tables) -> Content:
-    """From an evaluation's `run.json` and records."""
+    """The content of an evaluation's report, from its `run.json` and records."""
     settings, precision = description["settings"], description["precision"]["evaluation"]
     tables = summarize_evaluation(records, settings.get("scoring", "mean"), ensemble=has_ensemble(settings))
-    cautions = find_cautions(records["evaluate"], tables, precision)
+    table_warnings = find_warnings(records["evaluate"], tables, precision)
     for name in ("evaluate", "evaluate_paper"):
-        tables[name] = with_warnings(name, tables[name], cautions, WORST_CASE)
+        tables[name] = with_warnings(name, tables[name], table_warnings, WORST_CASE)
     remarks = defaults.protocol_remark(description)
     remarks += defaults.purifier_remarks(settings, description["inputs"], tables["evaluate"].purifier)
     remarks += ["Attacked images have 8 bits."] if settings.get("quantize") else []
     shown = [
-        _with_notes(display, cautions, remarks) if display.name in ("evaluate", "evaluate_clean") else display
+        _with_notes(display, table_warnings, remarks) if display.name in ("evaluate", "evaluate_clean") else display
         for display in robustness.displays(tables)
     ]
-    lead = _with_notes(paper_table(tables), cautions, remarks)
+    lead = _with_notes(paper_table(tables), table_warnings, remarks)
     checks = checks_display(tables["evaluate_checks"])
-    return Content(tables, shown, robustness_findings(tables), texts(cautions), lead, checks=checks)
+    identities = {label: description["inputs"].get(f"purifier {label}", {}) for label in tables["evaluate"].purifier}
+    horizons = {label: own.get("horizon", own.get("option horizon")) for label, own in identities.items()}
+    findings = robustness_findings(tables)
+    return Content(tables, shown, findings, warning_texts(table_warnings), lead, checks=checks, horizons=horizons)
 
 
 def certificate_content(description: Mapping[str, Any], records: Tables) -> Content:
-    """From a certification's `run.json` and records."""
+    """The content of a certification's report, from its `run.json` and records."""
     samples, alpha = (description["settings"][key] for key in ("samples", "alpha"))
-    tables, cautions = summarize_certificates(records["certify"], samples, alpha), _stored_cautions(description)
-    tables["certify"] = with_warnings("certify", tables["certify"], cautions)
+    tables, table_warnings = summarize_certificates(records["certify"], samples, alpha), _stored_warnings(description)
+    tables["certify"] = with_warnings("certify", tables["certify"], table_warnings)
     lead = certificates.table(tables["certify"], samples, alpha)
     findings = certificates.findings(tables, samples, alpha)
-    return Content(tables, [], findings, texts(cautions), _with_notes(lead, cautions, []))
+    return Content(tables, [], findings, warning_texts(table_warnings), _with_notes(lead, table_warnings, []))
 
 
 def study_content(description: Mapping[str, Any], records: Tables) -> Content:
-    """From a study's `run.json` and records."""
+    """The content of a study's report, from its `run.json` and records."""
     settings, data = description["settings"], description["inputs"]["data"]["sha256"]
-    stored = [*_stored_cautions(description), *unconverged_cautions(records, settings.get("sensitivity.residual"))]
-    cautions = [*stored, _PREVIEW] if settings["preview"] else stored
+    stored = [*_stored_warnings(description), *unconverged_warnings(records, settings.get("sensitivity.residual"))]
+    table_warnings = [*stored, _PREVIEW] if settings["preview"] else stored
     unlike = {name: paper.unlike_paper(name, settings, data) for name in Published._fields}
     published = Published.of([name for name in unlike if not unlike[name]])
     summaries = summarize(records, description["precision"])
     tables = {
-        name: table if name == "sensitivity_images" else with_warnings(name, table, cautions)
+        name: table if name == "sensitivity_images" else with_warnings(name, table, table_warnings)
         for name, table in (summaries | sample_sizes(summaries, published)).items()
     }
-    shown = [_with_notes(display, cautions, []) for display in displays(tables, published)]
+    shown = [_with_notes(display, table_warnings, []) for display in displays(tables, published)]
     return Content(
-        tables, shown, study_findings(tables), texts(stored), None, details(tables, published), published, unlike
+        tables,
+        shown,
+        study_findings(tables),
+        warning_texts(stored),
+        None,
+        details(tables, published),
+        published,
+        unlike,
     )
+
+
+_REPORTS: dict[str | None, tuple[Callable[..., Content], Callable[..., dict[str, str]], str]] = {
+    "evaluate": (
+        evaluation_content,
+        defaults.departures,
+        "Of the latest call; * marks a departure from a method's default or the protocol",
+    ),
+    "certify": (certificate_content, lambda *_: {}, "Of the latest call"),
+    None: (study_content, lambda settings, _: paper.departures(settings), "* marks a departure from the paper"),
+}
+"""By a run's command: its content, the remarks on its settings, and the title above those."""
 
 
 def read_run(path: Path) -> tuple[dict[str, Any], Records, Content]:
@@ -114,25 +139,15 @@ def read_run(path: Path) -> tuple[dict[str, Any], Records, Content]:
     description, records = folder.description(), folder.records()
     if description is None or not records:
         raise InputError(f"{path} holds no records to report.")
-    by_command = {"evaluate": evaluation_content, "certify": certificate_content}
-    return (
-        description,
-        records,
-        by_command.get(description["settings"].get("command"), study_content)(description, records),
-    )
+    return description, records, _REPORTS[description["settings"].get("command")][0](description, records)
 
 
 def settings_display(description: Mapping[str, Any]) -> Display:
     """The settings in a `run.json`, each marked if it is unused, or departs from the paper or its method."""
     unused = description.get("unused", {})
     settings = description["settings"] | unused
-    if settings.get("command") == "evaluate":
-        title = "Of the latest call; * marks a departure from a method's default or the protocol"
-        marks = defaults.departures(settings, description["inputs"])
-    elif settings.get("command") == "certify":
-        title, marks = "Of the latest call", {}
-    else:
-        title, marks = "* marks a departure from the paper", paper.departures(settings)
+    _, departures, title = _REPORTS[settings.get("command")]
+    marks = departures(settings, description.get("inputs"))
     rows = [
         [key, as_text(value), "unused" if key in unused else marks.get(key, "")]
         for key, value in settings.items()

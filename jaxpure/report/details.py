@@ -11,7 +11,7 @@ from scipy.signal import find_peaks
 from jaxpure.intervals import FEWEST_IMAGES, SIGNIFICANCE
 from jaxpure.report.published import Published
 from jaxpure.report.sample_sizes import hardest
-from jaxpure.report.text import counted, estimate, number, percent, points, push_size, signed, whole
+from jaxpure.report.text import count_of, estimate, number, percent, points, push_size, signed, whole
 from jaxpure.runs.records import Tables
 
 _RISE = 1.05
@@ -43,7 +43,7 @@ def order_of_steps(row: pd.Series) -> str:
 def _control(row: pd.Series | None, what: str, control: str) -> str:
     if row is None:
         return "No null control was run."
-    values = f"{number(row.control)} {control}, against {number(row.result)} on the same {counted(row.images)}"
+    values = f"{number(row.control)} {control}, against {number(row.result)} on the same {count_of(row.images)}"
     values += f", a paired difference of {estimate(row, 'difference')}"
     if row.images < FEWEST_IMAGES:
         return f"A test of {what} against its control needs at least {FEWEST_IMAGES} images: {values}."
@@ -65,7 +65,7 @@ def _course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
         course = "is largest at the last step" if rises else "has no peak"
     if first_t > row.horizon:
         humps = len(find_peaks(means, prominence=(_RISE - 1) * row.peak)[0])
-        on_the_way = f", with {counted(humps, 'hump')} on the way" if humps else ""
+        on_the_way = f", with {count_of(humps, 'hump')} on the way" if humps else ""
         course += f" (t counts down from {first_t} through all rounds{on_the_way})"
     return course, peaks
 
@@ -81,7 +81,7 @@ def _trajectory(tables: Tables, published: Published) -> Iterator[str]:
         yield (
             f"With {row.coupling} noise at horizon {row.horizon}, the distance between clean and attacked chains "
             f"starts at {number(row['first'])}, {shape} and ends at {estimate(row, 'final')} "
-            f"({counted(row.images, 'pair')}).{paper} {control}"
+            f"({count_of(row.images, 'pair')}).{paper} {control}"
         )
 
 
@@ -110,7 +110,7 @@ def _injection(tables: Tables, published: Published) -> Iterator[str]:
         yield (
             f"With {coupling} noise at horizon {row.horizon}, a random push ({push_size(row.epsilon)}) reaches the "
             f"output with gain {number(row.early)} from early steps and {number(row.late)} from late ones, "
-            f"so ρ = {estimate(row, 'rho')}{paper}: {order_of_steps(row)} ({counted(row.images)}).{others} {control}"
+            f"so ρ = {estimate(row, 'rho')}{paper}: {order_of_steps(row)} ({count_of(row.images)}).{others} {control}"
         )
 
 
@@ -132,7 +132,7 @@ def _horizon(tables: Tables) -> Iterator[str]:
         )
         yield (
             f"With {coupling} noise, purification takes accuracy under an attack on the classifier alone from "
-            f"{percent(first.input_attacked)} to {after} ({counted(first.images, 'pair')})."
+            f"{percent(first.input_attacked)} to {after} ({count_of(first.images, 'pair')})."
         )
 
 
@@ -150,8 +150,8 @@ def _horizon_steps(tables: Tables) -> Iterator[str]:
         ]
         verdict = "; ".join(changes) or "no change of damage with the horizon can be told from chance"
         yield (
-            f"With {coupling} noise, after correcting for {counted(len(group), 'comparison')}, {verdict} "
-            f"({counted(group.images.max())} that the classifier gets right unpurified)."
+            f"With {coupling} noise, after correcting for {count_of(len(group), 'comparison')}, {verdict} "
+            f"({count_of(group.images.max())} that the classifier gets right unpurified)."
         )
 
 
@@ -170,10 +170,10 @@ def _margin_changes(tables: Tables, experiment: str) -> Iterator[str]:
         first = group.iloc[0]
         total = tables[experiment].merge(group[keys].head(1)).images.max()
         where = f" at horizon {first.horizon}" * ("horizon" in keys)
-        images = counted(total, "pair")
+        images = count_of(total, "pair")
         images = images if first.images == total else f"{first.images:,} of {images}; the rest have no margins"
         yield (
-            f"With {first.coupling} noise{where}, after correcting for {counted(first.comparisons, 'comparison')}, "
+            f"With {first.coupling} noise{where}, after correcting for {count_of(first.comparisons, 'comparison')}, "
             f"{'; '.join(changes) or 'no change of the clean or attacked margin can be told from chance'} ({images})."
         )
 
@@ -187,13 +187,13 @@ def _images_needed(tables: Tables, experiment: str) -> Iterator[str]:
     source += "" if row.like_paper else " under other settings, and so only a yardstick"
     span = f"{row.needed_low:,.0f} to {row.needed_high:,.0f} within the interval of that share"
     if pd.notna(row.needed):
-        verdict = f"would need about {counted(row.needed)} for 80% power ({span})"
+        verdict = f"would need about {count_of(row.needed)} for 80% power ({span})"
     elif pd.notna(row.needed_high):
         verdict = f"takes a larger share than that, so this run gives no estimate of the images that it needs ({span})"
     else:
         verdict = "takes a larger share than the interval of that one allows, so these images speak against it"
     yield (
-        f"For {_setting(row)}, damage differs on {row.discordant:,} of {counted(row.images)}. "
+        f"For {_setting(row)}, damage differs on {row.discordant:,} of {count_of(row.images)}. "
         f"A difference of {100 * row.paper_difference:.1f} points, {source}, {verdict}."
     )
 
@@ -207,7 +207,7 @@ def _damping(tables: Tables) -> Iterator[str]:
         verdict = "; ".join(changes) or "no damping setting can be told from the undamped chain on any measure"
         yield (
             f"With {coupling} noise at horizon {horizon}, after correcting for "
-            f"{counted(group.comparisons.iloc[0], 'comparison')}, {verdict} ({counted(group.images.max(), 'pair')})."
+            f"{count_of(group.comparisons.iloc[0], 'comparison')}, {verdict} ({count_of(group.images.max(), 'pair')})."
         )
 
 
@@ -228,7 +228,7 @@ def _above_one(rows: pd.DataFrame, name: str) -> str:
 def _sensitivity(tables: Tables) -> Iterator[str]:
     for horizon, group in tables["sensitivity"].groupby("horizon"):
         yield (
-            f"By differentiation at horizon {horizon} ({counted(group.images.iloc[0])}), the gain of a random "
+            f"By differentiation at horizon {horizon} ({count_of(group.images.iloc[0])}), the gain of a random "
             f"direction {_above_one(group, 'rms_gain')}. "
             f"That of the PGD direction {_above_one(group, 'adversarial_gain')}."
         )

@@ -10,7 +10,7 @@ from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.report.attack_checks import FAILED_NOTE, mark
-from jaxpure.report.text import MISSING, Display, counted, counted_range, escaped, short_names, threat
+from jaxpure.report.text import MISSING, Display, count_of, counted_range, escaped, short_names, threat
 from jaxpure.runs.records import Tables
 
 _LONGEST_HEADING, _LONGEST_NAME = 16, 18
@@ -114,7 +114,7 @@ def paper_table(tables: Tables) -> ColumnTable:
 
     images = counted_range(table.images)
     draws = tables["evaluate"].draws
-    scoring = _SCORED_BY[table.scoring.iloc[0]].format(counted(draws.max(), "draw"))
+    scoring = _SCORED_BY[table.scoring.iloc[0]].format(count_of(draws.max(), "draw"))
     reach = pd.concat([table.robust_high - table.robust, table.robust - table.robust_low]).max()
     notes = [f"Per cent of {images}, by {scoring}."]
     notes += ["A purifier without noise takes one draw."] if draws.nunique() > 1 else []

@@ -1,7 +1,7 @@
 """An evaluation's figures."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
@@ -10,7 +10,7 @@ from matplotlib.ticker import FixedLocator, MaxNLocator, PercentFormatter
 from jaxpure.attacks.gradients import mode_named
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import WORST_CASE
-from jaxpure.purifiers.catalogue import HORIZON_IN_NAME
+from jaxpure.names import Named
 from jaxpure.report.drawing import VERMILION, Drawn, curve, grid, legend_below, marks, picture, show
 from jaxpure.report.robustness_findings import strongest_attack
 from jaxpure.report.text import short_names, threat
@@ -52,10 +52,7 @@ def _by_budget(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
 
 
 def _by_horizon(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
-    rows = worst_cases.assign(
-        horizon=worst_cases.purifier.str.extract(HORIZON_IN_NAME)[0].astype(float),
-        purifier=worst_cases.purifier.str.replace(HORIZON_IN_NAME, "", regex=True),
-    ).dropna(subset="horizon")
+    rows = worst_cases.assign(purifier=worst_cases.series).dropna(subset="horizon")
     rows = rows[rows.budget == rows.budget.max()]
     swept = [(name, own.sort_values("horizon")) for name, own in rows.groupby("purifier", sort=False) if len(own) > 1]
     if not swept:
@@ -120,7 +117,7 @@ def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
 def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
     shown: list[tuple[pd.Series, pd.DataFrame]] = []
     keys = ["purifier", "attack", "gradient", "budget"]
-    at_last_horizon = {HORIZON_IN_NAME.sub("", name): name for name in table.purifier}
+    at_last_horizon = dict(zip(table.series, table.purifier, strict=True))
     for name in sorted(at_last_horizon.values(), key=lambda name: name == "none"):
         row = strongest_attack(table, name)
         own = pictures[(pictures[keys] == row[keys]).all(axis=1)]
@@ -153,10 +150,12 @@ def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
     yield Drawn("examples", caption, figure)
 
 
-def robustness_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
-    """Those that the run has the budgets, horizons and records for."""
+def robustness_figures(tables: Tables, records: Tables, horizons: Mapping[str, Any]) -> Iterator[Drawn]:
+    """The figures that the run has the budgets, horizons and records for. `horizons` is by the purifier's label."""
     short = {"purifier": short_names(tables["evaluate_paper"].purifier)}
-    table = tables["evaluate_paper"].replace(short)
+    table = tables["evaluate_paper"]
+    table = table.assign(horizon=pd.to_numeric(table.purifier.map(horizons), "coerce")).replace(short)
+    table["series"] = [Named.parse(label).label_without("horizon") for label in table.purifier]
     yield from _by_budget(table[table.attack == WORST_CASE])
     yield from _by_horizon(table[table.attack == WORST_CASE])
     yield from _by_iteration(tables["evaluate_curve"].replace(short), table.norm.iloc[0])

@@ -9,7 +9,7 @@ from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.intervals import SIGNIFICANCE
 from jaxpure.report.paper_table import unseen_purifiers
 from jaxpure.report.robustness import deciding_pairs
-from jaxpure.report.text import counted, estimate, percent, threat
+from jaxpure.report.text import count_of, estimate, percent, threat
 from jaxpure.runs.records import Tables
 
 
@@ -36,7 +36,7 @@ def _lead(tables: Tables, best: pd.Series, second: pd.Series) -> Iterator[str]:
 
 def _not_ranked(failed: pd.DataFrame) -> str:
     first = failed.iloc[0]
-    others = f" and {counted(len(failed) - 1, 'other purifier')}" if len(failed) > 1 else ""
+    others = f" and {count_of(len(failed) - 1, 'other purifier')}" if len(failed) > 1 else ""
     return (
         f"The attacks on {first.purifier}{others} failed a check, so {'their' if others else 'its'} accuracy at "
         f"{threat(first.norm, first.budget)} is likely too high, and is not ranked."
@@ -54,7 +54,7 @@ def robustness_findings(tables: Tables) -> list[str]:
     found = [_not_ranked(failed)] if len(failed) else []
     found += _of_best(tables, passed.sort_values("robust", ascending=False, kind="stable")) if len(passed) else []
     if unseen:
-        named = unseen[0] + (f" or {counted(len(unseen) - 1, 'other purifier')}" if len(unseen) > 1 else "")
+        named = unseen[0] + (f" or {count_of(len(unseen) - 1, 'other purifier')}" if len(unseen) > 1 else "")
         found.append(f"No attack of this run saw {named}, so what is left there is not a robust accuracy.")
     return found
 
@@ -66,7 +66,7 @@ def _of_best(tables: Tables, ranked: pd.DataFrame) -> list[str]:
     keeps = "keeps" if len(ranked) == 1 or is_tied else "keeps most:"
     found = [
         f"At {threat(best.norm, best.budget)}, {best.purifier} {keeps} {estimate(best, 'robust', percent)} of "
-        f"{counted(best.images)}, from {percent(best.clean)} without an attack."
+        f"{count_of(best.images)}, from {percent(best.clean)} without an attack."
     ]
     if is_tied:
         found.append(f"{ranked.purifier.iloc[1]} keeps as much, and none keeps more.")

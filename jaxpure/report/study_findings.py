@@ -7,7 +7,7 @@ import pandas as pd
 from jaxpure.intervals import FEWEST_IMAGES
 from jaxpure.report.details import has_peak, headline_rows, null_test, order_of_steps
 from jaxpure.report.sample_sizes import hardest
-from jaxpure.report.text import counted, number, percent
+from jaxpure.report.text import count_of, number, percent
 from jaxpure.runs.records import Tables
 
 
@@ -52,7 +52,7 @@ def _horizon(tables: Tables) -> str:
 
 def _on_fewer(margins: pd.DataFrame, outcomes: pd.DataFrame) -> str:
     images = margins.images.max()
-    return f" (recorded for {counted(images, 'pair')})" if images < outcomes.images.max() else ""
+    return f" (recorded for {count_of(images, 'pair')})" if images < outcomes.images.max() else ""
 
 
 def _too_few(tables: Tables) -> str:
@@ -65,13 +65,15 @@ def _too_few(tables: Tables) -> str:
 def _damping(tables: Tables) -> str:
     paired, margins = tables["damping_paired"], tables.get("damping_margins_paired")
     if surviving := paired.survives.sum():
-        sentence = f"Damping changes the outcome in {surviving} of {counted(len(paired), 'comparison')}, by Holm's test"
+        sentence = (
+            f"Damping changes the outcome in {surviving} of {count_of(len(paired), 'comparison')}, by Holm's test"
+        )
     else:
-        by, pairs = "" if margins is None else " by right or wrong", counted(paired.images.max(), "pair")
+        by, pairs = "" if margins is None else " by right or wrong", count_of(paired.images.max(), "pair")
         sentence = f"No damping setting can be told from the undamped chain{by} on {pairs}{_too_few(tables)}"
     if margins is None:
         return f"{sentence}."
-    moved = f"{margins.survives.sum() or 'none'} of {counted(len(margins), 'comparison')}"
+    moved = f"{margins.survives.sum() or 'none'} of {count_of(len(margins), 'comparison')}"
     return f"{sentence}. The margin{_on_fewer(margins, paired)} shows a change in {moved}."
 
 

@@ -66,7 +66,7 @@ def estimate(row: Any, name: str, style: Any = number) -> str:
     return f"{style(value)} [{style(low)}, {style(high)}]" if math.isfinite(low) else style(value)
 
 
-def counted(count: int, noun: str = "image") -> str:
+def count_of(count: int, noun: str = "image") -> str:
     """As "1 image" or "4 images"."""
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
@@ -74,7 +74,7 @@ def counted(count: int, noun: str = "image") -> str:
 def counted_range(counts: pd.Series, noun: str = "image") -> str:
     """As "4 images", or "2 to 4 images" where rows differ."""
     fewest, most = counts.min(), counts.max()
-    return counted(most, noun) if fewest == most else f"{fewest:,} to {counted(most, noun)}"
+    return count_of(most, noun) if fewest == most else f"{fewest:,} to {count_of(most, noun)}"
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:

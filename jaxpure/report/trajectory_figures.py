@@ -20,7 +20,7 @@ from jaxpure.report.drawing import (
     show,
 )
 from jaxpure.report.published import Published
-from jaxpure.report.text import counted, number
+from jaxpure.report.text import count_of, number
 from jaxpure.runs.records import Tables
 from jaxpure.study.summaries import wide
 
@@ -86,7 +86,7 @@ def _mean_distance(tables: Tables, paper: Published) -> Figure:
             textcoords="offset points",
             fontsize=7,
         )
-        title = f"{coupling.capitalize()} noise, H = {horizon}, {counted(peak.images, 'pair')}"
+        title = f"{coupling.capitalize()} noise, H = {horizon}, {count_of(peak.images, 'pair')}"
         axis.set(title=title, xlabel=LEVEL_LABEL, ylabel="Distance $d_t$ (L2)")
         axis.margins(y=0.12)
         axis.set_ylim(bottom=-0.03 * axis.get_ylim()[1])

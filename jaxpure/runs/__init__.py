@@ -1,1 +1,1 @@
-"""What every long job shares: its folder, chunks, resuming, devices and hosts, progress and full memory."""
+"""What every long job shares: its folder, chunks, resuming, progress, and the translation of older formats."""

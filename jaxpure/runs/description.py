@@ -2,37 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+from jaxpure.checkpoints.settings import Overrides
 from jaxpure.errors import InputError
+from jaxpure.inputs.environment import environment
+from jaxpure.inputs.opening import Inputs
 from jaxpure.inputs.probes import probes_agree
-from jaxpure.inputs.user_functions import Opened, UserFunction, identity_of
-from jaxpure.protocols import Role
-from jaxpure.runs.warnings import Caution
+from jaxpure.inputs.user_functions import UserFunction
+from jaxpure.runs.older_formats import comparable_identity
+from jaxpure.runs.warnings import TableWarning
+from jaxpure.settings import declared
 from jaxpure.storage import files
 
-_SETTINGS_ADDED_LATER = {"deterministic": False, "quantize": False}
-"""What the work in a folder that lacks them was done under."""
-_INPUTS_ADDED_LATER: dict[str, dict[str, Any]] = {"data": {"channels": 3}}
-_FREE_TO_CHANGE = (
-    "score",
-    "classifier",
-    "data",
-    "labels",
-    "mean",
-    "std",
-    "image_size",
-    "ema",
-    "schedule",
-    "prediction",
-    "in_torch",
-    "batch",
-    "preview",
-)
-"""Hashes and probes stand for the sources, so a moved file is the same file. The rest changes no record."""
+_FREE_TO_CHANGE = {"score", "classifier", "data", "labels", "in_torch", "batch", "preview", *declared(Overrides)}
+"""Hashes and probes stand for the sources, so a moved file is the same file. The other settings change no record."""
 
 
 def _spare(path: Path) -> Path:
@@ -69,11 +57,13 @@ def read_description(path: Path, newest_format: int, kind: str) -> dict[str, Any
 
 
 def _change(key: str, stored: Any, wanted: Any) -> str | None:
-    if key.endswith("probe"):  # A folder from before there were probes has none.
-        if stored and wanted and not probes_agree(stored, wanted):
-            return f"the {key.removesuffix(' probe')} gives other outputs than it did there"
+    if not key.endswith(" probe"):
+        return None if stored == wanted else f"{key} is {stored} there and {wanted} now"
+    if not stored or (wanted and probes_agree(stored, wanted)):
         return None
-    return None if stored == wanted else f"{key} is {stored} there and {wanted} now"
+    if key.endswith(" gradient probe"):
+        return f"the {key.removesuffix(' gradient probe')} has another gradient than it did there"
+    return f"the {key.removesuffix(' probe')} gives other outputs than it did there"
 
 
 def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -83,65 +73,61 @@ def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
         raise InputError(f"{folder} was started with other settings: {'; '.join(changes)}. Choose another --out.")
 
 
-def identities(models: Mapping[str, Opened], size: int) -> dict[str, dict[str, Any]]:
-    """Those of the "score" and the "classifier", for images of that size."""
-    return {role: identity_of(model, cast(Role, role), size) for role, model in models.items()}
-
-
-def origins_of(models: Mapping[str, Opened]) -> dict[str, dict[str, Any]]:
-    """Where each model that was read from a file or the hub came from."""
-    return {name: model.origin for name, model in models.items() if not isinstance(model, UserFunction)}
-
-
 @dataclasses.dataclass(frozen=True)
 class RunDescription:
-    """What `run.json` says of a study or an evaluation. `inputs` holds the identity of each model and of the data.
+    """What `run.json` says of a run. `identities` has an entry for each model, purifier and attack, and for the data.
 
-    `added_later` has, by input, the values of keys that a stored identity may lack. `unused` has the settings that do
-    nothing in this call, with the values that it was given. `implied` and an evaluation's
-    `default_attack` are explained in `upgrades.py`.
+    `unused` has the settings that do nothing in this call, with their values. `attacks` has the function behind each
+    identity that is of a user's attack.
     """
 
     settings: dict[str, Any]
-    precision: dict[str, str]
-    chosen_kernels: Mapping[str, Sequence[str]]
-    inputs: dict[str, dict[str, Any]]
-    origins: dict[str, dict[str, Any]]
-    environment: dict[str, Any]
-    also_free_to_change: tuple[str, ...] = ()
-    added_later: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    unused: dict[str, Any] = dataclasses.field(default_factory=dict)
-    cautions: Sequence[Caution] = ()
-    implied: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    inputs: Inputs
+    identities: dict[str, dict[str, Any]]
+    unused: dict[str, Any]
+    also_free_to_change: Collection[str] = ()
+    warnings: Sequence[TableWarning] = ()
+    attacks: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     default_attack: str | None = None
+    earlier_origins: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def _fixed(self, settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-        """What may not change while a run goes on. Image counts may: they only say how far to go."""
-        free = (*_FREE_TO_CHANGE, *self.also_free_to_change)
+    @functools.cached_property
+    def environment(self) -> dict[str, Any]:
+        """The versions, devices and kernels in use."""
+        return environment((self.inputs.scores, self.inputs.logits, self.inputs.purifiers))
+
+    def _fixed(self, settings: Mapping[str, Any], identities: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """The values that may not change while a run goes on. Image counts may: they only say how far to go."""
+        free = {*_FREE_TO_CHANGE, *self.also_free_to_change}
         fixed = {key: value for key, value in settings.items() if key not in free and not key.endswith("images")}
-        for name, identity in inputs.items():
-            fixed |= {f"{name} {key}": value[:12] if key == "sha256" else value for key, value in identity.items()}
+        for name, own in identities.items():
+            fixed |= {f"{name} {key}": value[:12] if key.endswith("sha256") else value for key, value in own.items()}
         return fixed
 
     def continuing(self, folder: Path, stored: Mapping[str, Any] | None) -> "RunDescription":
         """Refuse to differ from the `stored` description, and keep describing the inputs that only it names."""
         if stored is None:
             return self
-        in_both = [name for name in self.inputs if name in stored["inputs"]]
-        added_later = _INPUTS_ADDED_LATER | self.added_later
-        stored_inputs = {name: added_later.get(name, {}) | stored["inputs"][name] for name in in_both}
-        settings_added_later = {key: value for key, value in _SETTINGS_ADDED_LATER.items() if key in self.settings}
-        before = self._fixed(settings_added_later | stored["settings"], stored_inputs)
-        # The folder's earlier work may have used what this call does not.
+        now = {name: identity for name, identity in self.identities.items() if name in stored["inputs"]}
+        before = {name: comparable_identity(stored["inputs"][name], now[name], self.attacks.get(name)) for name in now}
+        # The folder's earlier work may have used a setting that this call does not.
         settings = self.settings | {key: stored["settings"].get(key) for key in self.unused if key in self.settings}
-        refuse_changes(folder, before, self._fixed(settings, {name: self.inputs[name] for name in in_both}))
-        inputs, origins = stored["inputs"] | self.inputs, stored.get("origins", {}) | self.origins
-        return dataclasses.replace(self, settings=settings, inputs=inputs, origins=origins)
+        refuse_changes(folder, self._fixed(stored["settings"], before), self._fixed(settings, now))
+        identities, origins = stored["inputs"] | self.identities, stored.get("origins", {})
+        return dataclasses.replace(self, settings=settings, identities=identities, earlier_origins=origins)
 
     def as_json(self) -> dict[str, Any]:
-        """Under the file's keys."""
-        own = {"settings": self.settings, "precision": self.precision, "inputs": self.inputs, "origins": self.origins}
-        remarks = {"unused": self.unused, "warnings": [caution._asdict() for caution in self.cautions]}
-        began_under = {"implied": self.implied, "default_attack": self.default_attack}
-        began_under = {key: value for key, value in began_under.items() if value}
-        return own | remarks | self.environment | {"chosen_kernels": self.chosen_kernels} | began_under
+        """The description under the keys of `run.json`."""
+        origins = {
+            role: model.origin for role, model in self.inputs.models.items() if not isinstance(model, UserFunction)
+        }
+        return {
+            "settings": self.settings,
+            "precision": self.inputs.precisions,
+            "inputs": self.identities,
+            "origins": self.earlier_origins | origins,
+            "unused": self.unused,
+            "warnings": [warning._asdict() for warning in self.warnings],
+            **self.environment,
+            "chosen_kernels": self.inputs.kernels,
+        } | ({"default_attack": self.default_attack} if self.default_attack else {})

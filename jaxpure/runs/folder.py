@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import uuid
@@ -15,7 +16,7 @@ import pandas as pd
 from jaxpure.errors import InputError
 from jaxpure.runs.description import is_lost, read_description, write_description
 from jaxpure.runs.job import Chunk, ChunkResult
-from jaxpure.runs.older_formats import upgraded, with_implied
+from jaxpure.runs.older_formats import WorkTranslation, upgraded_run
 from jaxpure.runs.records import Records, joined
 from jaxpure.storage import files
 
@@ -33,14 +34,10 @@ def _is_damaged(chunk: Path) -> bool:
 
 
 class Totals(NamedTuple):
-    """What a run's chunks have cost."""
+    """The total cost of a run's chunks."""
 
     evaluations: int
     seconds: float
-
-
-def _content(description: Mapping[str, Any], totals: Totals) -> dict[str, Any]:
-    return {"format": FORMATS[description["settings"].get("command")], **description, **totals._asdict()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +47,12 @@ class RunFolder:
     path: Path
     adopt: bool = False
     """Whether the user vouches for records whose description is lost."""
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The stored form of the settings under which this call works in the folder."""
     _read: dict[Path, dict[str, Any]] = dataclasses.field(default_factory=dict)
     _copies: set[Path] = dataclasses.field(default_factory=set)
 
-    def description(self) -> dict[str, Any] | None:
-        """The content of `run.json`, or None for a folder that is new, empty or being adopted."""
+    def _stored(self) -> dict[str, Any] | None:
         has_work = any((self.path / name).is_dir() for name in ("records", "attacked"))
         if has_work and is_lost(self.path / "run.json"):
             if self.adopt:
@@ -63,26 +61,35 @@ class RunFolder:
                 f"{self.path} holds a run's work, but its run.json is lost or damaged, so its settings cannot be "
                 "checked. Give the command that made it once more, with --adopt."
             )
-        stored = read_description(self.path / "run.json", max(FORMATS.values()), "run")
-        return stored and upgraded(stored)
+        return read_description(self.path / "run.json", max(FORMATS.values()), "run")
 
-    def precisions(self) -> dict[str, str]:
-        """The precision that each kind of work began in, which holds on any later device."""
-        return (self.description() or {}).get("precision", {})
+    def description(self) -> dict[str, Any] | None:
+        """The content of `run.json`, or None for a folder that is new, empty or being adopted."""
+        return upgraded_run(stored) if (stored := self._stored()) else None
+
+    @functools.cached_property
+    def translation(self) -> WorkTranslation:
+        """What gives today's names and columns to the folder's older work."""
+        measurements = (name for chunk in self._chunks().values() for name in chunk["parts"])
+        return WorkTranslation.of(self.path, self._stored(), self.settings, measurements)
+
+    def _content(self, description: Mapping[str, Any], totals: Totals) -> dict[str, Any]:
+        version = FORMATS[description["settings"].get("command")]
+        return {"format": version, **description, **self.translation.as_json(), **totals._asdict()}
 
     def describe(self, description: Mapping[str, Any]) -> Totals:
         """Write `run.json` and its spare, with the totals of the chunks so far."""
         chunks = self._chunks().values()
         totals = Totals(*(sum(chunk[key] for chunk in chunks) for key in Totals._fields))
-        write_description(self.path / "run.json", _content(description, totals))
+        write_description(self.path / "run.json", self._content(description, totals))
         return totals
 
     def update_totals(self, description: Mapping[str, Any], totals: Totals) -> None:
         """Write `run.json` without going through the chunks."""
-        files.write_json(self.path / "run.json", _content(description, totals))
+        files.write_json(self.path / "run.json", self._content(description, totals))
 
     def _chunks(self) -> dict[Path, dict[str, Any]]:
-        """Each once: a copy of a chunk is passed over, and two chunks that share a record are refused."""
+        """The finished chunks. A copy of a chunk is passed over, and two chunks that share a record are refused."""
         folders = [path for path in files.visible(self.path / "records") if (path / "chunk.json").is_file()]
         for folder in set(folders) - self._read.keys():
             with contextlib.suppress(InputError):  # It is damaged, and counts as not done.
@@ -118,7 +125,7 @@ class RunFolder:
         rows: dict[str, set[int]] = collections.defaultdict(set)
         for chunk in self._chunks().values():
             for measurement in chunk["parts"]:
-                rows[measurement].update(range(*chunk["rows"]))
+                rows[self.translation.measurement(measurement)].update(range(*chunk["rows"]))
         return dict(rows)
 
     def add_chunk(self, chunk: Chunk, result: ChunkResult, seconds: float, environment: Mapping[str, Any]) -> None:
@@ -144,10 +151,9 @@ class RunFolder:
             raise InputError(f"{folder} is damaged. The run's own command will set it aside and redo it.")
         chunks = self._chunks()
         in_order = sorted(chunks, key=lambda folder: (chunks[folder]["rows"][0], chunks[folder].get("order", 0)))
-        implied = (self.description() or {}).get("implied", {})
 
         def tables_in(folder: Path) -> Records:
             tables = {name: pd.read_parquet(folder / f"{name}.parquet") for name in chunks[folder]["tables"]}
-            return {name: with_implied(table, implied) for name, table in tables.items()}
+            return {name: self.translation.table(name, table) for name, table in tables.items()}
 
         return joined(list(map(tables_in, in_order)))

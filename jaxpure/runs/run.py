@@ -10,10 +10,11 @@ from jaxpure.runs.job import Begin, Chunk, ChunkResult, Done, Estimate, Job, run
 
 
 class Run:
-    """Its inputs are loaded and checked. Nothing is written until `execute`."""
+    """A job whose inputs are checked against its folder's description. Nothing is written until `execute`."""
 
     def __init__(self, job: Job[Any], folder: RunFolder, description: RunDescription) -> None:
-        self.job, self.folder, self.description = job, folder, description
+        self.job, self.folder = job, folder
+        self.description = description.continuing(folder.path, folder.description())
         self._totals = Totals(0, 0.0)
         if description.settings["batch"] is None and self.remaining():
             job.fit_batch()
@@ -23,7 +24,7 @@ class Run:
         return self.job.plan(self.folder.done())
 
     def estimate(self) -> Estimate:
-        """Their cost, at the batch that `execute` would come down to."""
+        """The cost of the remaining chunks, at the batch that `execute` would come down to."""
 
         def estimate_at(batch: int) -> Estimate:
             self.job.batch = batch
@@ -32,7 +33,7 @@ class Run:
         return with_first_that_fits(estimate_at, halvings(self.job.batch))
 
     def execute(self, begin: Begin) -> None:
-        """Run them."""
+        """Run the remaining chunks, and store each."""
         with hosts.exclusive(self.folder.path):
             # Another process may have written to the folder since it was first read.
             self.description = self.description.continuing(self.folder.path, self.folder.description())

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from jaxpure.contracts.channels import taking
 from jaxpure.data.dataset import Dataset
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import Logits
@@ -14,36 +13,38 @@ from jaxpure.protocols import Logits
 _log = logging.getLogger("jaxpure")
 _CHECKED_IMAGES = 128
 _NEAR_CHANCE = 0.2
-"""Of the way from chance to 100%."""
+"""The share of the way from chance to 100% below which an accuracy is near chance."""
 
 
-class Caution(NamedTuple):
-    """It is about the tables whose names begin with `table`, and there about the rows with the values of `where`."""
+class TableWarning(NamedTuple):
+    """A warning about the tables whose names begin with `table`, and about their rows with the values of `where`."""
 
     text: str
     table: str = ""
     where: Mapping[str, Any] = {}
 
 
-def texts(cautions: Iterable[Caution], table: str | None = None) -> list[str]:
-    """Each once. With a table's name, only those about it."""
-    return list(dict.fromkeys(c.text for c in cautions if table is None or table.startswith(c.table)))
+def warning_texts(table_warnings: Iterable[TableWarning], table: str | None = None) -> list[str]:
+    """The warnings' texts without repeats. With a table's name, only the texts about that table."""
+    return list(dict.fromkeys(c.text for c in table_warnings if table is None or table.startswith(c.table)))
 
 
-def with_warnings(name: str, table: pd.DataFrame, cautions: Iterable[Caution], overall: str = "") -> pd.DataFrame:
+def with_warnings(
+    name: str, table: pd.DataFrame, table_warnings: Iterable[TableWarning], overall: str = ""
+) -> pd.DataFrame:
     """The table with a `warning` column. A row whose `attack` is `overall` has all the warnings of its purifier."""
     found: list[dict[str, None]] = [{} for _ in range(len(table))]
-    for caution in (caution for caution in cautions if name.startswith(caution.table)):
+    for warning in (warning for warning in table_warnings if name.startswith(warning.table)):
         is_about = pd.Series(True, table.index)
-        for column, value in caution.where.items():
+        for column, value in warning.where.items():
             is_about &= (table[column] == value) | ((table.attack == overall) & (column in ("attack", "gradient")))
         for row in is_about.to_numpy().nonzero()[0]:
-            found[row][caution.text] = None
+            found[row][warning.text] = None
     return table.assign(warning=[" ".join(row) for row in found])
 
 
 def near_chance(subject: str, accuracy: float, images: int, classes: int) -> str | None:
-    """What to say of a clean accuracy that tells of a fault, and not of robustness."""
+    """A warning if a clean accuracy is so low that it points to a fault in the"""
     if accuracy > 1 / classes + _NEAR_CHANCE * (1 - 1 / classes):
         return None
     return (
@@ -56,8 +57,7 @@ def near_chance(subject: str, accuracy: float, images: int, classes: int) -> str
 def check_accuracy(logits: Logits, classes: int, data: Dataset) -> str | None:
     """Log and return `near_chance` for the bare classifier on the first images, before the long work begins."""
     first = data[:_CHECKED_IMAGES]
-    logits = taking("The classifier", logits, "classifier", data.image_shape)
-    right = predict_all(logits, first.floats(), first.ids) == first.require_labels()
-    if warning := near_chance("The classifier", right.mean(), len(first), classes):
+    correct = predict_all(logits, first.floats(), first.ids) == first.require_labels()
+    if warning := near_chance("The classifier", correct.mean(), len(first), classes):
         _log.warning("%s", warning)
     return warning

@@ -3,20 +3,17 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
-from jaxpure.contracts.outputs import Shape
 from jaxpure.diffusion.sampler import Guide, Sampler
 from jaxpure.errors import InputError
-from jaxpure.inputs.purifiers import PurifierSource, UserOptions, is_user_purifier, open_purifier
+from jaxpure.inputs.purifiers import PurifierSource, UserOptions, open_purifier, purifier_options
 from jaxpure.inputs.unused import taken_by_none
-from jaxpure.protocols import Score
-from jaxpure.purifiers.catalogue import options_of
+from jaxpure.names import Named
 from jaxpure.purifiers.chains import ChainOptions
-from jaxpure.purifiers.diffusion import DiffusionPurifier
 from jaxpure.purifiers.dual_path import DualPathOptions
 from jaxpure.purifiers.options import PurifierOptions
-from jaxpure.runs.warnings import Caution, texts
+from jaxpure.runs.warnings import TableWarning, warning_texts
 from jaxpure.study.settings import ACCURACY_EXPERIMENTS, Injection, Study
 from jaxpure.study.user_chains import check_one_guide, planned_chain
 
@@ -26,17 +23,22 @@ MAX_STEPS = 1_000_000
 _log = logging.getLogger("jaxpure")
 
 
-def _name_and_defaults(study: Study, horizon: int) -> tuple[str, dict[str, Any]]:
-    return study.purifier or "diffusion", {"horizon": horizon, "sampler": study.sampler, "stride": study.stride}
+def _purifier_and_flags(study: Study, horizon: int) -> tuple[Named, dict[str, Any]]:
+    offered = {"horizon": horizon, "sampler": study.sampler, "stride": study.stride}
+    return study.purifier or Named.parse("diffusion"), offered
 
 
 def _options_at(study: Study, horizon: int) -> PurifierOptions:
-    name, offered = _name_and_defaults(study, horizon)
-    return open_purifier(name, offered).options if is_user_purifier(name) else options_of(name, offered)
+    return purifier_options(*_purifier_and_flags(study, horizon))
 
 
-def sampler_at(study: Study, horizon: int, guide: Any = None) -> Sampler:
-    """The sampler at a horizon. Without `guide`, a trained network or the user's own, it serves for planning alone."""
+def open_chain(study: Study) -> PurifierSource:
+    """The study's purifier, at one of its horizons."""
+    return open_purifier(*_purifier_and_flags(study, study.first_horizon))
+
+
+def sampler_at(study: Study, horizon: int, guide: Guide | None = None) -> Sampler:
+    """The sampler at a horizon. Without the `guide` of the study's loaded chain, it serves for planning alone."""
     options = _options_at(study, horizon)
     if options.values.get("horizon", horizon) != horizon or options.scaled_size:
         raise InputError("In an experiment, give --horizons and --crop in place of the purifier's horizon and size.")
@@ -45,33 +47,28 @@ def sampler_at(study: Study, horizon: int, guide: Any = None) -> Sampler:
     if not isinstance(options, ChainOptions) or isinstance(options, DualPathOptions):
         hint = " Each path of dual-path is a chain of oap-guided." if isinstance(options, DualPathOptions) else ""
         raise InputError(f"The experiments follow one diffusion chain, and {study.purifier} is not one.{hint}")
-    return options.make_sampler(guide)
+    sampler = options.make_sampler(None)
+    return dataclasses.replace(sampler, guide=guide or sampler.guide)
 
 
 def unused_chain_settings(study: Study) -> set[str]:
-    """Of `sampler`, `accuracy_sampler` and `stride`, those that no experiment's chain takes."""
+    """The settings among `sampler`, `accuracy_sampler` and `stride` that no experiment's chain takes."""
     unused = {"sampler", "accuracy_sampler", "stride"}
     for name in study.experiments:
         seen = study.seen_by(name)
-        offered = _name_and_defaults(seen, study.first_horizon)[1]
+        offered = _purifier_and_flags(seen, study.first_horizon)[1]
         sampler = "accuracy_sampler" if study.accuracy_sampler and name in ACCURACY_EXPERIMENTS else "sampler"
         taken = offered.keys() - taken_by_none([_options_at(seen, study.first_horizon)], offered)
         unused -= {sampler if key == "sampler" else key for key in taken}
     return unused
 
 
-def open_chain(study: Study) -> PurifierSource:
-    """The study's purifier."""
-    return open_purifier(*_name_and_defaults(study, study.first_horizon))
-
-
-def open_user_guide(study: Study, chain: PurifierSource, score: Score, shape: Shape) -> Guide | None:
-    """That of the user's own chain, which one tree takes at every horizon."""
+def check_user_guides(study: Study, size: int) -> None:
+    """Refuse a user's chain whose guide differs between the horizons, since one tree takes it at all of them."""
     everywhere = [
         _options_at(study.seen_by(name), h) for name, each in study.experiments.items() for h in each.horizons
     ]
-    check_one_guide([each.factory for each in everywhere if isinstance(each, UserOptions) and each.factory], shape[0])
-    return cast(DiffusionPurifier, chain.counted(chain.build(score), score, shape)).sampler.guide
+    check_one_guide([each.factory for each in everywhere if isinstance(each, UserOptions) and each.factory], size)
 
 
 def _crowding(study: Study, injection: Injection) -> Iterator[str]:
@@ -85,14 +82,14 @@ def _crowding(study: Study, injection: Injection) -> Iterator[str]:
             )
 
 
-def chain_cautions(study: Study) -> Iterator[Caution]:
-    """Of chains that are too short."""
+def chain_warnings(study: Study) -> Iterator[TableWarning]:
+    """Warnings of chains that have too few steps."""
     for name, experiment in study.experiments.items():
         for horizon in experiment.horizons:
             if warning := sampler_at(study.seen_by(name), horizon).stride_warning(horizon):
-                yield Caution(warning, name)
+                yield TableWarning(warning, name)
     if study.injection:
-        yield from (Caution(warning, "injection") for warning in _crowding(study, study.injection))
+        yield from (TableWarning(warning, "injection") for warning in _crowding(study, study.injection))
 
 
 def check_chains(study: Study) -> None:
@@ -102,5 +99,5 @@ def check_chains(study: Study) -> None:
         steps = experiment.chains * len(study.coupling) * levels
         if steps > MAX_STEPS:
             raise InputError(f"The {name} grid has up to {steps:,} steps per image; the limit is {MAX_STEPS:,}.")
-    for warning in texts(chain_cautions(study)):
+    for warning in warning_texts(chain_warnings(study)):
         _log.warning("%s", warning)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpure.contracts.outputs import require_finite
 from jaxpure.devices.sharding import Sharded
 from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys, norms
@@ -18,7 +19,6 @@ from jaxpure.diffusion.sampler import Anchor, Sampler
 from jaxpure.diffusion.step import stack
 from jaxpure.diffusion.sweeps import StoredChain, sweep_evaluations, sweep_program
 from jaxpure.diffusion.tree import Tree
-from jaxpure.errors import RunError
 from jaxpure.protocols import Logits, Progress, Score
 from jaxpure.runs.records import Records
 from jaxpure.study import experiments
@@ -237,6 +237,6 @@ class SensitivityComputation(_SweepComputation):
                 progress=progress,
             )
             assert result.margin is not None
-            for image in batch.ids[~np.isfinite(result.margin).all(0)]:
-                raise RunError(f"The classifier's logits or their gradient are not finite for image {image}, purified.")
+            message = "The classifier's logits or their gradient are not finite for image {}, purified."
+            require_finite(result.margin.T, batch.ids, message.format)
             yield sensitivity_records(result, horizon, batch)

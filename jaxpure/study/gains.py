@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpure.contracts.arguments import as_images, check_keys
 from jaxpure.contracts.channels import for_score
-from jaxpure.contracts.outputs import classes_in, require_forward_mode
+from jaxpure.contracts.outputs import check_function, require_forward_mode
 from jaxpure.devices.sharding import padded_to
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, direction, norms, unit
@@ -208,7 +208,7 @@ def gains(
     attacked = None if attacked is None else for_score(score, as_images(attacked))
     check_keys(keys, images)
     if logits is not None:
-        classes_in("The classifier", as_pytree(logits), images.shape)
+        check_function("The classifier", as_pytree(logits), "classifier", images.shape[1:], len(images))
     sampler = sampler if isinstance(sampler, Sampler) else Sampler(sampler, stride)
     chain = stored_chain(score, sampler, horizon, keys, images)
     progress(len(chain.states) * len(keys))

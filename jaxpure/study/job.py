@@ -1,25 +1,25 @@
 """A study as a job. A chunk is one computation on a batch of images."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
 
-from jaxpure.data.dataset import Dataset
 from jaxpure.devices import hosts
 from jaxpure.devices.memory import halvings, with_first_that_fits
 from jaxpure.devices.sharding import padded_to
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.errors import RunError
+from jaxpure.inputs.opening import Inputs
 from jaxpure.models.adapters import logits_all
-from jaxpure.protocols import HasGuideCost, Logits, Progress, Score
+from jaxpure.protocols import HasGuideCost, Progress
+from jaxpure.purifiers.diffusion import DiffusionPurifier
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job
 from jaxpure.runs.records import joined
 from jaxpure.study.attacked import AttackedImages
-from jaxpure.study.chains import sampler_at
 from jaxpure.study.computations import Computation, Networks
 from jaxpure.study.experiments import Batch
 from jaxpure.study.plan import StudyChunk, plan
@@ -32,25 +32,16 @@ def _program(computation: Computation) -> tuple[type, str]:
     return type(computation), computation.precision
 
 
-@dataclasses.dataclass(kw_only=True)
 class StudyJob(Job[StudyChunk]):
-    """`precisions` is by kind of work, and `scores` by precision. `guide` is as for `sampler_at`.
+    """The study's experiments on the inputs' one chain. Attacked images are kept in the run folder `out`."""
 
-    `logits` and `attacked` are there if the study attacks.
-    """
-
-    study: Study
-    data: Dataset
-    precisions: dict[str, str]
-    scores: dict[str, Score]
-    guide: Any
-    logits: Logits | None
-    attacked: AttackedImages | None
-    batch: int
-
-    def __post_init__(self) -> None:
-        self.images = len(self.data)
-        guide = sampler_at(self.study, self.study.first_horizon, self.guide).guide
+    def __init__(self, study: Study, inputs: Inputs, out: Path) -> None:
+        self.study, self.data, self.logits = study, inputs.data, inputs.logits
+        self.precisions, self.scores = inputs.precisions, inputs.scores
+        self.images, self.batch = len(inputs.data), inputs.batch
+        self.attacked = AttackedImages(out, study, inputs.logits, inputs.data) if study.attacks else None
+        (chain,) = inputs.purifiers.values()
+        self.guide = guide = cast(DiffusionPurifier, chain).sampler.guide
         self._passes_per_step = 1 + (guide.calls_per_step()[0] if isinstance(guide, HasGuideCost) else 0)
 
     def _networks(self, computation: Computation) -> Networks:
@@ -60,7 +51,7 @@ class StudyJob(Job[StudyChunk]):
         return plan(self.study, self.precisions, done, self.batch)
 
     def _fullest_of_each(self, chunks: list[StudyChunk]) -> Iterator[tuple[Computation, Networks, np.ndarray]]:
-        """Of each program, the computation with the most states at once, and so many images."""
+        """For each program, the computation with the most states at once, with its networks and so many images."""
         by_states = sorted(chunks, key=lambda chunk: chunk.width * chunk.computation.lanes)
         for chunk in {_program(chunk.computation): chunk for chunk in by_states}.values():
             images = self.data[np.arange(chunk.width) % self.images].floats()
@@ -100,7 +91,7 @@ class StudyJob(Job[StudyChunk]):
                     attacked.at(range(start, min(start + batch * devices, share[-1] + 1)))
 
         with_first_that_fits(attack, halvings(self.batch), "attacks on {} images at a time".format)
-        hosts.meet(attacked.folder)
+        hosts.meet(attacked.store.folder)
         self.attacked.find_files()
 
     def run_chunk(self, chunk: StudyChunk, progress: Progress) -> ChunkResult:

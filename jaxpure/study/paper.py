@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpure.data.cifar import CIFAR10_TEST
-from jaxpure.settings import as_text
+from jaxpure.settings import as_text, same_value
 from jaxpure.study.settings import ACCURACY_EXPERIMENTS, Damping, Horizon, Injection, Study, Trajectory
 
 _DEFAULTS = Study(trajectory=Trajectory(), injection=Injection(), horizon=Horizon(), damping=Damping()).flat()
@@ -24,14 +24,14 @@ _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STAT
 
 
 def departures(settings: Mapping[str, Any]) -> dict[str, str]:
-    """For each setting that is not the paper's, what the paper has."""
+    """A remark with the paper's value, for each setting that departs from it."""
     found = {}
     for key, value in settings.items():
-        text, stated = as_text(value), as_text(_PAPER.get(key, value))
+        stated = _PAPER.get(key, value)
         if key.startswith("sensitivity."):
             found[key] = "* not in the paper"
-        elif not (value is None or text == stated or (key == "score" and text.endswith(stated))):
-            found[key] = f"* paper: {stated}"
+        elif not (value is None or same_value(value, stated) or (key == "score" and value.endswith(stated))):
+            found[key] = f"* paper: {as_text(stated)}"
     return found
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.diffusion.sampler import SAMPLERS
 from jaxpure.errors import InputError, choose
-from jaxpure.inputs.purifiers import is_user_purifier
+from jaxpure.inputs.purifiers import method_of
 from jaxpure.settings import Settings, declared, proper_keys
 from jaxpure.study.chains import check_chains
 from jaxpure.study.settings import EXPERIMENTS, Experiment, Study
@@ -44,6 +44,6 @@ def parse_study(content: Mapping[str, Any], flags: Mapping[str, Any]) -> Study:
     study.sampler = choose("sampler", study.sampler, SAMPLERS)
     if study.accuracy_sampler is not None:
         study.accuracy_sampler = choose("sampler", study.accuracy_sampler, SAMPLERS)
-    if not is_user_purifier(study.purifier or ""):  # Importing that may start JAX, so it waits for `open_study`.
+    if not study.purifier or method_of(study.purifier):  # A user's code may start JAX, so it waits for `open_study`.
         check_chains(study)
     return study

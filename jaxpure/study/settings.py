@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.errors import InputError
-from jaxpure.inputs.settings import ImageCount, Inputs
+from jaxpure.inputs.settings import ImageCount, InputSettings
+from jaxpure.names import Named
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import Range, same_as, setting
 
@@ -143,11 +144,13 @@ EXPERIMENTS: dict[str, type[Experiment]] = {
 
 
 @dataclasses.dataclass(kw_only=True)
-class Study(Inputs):
+class Study(InputSettings):
     """Any set of experiments on one model and data set. An experiment runs if its section is there."""
 
-    purifier: str | None = setting(
-        None, "A chain in place of the plain one, with options: gdmp:distance=ssim, or file.py:make:strength=0.3."
+    purifier: Named | None = setting(
+        None,
+        "A chain in place of the plain one, with options: gdmp:distance=ssim, or file.py:make:strength=0.3.",
+        has_options=True,
     )
     coupling: tuple[str, ...] = setting(COUPLINGS, "The reverse noise of a pair of chains.", choices=COUPLINGS)
     sampler: str = same_as(SharedOptions, "sampler")
@@ -176,6 +179,11 @@ class Study(Inputs):
         return {name: getattr(self, name) for name in EXPERIMENTS if getattr(self, name) is not None}
 
     @property
+    def images(self) -> int:
+        """The most images that an experiment takes."""
+        return max(experiment.images for experiment in self.experiments.values())
+
+    @property
     def first_horizon(self) -> int:
         """One of the horizons, for what is the same at all."""
         return next(iter(self.experiments.values())).horizons[0]
@@ -187,7 +195,6 @@ class Study(Inputs):
 
     @property
     def stops_early(self) -> bool:
-        """Whether the work that is planned is only an upper bound."""
         return bool(self.sensitivity and self.sensitivity.worst_at and self.sensitivity.residual)
 
     def seen_by(self, experiment: str) -> "Study":
@@ -216,7 +223,7 @@ class Study(Inputs):
         """The settings under dotted names: those of the attack only if the study attacks, or `with_attack`."""
         unused = ("adopt",) if self.attacks or with_attack else ("adopt", "attack", *CLASSIFIER_SETTINGS)
         settings: dict[str, Any] = {}
-        for key, value in dataclasses.asdict(self).items():
+        for key, value in self.as_stored().items():
             if isinstance(value, dict) and key not in unused:
                 settings |= {f"{key}.{name}": inner for name, inner in value.items()}
             elif key not in (*EXPERIMENTS, *unused):

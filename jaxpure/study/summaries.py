@@ -149,7 +149,7 @@ def _predictions(
     """The tables of horizon or damping. `keys` tell its settings apart, and those of one `family` are compared."""
     yield name, _by(records, keys, _accuracies)
     yield f"{name}_paired", _by(records, family, lambda group: compare(group, outcomes, OUTCOMES))
-    # The chunks of an older folder have no margins, and may stand beside newer ones.
+    # The margin tables cover the images that have margins.
     measured = records[records.reindex(columns=_ALL_MARGINS).notna().all(axis=1)]
     yield f"{name}_margins", _by(measured, keys, _mean_margins)
     yield f"{name}_margins_paired", _by(measured, family, lambda group: compare(group, _margins, MARGINS))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxpure.intervals import Interval, student, wilson
 from jaxpure.runs.records import Tables
-from jaxpure.runs.warnings import Caution
+from jaxpure.runs.warnings import TableWarning
 
 
 def unconverged_warning(horizon: int, t: int, count: int, images: int, residual: float, iterations: int) -> str:
@@ -20,14 +20,14 @@ def unconverged_warning(horizon: int, t: int, count: int, images: int, residual:
     )
 
 
-def unconverged_cautions(records: Tables, residual: float | None) -> Iterator[Caution]:
+def unconverged_warnings(records: Tables, residual: float | None) -> Iterator[TableWarning]:
     """One for each level at which an image did not reach `residual`."""
     if residual is None or "sensitivity_worst" not in records:
         return
     for (horizon, t), rows in records["sensitivity_worst"].groupby(["horizon", "t"]):
         if len(short := rows[~rows.converged]):
             text = unconverged_warning(horizon, t, len(short), len(rows), residual, int(short.iterations.max()))
-            yield Caution(f"{text} The column converged of sensitivity_images says which.", "sensitivity")
+            yield TableWarning(f"{text} The column converged of sensitivity_images says which.", "sensitivity")
 
 
 def _compared(early: pd.DataFrame, late: pd.DataFrame) -> dict[str, float]:

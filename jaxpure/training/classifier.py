@@ -9,11 +9,11 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.checkpoints.loading import as_classifier
 from jaxpure.checkpoints.model import Model
 from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
+from jaxpure.inputs.models import as_classifier
 from jaxpure.intervals import Interval, wilson
 from jaxpure.models.adapters import predict_all
 from jaxpure.models.convnet import ConvNet, ConvNetConfig

@@ -12,11 +12,10 @@ from jaxpure.checkpoints.store import restore_model, save_model
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices import hosts
 from jaxpure.runs.description import read_description, refuse_changes, write_description
+from jaxpure.runs.older_formats import upgraded_training
 from jaxpure.training.settings import Training
 
 FORMAT = 1
-_ADDED_LATER = {"precision": "float32", "deterministic": False, "channels": 3}
-"""What a folder that lacks them was trained under."""
 
 
 def _precision(training: Training, stored: Mapping[str, Any] | None) -> str:
@@ -34,7 +33,7 @@ def trained_in(
     read_description(record, FORMAT, "training")  # Refuses a folder of other things, before locking it.
     with hosts.exclusive(folder):
         stored = read_description(record, FORMAT, "training")
-        stored = stored and _ADDED_LATER | stored
+        stored = stored and upgraded_training(stored)
         settings |= {"precision": _precision(training, stored), "deterministic": training.deterministic}
         if stored:
             refuse_changes(folder, stored, settings)

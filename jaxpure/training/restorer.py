@@ -9,15 +9,16 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.checkpoints.loading import as_classifier, open_source
 from jaxpure.checkpoints.model import Model
-from jaxpure.contracts.channels import COLOUR, taking
+from jaxpure.contracts.channels import COLOUR
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level
-from jaxpure.inputs.checks import check_classifier
-from jaxpure.inputs.grey import Part, agreed_channels
-from jaxpure.inputs.user_functions import identity_of
+from jaxpure.inputs.checks import check_labels, check_size, finish_classifier
+from jaxpure.inputs.grey import Part, with_agreed_channels
+from jaxpure.inputs.identities import Gradients, identity_of
+from jaxpure.inputs.models import as_classifier, open_source
 from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
+from jaxpure.protocols import Logits
 from jaxpure.runs.progress import Meter
 from jaxpure.runs.warnings import check_accuracy
 from jaxpure.training.adam import adam_recipe, fit_adam
@@ -53,14 +54,14 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
     """L1 from input to target, under flips and transposes. Inputs are noised to a level from 0 to the horizon."""
     data = training_data(settings, settings.size)
     classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
-    logits = as_classifier(classifier)
+    logits: Logits = as_classifier(classifier)
     if data.channels == COLOUR:  # Images of one channel make a network of one, whatever the classifier takes.
-        data = data.with_channels(
-            agreed_channels(data.name, data.images, [Part(classifier.source, logits, "classifier")])
-        )
-    check_accuracy(logits, check_classifier(classifier, logits, data, data.channels), data)
-    logits = taking(classifier.source, logits, "classifier", data.image_shape)
-    identity = identity_of(classifier, "classifier", data.image_size)
+        data, _ = with_agreed_channels(data, [Part(classifier.source, logits, "classifier")])
+    check_size(classifier, logits, data.image_size, data.name)
+    logits, classes = finish_classifier(classifier, logits, data.image_shape)
+    check_labels(classifier, classes, data, is_whole_source=True)
+    check_accuracy(logits, classes, data)
+    identity = identity_of(classifier, "classifier", data.image_size, Gradients.FINITE)
     palettes = 0 if settings.purpose == "disco" else len(set(data.require_labels()))
     config = RestorerConfig(
         settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size, data.channels
@@ -77,6 +78,7 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
 
     of_pairs = {key: getattr(settings, key) for key in ("budget", "iterations", "opposite_steps", "horizon")}
     of_pairs |= {"classifier": classifier.identity(), "classifier probe": identity.get("probe")}
+    of_pairs |= {f"classifier {key}": identity[key] for key in identity.keys() & {"gradient probe"}}
     trained_in(folder, settings, adam_recipe(config, settings) | of_pairs, data, train)
 
 

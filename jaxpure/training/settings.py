@@ -5,7 +5,7 @@ import dataclasses
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.diffusion.levels import STEPS
-from jaxpure.inputs.settings import Inputs
+from jaxpure.inputs.settings import InputSettings
 from jaxpure.settings import Range, Settings, require, same_as, setting
 
 
@@ -13,20 +13,20 @@ from jaxpure.settings import Range, Settings, require, same_as, setting
 class Training(Settings):
     """What every training has."""
 
-    data: str = same_as(Inputs, "data", help="The images; of a named data set, the training split.")
-    labels: str | None = same_as(Inputs, "labels")
-    classes: tuple[int, ...] | None = same_as(Inputs, "classes")
+    data: str = same_as(InputSettings, "data", help="The images; of a named data set, the training split.")
+    labels: str | None = same_as(InputSettings, "labels")
+    classes: tuple[int, ...] | None = same_as(InputSettings, "classes")
     images: int | None = setting(None, "Train on the first N images only.", within=Range(1))
     grey: bool = setting(False, "Train on one channel, for grey images that are stored in three, or as pictures.")
     batch: int = setting(128, "Images per update, over all devices.", within=Range(1))
-    seed: int = same_as(Inputs, "seed")
+    seed: int = same_as(InputSettings, "seed")
     precision: str = same_as(
-        Inputs,
+        InputSettings,
         "precision",
         help="The format of convolutions and dense layers; the weights stay float32.",
         choices=("auto", "float32", "bfloat16"),
     )
-    deterministic: bool = same_as(Inputs, "deterministic")
+    deterministic: bool = same_as(InputSettings, "deterministic")
 
     on_accelerators = "bfloat16"
     """What the precision "auto" means there."""
@@ -81,10 +81,10 @@ class ScoreTraining(AdamTraining):
 class DiscoTraining(RestorerTraining):
     """Train DISCO: from attacked images to clean ones."""
 
-    classifier: str = same_as(Inputs, "classifier", help="The classifier to attack.")
+    classifier: str = same_as(InputSettings, "classifier", help="The classifier to attack.")
     mean: tuple[float, ...] | None = same_as(Overrides, "mean")
     std: tuple[float, ...] | None = same_as(Overrides, "std")
-    in_torch: bool = same_as(Inputs, "in_torch")
+    in_torch: bool = same_as(InputSettings, "in_torch")
     budget: float = same_as(PGDSettings, "budget", help="The L∞ radius of the training attack.")
     iterations: int = same_as(PGDSettings, "iterations", default=100, help="The steps of the training attack.")
     opposite_steps: int = setting(0, "Steps against the attack from the clean image to the target.", within=Range(0))

@@ -102,3 +102,22 @@ def test_bad_calls(study, keywords, message, toy, tmp_path):
     with pytest.raises(jaxpure.InputError, match=message):
         jaxpure.run(study, tmp_path / "run", **toy | keywords)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("purifier", "label"),
+    [(None, "none"), ([None], "none"), ({"bare": None}, "bare")],
+    ids=["alone", "list", "mapping"],
+)
+def test_none_is_the_bare_classifier(purifier, label, without_checks, toy, tmp_path):
+    """The toy score is not given, so the diffusion purifier would be refused for the size of these images."""
+    x, y = jaxpure.load_data(toy["data"], 3)
+    options = {"attack": "pgd", "iterations": 2, "budget": 0.012}
+    result = jaxpure.run("evaluate", tmp_path, classifier=support.logits, data=(x, y), purifier=purifier, **options)
+    direct = jaxpure.evaluate({label: None}, support.logits, x, y, **options)
+    pd.testing.assert_frame_equal(result.table("evaluate"), direct.table)
+
+
+def test_none_certifies_the_bare_classifier(toy, tmp_path):
+    options = {"images": 1, "samples": 20, "selection_samples": 2, "sigmas": 0.01}
+    assert jaxpure.run("certify", tmp_path, **toy, purifier=None, **options).settings["purifier"] == "none"

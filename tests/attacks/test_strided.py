@@ -8,6 +8,7 @@ import pytest
 import jaxpure
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.sweeps import stored_chain
+from jaxpure.names import Named
 from jaxpure.protocols import as_pytree
 from jaxpure.purifiers.catalogue import options_of
 from jaxpure.purifiers.cost import all_calls
@@ -32,7 +33,7 @@ def value_and_gradient(purify):
 
 def chain(name, **defaults):
     network = network_for("oap") if name.startswith(("oap", "dual")) else None
-    return options_of(name, defaults).make(as_pytree(mixture_score), network)
+    return options_of(Named.parse(name), defaults).make(as_pytree(mixture_score), network)
 
 
 @pytest.mark.parametrize("sampler", ["euler", "posterior"])

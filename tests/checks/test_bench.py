@@ -11,9 +11,9 @@ import torch
 from jaxpure.checks import bench, time_jax, time_torch
 from jaxpure.checks.settings import TASKS, BenchSettings
 from jaxpure.checks.workload import Workload
+from jaxpure.inputs.environment import environment
 from jaxpure.kernels.attention import attend_fused
 from jaxpure.kernels.fused import fused_convolve
-from jaxpure.runs.devices import environment
 from tests.kernels.test_fused import case
 from tests.support import flags, tiny_score_file
 

@@ -9,6 +9,7 @@ import torch
 import jaxpure
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.errors import InputError
+from jaxpure.names import Named
 from jaxpure.purifiers.catalogue import options_of
 from tests import support
 from tests.support import error
@@ -50,15 +51,15 @@ def test_a_step_of_any_length_leaves_the_noise_of_its_level(horizon, stride):
 @pytest.mark.parametrize("name", ["gdmp", "ilvr", "dda", "oap-guided", "dual-path"])
 def test_guided_chains_take_it_and_no_other(name):
     def taken(flag):
-        return options_of(name, {"sampler": flag}).make_sampler(None).name
+        return options_of(Named.parse(name), {"sampler": flag}).make_sampler(None).name
 
     assert [taken(flag) for flag in ("Posterior", "euler", "ddim", None)] == ["posterior", "ddpm", "ddpm", "ddpm"]
     with pytest.raises(InputError, match="Accepted: ddpm, posterior"):
-        options_of(f"{name}:sampler=ddim")
+        options_of(Named.parse(f"{name}:sampler=ddim"))
 
 
 def test_diffpure_keeps_its_grid():
-    assert options_of("diffpure", {"sampler": "posterior"}).make_sampler(None).name == "diffpure"
+    assert options_of(Named.parse("diffpure"), {"sampler": "posterior"}).make_sampler(None).name == "diffpure"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jaxpure
-from jaxpure.checkpoints.loading import as_score, open_model
+from jaxpure.checkpoints.loading import open_model
 from jaxpure.checks.parity import compare, read_golden
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise
 from jaxpure.diffusion.euler import diffpure_grid
@@ -15,6 +15,7 @@ from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.schedule import ALPHA_BAR
 from jaxpure.diffusion.step import damped, stack
 from jaxpure.errors import InputError
+from jaxpure.inputs.models import as_score
 from jaxpure.models.adm import ADM
 from tests import support
 from tests.support import error, golden, nhwc

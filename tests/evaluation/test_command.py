@@ -10,7 +10,7 @@ from jaxpure.evaluation import job as evaluation_job
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
 from jaxpure.evaluation.summaries import summarize_evaluation
-from jaxpure.evaluation.warnings import find_cautions
+from jaxpure.evaluation.warnings import find_warnings
 from jaxpure.runs.folder import RunFolder
 from tests import support
 from tests.support import flags, shared
@@ -125,5 +125,5 @@ def test_a_folder_remembers_the_rows_that_a_later_call_does_not_name(cli, toy, t
 def test_autoattack_on_a_random_defence_gets_its_warning(gradient, warns):
     stored = RunFolder(support.ROOT / "tests/formats/evaluation-1").records()
     records = {name: table.assign(attack="autoattack", gradient=gradient) for name, table in stored.items()}
-    found = [caution.text for caution in find_cautions(records["evaluate"], summarize_evaluation(records))]
+    found = [warning.text for warning in find_warnings(records["evaluate"], summarize_evaluation(records))]
     assert any("Use autoattack-rand" in warning for warning in found) == warns

@@ -7,12 +7,12 @@ import pytest
 
 import jaxpure
 from jaxpure.attacks import search
-from jaxpure.checkpoints import loading
 from jaxpure.errors import RunError
 from jaxpure.evaluation import job
 from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
+from jaxpure.inputs import models
 from tests import support
 from tests.support import curved_logits, flags
 
@@ -89,7 +89,7 @@ def test_a_device_that_fits_nothing_is_named(monkeypatch):
 @pytest.mark.slow
 def test_each_network_is_built_once_and_as_asked(tmp_path, monkeypatch):
     built = []
-    monkeypatch.setattr(loading, "tuned", lambda network, *choices: built.append(choices[0]) or network)
+    monkeypatch.setattr(models, "tuned", lambda network, *choices: built.append(choices[0]) or network)
     settings = {"score": str(support.tiny_score_file()), "classifier": "demo-classifier", "data": "demo-images"}
     settings |= {"purifier": "diffusion,gdmp", "images": 1, "precision": "bfloat16", "mean": 0.1, "std": 0.2}
     (chunk, _) = open_evaluation(parse_evaluation(settings, {}), tmp_path / "run").remaining()

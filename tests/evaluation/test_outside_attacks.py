@@ -1,7 +1,5 @@
 """A user's attack, and images that were attacked elsewhere."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,36 +80,6 @@ def test_a_function_named_as_one_of_ours_does_not_give_way_to_it():
     result = evaluate(attack=pgd)
     np.testing.assert_array_equal(result.attacked["none", "own-pgd", "exact"], X)
     assert "every attacked image equals its clean one" in result.warnings[0]
-
-
-def scaled(scale):
-    calls = 0
-
-    def attack(logits, keys, x, labels, *, norm, budget):
-        nonlocal calls
-        calls += 1
-        return fgsm(logits, keys, x, labels, norm=norm, budget=budget, scale=scale)
-
-    return attack
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("first", "edited"),
-    [
-        (fgsm, lambda logits, keys, x, labels, **_: x),
-        (functools.partial(fgsm, scale=1), functools.partial(fgsm, scale=0.1)),
-        (scaled(1), scaled(0.1)),
-    ],
-    ids=["source", "partial", "closure"],
-)
-def test_a_folder_knows_an_edited_attack(first, edited, toy, tmp_path):
-    def run(attack):
-        return jaxpure.run("evaluate", tmp_path, **toy, purifier="none", attack={"mine": attack}, images=2)
-
-    assert list(run(first).table("evaluate").robust) == list(run(first).table("evaluate").robust) == [0, 0, 0]
-    with pytest.raises(jaxpure.InputError, match="attack mine sha256"):
-        run(edited)
 
 
 @pytest.fixture(scope="module")

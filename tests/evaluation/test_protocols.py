@@ -104,3 +104,10 @@ def test_departures_are_marked_and_stay_with_the_table(cli, toy, tmp_path):
         "protocol is diffpure there"
         in cli("evaluate", *flags(settings | {"protocol": "lee-kim"}), "--out", tmp_path).err
     )
+
+
+def test_the_function_takes_a_protocol_and_keywords_override_it():
+    purify, x = jaxpure.diffusion_purifier(support.score, 10), support.images(2)
+    result = jaxpure.evaluate(purify, support.logits, x, x.mean((1, 2)).argmax(1), protocol="lee-kim", iterations=1)
+    row = result.table.iloc[0]
+    assert (row.attack, row.gradient, row.eot, row.iterations, row.images) == ("pgd", "surrogate", 20, 1, 2)

@@ -14,7 +14,7 @@ from jaxpure.attacks.settings import AttackSettings
 from jaxpure.attacks.staged import MomentumAscent
 from jaxpure.errors import InputError
 from jaxpure.evaluation import job
-from jaxpure.evaluation.attack_store import AttackFiles, AttacksInMemory
+from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
 from tests import support
@@ -87,8 +87,8 @@ def test_a_stage_that_makes_things_worse_is_undone(monkeypatch):
 def test_a_few_wrong_draws_do_not_count_as_a_fall(monkeypatch):
     """Each draw is a coin's toss. Two are wrong one time in 4, and with six more to confirm them, one in 256."""
     saved = []
-    monkeypatch.setattr(AttacksInMemory, "save", lambda self, plan, rows, progress: saved.append(progress))
-    monkeypatch.setattr(AttacksInMemory, "load", lambda self, plan, rows, data: saved[-1] if saved else None)
+    monkeypatch.setattr(AttackFiles, "save", lambda self, plan, rows, progress: saved.append(progress))
+    monkeypatch.setattr(AttackFiles, "load", lambda self, plan, rows, data: saved[-1] if saved else None)
     options = SHORT | {"attack": "staged", "budget": 1e-6, "batch": 2048}
     jaxpure.evaluate(support.noisy, lambda x: support.logits(x)[:, :2], reddish([0] * 2048), [0] * 2048, **options)
     assert 2 <= (saved[-1].broken_by == 0).sum() <= 16

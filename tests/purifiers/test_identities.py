@@ -11,11 +11,15 @@ from PIL import Image
 from scipy import ndimage, special
 
 import jaxpure
+from jaxpure.attacks.on_classifier import ClassifierAttack
+from jaxpure.attacks.settings import PGDSettings
 from jaxpure.checkpoints.model import Model
+from jaxpure.data.dataset import Dataset
 from jaxpure.data.loading import load_data
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.schedule import ALPHA_BAR
 from jaxpure.models.restorer import Restorer, RestorerConfig
+from jaxpure.names import Named
 from jaxpure.protocols import as_pytree
 from jaxpure.purifiers import colour, ebm, guides
 from jaxpure.purifiers.adp import ADP
@@ -23,14 +27,15 @@ from jaxpure.purifiers.catalogue import options_of
 from jaxpure.purifiers.dual_path import DualPath
 from jaxpure.purifiers.filters import low_pass
 from jaxpure.purifiers.restoring import Restoring
-from jaxpure.training.pairs import opposite_path
 from tests import support
 
 KEYS, X = jaxpure.image_keys(0, [0, 1]), support.images(2)
 
 
 def purified(name, network=None):
-    return options_of(name, {"horizon": 30}).make(as_pytree(support.score), network and as_pytree(network))(KEYS, X)
+    return options_of(Named.parse(name), {"horizon": 30}).make(
+        as_pytree(support.score), network and as_pytree(network)
+    )(KEYS, X)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +110,8 @@ def test_the_opposite_path_descends_within_its_bounds():
         return support.logits(x)[:, :2]
 
     labels, budget = np.array([0, 1]), 8 / 255
-    path = [np.asarray(opposite_path(logits, X, labels, budget, steps)) for steps in range(7)]
+    data, settings = Dataset.from_arrays("X", np.asarray(X), labels), [PGDSettings(iterations=n) for n in range(7)]
+    path = [ClassifierAttack(as_pytree(logits), each, 0, descend=True)(data) for each in settings]
     np.testing.assert_allclose([np.abs(x - X).max() for x in path], np.minimum(np.arange(7) / 4, 1) * budget, atol=1e-6)
     losses = np.array([-special.log_softmax(logits(x), 1)[[0, 1], labels] for x in path])
     assert (np.diff(losses, axis=0) <= 1e-6).all()

@@ -10,6 +10,7 @@ import jaxpure
 from jaxpure.errors import InputError
 from jaxpure.models.energy import Energy, EnergyConfig
 from jaxpure.models.restorer import Restorer, RestorerConfig
+from jaxpure.names import Named
 from jaxpure.protocols import as_pytree
 from jaxpure.purifiers.catalogue import PURIFIERS, options_of
 from jaxpure.purifiers.options import TrainedOptions
@@ -40,7 +41,7 @@ def network_for(name):
 
 
 def built(name, dtype=np.float32):
-    settings = options_of(name, {"horizon": 40, "stride": 20})
+    settings = options_of(Named.parse(name), {"horizon": 40, "stride": 20})
     network = network_for(name.split(":")[0]) if isinstance(settings, TrainedOptions) else None
     return settings.make(as_pytree(support.curved_score), jax.tree.map(lambda x: x.astype(dtype), network))
 

@@ -16,8 +16,8 @@ from PIL import Image
 
 import jaxpure
 from jaxpure.checkpoints.hub import download, is_hub_id
-from jaxpure.checkpoints.loading import as_classifier, open_source
 from jaxpure.inputs.class_names import class_names
+from jaxpure.inputs.models import as_classifier, open_source
 from tests import support
 from tests.pytorch.modules import Of, arrays, errors, shaken
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxpure
+from jaxpure.report.content import read_run
 from jaxpure.report.paper_table import paper_table
 from jaxpure.report.robustness_figures import robustness_figures
 from jaxpure.report.robustness_findings import robustness_findings
@@ -65,7 +66,9 @@ def test_the_figures_show_the_tables_values_and_the_records_images(toy, tmp_path
         {name: read(name) for name in names}
         for read, names in ((result.table, result.table_names), (result.records, result.record_names))
     )
-    figures = {drawn.name: drawn.figure for drawn in robustness_figures(tables, records)}
+    figures = {
+        drawn.name: drawn.figure for drawn in robustness_figures(tables, records, read_run(tmp_path)[2].horizons)
+    }
     assert figures["accuracy_by_budget"].axes[0].lines[0].get_xydata().tolist() == [[0, 1], [0.001, 1], [0.03, 0]]
     assert [axis.lines[0].get_xydata().tolist() for axis in figures["accuracy_by_horizon"].axes[:2]] == [
         [[2, 1], [4, 1]],

@@ -113,7 +113,9 @@ def test_the_null_test_is_paired():
 
 def test_differences_are_checked_against_tangents_of_their_own_precision(toy, tmp_path, monkeypatch):
     """As on an accelerator. A score that is a tenth too large stands for the coarse one."""
-    monkeypatch.setattr("jaxpure.study.run.resolve", lambda _, work, platform: precision.resolve("auto", work, "gpu"))
+    monkeypatch.setattr(
+        "jaxpure.inputs.opening.resolve", lambda _, work, platform: precision.resolve("auto", work, "gpu")
+    )
     injection = {"method": "tangent", "check_images": 2, "epsilons": 0.1, "positions": [0.1], "horizons": 100}
     study = parse_study(toy | {"injection": injection}, {"coupling": "shared", "images": 3, "control_images": 0})
     run = open_study(study, tmp_path)

@@ -11,10 +11,11 @@ from jaxpure.inputs.kernels import kernels_by_precision
 from jaxpure.kernels.choice import default_kernels
 from jaxpure.kernels.winners import chosen_kernels, keep_winners
 from jaxpure.models.tuning import kernels_in
+from jaxpure.runs.older_formats import upgraded_run
 from jaxpure.storage.download import cache_folder
 from jaxpure.study.parsing import parse_study
 from jaxpure.study.run import open_study
-from tests.support import tiny_score_file
+from tests.support import ROOT, tiny_score_file
 
 DEFAULT = ("fused-cpu",)
 
@@ -62,7 +63,8 @@ def test_a_run_records_the_winners_and_keeps_them_when_others_win(tmp_path):
 
 
 def test_a_released_folder_keeps_the_kernels_that_it_lists():
-    assert kernels_by_precision([], {"device": {"kind": "cpu"}, "kernels": ["winograd"]}) == {"float32": ("winograd",)}
+    stored = json.loads((ROOT / "tests/formats/run-1/run.json").read_text()) | {"kernels": ["winograd"]}
+    assert kernels_by_precision([], upgraded_run(stored)) == {"float32": ("winograd",)}
 
 
 def test_another_devices_kernels_are_left_with_a_warning(caplog):

@@ -21,7 +21,7 @@ UNSEEDED = "each time it is traced"
 
 
 def check(purify):
-    outputs.check_purifier("mine", as_pytree(purify), SHAPE)
+    outputs.check_function("mine", as_pytree(purify), "purifier", SHAPE)
 
 
 SOURCES = {

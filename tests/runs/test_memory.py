@@ -12,7 +12,6 @@ from jaxpure.data.pictures import to_bytes
 from jaxpure.devices import memory
 from jaxpure.devices.sharding import Sharded
 from jaxpure.models import adapters
-from jaxpure.runs import devices
 from jaxpure.study.parsing import parse_study
 from jaxpure.study.run import open_study
 from tests import support
@@ -67,8 +66,7 @@ def test_equal_parts_hold_every_row_in_order(first, count, most):
 
 
 def device_of(monkeypatch, size):
-    for module in (memory, devices):
-        monkeypatch.setattr(module, "device_bytes", lambda: size)
+    monkeypatch.setattr(memory, "device_bytes", lambda: size)
 
 
 @pytest.mark.slow
@@ -76,7 +74,7 @@ def test_a_study_takes_the_batch_whose_compiled_program_fits(toy, tmp_path, monk
     content = toy | {"horizons": 5, "images": 48, "control_images": 0, "horizon": {}}
     job = open_study(parse_study(content, {"batch": 16}), tmp_path).job
     device_of(monkeypatch, int(1.05 * job.memory(job.plan({})) / 0.75))
-    assert devices.default_batch(support.SIZE) == 1
+    assert memory.default_batch(support.SIZE) == 1
     assert open_study(parse_study(content, {}), tmp_path).job.batch in (8, 16)
     assert open_study(parse_study(content, {"batch": 3}), tmp_path).job.batch == 3
 

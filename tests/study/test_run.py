@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import jaxpure
-from jaxpure.checkpoints import loading
 from jaxpure.errors import InputError, RunError
+from jaxpure.inputs import models
 from jaxpure.storage import files
 from jaxpure.study import computations
 from jaxpure.study.attacked import AttackedImages
@@ -164,7 +164,7 @@ def test_labels_must_fit_the_classifier(run, tmp_path):
 @pytest.mark.parametrize(("coupling", "precisions"), [("independent", ["bfloat16"]), (None, ["bfloat16", "float32"])])
 def test_the_network_is_built_once_for_each_precision(coupling, precisions, tmp_path, monkeypatch):
     built = []
-    monkeypatch.setattr(loading, "tuned", lambda network, precision, kernels: built.append(precision) or network)
+    monkeypatch.setattr(models, "tuned", lambda network, precision, kernels: built.append(precision) or network)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     content = {"score": str(tiny_score_file()), "data": "demo-images", "images": 1, "injection": {}}
     open_study(parse_study(content, {"coupling": coupling} if coupling else {}), tmp_path / "run")

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxpure.attacks.attacked_files import AttackedFile
-from jaxpure.attacks.stored import beyond
+from jaxpure.attacks.stored import exceeds_budget
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
@@ -26,8 +26,8 @@ class UserFunction(Procedure):
         for rows in (unbroken[start : start + at_once] for start in range(0, len(unbroken), at_once)):
             found = attack(self.plan.view, loop.keys("outside", rows), loop.data[rows], ball)
             progress.images[rows] = loop.allowed(found, rows)
-            progress.projected[rows] = beyond(np.asarray(ball.length(found - loop.clean[rows])), ball.budget)
-            progress.projected[rows] |= beyond(np.abs(found - 0.5).max((1, 2, 3)), 0.5)
+            progress.projected[rows] = exceeds_budget(np.asarray(ball.length(found - loop.clean[rows])), ball.budget)
+            progress.projected[rows] |= exceeds_budget(np.abs(found - 0.5).max((1, 2, 3)), 0.5)
         progress.spent.seconds += time.perf_counter() - started
         progress.stage = 1
 

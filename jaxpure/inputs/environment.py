@@ -1,14 +1,12 @@
-"""The devices that a job runs on: what they are, and about how much fits them."""
+"""Describing the software and the devices that a job runs on."""
 
 import importlib.metadata
-import os
 import platform
 from typing import Any
 
 import jax
 
 import jaxpure
-from jaxpure.devices.memory import LARGEST_BATCH, device_bytes
 from jaxpure.models.tuning import kernels_in
 
 
@@ -22,13 +20,3 @@ def environment(networks: Any) -> dict[str, Any]:
         "device": {"platform": device.platform, "kind": device.device_kind, **counts},
         "kernels": kernels_in(networks),
     }
-
-
-def default_batch(image_size: int) -> int:
-    """Enough to fill one device, whatever the model: 16 CIFAR images on a small CPU, 256 on an accelerator.
-
-    There it is a first guess, which `fitting_batch` corrects. It allows each CIFAR image 256 MiB.
-    """
-    limit = device_bytes()
-    states = min(64, max(16, 4 * (os.cpu_count() or 1))) if limit is None else min(LARGEST_BATCH, limit // 2**28)
-    return max(1, int(states * min(1, (32 / image_size) ** 2)))

@@ -1,0 +1,47 @@
+"""Opening attacks: the built-in ones, the user's functions, and images that were attacked elsewhere."""
+
+import inspect
+from collections.abc import Iterable
+
+from jaxpure.attacks.attacked_files import AttackedFile
+from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack, Order
+from jaxpure.attacks.gradients import FROM_A_FILE
+from jaxpure.attacks.user_attack import UserAttack
+from jaxpure.data.dataset import Dataset
+from jaxpure.errors import InputError, choose
+from jaxpure.inputs.factories import keywords_for
+from jaxpure.inputs.user_functions import import_object
+from jaxpure.names import Named
+
+_ARGUMENTS = ("logits", "keys", "x", "labels", "norm", "budget", "target")
+
+
+def distinct_attacks(attacks: Iterable[Named]) -> tuple[Named, ...]:
+    """The attacks without repeats. Built-in ones are spelt as in `ATTACKS`."""
+    spelt = (named if named.is_code else Named.parse(choose("attack", named.label, ATTACKS)) for named in attacks)
+    return tuple(dict.fromkeys(spelt))
+
+
+def _user_attack(named: Named, target: int | None) -> Attack:
+    function = import_object(named)
+    keywords = keywords_for(named.name, function, named.options, _ARGUMENTS)
+    keywords |= {} if target is None else {"target": target}
+    try:
+        inspect.signature(function).bind(*range(4), norm=None, budget=None, **keywords)
+    except TypeError as error:
+        call = f"attack(logits, keys, x, labels, *, {', '.join(['norm', 'budget', *keywords])})"
+        raise InputError(f"{named.name} cannot be called as {call}: {error}.") from None
+    return OUTSIDE._replace(outside=UserAttack(named.name, function, keywords))
+
+
+def open_attacks(
+    attacks: Iterable[Named], attacked: Iterable[Named], data: Dataset, target: int | None
+) -> dict[str, Attack]:
+    """The attacks and the sources of attacked images, by label. With a `target`, a user's attack must take one."""
+    opened = {named.label: ATTACKS.get(named.label) or _user_attack(named, target) for named in attacks}
+    for named in attacked:
+        if named.label in ATTACKS or named.label in opened and opened[named.label].order is not Order.FILE:
+            raise InputError(f"{named} is the name of an attack. For a folder of that name, write ./{named}.")
+        images = AttackedFile.open(named, data)
+        opened[named.label] = OUTSIDE._replace(order=Order.FILE, outside=images, gradient=FROM_A_FILE)
+    return opened

@@ -1,0 +1,123 @@
+"""What must stay the same in a model, a purifier or an attack for a folder's work to go on.
+
+A checkpoint is identified by its weights, and a user's code by what it computes.
+"""
+
+import enum
+import functools
+import hashlib
+import inspect
+import linecache
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpure.attacks.ball import Ball
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.settings import AttackSettings
+from jaxpure.attacks.user_attack import UserAttack
+from jaxpure.checkpoints.model import Model
+from jaxpure.contracts.frozen_noise import has_user_code
+from jaxpure.contracts.generators import as_generator, global_generators, live_generators, states_restored
+from jaxpure.contracts.outputs import Shape
+from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.noise import Stream, image_keys, normal
+from jaxpure.inputs.probes import as_probe, gradient_probe, probe, probe_images, probes_agree
+from jaxpure.inputs.user_functions import Opened
+from jaxpure.protocols import Images, Keys, Role
+
+_HIDDEN_UNITS = 16
+_BRIGHTNESS = np.array([0, 0.1, 0.3, 0.5], np.float32)
+_ATTACK_ROUNDING = 1e-3
+
+
+class Gradients(enum.Enum):
+    """Which gradients of a user's function a job's finished work can rest on."""
+
+    NONE = enum.auto()
+    FINITE = enum.auto()
+    """The job stops at a gradient that is not finite, and goes on once the user has mended it."""
+    ANY = enum.auto()
+
+
+def identity_of(model: Opened, role: Role, size: int, gradients: Gradients) -> dict[str, Any]:
+    """The model's own identity, and for a user's code its probes on images of that size."""
+    if isinstance(model, Model):
+        return model.identity()
+    function = model.build(role)
+    identity = model.identity() | {"probe": probe(function, role, size)}
+    if gradients is not Gradients.NONE and has_user_code(function, in_modules=True):
+        found = gradient_probe(function, role, size)
+        if gradients is Gradients.ANY or (found["outputs"] and found["finite"]):
+            identity["gradient probe"] = found
+    return identity
+
+
+def _stand_in_purifier(keys: Keys, x: Images) -> Images:
+    return x + 0.01 * normal(keys, Stream.FORWARD, 0, x)
+
+
+def _stand_in_logits(queries: list[Any], weights: tuple[jax.Array, ...], x: Images) -> jax.Array:
+    """A network with one hidden layer. One class gains from brightness, so only the darker images can be broken."""
+    hidden, output, of_brightness = weights
+    mean = x.mean((1, 2, 3))[:, None]
+    logits = jnp.tanh((x.reshape(len(x), -1) - mean) @ hidden) @ output + (mean - 0.2) * of_brightness
+    jax.debug.callback(queries.append, logits[:, :2])
+    return logits
+
+
+def _attack_probes(attack: UserAttack, shape: Shape, classes: int, norm: str) -> list[dict[str, Any]]:
+    """Two probes of an attack on a stand-in defence: the logits of all its queries, and what its result changes."""
+    random, ball, values = np.random.RandomState(0), Ball(AttackSettings(norm=norm).budget[0], norm), np.prod(shape)
+    step_length = ball.budget * np.linalg.norm(ball.direction(jnp.ones((1, *shape))))
+    weights = (
+        random.normal(0, 1 / (step_length * values**0.5), (values, _HIDDEN_UNITS)),
+        random.normal(0, _HIDDEN_UNITS**-0.5, (_HIDDEN_UNITS, classes)),
+        8 * (np.arange(classes) == (attack.keywords.get("target") == 0)),
+    )
+    queries: list[Any] = []
+    logits = jax.tree_util.Partial(lambda *given: _stand_in_logits(queries, *given), tuple(map(jnp.float32, weights)))
+    x = probe_images(*shape[1:]) / 2 + _BRIGHTNESS[:, None, None, None]
+    clean = logits(x)
+    data = Dataset.from_arrays("The stand-in", x, np.asarray(clean.argmax(1)))
+
+    def run() -> dict[str, Any]:
+        for name, generator in global_generators():
+            as_generator(name, generator).seed(0)  # type: ignore[union-attr]
+        jax.effects_barrier()
+        queries.clear()
+        view = Defence(jax.tree_util.Partial(_stand_in_purifier), logits)
+        change = logits(attack(view, image_keys(0, data.ids), data, ball)) - clean
+        jax.effects_barrier()
+        return as_probe([np.sort(np.concatenate(queries), None), change], tolerance=_ATTACK_ROUNDING)
+
+    with states_restored(live_generators()), jax.default_matmul_precision("highest"):
+        return [run(), run()]
+
+
+def _code_and_values(function: Callable[..., Any]) -> tuple[Any, list[Any]]:
+    """The code behind a callable, and the values that `functools.partial` or a closure binds it to."""
+    if isinstance(function, functools.partial):
+        code, bound = _code_and_values(function.func)
+        return code, [*function.args, *function.keywords.values(), *bound]
+    function = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)  # type: ignore[operator]
+    return function.__code__, [*function.__code__.co_consts, *inspect.getclosurevars(function).nonlocals.values()]
+
+
+def attack_identity(attack: UserAttack, shape: Shape, classes: int, norm: str) -> dict[str, Any]:
+    """A probe of the attack. One that fails on the stand-in, or does not repeat, gets the hash of its source file."""
+    code, before = _code_and_values(attack.function)
+    try:
+        first, second = _attack_probes(attack, shape, classes, norm)
+        if probes_agree(first, second):
+            return {"probe": first}
+    except Exception:  # If the real defence meets the same failure, the run reports it there.
+        pass
+    pairs = zip(before, _code_and_values(attack.function)[1], strict=True)
+    constants = [value for value, later in pairs if isinstance(value, int | float | str) and value is later]
+    linecache.checkcache(code.co_filename)
+    source = linecache.getlines(code.co_filename) or code.co_code  # Code that was typed at a prompt has no file.
+    return {"source sha256": hashlib.sha256(repr((source, constants)).encode()).hexdigest()}
