@@ -24,6 +24,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="Also run the slow tests, and render every figure.")
+    parser.addoption("--slice", metavar="HASH", help="With --slow, run only the slow tests that a commit's hash picks.")
 
 
 def pytest_configure(config):
@@ -35,9 +36,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    kept = [item for item in items if not item.get_closest_marker("slow")]
+    if commit := config.getoption("--slice"):
+        kept = support.slice_of([item for item in items if item.get_closest_marker("slow")], commit)
+    elif config.getoption("--slow"):
+        return
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 def pytest_collection_finish():

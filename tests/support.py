@@ -14,6 +14,12 @@ SHARED = Path(os.environ.get("JAXPURE_SHARED", ROOT.parent / "shared"))
 SIZE = 8
 N = SIZE * SIZE * 3
 VARIANCE = 0.05
+SLICES = 16
+
+
+def slice_of(tests, commit):
+    """Every 16th of the tests, from a place that the commit's hash picks. Variants fall in different slices."""
+    return tests[int(commit, 16) % SLICES :: SLICES]
 
 
 def unavailable(reason):

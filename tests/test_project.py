@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import jaxpure
+from tests import support
 from tests.support import ROOT
 
 
@@ -17,7 +18,6 @@ def test_docstring_examples(name):
     assert not result.failed
 
 
-@pytest.mark.slow
 def test_the_tutorial_prints_what_it_says():
     result = doctest.testfile(str(ROOT / "docs" / "python.md"), module_relative=False, encoding="utf-8")
     assert result.attempted > 10
@@ -34,10 +34,27 @@ def test_every_public_name_is_documented():
     assert [name for name in jaxpure.__all__ if f"`{name}" not in page or not getattr(jaxpure, name).__doc__] == []
 
 
-def test_links_in_the_docs_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
-        targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-        assert [target for target in targets if not (page.parent / target).exists()] == [], page
+def anchors_in(page):
+    """GitHub's anchor for each heading outside a code block."""
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)}
+
+
+def broken_links(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    targets = [(page.parent / path if path else page, anchor) for path, anchor in links]
+    return [
+        (target.name, anchor)
+        for target, anchor in targets
+        if not target.exists() or anchor and anchor not in anchors_in(target)
+    ]
+
+
+def test_links_in_the_docs_lead_to_a_file_and_a_heading(tmp_path):
+    (tmp_path / "page.md").write_text("# The `first` one\n[a](#the-first-one) [b](page.md#second) [c](absent.md)")
+    assert broken_links(tmp_path / "page.md") == [("page.md", "second"), ("absent.md", "")]
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+    assert [(page.name, link) for page in pages for link in broken_links(page)] == []
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "converters").glob("*.py")), ids=lambda path: path.stem)
@@ -46,3 +63,8 @@ def test_converter_scripts_reach_the_command(script, monkeypatch, capsys, tmp_pa
     with pytest.raises(SystemExit, match="2"):
         runpy.run_path(str(script), run_name="__main__")
     assert "absent.pth is no file" in capsys.readouterr().err
+
+
+def test_the_slices_of_the_slow_tests_cover_each_one_once():
+    tests, commits = list(range(100)), [f"9fdbec{digit:x}" for digit in range(support.SLICES)]
+    assert sorted(test for commit in commits for test in support.slice_of(tests, commit)) == tests

@@ -25,9 +25,8 @@ def test_the_page_shows_the_whole_purifier_of_twenty_lines():
     assert len(PURIFIER.splitlines()) <= 20
 
 
-@pytest.mark.slow
 @pytest.mark.draws
-@pytest.mark.parametrize("in_full", [False, True], ids=["short", "in full"])
+@pytest.mark.parametrize("in_full", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["short", "in full"])
 def test_the_commands_give_the_table_and_the_figures(in_full, cli, tmp_path, monkeypatch):
     """The short form attacks the classifier alone, and so compiles a few programs in place of dozens."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

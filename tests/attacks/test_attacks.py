@@ -45,15 +45,25 @@ def test_pgd_follows_foolbox(norm, budget):
         np.testing.assert_allclose(ours.attacked["none", "pgd", "exact"], theirs, atol=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
-def test_attacks_find_what_a_linear_classifier_allows(norm, dual):
+AUTOATTACKS = ["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square", "autoattack"]
+
+
+@pytest.mark.parametrize(
+    ("norm", "dual", "attacks"),
+    [
+        ("linf", 1, ["apgd-t"]),
+        pytest.param("linf", 1, AUTOATTACKS, marks=pytest.mark.slow),
+        pytest.param("l2", 2, AUTOATTACKS, marks=pytest.mark.slow),
+    ],
+    ids=["apgd-t", "linf", "l2"],
+)
+def test_attacks_find_what_a_linear_classifier_allows(norm, dual, attacks):
     """The distance to each boundary has a closed form, and the budget is its median."""
     logits = linear(X)
     labels, gaps = logits.argmax(1), logits.max(1, keepdims=True) - logits
     lengths = np.linalg.norm(WEIGHTS.T[labels][:, None] - WEIGHTS.T, dual, axis=-1)
     distance = np.where(gaps > 0, gaps / np.maximum(lengths, 1e-9), np.inf).min(1)
-    budget, attacks = float(np.median(distance)), ["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square", "autoattack"]
+    budget = float(np.median(distance))
     result = jaxpure.evaluate(None, linear, X, labels, attack=attacks, norm=norm, budget=budget, batch=4)
     # Random search reaches less far under L2: pyautoattack's own ends at 0.43 of the budget on such a classifier.
     slack = {"apgd-ce": 0.7, "apgd-dlr": 0.7, "square": 0.6 if norm == "linf" else 0.4, "fab-t": 0.9}

@@ -21,7 +21,7 @@ from tests import support
 from tests.support import error, golden, nhwc
 
 
-@pytest.mark.parametrize("name", ["sampler_textbook.npz", pytest.param("sampler_diffpure.npz", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["sampler_textbook.npz", "sampler_diffpure.npz"])
 def test_euler_goldens_with_gradients(name):
     checks, _ = compare(open_model(support.tiny_score_file()), read_golden(golden(name)))
     assert [(check.tolerance, check.passed) for check in checks] == [(5e-5, True)] * 2

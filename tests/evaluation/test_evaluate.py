@@ -46,9 +46,10 @@ def test_accuracy_under_gaussian_noise_has_its_closed_form():
         p = stats.norm.cdf(gap / deviation)
         expected = {"mean": p, "majority": stats.binom.sf(2, 5, p), "worst": p**5}
         for scoring, value in expected.items():
-            row = table.loc[scoring]
+            row, trials = table.loc[scoring], 400 * 5 if scoring == "mean" else 400
+            low, high = stats.binom.interval(0.999, trials, value)
+            assert low <= round(row[side] * trials) <= high
             assert row[f"{side}_low"] < row[side] < row[f"{side}_high"] or row[side] == 1
-            assert abs(row[side] - value) < row[f"{side}_high"] - row[f"{side}_low"]
 
 
 @pytest.mark.slow

@@ -94,6 +94,19 @@ def test_a_few_wrong_draws_do_not_count_as_a_fall(monkeypatch):
     assert 2 <= (saved[-1].broken_by == 0).sum() <= 16
 
 
+def assert_as_strong_as_exact_pgd_for_half_the_calls(purify, logits, images, labels, budget):
+    result = jaxpure.evaluate(purify, logits, images, labels, attack=["staged", "pgd"], budget=budget, **SHORT)
+    staged, pgd, _ = result.table.query("scoring == 'mean'").robust
+    assert 0.05 < staged <= pgd < result.table.clean[0] - 0.1
+    assert result.cost.attack_calls[0] <= result.cost.attack_calls[1] / 2
+
+
+def test_it_leaves_no_more_than_exact_pgd_on_a_small_network():
+    purify, x = jaxpure.diffusion_purifier(support.score, 20, sampler="posterior"), support.images(32)
+    labels = np.asarray(support.curved_logits(x).argmax(1))
+    assert_as_strong_as_exact_pgd_for_half_the_calls(purify, support.curved_logits, x, labels, 0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_it_leaves_no_more_than_exact_pgd_for_half_the_calls():
@@ -110,10 +123,7 @@ def test_it_leaves_no_more_than_exact_pgd_for_half_the_calls():
         jaxpure.load_classifier(shared("data/resnet20-12fca82f.th")),
         (data["images"][:32], data["labels"][:32]),
     )
-    result = jaxpure.evaluate(purify, logits, *first, attack=["staged", "pgd"], budget=2 / 255, **SHORT)
-    staged, pgd, _ = result.table.query("scoring == 'mean'").robust
-    assert 0.05 < staged <= pgd
-    assert result.cost.attack_calls[0] <= result.cost.attack_calls[1] / 2
+    assert_as_strong_as_exact_pgd_for_half_the_calls(purify, logits, *first, 2 / 255)
 
 
 @pytest.mark.slow

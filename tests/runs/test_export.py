@@ -1,5 +1,7 @@
 """Programs lower for TPU and CUDA, on the paths that those devices take. test_scale.py does the studies' programs."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,41 +46,52 @@ def _accelerator(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
 
-def lowers(program, *arguments):
+def lowered(program, *arguments):
+    """The program's text for TPU and CUDA. Exporting raises an error if it holds anything that only a CPU can run."""
     exported = jax.export.export(getattr(program, "program", program), platforms=["tpu", "cuda"])(*arguments)
-    return exported.platforms == ("tpu", "cuda") and "func.func public @main" in exported.mlir_module()
+    return exported.mlir_module()
 
 
-def tick_lowers(purifier, attack, gradient, norm="linf"):
+def has_loop(text):
+    """A chain, or an attack's iterations, must stay one loop on the device and not be unrolled."""
+    return "stablehlo.while" in text
+
+
+def lowered_search(purifier, attack, gradient, norm="linf"):
     settings = AttackSettings(norm=norm, eot=2, surrogate=2)
     view = GRADIENTS[gradient].view(purifier, LOGITS, settings)
     first = ATTACKS[attack].stages(settings, 5, 2, random=True, transfers=False)[0].search
     starting = (first, KEYS, X, LABELS, LABELS)
-    state = jax.eval_shape(search.first_state, *starting)
-    return lowers(search.first_state, *starting) and lowers(search.run_search, view, first, 1, state)
+    lowered(search.first_state, *starting)
+    return lowered(search.run_search, view, first, 1, jax.eval_shape(search.first_state, *starting))
+
+
+def test_a_program_that_calls_the_cpu_kernel_does_not_lower():
+    with pytest.raises(ValueError, match="jaxpure_"):
+        lowered(jax.jit(lambda x: jax.ffi.ffi_call("jaxpure_forward", x)(x)), X)
 
 
 @pytest.mark.parametrize("norm", ["linf", pytest.param("l2", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("attack", ["pgd", "bpda-eot", "apgd-t", "fab-t", "square", "diffattack"])
 def test_attacks(attack, norm):
-    assert tick_lowers(built("diffpure"), attack, "exact", norm)
+    assert has_loop(lowered_search(built("diffpure"), attack, "exact", norm))
 
 
 @pytest.mark.parametrize("gradient", GRADIENTS)
 def test_gradient_modes(gradient):
-    assert tick_lowers(built("diffpure"), "pgd", gradient)
+    assert has_loop(lowered_search(built("diffpure"), "pgd", gradient))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_purifiers_and_their_gradients(name):
-    assert lowers(gradient_check._loss_gradient, Defence(built(name), LOGITS), KEYS, X, LABELS)
+    assert "stablehlo.tanh" in lowered(gradient_check._loss_gradient, Defence(built(name), LOGITS), KEYS, X, LABELS)
 
 
 def test_scoring_and_margins():
-    assert lowers(scoring.run_defence, Defence(built("diffpure"), LOGITS), KEYS, X)
-    assert lowers(purify._purified, built("diffpure"), KEYS, X)
-    assert lowers(gains._margin_gradient, LOGITS, X, LABELS)
+    assert has_loop(lowered(scoring.run_defence, Defence(built("diffpure"), LOGITS), KEYS, X))
+    assert has_loop(lowered(purify._purified, built("diffpure"), KEYS, X))
+    assert "stablehlo.tanh" in lowered(gains._margin_gradient, LOGITS, X, LABELS)
 
 
 @pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"restorer", "energy"}))
@@ -87,7 +100,8 @@ def test_networks_and_their_gradients_in_half_precision(name):
     network = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), kind(config(**SMALL[name])))
     network, size = tuned(network, "bfloat16"), network.config.image_size
     model, more = (ScoreModel(network), (0.1,)) if issubclass(kind, UNet) else (Classifier(network, (0,), (1,)), ())
-    assert lowers(jax.jit(jax.grad(lambda x, model: model(x, *more).sum())), jnp.zeros((1, size, size, 3)), model)
+    text = lowered(jax.jit(jax.grad(lambda x, model: model(x, *more).sum())), jnp.zeros((1, size, size, 3)), model)
+    assert re.search(r"stablehlo\.(convolution|dot_general).*xbf16>", text)
 
 
 @pytest.mark.slow
@@ -106,8 +120,8 @@ def test_training(arguments, cli, toy_data, tmp_path, monkeypatch):
         """The command would show an Exception from this file as the user's."""
 
     def take(self, batch, step):
-        raise Lowered(lowers(self._update, self.state, batch, step, 2))
+        raise Lowered(lowered(self._update, self.state, batch, step, 2))
 
     monkeypatch.setattr(loop.Updates, "take", take)
-    with pytest.raises(Lowered, match="True"):
+    with pytest.raises(Lowered, match=r"stablehlo\.(convolution|dot_general)"):
         cli("train", *arguments, "--data", toy_data, "--out", tmp_path / "out")

@@ -60,7 +60,7 @@ class FinishedWork:
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["training", "study", "attack", pytest.param("conversion", marks=pytest.mark.slow)])
 def test_kills_at_random_moments_change_nothing(kind, times, toy, reference, tmp_path):
     """Each kill comes a random time after a random write has begun, but the last as soon as some work is finished.
     A run that got through is compared, and the next one starts anew."""
@@ -143,7 +143,7 @@ def test_damage_is_named_and_redone(kind, toy, reference, tmp_path):
         path.write_bytes(path.read_bytes()[:100])
     output = Command(*command(kind, toy, tmp_path), "--out", out).succeed()
     assert f"{victims[0].parent} is damaged" in output
-    assert ("its attack starts again" in output) == (kind == "attack")
+    assert ("its images are attacked again" in output) == (kind == "attack")
     assert_same(out, reference(kind), exactly=True)
 
 

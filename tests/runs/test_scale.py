@@ -17,7 +17,7 @@ PROGRAMS = {
     "sweep": {"run_search", "run_defence"},
     "auto": {"run_search", "run_defence"},
     "certificate": {"count_votes"},
-    "pairs": {"attack_classifier", "opposite_path"},
+    "pairs": {"attack_classifier"},
 }
 
 
@@ -55,8 +55,20 @@ def inspect_programs():
     Sharded._padded, Updates._in = inspected, inspected_update
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["attack", "auto", "study", "sweep", "certificate", "training"])
+@pytest.mark.parametrize("kind", ["study", "attack"])
+def test_three_devices_give_the_results_of_one(kind, toy, reference, tmp_path):
+    Command(*command(kind, toy, tmp_path), "--out", tmp_path / "three", devices=3).succeed()
+    assert json.loads((tmp_path / "three/run.json").read_text())["device"]["count"] == 3
+    assert_same(tmp_path / "three", reference(kind))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "certificate",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("attack", "auto", "study", "sweep", "training")),
+    ],
+)
 def test_eight_devices_and_two_hosts_give_the_results_of_one(kind, toy, reference, tmp_path):
     job = command(kind, toy, tmp_path)
     output = Command(*job, "--out", tmp_path / "eight", devices=8, prepare=[inspect_programs]).succeed()

@@ -94,7 +94,6 @@ def test_tangents_are_the_limit_of_the_differences_directions():
         np.testing.assert_allclose(ratio, np.sqrt(np.square(pushed).sum((1, 2, 3))), rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_gains_match_a_dense_jacobian_of_a_real_network():
     score, sampler = jaxpure.load_score(support.tiny_score_file()), Sampler(stride=50)
     keys, x = KEYS[:1], support.images(1)[:, :4, :4]

@@ -53,7 +53,6 @@ def test_results_do_not_depend_on_the_batch(run, monkeypatch):
     assert_same_records(one, many)
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_shared_controls_are_exactly_zero_on_a_real_network(run):
     """This network's last convolution rounds the final image of a batch differently from the others."""
