@@ -73,6 +73,12 @@ def _open_model(role: Role, settings: InputSettings) -> Opened:
     return open_source(getattr(settings, role), **{flag: getattr(settings, flag) for flag in flags})
 
 
+def _size_taken_by(parts: Sequence[Part]) -> int | None:
+    """The score's image size, unless the images are scaled for it, and otherwise the classifier's."""
+    unscaled = (part.function for part in reversed(parts) if part.size is None)
+    return next((model.image_size for model in unscaled if isinstance(model, HasImageSize) and model.image_size), None)
+
+
 def open_inputs(
     settings: InputSettings,
     roles: Collection[Role],
@@ -112,9 +118,7 @@ def open_inputs(
         scaled_sizes = {chain.options.scaled_size for chain in chains} or {None}
         parts += [Part(models["score"].source, score, "score", size) for size in scaled_sizes]
     if images is not None:
-        unscaled = (part.function for part in reversed(parts) if part.size is None)
-        sizes = (model.image_size for model in unscaled if isinstance(model, HasImageSize))
-        source = data = images if isinstance(images, Dataset) else images(next(filter(None, sizes), None))
+        source = data = images if isinstance(images, Dataset) else images(_size_taken_by(parts))
 
     built = {purifier.named.label: purifier.build(score, kernels["float32"]) for purifier in purifiers}
     data, repeated_for = with_agreed_channels(data, [*parts, *(Part(*item, "purifier") for item in built.items())])
@@ -134,9 +138,7 @@ def open_inputs(
         label = purifier.named.label
         built[label] = purifier.finish(built[label], score, data.image_shape)
 
-    batch = settings.batch or default_batch(
-        max((part.size or data.image_size for part in parts), default=data.image_size)
-    )
+    batch = settings.batch or default_batch(max([data.image_size, *(part.size or 0 for part in parts)]))
     return Inputs(
         source, data, precisions, kernels, models, purifiers, scores, built, logits, classes, repeated_for, batch
     )
