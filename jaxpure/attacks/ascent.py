@@ -1,4 +1,4 @@
-"""The search that the auto attack runs in each of its rounds, and that the checks go on with."""
+"""Gradient ascent with momentum: one search for the auto attack and the checks, and one for the staged attack."""
 
 import dataclasses
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import Scores, Values, lead, logit_of, soft_lead
+from jaxpure.attacks.losses import Scores, Values, lead, log_odds_against, logit_of, soft_lead
 from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
 from jaxpure.diffusion.noise import unit
 from jaxpure.protocols import Images, Keys
@@ -18,6 +18,7 @@ from jaxpure.protocols import Images, Keys
 BROKEN_WEIGHT = 0.25
 """The weight of a noise sample on which the attack has succeeded. The others have weight 1, since they decide."""
 _FIRST_STEP, _LAST_STEP = 4.0, 1.0
+_MOMENTUM = 0.9
 
 
 def _direction_of(gradient: Images) -> Images:
@@ -90,3 +91,36 @@ class MarginAscent(Search):
     def candidates(self, state: SearchState) -> list[Images]:
         """The last iterate, and the best one if the search saw the real defence's only output."""
         return [state.memory.z, state.memory.best] if self.stop_early else [state.memory.z]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MomentumAscent(Search):
+    """Steps of `step_factor` times PGD's along v ← 0.9 v + g / ‖g‖₂, after Dong et al. 2018.
+
+    g is the mean gradient of the log-odds against the label. Under the cross-entropy, the draws that are already
+    wrong would drown the others. The velocity averages the defence's noise over the iterations too.
+    """
+
+    step_factor: float
+
+    class Memory(NamedTuple):
+        z: Images
+        velocity: Images
+
+    @property
+    def last_seen(self) -> int:
+        return self.iterations - 1
+
+    def start(self, keys: Keys, x: Images) -> Memory:
+        return self.Memory(x, jnp.zeros_like(x))
+
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+        z = state.memory.z
+        found = defence.gradient(keys, z, self.draws, lambda f: self.signed(log_odds_against(f, state.label)))
+        velocity = _MOMENTUM * state.memory.velocity + unit(finite(found.mean))
+        moved = self.ball.project(state.clean, z + self.step_factor * self.step_size * self.ball.direction(velocity))
+        right = self.standing(found.logits, state.label)
+        broken = self.stop_early & (right == 0)
+        finished = broken | (state.tick >= self.last_seen)
+        return Tick(self.Memory(where(broken, z, moved), velocity), state.tick, right, finished, found.mean)

@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxpure.attacks.apgd import APGD
+from jaxpure.attacks.ascent import MomentumAscent
 from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.bpda_eot import BPDAEOT
 from jaxpure.attacks.defence import Draws
 from jaxpure.attacks.fab import FAB
-from jaxpure.attacks.gradients import GRADIENTS, RACED, View
+from jaxpure.attacks.gradients import GRADIENTS, RACED, View, coarsely_strided, one_step
 from jaxpure.attacks.losses import DLR_CLASSES, TARGETED_DLR_CLASSES, Loss
 from jaxpure.attacks.pgd import PGD
 from jaxpure.attacks.search import Search
 from jaxpure.attacks.settings import AttackSettings, step_within
 from jaxpure.attacks.square import Square
-from jaxpure.attacks.staged import MomentumAscent, coarsely_strided, one_step
 from jaxpure.attacks.user_attack import UserAttack
 
 MOST_TARGETS = 9

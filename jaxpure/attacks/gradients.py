@@ -32,6 +32,16 @@ class GradientMode(NamedTuple):
     """Whether it stands in for the exact gradient, and so is checked against that."""
 
 
+def one_step(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
+    """Each round's noise removed in one step, both ways."""
+    return Defence(purify.in_one_step(), logits)
+
+
+def coarsely_strided(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
+    """The real chain forward, and back in half as many long steps as the strided gradient mode takes."""
+    return Defence(purify.strided(_LONG_STEPS // 2), logits)
+
+
 def _by_random_differences(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
     estimator = RandomDifferences.for_each_of(settings.eot or 1, Ball(settings.budget[0], settings.norm))
     return Defence(purify, logits, differences=estimator)

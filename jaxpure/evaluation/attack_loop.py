@@ -17,7 +17,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
 from jaxpure.evaluation.attack_progress import AttackProgress, Rows
-from jaxpure.evaluation.calls import iteration_work
+from jaxpure.evaluation.cost import iteration_work
 from jaxpure.evaluation.running_search import RunningSearch
 from jaxpure.evaluation.selection import Rating, Selector
 from jaxpure.protocols import Keys, Progress

@@ -22,8 +22,7 @@ from jaxpure.diffusion.noise import Stream
 from jaxpure.errors import RunError, cause_of
 from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
 from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
-from jaxpure.evaluation.calls import Counter, calls_or_passes, gradient_calls, iteration_work
-from jaxpure.evaluation.cost import attack_calls
+from jaxpure.evaluation.cost import Counter, attack_calls, calls_or_passes, gradient_calls, iteration_work
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
 from jaxpure.evaluation.selection import SELECTION_DRAWS, Rating, Selector

@@ -1,11 +1,44 @@
 """What an attack costs: counted from what it spent, and bounded before it runs."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
+from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.search import Search
 from jaxpure.evaluation.attack_progress import Spent
-from jaxpure.evaluation.calls import Counter, gradient_calls, iteration_calls
-from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.purifiers.cost import score_calls
+from jaxpure.protocols import Purify
+from jaxpure.purifiers.cost import all_calls, score_calls
+
+if TYPE_CHECKING:
+    from jaxpure.evaluation.plan import AttackPlan
+
+Counter = Callable[[Purify, bool], float]
+"""`calls_of(purify, gradient)`, such as `all_calls` or `score_calls`."""
+
+
+def calls_or_passes(purify: Purify, gradient: bool = False) -> float:
+    """As `all_calls`, but a purifier that does not declare its networks counts as one network."""
+    calls = all_calls(purify, gradient)
+    return (3 if gradient else 1) if math.isnan(calls) else calls
+
+
+def gradient_calls(view: Defence, calls_of: Counter) -> float:
+    """The calls that one gradient takes, for one image and one EOT sample."""
+    if view.differences:
+        return (1 + view.differences.probes) * calls_of(view.purify, False)
+    return calls_of(view.purify, not view.bpda)
+
+
+def iteration_calls(view: Defence, search: Search, calls_of: Counter) -> float:
+    """The calls that one iteration of the search takes, for one image."""
+    forward = search.forward_passes * calls_of(view.purify, False)
+    return search.draws.count * (search.gradient_passes * gradient_calls(view, calls_of) + forward)
+
+
+def iteration_work(view: Defence, search: Search, calls_of: Counter = score_calls) -> int:
+    """The purifier's calls in one iteration, and one call of the classifier for each EOT sample."""
+    return int(iteration_calls(view, search, calls_of)) + search.draws.count
 
 
 class Bound(NamedTuple):
@@ -17,7 +50,7 @@ class Bound(NamedTuple):
     """The calls of the score network."""
 
 
-def attack_calls(plan: AttackPlan, spent: Spent, calls_of: Counter) -> float:
+def attack_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
     """The network calls behind what was spent, as `all_calls` or `score_calls` counts them."""
     if spent.gradients_by_stage is None:
         gradients = spent.gradients * gradient_calls(plan.view, calls_of)
@@ -27,17 +60,17 @@ def attack_calls(plan: AttackPlan, spent: Spent, calls_of: Counter) -> float:
     return float(gradients + spent.forwards * calls_of(plan.view.purify, False) + selecting)
 
 
-def cosine_evaluations(plan: AttackPlan) -> int:
+def cosine_evaluations(plan: "AttackPlan") -> int:
     """Score-network calls to set the attack's gradient beside the exact one, on one image."""
     return int(sum(gradient_calls(defence, score_calls) for defence in (plan.defence, plan.view)))
 
 
-def scoring_work(plan: AttackPlan) -> int:
+def scoring_work(plan: "AttackPlan") -> int:
     """Calls of the score network and the classifier, to score one image on one draw."""
     return score_calls(plan.defence.purify) + 1
 
 
-def upper_bound(plan: AttackPlan) -> Bound:
+def upper_bound(plan: "AttackPlan") -> Bound:
     """The most that one image takes, scoring included."""
     evaluations = plan.procedure.most_per_image(
         lambda stage: iteration_calls(plan.view_in(stage), stage.search, score_calls)

@@ -14,7 +14,7 @@ from jaxpure.attacks.search import run_search
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.evaluation.attack_loop import AttackLoop
-from jaxpure.evaluation.calls import iteration_calls
+from jaxpure.evaluation.cost import iteration_calls
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.scoring import run_defence
 from jaxpure.protocols import HasStrided, HasSurrogate, Purify

@@ -11,15 +11,20 @@ from jaxpure.devices.sharding import padded_count
 from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.attack_progress import AttackProgress, Spent
 from jaxpure.evaluation.attack_store import AttackFiles
-from jaxpure.evaluation.calls import Counter
 from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker
 from jaxpure.evaluation.combinations import Combination
-from jaxpure.evaluation.cost import attack_calls, cosine_evaluations, scoring_work
+from jaxpure.evaluation.cost import Counter, attack_calls, cosine_evaluations, scoring_work
 from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records, share_standing
+from jaxpure.evaluation.records import (
+    cost_records,
+    curve_records,
+    image_records,
+    picture_records,
+    rating_records,
+    share_standing,
+)
 from jaxpure.evaluation.scoring import Predictions
-from jaxpure.evaluation.worst_case import rating_records
 from jaxpure.protocols import Progress
 from jaxpure.purifiers.cost import all_calls, score_calls
 from jaxpure.runs.job import ChunkResult

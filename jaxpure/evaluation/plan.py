@@ -6,18 +6,29 @@ import functools
 import jax
 
 from jaxpure.attacks.ball import Ball
-from jaxpure.attacks.catalogue import Attack, Stage
+from jaxpure.attacks.catalogue import Attack, Order, Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View, mode_named
 from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
 from jaxpure.devices.sharding import padded_count
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.procedures.base import Procedure
-from jaxpure.evaluation.procedures.table import PROCEDURES
+from jaxpure.evaluation.procedures.in_turn import LastIterate, Restarts, WarmStarts
+from jaxpure.evaluation.procedures.outside import FromFile, UserFunction
+from jaxpure.evaluation.procedures.race import Race
 from jaxpure.evaluation.scoring import Scorer
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Selector
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import TriedDefence
+
+_PROCEDURES: dict[Order, type[Procedure]] = {
+    Order.LAST_ITERATE: LastIterate,
+    Order.RESTARTS: Restarts,
+    Order.WARM_STARTS: WarmStarts,
+    Order.RACE: Race,
+    Order.FUNCTION: UserFunction,
+    Order.FILE: FromFile,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +77,7 @@ class AttackPlan:
     @functools.cached_property
     def procedure(self) -> Procedure:
         """What runs the attack's stages."""
-        return PROCEDURES[self.attack.order](self)
+        return _PROCEDURES[self.attack.order](self)
 
     @property
     def stages(self) -> list[Stage]:

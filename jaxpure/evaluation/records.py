@@ -12,11 +12,15 @@ from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.probabilities import like_probabilities
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
-from jaxpure.evaluation.attack_progress import AttackProgress
+from jaxpure.diffusion.noise import Stream
+from jaxpure.evaluation.attack_loop import HostImages
+from jaxpure.evaluation.attack_progress import AttackProgress, Spent
+from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.cost import attack_calls
 from jaxpure.evaluation.image_scores import scores
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.scoring import Predictions
+from jaxpure.evaluation.selection import SELECTION_DRAWS, Selector
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import ChecksStride
 from jaxpure.purifiers.cost import all_calls, modelled_ratio, parameters
@@ -105,3 +109,17 @@ def picture_records(
         columns[stage] = list(to_bytes(images).reshape(count, -1))
         columns[f"{stage}_class"], columns[f"{stage}_name"] = classes, [class_names[each] for each in classes]
     return pd.DataFrame(plan.combination._asdict() | columns)
+
+
+def rating_records(
+    plan: AttackPlan, combination: Combination, data: Dataset, images: HostImages, spent: Spent
+) -> pd.DataFrame:
+    """Rate the images of the `combination` on the plan's defence, with the same noise samples for every attack.
+
+    These ratings choose each image's worst case among several attacks on a random defence. To take the lowest score
+    instead would favour the attack that was lucky on the scoring's noise. An attack without a rival is not rated.
+    """
+    selector = Selector(plan.scorer(len(data), SELECTION_DRAWS), plan.options.target, stream=Stream.WORST_CASE)
+    rating = selector.rate(data.ids, images, data.require_labels(), spent)
+    columns = {"image": data.ids, "standing": rating.right, "margin": rating.margins.mean(0)}
+    return pd.DataFrame(combination._asdict() | columns)

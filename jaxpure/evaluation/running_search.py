@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.search import Search, SearchState, run_search
 from jaxpure.devices.sharding import divided, gathered
-from jaxpure.evaluation.widths import width_for
+from jaxpure.evaluation.scoring import width_for
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.cost import all_calls
 

@@ -13,10 +13,20 @@ from jaxpure.devices.sharding import Sharded, padded_count
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
 from jaxpure.errors import RunError
-from jaxpure.evaluation.widths import width_for
 from jaxpure.protocols import Images, Keys, NamesFailedStep, Progress
 
 _RANGE_SLACK = 1e-4
+_NARROWING = 4
+
+
+def width_for(count: int, widest: int) -> int:
+    """The batch size for so many images. Only where the device is not full is padding free."""
+    widths = [widest]
+    while widths[-1] > jax.local_device_count():
+        widths.append(padded_count(max(1, widths[-1] // _NARROWING)))
+    if jax.default_backend() == "cpu":
+        return next((width for width in widths if width <= count), widths[-1])
+    return next((width for width in reversed(widths) if width >= count), widest)
 
 
 @functools.partial(Sharded, in_axes=(None, 0, 0), out_axes=0)

@@ -1,17 +1,21 @@
-"""Accuracies, curves and costs, from the records of an evaluation."""
+"""The tables of an evaluation: accuracies, paired comparisons of purifiers, curves and costs."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from jaxpure.attacks.gradients import RACED
-from jaxpure.evaluation.comparisons import paired
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE, Scored, scored_rows
 from jaxpure.evaluation.settings import ENSEMBLE, SCORINGS
 from jaxpure.evaluation.verdicts import checks_table, with_failed_checks
-from jaxpure.intervals import mean_share
+from jaxpure.intervals import holm, mean_share, paired_p, share_difference
+
+_THREAT = ("attack", "gradient", "budget")
+_BySeed = dict[int, pd.DataFrame]
 
 
 def _rows(scored: Scored, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -42,6 +46,39 @@ def _over_seeds(all_scored: Sequence[Scored], scoring: str) -> pd.DataFrame:
         of_seeds = pd.DataFrame([scores.xs(scoring, axis=1, level=1).mean() for scores in by_seed.values()])
         rows.append(next(_rows(mean, [scoring])) | of_seeds.std().add_suffix("_sd").to_dict())
     return pd.DataFrame(rows)
+
+
+def _compared(first: _BySeed, second: _BySeed, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """The image is the unit of sampling, so its difference is the mean over the seeds that both have."""
+    by_seed = [(first[seed] - second[seed]).dropna(how="all") for seed in first if seed in second]
+    if not any(map(len, by_seed)):
+        return
+    differences = pd.concat(by_seed).groupby(level=0).mean()
+    for scoring in scorings:
+        robust, clean = (differences[side, scoring].to_numpy() for side in ("robust", "clean"))
+        yield (
+            {"scoring": scoring, "images": len(robust), "seeds": len(by_seed)}
+            | share_difference(robust).columns("difference")
+            | {"p": paired_p(robust), "p_holm": np.nan}
+            | share_difference(clean).columns("clean_difference")
+        )
+
+
+def _paired(all_scored: Sequence[Scored], scorings: Sequence[str]) -> pd.DataFrame:
+    """The robust accuracy of `purifier` less that of `other`. All rows of one scoring are a family for Holm."""
+    by_threat: dict[tuple[Any, ...], dict[str, _BySeed]] = collections.defaultdict(dict)
+    for settings, scores in all_scored:
+        threat = tuple(settings[key] for key in _THREAT)
+        by_threat[threat].setdefault(settings["purifier"], {})[settings["seed"]] = scores
+    table = pd.DataFrame(
+        {"purifier": first, "other": second, **dict(zip(_THREAT, threat, strict=True)), **row}
+        for threat, purifiers in by_threat.items()
+        for first, second in itertools.combinations(purifiers, 2)
+        for row in _compared(purifiers[first], purifiers[second], scorings)
+    )
+    if table.empty:
+        return table
+    return table.assign(p_holm=table.groupby("scoring").p.transform(lambda p: holm(p.to_numpy())))
 
 
 def _with_broken_by(table: pd.DataFrame, records: pd.DataFrame) -> pd.DataFrame:
@@ -83,7 +120,7 @@ def summarize_evaluation(
         "evaluate_curve": _curves(records.get("evaluate_curve")),
         "evaluate_cost": _costs(records["evaluate_cost"]),
     }
-    if len(pairs := paired(all_scored, scorings)):
+    if len(pairs := _paired(all_scored, scorings)):
         tables["evaluate_paired"] = pairs
     if "evaluate_adjoint" in records:
         by_purifier = records["evaluate_adjoint"].drop_duplicates(["purifier", "image"]).groupby("purifier", sort=False)

@@ -8,10 +8,10 @@ from scipy import fft
 
 import jaxpure
 from jaxpure.attacks import search
+from jaxpure.attacks.ascent import MomentumAscent
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.losses import log_odds_against
 from jaxpure.attacks.settings import AttackSettings
-from jaxpure.attacks.staged import MomentumAscent
 from jaxpure.errors import InputError
 from jaxpure.evaluation import job
 from jaxpure.evaluation.attack_store import AttackFiles

@@ -14,7 +14,7 @@ from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
 from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, Rows
-from jaxpure.evaluation.calls import iteration_work
+from jaxpure.evaluation.cost import iteration_work
 from jaxpure.protocols import HasStrided
 from jaxpure.purifiers.cost import score_calls
 

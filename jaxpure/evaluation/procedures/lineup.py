@@ -12,7 +12,7 @@ from jaxpure.attacks.defence import Draws
 from jaxpure.attacks.gradients import GRADIENTS, View
 from jaxpure.attacks.settings import step_within
 from jaxpure.attacks.square import Square
-from jaxpure.evaluation.calls import calls_or_passes, gradient_calls, iteration_calls
+from jaxpure.evaluation.cost import calls_or_passes, gradient_calls, iteration_calls
 from jaxpure.evaluation.selection import SELECTION_DRAWS, draws_in_proportion
 from jaxpure.protocols import HasStrided
 
