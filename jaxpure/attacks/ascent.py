@@ -40,6 +40,8 @@ class MarginAscent(Search):
     stop_early: bool = dataclasses.field(default=False)
     momentum: float
 
+    evaluates_last = False
+
     class Memory(NamedTuple):
         z: Images
         velocity: Images
@@ -47,10 +49,6 @@ class MarginAscent(Search):
         best: Images
         """The iterate of the lowest margin on the search's own noise samples."""
         best_lead: Float[Array, " batch"]
-
-    @property
-    def last_seen(self) -> int:
-        return self.iterations - 1
 
     @property
     def curve_at(self) -> Int[np.ndarray, " points"]:
@@ -104,13 +102,11 @@ class MomentumAscent(Search):
 
     step_factor: float
 
+    evaluates_last = False
+
     class Memory(NamedTuple):
         z: Images
         velocity: Images
-
-    @property
-    def last_seen(self) -> int:
-        return self.iterations - 1
 
     def start(self, keys: Keys, x: Images) -> Memory:
         return self.Memory(x, jnp.zeros_like(x))

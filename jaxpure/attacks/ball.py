@@ -6,10 +6,10 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from jaxpure.diffusion.noise import Stream, normal, norms, unit
-from jaxpure.protocols import Images, Keys, static
+from jaxpure.diffusion.noise import norms, unit
+from jaxpure.protocols import Images, static
 
 _Values = TypeVar("_Values", Array, np.ndarray)
 _LEVELS = 255
@@ -40,10 +40,6 @@ class Ball:
     def direction(self, gradient: Images) -> Images:
         """The steepest ascent of length 1."""
         return jnp.sign(gradient) if self.norm == "linf" else unit(gradient)
-
-    def random_direction(self, keys: Keys, like: Float[ArrayLike, "batch h w c"]) -> Images:
-        """A direction of length 1 as `direction` gives it, for a gradient of pure noise."""
-        return self.direction(normal(keys, Stream.DIRECTION, 0, jnp.asarray(like)))
 
     def project(self, clean: Images, z: Images) -> Images:
         """Onto the ball, then into [0, 1]."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.attacks.losses import Scores, Values
-from jaxpure.attacks.spsa import RandomDifferences
+from jaxpure.attacks.spsa import RandomDifferences, purify_with_estimate
 from jaxpure.attacks.straight_through import straight_through
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import HasDeviation, Images, Keys, Logits, Purify, static
@@ -64,7 +64,7 @@ class Defence:
         if self.unmasked:
             return straight_through(self.classify)(straight_through(self.purify)(keys, x))
         if self.differences:
-            return self.classify(self.differences.purify(self.purify, keys, x))
+            return self.classify(purify_with_estimate(self.differences, self.purify, keys, x))
         if self.bpda:
             fixed = jax.lax.stop_gradient(x)
             return self.classify(self.purify(keys, fixed) + (x - fixed))

@@ -30,12 +30,10 @@ class PGD(Search):
 
     by_sign: bool = static(False)
 
+    evaluates_last = False
+
     class Memory(NamedTuple):
         z: Images
-
-    @property
-    def last_seen(self) -> int:
-        return self.iterations - 1
 
     def start(self, keys: Keys, x: Images) -> Memory:
         return self.Memory(x)

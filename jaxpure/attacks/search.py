@@ -81,6 +81,8 @@ class Search(abc.ABC):
     """The attack settings that it uses besides `iterations` and `eot`."""
     stays_in_ball: ClassVar[bool] = True
     """Whether every iterate lies within the budget, so that it can be rounded as the result will be."""
+    evaluates_last: ClassVar[bool] = True
+    """Whether the search evaluates the iterate that its last update gives."""
 
     @abc.abstractmethod
     def start(self, keys: Keys, x: Images) -> Any:
@@ -111,7 +113,7 @@ class Search(abc.ABC):
     @property
     def last_seen(self) -> int:
         """The last iterate that the search evaluates."""
-        return self.iterations
+        return self.iterations if self.evaluates_last else self.iterations - 1
 
     @property
     def curve_at(self) -> Int[np.ndarray, " points"]:

@@ -33,10 +33,6 @@ class RandomDifferences:
         """The share of an iteration's probes that each of `eot` samples takes."""
         return cls(ball, max(-(-PROBES // eot), _FEWEST_PROBES))
 
-    def purify(self, purify: Purify, keys: Keys, x: Images) -> Images:
-        """The purifier's own output, with the estimate as its backward pass."""
-        return _purified(self, purify, keys, x)
-
     def pull_back(self, purify: Purify, keys: Keys, x: Images, purified: Images, cotangent: Images) -> Images:
         """The estimate at `x`, whose output under these keys is `purified`."""
         size = per_image(self.ball.budget / self.ball.length(jnp.ones_like(x)))
@@ -55,7 +51,8 @@ class RandomDifferences:
 
 
 @jax.custom_vjp
-def _purified(estimator: RandomDifferences, purify: Purify, keys: Keys, x: Images) -> Images:
+def purify_with_estimate(estimator: RandomDifferences, purify: Purify, keys: Keys, x: Images) -> Images:
+    """Return `purify(keys, x)`, with the estimator's pull-back as its backward pass."""
     return purify(keys, x)
 
 
@@ -69,4 +66,4 @@ def _backward(residuals: tuple, cotangent: Images) -> tuple[None, None, None, Im
     return None, None, None, estimator.pull_back(*arguments, cotangent)
 
 
-_purified.defvjp(_forward, _backward)
+purify_with_estimate.defvjp(_forward, _backward)

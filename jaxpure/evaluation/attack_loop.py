@@ -3,20 +3,20 @@
 import math
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.search import SearchState, first_state
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
-from jaxpure.diffusion.noise import Stream, addressed, image_keys
-from jaxpure.evaluation.attack_progress import AttackProgress, Rows
+from jaxpure.diffusion.noise import Stream, addressed, image_keys, normal
+from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows
 from jaxpure.evaluation.cost import iteration_work
 from jaxpure.evaluation.running_search import RunningSearch
 from jaxpure.evaluation.selection import Rating, Selector
@@ -25,7 +25,7 @@ from jaxpure.protocols import Keys, Progress
 if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
 
-HostImages = Float[np.ndarray, "rows h w c"]
+RANDOM_STEPS = 4
 
 
 class AttackLoop:
@@ -86,6 +86,12 @@ class AttackLoop:
         if not ball.quantized:
             return np.array(images)
         return to_bytes(np.asarray(ball.rounded(clean, images))) / np.float32(255)
+
+    def random_steps(self, name: str, rows: Rows, start: HostImages, length: float) -> Iterator[HostImages]:
+        """Yield the images after each of a few steps from `start`, along a gradient of pure noise."""
+        for index in range(RANDOM_STEPS):
+            noise = normal(self.keys(f"{name} {index}", rows), Stream.DIRECTION, 0, jnp.asarray(start))
+            yield self.allowed(start + length * self.plan.ball.direction(noise), rows)
 
     def rate(self, selector: Selector, progress: AttackProgress, rows: Rows, images: HostImages) -> Rating:
         """Rate candidates for those rows, at the progress's expense."""

@@ -8,6 +8,8 @@ from jaxtyping import Bool, Float, Int
 from jaxpure.attacks.search import SearchState
 
 Rows = Int[np.ndarray, " rows"]
+RowValues = Float[np.ndarray, " rows"]
+HostImages = Float[np.ndarray, "rows h w c"]
 
 CARRIED = -2
 """In place of a stage, for an image that a smaller budget had broken."""
@@ -91,7 +93,7 @@ class AttackProgress:
 
     @classmethod
     def at(
-        cls, ids: Int[np.ndarray, " batch"], labels: Int[np.ndarray, " batch"], images: Float[np.ndarray, "batch h w c"]
+        cls, ids: Int[np.ndarray, " batch"], labels: Int[np.ndarray, " batch"], images: HostImages
     ) -> "AttackProgress":
         """The progress of an attack that has done nothing to these images yet."""
         count = len(ids)
@@ -108,11 +110,7 @@ class AttackProgress:
         )
 
     def keep_better(
-        self,
-        rows: Rows,
-        images: Float[np.ndarray, "rows h w c"],
-        right: Float[np.ndarray, " rows"],
-        lead: Float[np.ndarray, " rows"],
+        self, rows: Rows, images: HostImages, right: RowValues, lead: RowValues
     ) -> Bool[np.ndarray, " rows"]:
         """Keep each candidate that is classified correctly less often, or as often with a lower margin; say which."""
         assert self.lead is not None

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.gradients import GRADIENTS
@@ -20,8 +19,8 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.devices.memory import out_of_memory
 from jaxpure.diffusion.noise import Stream
 from jaxpure.errors import RunError, cause_of
-from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
-from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
+from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
+from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows, RowValues, Spent
 from jaxpure.evaluation.cost import Counter, attack_calls, calls_or_passes, gradient_calls, iteration_work
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
@@ -33,7 +32,6 @@ _log = logging.getLogger("jaxpure")
 
 CHECKED_IMAGES = 4
 _SHARE_OF_ATTACK = 0.1
-_RANDOM_STEPS = 4
 _SMALL_IMAGE = 8 * 8 * 3
 _EOT_FACTOR, _FEWEST_MORE_EOT, _UNBOUNDED_EOT = 4, 16, 2
 _ONE_STEP_SCALE, _CONTINUING_SCALE = 0.4, 0.25
@@ -54,9 +52,9 @@ _CHEAP, _COUNTED, _UNCOUNTED = _Sizes(6000, 16, 500), _Sizes(2000, 4, 100), _Siz
 
 
 class _PerImage(NamedTuple):
-    found: Float[np.ndarray, " rows"]
-    reference: Float[np.ndarray, " rows"]
-    error: Float[np.ndarray, " rows"] | float = 0.0
+    found: RowValues
+    reference: RowValues
+    error: RowValues | float = 0.0
 
 
 class _Planned(NamedTuple):
@@ -144,7 +142,7 @@ class Checker:
     def _rate(self, rows: Rows, images: HostImages, draws: int) -> Rating:
         """Every rating meets the same noise samples, which neither the attack nor the scoring saw."""
         plan, spent, loop = self._plan, Spent(), self._loop
-        scorer = dataclasses.replace(plan.scorer(len(loop.ids), draws, plan.tried.with_logits), narrows=True)
+        scorer = plan.scorer(len(loop.ids), draws, plan.tried.with_logits, narrows=True)
         selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
         rating = selector.rate(loop.ids[rows], images, loop.labels[rows], spent)
         self._charge(lambda calls_of: spent.selections * calls_of(plan.defence.purify, False))
@@ -189,11 +187,9 @@ class Checker:
     def _unbounded(self) -> _Planned:
         """The same attack, cut short, with a budget that spans all images."""
         plan, pixels = self._plan, self._loop.clean[0].size
-        iterations = (
-            self._sizes.black_box_purifications
-            if plan.attack.black_box
-            else (_UNBOUNDED_ITERATIONS if plan.tried.is_cheap else _ITERATIONS)
-        )
+        iterations = _UNBOUNDED_ITERATIONS if plan.tried.is_cheap else _ITERATIONS
+        if plan.attack.black_box:
+            iterations = self._sizes.black_box_purifications
         options = dataclasses.replace(plan.options, iterations=iterations, eot=min(plan.eot, _UNBOUNDED_EOT), step=None)
         budget = 0.999 * (1 if plan.ball.norm == "linf" else pixels**0.5)
         wide = dataclasses.replace(
@@ -256,9 +252,7 @@ class Checker:
         def with_steps_of(length: float, rows: Rows) -> _PerImage:
             clean, scale = loop.clean[rows], _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
             steps = [self._search(stage, loop.first_state(stage, rows, scale=np.full(len(rows), scale)), rows)]
-            for index in range(_RANDOM_STEPS):
-                direction = ball.random_direction(loop.keys(f"check step {index}", rows), clean)
-                steps.append(loop.allowed(clean + length * direction, rows))
+            steps += loop.random_steps("check step", rows, clean, length)
             before, *after = (self._rate(rows, images, self._few_draws).margins for images in (clean, *steps))
             fall, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
             return _PerImage(fall, handicap * np.sqrt(np.square(changes).mean(0)))
@@ -268,7 +262,7 @@ class Checker:
             is_rounded_away = not measured.reference.any()
             return with_steps_of(ball.budget, rows) if is_rounded_away else measured
 
-        return _Planned(self._calls_of(stage, purifications=(2 + _RANDOM_STEPS) * self._few_draws), run)
+        return _Planned(self._calls_of(stage, purifications=(2 + RANDOM_STEPS) * self._few_draws), run)
 
     def _black_box(self) -> _Planned:
         """Square from its own start, on the real defence."""

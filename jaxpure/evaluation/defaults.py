@@ -41,13 +41,9 @@ def _purifier_departures(
             variant |= {"rounds": identity["rounds"]} if isinstance(identity.get("rounds"), str) else {}
             defaults = kind(**variant, **papers.stated_options(settings, identity["method"]))
             for option in declared(kind):
-                if identity.get(option, getattr(defaults, option)) != getattr(defaults, option):
-                    yield (
-                        Named.parse(key.removeprefix("purifier ")),
-                        option,
-                        identity[option],
-                        getattr(defaults, option),
-                    )
+                default = getattr(defaults, option)
+                if identity.get(option, default) != default:
+                    yield Named.parse(key.removeprefix("purifier ")), option, identity[option], default
 
 
 def purifier_remarks(

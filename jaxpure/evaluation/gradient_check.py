@@ -9,7 +9,6 @@ import pandas as pd
 from jaxtyping import Array
 
 from jaxpure.attacks.defence import Defence, Draws
-from jaxpure.attacks.gradients import mode_named
 from jaxpure.attacks.losses import cross_entropy
 from jaxpure.attacks.search import finite
 from jaxpure.data.dataset import Dataset
@@ -20,7 +19,6 @@ from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.trials import why_not_differentiable
 from jaxpure.protocols import Images, Keys
 
-_CHECKED_IMAGES = 4
 _log = logging.getLogger("jaxpure")
 
 
@@ -41,12 +39,6 @@ def adjoint_records(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
         "same_sign": (np.sign(adjoint) == np.sign(exact)).mean((1, 2, 3)),
     }
     return pd.DataFrame(plan.combination._asdict() | {"image": data.ids} | jax.device_get(errors))
-
-
-def checked_images(plan: AttackPlan, rows: range) -> int:
-    """How many of these rows get a cosine: those among the run's first, if the attack's gradient is approximate."""
-    is_checked = mode_named(plan.combination.gradient).approximate and not plan.attack.black_box
-    return len(range(rows.start, min(rows.stop, _CHECKED_IMAGES))) if is_checked else 0
 
 
 def _cosine(plan: AttackPlan, image: Dataset) -> float:

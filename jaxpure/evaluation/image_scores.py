@@ -94,4 +94,5 @@ def scored_rows(records: pd.DataFrame, ratings: pd.DataFrame | None = None) -> I
             if len(keys := sorted(attacks)) > 1:  # Sorted, so that a tie does not depend on the order of the runs.
                 worst = _worst_case([attacks[key].scores for key in keys], [rated.get(key, unrated) for key in keys])
                 overall = {"attack": WORST_CASE, "gradient": "all", "iterations": None, "eot": None}
-                yield from [Scored(attacks[keys[0]].settings | overall, worst)] if len(worst) else []
+                if len(worst):
+                    yield Scored(attacks[keys[0]].settings | overall, worst)

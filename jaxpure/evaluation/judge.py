@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from jaxpure.attacks.gradients import mode_named
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.sharding import padded_count
 from jaxpure.diffusion.noise import Stream
@@ -14,7 +15,7 @@ from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.cost import Counter, attack_calls, cosine_evaluations, scoring_work
-from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
+from jaxpure.evaluation.gradient_check import adjoint_records, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.records import (
     cost_records,
@@ -30,6 +31,7 @@ from jaxpure.purifiers.cost import all_calls, score_calls
 from jaxpure.runs.job import ChunkResult
 
 _PICTURED_IMAGES = 6
+_COSINE_IMAGES = 4
 
 
 class Judge:
@@ -90,8 +92,10 @@ class Judge:
         return ChunkResult({"evaluate_ratings": pd.concat(tables, ignore_index=True)}, evaluations)
 
     def cosine_images(self, plan: AttackPlan, rows: range) -> int:
-        """How many of those rows get a cosine."""
-        return checked_images(plan, rows) if plan.combination.seed == self._first_seed else 0
+        """Count the rows that get a cosine: those among the run's first, if the attack's gradient is approximate."""
+        is_approximate = mode_named(plan.combination.gradient).approximate and not plan.attack.black_box
+        is_checked = is_approximate and plan.combination.seed == self._first_seed
+        return len(range(rows.start, min(rows.stop, _COSINE_IMAGES))) if is_checked else 0
 
     def compare_gradients(self, plan: AttackPlan, rows: range) -> ChunkResult:
         """Set an approximate gradient beside the exact one at the clean images, so that one budget stands for all."""

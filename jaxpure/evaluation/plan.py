@@ -118,16 +118,18 @@ class AttackPlan:
         """The purifications that each image is scored on."""
         return self.options.draws if self.random else 1
 
-    def scorer(self, images: int, draws: int | None = None, defence: Defence | None = None) -> Scorer:
+    def scorer(
+        self, images: int, draws: int | None = None, defence: Defence | None = None, *, narrows: bool = False
+    ) -> Scorer:
         """What runs so many images through a defence: by default the real one, on the scoring's draws."""
         draws = draws or self.draws
         width = min(self.batch * jax.local_device_count(), images * draws)
-        return Scorer(defence or self.defence, self.combination.seed, draws, width)
+        return Scorer(defence or self.defence, self.combination.seed, draws, width, narrows=narrows)
 
     def selector(self, images: int, draws: int = SELECTION_DRAWS, confirmations: int = CONFIRMATIONS) -> Selector:
         """What rates candidates for so many images on the real defence. One without noise takes one draw."""
-        scorer = self.scorer(images, draws if self.random else 1, self.procedure.defence)
-        return Selector(dataclasses.replace(scorer, narrows=True), self.options.target, confirmations * self.random)
+        scorer = self.scorer(images, draws if self.random else 1, self.procedure.defence, narrows=True)
+        return Selector(scorer, self.options.target, confirmations * self.random)
 
     def widest(self, stage: Stage, images: int) -> int:
         """Of so many images, the most whose draws fit a batch."""

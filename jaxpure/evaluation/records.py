@@ -13,8 +13,7 @@ from jaxpure.attacks.probabilities import like_probabilities
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import Stream
-from jaxpure.evaluation.attack_loop import HostImages
-from jaxpure.evaluation.attack_progress import AttackProgress, Spent
+from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Spent
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.cost import attack_calls
 from jaxpure.evaluation.image_scores import scores

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxpure.diffusion.noise import Stream
-from jaxpure.evaluation.attack_progress import Spent
+from jaxpure.evaluation.attack_progress import HostImages, RowValues, Spent
 from jaxpure.evaluation.scoring import Scorer
 
 SELECTION_DRAWS, CONFIRMATIONS = 16, 3
@@ -27,7 +27,7 @@ def draws_in_proportion(gradients: int, fewest: int, most: int) -> int:
 class Rating(NamedTuple):
     """The share of samples on which the attack fails, each sample's margin, and the wrong classes' mean logits."""
 
-    right: Float[np.ndarray, " rows"]
+    right: RowValues
     margins: Float[np.ndarray, "draws rows"]
     wrong_logits: Float[np.ndarray, "rows classes"]
 
@@ -49,39 +49,26 @@ class Selector:
     confirmations: int = 0
     stream: Stream = Stream.SELECTION
 
-    @property
-    def most_draws(self) -> int:
-        """The samples that a broken image takes."""
-        return self.scorer.draws * (1 + self.confirmations)
-
     def rate(
-        self,
-        ids: Int[np.ndarray, " rows"],
-        images: Float[np.ndarray, "rows h w c"],
-        labels: Int[np.ndarray, " rows"],
-        spent: Spent,
+        self, ids: Int[np.ndarray, " rows"], images: HostImages, labels: Int[np.ndarray, " rows"], spent: Spent
     ) -> Rating:
         """Rate the images, and add the time and the purifications that this takes to `spent`."""
 
-        def logits_of(scorer: Scorer, rows: np.ndarray | slice) -> np.ndarray:
+        targeted = self.target is not None
+        labels = np.full_like(labels, self.target) if targeted else labels
+
+        def sample(rows: np.ndarray | slice, sets_so_far: int) -> tuple[np.ndarray, RowValues]:
+            scorer = dataclasses.replace(self.scorer, first_draw=sets_so_far * self.scorer.draws)
             predictions = scorer(ids[rows], images[rows], self.stream)
             spent.selections += predictions.purifications
             spent.seconds += predictions.seconds
-            return predictions.logits
+            return predictions.logits, ((predictions.logits.argmax(-1) == labels[rows]) != targeted).mean(0)
 
-        aims = self.target is not None
-        labels = np.full_like(labels, self.target) if aims else labels
-
-        def share_right(logits: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
-            return ((logits.argmax(-1) == labels[rows]) != aims).mean(0)
-
-        logits = logits_of(self.scorer, slice(None))
-        right = share_right(logits, slice(None))
+        logits, right = sample(slice(None), 0)
         for sets_so_far in range(1, self.confirmations + 1):
-            if len(fallen := np.flatnonzero(right == 0)):
-                later = dataclasses.replace(self.scorer, first_draw=sets_so_far * self.scorer.draws)
-                right[fallen] = share_right(logits_of(later, fallen), fallen) / (sets_so_far + 1)
+            if len(broken := np.flatnonzero(right == 0)):
+                right[broken] = sample(broken, sets_so_far)[1] / (sets_so_far + 1)
         is_label = np.arange(logits.shape[-1]) == labels[:, None]
         wrong_logits = np.where(is_label, -np.inf, logits)
         margins = (logits * is_label).sum(-1) - wrong_logits.max(-1)
-        return Rating(right, -margins if aims else margins, wrong_logits.mean(0))
+        return Rating(right, -margins if targeted else margins, wrong_logits.mean(0))

@@ -12,11 +12,10 @@ from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import SearchState
-from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
-from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, Rows
-from jaxpure.evaluation.cost import iteration_work
+from jaxpure.evaluation.attack_loop import AttackLoop
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostImages, Rows
+from jaxpure.evaluation.cost import iteration_work, scoring_work
 from jaxpure.protocols import HasStrided
-from jaxpure.purifiers.cost import score_calls
 
 if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
@@ -63,7 +62,7 @@ class Procedure(abc.ABC):
         self.take_as_start(loop, progress, rows, images[rows])
         progress.right[rows] = np.maximum(progress.right[rows], UNCERTAIN)
         selector = self.plan.selector(len(images))
-        cost_of_test = selector.most_draws * (score_calls(self.defence.purify) + 1)
+        cost_of_test = selector.scorer.draws * (1 + selector.confirmations) * scoring_work(self.plan)
         if len(rows) and (not self.stages or cost_of_test <= self.most_work):
             broken = rows[loop.rate(selector, progress, rows, images[rows]).right == 0]
             progress.images[broken] = images[broken]

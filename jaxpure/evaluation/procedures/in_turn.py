@@ -7,8 +7,8 @@ from jaxtyping import Float
 
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.search import SearchState
-from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
-from jaxpure.evaluation.attack_progress import AttackProgress, Rows
+from jaxpure.evaluation.attack_loop import AttackLoop
+from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows
 from jaxpure.evaluation.procedures.base import StageByStage
 from jaxpure.evaluation.selection import CONFIRMATIONS, Selector, draws_in_proportion
 
@@ -54,6 +54,13 @@ class _KeepsTheBest(_InTurn):
             return Selector(self.plan.scorer(images, 1, self.plan.view), self.plan.options.target)
         return self.plan.selector(images, confirmations=confirmations)
 
+    def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
+        """Take the clean images as the first candidates, and their likeliest wrong classes as the targets."""
+        rating = loop.rate(self.selector(len(progress.ids), CONFIRMATIONS), progress, loop.all_rows, progress.images)
+        ranks = 1 + max(stage.rank for stage in self.stages)
+        progress.right, progress.lead = rating.right, -rating.margins.mean(0)
+        progress.targets = rating.likeliest_wrong(ranks)
+
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
         # To confirm that the last stage broke an image would spare no work.
         confirmations = 0 if stage is self.stages[-1] else CONFIRMATIONS
@@ -70,19 +77,9 @@ class _KeepsTheBest(_InTurn):
             rating = loop.rate(self.selector(len(progress.ids), confirmations), progress, rows, images)
             progress.keep_better(rows, images, rating.right, -rating.margins.mean(0))
 
-    def rate_clean_images(self, loop: AttackLoop, progress: AttackProgress) -> None:
-        """Take the clean images as the first candidates, and their likeliest wrong classes as the targets."""
-        rating = loop.rate(self.selector(len(progress.ids), CONFIRMATIONS), progress, loop.all_rows, progress.images)
-        ranks = 1 + max(stage.rank for stage in self.stages)
-        progress.right, progress.lead = rating.right, -rating.margins.mean(0)
-        progress.targets = rating.likeliest_wrong(ranks)
-
 
 class Restarts(_KeepsTheBest):
     """Each stage starts afresh, as in AutoAttack. Only the first goes on from a smaller budget's result."""
-
-    def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
-        self.rate_clean_images(loop, progress)
 
     def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
         assert progress.targets is not None
@@ -104,7 +101,7 @@ class WarmStarts(_KeepsTheBest):
         if self.plan.random:
             progress.lead = np.full(len(progress.ids), -np.inf)
         else:
-            self.rate_clean_images(loop, progress)
+            super().begin(loop, progress)
 
     def selector(self, images: int, confirmations: int) -> Selector:
         """A fixed number of samples would cost a short attack more than its stages save."""

@@ -8,7 +8,7 @@ import functools
 import math
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 
 from jaxpure.attacks.ascent import BROKEN_WEIGHT
 from jaxpure.attacks.ball import per_image
@@ -16,17 +16,15 @@ from jaxpure.attacks.catalogue import MOST_TARGETS, Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import SearchState
-from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
-from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, RaceProgress, Rows
+from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostImages, RaceProgress, Rows, RowValues
 from jaxpure.evaluation.procedures.base import UNCERTAIN, IterationCost, StageByStage
 from jaxpure.evaluation.procedures.lineup import Lineup
 from jaxpure.evaluation.procedures.turns import SECOND_ROUND_SCALE, Turns
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Rating
 
-_RANDOM_CONTROLS = 4
 
-
-def _mean_margin(rating: Rating) -> Float[np.ndarray, " rows"]:
+def _mean_margin(rating: Rating) -> RowValues:
     """The mean over the noise samples, weighted as in the search's loss."""
     margins = rating.margins.astype(np.float64)
     return np.where(margins > 0, margins, BROKEN_WEIGHT * margins).mean(0)
@@ -180,13 +178,10 @@ class Race(StageByStage):
     def _end_race(self, loop: AttackLoop, progress: AttackProgress) -> None:
         """Set the gradients' falls beside those of random perturbations, and give each image its queue."""
         race, rows = _race_of(progress), np.flatnonzero(progress.right > 0)
-        changes = np.zeros((_RANDOM_CONTROLS, len(rows)))
+        changes = np.zeros((RANDOM_STEPS, len(rows)))
         if len(rows) and self._turns.needs_controls:
-            ball, start = self.plan.ball, race.path[rows]
-            for index in range(_RANDOM_CONTROLS):
-                moved = start + ball.budget * ball.random_direction(loop.keys(f"control {index}", rows), start)
-                rating = self._rate(loop, progress, rows, loop.allowed(moved, rows))
-                changes[index] = _mean_margin(rating) - race.path_margin[rows]
+            for index, moved in enumerate(loop.random_steps("control", rows, race.path[rows], self.plan.ball.budget)):
+                changes[index] = _mean_margin(self._rate(loop, progress, rows, moved)) - race.path_margin[rows]
         self._go_on_from_best(progress, rows)
         self._turns.after_race(race, rows, chance=np.sqrt(np.square(changes).mean(0)))
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxpure.attacks.catalogue import Stage
-from jaxpure.evaluation.attack_progress import RaceProgress, Rows
+from jaxpure.evaluation.attack_progress import HostImages, RaceProgress, Rows, RowValues
 from jaxpure.evaluation.procedures.lineup import Lineup
 
 _WORTH_A_TURN = 0.75
@@ -80,7 +80,7 @@ class Turns:
         has_rounds = "spsa" in lineup.names and len(lineup.round_iterations) > 1
         return has_rounds and lineup.fits(lineup.names.index("spsa"), 1, lineup.calls(0, 0))
 
-    def after_race(self, race: RaceProgress, rows: Rows, chance: Float[np.ndarray, " rows"]) -> None:
+    def after_race(self, race: RaceProgress, rows: Rows, chance: RowValues) -> None:
         """Queue each image's gradients. `chance` is how far a random perturbation changes its margin."""
         race.misled[rows] = race.falls[rows].max(1) <= _FAILED * chance
         race.calls[rows] = self.lineup.calls(0, 0)
@@ -103,14 +103,7 @@ class Turns:
             return [*queue, names.index("spsa")]
         return queue
 
-    def after_round(
-        self,
-        race: RaceProgress,
-        stage: Stage,
-        rows: Rows,
-        images: Float[np.ndarray, "rows h w c"],
-        margins: Float[np.ndarray, " rows"],
-    ) -> Rows:
+    def after_round(self, race: RaceProgress, stage: Stage, rows: Rows, images: HostImages, margins: RowValues) -> Rows:
         """Take a round's results, and choose the next round. Returns the rows whose velocity is now of no use."""
         restarted, falls = race.restarting[rows], race.path_margin[rows] - margins
         race.path[rows[falls > 0]] = images[falls > 0]
