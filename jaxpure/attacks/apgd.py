@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import Loss, objective
-from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
+from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.protocols import Images, Keys, static
 
 
@@ -79,11 +79,11 @@ class APGD(Search):
             halved=jnp.ones(len(x), bool),
         )
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: APGD.Memory = state.memory
-        x, z, labels, tick = state.clean, old.z, state.label, state.tick
+        x, z, labels, iteration = state.clean, old.z, state.label, state.iteration
         # To reach one class, it must pass all others, and not only the label.
-        kind = jnp.where(self.loss == Loss.CROSS_ENTROPY, self.loss, Loss.SCALED_LEAD) if self.aims else self.loss
+        kind = jnp.where(self.loss == Loss.CROSS_ENTROPY, self.loss, Loss.SCALED_MARGIN) if self.targeted else self.loss
         found = defence.gradient(
             keys,
             z,
@@ -92,14 +92,14 @@ class APGD(Search):
             deviation=self.deviation,
         )
         counted_draws, gradient = slice(-1 if self.last_draw else 0, None), finite(found.mean)
-        loss, right = found.losses[counted_draws].mean(0), self.standing(found.logits[counted_draws], labels)
+        loss, correct = found.losses[counted_draws].mean(0), self.surviving_share(found.logits[counted_draws], labels)
         better = loss > old.best_loss
         best, best_loss = where(better, z, old.best), where(better, loss, old.best_loss)
         best_gradient = where(better, gradient, old.best_gradient)
 
         # The start's loss counts as 0 here, as in the authors' code.
-        rises = old.rises + ((tick > 0) & (loss > old.last_loss))
-        window = jnp.asarray(windows(self.iterations))[tick]
+        rises = old.rises + ((iteration > 0) & (loss > old.last_loss))
+        window = jnp.asarray(windows(self.iterations))[iteration]
         at_checkpoint = window > 0
         oscillates = rises <= 0.75 * window
         stalls = ~old.halved & (best_loss <= old.best_at_check)
@@ -108,24 +108,24 @@ class APGD(Search):
         here, gradient = where(halves, best, z), where(halves, best_gradient, gradient)
 
         ahead = self.ball.project(x, here + per_image(size) * self.ball.direction(gradient))
-        weight = per_image(jnp.where(tick > 0, 0.75, 1))
+        weight = per_image(jnp.where(iteration > 0, 0.75, 1))
         with_momentum = here + weight * (ahead - here) + (1 - weight) * (here - old.previous)
         memory = self.Memory(
             z=self.ball.project(x, with_momentum),
             previous=here,
             best=best,
-            wrong=where(right <= old.least_right, z, old.wrong),
+            wrong=where(correct <= old.least_right, z, old.wrong),
             best_gradient=best_gradient,
             best_loss=best_loss,
-            last_loss=jnp.where(tick > 0, loss, 0),
+            last_loss=jnp.where(iteration > 0, loss, 0),
             best_at_check=jnp.where(at_checkpoint, best_loss, old.best_at_check),
-            least_right=jnp.minimum(right, old.least_right),
+            least_right=jnp.minimum(correct, old.least_right),
             size=size,
             rises=jnp.where(at_checkpoint, 0, rises),
             halved=jnp.where(at_checkpoint, halves, old.halved),
         )
-        finished = (tick >= self.iterations) | (self.stop_early & (right == 0))
-        return Tick(memory, tick, memory.least_right, finished, found.mean)
+        finished = (iteration >= self.iterations) | (self.stop_early & (correct == 0))
+        return StepResult(memory, iteration, memory.least_right, finished, found.mean)
 
     def candidates(self, state: SearchState) -> list[Images]:
         return [state.memory.wrong, state.memory.best]

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import Scores, Values, lead, log_odds_against, logit_of, soft_lead
-from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
+from jaxpure.attacks.losses import Scores, Values, log_odds_against, logit_of, margin_loss, soft_margin_loss
+from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.diffusion.noise import unit
 from jaxpure.protocols import Images, Keys
 
@@ -21,7 +21,7 @@ _FIRST_STEP, _LAST_STEP = 4.0, 1.0
 _MOMENTUM = 0.9
 
 
-def _direction_of(gradient: Images) -> Images:
+def _normalised(gradient: Images) -> Images:
     """The gradient at L2 length 1. It is scaled first, because its squares may not fit float32."""
     largest = jnp.abs(gradient).max((1, 2, 3), keepdims=True)
     return unit(gradient / jnp.where(largest > 0, largest, 1))
@@ -59,32 +59,34 @@ class MarginAscent(Search):
         return self.Memory(z=x, velocity=jnp.zeros_like(x), scale=ones, best=x, best_lead=-jnp.inf * ones)
 
     def _loss(self, logits: Scores, state: SearchState) -> Values:
-        loss = self.signed(soft_lead(logits, state.label))
-        if not self.aims:
+        loss = self.signed(soft_margin_loss(logits, state.label))
+        if not self.targeted:
             toward_target = logit_of(logits, state.target) - logit_of(logits, state.label)
             loss = jnp.where(state.target == state.label, loss, toward_target)
-        return loss * jnp.where((logits.argmax(-1) == state.label) != self.aims, 1, BROKEN_WEIGHT)
+        return loss * jnp.where((logits.argmax(-1) == state.label) != self.targeted, 1, BROKEN_WEIGHT)
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: MarginAscent.Memory = state.memory
         found = defence.gradient(keys, old.z, self.draws, lambda logits: self._loss(logits, state))
-        velocity = self.momentum * old.velocity + _direction_of(finite(found.mean))
-        elapsed = (state.tick + 0.5) / self.iterations
+        velocity = self.momentum * old.velocity + _normalised(finite(found.mean))
+        elapsed = (state.iteration + 0.5) / self.iterations
         size = self.step_size * old.scale * (_FIRST_STEP + (_LAST_STEP - _FIRST_STEP) * elapsed)
         moved = self.ball.project(state.clean, old.z + per_image(size) * self.ball.direction(velocity))
 
-        right = self.standing(found.logits, state.label)
-        broken = self.stop_early & (right == 0)
-        own_lead = self.signed(lead(found.logits, state.label)).mean(0)
-        is_best = own_lead > old.best_lead
+        correct = self.surviving_share(found.logits, state.label)
+        broken = self.stop_early & (correct == 0)
+        own_loss = self.signed(margin_loss(found.logits, state.label)).mean(0)
+        is_best = own_loss > old.best_lead
         memory = self.Memory(
             z=where(broken, old.z, moved),
             velocity=velocity,
             scale=old.scale,
             best=where(is_best, old.z, old.best),
-            best_lead=where(is_best, own_lead, old.best_lead),
+            best_lead=where(is_best, own_loss, old.best_lead),
         )
-        return Tick(memory, state.tick, right, broken | (state.tick >= self.last_seen), found.mean)
+        return StepResult(
+            memory, state.iteration, correct, broken | (state.iteration >= self.iterations - 1), found.mean
+        )
 
     def candidates(self, state: SearchState) -> list[Images]:
         """The last iterate, and the best one if the search saw the real defence's only output."""
@@ -111,12 +113,14 @@ class MomentumAscent(Search):
     def start(self, keys: Keys, x: Images) -> Memory:
         return self.Memory(x, jnp.zeros_like(x))
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         z = state.memory.z
         found = defence.gradient(keys, z, self.draws, lambda f: self.signed(log_odds_against(f, state.label)))
         velocity = _MOMENTUM * state.memory.velocity + unit(finite(found.mean))
         moved = self.ball.project(state.clean, z + self.step_factor * self.step_size * self.ball.direction(velocity))
-        right = self.standing(found.logits, state.label)
-        broken = self.stop_early & (right == 0)
-        finished = broken | (state.tick >= self.last_seen)
-        return Tick(self.Memory(where(broken, z, moved), velocity), state.tick, right, finished, found.mean)
+        correct = self.surviving_share(found.logits, state.label)
+        broken = self.stop_early & (correct == 0)
+        finished = broken | (state.iteration >= self.iterations - 1)
+        return StepResult(
+            self.Memory(where(broken, z, moved), velocity), state.iteration, correct, finished, found.mean
+        )

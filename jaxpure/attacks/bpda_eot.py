@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import cross_entropy
-from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
+from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.protocols import Images, Keys
 
 _CHECKS = 10
@@ -38,7 +38,7 @@ class BPDAEOT(Search):
         before = jnp.full(len(x), -1, jnp.int32)
         return self.Memory(z=x, due=x, iteration=before, checked=before, sum=jnp.zeros((len(x), self.classes)))
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: BPDAEOT.Memory = state.memory
         z, labels, iteration = old.z, state.label, old.iteration
         submitted = defence.submitted(z)
@@ -57,9 +57,9 @@ class BPDAEOT(Search):
         checking, checks = old.checked >= 0, _CHECKS if self.random else 0
         due = where(checking, old.due, where(may_move, moved, z))
         total = jnp.where(checking[:, None], old.sum + mean_logits, 0)
-        wrong = self.standing(jnp.where(checking[:, None], total, mean_logits)[None], labels) == 0
-        waits = (checking | wrong) & (old.checked + 1 < checks)
-        broken = wrong & ~waits
+        succeeds = self.surviving_share(jnp.where(checking[:, None], total, mean_logits)[None], labels) == 0
+        waits = (checking | succeeds) & (old.checked + 1 < checks)
+        broken = succeeds & ~waits
         goes_on = ~waits & ~broken
         memory = self.Memory(
             z=where(goes_on, due, z),
@@ -69,4 +69,4 @@ class BPDAEOT(Search):
             sum=total,
         )
         finished = broken | (goes_on & (iteration == self.iterations))
-        return Tick(memory, iteration, ~broken, finished, gradient)
+        return StepResult(memory, iteration, ~broken, finished, gradient)

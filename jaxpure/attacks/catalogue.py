@@ -40,7 +40,7 @@ class Component(NamedTuple):
     name: str
     search: type[Search]
     options: Mapping[str, Any] = {}
-    targeted: bool = False
+    per_class: bool = False
     """Whether it runs once toward each of the most likely wrong classes."""
     fewest_classes: int = 2
     """With fewer, its loss is the plain margin."""
@@ -127,18 +127,18 @@ class Attack(NamedTuple):
                 random=random,
                 stop_early=not (random or transfers),
                 last_draw=settings.last_draw,
-                aims=settings.target is not None,
+                targeted=settings.target is not None,
                 **component.options,
             )
-            targets = min(MOST_TARGETS, classes - 1) if component.targeted and not search.aims else 1
+            targets = min(MOST_TARGETS, classes - 1) if component.per_class and not search.targeted else 1
             stages += [Stage(component.name, search, rank, component.view) for rank in range(targets)]
         return stages
 
 
 _APGD_CE = Component("apgd-ce", APGD, {"loss": Loss.CROSS_ENTROPY})
 _APGD_DLR = Component("apgd-dlr", APGD, {"loss": Loss.DLR}, fewest_classes=DLR_CLASSES)
-_APGD_T = Component("apgd-t", APGD, {"loss": Loss.TARGETED_DLR}, targeted=True, fewest_classes=TARGETED_DLR_CLASSES)
-_FAB_T = Component("fab-t", FAB, targeted=True)
+_APGD_T = Component("apgd-t", APGD, {"loss": Loss.TARGETED_DLR}, per_class=True, fewest_classes=TARGETED_DLR_CLASSES)
+_FAB_T = Component("fab-t", FAB, per_class=True)
 _DIFFATTACK_CE = Component("diffattack-ce", APGD, {"loss": Loss.CROSS_ENTROPY, "deviation": True})
 _DIFFATTACK_DLR = Component("diffattack-dlr", APGD, {"loss": Loss.DLR, "deviation": True}, fewest_classes=DLR_CLASSES)
 _ONE_STEP_STAGE = Component("one-step", MomentumAscent, {"step_factor": 2.0}, share=0.7, view=one_step, eot_factor=4)

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import Scores, Values, lead, logit_of
-from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
+from jaxpure.attacks.losses import Scores, Values, logit_of, margin_loss
+from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.protocols import Images, Keys
 
 _NEWTON_STEPS = 24
@@ -57,12 +57,16 @@ class FAB(Search):
     def start(self, keys: Keys, x: Images) -> Memory:
         return self.Memory(z=x, nearest=x, distance=jnp.full(len(x), jnp.inf, x.dtype))
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: FAB.Memory = state.memory
         x, z, labels, norm = state.clean, old.z, state.label, self.ball.norm
 
         def beyond_boundary(logits: Scores) -> Values:
-            return -lead(logits, labels) if self.aims else logit_of(logits, state.target) - logit_of(logits, labels)
+            return (
+                -margin_loss(logits, labels)
+                if self.targeted
+                else logit_of(logits, state.target) - logit_of(logits, labels)
+            )
 
         found = defence.gradient(keys, z, self.draws, beyond_boundary)
         gap, normal = -found.losses.mean(0), finite(found.mean)
@@ -72,16 +76,19 @@ class FAB(Search):
         bias = per_image(jnp.minimum(near / (near + far), 0.1))
         z = ((1 - bias) * (z + 1.05 * from_z) + bias * (x + 1.05 * from_x)).clip(0, 1)
 
-        wrong, length = self.standing(defence.logits(keys, z, self.draws), labels) < 0.5, self.ball.length(z - x)
-        is_nearest = wrong & (length < old.distance)
+        succeeds, length = (
+            self.surviving_share(defence.logits(keys, z, self.draws), labels) < 0.5,
+            self.ball.length(z - x),
+        )
+        is_nearest = succeeds & (length < old.distance)
         memory = self.Memory(
-            z=where(wrong, x + 0.9 * (z - x), z),
+            z=where(succeeds, x + 0.9 * (z - x), z),
             nearest=where(is_nearest, z, old.nearest),
             distance=where(is_nearest, length, old.distance),
         )
-        broken, iteration = memory.distance <= self.ball.budget, state.tick + 1
-        finished = (iteration >= self.iterations) | (self.stop_early & broken)
-        return Tick(memory, iteration, ~broken, finished, found.mean)
+        broken = memory.distance <= self.ball.budget
+        finished = (state.iteration + 1 >= self.iterations) | (self.stop_early & broken)
+        return StepResult(memory, state.iteration + 1, ~broken, finished, found.mean)
 
     def candidates(self, state: SearchState) -> list[Images]:
         clean, distance = state.clean, state.memory.distance

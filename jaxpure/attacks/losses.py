@@ -21,17 +21,17 @@ class Loss(enum.IntEnum):
     CROSS_ENTROPY = 0
     DLR = 1
     TARGETED_DLR = 2
-    SCALED_LEAD = 3
+    SCALED_MARGIN = 3
     """The lead on the targeted ratio's scale. Unlike the plain ratio, it is not flat where the label ranks third."""
 
 
-def _own(logits: Scores, classes: Classes) -> Array:
+def _one_hot(logits: Scores, classes: Classes) -> Array:
     return jnp.arange(logits.shape[-1]) == classes[:, None]
 
 
 def logit_of(logits: Scores, classes: Classes) -> Values:
     """Each image's logit for one class."""
-    return logits.sum(-1, where=_own(logits, classes))
+    return logits.sum(-1, where=_one_hot(logits, classes))
 
 
 def cross_entropy(logits: Scores, labels: Classes) -> Values:
@@ -39,17 +39,17 @@ def cross_entropy(logits: Scores, labels: Classes) -> Values:
     return -logit_of(jax.nn.log_softmax(logits), labels)
 
 
-def lead(logits: Scores, labels: Classes) -> Values:
+def margin_loss(logits: Scores, labels: Classes) -> Values:
     """The largest other logit less the label's: above 0 where the image is misclassified."""
-    return logits.max(-1, where=~_own(logits, labels), initial=-jnp.inf) - logit_of(logits, labels)
+    return logits.max(-1, where=~_one_hot(logits, labels), initial=-jnp.inf) - logit_of(logits, labels)
 
 
 def log_odds_against(logits: Scores, labels: Classes) -> Values:
     """log((1 - p) / p) for the label's probability p. It rises with the cross-entropy, and never saturates."""
-    return jax.nn.logsumexp(logits, -1, where=~_own(logits, labels)) - logit_of(logits, labels)
+    return jax.nn.logsumexp(logits, -1, where=~_one_hot(logits, labels)) - logit_of(logits, labels)
 
 
-def soft_lead(logits: Scores, labels: Classes) -> Values:
+def soft_margin_loss(logits: Scores, labels: Classes) -> Values:
     """`log_odds_against` at a temperature that follows the logits' spread, so that their scale plays no part.
 
     The temperature is about 1 for a classifier that was trained on the cross-entropy.
@@ -69,6 +69,6 @@ def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targe
     dlr_scale = top[..., 0] - top[..., 2] + 1e-12 if classes >= DLR_CLASSES else 1
     targeted_scale = top[..., 0] - top[..., 2:].mean(-1) + 1e-12 if classes >= TARGETED_DLR_CLASSES else 1
     toward = logit_of(logits, targets) - logit_of(logits, labels)
-    ahead = lead(logits, labels)
-    ratios = [ahead / dlr_scale, toward / targeted_scale, ahead / targeted_scale]
+    margin = margin_loss(logits, labels)
+    ratios = [margin / dlr_scale, toward / targeted_scale, margin / targeted_scale]
     return jnp.stack([cross_entropy(logits, labels), *ratios])[loss]

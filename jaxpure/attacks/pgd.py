@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Int
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import cross_entropy
-from jaxpure.attacks.search import Search, SearchState, Tick, finite, first_state, take_tick, where
+from jaxpure.attacks.search import Search, SearchState, StepResult, finite, first_state, take_step, where
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.contracts.arguments import as_images, check_keys
 from jaxpure.contracts.outputs import check_function
@@ -38,14 +38,16 @@ class PGD(Search):
     def start(self, keys: Keys, x: Images) -> Memory:
         return self.Memory(x)
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         z = state.memory.z
         found = defence.gradient(keys, z, self.draws, lambda logits: self.signed(cross_entropy(logits, state.label)))
         gradient = finite(found.mean)
         ascent = jnp.sign(gradient) if self.by_sign else self.ball.direction(gradient)
         moved = self.ball.project(state.clean, z + self.step_size * ascent)
-        right = self.standing(found.logits, state.label)
-        return Tick(self.Memory(moved), state.tick, right, state.tick >= self.last_seen, found.mean)
+        correct = self.surviving_share(found.logits, state.label)
+        return StepResult(
+            self.Memory(moved), state.iteration, correct, state.iteration >= self.iterations - 1, found.mean
+        )
 
 
 def _random_start(keys: Keys, images: Images, norm: str) -> Images:
@@ -66,7 +68,7 @@ def _last_iterate(search: PGD, logits: Logits, images: Images, labels: Array, ke
     if keys is not None:
         start = ball.project(images, images + ball.budget * _random_start(keys, images, ball.norm))
         state = state._replace(memory=PGD.Memory(start))
-    state = jax.lax.fori_loop(0, search.iterations, lambda _, state: take_tick(defence, search, state), state)
+    state = jax.lax.fori_loop(0, search.iterations, lambda _, state: take_step(defence, search, state), state)
     # There is no warning here to say that a gradient was taken as 0, so the image must not pass for attacked.
     return where(state.not_finite_gradients == 0, state.memory.z, jnp.full_like(images, jnp.nan))
 

@@ -31,7 +31,7 @@ class SearchState(NamedTuple):
     clean: Any
     label: Any
     target: Any
-    tick: Any
+    iteration: Any
     """The ticks taken so far."""
     finished: Any
     curve: Any
@@ -42,12 +42,12 @@ class SearchState(NamedTuple):
     """The search's own `Memory`."""
 
 
-class Tick(NamedTuple):
+class StepResult(NamedTuple):
     """The memory after one tick, and what the tick saw: `right` is the accuracy, on its own draws, at `iteration`."""
 
     memory: Any
-    iteration: Int[Array, " batch"]
-    right: Float[Array, " batch"]
+    iterate_index: Int[Array, " batch"]
+    correct: Float[Array, " batch"]
     finished: Bool[Array, " batch"]
     gradient: Images | None = None
 
@@ -68,7 +68,7 @@ class Search(abc.ABC):
     """Whether an image is finished once it is misclassified."""
     last_draw: bool = static(False)
     """Whether loss and success come from one draw, as in AutoAttack, where a search offers that."""
-    aims: bool = static(False)
+    targeted: bool = static(False)
     """Whether the state's `label` is a class to reach, and not one to leave."""
 
     Memory: ClassVar[Any]
@@ -89,7 +89,7 @@ class Search(abc.ABC):
         """The first `Memory`."""
 
     @abc.abstractmethod
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         """One tick, with keys that no other has."""
 
     @property
@@ -100,26 +100,26 @@ class Search(abc.ABC):
 
     def signed(self, loss: Values) -> Values:
         """What to climb, given a loss that rises as an image leaves its label."""
-        return -loss if self.aims else loss
+        return -loss if self.targeted else loss
 
-    def standing(self, logits: Float[Array, "draws batch classes"], labels: Classes) -> Float[Array, " batch"]:
+    def surviving_share(self, logits: Float[Array, "draws batch classes"], labels: Classes) -> Float[Array, " batch"]:
         """The share of draws on which the search has not succeeded. Its memory and ticks call that `right`."""
-        return ((logits.argmax(-1) == labels) != self.aims).mean(0, dtype=jnp.float32)
+        return ((logits.argmax(-1) == labels) != self.targeted).mean(0, dtype=jnp.float32)
 
     def candidates(self, state: SearchState) -> list[Images]:
         """The images worth keeping of a finished search."""
         return [state.memory.z]
 
     @property
-    def last_seen(self) -> int:
-        """The last iterate that the search evaluates."""
-        return self.iterations if self.evaluates_last else self.iterations - 1
+    def iterate_count(self) -> int:
+        """The number of iterates that the search evaluates, including the start."""
+        return self.iterations + self.evaluates_last
 
     @property
     def curve_at(self) -> Int[np.ndarray, " points"]:
         """The iterations at which accuracy is recorded."""
-        points = min(self.last_seen, _CURVE_POINTS) + 1
-        return np.linspace(0, self.last_seen, points).round().astype(np.int32)
+        points = min(self.iterate_count, _CURVE_POINTS + 1)
+        return np.linspace(0, self.iterate_count - 1, points).round().astype(np.int32)
 
 
 def finite(gradient: Images) -> Images:
@@ -135,48 +135,48 @@ def where(chosen: Bool[Array, " batch"], first: Array, second: Array) -> Array:
 @jax.jit
 def first_state(search: Search, keys: Keys, x: Images, labels: Array, targets: Array) -> SearchState:
     """The state before any tick."""
-    none = jnp.zeros(len(x), jnp.int32)
+    zeros = jnp.zeros(len(x), jnp.int32)
     return SearchState(
         key_data=jax.random.key_data(keys),
         clean=x,
         label=labels,
         target=targets,
-        tick=none,
+        iteration=zeros,
         finished=jnp.zeros(len(x), bool),
         curve=jnp.ones((len(x), len(search.curve_at)), jnp.float32),
-        zero_gradients=none,
-        not_finite_gradients=none,
+        zero_gradients=zeros,
+        not_finite_gradients=zeros,
         memory=search.start(addressed(keys, Stream.DIRECTION, 0), x),
     )
 
 
-def take_tick(defence: Defence, search: Search, state: SearchState) -> SearchState:
+def take_step(defence: Defence, search: Search, state: SearchState) -> SearchState:
     """The state one tick later."""
-    keys = addressed(jax.random.wrap_key_data(state.key_data), Stream.ATTACK, state.tick)
+    keys = addressed(jax.random.wrap_key_data(state.key_data), Stream.ATTACK, state.iteration)
     if search.ball.quantized and search.stays_in_ball:
         defence = dataclasses.replace(defence, rounding=jax.tree_util.Partial(Ball.rounded, search.ball, state.clean))
-    seen = search.step(defence, keys, state)
-    from_here_on = search.curve_at >= seen.iteration[:, None]
-    curve = jnp.where(from_here_on, seen.right[:, None], state.curve)
-    after = state._replace(tick=state.tick + 1, finished=seen.finished, curve=curve, memory=seen.memory)
-    if seen.gradient is not None:
+    result = search.step(defence, keys, state)
+    from_here_on = search.curve_at >= result.iterate_index[:, None]
+    curve = jnp.where(from_here_on, result.correct[:, None], state.curve)
+    after = state._replace(iteration=state.iteration + 1, finished=result.finished, curve=curve, memory=result.memory)
+    if result.gradient is not None:
         after = after._replace(
-            zero_gradients=state.zero_gradients + (seen.gradient == 0).all((1, 2, 3)),
-            not_finite_gradients=state.not_finite_gradients + ~jnp.isfinite(seen.gradient).all((1, 2, 3)),
+            zero_gradients=state.zero_gradients + (result.gradient == 0).all((1, 2, 3)),
+            not_finite_gradients=state.not_finite_gradients + ~jnp.isfinite(result.gradient).all((1, 2, 3)),
         )
     return jax.tree.map(lambda new, old: new.astype(old.dtype), after, state)
 
 
 @functools.partial(Sharded, in_axes=(None, None, None, 0), out_axes=0)
-def run_search(defence: Defence, search: Search, ticks: Array, state: SearchState) -> SearchState:
+def run_search(defence: Defence, search: Search, iterations: Array, state: SearchState) -> SearchState:
     """Take up to `ticks` ticks, stopping as soon as any image is finished."""
 
-    def goes_on(carry: tuple[Array, SearchState]) -> Array:
+    def continues(carry: tuple[Array, SearchState]) -> Array:
         taken, state = carry
-        return (taken < ticks) & ~state.finished.any()
+        return (taken < iterations) & ~state.finished.any()
 
-    def tick(carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
+    def body(carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
         taken, state = carry
-        return taken + 1, take_tick(defence, search, state)
+        return taken + 1, take_step(defence, search, state)
 
-    return jax.lax.while_loop(goes_on, tick, (jnp.int32(0), state))[1]
+    return jax.lax.while_loop(continues, body, (jnp.int32(0), state))[1]

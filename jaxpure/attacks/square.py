@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import lead
-from jaxpure.attacks.search import Search, SearchState, Tick, where
+from jaxpure.attacks.losses import margin_loss
+from jaxpure.attacks.search import Search, SearchState, StepResult, where
 from jaxpure.diffusion.noise import Stream, addressed, unit
 from jaxpure.protocols import Images, Keys, static
 
@@ -75,7 +75,9 @@ class Square(Search):
     class Memory(NamedTuple):
         z: Images
         lead: Float[Array, " batch"]
+        """The margin loss at `z`."""
         right: Float[Array, " batch"]
+        """The accuracy at `z`."""
 
     def _first_change(self, key: Array, x: Picture) -> Picture:
         height, width, channels = x.shape
@@ -106,15 +108,16 @@ class Square(Search):
         z = (x + self.ball.budget * jax.vmap(self._first_change)(keys, x)).clip(0, 1)
         return self.Memory(z, lead=jnp.full(len(x), -jnp.inf, x.dtype), right=jnp.ones(len(x), jnp.float32))
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: Square.Memory = state.memory
-        x, z, tick = state.clean, old.z, state.tick
-        halvings = (tick[:, None] - 1 > _HALVINGS).sum(1)
+        x, z, iteration = state.clean, old.z, state.iteration
+        halvings = (iteration[:, None] - 1 > _HALVINGS).sum(1)
         side = jnp.asarray(sides(x.shape[1], x.shape[2], self.ball.norm))[halvings]
         change = jax.vmap(self._next_change)(addressed(keys, Stream.DIRECTION, 0), z - x, side)
-        proposal = where(tick > 0, self.ball.project(x, x + change), z)
+        proposal = where(iteration > 0, self.ball.project(x, x + change), z)
         noise_keys = jax.random.wrap_key_data(state.key_data) if self.fixed_noise else keys
         logits = defence.logits(noise_keys, proposal, self.draws)
-        seen = self.Memory(proposal, self.signed(lead(logits, state.label)).mean(0), self.standing(logits, state.label))
+        loss = self.signed(margin_loss(logits, state.label)).mean(0)
+        seen = self.Memory(proposal, loss, self.surviving_share(logits, state.label))
         memory = jax.tree.map(lambda new, kept: where(seen.lead > old.lead, new, kept), seen, old)
-        return Tick(memory, tick, memory.right, (tick >= self.iterations) | (memory.right == 0))
+        return StepResult(memory, iteration, memory.right, (iteration >= self.iterations) | (memory.right == 0))

@@ -39,7 +39,7 @@ def _union(paths: Sequence[_Paths]) -> _Paths:
     return functools.reduce(operator.or_, paths, _Paths.NONE)
 
 
-def _calling(function: Callable[..., Any], equation: JaxprEqn) -> JaxprEqn:
+def _as_call_of(function: Callable[..., Any], equation: JaxprEqn) -> JaxprEqn:
     """An equation that computes the same variables from the same operands, by calling the function."""
     (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in equation.invars)).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
@@ -59,7 +59,7 @@ def _with_derivative_of(surrogate: Surrogate, equation: JaxprEqn) -> JaxprEqn:
         value = step(*operands)
         return value, jnp.broadcast_to(jax.jvp(surrogate, operands, tangents)[1], value.shape)
 
-    return _calling(step, equation)
+    return _as_call_of(step, equation)
 
 
 class _Rewriter:
@@ -109,7 +109,7 @@ class _Rewriter:
             return _with_param(equation, "straight_through", True), [paths, _Paths.NONE]
         if name in _CALLBACKS and _Paths.EXACT not in _union(operands):
             # JAX cannot differentiate a callback, and the exact gradient never reached this one.
-            detached = _calling(lambda *given: _evaluator(equation)(*jax.lax.stop_gradient(given)), equation)
+            detached = _as_call_of(lambda *given: _evaluator(equation)(*jax.lax.stop_gradient(given)), equation)
             return detached, [_Paths.NONE] * count
         if name in _CALLS:
             program, results = self.program(params[_CALLS[name]], operands)
@@ -124,7 +124,7 @@ class _Rewriter:
             body, results = self._loop(
                 params["body_jaxpr"], operands[params["cond_nconsts"] :], params["body_nconsts"], count
             )
-            return _calling(differentiable_while(_with_param(equation, "body_jaxpr", body)), equation), results
+            return _as_call_of(differentiable_while(_with_param(equation, "body_jaxpr", body)), equation), results
         return equation, [_union(operands)] * count
 
     def _loop(self, body: Any, inputs: list[_Paths], constants: int, carried: int) -> tuple[Any, list[_Paths]]:

@@ -56,7 +56,7 @@ class AttackLoop:
         if smaller:
             self.plan.procedure.continue_from(self, progress, self.allowed(smaller.images, self.all_rows))
         if self.plan.options.target is not None:
-            progress.right[self.labels == self.plan.options.target] = 0
+            progress.correct[self.labels == self.plan.options.target] = 0
         return progress
 
     def run(self, progress: AttackProgress) -> AttackProgress:
@@ -72,7 +72,7 @@ class AttackLoop:
     def first_state(self, stage: Stage, rows: Rows, **memory: Any) -> SearchState:
         """The state of those rows before any iteration, with the given fields of its memory replaced."""
         keys = self.keys(f"{stage.name} {stage.rank}", self.all_rows)
-        labels = np.full_like(self.labels, self.plan.options.target) if stage.search.aims else self.labels
+        labels = np.full_like(self.labels, self.plan.options.target) if stage.search.targeted else self.labels
         state = first_state(stage.search, keys, self.clean, labels, self.labels.astype(np.int32))
         state = jax.tree.map(lambda array: np.asarray(array)[rows], state)
         typed = {name: np.asarray(value, getattr(state.memory, name).dtype) for name, value in memory.items()}
@@ -113,16 +113,16 @@ class AttackLoop:
         work = iteration_work(view, search)
         while not running.finished:
             advance = running.advance()
-            passes = advance.padded_ticks * search.draws.count
+            passes = advance.padded_iterations * search.draws.count
             spent.gradients += passes * search.gradient_passes
             spent.forwards += passes * search.forward_passes
             spent.seconds += advance.seconds
             if spent.gradients_by_stage is not None:
                 spent.gradients_by_stage[progress.stage] += passes * search.gradient_passes
-            self.report(advance.ticks * work)
+            self.report(advance.iterations * work)
             self.save_if_due(progress, running)
         last, progress.search = running.on_host(), None
-        progress.gradients[rows] += last.tick * search.gradient_passes
+        progress.gradients[rows] += last.iteration * search.gradient_passes
         progress.zero_gradients[rows] += last.zero_gradients
         progress.not_finite_gradients[rows] += last.not_finite_gradients
         return last

@@ -68,7 +68,7 @@ class AttackProgress:
     labels: Int[np.ndarray, " batch"]
     images: Float[np.ndarray, "batch h w c"]
     """The best candidate of each; the result, once `stage` is past the last one."""
-    right: Float[np.ndarray, " batch"]
+    correct: Float[np.ndarray, " batch"]
     """The share of selection draws on which that candidate is classified correctly. At 0 the image is broken."""
     broken_by: Int[np.ndarray, " batch"]
     """The stage that broke it, `CARRIED` or -1."""
@@ -77,7 +77,7 @@ class AttackProgress:
     not_finite_gradients: Int[np.ndarray, " batch"]
     curve: Float[np.ndarray, " points"]
     """The in-loop accuracy summed over the images, through the finished stages."""
-    lead: Float[np.ndarray, " batch"] | None = None
+    margin_loss: Float[np.ndarray, " batch"] | None = None
     """The wrong classes' mean lead at the candidate, if the attack selects."""
     targets: Int[np.ndarray, "batch ranks"] | None = None
     """The most likely wrong classes at the clean image, if the attack selects."""
@@ -101,7 +101,7 @@ class AttackProgress:
             ids=ids,
             labels=labels,
             images=images,
-            right=np.ones(count),
+            correct=np.ones(count),
             broken_by=np.full(count, -1),
             gradients=np.zeros(count, np.int64),
             zero_gradients=np.zeros(count, np.int64),
@@ -110,12 +110,14 @@ class AttackProgress:
         )
 
     def keep_better(
-        self, rows: Rows, images: HostImages, right: RowValues, lead: RowValues
+        self, rows: Rows, images: HostImages, correct: RowValues, margin_loss: RowValues
     ) -> Bool[np.ndarray, " rows"]:
         """Keep each candidate that is classified correctly less often, or as often with a lower margin; say which."""
-        assert self.lead is not None
-        better = (right < self.right[rows]) | ((right == self.right[rows]) & (lead > self.lead[rows]))
+        assert self.margin_loss is not None
+        better = (correct < self.correct[rows]) | (
+            (correct == self.correct[rows]) & (margin_loss > self.margin_loss[rows])
+        )
         self.images[rows[better]] = images[better]
-        self.right[rows[better]] = right[better]
-        self.lead[rows[better]] = lead[better]
+        self.correct[rows[better]] = correct[better]
+        self.margin_loss[rows[better]] = margin_loss[better]
         return better

@@ -18,10 +18,10 @@ from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.older_formats import ball_of_stored_images
 
 # From a field to its stored key. `Spent` and a search's memory keep their fields' names.
-_PROGRESS_KEYS = {name: name for name in ("ids", "labels", "images", "right", "broken_by", "curve", "lead", "targets")}
-_PROGRESS_KEYS |= {"velocity": "velocity", "projected": "projected"}
+_PROGRESS_KEYS = {name: name for name in ("ids", "labels", "images", "broken_by", "curve", "targets")}
+_PROGRESS_KEYS |= {"velocity": "velocity", "projected": "projected", "correct": "right", "margin_loss": "lead"}
 _PROGRESS_KEYS |= {"gradients": "ticks", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
-_SEARCH_KEYS = {name: name for name in ("label", "target", "tick", "finished", "curve")}
+_SEARCH_KEYS = {name: name for name in ("label", "target", "finished", "curve")} | {"iteration": "tick"}
 _SEARCH_KEYS |= {"key_data": "key", "clean": "x", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
 
 

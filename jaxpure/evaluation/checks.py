@@ -77,7 +77,7 @@ class Checker:
         self._sizes = _CHEAP if plan.tried.is_cheap else _COUNTED if is_counted else _UNCOUNTED
         self._few_draws, self._draws = (self._sizes.draws, SELECTION_DRAWS) if plan.random else (1, 1)
         spent = progress.spent
-        attack = attack_calls(plan, spent, self._count) + spent.gradients + spent.forwards + spent.selections
+        attack = attack_calls(plan, spent, self._counted_calls) + spent.gradients + spent.forwards + spent.selections
         self._allowance = max(_SHARE_OF_ATTACK * attack * images / len(data), self._sizes.minimum)
         self.calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0.0}
 
@@ -121,18 +121,20 @@ class Checker:
             _log.warning("The %s check of %s is not run. %s", name, self._plan.combination.purifier, cause_of(error))
             return None
 
-    def _count(self, purify: Any, gradient: bool) -> float:
+    def _counted_calls(self, purify: Any, gradient: bool) -> float:
         """The purifier's calls as the allowance counts them. Each pass through the defence adds the classifier's."""
         return 0 if self._plan.tried.is_cheap else calls_or_passes(purify, gradient)
 
-    def _view(self, stage: Stage) -> Any:
+    def _view_in(self, stage: Stage) -> Any:
         return self._plan.seen_through(stage.view, stage.search.draws.count, self._plan.tried.with_logits)
 
     def _calls_of(self, *stages: Stage, purifications: int) -> float:
         """The calls for one image of those searches, and of so many purifications for ratings."""
-        calls = purifications * (self._count(self._plan.defence.purify, False) + 1)
+        calls = purifications * (self._counted_calls(self._plan.defence.purify, False) + 1)
         for stage in stages:
-            calls += (stage.search.last_seen + 1) * iteration_work(self._view(stage), stage.search, self._count)
+            calls += stage.search.iterate_count * iteration_work(
+                self._view_in(stage), stage.search, self._counted_calls
+            )
         return calls
 
     def _charge(self, calls: Callable[[Counter], float]) -> None:
@@ -150,7 +152,7 @@ class Checker:
 
     def _search(self, stage: Stage, state: SearchState, rows: Rows) -> HostImages:
         """The search's last iterate, as the threat model allows it."""
-        loop, view = self._loop, self._view(stage)
+        loop, view = self._loop, self._view_in(stage)
         progress = AttackProgress.at(loop.ids, loop.labels, loop.clean)
         last, spent = loop.search(progress, stage, view, state, rows), progress.spent
         self._charge(lambda of: spent.gradients * gradient_calls(view, of) + spent.forwards * of(view.purify, False))
@@ -166,7 +168,7 @@ class Checker:
         scale = np.full(len(rows), _CONTINUING_SCALE)
         return self._search(stage, self._loop.first_state(stage, rows, z=self._attacked[rows], scale=scale), rows)
 
-    def _missed(self, rows: Rows, rival: HostImages, baseline: HostImages | None = None) -> _PerImage:
+    def _missed_decrease(self, rows: Rows, rival: HostImages, baseline: HostImages | None = None) -> _PerImage:
         """How far a rival's margin is below the attack's and a baseline's, and how far it or they are below the clean.
 
         Some attacks return the clean image where they fail, and then the rival must break it.
@@ -179,10 +181,10 @@ class Checker:
         differences = (ours - theirs.margins).astype(np.float64)
         missed = np.maximum(differences.mean(0), 0)
         if not any(stage.search.stays_in_ball for stage in self._plan.stages):
-            missed *= (theirs.right < 0.5) | (np.abs(attacked - clean).max((1, 2, 3)) > 1e-5)
+            missed *= (theirs.correct < 0.5) | (np.abs(attacked - clean).max((1, 2, 3)) > 1e-5)
         error = differences.std(0, ddof=1) / draws**0.5 * (missed > 0) if draws > 1 else 0.0
-        fall = (self._rate(rows, clean, draws).margins - ours).mean(0)
-        return _PerImage(missed, np.maximum(fall, 0) + missed, error)
+        decrease = (self._rate(rows, clean, draws).margins - ours).mean(0)
+        return _PerImage(missed, np.maximum(decrease, 0) + missed, error)
 
     def _unbounded(self) -> _Planned:
         """The same attack, cut short, with a budget that spans all images."""
@@ -200,10 +202,10 @@ class Checker:
             loop = AttackLoop(wide, self._loop.data[rows])
             progress = loop.run(loop.begin())
             self._charge(lambda calls_of: attack_calls(wide, progress.spent, calls_of))
-            return _PerImage(self._rate(rows, progress.images, self._few_draws).right, np.ones(len(rows)))
+            return _PerImage(self._rate(rows, progress.images, self._few_draws).correct, np.ones(len(rows)))
 
         def calls(stage: Stage) -> float:
-            return iteration_work(wide.view_in(stage), stage.search, self._count)
+            return iteration_work(wide.view_in(stage), stage.search, self._counted_calls)
 
         if plan.attack.outside and not plan.tried.is_cheap:  # Its calls are not seen, so it gets a tenth of the images.
             return _Planned(self._allowance / (_SHARE_OF_ATTACK * self._images), run)
@@ -216,7 +218,7 @@ class Checker:
             stage = self._ascent("converged", _ITERATIONS, plan.eot)
             return _Planned(
                 self._calls_of(stage, purifications=3 * self._draws),
-                lambda rows: self._missed(rows, self._continued(stage, rows)),
+                lambda rows: self._missed_decrease(rows, self._continued(stage, rows)),
             )
         more = Stage("check converged", black_box_search(plan, self._sizes.black_box_purifications), 0)
         stage = more._replace(
@@ -225,7 +227,9 @@ class Checker:
 
         def run(rows: Rows) -> _PerImage:
             state = self._loop.first_state(stage, rows, z=self._attacked[rows])
-            return self._missed(rows, self._search(stage, state._replace(tick=state.tick + plan.iterations), rows))
+            return self._missed_decrease(
+                rows, self._search(stage, state._replace(iteration=state.iteration + plan.iterations), rows)
+            )
 
         return _Planned(self._calls_of(more, purifications=3 * self._draws), run)
 
@@ -235,7 +239,7 @@ class Checker:
         more = self._ascent("eot", _ITERATIONS, max(_EOT_FACTOR * self._plan.eot, _FEWEST_MORE_EOT))
         return _Planned(
             self._calls_of(own, more, purifications=4 * self._draws),
-            lambda rows: self._missed(rows, self._continued(more, rows), self._continued(own, rows)),
+            lambda rows: self._missed_decrease(rows, self._continued(more, rows), self._continued(own, rows)),
         )
 
     def _gradient_step(self) -> _Planned:
@@ -254,8 +258,8 @@ class Checker:
             steps = [self._search(stage, loop.first_state(stage, rows, scale=np.full(len(rows), scale)), rows)]
             steps += loop.random_steps("check step", rows, clean, length)
             before, *after = (self._rate(rows, images, self._few_draws).margins for images in (clean, *steps))
-            fall, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
-            return _PerImage(fall, handicap * np.sqrt(np.square(changes).mean(0)))
+            decrease, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
+            return _PerImage(decrease, handicap * np.sqrt(np.square(changes).mean(0)))
 
         def run(rows: Rows) -> _PerImage:
             measured = with_steps_of(stage.search.step_size, rows)
@@ -270,5 +274,5 @@ class Checker:
         stage = Stage("check black-box", search, 0, GRADIENTS["exact"].view)
         return _Planned(
             self._calls_of(stage, purifications=3 * self._draws),
-            lambda rows: self._missed(rows, self._search(stage, self._loop.first_state(stage, rows), rows)),
+            lambda rows: self._missed_decrease(rows, self._search(stage, self._loop.first_state(stage, rows), rows)),
         )

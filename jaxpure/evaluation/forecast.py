@@ -30,7 +30,7 @@ class _Pace(NamedTuple):
     timed_calls: float
 
 
-def _scoring(plan: AttackPlan, data: Dataset) -> tuple[Any, ...]:
+def _scoring_arguments(plan: AttackPlan, data: Dataset) -> tuple[Any, ...]:
     """The arguments of `run_defence`, after the defence."""
     rows = np.arange(plan.scorer(len(data)).width) % len(data)
     return image_keys(0, rows), data[rows].floats()
@@ -40,7 +40,7 @@ def _kind(stage: Stage) -> tuple[type, View | None, int]:
     return type(stage.search), stage.view, stage.search.draws.count
 
 
-def _ticks(plan: AttackPlan, stages: list[Stage], data: Dataset) -> Iterator[tuple[Stage, tuple[Any, ...]]]:
+def _search_calls(plan: AttackPlan, stages: list[Stage], data: Dataset) -> Iterator[tuple[Stage, tuple[Any, ...]]]:
     """The first stage of each kind, with the arguments of `run_search` for one tick."""
     loop = AttackLoop(plan, data)
     for stage in {_kind(stage): stage for stage in reversed(stages)}.values():
@@ -50,8 +50,8 @@ def _ticks(plan: AttackPlan, stages: list[Stage], data: Dataset) -> Iterator[tup
 
 def memory_needed(plan: AttackPlan, data: Dataset) -> int:
     """The most bytes on a device, for the scoring or any search on `data`."""
-    searches = [run_search.memory(*tick) for _, tick in _ticks(plan, plan.procedure.largest_stages, data)]
-    return max([run_defence.memory(plan.defence, *_scoring(plan, data)), *searches])
+    searches = [run_search.memory(*call) for _, call in _search_calls(plan, plan.procedure.largest_stages, data)]
+    return max([run_defence.memory(plan.defence, *_scoring_arguments(plan, data)), *searches])
 
 
 def _shortened(purify: Purify) -> tuple[Purify, Purify] | None:
@@ -65,7 +65,7 @@ def _shortened(purify: Purify) -> tuple[Purify, Purify] | None:
 
 def _pace(plan: AttackPlan, data: Dataset) -> _Pace:
     """Two short chains tell the time of a step from that of the classifier and of whatever else is done once."""
-    keys, x = _scoring(plan, data)
+    keys, x = _scoring_arguments(plan, data)
 
     def seconds(purify: Purify) -> float:
         return run_defence.timed(Defence(purify, plan.defence.classify), keys, x)[1] / len(x)
@@ -87,11 +87,11 @@ def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
     """
     pace = _pace(plan, data)
 
-    def tick_seconds(stage: Stage, tick: tuple[Any, ...]) -> float:
+    def seconds(stage: Stage, call: tuple[Any, ...]) -> float:
         view = plan.view_in(stage)
         if score_calls(view.purify) > (0 if view.differences else pace.timed_calls):
             return pace.seconds * iteration_calls(view, stage.search, score_calls) / score_calls(plan.defence.purify)
-        return run_search.timed(*tick)[1] / len(tick[-1].clean)
+        return run_search.timed(*call)[1] / len(call[-1].clean)
 
-    per_tick = {_kind(stage): tick_seconds(stage, tick) for stage, tick in _ticks(plan, plan.stages, data)}
-    return plan.draws * pace.seconds + plan.procedure.most_per_image(lambda stage: per_tick[_kind(stage)])
+    by_kind = {_kind(stage): seconds(stage, call) for stage, call in _search_calls(plan, plan.stages, data)}
+    return plan.draws * pace.seconds + plan.procedure.most_per_image(lambda stage: by_kind[_kind(stage)])

@@ -25,12 +25,12 @@ def scores(
     predictions: Int[np.ndarray, "images draws"], labels: Int[np.ndarray, " images"]
 ) -> dict[str, Float[np.ndarray, " images"]]:
     """Each image's score under each scoring of predicted classes. A tied vote goes to the lowest class."""
-    right = predictions == labels[:, None]
+    correct = predictions == labels[:, None]
     votes = np.array([np.bincount(row).argmax() for row in predictions])
-    return {"mean": right.mean(1), "majority": 1.0 * (votes == labels), "worst": 1.0 * right.all(1)}
+    return {"mean": correct.mean(1), "majority": 1.0 * (votes == labels), "worst": 1.0 * correct.all(1)}
 
 
-def _given(rows: pd.DataFrame, side: str, classes: pd.Series) -> dict[str, np.ndarray]:
+def _scores_for_classes(rows: pd.DataFrame, side: str, classes: pd.Series) -> dict[str, np.ndarray]:
     """How often each image is predicted as its one of `classes`, under each scoring."""
     of_mean = rows[f"{side}_ensemble"]
     ensemble = np.where(of_mean.isna(), np.nan, of_mean == classes)
@@ -44,16 +44,16 @@ def image_scores(records: pd.DataFrame) -> pd.DataFrame:
     draw alone, and which is NaN for the images of that class.
     """
     rows = records.sort_values("image")
-    sides = {side: _given(rows, side, rows.label) for side in ("clean", "robust")}
+    sides = {side: _scores_for_classes(rows, side, rows.label) for side in ("clean", "robust")}
     if "target" in rows:
-        hits = _given(rows, "robust", rows.target)
+        hits = _scores_for_classes(rows, "robust", rows.target)
         hits["worst"] = 1.0 * (hits["mean"] > 0)
         sides["success"] = {name: np.where(rows.label == rows.target, np.nan, hit) for name, hit in hits.items()}
     columns = {(side, name): values for side, by_name in sides.items() for name, values in by_name.items()}
     return pd.DataFrame(columns, rows.image.to_numpy())
 
 
-def standing(records: pd.DataFrame) -> pd.Series:
+def surviving_share(records: pd.DataFrame) -> pd.Series:
     """By image, the share of scoring draws on which the attack failed. It is NaN for the images of a target class."""
     scored = image_scores(records)
     return 1 - scored["success", "mean"] if "success" in scored else scored["robust", "mean"]
@@ -75,7 +75,7 @@ def _worst_case(attacks: list[pd.DataFrame], ratings: list[pd.DataFrame]) -> pd.
     return pd.DataFrame(np.where(np.isnan(rated).any((0, 1))[:, None], lowest, chosen), common, attacks[0].columns)
 
 
-def _settings(rows: pd.DataFrame) -> dict[str, Any]:
+def _table_columns(rows: pd.DataFrame) -> dict[str, Any]:
     """A combination's columns of the table. `draws` are those that were made, which is one without noise."""
     first = rows.iloc[0]
     columns = [*COMBINATION, "norm", "iterations", "eot", *rows.columns.intersection(["target"])]
@@ -89,7 +89,7 @@ def scored_rows(records: pd.DataFrame, ratings: pd.DataFrame | None = None) -> I
     for _, of_purifier in records.groupby("purifier", sort=False):
         for _, rows in of_purifier.groupby(["budget", "seed"]):
             by_attack = dict(iter(rows.groupby(COMBINATION, sort=False)))
-            attacks = {key: Scored(_settings(each), image_scores(each)) for key, each in by_attack.items()}
+            attacks = {key: Scored(_table_columns(each), image_scores(each)) for key, each in by_attack.items()}
             yield from attacks.values()
             if len(keys := sorted(attacks)) > 1:  # Sorted, so that a tie does not depend on the order of the runs.
                 worst = _worst_case([attacks[key].scores for key in keys], [rated.get(key, unrated) for key in keys])

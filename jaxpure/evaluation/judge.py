@@ -10,21 +10,14 @@ from jaxpure.attacks.gradients import mode_named
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.sharding import padded_count
 from jaxpure.diffusion.noise import Stream
-from jaxpure.evaluation.attack_progress import AttackProgress, Spent
+from jaxpure.evaluation.attack_progress import AttackProgress, RowValues, Spent
 from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.cost import Counter, attack_calls, cosine_evaluations, scoring_work
 from jaxpure.evaluation.gradient_check import adjoint_records, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.records import (
-    cost_records,
-    curve_records,
-    image_records,
-    picture_records,
-    rating_records,
-    share_standing,
-)
+from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records, rating_records
 from jaxpure.evaluation.scoring import Predictions
 from jaxpure.protocols import Progress
 from jaxpure.purifiers.cost import all_calls, score_calls
@@ -32,6 +25,12 @@ from jaxpure.runs.job import ChunkResult
 
 _PICTURED_IMAGES = 6
 _COSINE_IMAGES = 4
+
+
+def _surviving_share(plan: AttackPlan, data: Dataset, robust: Predictions) -> RowValues:
+    """Each image's share of scoring draws on which the attack failed. It is 0 for the images of a target class."""
+    classes, target = robust.logits.argmax(-1), plan.options.target
+    return (classes == data.labels if target is None else (classes != target) & (data.labels != target)).mean(0)
 
 
 class Judge:
@@ -66,7 +65,7 @@ class Judge:
             records["evaluate_pictures"] = picture_records(plan, data, attack, robust, self._class_names or ())
 
         before = sum(count for start, count in self._survivors[plan.combination].items() if start < rows.start)
-        survivors = np.flatnonzero(share_standing(plan, data, robust))[: max(CHECKED_IMAGES - before, 0)]
+        survivors = np.flatnonzero(_surviving_share(plan, data, robust))[: max(CHECKED_IMAGES - before, 0)]
         self._survivors[plan.combination][rows.start] = len(survivors)
         check_calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0 * all_calls(plan.defence.purify)}
         if len(survivors) and seed == self._first_seed:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.probabilities import like_probabilities
@@ -23,12 +22,6 @@ from jaxpure.evaluation.selection import SELECTION_DRAWS, Selector
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import ChecksStride
 from jaxpure.purifiers.cost import all_calls, modelled_ratio, parameters
-
-
-def share_standing(plan: AttackPlan, data: Dataset, robust: Predictions) -> Float[np.ndarray, " batch"]:
-    """Each image's share of scoring draws on which the attack failed. It is 0 for the images of a target class."""
-    classes, target = robust.logits.argmax(-1), plan.options.target
-    return (classes == data.labels if target is None else (classes != target) & (data.labels != target)).mean(0)
 
 
 def image_records(
@@ -120,5 +113,5 @@ def rating_records(
     """
     selector = Selector(plan.scorer(len(data), SELECTION_DRAWS), plan.options.target, stream=Stream.WORST_CASE)
     rating = selector.rate(data.ids, images, data.require_labels(), spent)
-    columns = {"image": data.ids, "standing": rating.right, "margin": rating.margins.mean(0)}
+    columns = {"image": data.ids, "standing": rating.correct, "margin": rating.margins.mean(0)}
     return pd.DataFrame(combination._asdict() | columns)

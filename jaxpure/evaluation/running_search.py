@@ -14,7 +14,7 @@ from jaxpure.evaluation.scoring import width_for
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.cost import all_calls
 
-_MOST_TICKS = 10
+_MOST_ITERATIONS = 10
 _ACCELERATOR_CALLS = 200
 """Network calls in a row that hide the host's part in a call of the search."""
 
@@ -22,8 +22,8 @@ _ACCELERATOR_CALLS = 200
 class Advance(NamedTuple):
     """The ticks that one call took over all images, without and with those that only filled the batch."""
 
-    ticks: int
-    padded_ticks: int
+    iterations: int
+    padded_iterations: int
     seconds: float
 
 
@@ -38,15 +38,15 @@ def _put(state: SearchState, rows: Int[Array, " width"], new: SearchState) -> Se
     return jax.tree.map(lambda array, values: array.at[rows].set(values, mode="drop"), state, new)
 
 
-def ticks_per_call(view: Defence, search: Search) -> int:
+def _iterations_per_call(view: Defence, search: Search) -> int:
     """Enough to keep the device busy. It follows from the work and never from the clock, so that runs repeat."""
     if isinstance(view.purify, Identity):
-        return _MOST_TICKS
+        return _MOST_ITERATIONS
     passes = 1 + view.differences.probes if view.differences else 1
     calls = passes * all_calls(view.purify) * search.draws.count / search.draws.group
     if jax.default_backend() == "cpu" or np.isnan(calls):
         return 1
-    return int(np.clip(_ACCELERATOR_CALLS // max(calls, 1), 1, _MOST_TICKS))
+    return int(np.clip(_ACCELERATOR_CALLS // max(calls, 1), 1, _MOST_ITERATIONS))
 
 
 class RunningSearch:
@@ -54,9 +54,9 @@ class RunningSearch:
 
     def __init__(self, view: Defence, search: Search, state: SearchState, widest: int, capacity: int) -> None:
         self._view, self._search, self._widest, self._capacity = view, search, widest, capacity
-        self._ticks_per_call = np.int32(ticks_per_call(view, search))
-        self._tick, self._finished = np.array(state.tick), np.array(state.finished)
-        filled_up = np.arange(capacity).clip(max=len(self._tick) - 1)
+        self._per_call = np.int32(_iterations_per_call(view, search))
+        self._iteration, self._finished = np.array(state.iteration), np.array(state.finished)
+        filled_up = np.arange(capacity).clip(max=len(self._iteration) - 1)
         self._state = gathered(jax.tree.map(lambda array: array[filled_up], state))
 
     @property
@@ -68,17 +68,17 @@ class RunningSearch:
         """One call on one batch. The least advanced go first, so that few ticks are left for a narrow batch."""
         unfinished = np.flatnonzero(~self._finished)
         width = width_for(len(unfinished), self._widest)
-        chosen = unfinished[np.argsort(self._tick[unfinished], kind="stable")[:width]].astype(np.int32)
+        chosen = unfinished[np.argsort(self._iteration[unfinished], kind="stable")[:width]].astype(np.int32)
         padding = (0, width - len(chosen))
         rows = np.pad(chosen, padding, "edge")
         before = divided(_take(self._state, rows))
-        after, seconds = run_search.timed(self._view, self._search, self._ticks_per_call, before)
+        after, seconds = run_search.timed(self._view, self._search, self._per_call, before)
         self._state = _put(self._state, np.pad(chosen, padding, constant_values=self._capacity), gathered(after))
-        tick, finished = jax.device_get((after.tick, after.finished))
-        taken = tick - self._tick[rows]
-        self._tick[chosen], self._finished[chosen] = tick[: len(chosen)], finished[: len(chosen)]
+        iteration, finished = jax.device_get((after.iteration, after.finished))
+        taken = iteration - self._iteration[rows]
+        self._iteration[chosen], self._finished[chosen] = iteration[: len(chosen)], finished[: len(chosen)]
         return Advance(int(taken[: len(chosen)].sum()), int(taken.sum()), seconds)
 
     def on_host(self) -> SearchState:
         """A copy of the whole state."""
-        return jax.tree.map(lambda array: array[: len(self._tick)], jax.device_get(self._state))
+        return jax.tree.map(lambda array: array[: len(self._iteration)], jax.device_get(self._state))

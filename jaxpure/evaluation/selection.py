@@ -27,7 +27,7 @@ def draws_in_proportion(gradients: int, fewest: int, most: int) -> int:
 class Rating(NamedTuple):
     """The share of samples on which the attack fails, each sample's margin, and the wrong classes' mean logits."""
 
-    right: RowValues
+    correct: RowValues
     margins: Float[np.ndarray, "draws rows"]
     wrong_logits: Float[np.ndarray, "rows classes"]
 
@@ -64,11 +64,11 @@ class Selector:
             spent.seconds += predictions.seconds
             return predictions.logits, ((predictions.logits.argmax(-1) == labels[rows]) != targeted).mean(0)
 
-        logits, right = sample(slice(None), 0)
+        logits, correct = sample(slice(None), 0)
         for sets_so_far in range(1, self.confirmations + 1):
-            if len(broken := np.flatnonzero(right == 0)):
-                right[broken] = sample(broken, sets_so_far)[1] / (sets_so_far + 1)
+            if len(broken := np.flatnonzero(correct == 0)):
+                correct[broken] = sample(broken, sets_so_far)[1] / (sets_so_far + 1)
         is_label = np.arange(logits.shape[-1]) == labels[:, None]
         wrong_logits = np.where(is_label, -np.inf, logits)
         margins = (logits * is_label).sum(-1) - wrong_logits.max(-1)
-        return Rating(right, -margins if targeted else margins, wrong_logits.mean(0))
+        return Rating(correct, -margins if targeted else margins, wrong_logits.mean(0))

@@ -18,7 +18,7 @@ _THREAT = ("attack", "gradient", "budget")
 _BySeed = dict[int, pd.DataFrame]
 
 
-def _rows(scored: Scored, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _accuracy_rows(scored: Scored, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
     for scoring in scorings:
         row = {**scored.settings, "scoring": scoring, "images": len(scored.scores)}
         for side in scored.scores.columns.unique(0):
@@ -28,7 +28,7 @@ def _rows(scored: Scored, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
 
 def _accuracies(all_scored: Sequence[Scored], scorings: Sequence[str]) -> pd.DataFrame:
     first = [*COMBINATION[:3], "norm", "budget", "iterations", "eot", "scoring", "draws", "images", "clean", "robust"]
-    table = pd.DataFrame([row for scored in all_scored for row in _rows(scored, scorings)])
+    table = pd.DataFrame([row for scored in all_scored for row in _accuracy_rows(scored, scorings)])
     table = table.astype({"iterations": "Int64", "eot": "Int64"})
     return table[[*first, *table.columns.difference(first, sort=False)]]
 
@@ -44,7 +44,7 @@ def _over_seeds(all_scored: Sequence[Scored], scoring: str) -> pd.DataFrame:
         names = dict(zip([*COMBINATION[:3], "norm", "budget"], key, strict=True))
         mean = Scored(names | {"seeds": len(by_seed)}, pd.concat(by_seed.values()).groupby(level=0).mean())
         of_seeds = pd.DataFrame([scores.xs(scoring, axis=1, level=1).mean() for scores in by_seed.values()])
-        rows.append(next(_rows(mean, [scoring])) | of_seeds.std().add_suffix("_sd").to_dict())
+        rows.append(next(_accuracy_rows(mean, [scoring])) | of_seeds.std().add_suffix("_sd").to_dict())
     return pd.DataFrame(rows)
 
 

@@ -9,13 +9,13 @@ import pandas as pd
 
 from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE
 from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
-from jaxpure.evaluation.image_scores import WORST_CASE, standing
+from jaxpure.evaluation.image_scores import WORST_CASE, surviving_share
 
 ROW = ["purifier", "attack", "gradient", "budget"]
 NOT_RUN, NO_SURVIVOR, INCONCLUSIVE = "not run", "no survivor", "inconclusive"
 _SIGNIFICANT = 2
 """In standard errors over the noise samples."""
-_MOST_LEFT, _MOST_MISSED, _LEAST_SIGNAL = 0.05, 0.1, 3.0
+_MOST_ACCURACY, _MOST_MISSED, _LEAST_SIGNAL = 0.05, 0.1, 3.0
 
 
 def _ratio(records: pd.DataFrame) -> float:
@@ -37,7 +37,7 @@ class Check(NamedTuple):
 
 CHECKS = {
     "unbounded": Check(
-        _ratio, lambda value: value <= _MOST_LEFT, "without a budget, the attack leaves an accuracy of {:.0%}"
+        _ratio, lambda value: value <= _MOST_ACCURACY, "without a budget, the attack leaves an accuracy of {:.0%}"
     ),
     "converged": Check(_ratio, lambda value: value <= _MOST_MISSED, "more iterations find {:.0%} of the margin's fall"),
     "eot": Check(_ratio, lambda value: value <= _MOST_MISSED, "more EOT samples find {:.0%} of the margin's fall"),
@@ -79,9 +79,9 @@ def _verdict(name: str, records: pd.DataFrame | None, *, has_survivor: bool) -> 
     return {"value": value, "passed": passed, "images": len(first), "result": "passed" if passed else "failed"}
 
 
-def _rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[dict[str, Any]]:
+def _verdict_rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[dict[str, Any]]:
     for key, rows in images.groupby(ROW, sort=False):
-        has_survivor = bool((standing(rows) > 0).any())
+        has_survivor = bool((surviving_share(rows) > 0).any())
         for name in applicable_checks(*key[1:], random=bool(rows.random.any())):
             verdict = _verdict(name, measured.get((*key, name)), has_survivor=has_survivor)
             yield dict(zip(ROW, key, strict=True)) | {"check": name} | verdict
@@ -90,7 +90,9 @@ def _rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[d
 def checks_table(images: pd.DataFrame, records: pd.DataFrame | None) -> pd.DataFrame:
     """A row for each check that applies, from the per-image records and the checks' own. `passed` may be NA."""
     measured = {} if records is None else dict(iter(records.groupby([*ROW, "check"], sort=False)))
-    table = pd.DataFrame(_rows(images, measured), columns=[*ROW, "check", "value", "passed", "images", "result"])
+    table = pd.DataFrame(
+        _verdict_rows(images, measured), columns=[*ROW, "check", "value", "passed", "images", "result"]
+    )
     return table.astype({"value": float, "passed": "boolean", "images": int})
 
 

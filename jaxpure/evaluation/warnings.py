@@ -8,14 +8,14 @@ from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack
 from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.attacks.stored import exceeds_budget
 from jaxpure.evaluation.combinations import attack_label
-from jaxpure.evaluation.image_scores import image_scores, standing
+from jaxpure.evaluation.image_scores import image_scores, surviving_share
 from jaxpure.evaluation.verdicts import CHECKS, ROW
 from jaxpure.inputs.precision import too_coarse
 from jaxpure.runs.records import Tables
 from jaxpure.runs.warnings import TableWarning, near_chance
 from jaxpure.settings import as_text
 
-_MARGIN = 0.002
+_LEAST_GAIN = 0.002
 """AutoAttack's threshold for a gain by a black-box attack."""
 _LEAST_COSINE = 0.8
 _UNCHANGED = 1e-5
@@ -25,7 +25,7 @@ _FLAWED_GRADIENTS = (
 )
 
 
-def _of_distances(name: str, attack: Attack, rows: pd.DataFrame) -> Iterator[str]:
+def _distance_warnings(name: str, attack: Attack, rows: pd.DataFrame) -> Iterator[str]:
     if count := rows.image[rows.projected].nunique():
         yield f"{name}: {count:,} of the images came back beyond the budget or [0, 1], and were projected back."
     if count := rows.image[exceeds_budget(rows.distance, rows.budget)].nunique():
@@ -37,7 +37,7 @@ def _of_distances(name: str, attack: Attack, rows: pd.DataFrame) -> Iterator[str
         yield f"{name}: every attacked image equals its clean one."
 
 
-def _of_gradients(name: str, rows: pd.DataFrame) -> Iterator[str]:
+def _gradient_warnings(name: str, rows: pd.DataFrame) -> Iterator[str]:
     for flaw, column, advice in _FLAWED_GRADIENTS:
         if count := rows[column].sum():
             share, images = f"{count:,} of {rows.gradients.sum():,}", rows.image[rows[column] > 0].nunique()
@@ -46,12 +46,12 @@ def _of_gradients(name: str, rows: pd.DataFrame) -> Iterator[str]:
         yield "The classifier seems to return probabilities. This attack needs logits: remove its softmax."
 
 
-def _of_attack(purifier: str, attack_name: str, gradient: str, rows: pd.DataFrame) -> Iterator[str]:
+def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.DataFrame) -> Iterator[str]:
     attack, first = ATTACKS.get(attack_name, OUTSIDE), rows.iloc[0]
     name = f"{purifier} under {attack_name} ({gradient})"
-    yield from _of_distances(name, attack, rows)
+    yield from _distance_warnings(name, attack, rows)
     if gradient != RACED:  # The auto attack leaves a flawed gradient behind, and takes the probabilities' logarithm.
-        yield from _of_gradients(name, rows)
+        yield from _gradient_warnings(name, rows)
     if rows.outside.any():
         yield f"{purifier} gave the classifier inputs outside [0, 1]."
     for warning in filter(None, rows.stride_warning):
@@ -66,7 +66,7 @@ def _of_attack(purifier: str, attack_name: str, gradient: str, rows: pd.DataFram
         yield (f"{purifier} is random, and {attack_name} is made for fixed defences. Use {attack.for_random_defences}.")
     for component in attack.components:
         gain = (rows.broken_by == component.name).mean()
-        if component.black_box and not attack.black_box and gain > _MARGIN:
+        if component.black_box and not attack.black_box and gain > _LEAST_GAIN:
             yield (
                 f"{name}: the black-box {component.name} broke {gain:.1%} of the images "
                 "after all gradient attacks had failed."
@@ -83,7 +83,9 @@ def _near_chance(purifier: str, records: pd.DataFrame) -> Iterator[str]:
 def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
     """At one budget, and on the mean over the seeds."""
     by_attack = records.groupby(["attack", "gradient"], sort=False)
-    on_common_images = pd.DataFrame({key: standing(rows).groupby(level=0).mean() for key, rows in by_attack}).dropna()
+    on_common_images = pd.DataFrame(
+        {key: surviving_share(rows).groupby(level=0).mean() for key, rows in by_attack}
+    ).dropna()
     accuracy = on_common_images.mean()
     black = [key for key in accuracy.index if ATTACKS.get(key[0], OUTSIDE).black_box or not mode_named(key[1]).adaptive]
     white = [key for key in accuracy.index if key not in black]
@@ -91,7 +93,7 @@ def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
         return
     best_white = min(accuracy[key] for key in white)
     for attack, gradient in black:
-        if accuracy[attack, gradient] < best_white - _MARGIN:
+        if accuracy[attack, gradient] < best_white - _LEAST_GAIN:
             yield (
                 f"{purifier}: {attack} ({gradient}), which has no gradient of the purifier, leaves "
                 f"{accuracy[attack, gradient]:.1%}, and the best white-box attack {best_white:.1%}. "
@@ -105,8 +107,8 @@ def _may_have_misled(records: pd.DataFrame, gradient: str) -> bool:
     A low cosine says that one of two gradients is poor, but not which.
     """
     for _, rows in records.groupby(["attack", "budget"]):
-        left = {name: standing(own).mean() for name, own in rows.groupby("gradient")}
-        if 0 < left.get(gradient, 0) >= left.get("exact", 0):
+        accuracy = {name: surviving_share(own).mean() for name, own in rows.groupby("gradient")}
+        if 0 < accuracy.get(gradient, 0) >= accuracy.get("exact", 0):
             return True
     return False
 
@@ -140,7 +142,7 @@ def find_warnings(records: pd.DataFrame, tables: Tables, precision: str = "float
     """What an evaluation's per-image records, its tables and its score's precision call for."""
     found: list[TableWarning] = []
     for (purifier, attack, gradient), rows in records.groupby(["purifier", "attack", "gradient"], sort=False):
-        warnings = list(_of_attack(purifier, attack, gradient, rows))
+        warnings = list(_attack_warnings(purifier, attack, gradient, rows))
         differentiates = purifier != "none" and mode_named(gradient).differentiates_purifier
         if differentiates and (warning := too_coarse(precision, "derivatives")):
             warnings.append(warning)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxpure.attacks.losses import lead
+from jaxpure.attacks.losses import margin_loss
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.lanes import Outcome
 from jaxpure.diffusion.noise import Stream
@@ -118,7 +118,7 @@ def _classified(batch: Batch, images: Mapping[str, Any]) -> dict[str, np.ndarray
     for name, x in images.items():
         logits = batch.logits(x)
         columns[name] = logits.argmax(-1).astype(np.int32)
-        columns[f"{name}_margin"] = -np.asarray(lead(jnp.asarray(logits), jnp.asarray(batch.labels)))
+        columns[f"{name}_margin"] = -np.asarray(margin_loss(jnp.asarray(logits), jnp.asarray(batch.labels)))
     return columns
 
 

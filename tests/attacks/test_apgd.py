@@ -8,7 +8,7 @@ from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 import jaxpure
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.search import first_state, take_tick
+from jaxpure.attacks.search import first_state, take_step
 from jaxpure.attacks.settings import AttackSettings
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import as_pytree
@@ -57,7 +57,7 @@ def test_apgd_follows_pyautoattack(attack, norm, budget):
         targets, labels = np.argsort(logits(X), axis=1)[:, -2:].T
         states = [first_state(search, jaxpure.image_keys(0, np.arange(len(X))), X, labels, targets)]
         for _ in range(ITERATIONS + 1):
-            states.append(jax.jit(take_tick)(Defence(Identity(), as_pytree(logits)), search, states[-1]))
+            states.append(jax.jit(take_step)(Defence(Identity(), as_pytree(logits)), search, states[-1]))
         ours, last = np.stack([state.memory.z for state in states[:-1]]), jax.device_get(states[-1])
     theirs, their_wrong, their_best = peers_run(attack, norm, budget, ours[0], labels, targets)
 

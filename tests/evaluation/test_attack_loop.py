@@ -55,7 +55,7 @@ def test_one_attack_on_the_classifier_serves_every_purifier_and_does_not_stop_at
 
     def counted(view, attack, count, state):
         after, seconds = timed(view, attack, count, state)
-        ticks.append((after.tick - state.tick).sum())
+        ticks.append((after.iteration - state.iteration).sum())
         return after, seconds
 
     monkeypatch.setattr(search.run_search, "timed", counted)

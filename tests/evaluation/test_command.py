@@ -46,7 +46,7 @@ def test_a_run_resumes_inside_an_attack(without_checks, toy, tmp_path, monkeypat
     settings, ticks, timed = parse_evaluation(toy | QUICK, {}), [], search.run_search.timed
 
     def counted(view, attack, count, state):
-        ticks.append(int(state.tick[0]))
+        ticks.append(int(state.iteration[0]))
         if ticks == [0, 1, 2]:
             raise KeyboardInterrupt
         return timed(view, attack, count, state)

@@ -64,7 +64,7 @@ def test_the_function_goes_on_inside_an_attack_when_memory_runs_out(whole, monke
         if sum(ticks) >= 40 and len(state.clean) * attack.draws.group > 2:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         after, seconds = timed(view, attack, count, state)
-        ticks.append((after.tick - state.tick).sum())
+        ticks.append((after.iteration - state.iteration).sum())
         return after, seconds
 
     monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
@@ -131,7 +131,7 @@ def test_each_search_resumes_from_the_keys_of_format_1(
 
     def stop_inside(self, plan, rows, progress):
         save(self, plan, rows, progress)
-        if progress.search and progress.search.tick.max() == 2:
+        if progress.search and progress.search.iteration.max() == 2:
             raise KeyboardInterrupt
 
     def execute(name):

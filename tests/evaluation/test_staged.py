@@ -124,7 +124,7 @@ def test_it_resumes_in_any_stage(toy, tmp_path, monkeypatch):
 
     def stop_inside(self, plan, rows, progress):
         save(self, plan, rows, progress)
-        if stops and (progress.stage, progress.search and progress.search.tick.min()) == stops[0]:
+        if stops and (progress.stage, progress.search and progress.search.iteration.min()) == stops[0]:
             raise KeyboardInterrupt(stops.pop(0))
 
     def execute(name):

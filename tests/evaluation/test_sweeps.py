@@ -23,7 +23,7 @@ def attacked_images(monkeypatch):
     counts, timed = [], search.run_search.timed
 
     def counted(view, attack, count, state):
-        if not state.tick.any():
+        if not state.iteration.any():
             counts.append(len(np.unique(np.asarray(state.key_data), axis=0)))
         return timed(view, attack, count, state)
 

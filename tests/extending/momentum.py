@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpure.attacks.losses import cross_entropy
-from jaxpure.attacks.search import Search, Tick, finite
+from jaxpure.attacks.search import Search, StepResult, finite
 from jaxpure.protocols import Images
 
 
@@ -26,5 +26,7 @@ class Momentum(Search):
         found = defence.gradient(keys, z, self.draws, lambda logits: self.signed(cross_entropy(logits, state.label)))
         velocity += finite(found.mean)
         z = self.ball.project(state.clean, z + self.step_size * self.ball.direction(velocity))
-        right = self.standing(found.logits, state.label)
-        return Tick(self.Memory(z, velocity), state.tick, right, state.tick >= self.iterations, found.mean)
+        correct = self.surviving_share(found.logits, state.label)
+        return StepResult(
+            self.Memory(z, velocity), state.iteration, correct, state.iteration >= self.iterations, found.mean
+        )

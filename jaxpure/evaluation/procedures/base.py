@@ -58,15 +58,15 @@ class Procedure(abc.ABC):
 
     def continue_from(self, loop: AttackLoop, progress: AttackProgress, images: HostImages) -> None:
         """Start from a smaller budget's result. An image that it has broken for certain is carried, and left alone."""
-        rows = np.flatnonzero(progress.right > 0)
+        rows = np.flatnonzero(progress.correct > 0)
         self.take_as_start(loop, progress, rows, images[rows])
-        progress.right[rows] = np.maximum(progress.right[rows], UNCERTAIN)
+        progress.correct[rows] = np.maximum(progress.correct[rows], UNCERTAIN)
         selector = self.plan.selector(len(images))
         cost_of_test = selector.scorer.draws * (1 + selector.confirmations) * scoring_work(self.plan)
         if len(rows) and (not self.stages or cost_of_test <= self.most_work):
-            broken = rows[loop.rate(selector, progress, rows, images[rows]).right == 0]
+            broken = rows[loop.rate(selector, progress, rows, images[rows]).correct == 0]
             progress.images[broken] = images[broken]
-            progress.right[broken] = 0
+            progress.correct[broken] = 0
             progress.broken_by[broken] = CARRIED
 
     def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages) -> None:
@@ -79,7 +79,7 @@ class Procedure(abc.ABC):
 
     def most_per_image(self, cost: IterationCost) -> float:
         """The cost of the searches on an image that none of them breaks."""
-        return sum((stage.search.last_seen + 1) * cost(stage) for stage in self.stages)
+        return sum(stage.search.iterate_count * cost(stage) for stage in self.stages)
 
     @functools.cached_property
     def most_work(self) -> int:
@@ -88,7 +88,7 @@ class Procedure(abc.ABC):
 
     def curve_iterations(self) -> Int[np.ndarray, " points"]:
         """The iteration of each point of the progress's curve, counted through all stages."""
-        starts = np.cumsum([0, *(stage.search.last_seen + 1 for stage in self.stages)])
+        starts = np.cumsum([0, *(stage.search.iterate_count for stage in self.stages)])
         return np.concatenate(
             [start + stage.search.curve_at for start, stage in zip(starts, self.stages, strict=False)]
         )
@@ -130,7 +130,7 @@ class StageByStage(Procedure):
 
     def rows_in(self, progress: AttackProgress, stage: Stage) -> Rows:
         """The images that take part in the stage."""
-        return np.flatnonzero(progress.right > 0)
+        return np.flatnonzero(progress.correct > 0)
 
     @abc.abstractmethod
     def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:

@@ -23,7 +23,7 @@ class _InTurn(StageByStage):
         if last is not None:
             curve[rows] = self.curve_of(progress, rows, last)
             self.keep(loop, progress, stage, rows, last)
-            progress.broken_by[rows[progress.right[rows] == 0]] = progress.stage
+            progress.broken_by[rows[progress.correct[rows] == 0]] = progress.stage
         progress.curve = np.concatenate([progress.curve, curve.sum(0)])
 
     def curve_of(self, progress: AttackProgress, rows: Rows, last: SearchState) -> Float[np.ndarray, "rows points"]:
@@ -58,7 +58,7 @@ class _KeepsTheBest(_InTurn):
         """Take the clean images as the first candidates, and their likeliest wrong classes as the targets."""
         rating = loop.rate(self.selector(len(progress.ids), CONFIRMATIONS), progress, loop.all_rows, progress.images)
         ranks = 1 + max(stage.rank for stage in self.stages)
-        progress.right, progress.lead = rating.right, -rating.margins.mean(0)
+        progress.correct, progress.margin_loss = rating.correct, -rating.margins.mean(0)
         progress.targets = rating.likeliest_wrong(ranks)
 
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
@@ -75,7 +75,7 @@ class _KeepsTheBest(_InTurn):
     ) -> None:
         if len(rows):
             rating = loop.rate(self.selector(len(progress.ids), confirmations), progress, rows, images)
-            progress.keep_better(rows, images, rating.right, -rating.margins.mean(0))
+            progress.keep_better(rows, images, rating.correct, -rating.margins.mean(0))
 
 
 class Restarts(_KeepsTheBest):
@@ -89,7 +89,7 @@ class Restarts(_KeepsTheBest):
 
     def curve_of(self, progress: AttackProgress, rows: Rows, last: SearchState) -> Float[np.ndarray, "rows points"]:
         """A later stage's curve starts from the accuracy that the earlier stages left on the real defence."""
-        return np.minimum(last.curve, progress.right[rows, None]) if progress.stage else last.curve
+        return np.minimum(last.curve, progress.correct[rows, None]) if progress.stage else last.curve
 
 
 class WarmStarts(_KeepsTheBest):
@@ -99,7 +99,7 @@ class WarmStarts(_KeepsTheBest):
         progress.velocity = np.zeros_like(progress.images)
         progress.spent.gradients_by_stage = np.zeros(len(self.stages))
         if self.plan.random:
-            progress.lead = np.full(len(progress.ids), -np.inf)
+            progress.margin_loss = np.full(len(progress.ids), -np.inf)
         else:
             super().begin(loop, progress)
 

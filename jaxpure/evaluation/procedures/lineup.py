@@ -40,7 +40,7 @@ def margin_ascent(plan: "AttackPlan", iterations: int, eot: int, gradient: str) 
         draws=Draws.within(eot if random else 1, plan.batch),
         random=random,
         stop_early=sees_purifier and not random,
-        aims=plan.options.target is not None,
+        targeted=plan.options.target is not None,
         momentum=_NOISY_MOMENTUM if random or gradient == "spsa" else _MOMENTUM,
     )
 
@@ -55,7 +55,7 @@ def black_box_search(plan: "AttackPlan", purifications: float) -> Square:
         classes=plan.classes,
         draws=Draws.within(draws, plan.batch),
         random=plan.random,
-        aims=plan.options.target is not None,
+        targeted=plan.options.target is not None,
         fixed_noise=True,
     )
 
@@ -110,7 +110,7 @@ class Lineup:
     def calls_of(self, stage: Stage) -> float:
         """The purifier's calls in the whole stage, for one image."""
         view = self._plan.view_in(stage)
-        return (stage.search.last_seen + 1) * iteration_calls(view, stage.search, calls_or_passes)
+        return stage.search.iterate_count * iteration_calls(view, stage.search, calls_or_passes)
 
     @functools.cached_property
     def _iteration_calls(self) -> list[float]:

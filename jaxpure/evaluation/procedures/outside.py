@@ -21,7 +21,7 @@ class UserFunction(Procedure):
         if progress.stage:
             return
         attack, ball, started = cast(UserAttack, self.plan.attack.outside), self.plan.ball, time.perf_counter()
-        unbroken, at_once = np.flatnonzero(progress.right > 0), self.plan.batch * jax.local_device_count()
+        unbroken, at_once = np.flatnonzero(progress.correct > 0), self.plan.batch * jax.local_device_count()
         progress.projected = np.zeros(len(progress.ids), bool)
         for rows in (unbroken[start : start + at_once] for start in range(0, len(unbroken), at_once)):
             found = attack(self.plan.view, loop.keys("outside", rows), loop.data[rows], ball)

@@ -78,8 +78,8 @@ class Race(StageByStage):
         # Only the whole sequential test spares an image all attack.
         may_skip = self._lineup.rating_draws == SELECTION_DRAWS
         rating = self._rate(loop, progress, loop.all_rows, progress.images, CONFIRMATIONS * may_skip)
-        progress.right = rating.right if may_skip else np.maximum(rating.right, UNCERTAIN)
-        progress.lead = -_mean_margin(rating)
+        progress.correct = rating.correct if may_skip else np.maximum(rating.correct, UNCERTAIN)
+        progress.margin_loss = -_mean_margin(rating)
         progress.targets = rating.likeliest_wrong(self._targets)
         progress.velocity = np.zeros_like(progress.images)
         progress.spent.gradients_by_stage = np.zeros(len(self.stages))
@@ -91,17 +91,17 @@ class Race(StageByStage):
             self._go_on_from_best(progress, rows)
 
     def _go_on_from_best(self, progress: AttackProgress, rows: Rows) -> None:
-        assert progress.lead is not None
+        assert progress.margin_loss is not None
         _race_of(progress).path[rows] = progress.images[rows]
-        _race_of(progress).path_margin[rows] = -progress.lead[rows]
+        _race_of(progress).path_margin[rows] = -progress.margin_loss[rows]
 
     def _keep_if_better(
         self, progress: AttackProgress, rows: Rows, images: HostImages, rating: Rating, stage: int
     ) -> Bool[np.ndarray, " rows"]:
         """An image's `broken_by` follows its best candidate, until most samples misclassify that."""
-        was_standing = progress.right[rows] >= 0.5
-        better = progress.keep_better(rows, images, rating.right, -_mean_margin(rating))
-        progress.broken_by[rows[better & was_standing]] = stage
+        was_surviving = progress.correct[rows] >= 0.5
+        better = progress.keep_better(rows, images, rating.correct, -_mean_margin(rating))
+        progress.broken_by[rows[better & was_surviving]] = stage
         self._postpone_targets(progress, rows[better], rating.wrong_logits[better].argmax(1))
         return better
 
@@ -115,12 +115,12 @@ class Race(StageByStage):
 
     def run(self, loop: AttackLoop, progress: AttackProgress) -> None:
         if not len(progress.curve):
-            progress.curve = progress.right.sum(keepdims=True)
+            progress.curve = progress.correct.sum(keepdims=True)
         super().run(loop, progress)
 
     def rows_in(self, progress: AttackProgress, stage: Stage) -> Rows:
         takes_part = self._turns.takes_part(_race_of(progress), stage, is_last=stage is self.stages[-1])
-        return np.flatnonzero(takes_part & (progress.right > 0))
+        return np.flatnonzero(takes_part & (progress.correct > 0))
 
     def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
         race = _race_of(progress)
@@ -149,7 +149,7 @@ class Race(StageByStage):
         if stage is self.stages[-1] or self.stages[progress.stage + 1].rank > stage.rank:
             if stage.rank == 0:
                 self._end_race(loop, progress)
-            progress.curve = np.append(progress.curve, progress.right.sum())
+            progress.curve = np.append(progress.curve, progress.correct.sum())
 
     def _take_result(
         self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState
@@ -161,7 +161,7 @@ class Race(StageByStage):
         spares_work = stage.rank + 1 < len(self._lineup.round_iterations) + self.plan.tried.is_cheap
         lowest, margins, kept = loop.clean[rows], np.full(len(rows), np.inf), np.zeros(len(rows), bool)
         for is_new, images in self.candidates(loop, stage, rows, last):
-            if len(places := np.flatnonzero(is_new & (progress.right[rows] > 0))):
+            if len(places := np.flatnonzero(is_new & (progress.correct[rows] > 0))):
                 rating = self._rate(loop, progress, rows[places], images[places], CONFIRMATIONS * spares_work)
                 kept[places] |= self._keep_if_better(progress, rows[places], images[places], rating, progress.stage)
                 lower = places[_mean_margin(rating) < margins[places]]
@@ -177,7 +177,7 @@ class Race(StageByStage):
 
     def _end_race(self, loop: AttackLoop, progress: AttackProgress) -> None:
         """Set the gradients' falls beside those of random perturbations, and give each image its queue."""
-        race, rows = _race_of(progress), np.flatnonzero(progress.right > 0)
+        race, rows = _race_of(progress), np.flatnonzero(progress.correct > 0)
         changes = np.zeros((RANDOM_STEPS, len(rows)))
         if len(rows) and self._turns.needs_controls:
             for index, moved in enumerate(loop.random_steps("control", rows, race.path[rows], self.plan.ball.budget)):
@@ -189,7 +189,7 @@ class Race(StageByStage):
         """The race, and the most expensive stage of each later round, as far as the cap on calls allows."""
         lineup, by_round = self._lineup, collections.defaultdict(list)
         for stage in self.stages:
-            by_round[stage.rank].append((stage.search.last_seen + 1) * cost(stage))
+            by_round[stage.rank].append(stage.search.iterate_count * cost(stage))
         race = sum(by_round.pop(0, []))
         uncapped = race + sum(map(max, by_round.values()))
         if math.isinf(lineup.cap) or not lineup.contenders:
@@ -197,7 +197,7 @@ class Race(StageByStage):
         rates = [0.0]
         for stage in self.stages:
             if calls := lineup.calls_of(stage):
-                rates.append((stage.search.last_seen + 1) * cost(stage) / calls)
+                rates.append(stage.search.iterate_count * cost(stage) / calls)
         overshoot = max(map(lineup.calls_of, self.stages)) / 2
         return min(uncapped, race + max(rates) * (lineup.cap + min(overshoot, lineup.cap) - lineup.calls(0, 0)))
 

@@ -105,17 +105,17 @@ class Turns:
 
     def after_round(self, race: RaceProgress, stage: Stage, rows: Rows, images: HostImages, margins: RowValues) -> Rows:
         """Take a round's results, and choose the next round. Returns the rows whose velocity is now of no use."""
-        restarted, falls = race.restarting[rows], race.path_margin[rows] - margins
-        race.path[rows[falls > 0]] = images[falls > 0]
+        restarted, decrease = race.restarting[rows], race.path_margin[rows] - margins
+        race.path[rows[decrease > 0]] = images[decrease > 0]
         race.path_margin[rows] = lowest = np.minimum(race.path_margin[rows], margins)
-        whole_fall = race.clean_margin[rows] - lowest
-        least_fall = np.minimum(_STALL * whole_fall, _NEAR_BOUNDARY * abs(lowest))
-        stalled = falls <= least_fall
+        whole_decrease = race.clean_margin[rows] - lowest
+        least_decrease = np.minimum(_STALL * whole_decrease, _NEAR_BOUNDARY * abs(lowest))
+        stalled = decrease <= least_decrease
 
         # A restart that is behind goes on for as long as two more such rounds would catch up.
         before, gap = race.trial_margin[rows], margins - lowest
-        catches_up = before > margins + np.maximum(gap / 2, least_fall)
-        is_promising = restarted & stalled & np.where(np.isinf(before), gap <= _PROMISING * whole_fall, catches_up)
+        catches_up = before > margins + np.maximum(gap / 2, least_decrease)
+        is_promising = restarted & stalled & np.where(np.isinf(before), gap <= _PROMISING * whole_decrease, catches_up)
         race.trial[rows[is_promising]] = images[is_promising]
         race.trial_margin[rows] = np.where(is_promising, margins, np.inf)
         race.restarts[rows] += restarted & ~is_promising
