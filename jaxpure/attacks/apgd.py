@@ -29,7 +29,7 @@ def windows(iterations: int) -> np.ndarray:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class APGD(Search):
-    """`loss` is a `Loss`. `deviation` adds DiffAttack's loss on the chain's states."""
+    """Auto-PGD on the `Loss` given as `loss`. `deviation` adds DiffAttack's loss on the chain's states."""
 
     loss: int
     deviation: bool = static(False)
@@ -42,7 +42,7 @@ class APGD(Search):
         best: Images
         """The iterate of highest loss."""
         wrong: Images
-        """The latest of the iterates that were right least often."""
+        """The latest of the iterates with the lowest accuracy, which is `least_right`."""
         best_gradient: Images
         best_loss: Float[Array, " batch"]
         last_loss: Float[Array, " batch"]
@@ -82,7 +82,7 @@ class APGD(Search):
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: APGD.Memory = state.memory
         x, z, labels, iteration = state.clean, old.z, state.label, state.iteration
-        # To reach one class, it must pass all others, and not only the label.
+        # A targeted attack must raise its class above all others, and not only above the label.
         kind = jnp.where(self.loss == Loss.CROSS_ENTROPY, self.loss, Loss.SCALED_MARGIN) if self.targeted else self.loss
         found = defence.gradient(
             keys,
@@ -91,8 +91,8 @@ class APGD(Search):
             lambda logits: self.signed(objective(kind, logits, labels, state.target)),
             deviation=self.deviation,
         )
-        counted_draws, gradient = slice(-1 if self.last_draw else 0, None), finite(found.mean)
-        loss, correct = found.losses[counted_draws].mean(0), self.surviving_share(found.logits[counted_draws], labels)
+        counted, gradient = slice(-1 if self.last_draw else 0, None), finite(found.mean)
+        loss, correct = found.losses[counted].mean(0), self.surviving_share(found.logits[counted], labels)
         better = loss > old.best_loss
         best, best_loss = where(better, z, old.best), where(better, loss, old.best_loss)
         best_gradient = where(better, gradient, old.best_gradient)

@@ -16,13 +16,13 @@ from jaxpure.diffusion.noise import unit
 from jaxpure.protocols import Images, Keys
 
 BROKEN_WEIGHT = 0.25
-"""The weight of a noise sample on which the attack has succeeded. The others have weight 1, since they decide."""
+"""The weight of an EOT sample on which the attack has succeeded. The others decide the accuracy, and weigh 1."""
 _FIRST_STEP, _LAST_STEP = 4.0, 1.0
 _MOMENTUM = 0.9
 
 
 def _normalised(gradient: Images) -> Images:
-    """The gradient at L2 length 1. It is scaled first, because its squares may not fit float32."""
+    """Normalise the gradient to L2 length 1. It is scaled first, because its squares may not fit float32."""
     largest = jnp.abs(gradient).max((1, 2, 3), keepdims=True)
     return unit(gradient / jnp.where(largest > 0, largest, 1))
 
@@ -47,7 +47,7 @@ class MarginAscent(Search):
         velocity: Images
         scale: Float[Array, " batch"]
         best: Images
-        """The iterate of the lowest margin on the search's own noise samples."""
+        """The iterate with the lowest margin on the search's own EOT samples."""
         best_lead: Float[Array, " batch"]
 
     @property
@@ -89,17 +89,17 @@ class MarginAscent(Search):
         )
 
     def candidates(self, state: SearchState) -> list[Images]:
-        """The last iterate, and the best one if the search saw the real defence's only output."""
+        """The candidates are the last iterate and, if the search sees a real defence without noise, the best one."""
         return [state.memory.z, state.memory.best] if self.stop_early else [state.memory.z]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MomentumAscent(Search):
-    """Steps of `step_factor` times PGD's along v ← 0.9 v + g / ‖g‖₂, after Dong et al. 2018.
+    """Takes steps of `step_factor` times PGD's size along v ← 0.9 v + g / ‖g‖₂, after Dong et al. 2018.
 
-    g is the mean gradient of the log-odds against the label. Under the cross-entropy, the draws that are already
-    wrong would drown the others. The velocity averages the defence's noise over the iterations too.
+    g is the mean gradient of the log-odds against the label. Under the cross-entropy, the misclassified EOT samples
+    would dominate the others. The velocity averages the defence's noise over the iterations too.
     """
 
     step_factor: float

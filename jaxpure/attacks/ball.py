@@ -14,13 +14,13 @@ from jaxpure.protocols import Images, static
 _Values = TypeVar("_Values", Array, np.ndarray)
 _LEVELS = 255
 _SLACK = 1e-3
-"""In pixel steps. It allows for float32's rounding, so that a budget of 8/255 holds eight steps."""
+"""The tolerance for float32's rounding, in pixel steps, so that a budget of 8/255 holds eight steps."""
 _BISECTIONS = 30
 _TIE_BREAK = 0.05
 
 
 def per_image(values: _Values) -> _Values:
-    """One value per image, shaped to broadcast against images."""
+    """Reshape one value per image so that it broadcasts against images."""
     return values[:, None, None, None]
 
 
@@ -34,15 +34,15 @@ class Ball:
     quantized: bool = static(False)
 
     def length(self, change: Images) -> Float[Array, " batch"]:
-        """Each change's size in this norm."""
+        """The length of each perturbation in the ball's norm."""
         return jnp.abs(change).max((1, 2, 3)) if self.norm == "linf" else norms(change)
 
     def direction(self, gradient: Images) -> Images:
-        """The steepest ascent of length 1."""
+        """The direction of steepest ascent, at length 1 in the ball's norm."""
         return jnp.sign(gradient) if self.norm == "linf" else unit(gradient)
 
     def project(self, clean: Images, z: Images) -> Images:
-        """Onto the ball, then into [0, 1]."""
+        """Project `z` onto the ball around `clean`, and then clip it to [0, 1]."""
         change = z - clean
         if self.norm == "linf":
             return (clean + change.clip(-self.budget, self.budget)).clip(0, 1)
@@ -50,7 +50,7 @@ class Ball:
 
     @jax.jit
     def rounded(self, clean: Images, z: Images) -> Images:
-        """The 8-bit image that stands for `z`. Both lie within the ball."""
+        """Round `z`, which lies within the ball, to an 8-bit image that does so too."""
         return _round_within_linf(clean, z, self.budget) if self.norm == "linf" else _round_within_l2(clean, z)
 
 

@@ -18,21 +18,21 @@ _CHECKS = 10
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BPDAEOT(Search):
-    """On a random defence, an iterate that looks misclassified waits for ten more ticks of fresh copies.
+    """On a random defence, an iterate that looks misclassified is verified on ten more batches of fresh copies.
 
-    If their mean logits are wrong too, it is kept. Otherwise the step that was due is taken.
+    If their mean logits misclassify it too, it is kept. Otherwise the step that was due is taken.
     """
 
     class Memory(NamedTuple):
         z: Images
         due: Images
-        """The next iterate, should the check fail."""
+        """The next iterate, in case the verification fails."""
         iteration: Int[Array, " batch"]
-        """-1 for the baseline pass, which does not move."""
+        """The index of the iterate, which verification does not advance. It is -1 in the baseline pass."""
         checked: Int[Array, " batch"]
-        """The ticks that the check has taken; -1 outside one."""
+        """The number of batches that the verification has taken, or -1 outside a verification."""
         sum: Float[Array, "batch classes"]
-        """Of those ticks' mean logits."""
+        """The sum of those batches' mean logits."""
 
     def start(self, keys: Keys, x: Images) -> Memory:
         before = jnp.full(len(x), -1, jnp.int32)

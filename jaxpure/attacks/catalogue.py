@@ -41,24 +41,24 @@ class Component(NamedTuple):
     search: type[Search]
     options: Mapping[str, Any] = {}
     per_class: bool = False
-    """Whether it runs once toward each of the most likely wrong classes."""
+    """Whether the search runs once toward each of the most likely wrong classes."""
     fewest_classes: int = 2
-    """With fewer, its loss is the plain margin."""
+    """The fewest classes that the loss needs. With fewer, the search uses the plain margin."""
     iteration_factor: int = 1
     eot_factor: int = 1
     share: float | None = None
-    """Its share of the attack's iterations, where the components divide them. Otherwise it takes them all."""
+    """The component's share of the attack's iterations, if the components divide them. Otherwise it takes them all."""
     view: View | None = None
-    """What it sees of the defence, if not what the gradient mode shows."""
+    """The component's own view of the defence, in place of the gradient mode's."""
 
     @property
     def black_box(self) -> bool:
-        """Whether it takes no gradient."""
+        """Whether the component takes no gradient."""
         return not self.search.gradient_passes
 
 
 class Stage(NamedTuple):
-    """A component as it runs. Its target is the wrong class of that `rank` at the clean image, from 0."""
+    """A component with its search built. Its target is the wrong class of that `rank` at the clean image, from 0."""
 
     name: str
     search: Search
@@ -75,22 +75,22 @@ class Attack(NamedTuple):
     eot: int = 20
     order: Order = Order.RESTARTS
     gradient: str | None = None
-    """The gradient mode that it always takes."""
+    """The gradient mode that the attack always takes, if it has one."""
     needs_deviation: bool = False
     for_random_defences: str | None = None
-    """The attack to use in its place on those."""
+    """The attack to recommend in place of this one on a random defence."""
     without_chain: tuple[Component, ...] = ()
-    """Other components, for a purifier that is no diffusion chain."""
+    """The components to use instead on a purifier that is no diffusion chain."""
     outside: UserAttack | AttackedFile | None = None
-    """What gives the attacked images, in place of components."""
+    """The user's function or the file that gives the attacked images, in place of components."""
 
     @property
     def black_box(self) -> bool:
-        """Whether it takes no gradient."""
+        """Whether none of the attack's components takes a gradient."""
         return bool(self.components) and all(component.black_box for component in self.components)
 
     def with_iterations(self, total: int, *, chain: bool) -> list[tuple[Component, int]]:
-        """Each component with its iterations. Where they have shares, the last takes the rest, and at least one."""
+        """Pair each component with its iterations. If they have shares, the last takes the rest, and at least one."""
         components = self.components if chain else self.without_chain or self.components
         if not (shares := [component.share for component in components if component.share]):
             return [(component, total * component.iteration_factor) for component in components]
@@ -110,7 +110,7 @@ class Attack(NamedTuple):
         chain: bool = True,
         ball: Ball | None = None,
     ) -> list[Stage]:
-        """What runs against a defence that is `random` or not, and a diffusion `chain` or not.
+        """Build the stages for a defence that is `random` or not, and a diffusion `chain` or not.
 
         If the result `transfers` to another defence than the one attacked, a misclassified image is not finished.
         `ball` is by default that of the settings' smallest budget.
@@ -197,4 +197,4 @@ ATTACKS = {
 }
 
 OUTSIDE = Attack("A function of the user's, or images that were attacked elsewhere", (), order=Order.FUNCTION)
-"""What stands for any other name in a run's records."""
+"""The attack that stands for any name in a run's records that is not in `ATTACKS`."""

@@ -17,28 +17,28 @@ from jaxpure.protocols import HasDeviation, Images, Keys, Logits, Purify, static
 
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """`count` draws of the purifier's noise per image, `group` of them in a batch; the one divides the other."""
+    """`count` EOT samples of the purifier's noise per image, `group` of them in a batch. `group` divides `count`."""
 
     count: int
     group: int
 
     @classmethod
     def within(cls, count: int, batch: int) -> "Draws":
-        """The largest groups that fit a batch."""
+        """Divide `count` EOT samples into the largest groups that fit a batch."""
         return cls(count, max(group for group in range(1, min(count, batch) + 1) if count % group == 0))
 
     def map(self, function: Callable[[Keys], Any], keys: Keys) -> Any:
-        """`function` of each group's keys, flattened as (draw, image); its results are stacked by group."""
+        """Apply `function` to each group's keys, flattened as (sample, image), and stack its results by group."""
         drawn = jax.vmap(lambda draw: addressed(keys, Stream.ATTACK, draw))(jnp.arange(self.count))
         return jax.lax.map(function, drawn.reshape(self.count // self.group, -1))
 
     def copies(self, x: Images) -> Images:
-        """The images once for each draw of a group."""
+        """Repeat the images once for each EOT sample of a group."""
         return jnp.tile(x, (self.group, 1, 1, 1))
 
 
 class Gradient(NamedTuple):
-    """Each draw's loss and logits, and the mean gradient of the loss."""
+    """Each EOT sample's loss and logits, and the mean gradient of the loss."""
 
     losses: Float[Array, "draws batch"]
     logits: Float[Array, "draws batch classes"]
@@ -48,7 +48,7 @@ class Gradient(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Defence:
-    """`logits(keys, x)`. Its last fields change the gradient, and `rounding` the images that a search submits."""
+    """A purifier and a classifier as `logits(keys, x)`. `bpda`, `unmasked` and `differences` change the gradient."""
 
     purify: Purify
     classify: Logits
@@ -57,7 +57,7 @@ class Defence:
     unmasked: bool = static(False)
     """Whether the gradient passes straight through the roundings and detachments in purifier and classifier."""
     differences: RandomDifferences | None = None
-    """What estimates the purifier's pull-back, in place of differentiating it."""
+    """The estimator of the purifier's pull-back, if the purifier is not differentiated."""
     rounding: Callable[[Images], Images] | None = None
 
     def __call__(self, keys: Keys, x: Images) -> Float[Array, "batch classes"]:
@@ -71,18 +71,18 @@ class Defence:
         return self.classify(self.purify(keys, x))
 
     def submitted(self, x: Images) -> Images:
-        """The images that the defence gets for a search's iterates. A gradient there is taken as the iterates' own."""
+        """Round a search's iterates, if there is a `rounding`. The gradient there is taken as the iterates' own."""
         return self.rounding(x) if self.rounding else x
 
     def logits(self, keys: Keys, x: Images, draws: Draws) -> Float[Array, "draws batch classes"]:
-        """The logits of each draw."""
+        """The defence's logits on each EOT sample."""
         x = self.submitted(x)
         return draws.map(lambda keys: self(keys, draws.copies(x)), keys).reshape(draws.count, len(x), -1)
 
     def gradient(
         self, keys: Keys, x: Images, draws: Draws, loss: Callable[[Scores], Values], *, deviation: bool = False
     ) -> Gradient:
-        """Expectation over the draws. `deviation` adds DiffAttack's loss on the chain's states."""
+        """The loss's mean gradient over the EOT samples. `deviation` adds DiffAttack's loss on the chain's states."""
 
         def total(x: Images, keys: Keys) -> tuple[Array, tuple[Array, Array]]:
             if deviation:

@@ -21,7 +21,7 @@ def _dot(a: Images, b: Images) -> Float[Array, " batch"]:
 
 
 def move_to_plane(point: Images, normal: Images, gap: Float[Array, " batch"], norm: str) -> Images:
-    """The shortest d with normal · d = gap and point + d in [0, 1]; if there is none, the d that comes nearest.
+    """Return the shortest d with normal · d = gap and point + d in [0, 1], or else the d that comes nearest.
 
     Each pixel moves at its own speed until it meets the box. The distance covered is concave and piecewise
     linear in the time, so Newton's method rises to the answer from 0 without a sort.

@@ -29,16 +29,16 @@ class GradientMode(NamedTuple):
     keeps_states: bool = False
     """Whether a loss on the chain's states can be differentiated."""
     approximate: bool = False
-    """Whether it stands in for the exact gradient, and so is checked against that."""
+    """Whether the mode approximates the exact gradient, and so is compared with it."""
 
 
 def one_step(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
-    """Each round's noise removed in one step, both ways."""
+    """A view of the chain that removes each round's noise in one step, both forward and backward."""
     return Defence(purify.in_one_step(), logits)
 
 
 def coarsely_strided(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
-    """The real chain forward, and back in half as many long steps as the strided gradient mode takes."""
+    """A view that runs the real chain forward, and goes back in half as many long steps as the strided mode."""
     return Defence(purify.strided(_LONG_STEPS // 2), logits)
 
 
@@ -96,11 +96,11 @@ GRADIENTS = {
 }
 
 FROM_A_FILE = "none"
-"""The gradient of images that were attacked elsewhere."""
+"""The gradient mode that is recorded for images that were attacked elsewhere."""
 RACED = "auto"
-"""The gradient of the auto attack, which chooses one for each image."""
+"""The gradient mode that is recorded for the auto attack, which chooses one for each image."""
 
 
 def mode_named(name: str) -> GradientMode:
-    """The mode of a row. For all that a run knows, a file's images were made without its purifier."""
+    """Return the mode that a record names. A file's images count as made without the run's purifier."""
     return GRADIENTS[{FROM_A_FILE: "classifier", RACED: "exact"}.get(name, name)]

@@ -12,14 +12,14 @@ Surrogate = Callable[..., Array]
 """A function of an equation's operands, whose derivative replaces that of the equation."""
 
 _STEPS = {"round", "floor", "ceil", "sign"}
-"""`jnp.trunc` is made of floor and ceil."""
+"""The primitives that are step functions. `jnp.trunc` is made of floor and ceil."""
 _REMAINDERS = {"rem", "remainder", "fmod"}
 _REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type", "pvary"}
 _GUARDING_INFINITY = {"max", "select_n"}
 
 
 def _name(equation: JaxprEqn) -> str:
-    """The name of its primitive or, for a call of a compiled function, of that function."""
+    """The name of the equation's primitive or, for a call of a compiled function, of that function."""
     return equation.params["name"] if equation.primitive.name == "jit" else equation.primitive.name
 
 

@@ -1,4 +1,4 @@
-"""What attacks maximise. Logits may have leading axes of draws."""
+"""The losses that attacks maximise. Logits may have leading axes of EOT samples."""
 
 import enum
 
@@ -16,13 +16,13 @@ _USUAL_SPREAD = 25
 
 
 class Loss(enum.IntEnum):
-    """What `objective` can compute."""
+    """The losses that `objective` can compute."""
 
     CROSS_ENTROPY = 0
     DLR = 1
     TARGETED_DLR = 2
     SCALED_MARGIN = 3
-    """The lead on the targeted ratio's scale. Unlike the plain ratio, it is not flat where the label ranks third."""
+    """The margin loss over the targeted DLR's denominator. Unlike DLR, it is not flat where the label ranks third."""
 
 
 def _one_hot(logits: Scores, classes: Classes) -> Array:
@@ -35,12 +35,12 @@ def logit_of(logits: Scores, classes: Classes) -> Values:
 
 
 def cross_entropy(logits: Scores, labels: Classes) -> Values:
-    """Of the softmax."""
+    """The cross-entropy of the logits' softmax against the labels."""
     return -logit_of(jax.nn.log_softmax(logits), labels)
 
 
 def margin_loss(logits: Scores, labels: Classes) -> Values:
-    """The largest other logit less the label's: above 0 where the image is misclassified."""
+    """The negative margin: the largest other logit minus the label's. It is above 0 if the image is misclassified."""
     return logits.max(-1, where=~_one_hot(logits, labels), initial=-jnp.inf) - logit_of(logits, labels)
 
 
@@ -60,7 +60,7 @@ def soft_margin_loss(logits: Scores, labels: Classes) -> Values:
 
 
 def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targets: Classes) -> Values:
-    """One `Loss`, which is an argument so that all share one compiled program.
+    """Compute one `Loss`. The choice is a traced argument, so that all losses share one compiled program.
 
     The difference-of-logits ratios go unscaled where there are too few classes for their denominators.
     """

@@ -23,7 +23,7 @@ from jaxpure.settings import with_keywords
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PGD(Search):
-    """From the clean image to the last iterate, in expectation over the defence's noise (Lee and Kim 2023).
+    """PGD from the clean image, with EOT over the defence's noise. The last iterate counts (Lee and Kim 2023).
 
     With `by_sign`, an L2 attack too steps by the gradient's sign.
     """
@@ -51,7 +51,7 @@ class PGD(Search):
 
 
 def _random_start(keys: Keys, images: Images, norm: str) -> Images:
-    """A point uniform in the unit ball."""
+    """Sample a point uniformly from the unit ball, for each image."""
     shape = images.shape[1:] if norm == "linf" else (1, 1, 1)
     uniform = jax.vmap(lambda key: jax.random.uniform(key, shape, images.dtype))(addressed(keys, Stream.ATTACK, 0))
     if norm == "linf":
@@ -82,7 +82,7 @@ def attack_classifier(
     *,
     descend: bool = False,
 ) -> Images:
-    """`pgd` under checked settings. With `descend`, the steps lower the loss."""
+    """Run `pgd` with settings that are already checked. With `descend`, the steps lower the loss."""
     logits, images = as_pytree(logits), jnp.asarray(images)
     search = PGD(
         ball=Ball(settings.budget, settings.norm),

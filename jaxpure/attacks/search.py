@@ -1,7 +1,7 @@
 """A search is one run of one attack algorithm, as a state machine with a state per image. One loop steps them all.
 
-Each image has its own count of ticks, so a batch may hold any images at any point of their search. A finished
-image gives its place to another, and a search can be stored and taken up after any tick.
+Each image has its own iteration count, so a batch may hold any images at any point of their search. A finished
+image gives its place to another, and a search can be stored and resumed after any iteration.
 """
 
 import abc
@@ -25,14 +25,14 @@ _CURVE_POINTS = 100
 
 
 class SearchState(NamedTuple):
-    """Arrays with a leading axis of images, on the device or on the host."""
+    """A search's state, as arrays with a leading axis of images, on the device or on the host."""
 
     key_data: Any
     clean: Any
     label: Any
     target: Any
     iteration: Any
-    """The ticks taken so far."""
+    """The number of calls of `Search.step` so far."""
     finished: Any
     curve: Any
     """The accuracy at each iteration of `Search.curve_at`."""
@@ -43,7 +43,7 @@ class SearchState(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """The memory after one tick, and what the tick saw: `right` is the accuracy, on its own draws, at `iteration`."""
+    """The memory after one iteration. `correct` is the accuracy at `iterate_index`, on the search's own EOT samples."""
 
     memory: Any
     iterate_index: Int[Array, " batch"]
@@ -60,25 +60,25 @@ class Search(abc.ABC):
     step_size: float
     iterations: int = static()
     classes: int = static(0)
-    """The classifier's, or 0 where they are not known."""
+    """The classifier's number of classes, or 0 if it is not known."""
     draws: Draws = static(Draws(1, 1))
     random: bool = static(False)
-    """Whether the attacked defence draws noise."""
+    """Whether the attacked defence is random."""
     stop_early: bool = static(False)
     """Whether an image is finished once it is misclassified."""
     last_draw: bool = static(False)
-    """Whether loss and success come from one draw, as in AutoAttack, where a search offers that."""
+    """Whether loss and success come from one EOT sample, as in AutoAttack, where a search offers that."""
     targeted: bool = static(False)
     """Whether the state's `label` is a class to reach, and not one to leave."""
 
     Memory: ClassVar[Any]
-    """A NamedTuple of what it keeps per image, the iterate `z` among it. Run folders store it by its fields' names."""
+    """A NamedTuple of the search's per-image state, including the iterate `z`. Run folders store it by field name."""
     gradient_passes: ClassVar[int] = 1
-    """Passes through the defence per tick and draw, with a gradient."""
+    """The passes through the defence with a gradient, per iteration and EOT sample."""
     forward_passes: ClassVar[int] = 0
-    """The same without one."""
+    """The passes through the defence without a gradient, per iteration and EOT sample."""
     reads: ClassVar[tuple[str, ...]] = ("step",)
-    """The attack settings that it uses besides `iterations` and `eot`."""
+    """The attack settings that the search uses besides `iterations` and `eot`."""
     stays_in_ball: ClassVar[bool] = True
     """Whether every iterate lies within the budget, so that it can be rounded as the result will be."""
     evaluates_last: ClassVar[bool] = True
@@ -86,11 +86,11 @@ class Search(abc.ABC):
 
     @abc.abstractmethod
     def start(self, keys: Keys, x: Images) -> Any:
-        """The first `Memory`."""
+        """Return the `Memory` before the first iteration."""
 
     @abc.abstractmethod
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
-        """One tick, with keys that no other has."""
+        """Take one iteration. Each iteration gets its own `keys`."""
 
     @property
     def used_settings(self) -> set[str]:
@@ -99,15 +99,15 @@ class Search(abc.ABC):
         return used if self.random else used - {"eot", "last_draw"}
 
     def signed(self, loss: Values) -> Values:
-        """What to climb, given a loss that rises as an image leaves its label."""
+        """Turn a loss that rises as an image leaves its label into the one to maximise: negate it if targeted."""
         return -loss if self.targeted else loss
 
     def surviving_share(self, logits: Float[Array, "draws batch classes"], labels: Classes) -> Float[Array, " batch"]:
-        """The share of draws on which the search has not succeeded. Its memory and ticks call that `right`."""
+        """The share of EOT samples on which the search has not succeeded: the accuracy, if it is untargeted."""
         return ((logits.argmax(-1) == labels) != self.targeted).mean(0, dtype=jnp.float32)
 
     def candidates(self, state: SearchState) -> list[Images]:
-        """The images worth keeping of a finished search."""
+        """The images of a finished search that are rated as its result."""
         return [state.memory.z]
 
     @property
@@ -123,18 +123,18 @@ class Search(abc.ABC):
 
 
 def finite(gradient: Images) -> Images:
-    """The gradient, with 0 for what is not finite; the loop counts such gradients for a warning."""
+    """Replace the gradient's non-finite values by 0. The loop counts such gradients for a warning."""
     return jnp.where(jnp.isfinite(gradient), gradient, 0)
 
 
 def where(chosen: Bool[Array, " batch"], first: Array, second: Array) -> Array:
-    """Per image, one of two images or values."""
+    """For each image, take `first` where `chosen` holds, and otherwise `second`."""
     return jnp.where(per_image(chosen) if jnp.ndim(first) == 4 else chosen, first, second)
 
 
 @jax.jit
 def first_state(search: Search, keys: Keys, x: Images, labels: Array, targets: Array) -> SearchState:
-    """The state before any tick."""
+    """Return the search's state before its first iteration."""
     zeros = jnp.zeros(len(x), jnp.int32)
     return SearchState(
         key_data=jax.random.key_data(keys),
@@ -151,7 +151,7 @@ def first_state(search: Search, keys: Keys, x: Images, labels: Array, targets: A
 
 
 def take_step(defence: Defence, search: Search, state: SearchState) -> SearchState:
-    """The state one tick later."""
+    """Return the search's state after one more iteration."""
     keys = addressed(jax.random.wrap_key_data(state.key_data), Stream.ATTACK, state.iteration)
     if search.ball.quantized and search.stays_in_ball:
         defence = dataclasses.replace(defence, rounding=jax.tree_util.Partial(Ball.rounded, search.ball, state.clean))
@@ -169,7 +169,7 @@ def take_step(defence: Defence, search: Search, state: SearchState) -> SearchSta
 
 @functools.partial(Sharded, in_axes=(None, None, None, 0), out_axes=0)
 def run_search(defence: Defence, search: Search, iterations: Array, state: SearchState) -> SearchState:
-    """Take up to `ticks` ticks, stopping as soon as any image is finished."""
+    """Take up to so many `iterations`, stopping as soon as any image is finished."""
 
     def continues(carry: tuple[Array, SearchState]) -> Array:
         taken, state = carry

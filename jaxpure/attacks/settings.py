@@ -16,13 +16,13 @@ def _check_scale(norm: str, budgets: Iterable[float], step: float | None) -> Non
 
 
 def step_within(budget: float, step: float | None) -> float:
-    """The step that was asked for, or its default."""
+    """Return the step size that was asked for, or by default a quarter of the budget."""
     return budget / 4 if step is None else step
 
 
 @dataclasses.dataclass(kw_only=True)
 class PGDSettings(Settings):
-    """PGD on the classifier alone."""
+    """The settings of PGD on the classifier alone."""
 
     norm: str = setting("linf", "The attack's norm.", choices=("linf", "l2"))
     budget: float = setting(8 / 255, "The attack's radius on the 0 to 1 scale.", within=Range(0))
@@ -35,13 +35,13 @@ class PGDSettings(Settings):
 
     @property
     def step_size(self) -> float:
-        """`step`, or its default."""
+        """The step size: `step`, or by default a quarter of the budget."""
         return step_within(self.budget, self.step)
 
 
 @dataclasses.dataclass(kw_only=True)
 class AttackSettings(Settings):
-    """Any attack on a purifier before a classifier."""
+    """The settings of any attack on a purifier followed by a classifier."""
 
     norm: str = same_as(PGDSettings, "norm")
     budget: tuple[float, ...] = same_as(

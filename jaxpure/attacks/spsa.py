@@ -11,7 +11,7 @@ from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, Purify, static
 
 PROBES = 128
-"""The probes of one iteration, which its EOT samples share."""
+"""The number of probes in one iteration, which its EOT samples share."""
 _FEWEST_PROBES = 4
 
 
@@ -30,11 +30,11 @@ class RandomDifferences:
 
     @classmethod
     def for_each_of(cls, eot: int, ball: Ball) -> "RandomDifferences":
-        """The share of an iteration's probes that each of `eot` samples takes."""
+        """Return the estimator for one of `eot` EOT samples, which takes its share of an iteration's probes."""
         return cls(ball, max(-(-PROBES // eot), _FEWEST_PROBES))
 
     def pull_back(self, purify: Purify, keys: Keys, x: Images, purified: Images, cotangent: Images) -> Images:
-        """The estimate at `x`, whose output under these keys is `purified`."""
+        """Estimate the pull-back of `cotangent` at `x`, whose output under these keys is `purified`."""
         size = per_image(self.ball.budget / self.ball.length(jnp.ones_like(x)))
 
         def add_probe(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -1,6 +1,6 @@
 """The Square attack (Andriushchenko et al. 2020): random search, without gradients.
 
-Each image draws its own windows, so that its result does not depend on the others in the batch.
+Each image samples its own windows, so that its result does not depend on the others in the batch.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ def sides(height: int, width: int, norm: str) -> np.ndarray:
 
 
 def pattern(side: Array | int, most: int) -> Float[Array, "most most"]:
-    """A bump above a dip in the top left side x side cells, at length 1."""
+    """The L2 attack's pattern: a bump above a dip in the top left side x side cells, at length 1."""
     row, column = jnp.indices((most, most))
     sums = jnp.asarray(np.concatenate([[0], np.cumsum(1 / np.arange(1, most + 2) ** 2)]), jnp.float32)
 
@@ -48,7 +48,7 @@ def _signed_pattern(key: Array, side: Array | int, most: int, channels: int) -> 
 
 
 def _window(key: Array, side: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """A square's mask and its corner."""
+    """Sample a square window, and return its mask and its corner."""
     corner = (jax.random.uniform(key, (2,), jnp.float32) * (jnp.array(shape[:2]) - side)).astype(jnp.int32)
     offsets = jnp.indices(shape[:2]) - corner[:, None, None]
     return ((offsets >= 0) & (offsets < side)).all(0)[..., None], corner
@@ -61,7 +61,7 @@ def _channel_lengths(x: Picture) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Square(Search):
-    """An iteration is one query. The first tick evaluates the start.
+    """Random search with one query per iteration. One more iteration comes first, and evaluates the start.
 
     With `fixed_noise`, every query meets the same noise samples, so that chance does not decide between two queries.
     """

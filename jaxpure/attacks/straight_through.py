@@ -40,7 +40,7 @@ def _union(paths: Sequence[_Paths]) -> _Paths:
 
 
 def _as_call_of(function: Callable[..., Any], equation: JaxprEqn) -> JaxprEqn:
-    """An equation that computes the same variables from the same operands, by calling the function."""
+    """Return an equation that computes the same variables from the same operands, by calling the function."""
     (call,) = jax.make_jaxpr(jax.jit(function))(*(operand.aval for operand in equation.invars)).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
@@ -69,7 +69,7 @@ class _Rewriter:
         self._done: dict[tuple[Any, tuple[_Paths, ...]], tuple[Any, list[_Paths]]] = {}
 
     def program(self, program: Any, inputs: Sequence[_Paths]) -> tuple[Any, list[_Paths]]:
-        """The rewritten jaxpr, which is closed if the given one is, and the paths that reach its outputs."""
+        """Return the rewritten jaxpr, which is closed if the given one is, and the paths that reach its outputs."""
         key = (program, tuple(inputs))
         if key not in self._done:
             self._done[key] = (
@@ -128,7 +128,7 @@ class _Rewriter:
         return equation, [_union(operands)] * count
 
     def _loop(self, body: Any, inputs: list[_Paths], constants: int, carried: int) -> tuple[Any, list[_Paths]]:
-        """The body is rewritten for the paths that reach its carry after any number of iterations."""
+        """Rewrite a loop's body for the paths that reach its carry after any number of iterations."""
         while True:
             rewritten, outputs = self.program(body, inputs)
             before = inputs[constants : constants + carried]

@@ -27,7 +27,7 @@ def _floats(values: Sequence[Any], like: State) -> list[Array]:
 
 
 def _on_floats(function: Callable[[State], State], state: State) -> Callable[[list[Array]], list[Array]]:
-    """The function from the floats of a state to those of its result. The state gives the other values."""
+    """Restrict the function to the floats of a state and of its result. `state` gives the other values."""
 
     def restricted(floats: list[Array]) -> list[Array]:
         remaining = iter(floats)
@@ -45,11 +45,11 @@ class _Loop:
         self.carry_start = self._body_start + equation.params["body_nconsts"]
 
     def run(self, state: State) -> State:
-        """The last state."""
+        """Run the loop, and return its last state."""
         return [*state[: self.carry_start], *self._equation.primitive.bind(*state, **self._equation.params)]
 
     def _continues(self, state: State) -> Array:
-        """Under `vmap` there is one flag for each entry along the carry's leading axes."""
+        """Evaluate the loop's condition. Under `vmap` it has one flag per entry along the carry's leading axes."""
         condition = jaxpr_as_fun(self._equation.params["cond_jaxpr"])
         return condition(*state[: self._body_start], *state[self.carry_start :])[0]
 

@@ -60,7 +60,7 @@ class AttackLoop:
         return progress
 
     def run(self, progress: AttackProgress) -> AttackProgress:
-        """Go on from stored progress, or from what `begin` gave."""
+        """Run the attack to its end, from stored progress or from the result of `begin`."""
         self.plan.procedure.run(self, progress)
         return progress
 
@@ -79,7 +79,7 @@ class AttackLoop:
         return state._replace(memory=state.memory._replace(**typed))
 
     def allowed(self, images: Any, rows: Rows) -> HostImages:
-        """Whatever an attack returns for those rows, only a finite image that the threat model allows is judged."""
+        """Map an attack's output for those rows to finite images that the threat model allows."""
         ball: Any = self.plan.ball  # It takes NumPy arrays too, which spares compiling for every count of rows.
         clean = self.clean[rows]
         images = ball.project(clean, np.where(np.isfinite(images), images, clean).astype(np.float32))
@@ -94,7 +94,7 @@ class AttackLoop:
             yield self.allowed(start + length * self.plan.ball.direction(noise), rows)
 
     def rate(self, selector: Selector, progress: AttackProgress, rows: Rows, images: HostImages) -> Rating:
-        """Rate candidates for those rows, at the progress's expense."""
+        """Rate candidates for those rows, and add the cost to `progress.spent`."""
         return selector.rate(self.ids[rows], images, self.labels[rows], progress.spent)
 
     def save_if_due(self, progress: AttackProgress, running: RunningSearch | None = None) -> None:
@@ -107,7 +107,7 @@ class AttackLoop:
     def search(
         self, progress: AttackProgress, stage: Stage, view: Defence, state: SearchState, rows: Rows
     ) -> SearchState:
-        """Run the stage from the state of those rows to its end, and return its last state."""
+        """Run the stage on those rows from `state` to its end, and return its last state."""
         search, spent, count = stage.search, progress.spent, len(self.ids)
         running = RunningSearch(view, search, state, self.plan.widest(stage, count), count)
         work = iteration_work(view, search)

@@ -12,28 +12,28 @@ RowValues = Float[np.ndarray, " rows"]
 HostImages = Float[np.ndarray, "rows h w c"]
 
 CARRIED = -2
-"""In place of a stage, for an image that a smaller budget had broken."""
+"""The value of `broken_by` for an image that the attack at a smaller budget had broken."""
 
 
 @dataclasses.dataclass
 class Spent:
-    """Time, and passes through the defence with their padding: with a gradient, without, and to choose candidates."""
+    """An attack's time, and its passes through the defence with padding: with a gradient, without, and for ratings."""
 
     seconds: float = 0.0
     gradients: float = 0.0
     forwards: float = 0.0
     selections: float = 0.0
     gradients_by_stage: Float[np.ndarray, " stages"] | None = None
-    """Kept where the stages' gradients differ in cost."""
+    """The gradients of each stage, recorded only if the stages' gradients differ in cost."""
 
 
 @dataclasses.dataclass(kw_only=True)
 class RaceProgress:
-    """Where each image stands in the auto attack. Run folders store these fields by their names."""
+    """Each image's state in the auto attack. Run folders store these fields by their names."""
 
     clean_margin: Float[np.ndarray, " batch"]
     path: Float[np.ndarray, "batch h w c"]
-    """The image of the lowest margin, from which the next round goes on."""
+    """The iterate with the lowest margin, from which the next round continues."""
     path_margin: Float[np.ndarray, " batch"]
     falls: Float[np.ndarray, "batch gradients"]
     """How far each gradient lowered the margin in the race."""
@@ -49,12 +49,12 @@ class RaceProgress:
     scale: Float[np.ndarray, " batch"]
     """The size of the next round's steps, as a share of the race's."""
     stalls: Int[np.ndarray, " batch"]
-    """The latest rounds in a row that hardly lowered the margin."""
+    """The number of latest rounds in a row that hardly lowered the margin."""
     restarts: Int[np.ndarray, " batch"]
-    """The restarts toward a wrong class that have ended."""
+    """The number of finished restarts toward a wrong class."""
     restarting: Bool[np.ndarray, " batch"]
     trial: Float[np.ndarray, "batch h w c"]
-    """Where a promising restart stands, if `trial_margin` is finite."""
+    """The latest iterate of a promising restart, if `trial_margin` is finite."""
     trial_margin: Float[np.ndarray, " batch"]
     calls: Float[np.ndarray, " batch"]
     """The purifier's calls that count against the image's cap."""
@@ -62,34 +62,34 @@ class RaceProgress:
 
 @dataclasses.dataclass(kw_only=True)
 class AttackProgress:
-    """The attack loop and its procedure are the only ones to change it."""
+    """An attack's results so far on a chunk of images. Only the attack loop and its procedure change them."""
 
     ids: Int[np.ndarray, " batch"]
     labels: Int[np.ndarray, " batch"]
     images: Float[np.ndarray, "batch h w c"]
-    """The best candidate of each; the result, once `stage` is past the last one."""
+    """Each image's best candidate, which is the result once `stage` is past the last stage."""
     correct: Float[np.ndarray, " batch"]
-    """The share of selection draws on which that candidate is classified correctly. At 0 the image is broken."""
+    """The share of selection samples on which that candidate is classified correctly. At 0 the image is broken."""
     broken_by: Int[np.ndarray, " batch"]
-    """The stage that broke it, `CARRIED` or -1."""
+    """The index of the stage that broke each image, `CARRIED`, or -1 if none has."""
     gradients: Int[np.ndarray, " batch"]
     zero_gradients: Int[np.ndarray, " batch"]
     not_finite_gradients: Int[np.ndarray, " batch"]
     curve: Float[np.ndarray, " points"]
     """The in-loop accuracy summed over the images, through the finished stages."""
     margin_loss: Float[np.ndarray, " batch"] | None = None
-    """The wrong classes' mean lead at the candidate, if the attack selects."""
+    """The best candidate's negative margin, averaged over noise samples, if the attack selects among candidates."""
     targets: Int[np.ndarray, "batch ranks"] | None = None
-    """The most likely wrong classes at the clean image, if the attack selects."""
+    """The most likely wrong classes at the clean image, if the attack selects among candidates."""
     velocity: Float[np.ndarray, "batch h w c"] | None = None
-    """What one warm-started stage hands to the next, besides the best candidate."""
+    """The momentum that one warm-started stage hands to the next."""
     projected: Bool[np.ndarray, " batch"] | None = None
     """Whether a user's attack returned an image beyond the budget or [0, 1]."""
     race: RaceProgress | None = None
     spent: Spent = dataclasses.field(default_factory=Spent)
     stage: int = 0
     search: SearchState | None = None
-    """The current stage's state, of the images that were not broken when it began. Up to date only when saved."""
+    """The current search's state on the images that take part in its stage. It is up to date only when saved."""
 
     @classmethod
     def at(
@@ -112,7 +112,7 @@ class AttackProgress:
     def keep_better(
         self, rows: Rows, images: HostImages, correct: RowValues, margin_loss: RowValues
     ) -> Bool[np.ndarray, " rows"]:
-        """Keep each candidate that is classified correctly less often, or as often with a lower margin; say which."""
+        """Keep each candidate of lower accuracy, or of equal accuracy and lower margin. Return which were kept."""
         assert self.margin_loss is not None
         better = (correct < self.correct[rows]) | (
             (correct == self.correct[rows]) & (margin_loss > self.margin_loss[rows])

@@ -35,12 +35,12 @@ _SHARE_OF_ATTACK = 0.1
 _SMALL_IMAGE = 8 * 8 * 3
 _EOT_FACTOR, _FEWEST_MORE_EOT, _UNBOUNDED_EOT = 4, 16, 2
 _ONE_STEP_SCALE, _CONTINUING_SCALE = 0.4, 0.25
-"""As `MarginAscent` takes them: one step of `--step`, and steps that shrink from that to a quarter of it."""
+"""`MarginAscent`'s scales for one step of `--step`, and for steps that shrink from that to a quarter of it."""
 _ITERATIONS, _UNBOUNDED_ITERATIONS = 10, 20
 
 
 class _Sizes(NamedTuple):
-    """The calls that the checks may always take, the samples that show a large effect, and the black-box search."""
+    """The checks' minimum allowance of calls, their noise samples for a large effect, and the black-box budget."""
 
     minimum: int
     draws: int
@@ -48,7 +48,7 @@ class _Sizes(NamedTuple):
 
 
 _CHEAP, _COUNTED, _UNCOUNTED = _Sizes(6000, 16, 500), _Sizes(2000, 4, 100), _Sizes(400, 4, 100)
-"""For a purifier without a network, one that declares its networks, and one whose every pass counts as one call."""
+"""The sizes for a cheap purifier, one that declares its networks, and one whose every pass counts as one call."""
 
 
 class _PerImage(NamedTuple):
@@ -58,7 +58,7 @@ class _PerImage(NamedTuple):
 
 
 class _Planned(NamedTuple):
-    """A check's calls for each image, and what runs it on the first rows."""
+    """A check's calls per image, and the function that runs the check on the first rows."""
 
     calls: float
     run: Callable[[Rows], _PerImage]
@@ -82,7 +82,7 @@ class Checker:
         self.calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0.0}
 
     def records(self, checked_before: int) -> pd.DataFrame | None:
-        """A row for each check and image, given how many survivors earlier chunks have had.
+        """Run the checks and return a row for each check and image. Earlier chunks had `checked_before` survivors.
 
         The cheapest check goes first, and each takes as many images as its share of the calls that are left affords.
         """
@@ -129,7 +129,7 @@ class Checker:
         return self._plan.seen_through(stage.view, stage.search.draws.count, self._plan.tried.with_logits)
 
     def _calls_of(self, *stages: Stage, purifications: int) -> float:
-        """The calls for one image of those searches, and of so many purifications for ratings."""
+        """The calls per image that those stages take, with so many purifications for ratings."""
         calls = purifications * (self._counted_calls(self._plan.defence.purify, False) + 1)
         for stage in stages:
             calls += stage.search.iterate_count * iteration_work(
@@ -142,7 +142,7 @@ class Checker:
             self.calls[calls_of] += calls(calls_of)
 
     def _rate(self, rows: Rows, images: HostImages, draws: int) -> Rating:
-        """Every rating meets the same noise samples, which neither the attack nor the scoring saw."""
+        """Rate the images. Every rating uses the same noise samples, which neither the attack nor the scoring saw."""
         plan, spent, loop = self._plan, Spent(), self._loop
         scorer = plan.scorer(len(loop.ids), draws, plan.tried.with_logits, narrows=True)
         selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
@@ -151,7 +151,7 @@ class Checker:
         return rating
 
     def _search(self, stage: Stage, state: SearchState, rows: Rows) -> HostImages:
-        """The search's last iterate, as the threat model allows it."""
+        """Run the stage, and return its last iterate as the threat model allows it."""
         loop, view = self._loop, self._view_in(stage)
         progress = AttackProgress.at(loop.ids, loop.labels, loop.clean)
         last, spent = loop.search(progress, stage, view, state, rows), progress.spent
@@ -169,9 +169,11 @@ class Checker:
         return self._search(stage, self._loop.first_state(stage, rows, z=self._attacked[rows], scale=scale), rows)
 
     def _missed_decrease(self, rows: Rows, rival: HostImages, baseline: HostImages | None = None) -> _PerImage:
-        """How far a rival's margin is below the attack's and a baseline's, and how far it or they are below the clean.
+        """Measure the decrease in margin that the attack missed, from the `rival` image of a check.
 
-        Some attacks return the clean image where they fail, and then the rival must break it.
+        `found` is how far the rival's margin is below the attack's, or the baseline's if that is lower. `reference`
+        is the whole decrease from the clean margin. Some attacks return the clean image where they fail, and then the
+        rival counts only if it breaks the image.
         """
         clean, attacked, draws = self._loop.clean[rows], self._attacked[rows], self._draws
         ours, theirs = self._rate(rows, attacked, draws).margins, self._rate(rows, rival, draws)
@@ -187,7 +189,7 @@ class Checker:
         return _PerImage(missed, np.maximum(decrease, 0) + missed, error)
 
     def _unbounded(self) -> _Planned:
-        """The same attack, cut short, with a budget that spans all images."""
+        """Plan a shortened run of the same attack, with a budget that spans all images."""
         plan, pixels = self._plan, self._loop.clean[0].size
         iterations = _UNBOUNDED_ITERATIONS if plan.tried.is_cheap else _ITERATIONS
         if plan.attack.black_box:
@@ -212,7 +214,7 @@ class Checker:
         return _Planned(wide.procedure.most_per_image(calls) + self._calls_of(purifications=self._few_draws), run)
 
     def _converged(self) -> _Planned:
-        """More iterations from the attack's result, along its own gradient. A black-box attack gets more queries."""
+        """Plan more iterations from the attack's result, along its gradient. A black-box attack gets more queries."""
         plan = self._plan
         if not plan.attack.black_box:
             stage = self._ascent("converged", _ITERATIONS, plan.eot)
@@ -234,7 +236,7 @@ class Checker:
         return _Planned(self._calls_of(more, purifications=3 * self._draws), run)
 
     def _eot(self) -> _Planned:
-        """The same further iterations with more EOT samples, against those with the attack's own."""
+        """Plan further iterations with more EOT samples, to compare with as many on the attack's own number."""
         own = self._ascent("converged", _ITERATIONS, self._plan.eot)
         more = self._ascent("eot", _ITERATIONS, max(_EOT_FACTOR * self._plan.eot, _FEWEST_MORE_EOT))
         return _Planned(
@@ -243,7 +245,7 @@ class Checker:
         )
 
     def _gradient_step(self) -> _Planned:
-        """The fall of the margin after one step from the clean image, and its change after random steps as long.
+        """Plan one gradient step from the clean image, to compare its change in margin with that of random steps.
 
         One `spsa` estimate is mostly noise, which its attack averages out. So its step is taken in several parts.
         """
@@ -269,7 +271,7 @@ class Checker:
         return _Planned(self._calls_of(stage, purifications=(2 + RANDOM_STEPS) * self._few_draws), run)
 
     def _black_box(self) -> _Planned:
-        """Square from its own start, on the real defence."""
+        """Plan a Square attack from its own start, on the real defence."""
         search = black_box_search(self._plan, self._sizes.black_box_purifications)
         stage = Stage("check black-box", search, 0, GRADIENTS["exact"].view)
         return _Planned(

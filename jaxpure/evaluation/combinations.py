@@ -24,7 +24,7 @@ _log = logging.getLogger("jaxpure")
 
 
 class Combination(NamedTuple):
-    """What makes one row of the result."""
+    """The purifier, attack, gradient mode, budget and seed that identify one row of the result."""
 
     purifier: str
     attack: str
@@ -33,7 +33,7 @@ class Combination(NamedTuple):
     seed: int
 
     def attacked_as(self, purify: Purify) -> "Combination":
-        """The combination whose attacked images it scores.
+        """The combination whose attacked images this one scores.
 
         Without a purifier, the modes that differ only in how they treat one are all `exact`. An attack on the
         classifier alone serves every purifier.
@@ -49,7 +49,7 @@ class Combination(NamedTuple):
 
 
 def attack_label(attack: str, gradient: str) -> str:
-    """As "pgd (bpda)". The auto attack chooses its own gradients, so its label names none."""
+    """Label an attack, as in "pgd (bpda)". The auto attack chooses its own gradients, so its label names none."""
     return attack if gradient == RACED else f"{attack} ({gradient})"
 
 
@@ -82,7 +82,7 @@ def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str |
 
 
 def _budgets_for(attack: Attack, options: EvaluationOptions, data: Dataset) -> tuple[float, ...]:
-    """A file is left out at the budgets that it exceeds, and refused if that is all of them."""
+    """The budgets at which the attack runs. A file is left out at those it exceeds, and refused if it exceeds all."""
     if not isinstance(attack.outside, AttackedFile):
         return options.budget
     balls = {budget: Ball(budget, options.norm) for budget in options.budget}

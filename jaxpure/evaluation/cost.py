@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
 
 Counter = Callable[[Purify, bool], float]
-"""`calls_of(purify, gradient)`, such as `all_calls` or `score_calls`."""
+"""A function `calls_of(purify, gradient)` that counts network calls, such as `all_calls` or `score_calls`."""
 
 
 def calls_or_passes(purify: Purify, gradient: bool = False) -> float:
-    """As `all_calls`, but a purifier that does not declare its networks counts as one network."""
+    """Count calls as `all_calls` does, but count a purifier that does not declare its networks as one network."""
     calls = all_calls(purify, gradient)
     return (3 if gradient else 1) if math.isnan(calls) else calls
 
@@ -45,7 +45,7 @@ class Bound(NamedTuple):
     """The cost of an image that no search breaks, without verification, selection samples and checks."""
 
     work: int
-    """The evaluations, and one call of the classifier for each pass through the defence. Progress counts this."""
+    """The score network's calls, plus one classifier call per pass through the defence. Progress counts these."""
     evaluations: int
     """The calls of the score network."""
 
@@ -61,17 +61,17 @@ def attack_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
 
 
 def cosine_evaluations(plan: "AttackPlan") -> int:
-    """Score-network calls to set the attack's gradient beside the exact one, on one image."""
+    """The score network's calls to compare the attack's gradient with the exact one, on one image."""
     return int(sum(gradient_calls(defence, score_calls) for defence in (plan.defence, plan.view)))
 
 
 def scoring_work(plan: "AttackPlan") -> int:
-    """Calls of the score network and the classifier, to score one image on one draw."""
+    """The calls of the score network and the classifier that score one image on one noise sample."""
     return score_calls(plan.defence.purify) + 1
 
 
 def upper_bound(plan: "AttackPlan") -> Bound:
-    """The most that one image takes, scoring included."""
+    """The highest cost of one image, scoring included."""
     evaluations = plan.procedure.most_per_image(
         lambda stage: iteration_calls(plan.view_in(stage), stage.search, score_calls)
     )

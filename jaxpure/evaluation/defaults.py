@@ -33,7 +33,7 @@ def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], pl
 def _purifier_departures(
     settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]
 ) -> Iterator[tuple[Named, str, Any, Any]]:
-    """(purifier, option, value, default) for each option of a built-in purifier that is not at its default."""
+    """Yield (purifier, option, value, default) for each option of a built-in purifier that is not at its default."""
     for key, identity in inputs.items():
         if key.startswith("purifier ") and (kind := PURIFIERS.get(identity.get("method", ""))):
             # A variant has published defaults of its own.

@@ -41,7 +41,7 @@ def _kind(stage: Stage) -> tuple[type, View | None, int]:
 
 
 def _search_calls(plan: AttackPlan, stages: list[Stage], data: Dataset) -> Iterator[tuple[Stage, tuple[Any, ...]]]:
-    """The first stage of each kind, with the arguments of `run_search` for one tick."""
+    """Yield the first stage of each kind, with the arguments of `run_search` for one iteration."""
     loop = AttackLoop(plan, data)
     for stage in {_kind(stage): stage for stage in reversed(stages)}.values():
         rows = np.arange(plan.widest(stage, len(data))) % len(data)
@@ -49,13 +49,13 @@ def _search_calls(plan: AttackPlan, stages: list[Stage], data: Dataset) -> Itera
 
 
 def memory_needed(plan: AttackPlan, data: Dataset) -> int:
-    """The most bytes on a device, for the scoring or any search on `data`."""
+    """The most bytes that the scoring or any search on `data` needs on a device."""
     searches = [run_search.memory(*call) for _, call in _search_calls(plan, plan.procedure.largest_stages, data)]
     return max([run_defence.memory(plan.defence, *_scoring_arguments(plan, data)), *searches])
 
 
 def _shortened(purify: Purify) -> tuple[Purify, Purify] | None:
-    """A chain in one step a round and in a few, if it is long enough to take a CPU minutes."""
+    """Shorten a chain to one step a round and to a few steps, if it is long enough to take a CPU minutes."""
     if jax.default_backend() != "cpu" or not (isinstance(purify, HasStrided) and isinstance(purify, HasSurrogate)):
         return None
     shortest = purify.in_one_step()
@@ -64,7 +64,7 @@ def _shortened(purify: Purify) -> tuple[Purify, Purify] | None:
 
 
 def _pace(plan: AttackPlan, data: Dataset) -> _Pace:
-    """Two short chains tell the time of a step from that of the classifier and of whatever else is done once."""
+    """Time a purification. Two short chains separate a step's time from the classifier's and other fixed costs."""
     keys, x = _scoring_arguments(plan, data)
 
     def seconds(purify: Purify) -> float:
@@ -80,9 +80,9 @@ def _pace(plan: AttackPlan, data: Dataset) -> _Pace:
 
 
 def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
-    """The most that one image takes, from timing the scoring and one tick of each kind of search on `data`.
+    """The longest time per image, from timing the scoring and one iteration of each kind of search on `data`.
 
-    A CPU runs no long chain for this. A tick through one, or with probes of one, takes its count of calls at
+    A CPU runs no long chain for this. An iteration through one, or with probes of one, takes its count of calls at
     the pace of a purification.
     """
     pace = _pace(plan, data)

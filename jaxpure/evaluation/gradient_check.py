@@ -1,4 +1,4 @@
-"""Approximate gradients beside the exact one: of the cross-entropy, at the clean images and under the same keys."""
+"""Comparing an approximate gradient of the cross-entropy with the exact one, at clean images and the same keys."""
 
 import functools
 import logging
@@ -32,7 +32,7 @@ def _gradient(defence: Defence, seed: int, data: Dataset) -> Images:
 
 
 def adjoint_records(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
-    """A row per image, with the adjoint's relative error and its share of right signs."""
+    """A row per image, with the adjoint's relative error and its share of correct signs."""
     exact, adjoint = (_gradient(defence, plan.combination.seed, data) for defence in (plan.defence, plan.view))
     errors = {
         "error": norms(adjoint - exact) / norms(exact),
@@ -42,7 +42,7 @@ def adjoint_records(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
 
 
 def _cosine(plan: AttackPlan, image: Dataset) -> float:
-    """In float64, since the gradient of a confident classifier is too small to square."""
+    """The cosine of the two gradients, in float64, since a confident classifier's gradient is too small to square."""
     exact = np.asarray(_gradient(plan.defence, plan.combination.seed, image), np.float64)
     if not (np.isfinite(exact).all() and exact.any()):
         return np.nan
@@ -52,7 +52,7 @@ def _cosine(plan: AttackPlan, image: Dataset) -> float:
 
 
 def _cosines(plan: AttackPlan, data: Dataset) -> list[float] | float:
-    """One image at a time, since a mode may have been chosen for the memory that it saves."""
+    """Compute the cosines one image at a time, since a mode may have been chosen for the memory that it saves."""
     if why_not_differentiable(plan.defence.purify, data.image_shape):
         return np.nan
     try:

@@ -1,4 +1,4 @@
-"""Each image's score, from the classes that it was given on its draws."""
+"""Each image's score, from its predicted classes on the noise samples."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ def scores(
 
 
 def _scores_for_classes(rows: pd.DataFrame, side: str, classes: pd.Series) -> dict[str, np.ndarray]:
-    """How often each image is predicted as its one of `classes`, under each scoring."""
+    """How often each image is predicted as its entry of `classes`, under each scoring."""
     of_mean = rows[f"{side}_ensemble"]
     ensemble = np.where(of_mean.isna(), np.nan, of_mean == classes)
     return scores(np.stack(rows[side].tolist()), classes.to_numpy()) | {ENSEMBLE: ensemble}
@@ -41,7 +41,7 @@ def image_scores(records: pd.DataFrame) -> pd.DataFrame:
     """The records of one combination as scores: a row per image, and a column per (side, scoring).
 
     The sides are `clean` and `robust`. An attack with a target also has its `success`, which under `worst` needs one
-    draw alone, and which is NaN for the images of that class.
+    noise sample alone, and which is NaN for the images of that class.
     """
     rows = records.sort_values("image")
     sides = {side: _scores_for_classes(rows, side, rows.label) for side in ("clean", "robust")}
@@ -54,7 +54,7 @@ def image_scores(records: pd.DataFrame) -> pd.DataFrame:
 
 
 def surviving_share(records: pd.DataFrame) -> pd.Series:
-    """By image, the share of scoring draws on which the attack failed. It is NaN for the images of a target class."""
+    """Each image's share of scoring samples on which the attack failed. It is NaN for the images of a target class."""
     scored = image_scores(records)
     return 1 - scored["success", "mean"] if "success" in scored else scored["robust", "mean"]
 
@@ -76,14 +76,14 @@ def _worst_case(attacks: list[pd.DataFrame], ratings: list[pd.DataFrame]) -> pd.
 
 
 def _table_columns(rows: pd.DataFrame) -> dict[str, Any]:
-    """A combination's columns of the table. `draws` are those that were made, which is one without noise."""
+    """A combination's columns of the table. `draws` counts the noise samples taken, which is 1 without noise."""
     first = rows.iloc[0]
     columns = [*COMBINATION, "norm", "iterations", "eot", *rows.columns.intersection(["target"])]
     return first[columns].to_dict() | {"draws": len(first.robust)}
 
 
 def scored_rows(records: pd.DataFrame, ratings: pd.DataFrame | None = None) -> Iterator[Scored]:
-    """By purifier, budget and seed: each attack, and then their worst case if there are several."""
+    """Yield each attack's scores by purifier, budget and seed, and then their worst case if there are several."""
     unrated = pd.DataFrame({"image": [], "margin": [], "standing": []})
     rated = {} if ratings is None else dict(iter(ratings.drop_duplicates([*COMBINATION, "image"]).groupby(COMBINATION)))
     for _, of_purifier in records.groupby("purifier", sort=False):

@@ -28,7 +28,7 @@ _COSINE_IMAGES = 4
 
 
 def _surviving_share(plan: AttackPlan, data: Dataset, robust: Predictions) -> RowValues:
-    """Each image's share of scoring draws on which the attack failed. It is 0 for the images of a target class."""
+    """Each image's share of scoring samples on which the attack failed. It is 0 for the images of a target class."""
     classes, target = robust.logits.argmax(-1), plan.options.target
     return (classes == data.labels if target is None else (classes != target) & (data.labels != target)).mean(0)
 
@@ -43,7 +43,7 @@ class Judge:
         self._data, self._first_seed, self._class_names = data, first_seed, class_names
         self._latest_clean: dict[tuple[str, int, range], Predictions] = {}
         self._survivors: dict[Combination, dict[int, int]] = collections.defaultdict(dict)
-        """The survivors that each chunk has offered to the checks, by the chunk's first row."""
+        """The number of survivors that each chunk has offered to the checks, by the chunk's first row."""
 
     def score(self, plan: AttackPlan, rows: range, attack: AttackProgress, report: Progress) -> ChunkResult:
         """Score the attacked and the clean images, and check the attack on the first survivors."""
@@ -97,7 +97,7 @@ class Judge:
         return len(range(rows.start, min(rows.stop, _COSINE_IMAGES))) if is_checked else 0
 
     def compare_gradients(self, plan: AttackPlan, rows: range) -> ChunkResult:
-        """Set an approximate gradient beside the exact one at the clean images, so that one budget stands for all."""
+        """Compare an approximate gradient with the exact one at the clean images, once for all budgets."""
         data, records, images = self._data[rows.start : rows.stop], {}, 0
         if plan.attacked_as.gradient == "adjoint" and plan.combination.seed == self._first_seed:
             compared = data[: plan.batch]

@@ -33,7 +33,7 @@ _PROCEDURES: dict[Order, type[Procedure]] = {
 
 @dataclasses.dataclass(frozen=True)
 class AttackPlan:
-    """`batch` is per device. `smaller` is the same plan at the next smaller budget, if there is one."""
+    """One combination's attack. `batch` is per device, and `smaller` is the plan at the next smaller budget, if any."""
 
     combination: Combination
     attack: Attack
@@ -51,7 +51,7 @@ class AttackPlan:
 
     @property
     def random(self) -> bool:
-        """Whether the real defence draws noise."""
+        """Whether the real defence is random."""
         return self.tried.random
 
     @property
@@ -61,7 +61,7 @@ class AttackPlan:
 
     @property
     def attacked_as(self) -> Combination:
-        """The combination whose attacked images it scores."""
+        """The combination whose attacked images this plan scores."""
         return self.combination.attacked_as(self.defence.purify)
 
     @property
@@ -71,12 +71,12 @@ class AttackPlan:
 
     @property
     def ball(self) -> Ball:
-        """Where attacked images may lie."""
+        """The ball in which attacked images must lie."""
         return Ball(self.combination.budget, self.options.norm, self.options.quantize)
 
     @functools.cached_property
     def procedure(self) -> Procedure:
-        """What runs the attack's stages."""
+        """The procedure that runs the attack's stages."""
         return _PROCEDURES[self.attack.order](self)
 
     @property
@@ -115,23 +115,23 @@ class AttackPlan:
 
     @property
     def draws(self) -> int:
-        """The purifications that each image is scored on."""
+        """The number of noise samples that each image is scored on."""
         return self.options.draws if self.random else 1
 
     def scorer(
         self, images: int, draws: int | None = None, defence: Defence | None = None, *, narrows: bool = False
     ) -> Scorer:
-        """What runs so many images through a defence: by default the real one, on the scoring's draws."""
+        """A scorer for so many images, by default on the real defence and with the scoring's count of samples."""
         draws = draws or self.draws
         width = min(self.batch * jax.local_device_count(), images * draws)
         return Scorer(defence or self.defence, self.combination.seed, draws, width, narrows=narrows)
 
     def selector(self, images: int, draws: int = SELECTION_DRAWS, confirmations: int = CONFIRMATIONS) -> Selector:
-        """What rates candidates for so many images on the real defence. One without noise takes one draw."""
+        """A selector for so many images on the real defence. A defence without noise takes one sample."""
         scorer = self.scorer(images, draws if self.random else 1, self.procedure.defence, narrows=True)
         return Selector(scorer, self.options.target, confirmations * self.random)
 
     def widest(self, stage: Stage, images: int) -> int:
-        """Of so many images, the most whose draws fit a batch."""
+        """The most images, out of so many, whose EOT samples fit a batch."""
         per_device = max(1, self.batch // stage.search.draws.group)
         return padded_count(min(per_device * jax.local_device_count(), images))

@@ -27,7 +27,7 @@ from jaxpure.purifiers.cost import all_calls, modelled_ratio, parameters
 def image_records(
     plan: AttackPlan, data: Dataset, progress: AttackProgress, clean: Predictions, robust: Predictions
 ) -> pd.DataFrame:
-    """A row per image, with the predicted class on each draw."""
+    """A row per image, with the predicted class on each noise sample."""
     purify, is_ours, target = plan.defence.purify, not plan.attack.outside, plan.options.target
     decisive = data.require_labels() if target is None else np.full(len(data), target)
     survives = scores(robust.logits.argmax(-1).T, decisive)["majority"] == (target is None)
@@ -64,7 +64,7 @@ def curve_records(plan: AttackPlan, progress: AttackProgress) -> pd.DataFrame:
 
 
 def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions, check_calls: float) -> pd.DataFrame:
-    """One row, of totals over the images."""
+    """One row with the attack's time and calls, summed over the images."""
     purify, spent, images = plan.defence.purify, progress.spent, len(progress.ids)
     gradients = progress.gradients.sum()
     is_modelled = plan.adaptive and gradients and spent.gradients_by_stage is None
@@ -88,7 +88,7 @@ def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions
 def picture_records(
     plan: AttackPlan, data: Dataset, progress: AttackProgress, robust: Predictions, class_names: Sequence[str]
 ) -> pd.DataFrame:
-    """A row for each image that has a purified picture: the three flattened, each with the class that it is given."""
+    """A row for each pictured image: its clean, attacked and purified pictures, flattened, each with its class."""
     count = len(robust.purified)
     attacked, labels = progress.images[:count], data.require_labels()[:count]
     stages = {

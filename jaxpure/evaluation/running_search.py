@@ -1,4 +1,4 @@
-"""A search's state while it runs. It stays on the device, and the host learns only which images are how far."""
+"""A search's state while it runs. It stays on the device, and the host learns only each image's progress."""
 
 import functools
 from typing import NamedTuple
@@ -16,11 +16,11 @@ from jaxpure.purifiers.cost import all_calls
 
 _MOST_ITERATIONS = 10
 _ACCELERATOR_CALLS = 200
-"""Network calls in a row that hide the host's part in a call of the search."""
+"""The number of consecutive network calls that make the host's overhead per call of the search negligible."""
 
 
 class Advance(NamedTuple):
-    """The ticks that one call took over all images, without and with those that only filled the batch."""
+    """The iterations that one call took over all images, without and with the batch's padding, and its time."""
 
     iterations: int
     padded_iterations: int
@@ -34,12 +34,12 @@ def _take(state: SearchState, rows: Int[Array, " width"]) -> SearchState:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _put(state: SearchState, rows: Int[Array, " width"], new: SearchState) -> SearchState:
-    """Rows beyond the state's last are dropped."""
+    """Write `new` into those rows of the state. Rows beyond the state's last are dropped."""
     return jax.tree.map(lambda array, values: array.at[rows].set(values, mode="drop"), state, new)
 
 
 def _iterations_per_call(view: Defence, search: Search) -> int:
-    """Enough to keep the device busy. It follows from the work and never from the clock, so that runs repeat."""
+    """Enough iterations to keep the device busy. The count depends on the work, not the clock, so runs repeat."""
     if isinstance(view.purify, Identity):
         return _MOST_ITERATIONS
     passes = 1 + view.differences.probes if view.differences else 1
@@ -50,7 +50,7 @@ def _iterations_per_call(view: Defence, search: Search) -> int:
 
 
 class RunningSearch:
-    """Steps the images of `state`, at most `widest` at a time. It makes room for `capacity`, so that shapes are few."""
+    """Steps the images of `state`, at most `widest` at a time. The state is padded to `capacity`, to compile less."""
 
     def __init__(self, view: Defence, search: Search, state: SearchState, widest: int, capacity: int) -> None:
         self._view, self._search, self._widest, self._capacity = view, search, widest, capacity
@@ -61,11 +61,11 @@ class RunningSearch:
 
     @property
     def finished(self) -> bool:
-        """Whether every image is."""
+        """Whether every image is finished."""
         return bool(self._finished.all())
 
     def advance(self) -> Advance:
-        """One call on one batch. The least advanced go first, so that few ticks are left for a narrow batch."""
+        """Advance one batch in one call. The least advanced images go first, so little is left for a narrow batch."""
         unfinished = np.flatnonzero(~self._finished)
         width = width_for(len(unfinished), self._widest)
         chosen = unfinished[np.argsort(self._iteration[unfinished], kind="stable")[:width]].astype(np.int32)
@@ -80,5 +80,5 @@ class RunningSearch:
         return Advance(int(taken[: len(chosen)].sum()), int(taken.sum()), seconds)
 
     def on_host(self) -> SearchState:
-        """A copy of the whole state."""
+        """Copy the whole state to the host."""
         return jax.tree.map(lambda array: array[: len(self._iteration)], jax.device_get(self._state))

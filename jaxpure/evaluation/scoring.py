@@ -1,4 +1,4 @@
-"""Running the real defence on draws of its own, to choose candidates and to score them."""
+"""Running the real defence on noise samples that no attack saw, to choose candidates and to score them."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ _NARROWING = 4
 
 
 def width_for(count: int, widest: int) -> int:
-    """The batch size for so many images. Only where the device is not full is padding free."""
+    """Choose one of a few batch sizes for `count` images, so that few are compiled. A CPU avoids padding."""
     widths = [widest]
     while widths[-1] > jax.local_device_count():
         widths.append(padded_count(max(1, widths[-1] // _NARROWING)))
@@ -33,7 +33,7 @@ def width_for(count: int, widest: int) -> int:
 def run_defence(
     defence: Defence, keys: Keys, x: Images
 ) -> tuple[Float[Array, "batch classes"], Float[Array, " batch"], Images]:
-    """The logits, how far each purified image lies outside [0, 1] (not finite if the image is not), and the images."""
+    """Return the logits, each purified image's distance outside [0, 1] (not finite if it is not), and the images."""
     purified = defence.purify(keys, x)
     overshoot = abs(purified - 0.5).max((1, 2, 3)) - 0.5
     zero_if_finite = 0 * purified.sum((1, 2, 3))
@@ -41,19 +41,19 @@ def run_defence(
 
 
 class Predictions(NamedTuple):
-    """Each draw's logits, the images that the purifier took out of range, and the cost with padding."""
+    """Each noise sample's logits, the images that the purifier took out of range, and the cost with padding."""
 
     logits: Float[np.ndarray, "draws batch classes"]
     outside: Bool[np.ndarray, " batch"]
     purifications: int
     seconds: float
     purified: Float[np.ndarray, "pictured h w c"]
-    """The first images under the first draw."""
+    """The first few purified images, under the first noise sample."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """`draws` purifications of each image, `width` at a time. If it `narrows`, the last few take a smaller batch."""
+    """Purifies each image `draws` times, `width` at a time. If it `narrows`, the last few take a smaller batch."""
 
     defence: Defence
     seed: int

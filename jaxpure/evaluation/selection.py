@@ -20,7 +20,7 @@ _GRADIENTS_PER_DRAW = 10
 
 
 def draws_in_proportion(gradients: int, fewest: int, most: int) -> int:
-    """The samples of a rating in an attack of so many gradients. A fixed number would outweigh a short attack."""
+    """The noise samples per rating in an attack of so many gradients. A fixed number would outweigh a short attack."""
     return min(max(gradients // _GRADIENTS_PER_DRAW, fewest), most)
 
 

@@ -34,7 +34,7 @@ def _accuracies(all_scored: Sequence[Scored], scorings: Sequence[str]) -> pd.Dat
 
 
 def _over_seeds(all_scored: Sequence[Scored], scoring: str) -> pd.DataFrame:
-    """Each image's mean over the seeds. Here a single attack is its own worst case."""
+    """The accuracies from each image's mean over the seeds. Here a single attack is its own worst case."""
     by_row: dict[tuple[Any, ...], dict[int, pd.DataFrame]] = collections.defaultdict(dict)
     for settings, scores in all_scored:
         for attack in {(settings["attack"], settings["gradient"]): None, (WORST_CASE, "all"): None}:
@@ -49,7 +49,7 @@ def _over_seeds(all_scored: Sequence[Scored], scoring: str) -> pd.DataFrame:
 
 
 def _compared(first: _BySeed, second: _BySeed, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """The image is the unit of sampling, so its difference is the mean over the seeds that both have."""
+    """Compare two purifiers. The image is the unit of sampling, so its difference is averaged over shared seeds."""
     by_seed = [(first[seed] - second[seed]).dropna(how="all") for seed in first if seed in second]
     if not any(map(len, by_seed)):
         return
@@ -65,7 +65,7 @@ def _compared(first: _BySeed, second: _BySeed, scorings: Sequence[str]) -> Itera
 
 
 def _paired(all_scored: Sequence[Scored], scorings: Sequence[str]) -> pd.DataFrame:
-    """The robust accuracy of `purifier` less that of `other`. All rows of one scoring are a family for Holm."""
+    """The accuracy of `purifier` minus that of `other`. The Holm correction covers all rows of one scoring."""
     by_threat: dict[tuple[Any, ...], dict[str, _BySeed]] = collections.defaultdict(dict)
     for settings, scores in all_scored:
         threat = tuple(settings[key] for key in _THREAT)
@@ -109,7 +109,7 @@ def _curves(records: pd.DataFrame | None) -> pd.DataFrame:
 def summarize_evaluation(
     records: Mapping[str, pd.DataFrame], scoring: str = "mean", *, ensemble: bool = False
 ) -> dict[str, pd.DataFrame]:
-    """All tables. `evaluate_paper` has one `scoring`, and the others have the `ensemble` only if it is asked for."""
+    """Make all tables. `evaluate_paper` has one `scoring`, and the others have the `ensemble` only if asked for."""
     scorings = (*SCORINGS, ENSEMBLE) if ensemble or scoring == ENSEMBLE else SCORINGS
     all_scored = list(scored_rows(records["evaluate"], records.get("evaluate_ratings")))
     checks = checks_table(records["evaluate"], records.get("evaluate_checks"))

@@ -1,4 +1,4 @@
-"""What trials tell of a defence: whether it is random, whether it is cheap, and which gradients JAX can take of it."""
+"""Trial runs of a defence, which show whether it is random, whether it is cheap, and which gradients JAX can take."""
 
 import functools
 import math
@@ -26,7 +26,7 @@ from jaxpure.purifiers.counting import operations
 from jaxpure.purifiers.user_guide import user_guide_of
 
 _CHEAP_OPERATIONS = 4000
-"""For each value of an image. ResNet-20 takes about 13,000."""
+"""The most operations per value of an image that a cheap purifier takes. ResNet-20 takes about 13,000."""
 _TRIED_IMAGES = 16
 
 
@@ -76,7 +76,7 @@ def check_derivative(combination: Combination, attack: Attack, purify: Purify, s
 
 
 class TriedDefence:
-    """The real `defence`, with what trials on the run's `data` tell of it. Each is made when first needed."""
+    """The real `defence`, with its properties on the run's `data`. Each trial runs when its result is first needed."""
 
     def __init__(self, defence: Defence, data: Dataset) -> None:
         self.defence, self._data = defence, data

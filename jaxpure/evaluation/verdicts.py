@@ -14,7 +14,7 @@ from jaxpure.evaluation.image_scores import WORST_CASE, surviving_share
 ROW = ["purifier", "attack", "gradient", "budget"]
 NOT_RUN, NO_SURVIVOR, INCONCLUSIVE = "not run", "no survivor", "inconclusive"
 _SIGNIFICANT = 2
-"""In standard errors over the noise samples."""
+"""The threshold of significance, in standard errors over the noise samples."""
 _MOST_ACCURACY, _MOST_MISSED, _LEAST_SIGNAL = 0.05, 0.1, 3.0
 
 
@@ -23,12 +23,12 @@ def _ratio(records: pd.DataFrame) -> float:
 
 
 def _signal_to_noise(records: pd.DataFrame) -> float:
-    """A step that lowers the margin, where no random one changes it, has an infinite ratio."""
+    """The gradient step's effect over a random step's. It is infinite if only the gradient step changes the margin."""
     return math.inf if records.found.sum() > 0 and not records.reference.any() else _ratio(records)
 
 
 class Check(NamedTuple):
-    """`value` sums up the checked images' `found` and `reference`. `failure` words a value that does not pass."""
+    """A check's rule. `value` summarises `found` and `reference`, and `failure` describes a failing value."""
 
     value: Callable[[pd.DataFrame], float]
     passes: Callable[[float], bool]
@@ -97,7 +97,7 @@ def checks_table(images: pd.DataFrame, records: pd.DataFrame | None) -> pd.DataF
 
 
 def _failed_in_worst_case(checks: pd.DataFrame) -> list[str]:
-    """A worst case is no higher than any of its attacks, so one sound attack vouches for it."""
+    """The checks that a worst case failed. It is no higher than any of its attacks, so one sound attack clears it."""
     for (_, gradient), own in checks.groupby(["attack", "gradient"]):
         results = set(own.result)
         if NO_SURVIVOR in results or (

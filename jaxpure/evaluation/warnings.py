@@ -81,7 +81,7 @@ def _near_chance(purifier: str, records: pd.DataFrame) -> Iterator[str]:
 
 
 def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
-    """At one budget, and on the mean over the seeds."""
+    """Warn if a black-box attack beats all white-box attacks, at one budget and on the mean over the seeds."""
     by_attack = records.groupby(["attack", "gradient"], sort=False)
     on_common_images = pd.DataFrame(
         {key: surviving_share(rows).groupby(level=0).mean() for key, rows in by_attack}
@@ -102,7 +102,7 @@ def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
 
 
 def _may_have_misled(records: pd.DataFrame, gradient: str) -> bool:
-    """Whether the gradient left images standing, and did no better than the exact one under some attack and budget.
+    """Whether some images survived the gradient, which did no better than the exact one under some attack and budget.
 
     A low cosine says that one of two gradients is poor, but not which.
     """
@@ -139,7 +139,7 @@ def _failed_checks(checks: pd.DataFrame) -> Iterator[TableWarning]:
 
 
 def find_warnings(records: pd.DataFrame, tables: Tables, precision: str = "float32") -> list[TableWarning]:
-    """What an evaluation's per-image records, its tables and its score's precision call for."""
+    """List the warnings that an evaluation's per-image records, its tables and its score's precision call for."""
     found: list[TableWarning] = []
     for (purifier, attack, gradient), rows in records.groupby(["purifier", "attack", "gradient"], sort=False):
         warnings = list(_attack_warnings(purifier, attack, gradient, rows))

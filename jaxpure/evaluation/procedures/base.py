@@ -1,4 +1,4 @@
-"""What every procedure offers, and the loop over stages that our own attacks share."""
+"""The interface of a procedure, and the loop over stages that the built-in attacks share."""
 
 import abc
 import functools
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
 
 UNCERTAIN = 1e-6
-"""In place of 0, for an image that no sample classifies correctly, on too few samples to leave it alone."""
+"""The accuracy recorded in place of 0 for an image that has too few noise samples to count as broken."""
 
 IterationCost = Callable[[Stage], float]
-"""What one iteration of a stage costs on one image."""
+"""A function that gives the cost of one iteration of a stage on one image."""
 
 
 class Procedure(abc.ABC):
@@ -35,7 +35,7 @@ class Procedure(abc.ABC):
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
-        """The searches that it may run, in order."""
+        """The searches that the procedure may run, in order."""
         return []
 
     @property
@@ -54,7 +54,7 @@ class Procedure(abc.ABC):
         return self.stages[-1].search.draws.count if self.stages else 1
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:  # noqa: B027  # Most need nothing more.
-        """Add what it needs to the progress at the clean images."""
+        """Add the procedure's own fields to the progress at the clean images."""
 
     def continue_from(self, loop: AttackLoop, progress: AttackProgress, images: HostImages) -> None:
         """Start from a smaller budget's result. An image that it has broken for certain is carried, and left alone."""
@@ -83,7 +83,7 @@ class Procedure(abc.ABC):
 
     @functools.cached_property
     def most_work(self) -> int:
-        """That cost in calls of the score network and the classifier."""
+        """`most_per_image`, counted in calls of the score network and the classifier."""
         return int(self.most_per_image(lambda stage: iteration_work(self.plan.view_in(stage), stage.search)))
 
     def curve_iterations(self) -> Int[np.ndarray, " points"]:
@@ -145,7 +145,7 @@ class StageByStage(Procedure):
     def candidates(
         self, loop: AttackLoop, stage: Stage, rows: Rows, last: SearchState
     ) -> Iterator[tuple[Bool[np.ndarray, " rows"], HostImages]]:
-        """Each of the search's candidates as the threat model allows it, with the rows in which it is a new image."""
+        """Yield each candidate as the threat model allows it, after a mask of the rows in which it is a new image."""
         tried = [loop.clean[rows]]
         for candidate in stage.search.candidates(last):
             images = loop.allowed(candidate, rows)

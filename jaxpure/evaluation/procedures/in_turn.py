@@ -32,7 +32,7 @@ class _InTurn(StageByStage):
 
     @abc.abstractmethod
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
-        """Take what is worth keeping of the search's last state."""
+        """Store the result of the search's last state in the progress."""
 
 
 class LastIterate(_InTurn):
@@ -49,7 +49,7 @@ class _KeepsTheBest(_InTurn):
     """Keeps the candidate that is classified correctly least often, and of several such the one of lowest margin."""
 
     def selector(self, images: int, confirmations: int) -> Selector:
-        """What rates the candidates: the real defence, unless the attack is not adaptive."""
+        """The selector for the candidates, which uses the real defence unless the attack is not adaptive."""
         if self.plan.transfers:
             return Selector(self.plan.scorer(images, 1, self.plan.view), self.plan.options.target)
         return self.plan.selector(images, confirmations=confirmations)
@@ -88,7 +88,7 @@ class Restarts(_KeepsTheBest):
         return state._replace(target=progress.targets[rows, stage.rank].astype(np.int32))
 
     def curve_of(self, progress: AttackProgress, rows: Rows, last: SearchState) -> Float[np.ndarray, "rows points"]:
-        """A later stage's curve starts from the accuracy that the earlier stages left on the real defence."""
+        """A later stage's curve starts from the robust accuracy of the real defence after the earlier stages."""
         return np.minimum(last.curve, progress.correct[rows, None]) if progress.stage else last.curve
 
 
@@ -104,7 +104,7 @@ class WarmStarts(_KeepsTheBest):
             super().begin(loop, progress)
 
     def selector(self, images: int, confirmations: int) -> Selector:
-        """A fixed number of samples would cost a short attack more than its stages save."""
+        """The selector's samples grow with the attack, since a fixed number would outweigh what a short one saves."""
         draws = draws_in_proportion(self.plan.iterations * self.eot, 1, _MOST_WARM_START_DRAWS)
         return self.plan.selector(images, draws, confirmations)
 

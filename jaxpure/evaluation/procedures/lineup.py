@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 _ROUND_ITERATIONS, _MOST_ROUNDS = 10, 50
 _RACE_EOT = _BLACK_BOX_EOT = 4
 _SHORT_SEARCH, _LONG_SEARCH = 3, 25
-"""The black-box search's purifications for each iteration: where a gradient has worked, and where none has."""
+"""The black-box search's purifications per iteration of the attack, if a gradient has worked and if none has."""
 _FEWEST_DRAWS = 2
 _BRIEF = 0.1
 _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 
 
 def margin_ascent(plan: "AttackPlan", iterations: int, eot: int, gradient: str) -> MarginAscent:
-    """The search of one round, under the gradient of that name."""
+    """Build the search of one round, under the gradient mode of that name."""
     sees_purifier = gradient != "classifier"
     random = plan.random and sees_purifier
     return MarginAscent(
@@ -46,7 +46,7 @@ def margin_ascent(plan: "AttackPlan", iterations: int, eot: int, gradient: str) 
 
 
 def black_box_search(plan: "AttackPlan", purifications: float) -> Square:
-    """Square on a few fixed noise samples, with as many queries as so many purifications pay for."""
+    """Build a Square search on a few fixed noise samples, with as many queries as `purifications` pays for."""
     draws = min(plan.options.eot or _BLACK_BOX_EOT, _BLACK_BOX_EOT) if plan.random else 1
     return Square(
         ball=plan.ball,
@@ -67,7 +67,7 @@ class Contender(NamedTuple):
     view: View
     eot: int
     share: int = 0
-    """The iterations that the staged attack would give it, on a chain."""
+    """The iterations that the staged attack would give this gradient, on a chain."""
 
 
 class Lineup:
@@ -92,7 +92,7 @@ class Lineup:
         self.round_iterations = [len(part) for part in parts]
 
     def _ladder(self) -> list[Contender]:
-        """A chain of few steps has no strided rung, since that would be the exact gradient."""
+        """List the staged attack's gradients. A short chain has no strided rung, which would be the exact gradient."""
         exact = GRADIENTS["exact"].view
         rungs = [
             Contender(component.name, component.view or exact, self.cap_eot * component.eot_factor, iterations)
@@ -143,20 +143,20 @@ class Lineup:
 
     @property
     def rating_draws(self) -> int:
-        """On an expensive purifier, a fixed number of samples would cost a short attack more than its gradients."""
+        """The noise samples per rating. On an expensive purifier, a fixed number would outweigh a short attack."""
         if self._plan.tried.is_cheap or not self._plan.random:
             return SELECTION_DRAWS
         return draws_in_proportion(self._plan.iterations * self.cap_eot, _FEWEST_DRAWS, SELECTION_DRAWS)
 
     def always_races(self, stage: Stage) -> bool:
-        """On a chain, a stand-in for the gradient must be cheap to race and to rate, or the first rung must fail."""
+        """Whether every image races the stage. On a chain, an expensive stand-in races only if the first rung fails."""
         if not self.ladder or stage.name not in ("bpda", "classifier"):
             return True
         rating = self.rating_draws * calls_or_passes(self._plan.defence.purify)
         return self.calls_of(stage) + rating <= _BRIEF * self.cap
 
     def _race(self) -> list[Stage]:
-        """On a chain, a contender that runs the whole chain gets a tenth of the iterations at most."""
+        """List the race's stages. A contender that runs a whole chain gets at most a tenth of the iterations."""
         stages, iterations = [], self.round_iterations[0]
         for contender in self.contenders:
             if contender in self.ladder[:1]:
@@ -168,7 +168,7 @@ class Lineup:
         return stages
 
     def _black_box(self) -> list[Stage]:
-        """The short search runs only on a cheap purifier. The long one may take half of the cap."""
+        """List the black-box searches: a short one on a cheap purifier only, and a long one of up to half the cap."""
         plan, after_rounds = self._plan, len(self.round_iterations)
         affordable = self.cap / 2 / max(calls_or_passes(plan.defence.purify), 1)
         lengths = [_SHORT_SEARCH * plan.iterations] if plan.tried.is_cheap else []

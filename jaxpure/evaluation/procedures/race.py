@@ -25,7 +25,7 @@ from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Rating
 
 
 def _mean_margin(rating: Rating) -> RowValues:
-    """The mean over the noise samples, weighted as in the search's loss."""
+    """The mean margin over the noise samples, weighted as in the search's loss."""
     margins = rating.margins.astype(np.float64)
     return np.where(margins > 0, margins, BROKEN_WEIGHT * margins).mean(0)
 
@@ -98,7 +98,7 @@ class Race(StageByStage):
     def _keep_if_better(
         self, progress: AttackProgress, rows: Rows, images: HostImages, rating: Rating, stage: int
     ) -> Bool[np.ndarray, " rows"]:
-        """An image's `broken_by` follows its best candidate, until most samples misclassify that."""
+        """Keep the better candidates. `broken_by` follows an image's best one, until most samples misclassify it."""
         was_surviving = progress.correct[rows] >= 0.5
         better = progress.keep_better(rows, images, rating.correct, -_mean_margin(rating))
         progress.broken_by[rows[better & was_surviving]] = stage
@@ -106,7 +106,7 @@ class Race(StageByStage):
         return better
 
     def _postpone_targets(self, progress: AttackProgress, rows: Rows, classes: Int[np.ndarray, " rows"]) -> None:
-        """A restart toward the class that an image is nearest to already comes last."""
+        """Move each image's entry of `classes`, which it is already nearest to, to the end of its restart targets."""
         assert progress.targets is not None
         race = _race_of(progress)
         for row, nearest in zip(rows, classes, strict=True):
@@ -176,7 +176,7 @@ class Race(StageByStage):
             race.falls[rows, self._lineup.names.index(stage.name)] = np.maximum(race.path_margin[rows] - margins, 0)
 
     def _end_race(self, loop: AttackLoop, progress: AttackProgress) -> None:
-        """Set the gradients' falls beside those of random perturbations, and give each image its queue."""
+        """Compare each gradient's decrease in margin with a random perturbation's, and give each image its queue."""
         race, rows = _race_of(progress), np.flatnonzero(progress.correct > 0)
         changes = np.zeros((RANDOM_STEPS, len(rows)))
         if len(rows) and self._turns.needs_controls:
@@ -186,7 +186,7 @@ class Race(StageByStage):
         self._turns.after_race(race, rows, chance=np.sqrt(np.square(changes).mean(0)))
 
     def most_per_image(self, cost: IterationCost) -> float:
-        """The race, and the most expensive stage of each later round, as far as the cap on calls allows."""
+        """The cost of the race and of each later round's most expensive stage, as far as the cap on calls allows."""
         lineup, by_round = self._lineup, collections.defaultdict(list)
         for stage in self.stages:
             by_round[stage.rank].append(stage.search.iterate_count * cost(stage))
@@ -202,7 +202,7 @@ class Race(StageByStage):
         return min(uncapped, race + max(rates) * (lineup.cap + min(overshoot, lineup.cap) - lineup.calls(0, 0)))
 
     def curve_iterations(self) -> Int[np.ndarray, " points"]:
-        """The start, the end of each round, and one iteration more for the black-box search."""
+        """The curve has a point at the start, after each round, and one iteration later for the black-box search."""
         rounds = self._lineup.round_iterations if self._lineup.contenders else []
         return np.cumsum([0, *rounds, 1])
 
@@ -211,7 +211,7 @@ class Race(StageByStage):
         return np.where(survives, "", np.where(names == "", "clean", names))
 
     def gradient_to_check(self, progress: AttackProgress, rows: Rows) -> tuple[str, View | None] | None:
-        """The gradient that won the race on most of those rows. The exact one stands for a chain's ladder."""
+        """The gradient that won the race on most of those rows. The exact one represents a chain's whole ladder."""
         if not (contenders := self._lineup.contenders):
             return None
         winner = int(np.bincount(np.maximum(_race_of(progress).queue[rows, 0], 0)).argmax())

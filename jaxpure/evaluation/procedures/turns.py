@@ -10,16 +10,16 @@ from jaxpure.evaluation.attack_progress import HostImages, RaceProgress, Rows, R
 from jaxpure.evaluation.procedures.lineup import Lineup
 
 _WORTH_A_TURN = 0.75
-"""A gradient gets a turn if its fall in the race is at least this share of the winner's."""
+"""A gradient gets a turn if its decrease in margin in the race is at least this share of the winner's."""
 _LADDER_BONUS = 2
 """Another gradient must beat a chain's first rung by this factor, since the later rungs do better than the first."""
 _FAILED, _DOUBTFUL = 2, 6
-"""The race's best fall, as a multiple of a random perturbation's. A true gradient's is far above both."""
+"""Thresholds on the race's best decrease in margin, over a random perturbation's. A true gradient far exceeds both."""
 _STALL, _NEAR_BOUNDARY = 0.02, 0.25
-"""A round stalls if its fall is below both: a share of the whole fall so far, and a share of the margin left."""
+"""A round stalls if it lowers the margin by less than these shares of the decrease so far and of the margin left."""
 _PATIENCE = 2
 _PROMISING = 0.15
-"""A restart goes on if its first round ends within this share of the whole fall from the lowest margin."""
+"""A restart continues if its first round ends near the lowest margin, within this share of the decrease so far."""
 SECOND_ROUND_SCALE, _NEW_TURN_SCALE = 0.5, 0.25
 _SHORTEST_DECAY = 8
 """The steps shrink with the iterations that are left, but not in an attack too short to reach the ball's surface."""
@@ -27,7 +27,7 @@ _SHORTEST_DECAY = 8
 
 @dataclasses.dataclass(frozen=True)
 class Turns:
-    """A gradient keeps its turn while the margin falls, and its steps halve when a round stalls.
+    """A gradient keeps its turn while the margin decreases, and its steps halve when a round stalls.
 
     Two stalls in a row pass the turn on. The race's winner also restarts from the clean image toward each likely wrong
     class, and a restart that lowers the margin opens the queue again. A true gradient does so at the end of its own
@@ -104,7 +104,7 @@ class Turns:
         return queue
 
     def after_round(self, race: RaceProgress, stage: Stage, rows: Rows, images: HostImages, margins: RowValues) -> Rows:
-        """Take a round's results, and choose the next round. Returns the rows whose velocity is now of no use."""
+        """Record a round's results, and choose the next round. Return the rows whose velocity must be reset."""
         restarted, decrease = race.restarting[rows], race.path_margin[rows] - margins
         race.path[rows[decrease > 0]] = images[decrease > 0]
         race.path_margin[rows] = lowest = np.minimum(race.path_margin[rows], margins)
