@@ -49,6 +49,7 @@ class MarginAscent(Search):
         best: Images
         """The iterate with the lowest margin on the search's own EOT samples."""
         best_lead: Float[Array, " batch"]
+        """The margin loss at `best`."""
 
     @property
     def curve_at(self) -> Int[np.ndarray, " points"]:
@@ -84,9 +85,8 @@ class MarginAscent(Search):
             best=where(is_best, old.z, old.best),
             best_lead=where(is_best, own_loss, old.best_lead),
         )
-        return StepResult(
-            memory, state.iteration, correct, broken | (state.iteration >= self.iterations - 1), found.mean
-        )
+        finished = broken | (state.iteration >= self.iterations - 1)
+        return StepResult(memory, state.iteration, correct, finished, found.mean)
 
     def candidates(self, state: SearchState) -> list[Images]:
         """The candidates are the last iterate and, if the search sees a real defence without noise, the best one."""
@@ -121,6 +121,5 @@ class MomentumAscent(Search):
         correct = self.surviving_share(found.logits, state.label)
         broken = self.stop_early & (correct == 0)
         finished = broken | (state.iteration >= self.iterations - 1)
-        return StepResult(
-            self.Memory(where(broken, z, moved), velocity), state.iteration, correct, finished, found.mean
-        )
+        memory = self.Memory(where(broken, z, moved), velocity)
+        return StepResult(memory, state.iteration, correct, finished, found.mean)

@@ -62,11 +62,9 @@ class FAB(Search):
         x, z, labels, norm = state.clean, old.z, state.label, self.ball.norm
 
         def beyond_boundary(logits: Scores) -> Values:
-            return (
-                -margin_loss(logits, labels)
-                if self.targeted
-                else logit_of(logits, state.target) - logit_of(logits, labels)
-            )
+            if self.targeted:
+                return -margin_loss(logits, labels)
+            return logit_of(logits, state.target) - logit_of(logits, labels)
 
         found = defence.gradient(keys, z, self.draws, beyond_boundary)
         gap, normal = -found.losses.mean(0), finite(found.mean)
@@ -76,10 +74,8 @@ class FAB(Search):
         bias = per_image(jnp.minimum(near / (near + far), 0.1))
         z = ((1 - bias) * (z + 1.05 * from_z) + bias * (x + 1.05 * from_x)).clip(0, 1)
 
-        succeeds, length = (
-            self.surviving_share(defence.logits(keys, z, self.draws), labels) < 0.5,
-            self.ball.length(z - x),
-        )
+        succeeds = self.surviving_share(defence.logits(keys, z, self.draws), labels) < 0.5
+        length = self.ball.length(z - x)
         is_nearest = succeeds & (length < old.distance)
         memory = self.Memory(
             z=where(succeeds, x + 0.9 * (z - x), z),

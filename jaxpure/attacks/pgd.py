@@ -45,9 +45,8 @@ class PGD(Search):
         ascent = jnp.sign(gradient) if self.by_sign else self.ball.direction(gradient)
         moved = self.ball.project(state.clean, z + self.step_size * ascent)
         correct = self.surviving_share(found.logits, state.label)
-        return StepResult(
-            self.Memory(moved), state.iteration, correct, state.iteration >= self.iterations - 1, found.mean
-        )
+        finished = state.iteration >= self.iterations - 1
+        return StepResult(self.Memory(moved), state.iteration, correct, finished, found.mean)
 
 
 def _random_start(keys: Keys, images: Images, norm: str) -> Images:

@@ -9,6 +9,7 @@ from jaxpure.attacks.search import SearchState
 
 Rows = Int[np.ndarray, " rows"]
 RowValues = Float[np.ndarray, " rows"]
+RowMask = Bool[np.ndarray, " rows"]
 HostImages = Float[np.ndarray, "rows h w c"]
 
 CARRIED = -2
@@ -109,15 +110,11 @@ class AttackProgress:
             curve=np.zeros(0),
         )
 
-    def keep_better(
-        self, rows: Rows, images: HostImages, correct: RowValues, margin_loss: RowValues
-    ) -> Bool[np.ndarray, " rows"]:
-        """Keep each candidate of lower accuracy, or of equal accuracy and lower margin. Return which were kept."""
+    def keep_better(self, rows: Rows, images: HostImages, correct: RowValues, loss: RowValues) -> RowMask:
+        """Keep each candidate of lower accuracy, or of equal accuracy and higher margin `loss`. Return which were kept."""
         assert self.margin_loss is not None
-        better = (correct < self.correct[rows]) | (
-            (correct == self.correct[rows]) & (margin_loss > self.margin_loss[rows])
-        )
+        better = (correct < self.correct[rows]) | ((correct == self.correct[rows]) & (loss > self.margin_loss[rows]))
         self.images[rows[better]] = images[better]
         self.correct[rows[better]] = correct[better]
-        self.margin_loss[rows[better]] = margin_loss[better]
+        self.margin_loss[rows[better]] = loss[better]
         return better

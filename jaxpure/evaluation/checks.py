@@ -132,9 +132,8 @@ class Checker:
         """The calls per image that those stages take, with so many purifications for ratings."""
         calls = purifications * (self._counted_calls(self._plan.defence.purify, False) + 1)
         for stage in stages:
-            calls += stage.search.iterate_count * iteration_work(
-                self._view_in(stage), stage.search, self._counted_calls
-            )
+            work = iteration_work(self._view_in(stage), stage.search, self._counted_calls)
+            calls += stage.search.iterate_count * work
         return calls
 
     def _charge(self, calls: Callable[[Counter], float]) -> None:
@@ -229,9 +228,8 @@ class Checker:
 
         def run(rows: Rows) -> _PerImage:
             state = self._loop.first_state(stage, rows, z=self._attacked[rows])
-            return self._missed_decrease(
-                rows, self._search(stage, state._replace(iteration=state.iteration + plan.iterations), rows)
-            )
+            state = state._replace(iteration=state.iteration + plan.iterations)
+            return self._missed_decrease(rows, self._search(stage, state, rows))
 
         return _Planned(self._calls_of(more, purifications=3 * self._draws), run)
 

@@ -10,7 +10,7 @@ from jaxpure.attacks.gradients import mode_named
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.sharding import padded_count
 from jaxpure.diffusion.noise import Stream
-from jaxpure.evaluation.attack_progress import AttackProgress, RowValues, Spent
+from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
 from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker
 from jaxpure.evaluation.combinations import Combination
@@ -27,10 +27,11 @@ _PICTURED_IMAGES = 6
 _COSINE_IMAGES = 4
 
 
-def _surviving_share(plan: AttackPlan, data: Dataset, robust: Predictions) -> RowValues:
-    """Each image's share of scoring samples on which the attack failed. It is 0 for the images of a target class."""
+def _surviving_rows(plan: AttackPlan, data: Dataset, robust: Predictions) -> Rows:
+    """The images on which the attack failed for some noise sample. The images of a target class are not among them."""
     classes, target = robust.logits.argmax(-1), plan.options.target
-    return (classes == data.labels if target is None else (classes != target) & (data.labels != target)).mean(0)
+    failed = classes == data.labels if target is None else (classes != target) & (data.labels != target)
+    return np.flatnonzero(failed.any(0))
 
 
 class Judge:
@@ -65,7 +66,7 @@ class Judge:
             records["evaluate_pictures"] = picture_records(plan, data, attack, robust, self._class_names or ())
 
         before = sum(count for start, count in self._survivors[plan.combination].items() if start < rows.start)
-        survivors = np.flatnonzero(_surviving_share(plan, data, robust))[: max(CHECKED_IMAGES - before, 0)]
+        survivors = _surviving_rows(plan, data, robust)[: max(CHECKED_IMAGES - before, 0)]
         self._survivors[plan.combination][rows.start] = len(survivors)
         check_calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0 * all_calls(plan.defence.purify)}
         if len(survivors) and seed == self._first_seed:

@@ -44,7 +44,7 @@ class Predictions(NamedTuple):
     """Each noise sample's logits, the images that the purifier took out of range, and the cost with padding."""
 
     logits: Float[np.ndarray, "draws batch classes"]
-    outside: Bool[np.ndarray, " batch"]
+    outside: Bool[np.ndarray, " batch"] | np.bool
     purifications: int
     seconds: float
     purified: Float[np.ndarray, "pictured h w c"]

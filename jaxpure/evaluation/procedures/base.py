@@ -13,7 +13,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop
-from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostImages, Rows
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostImages, RowMask, Rows
 from jaxpure.evaluation.cost import iteration_work, scoring_work
 from jaxpure.protocols import HasStrided
 
@@ -144,7 +144,7 @@ class StageByStage(Procedure):
 
     def candidates(
         self, loop: AttackLoop, stage: Stage, rows: Rows, last: SearchState
-    ) -> Iterator[tuple[Bool[np.ndarray, " rows"], HostImages]]:
+    ) -> Iterator[tuple[RowMask, HostImages]]:
         """Yield each candidate as the threat model allows it, after a mask of the rows in which it is a new image."""
         tried = [loop.clean[rows]]
         for candidate in stage.search.candidates(last):
