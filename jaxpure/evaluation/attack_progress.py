@@ -111,7 +111,7 @@ class AttackProgress:
         )
 
     def keep_better(self, rows: Rows, images: HostImages, correct: RowValues, loss: RowValues) -> RowMask:
-        """Keep each candidate of lower accuracy, or of equal accuracy and higher margin `loss`. Return which were kept."""
+        """Keep each candidate of lower accuracy, or of equal accuracy and higher margin `loss`, and return which."""
         assert self.margin_loss is not None
         better = (correct < self.correct[rows]) | ((correct == self.correct[rows]) & (loss > self.margin_loss[rows]))
         self.images[rows[better]] = images[better]

@@ -143,7 +143,7 @@ class Checker:
     def _rate(self, rows: Rows, images: HostImages, draws: int) -> Rating:
         """Rate the images. Every rating uses the same noise samples, which neither the attack nor the scoring saw."""
         plan, spent, loop = self._plan, Spent(), self._loop
-        scorer = plan.scorer(len(loop.ids), draws, plan.tried.with_logits, narrows=True)
+        scorer = dataclasses.replace(plan.scorer(len(loop.ids), draws, plan.tried.with_logits), narrows=True)
         selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
         rating = selector.rate(loop.ids[rows], images, loop.labels[rows], spent)
         self._charge(lambda calls_of: spent.selections * calls_of(plan.defence.purify, False))

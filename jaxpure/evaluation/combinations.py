@@ -1,20 +1,16 @@
-"""Which attacks, gradient modes and budgets apply to which purifiers, and which evaluations are refused."""
+"""Which attacks, gradient modes and budgets apply to which purifiers, and which attacks are rivals."""
 
 import itertools
 import logging
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.catalogue import Attack
 from jaxpure.attacks.gradients import FROM_A_FILE, GRADIENTS, RACED, mode_named
-from jaxpure.attacks.stored import exceeds_budget, with_room_for_bytes
+from jaxpure.attacks.stored import with_room_for_bytes
 from jaxpure.data.dataset import Dataset
-from jaxpure.data.pictures import to_bytes
-from jaxpure.diffusion.noise import norms
 from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.protocols import HasDeviation, Purify
@@ -112,25 +108,3 @@ def applicable(
     for obstacle in dict.fromkeys(filter(None, obstacles.values())):
         _log.warning("Left out: %s", obstacle)
     return [combination for combination, obstacle in obstacles.items() if obstacle is None]
-
-
-def check_target(target: int | None, classes: int, data: Dataset) -> None:
-    """Refuse a target that is no class, or that leaves no image to attack."""
-    if target is None:
-        return
-    if target >= classes:
-        raise InputError(f"The target is class {target}, but the classifier's go from 0 to {classes - 1}.")
-    if (data.require_labels() == target).all():
-        raise InputError(f"Every selected image is of the target class {target}, so there is nothing to attack.")
-
-
-def check_rounding(options: EvaluationOptions, data: Dataset) -> None:
-    """Refuse to quantize where an L2 budget holds no 8-bit image. An L∞ budget of one pixel step always holds one."""
-    if not (options.quantize and options.norm == "l2") or data.images.dtype == np.uint8:
-        return
-    distance = float(norms(to_bytes(data.images) / np.float32(255) - data.images).max())
-    if exceeds_budget(distance, options.budget[0]):
-        raise InputError(
-            f"The images of {data.name} have more than 8 bits, and rounding alone moves one by {distance:.3g}, "
-            f"beyond the budget of {options.budget[0]:g}. Give 8-bit images, or leave --quantize out."
-        )

@@ -18,20 +18,13 @@ from jaxpure.devices.sharding import replicated
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackFiles
-from jaxpure.evaluation.combinations import (
-    Combination,
-    applicable,
-    check_rounding,
-    check_target,
-    rated_name,
-    rivals_among,
-)
+from jaxpure.evaluation.combinations import Combination, applicable, rated_name, rivals_among
 from jaxpure.evaluation.cost import cosine_evaluations, upper_bound
 from jaxpure.evaluation.forecast import memory_needed, seconds_per_image
 from jaxpure.evaluation.judge import Judge
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.settings import EvaluationOptions
-from jaxpure.evaluation.trials import TriedDefence, check_derivative
+from jaxpure.evaluation.trials import TriedDefence, check_derivative, check_rounding, check_target
 from jaxpure.inputs.attacks import open_attacks
 from jaxpure.inputs.opening import Inputs
 from jaxpure.models.adapters import logits_all

@@ -118,18 +118,16 @@ class AttackPlan:
         """The number of noise samples that each image is scored on."""
         return self.options.draws if self.random else 1
 
-    def scorer(
-        self, images: int, draws: int | None = None, defence: Defence | None = None, *, narrows: bool = False
-    ) -> Scorer:
+    def scorer(self, images: int, draws: int | None = None, defence: Defence | None = None) -> Scorer:
         """A scorer for so many images, by default on the real defence and with the scoring's count of samples."""
         draws = draws or self.draws
         width = min(self.batch * jax.local_device_count(), images * draws)
-        return Scorer(defence or self.defence, self.combination.seed, draws, width, narrows=narrows)
+        return Scorer(defence or self.defence, self.combination.seed, draws, width)
 
     def selector(self, images: int, draws: int = SELECTION_DRAWS, confirmations: int = CONFIRMATIONS) -> Selector:
         """A selector for so many images on the real defence. A defence without noise takes one sample."""
-        scorer = self.scorer(images, draws if self.random else 1, self.procedure.defence, narrows=True)
-        return Selector(scorer, self.options.target, confirmations * self.random)
+        scorer = self.scorer(images, draws if self.random else 1, self.procedure.defence)
+        return Selector(dataclasses.replace(scorer, narrows=True), self.options.target, confirmations * self.random)
 
     def widest(self, stage: Stage, images: int) -> int:
         """The most images, out of so many, whose EOT samples fit a batch."""

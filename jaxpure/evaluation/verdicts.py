@@ -79,7 +79,7 @@ def _verdict(name: str, records: pd.DataFrame | None, *, has_survivor: bool) -> 
     return {"value": value, "passed": passed, "images": len(first), "result": "passed" if passed else "failed"}
 
 
-def _verdict_rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[dict[str, Any]]:
+def _rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[dict[str, Any]]:
     for key, rows in images.groupby(ROW, sort=False):
         has_survivor = bool((surviving_share(rows) > 0).any())
         for name in applicable_checks(*key[1:], random=bool(rows.random.any())):
@@ -90,9 +90,7 @@ def _verdict_rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> It
 def checks_table(images: pd.DataFrame, records: pd.DataFrame | None) -> pd.DataFrame:
     """A row for each check that applies, from the per-image records and the checks' own. `passed` may be NA."""
     measured = {} if records is None else dict(iter(records.groupby([*ROW, "check"], sort=False)))
-    table = pd.DataFrame(
-        _verdict_rows(images, measured), columns=[*ROW, "check", "value", "passed", "images", "result"]
-    )
+    table = pd.DataFrame(_rows(images, measured), columns=[*ROW, "check", "value", "passed", "images", "result"])
     return table.astype({"value": float, "passed": "boolean", "images": int})
 
 

@@ -83,9 +83,8 @@ def _near_chance(purifier: str, records: pd.DataFrame) -> Iterator[str]:
 def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
     """Warn if a black-box attack beats all white-box attacks, at one budget and on the mean over the seeds."""
     by_attack = records.groupby(["attack", "gradient"], sort=False)
-    on_common_images = pd.DataFrame(
-        {key: surviving_share(rows).groupby(level=0).mean() for key, rows in by_attack}
-    ).dropna()
+    by_image = {key: surviving_share(rows).groupby(level=0).mean() for key, rows in by_attack}
+    on_common_images = pd.DataFrame(by_image).dropna()
     accuracy = on_common_images.mean()
     black = [key for key in accuracy.index if ATTACKS.get(key[0], OUTSIDE).black_box or not mode_named(key[1]).adaptive]
     white = [key for key in accuracy.index if key not in black]

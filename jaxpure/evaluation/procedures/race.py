@@ -17,15 +17,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
-from jaxpure.evaluation.attack_progress import (
-    CARRIED,
-    AttackProgress,
-    HostImages,
-    RaceProgress,
-    RowMask,
-    Rows,
-    RowValues,
-)
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostImages, RaceProgress, Rows, RowValues
 from jaxpure.evaluation.procedures.base import UNCERTAIN, IterationCost, StageByStage
 from jaxpure.evaluation.procedures.lineup import Lineup
 from jaxpure.evaluation.procedures.turns import SECOND_ROUND_SCALE, Turns
@@ -105,7 +97,7 @@ class Race(StageByStage):
 
     def _keep_if_better(
         self, progress: AttackProgress, rows: Rows, images: HostImages, rating: Rating, stage: int
-    ) -> RowMask:
+    ) -> Bool[np.ndarray, " rows"]:
         """Keep the better candidates. `broken_by` follows an image's best one, until most samples misclassify it."""
         was_surviving = progress.correct[rows] >= 0.5
         better = progress.keep_better(rows, images, rating.correct, -_mean_margin(rating))
