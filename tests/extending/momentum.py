@@ -27,6 +27,5 @@ class Momentum(Search):
         velocity += finite(found.mean)
         z = self.ball.project(state.clean, z + self.step_size * self.ball.direction(velocity))
         correct = self.surviving_share(found.logits, state.label)
-        return StepResult(
-            self.Memory(z, velocity), state.iteration, correct, state.iteration >= self.iterations, found.mean
-        )
+        finished = state.iteration >= self.iterations
+        return StepResult(self.Memory(z, velocity), state.iteration, correct, finished, found.mean)
