@@ -1,4 +1,4 @@
-"""The search that the auto attack runs in each of its rounds, and that the checks go on with."""
+"""Gradient ascent with momentum: one search for the auto attack and the checks, and one for the staged attack."""
 
 import dataclasses
 from typing import NamedTuple
@@ -10,18 +10,19 @@ from jaxtyping import Array, Float, Int
 
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import Scores, Values, lead, logit_of, soft_lead
-from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
+from jaxpure.attacks.losses import Scores, Values, log_odds_against, logit_of, margin_loss, soft_margin_loss
+from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.diffusion.noise import unit
 from jaxpure.protocols import Images, Keys
 
 BROKEN_WEIGHT = 0.25
-"""The weight of a noise sample on which the attack has succeeded. The others have weight 1, since they decide."""
+"""The weight of an EOT sample on which the attack has succeeded. The others decide the accuracy, and weigh 1."""
 _FIRST_STEP, _LAST_STEP = 4.0, 1.0
+_MOMENTUM = 0.9
 
 
-def _direction_of(gradient: Images) -> Images:
-    """The gradient at L2 length 1. It is scaled first, because its squares may not fit float32."""
+def _normalised(gradient: Images) -> Images:
+    """Normalise the gradient to L2 length 1. It is scaled first, because its squares may not fit float32."""
     largest = jnp.abs(gradient).max((1, 2, 3), keepdims=True)
     return unit(gradient / jnp.where(largest > 0, largest, 1))
 
@@ -39,17 +40,16 @@ class MarginAscent(Search):
     stop_early: bool = dataclasses.field(default=False)
     momentum: float
 
+    evaluates_last = False
+
     class Memory(NamedTuple):
         z: Images
         velocity: Images
         scale: Float[Array, " batch"]
         best: Images
-        """The iterate of the lowest margin on the search's own noise samples."""
+        """The iterate with the lowest margin on the search's own EOT samples."""
         best_lead: Float[Array, " batch"]
-
-    @property
-    def last_seen(self) -> int:
-        return self.iterations - 1
+        """The margin loss at `best`."""
 
     @property
     def curve_at(self) -> Int[np.ndarray, " points"]:
@@ -60,33 +60,66 @@ class MarginAscent(Search):
         return self.Memory(z=x, velocity=jnp.zeros_like(x), scale=ones, best=x, best_lead=-jnp.inf * ones)
 
     def _loss(self, logits: Scores, state: SearchState) -> Values:
-        loss = self.signed(soft_lead(logits, state.label))
-        if not self.aims:
+        loss = self.signed(soft_margin_loss(logits, state.label))
+        if not self.targeted:
             toward_target = logit_of(logits, state.target) - logit_of(logits, state.label)
             loss = jnp.where(state.target == state.label, loss, toward_target)
-        return loss * jnp.where((logits.argmax(-1) == state.label) != self.aims, 1, BROKEN_WEIGHT)
+        return loss * jnp.where((logits.argmax(-1) == state.label) != self.targeted, 1, BROKEN_WEIGHT)
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: MarginAscent.Memory = state.memory
         found = defence.gradient(keys, old.z, self.draws, lambda logits: self._loss(logits, state))
-        velocity = self.momentum * old.velocity + _direction_of(finite(found.mean))
-        elapsed = (state.tick + 0.5) / self.iterations
+        velocity = self.momentum * old.velocity + _normalised(finite(found.mean))
+        elapsed = (state.iteration + 0.5) / self.iterations
         size = self.step_size * old.scale * (_FIRST_STEP + (_LAST_STEP - _FIRST_STEP) * elapsed)
         moved = self.ball.project(state.clean, old.z + per_image(size) * self.ball.direction(velocity))
 
-        right = self.standing(found.logits, state.label)
-        broken = self.stop_early & (right == 0)
-        own_lead = self.signed(lead(found.logits, state.label)).mean(0)
-        is_best = own_lead > old.best_lead
+        correct = self.surviving_share(found.logits, state.label)
+        broken = self.stop_early & (correct == 0)
+        own_loss = self.signed(margin_loss(found.logits, state.label)).mean(0)
+        is_best = own_loss > old.best_lead
         memory = self.Memory(
             z=where(broken, old.z, moved),
             velocity=velocity,
             scale=old.scale,
             best=where(is_best, old.z, old.best),
-            best_lead=where(is_best, own_lead, old.best_lead),
+            best_lead=where(is_best, own_loss, old.best_lead),
         )
-        return Tick(memory, state.tick, right, broken | (state.tick >= self.last_seen), found.mean)
+        finished = broken | (state.iteration >= self.iterations - 1)
+        return StepResult(memory, state.iteration, correct, finished, found.mean)
 
     def candidates(self, state: SearchState) -> list[Images]:
-        """The last iterate, and the best one if the search saw the real defence's only output."""
+        """The candidates are the last iterate and, if the search sees a real defence without noise, the best one."""
         return [state.memory.z, state.memory.best] if self.stop_early else [state.memory.z]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MomentumAscent(Search):
+    """Takes steps of `step_factor` times PGD's size along v ← 0.9 v + g / ‖g‖₂, after Dong et al. 2018.
+
+    g is the mean gradient of the log-odds against the label. Under the cross-entropy, the misclassified EOT samples
+    would dominate the others. The velocity averages the defence's noise over the iterations too.
+    """
+
+    step_factor: float
+
+    evaluates_last = False
+
+    class Memory(NamedTuple):
+        z: Images
+        velocity: Images
+
+    def start(self, keys: Keys, x: Images) -> Memory:
+        return self.Memory(x, jnp.zeros_like(x))
+
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
+        z = state.memory.z
+        found = defence.gradient(keys, z, self.draws, lambda f: self.signed(log_odds_against(f, state.label)))
+        velocity = _MOMENTUM * state.memory.velocity + unit(finite(found.mean))
+        moved = self.ball.project(state.clean, z + self.step_factor * self.step_size * self.ball.direction(velocity))
+        correct = self.surviving_share(found.logits, state.label)
+        broken = self.stop_early & (correct == 0)
+        finished = broken | (state.iteration >= self.iterations - 1)
+        memory = self.Memory(where(broken, z, moved), velocity)
+        return StepResult(memory, state.iteration, correct, finished, found.mean)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import cross_entropy
-from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
+from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.protocols import Images, Keys
 
 _CHECKS = 10
@@ -18,27 +18,27 @@ _CHECKS = 10
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BPDAEOT(Search):
-    """On a random defence, an iterate that looks misclassified waits for ten more ticks of fresh copies.
+    """On a random defence, an iterate that looks misclassified is verified on ten more batches of fresh copies.
 
-    If their mean logits are wrong too, it is kept. Otherwise the step that was due is taken.
+    If their mean logits misclassify it too, it is kept. Otherwise the step that was due is taken.
     """
 
     class Memory(NamedTuple):
         z: Images
         due: Images
-        """The next iterate, should the check fail."""
+        """The next iterate, in case the verification fails."""
         iteration: Int[Array, " batch"]
-        """-1 for the baseline pass, which does not move."""
+        """The index of the iterate, which verification does not advance. It is -1 in the baseline pass."""
         checked: Int[Array, " batch"]
-        """The ticks that the check has taken; -1 outside one."""
+        """The number of batches that the verification has taken, or -1 outside a verification."""
         sum: Float[Array, "batch classes"]
-        """Of those ticks' mean logits."""
+        """The sum of those batches' mean logits."""
 
     def start(self, keys: Keys, x: Images) -> Memory:
         before = jnp.full(len(x), -1, jnp.int32)
         return self.Memory(z=x, due=x, iteration=before, checked=before, sum=jnp.zeros((len(x), self.classes)))
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: BPDAEOT.Memory = state.memory
         z, labels, iteration = old.z, state.label, old.iteration
         submitted = defence.submitted(z)
@@ -57,9 +57,9 @@ class BPDAEOT(Search):
         checking, checks = old.checked >= 0, _CHECKS if self.random else 0
         due = where(checking, old.due, where(may_move, moved, z))
         total = jnp.where(checking[:, None], old.sum + mean_logits, 0)
-        wrong = self.standing(jnp.where(checking[:, None], total, mean_logits)[None], labels) == 0
-        waits = (checking | wrong) & (old.checked + 1 < checks)
-        broken = wrong & ~waits
+        succeeds = self.surviving_share(jnp.where(checking[:, None], total, mean_logits)[None], labels) == 0
+        waits = (checking | succeeds) & (old.checked + 1 < checks)
+        broken = succeeds & ~waits
         goes_on = ~waits & ~broken
         memory = self.Memory(
             z=where(goes_on, due, z),
@@ -69,4 +69,4 @@ class BPDAEOT(Search):
             sum=total,
         )
         finished = broken | (goes_on & (iteration == self.iterations))
-        return Tick(memory, iteration, ~broken, finished, gradient)
+        return StepResult(memory, iteration, ~broken, finished, gradient)

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import Scores, Values, lead, logit_of
-from jaxpure.attacks.search import Search, SearchState, Tick, finite, where
+from jaxpure.attacks.losses import Scores, Values, logit_of, margin_loss
+from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.protocols import Images, Keys
 
 _NEWTON_STEPS = 24
@@ -21,7 +21,7 @@ def _dot(a: Images, b: Images) -> Float[Array, " batch"]:
 
 
 def move_to_plane(point: Images, normal: Images, gap: Float[Array, " batch"], norm: str) -> Images:
-    """The shortest d with normal · d = gap and point + d in [0, 1]; if there is none, the d that comes nearest.
+    """Return the shortest d with normal · d = gap and point + d in [0, 1], or else the d that comes nearest.
 
     Each pixel moves at its own speed until it meets the box. The distance covered is concave and piecewise
     linear in the time, so Newton's method rises to the answer from 0 without a sort.
@@ -57,12 +57,14 @@ class FAB(Search):
     def start(self, keys: Keys, x: Images) -> Memory:
         return self.Memory(z=x, nearest=x, distance=jnp.full(len(x), jnp.inf, x.dtype))
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: FAB.Memory = state.memory
         x, z, labels, norm = state.clean, old.z, state.label, self.ball.norm
 
         def beyond_boundary(logits: Scores) -> Values:
-            return -lead(logits, labels) if self.aims else logit_of(logits, state.target) - logit_of(logits, labels)
+            if self.targeted:
+                return -margin_loss(logits, labels)
+            return logit_of(logits, state.target) - logit_of(logits, labels)
 
         found = defence.gradient(keys, z, self.draws, beyond_boundary)
         gap, normal = -found.losses.mean(0), finite(found.mean)
@@ -72,16 +74,17 @@ class FAB(Search):
         bias = per_image(jnp.minimum(near / (near + far), 0.1))
         z = ((1 - bias) * (z + 1.05 * from_z) + bias * (x + 1.05 * from_x)).clip(0, 1)
 
-        wrong, length = self.standing(defence.logits(keys, z, self.draws), labels) < 0.5, self.ball.length(z - x)
-        is_nearest = wrong & (length < old.distance)
+        succeeds = self.surviving_share(defence.logits(keys, z, self.draws), labels) < 0.5
+        length = self.ball.length(z - x)
+        is_nearest = succeeds & (length < old.distance)
         memory = self.Memory(
-            z=where(wrong, x + 0.9 * (z - x), z),
+            z=where(succeeds, x + 0.9 * (z - x), z),
             nearest=where(is_nearest, z, old.nearest),
             distance=where(is_nearest, length, old.distance),
         )
-        broken, iteration = memory.distance <= self.ball.budget, state.tick + 1
-        finished = (iteration >= self.iterations) | (self.stop_early & broken)
-        return Tick(memory, iteration, ~broken, finished, found.mean)
+        broken = memory.distance <= self.ball.budget
+        finished = (state.iteration + 1 >= self.iterations) | (self.stop_early & broken)
+        return StepResult(memory, state.iteration + 1, ~broken, finished, found.mean)
 
     def candidates(self, state: SearchState) -> list[Images]:
         clean, distance = state.clean, state.memory.distance

@@ -1,4 +1,4 @@
-"""What attacks maximise. Logits may have leading axes of draws."""
+"""The losses that attacks maximise. Logits may have leading axes of EOT samples."""
 
 import enum
 
@@ -16,40 +16,40 @@ _USUAL_SPREAD = 25
 
 
 class Loss(enum.IntEnum):
-    """What `objective` can compute."""
+    """The losses that `objective` can compute."""
 
     CROSS_ENTROPY = 0
     DLR = 1
     TARGETED_DLR = 2
-    SCALED_LEAD = 3
-    """The lead on the targeted ratio's scale. Unlike the plain ratio, it is not flat where the label ranks third."""
+    SCALED_MARGIN = 3
+    """The margin loss over the targeted DLR's denominator. Unlike DLR, it is not flat where the label ranks third."""
 
 
-def _own(logits: Scores, classes: Classes) -> Array:
+def _one_hot(logits: Scores, classes: Classes) -> Array:
     return jnp.arange(logits.shape[-1]) == classes[:, None]
 
 
 def logit_of(logits: Scores, classes: Classes) -> Values:
     """Each image's logit for one class."""
-    return logits.sum(-1, where=_own(logits, classes))
+    return logits.sum(-1, where=_one_hot(logits, classes))
 
 
 def cross_entropy(logits: Scores, labels: Classes) -> Values:
-    """Of the softmax."""
+    """The cross-entropy of the logits' softmax against the labels."""
     return -logit_of(jax.nn.log_softmax(logits), labels)
 
 
-def lead(logits: Scores, labels: Classes) -> Values:
-    """The largest other logit less the label's: above 0 where the image is misclassified."""
-    return logits.max(-1, where=~_own(logits, labels), initial=-jnp.inf) - logit_of(logits, labels)
+def margin_loss(logits: Scores, labels: Classes) -> Values:
+    """The negative margin: the largest other logit minus the label's. It is above 0 if the image is misclassified."""
+    return logits.max(-1, where=~_one_hot(logits, labels), initial=-jnp.inf) - logit_of(logits, labels)
 
 
 def log_odds_against(logits: Scores, labels: Classes) -> Values:
     """log((1 - p) / p) for the label's probability p. It rises with the cross-entropy, and never saturates."""
-    return jax.nn.logsumexp(logits, -1, where=~_own(logits, labels)) - logit_of(logits, labels)
+    return jax.nn.logsumexp(logits, -1, where=~_one_hot(logits, labels)) - logit_of(logits, labels)
 
 
-def soft_lead(logits: Scores, labels: Classes) -> Values:
+def soft_margin_loss(logits: Scores, labels: Classes) -> Values:
     """`log_odds_against` at a temperature that follows the logits' spread, so that their scale plays no part.
 
     The temperature is about 1 for a classifier that was trained on the cross-entropy.
@@ -60,7 +60,7 @@ def soft_lead(logits: Scores, labels: Classes) -> Values:
 
 
 def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targets: Classes) -> Values:
-    """One `Loss`, which is an argument so that all share one compiled program.
+    """Compute one `Loss`. The choice is a traced argument, so that all losses share one compiled program.
 
     The difference-of-logits ratios go unscaled where there are too few classes for their denominators.
     """
@@ -69,6 +69,6 @@ def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targe
     dlr_scale = top[..., 0] - top[..., 2] + 1e-12 if classes >= DLR_CLASSES else 1
     targeted_scale = top[..., 0] - top[..., 2:].mean(-1) + 1e-12 if classes >= TARGETED_DLR_CLASSES else 1
     toward = logit_of(logits, targets) - logit_of(logits, labels)
-    ahead = lead(logits, labels)
-    ratios = [ahead / dlr_scale, toward / targeted_scale, ahead / targeted_scale]
+    margin = margin_loss(logits, labels)
+    ratios = [margin / dlr_scale, toward / targeted_scale, margin / targeted_scale]
     return jnp.stack([cross_entropy(logits, labels), *ratios])[loss]

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Int
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import cross_entropy
-from jaxpure.attacks.search import Search, SearchState, Tick, finite, first_state, take_tick, where
+from jaxpure.attacks.search import Search, SearchState, StepResult, finite, first_state, take_step, where
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.contracts.arguments import as_images, check_keys
 from jaxpure.contracts.outputs import check_function
@@ -23,35 +23,34 @@ from jaxpure.settings import with_keywords
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PGD(Search):
-    """From the clean image to the last iterate, in expectation over the defence's noise (Lee and Kim 2023).
+    """PGD from the clean image, with EOT over the defence's noise. The last iterate counts (Lee and Kim 2023).
 
     With `by_sign`, an L2 attack too steps by the gradient's sign.
     """
 
     by_sign: bool = static(False)
 
+    evaluates_last = False
+
     class Memory(NamedTuple):
         z: Images
-
-    @property
-    def last_seen(self) -> int:
-        return self.iterations - 1
 
     def start(self, keys: Keys, x: Images) -> Memory:
         return self.Memory(x)
 
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         z = state.memory.z
         found = defence.gradient(keys, z, self.draws, lambda logits: self.signed(cross_entropy(logits, state.label)))
         gradient = finite(found.mean)
         ascent = jnp.sign(gradient) if self.by_sign else self.ball.direction(gradient)
         moved = self.ball.project(state.clean, z + self.step_size * ascent)
-        right = self.standing(found.logits, state.label)
-        return Tick(self.Memory(moved), state.tick, right, state.tick >= self.last_seen, found.mean)
+        correct = self.surviving_share(found.logits, state.label)
+        finished = state.iteration >= self.iterations - 1
+        return StepResult(self.Memory(moved), state.iteration, correct, finished, found.mean)
 
 
 def _random_start(keys: Keys, images: Images, norm: str) -> Images:
-    """A point uniform in the unit ball."""
+    """Sample a point uniformly from the unit ball, for each image."""
     shape = images.shape[1:] if norm == "linf" else (1, 1, 1)
     uniform = jax.vmap(lambda key: jax.random.uniform(key, shape, images.dtype))(addressed(keys, Stream.ATTACK, 0))
     if norm == "linf":
@@ -68,7 +67,7 @@ def _last_iterate(search: PGD, logits: Logits, images: Images, labels: Array, ke
     if keys is not None:
         start = ball.project(images, images + ball.budget * _random_start(keys, images, ball.norm))
         state = state._replace(memory=PGD.Memory(start))
-    state = jax.lax.fori_loop(0, search.iterations, lambda _, state: take_tick(defence, search, state), state)
+    state = jax.lax.fori_loop(0, search.iterations, lambda _, state: take_step(defence, search, state), state)
     # There is no warning here to say that a gradient was taken as 0, so the image must not pass for attacked.
     return where(state.not_finite_gradients == 0, state.memory.z, jnp.full_like(images, jnp.nan))
 
@@ -82,7 +81,7 @@ def attack_classifier(
     *,
     descend: bool = False,
 ) -> Images:
-    """`pgd` under checked settings. With `descend`, the steps lower the loss."""
+    """Run `pgd` with settings that are already checked. With `descend`, the steps lower the loss."""
     logits, images = as_pytree(logits), jnp.asarray(images)
     search = PGD(
         ball=Ball(settings.budget, settings.norm),

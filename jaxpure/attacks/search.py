@@ -1,7 +1,7 @@
 """A search is one run of one attack algorithm, as a state machine with a state per image. One loop steps them all.
 
-Each image has its own count of ticks, so a batch may hold any images at any point of their search. A finished
-image gives its place to another, and a search can be stored and taken up after any tick.
+Each image has its own iteration count, so a batch may hold any images at any point of their search. A finished
+image gives its place to another, and a search can be stored and resumed after any iteration.
 """
 
 import abc
@@ -25,14 +25,14 @@ _CURVE_POINTS = 100
 
 
 class SearchState(NamedTuple):
-    """Arrays with a leading axis of images, on the device or on the host."""
+    """A search's state, as arrays with a leading axis of images, on the device or on the host."""
 
     key_data: Any
     clean: Any
     label: Any
     target: Any
-    tick: Any
-    """The ticks taken so far."""
+    iteration: Any
+    """The number of calls of `Search.step` so far."""
     finished: Any
     curve: Any
     """The accuracy at each iteration of `Search.curve_at`."""
@@ -42,12 +42,12 @@ class SearchState(NamedTuple):
     """The search's own `Memory`."""
 
 
-class Tick(NamedTuple):
-    """The memory after one tick, and what the tick saw: `right` is the accuracy, on its own draws, at `iteration`."""
+class StepResult(NamedTuple):
+    """The memory after one iteration. `correct` is the accuracy at `iterate_index`, on the search's own EOT samples."""
 
     memory: Any
-    iteration: Int[Array, " batch"]
-    right: Float[Array, " batch"]
+    iterate_index: Int[Array, " batch"]
+    correct: Float[Array, " batch"]
     finished: Bool[Array, " batch"]
     gradient: Images | None = None
 
@@ -60,35 +60,37 @@ class Search(abc.ABC):
     step_size: float
     iterations: int = static()
     classes: int = static(0)
-    """The classifier's, or 0 where they are not known."""
+    """The classifier's number of classes, or 0 if it is not known."""
     draws: Draws = static(Draws(1, 1))
     random: bool = static(False)
-    """Whether the attacked defence draws noise."""
+    """Whether the attacked defence is random."""
     stop_early: bool = static(False)
     """Whether an image is finished once it is misclassified."""
     last_draw: bool = static(False)
-    """Whether loss and success come from one draw, as in AutoAttack, where a search offers that."""
-    aims: bool = static(False)
+    """Whether loss and success come from one EOT sample, as in AutoAttack, where a search offers that."""
+    targeted: bool = static(False)
     """Whether the state's `label` is a class to reach, and not one to leave."""
 
     Memory: ClassVar[Any]
-    """A NamedTuple of what it keeps per image, the iterate `z` among it. Run folders store it by its fields' names."""
+    """A NamedTuple of the search's per-image state, including the iterate `z`. Run folders store it by field name."""
     gradient_passes: ClassVar[int] = 1
-    """Passes through the defence per tick and draw, with a gradient."""
+    """The passes through the defence with a gradient, per iteration and EOT sample."""
     forward_passes: ClassVar[int] = 0
-    """The same without one."""
+    """The passes through the defence without a gradient, per iteration and EOT sample."""
     reads: ClassVar[tuple[str, ...]] = ("step",)
-    """The attack settings that it uses besides `iterations` and `eot`."""
+    """The attack settings that the search uses besides `iterations` and `eot`."""
     stays_in_ball: ClassVar[bool] = True
     """Whether every iterate lies within the budget, so that it can be rounded as the result will be."""
+    evaluates_last: ClassVar[bool] = True
+    """Whether the search evaluates the iterate that its last update gives."""
 
     @abc.abstractmethod
     def start(self, keys: Keys, x: Images) -> Any:
-        """The first `Memory`."""
+        """Return the `Memory` before the first iteration."""
 
     @abc.abstractmethod
-    def step(self, defence: Defence, keys: Keys, state: SearchState) -> Tick:
-        """One tick, with keys that no other has."""
+    def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
+        """Take one iteration. Each iteration gets its own `keys`."""
 
     @property
     def used_settings(self) -> set[str]:
@@ -97,84 +99,84 @@ class Search(abc.ABC):
         return used if self.random else used - {"eot", "last_draw"}
 
     def signed(self, loss: Values) -> Values:
-        """What to climb, given a loss that rises as an image leaves its label."""
-        return -loss if self.aims else loss
+        """Turn a loss that rises as an image leaves its label into the one to maximise: negate it if targeted."""
+        return -loss if self.targeted else loss
 
-    def standing(self, logits: Float[Array, "draws batch classes"], labels: Classes) -> Float[Array, " batch"]:
-        """The share of draws on which the search has not succeeded. Its memory and ticks call that `right`."""
-        return ((logits.argmax(-1) == labels) != self.aims).mean(0, dtype=jnp.float32)
+    def surviving_share(self, logits: Float[Array, "draws batch classes"], labels: Classes) -> Float[Array, " batch"]:
+        """The share of EOT samples on which the search has not succeeded: the accuracy, if it is untargeted."""
+        return ((logits.argmax(-1) == labels) != self.targeted).mean(0, dtype=jnp.float32)
 
     def candidates(self, state: SearchState) -> list[Images]:
-        """The images worth keeping of a finished search."""
+        """The images of a finished search that are rated as its result."""
         return [state.memory.z]
 
     @property
-    def last_seen(self) -> int:
-        """The last iterate that the search evaluates."""
-        return self.iterations
+    def iterate_count(self) -> int:
+        """The number of iterates that the search evaluates, including the start."""
+        return self.iterations + self.evaluates_last
 
     @property
     def curve_at(self) -> Int[np.ndarray, " points"]:
         """The iterations at which accuracy is recorded."""
-        points = min(self.last_seen, _CURVE_POINTS) + 1
-        return np.linspace(0, self.last_seen, points).round().astype(np.int32)
+        points = min(self.iterate_count, _CURVE_POINTS + 1)
+        return np.linspace(0, self.iterate_count - 1, points).round().astype(np.int32)
 
 
 def finite(gradient: Images) -> Images:
-    """The gradient, with 0 for what is not finite; the loop counts such gradients for a warning."""
+    """Replace the gradient's non-finite values by 0. The loop counts such gradients for a warning."""
     return jnp.where(jnp.isfinite(gradient), gradient, 0)
 
 
 def where(chosen: Bool[Array, " batch"], first: Array, second: Array) -> Array:
-    """Per image, one of two images or values."""
+    """For each image, take `first` where `chosen` holds, and otherwise `second`."""
     return jnp.where(per_image(chosen) if jnp.ndim(first) == 4 else chosen, first, second)
 
 
 @jax.jit
 def first_state(search: Search, keys: Keys, x: Images, labels: Array, targets: Array) -> SearchState:
-    """The state before any tick."""
-    none = jnp.zeros(len(x), jnp.int32)
+    """Return the search's state before its first iteration."""
+    zeros = jnp.zeros(len(x), jnp.int32)
     return SearchState(
         key_data=jax.random.key_data(keys),
         clean=x,
         label=labels,
         target=targets,
-        tick=none,
+        iteration=zeros,
         finished=jnp.zeros(len(x), bool),
         curve=jnp.ones((len(x), len(search.curve_at)), jnp.float32),
-        zero_gradients=none,
-        not_finite_gradients=none,
+        zero_gradients=zeros,
+        not_finite_gradients=zeros,
         memory=search.start(addressed(keys, Stream.DIRECTION, 0), x),
     )
 
 
-def take_tick(defence: Defence, search: Search, state: SearchState) -> SearchState:
-    """The state one tick later."""
-    keys = addressed(jax.random.wrap_key_data(state.key_data), Stream.ATTACK, state.tick)
+def take_step(defence: Defence, search: Search, state: SearchState) -> SearchState:
+    """Return the search's state after one more iteration."""
+    keys = addressed(jax.random.wrap_key_data(state.key_data), Stream.ATTACK, state.iteration)
     if search.ball.quantized and search.stays_in_ball:
         defence = dataclasses.replace(defence, rounding=jax.tree_util.Partial(Ball.rounded, search.ball, state.clean))
-    seen = search.step(defence, keys, state)
-    from_here_on = search.curve_at >= seen.iteration[:, None]
-    curve = jnp.where(from_here_on, seen.right[:, None], state.curve)
-    after = state._replace(tick=state.tick + 1, finished=seen.finished, curve=curve, memory=seen.memory)
-    if seen.gradient is not None:
+    result = search.step(defence, keys, state)
+    from_here_on = search.curve_at >= result.iterate_index[:, None]
+    curve = jnp.where(from_here_on, result.correct[:, None], state.curve)
+    after = state._replace(iteration=state.iteration + 1, finished=result.finished, curve=curve, memory=result.memory)
+    if result.gradient is not None:
         after = after._replace(
-            zero_gradients=state.zero_gradients + (seen.gradient == 0).all((1, 2, 3)),
-            not_finite_gradients=state.not_finite_gradients + ~jnp.isfinite(seen.gradient).all((1, 2, 3)),
+            zero_gradients=state.zero_gradients + (result.gradient == 0).all((1, 2, 3)),
+            not_finite_gradients=state.not_finite_gradients + ~jnp.isfinite(result.gradient).all((1, 2, 3)),
         )
     return jax.tree.map(lambda new, old: new.astype(old.dtype), after, state)
 
 
 @functools.partial(Sharded, in_axes=(None, None, None, 0), out_axes=0)
-def run_search(defence: Defence, search: Search, ticks: Array, state: SearchState) -> SearchState:
-    """Take up to `ticks` ticks, stopping as soon as any image is finished."""
+def run_search(defence: Defence, search: Search, iterations: Array, state: SearchState) -> SearchState:
+    """Take up to so many `iterations`, stopping as soon as any image is finished."""
 
-    def goes_on(carry: tuple[Array, SearchState]) -> Array:
+    def continues(carry: tuple[Array, SearchState]) -> Array:
         taken, state = carry
-        return (taken < ticks) & ~state.finished.any()
+        return (taken < iterations) & ~state.finished.any()
 
-    def tick(carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
+    def body(carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
         taken, state = carry
-        return taken + 1, take_tick(defence, search, state)
+        return taken + 1, take_step(defence, search, state)
 
-    return jax.lax.while_loop(goes_on, tick, (jnp.int32(0), state))[1]
+    return jax.lax.while_loop(continues, body, (jnp.int32(0), state))[1]

@@ -11,7 +11,7 @@ from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, Purify, static
 
 PROBES = 128
-"""The probes of one iteration, which its EOT samples share."""
+"""The number of probes in one iteration, which its EOT samples share."""
 _FEWEST_PROBES = 4
 
 
@@ -30,15 +30,11 @@ class RandomDifferences:
 
     @classmethod
     def for_each_of(cls, eot: int, ball: Ball) -> "RandomDifferences":
-        """The share of an iteration's probes that each of `eot` samples takes."""
+        """Return the estimator for one of `eot` EOT samples, which takes its share of an iteration's probes."""
         return cls(ball, max(-(-PROBES // eot), _FEWEST_PROBES))
 
-    def purify(self, purify: Purify, keys: Keys, x: Images) -> Images:
-        """The purifier's own output, with the estimate as its backward pass."""
-        return _purified(self, purify, keys, x)
-
     def pull_back(self, purify: Purify, keys: Keys, x: Images, purified: Images, cotangent: Images) -> Images:
-        """The estimate at `x`, whose output under these keys is `purified`."""
+        """Estimate the pull-back of `cotangent` at `x`, whose output under these keys is `purified`."""
         size = per_image(self.ball.budget / self.ball.length(jnp.ones_like(x)))
 
         def add_probe(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -55,7 +51,8 @@ class RandomDifferences:
 
 
 @jax.custom_vjp
-def _purified(estimator: RandomDifferences, purify: Purify, keys: Keys, x: Images) -> Images:
+def purify_with_estimate(estimator: RandomDifferences, purify: Purify, keys: Keys, x: Images) -> Images:
+    """Return `purify(keys, x)`, with the estimator's pull-back as its backward pass."""
     return purify(keys, x)
 
 
@@ -69,4 +66,4 @@ def _backward(residuals: tuple, cotangent: Images) -> tuple[None, None, None, Im
     return None, None, None, estimator.pull_back(*arguments, cotangent)
 
 
-_purified.defvjp(_forward, _backward)
+purify_with_estimate.defvjp(_forward, _backward)

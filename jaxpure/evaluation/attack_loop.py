@@ -3,21 +3,21 @@
 import math
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.search import SearchState, first_state
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
-from jaxpure.diffusion.noise import Stream, addressed, image_keys
-from jaxpure.evaluation.attack_progress import AttackProgress, Rows
-from jaxpure.evaluation.calls import iteration_work
+from jaxpure.diffusion.noise import Stream, addressed, image_keys, normal
+from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows
+from jaxpure.evaluation.cost import iteration_work
 from jaxpure.evaluation.running_search import RunningSearch
 from jaxpure.evaluation.selection import Rating, Selector
 from jaxpure.protocols import Keys, Progress
@@ -25,7 +25,7 @@ from jaxpure.protocols import Keys, Progress
 if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
 
-HostImages = Float[np.ndarray, "rows h w c"]
+RANDOM_STEPS = 4
 
 
 class AttackLoop:
@@ -56,11 +56,11 @@ class AttackLoop:
         if smaller:
             self.plan.procedure.continue_from(self, progress, self.allowed(smaller.images, self.all_rows))
         if self.plan.options.target is not None:
-            progress.right[self.labels == self.plan.options.target] = 0
+            progress.correct[self.labels == self.plan.options.target] = 0
         return progress
 
     def run(self, progress: AttackProgress) -> AttackProgress:
-        """Go on from stored progress, or from what `begin` gave."""
+        """Run the attack to its end, from stored progress or from the result of `begin`."""
         self.plan.procedure.run(self, progress)
         return progress
 
@@ -72,14 +72,14 @@ class AttackLoop:
     def first_state(self, stage: Stage, rows: Rows, **memory: Any) -> SearchState:
         """The state of those rows before any iteration, with the given fields of its memory replaced."""
         keys = self.keys(f"{stage.name} {stage.rank}", self.all_rows)
-        labels = np.full_like(self.labels, self.plan.options.target) if stage.search.aims else self.labels
+        labels = np.full_like(self.labels, self.plan.options.target) if stage.search.targeted else self.labels
         state = first_state(stage.search, keys, self.clean, labels, self.labels.astype(np.int32))
         state = jax.tree.map(lambda array: np.asarray(array)[rows], state)
         typed = {name: np.asarray(value, getattr(state.memory, name).dtype) for name, value in memory.items()}
         return state._replace(memory=state.memory._replace(**typed))
 
     def allowed(self, images: Any, rows: Rows) -> HostImages:
-        """Whatever an attack returns for those rows, only a finite image that the threat model allows is judged."""
+        """Map an attack's output for those rows to finite images that the threat model allows."""
         ball: Any = self.plan.ball  # It takes NumPy arrays too, which spares compiling for every count of rows.
         clean = self.clean[rows]
         images = ball.project(clean, np.where(np.isfinite(images), images, clean).astype(np.float32))
@@ -87,8 +87,14 @@ class AttackLoop:
             return np.array(images)
         return to_bytes(np.asarray(ball.rounded(clean, images))) / np.float32(255)
 
+    def random_steps(self, name: str, rows: Rows, start: HostImages, length: float) -> Iterator[HostImages]:
+        """Yield the images after each of a few steps from `start`, along a gradient of pure noise."""
+        for index in range(RANDOM_STEPS):
+            noise = normal(self.keys(f"{name} {index}", rows), Stream.DIRECTION, 0, jnp.asarray(start))
+            yield self.allowed(start + length * self.plan.ball.direction(noise), rows)
+
     def rate(self, selector: Selector, progress: AttackProgress, rows: Rows, images: HostImages) -> Rating:
-        """Rate candidates for those rows, at the progress's expense."""
+        """Rate candidates for those rows, and add the cost to `progress.spent`."""
         return selector.rate(self.ids[rows], images, self.labels[rows], progress.spent)
 
     def save_if_due(self, progress: AttackProgress, running: RunningSearch | None = None) -> None:
@@ -101,22 +107,22 @@ class AttackLoop:
     def search(
         self, progress: AttackProgress, stage: Stage, view: Defence, state: SearchState, rows: Rows
     ) -> SearchState:
-        """Run the stage from the state of those rows to its end, and return its last state."""
+        """Run the stage on those rows from `state` to its end, and return its last state."""
         search, spent, count = stage.search, progress.spent, len(self.ids)
         running = RunningSearch(view, search, state, self.plan.widest(stage, count), count)
         work = iteration_work(view, search)
         while not running.finished:
             advance = running.advance()
-            passes = advance.padded_ticks * search.draws.count
+            passes = advance.padded_iterations * search.draws.count
             spent.gradients += passes * search.gradient_passes
             spent.forwards += passes * search.forward_passes
             spent.seconds += advance.seconds
             if spent.gradients_by_stage is not None:
                 spent.gradients_by_stage[progress.stage] += passes * search.gradient_passes
-            self.report(advance.ticks * work)
+            self.report(advance.iterations * work)
             self.save_if_due(progress, running)
         last, progress.search = running.on_host(), None
-        progress.gradients[rows] += last.tick * search.gradient_passes
+        progress.gradients[rows] += last.iteration * search.gradient_passes
         progress.zero_gradients[rows] += last.zero_gradients
         progress.not_finite_gradients[rows] += last.not_finite_gradients
         return last

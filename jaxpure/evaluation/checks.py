@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.gradients import GRADIENTS
@@ -20,10 +19,9 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.devices.memory import out_of_memory
 from jaxpure.diffusion.noise import Stream
 from jaxpure.errors import RunError, cause_of
-from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
-from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
-from jaxpure.evaluation.calls import Counter, calls_or_passes, gradient_calls, iteration_work
-from jaxpure.evaluation.cost import attack_calls
+from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
+from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows, RowValues, Spent
+from jaxpure.evaluation.cost import Counter, attack_calls, calls_or_passes, gradient_calls, iteration_work
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
 from jaxpure.evaluation.selection import SELECTION_DRAWS, Rating, Selector
@@ -34,16 +32,15 @@ _log = logging.getLogger("jaxpure")
 
 CHECKED_IMAGES = 4
 _SHARE_OF_ATTACK = 0.1
-_RANDOM_STEPS = 4
 _SMALL_IMAGE = 8 * 8 * 3
 _EOT_FACTOR, _FEWEST_MORE_EOT, _UNBOUNDED_EOT = 4, 16, 2
 _ONE_STEP_SCALE, _CONTINUING_SCALE = 0.4, 0.25
-"""As `MarginAscent` takes them: one step of `--step`, and steps that shrink from that to a quarter of it."""
+"""`MarginAscent`'s scales for one step of `--step`, and for steps that shrink from that to a quarter of it."""
 _ITERATIONS, _UNBOUNDED_ITERATIONS = 10, 20
 
 
 class _Sizes(NamedTuple):
-    """The calls that the checks may always take, the samples that show a large effect, and the black-box search."""
+    """The checks' minimum allowance of calls, their noise samples for a large effect, and the black-box budget."""
 
     minimum: int
     draws: int
@@ -51,17 +48,17 @@ class _Sizes(NamedTuple):
 
 
 _CHEAP, _COUNTED, _UNCOUNTED = _Sizes(6000, 16, 500), _Sizes(2000, 4, 100), _Sizes(400, 4, 100)
-"""For a purifier without a network, one that declares its networks, and one whose every pass counts as one call."""
+"""The sizes for a cheap purifier, one that declares its networks, and one whose every pass counts as one call."""
 
 
 class _PerImage(NamedTuple):
-    found: Float[np.ndarray, " rows"]
-    reference: Float[np.ndarray, " rows"]
-    error: Float[np.ndarray, " rows"] | float = 0.0
+    found: RowValues
+    reference: RowValues
+    error: RowValues | float = 0.0
 
 
 class _Planned(NamedTuple):
-    """A check's calls for each image, and what runs it on the first rows."""
+    """A check's calls per image, and the function that runs the check on the first rows."""
 
     calls: float
     run: Callable[[Rows], _PerImage]
@@ -80,12 +77,12 @@ class Checker:
         self._sizes = _CHEAP if plan.tried.is_cheap else _COUNTED if is_counted else _UNCOUNTED
         self._few_draws, self._draws = (self._sizes.draws, SELECTION_DRAWS) if plan.random else (1, 1)
         spent = progress.spent
-        attack = attack_calls(plan, spent, self._count) + spent.gradients + spent.forwards + spent.selections
+        attack = attack_calls(plan, spent, self._counted_calls) + spent.gradients + spent.forwards + spent.selections
         self._allowance = max(_SHARE_OF_ATTACK * attack * images / len(data), self._sizes.minimum)
         self.calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0.0}
 
     def records(self, checked_before: int) -> pd.DataFrame | None:
-        """A row for each check and image, given how many survivors earlier chunks have had.
+        """Run the checks and return a row for each check and image. Earlier chunks had `checked_before` survivors.
 
         The cheapest check goes first, and each takes as many images as its share of the calls that are left affords.
         """
@@ -124,18 +121,19 @@ class Checker:
             _log.warning("The %s check of %s is not run. %s", name, self._plan.combination.purifier, cause_of(error))
             return None
 
-    def _count(self, purify: Any, gradient: bool) -> float:
+    def _counted_calls(self, purify: Any, gradient: bool) -> float:
         """The purifier's calls as the allowance counts them. Each pass through the defence adds the classifier's."""
         return 0 if self._plan.tried.is_cheap else calls_or_passes(purify, gradient)
 
-    def _view(self, stage: Stage) -> Any:
+    def _view_in(self, stage: Stage) -> Any:
         return self._plan.seen_through(stage.view, stage.search.draws.count, self._plan.tried.with_logits)
 
     def _calls_of(self, *stages: Stage, purifications: int) -> float:
-        """The calls for one image of those searches, and of so many purifications for ratings."""
-        calls = purifications * (self._count(self._plan.defence.purify, False) + 1)
+        """The calls per image that those stages take, with so many purifications for ratings."""
+        calls = purifications * (self._counted_calls(self._plan.defence.purify, False) + 1)
         for stage in stages:
-            calls += (stage.search.last_seen + 1) * iteration_work(self._view(stage), stage.search, self._count)
+            work = iteration_work(self._view_in(stage), stage.search, self._counted_calls)
+            calls += stage.search.iterate_count * work
         return calls
 
     def _charge(self, calls: Callable[[Counter], float]) -> None:
@@ -143,7 +141,7 @@ class Checker:
             self.calls[calls_of] += calls(calls_of)
 
     def _rate(self, rows: Rows, images: HostImages, draws: int) -> Rating:
-        """Every rating meets the same noise samples, which neither the attack nor the scoring saw."""
+        """Rate the images. Every rating uses the same noise samples, which neither the attack nor the scoring saw."""
         plan, spent, loop = self._plan, Spent(), self._loop
         scorer = dataclasses.replace(plan.scorer(len(loop.ids), draws, plan.tried.with_logits), narrows=True)
         selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
@@ -152,8 +150,8 @@ class Checker:
         return rating
 
     def _search(self, stage: Stage, state: SearchState, rows: Rows) -> HostImages:
-        """The search's last iterate, as the threat model allows it."""
-        loop, view = self._loop, self._view(stage)
+        """Run the stage, and return its last iterate as the threat model allows it."""
+        loop, view = self._loop, self._view_in(stage)
         progress = AttackProgress.at(loop.ids, loop.labels, loop.clean)
         last, spent = loop.search(progress, stage, view, state, rows), progress.spent
         self._charge(lambda of: spent.gradients * gradient_calls(view, of) + spent.forwards * of(view.purify, False))
@@ -169,10 +167,12 @@ class Checker:
         scale = np.full(len(rows), _CONTINUING_SCALE)
         return self._search(stage, self._loop.first_state(stage, rows, z=self._attacked[rows], scale=scale), rows)
 
-    def _missed(self, rows: Rows, rival: HostImages, baseline: HostImages | None = None) -> _PerImage:
-        """How far a rival's margin is below the attack's and a baseline's, and how far it or they are below the clean.
+    def _missed_decrease(self, rows: Rows, rival: HostImages, baseline: HostImages | None = None) -> _PerImage:
+        """Measure the decrease in margin that the attack missed, from the `rival` image of a check.
 
-        Some attacks return the clean image where they fail, and then the rival must break it.
+        `found` is how far the rival's margin is below the attack's, or the baseline's if that is lower. `reference`
+        is the whole decrease from the clean margin. Some attacks return the clean image where they fail, and then the
+        rival counts only if it breaks the image.
         """
         clean, attacked, draws = self._loop.clean[rows], self._attacked[rows], self._draws
         ours, theirs = self._rate(rows, attacked, draws).margins, self._rate(rows, rival, draws)
@@ -182,19 +182,17 @@ class Checker:
         differences = (ours - theirs.margins).astype(np.float64)
         missed = np.maximum(differences.mean(0), 0)
         if not any(stage.search.stays_in_ball for stage in self._plan.stages):
-            missed *= (theirs.right < 0.5) | (np.abs(attacked - clean).max((1, 2, 3)) > 1e-5)
+            missed *= (theirs.correct < 0.5) | (np.abs(attacked - clean).max((1, 2, 3)) > 1e-5)
         error = differences.std(0, ddof=1) / draws**0.5 * (missed > 0) if draws > 1 else 0.0
-        fall = (self._rate(rows, clean, draws).margins - ours).mean(0)
-        return _PerImage(missed, np.maximum(fall, 0) + missed, error)
+        decrease = (self._rate(rows, clean, draws).margins - ours).mean(0)
+        return _PerImage(missed, np.maximum(decrease, 0) + missed, error)
 
     def _unbounded(self) -> _Planned:
-        """The same attack, cut short, with a budget that spans all images."""
+        """Plan a shortened run of the same attack, with a budget that spans all images."""
         plan, pixels = self._plan, self._loop.clean[0].size
-        iterations = (
-            self._sizes.black_box_purifications
-            if plan.attack.black_box
-            else (_UNBOUNDED_ITERATIONS if plan.tried.is_cheap else _ITERATIONS)
-        )
+        iterations = _UNBOUNDED_ITERATIONS if plan.tried.is_cheap else _ITERATIONS
+        if plan.attack.black_box:
+            iterations = self._sizes.black_box_purifications
         options = dataclasses.replace(plan.options, iterations=iterations, eot=min(plan.eot, _UNBOUNDED_EOT), step=None)
         budget = 0.999 * (1 if plan.ball.norm == "linf" else pixels**0.5)
         wide = dataclasses.replace(
@@ -205,23 +203,23 @@ class Checker:
             loop = AttackLoop(wide, self._loop.data[rows])
             progress = loop.run(loop.begin())
             self._charge(lambda calls_of: attack_calls(wide, progress.spent, calls_of))
-            return _PerImage(self._rate(rows, progress.images, self._few_draws).right, np.ones(len(rows)))
+            return _PerImage(self._rate(rows, progress.images, self._few_draws).correct, np.ones(len(rows)))
 
         def calls(stage: Stage) -> float:
-            return iteration_work(wide.view_in(stage), stage.search, self._count)
+            return iteration_work(wide.view_in(stage), stage.search, self._counted_calls)
 
         if plan.attack.outside and not plan.tried.is_cheap:  # Its calls are not seen, so it gets a tenth of the images.
             return _Planned(self._allowance / (_SHARE_OF_ATTACK * self._images), run)
         return _Planned(wide.procedure.most_per_image(calls) + self._calls_of(purifications=self._few_draws), run)
 
     def _converged(self) -> _Planned:
-        """More iterations from the attack's result, along its own gradient. A black-box attack gets more queries."""
+        """Plan more iterations from the attack's result, along its gradient. A black-box attack gets more queries."""
         plan = self._plan
         if not plan.attack.black_box:
             stage = self._ascent("converged", _ITERATIONS, plan.eot)
             return _Planned(
                 self._calls_of(stage, purifications=3 * self._draws),
-                lambda rows: self._missed(rows, self._continued(stage, rows)),
+                lambda rows: self._missed_decrease(rows, self._continued(stage, rows)),
             )
         more = Stage("check converged", black_box_search(plan, self._sizes.black_box_purifications), 0)
         stage = more._replace(
@@ -230,21 +228,22 @@ class Checker:
 
         def run(rows: Rows) -> _PerImage:
             state = self._loop.first_state(stage, rows, z=self._attacked[rows])
-            return self._missed(rows, self._search(stage, state._replace(tick=state.tick + plan.iterations), rows))
+            state = state._replace(iteration=state.iteration + plan.iterations)
+            return self._missed_decrease(rows, self._search(stage, state, rows))
 
         return _Planned(self._calls_of(more, purifications=3 * self._draws), run)
 
     def _eot(self) -> _Planned:
-        """The same further iterations with more EOT samples, against those with the attack's own."""
+        """Plan further iterations with more EOT samples, to compare with as many on the attack's own number."""
         own = self._ascent("converged", _ITERATIONS, self._plan.eot)
         more = self._ascent("eot", _ITERATIONS, max(_EOT_FACTOR * self._plan.eot, _FEWEST_MORE_EOT))
         return _Planned(
             self._calls_of(own, more, purifications=4 * self._draws),
-            lambda rows: self._missed(rows, self._continued(more, rows), self._continued(own, rows)),
+            lambda rows: self._missed_decrease(rows, self._continued(more, rows), self._continued(own, rows)),
         )
 
     def _gradient_step(self) -> _Planned:
-        """The fall of the margin after one step from the clean image, and its change after random steps as long.
+        """Plan one gradient step from the clean image, to compare its change in margin with that of random steps.
 
         One `spsa` estimate is mostly noise, which its attack averages out. So its step is taken in several parts.
         """
@@ -257,25 +256,23 @@ class Checker:
         def with_steps_of(length: float, rows: Rows) -> _PerImage:
             clean, scale = loop.clean[rows], _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
             steps = [self._search(stage, loop.first_state(stage, rows, scale=np.full(len(rows), scale)), rows)]
-            for index in range(_RANDOM_STEPS):
-                direction = ball.random_direction(loop.keys(f"check step {index}", rows), clean)
-                steps.append(loop.allowed(clean + length * direction, rows))
+            steps += loop.random_steps("check step", rows, clean, length)
             before, *after = (self._rate(rows, images, self._few_draws).margins for images in (clean, *steps))
-            fall, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
-            return _PerImage(fall, handicap * np.sqrt(np.square(changes).mean(0)))
+            decrease, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
+            return _PerImage(decrease, handicap * np.sqrt(np.square(changes).mean(0)))
 
         def run(rows: Rows) -> _PerImage:
             measured = with_steps_of(stage.search.step_size, rows)
             is_rounded_away = not measured.reference.any()
             return with_steps_of(ball.budget, rows) if is_rounded_away else measured
 
-        return _Planned(self._calls_of(stage, purifications=(2 + _RANDOM_STEPS) * self._few_draws), run)
+        return _Planned(self._calls_of(stage, purifications=(2 + RANDOM_STEPS) * self._few_draws), run)
 
     def _black_box(self) -> _Planned:
-        """Square from its own start, on the real defence."""
+        """Plan a Square attack from its own start, on the real defence."""
         search = black_box_search(self._plan, self._sizes.black_box_purifications)
         stage = Stage("check black-box", search, 0, GRADIENTS["exact"].view)
         return _Planned(
             self._calls_of(stage, purifications=3 * self._draws),
-            lambda rows: self._missed(rows, self._search(stage, self._loop.first_state(stage, rows), rows)),
+            lambda rows: self._missed_decrease(rows, self._search(stage, self._loop.first_state(stage, rows), rows)),
         )

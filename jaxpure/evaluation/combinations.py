@@ -1,8 +1,8 @@
-"""Which attacks, gradient modes and budgets apply to which purifiers."""
+"""Which attacks, gradient modes and budgets apply to which purifiers, and which attacks are rivals."""
 
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from jaxpure.attacks.attacked_files import AttackedFile
@@ -20,7 +20,7 @@ _log = logging.getLogger("jaxpure")
 
 
 class Combination(NamedTuple):
-    """What makes one row of the result."""
+    """The purifier, attack, gradient mode, budget and seed that identify one row of the result."""
 
     purifier: str
     attack: str
@@ -29,7 +29,7 @@ class Combination(NamedTuple):
     seed: int
 
     def attacked_as(self, purify: Purify) -> "Combination":
-        """The combination whose attacked images it scores.
+        """The combination whose attacked images this one scores.
 
         Without a purifier, the modes that differ only in how they treat one are all `exact`. An attack on the
         classifier alone serves every purifier.
@@ -45,8 +45,26 @@ class Combination(NamedTuple):
 
 
 def attack_label(attack: str, gradient: str) -> str:
-    """As "pgd (bpda)". The auto attack chooses its own gradients, so its label names none."""
+    """Label an attack, as in "pgd (bpda)". The auto attack chooses its own gradients, so its label names none."""
     return attack if gradient == RACED else f"{attack} ({gradient})"
+
+
+def rated_name(measurement: str) -> str:
+    """The measurement that a chunk finishes by rating its own attack's images."""
+    return f"rated {measurement}"
+
+
+def rivals_among(names: Iterable[str], combination: Combination) -> list[Combination]:
+    """The other attacks on the same purifier at the same budget and seed, from the names of measurements."""
+    rivals, own = [], combination.measurement
+    start = f"{combination.purifier}/"
+    end = own.removeprefix(f"{start}{combination.attack}/{combination.gradient}")
+    for name in names:
+        attack, _, gradient = name.removeprefix(start).removesuffix(end).rpartition("/")
+        rival = combination._replace(attack=attack, gradient=gradient)
+        if name != own and gradient in (*GRADIENTS, FROM_A_FILE, RACED) and rival.measurement == name:
+            rivals.append(rival)
+    return rivals
 
 
 def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str | None:
@@ -60,7 +78,7 @@ def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str |
 
 
 def _budgets_for(attack: Attack, options: EvaluationOptions, data: Dataset) -> tuple[float, ...]:
-    """A file is left out at the budgets that it exceeds, and refused if that is all of them."""
+    """The budgets at which the attack runs. A file is left out at those it exceeds, and refused if it exceeds all."""
     if not isinstance(attack.outside, AttackedFile):
         return options.budget
     balls = {budget: Ball(budget, options.norm) for budget in options.budget}

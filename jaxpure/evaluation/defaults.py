@@ -33,7 +33,7 @@ def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], pl
 def _purifier_departures(
     settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]
 ) -> Iterator[tuple[Named, str, Any, Any]]:
-    """(purifier, option, value, default) for each option of a built-in purifier that is not at its default."""
+    """Yield (purifier, option, value, default) for each option of a built-in purifier that is not at its default."""
     for key, identity in inputs.items():
         if key.startswith("purifier ") and (kind := PURIFIERS.get(identity.get("method", ""))):
             # A variant has published defaults of its own.
@@ -41,13 +41,9 @@ def _purifier_departures(
             variant |= {"rounds": identity["rounds"]} if isinstance(identity.get("rounds"), str) else {}
             defaults = kind(**variant, **papers.stated_options(settings, identity["method"]))
             for option in declared(kind):
-                if identity.get(option, getattr(defaults, option)) != getattr(defaults, option):
-                    yield (
-                        Named.parse(key.removeprefix("purifier ")),
-                        option,
-                        identity[option],
-                        getattr(defaults, option),
-                    )
+                default = getattr(defaults, option)
+                if identity.get(option, default) != default:
+                    yield Named.parse(key.removeprefix("purifier ")), option, identity[option], default
 
 
 def purifier_remarks(

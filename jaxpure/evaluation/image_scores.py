@@ -1,4 +1,4 @@
-"""Each image's score, from the classes that it was given on its draws."""
+"""Each image's score, from its predicted classes on the noise samples."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -25,13 +25,13 @@ def scores(
     predictions: Int[np.ndarray, "images draws"], labels: Int[np.ndarray, " images"]
 ) -> dict[str, Float[np.ndarray, " images"]]:
     """Each image's score under each scoring of predicted classes. A tied vote goes to the lowest class."""
-    right = predictions == labels[:, None]
+    correct = predictions == labels[:, None]
     votes = np.array([np.bincount(row).argmax() for row in predictions])
-    return {"mean": right.mean(1), "majority": 1.0 * (votes == labels), "worst": 1.0 * right.all(1)}
+    return {"mean": correct.mean(1), "majority": 1.0 * (votes == labels), "worst": 1.0 * correct.all(1)}
 
 
-def _given(rows: pd.DataFrame, side: str, classes: pd.Series) -> dict[str, np.ndarray]:
-    """How often each image is predicted as its one of `classes`, under each scoring."""
+def _scores_for_classes(rows: pd.DataFrame, side: str, classes: pd.Series) -> dict[str, np.ndarray]:
+    """How often each image is predicted as its entry of `classes`, under each scoring."""
     of_mean = rows[f"{side}_ensemble"]
     ensemble = np.where(of_mean.isna(), np.nan, of_mean == classes)
     return scores(np.stack(rows[side].tolist()), classes.to_numpy()) | {ENSEMBLE: ensemble}
@@ -41,20 +41,20 @@ def image_scores(records: pd.DataFrame) -> pd.DataFrame:
     """The records of one combination as scores: a row per image, and a column per (side, scoring).
 
     The sides are `clean` and `robust`. An attack with a target also has its `success`, which under `worst` needs one
-    draw alone, and which is NaN for the images of that class.
+    noise sample alone, and which is NaN for the images of that class.
     """
     rows = records.sort_values("image")
-    sides = {side: _given(rows, side, rows.label) for side in ("clean", "robust")}
+    sides = {side: _scores_for_classes(rows, side, rows.label) for side in ("clean", "robust")}
     if "target" in rows:
-        hits = _given(rows, "robust", rows.target)
+        hits = _scores_for_classes(rows, "robust", rows.target)
         hits["worst"] = 1.0 * (hits["mean"] > 0)
         sides["success"] = {name: np.where(rows.label == rows.target, np.nan, hit) for name, hit in hits.items()}
     columns = {(side, name): values for side, by_name in sides.items() for name, values in by_name.items()}
     return pd.DataFrame(columns, rows.image.to_numpy())
 
 
-def standing(records: pd.DataFrame) -> pd.Series:
-    """By image, the share of scoring draws on which the attack failed. It is NaN for the images of a target class."""
+def surviving_share(records: pd.DataFrame) -> pd.Series:
+    """Each image's share of scoring samples on which the attack failed. It is NaN for the images of a target class."""
     scored = image_scores(records)
     return 1 - scored["success", "mean"] if "success" in scored else scored["robust", "mean"]
 
@@ -75,23 +75,24 @@ def _worst_case(attacks: list[pd.DataFrame], ratings: list[pd.DataFrame]) -> pd.
     return pd.DataFrame(np.where(np.isnan(rated).any((0, 1))[:, None], lowest, chosen), common, attacks[0].columns)
 
 
-def _settings(rows: pd.DataFrame) -> dict[str, Any]:
-    """A combination's columns of the table. `draws` are those that were made, which is one without noise."""
+def _table_columns(rows: pd.DataFrame) -> dict[str, Any]:
+    """A combination's columns of the table. `draws` counts the noise samples taken, which is 1 without noise."""
     first = rows.iloc[0]
     columns = [*COMBINATION, "norm", "iterations", "eot", *rows.columns.intersection(["target"])]
     return first[columns].to_dict() | {"draws": len(first.robust)}
 
 
 def scored_rows(records: pd.DataFrame, ratings: pd.DataFrame | None = None) -> Iterator[Scored]:
-    """By purifier, budget and seed: each attack, and then their worst case if there are several."""
+    """Yield each attack's scores by purifier, budget and seed, and then their worst case if there are several."""
     unrated = pd.DataFrame({"image": [], "margin": [], "standing": []})
     rated = {} if ratings is None else dict(iter(ratings.drop_duplicates([*COMBINATION, "image"]).groupby(COMBINATION)))
     for _, of_purifier in records.groupby("purifier", sort=False):
         for _, rows in of_purifier.groupby(["budget", "seed"]):
             by_attack = dict(iter(rows.groupby(COMBINATION, sort=False)))
-            attacks = {key: Scored(_settings(each), image_scores(each)) for key, each in by_attack.items()}
+            attacks = {key: Scored(_table_columns(each), image_scores(each)) for key, each in by_attack.items()}
             yield from attacks.values()
             if len(keys := sorted(attacks)) > 1:  # Sorted, so that a tie does not depend on the order of the runs.
                 worst = _worst_case([attacks[key].scores for key in keys], [rated.get(key, unrated) for key in keys])
                 overall = {"attack": WORST_CASE, "gradient": "all", "iterations": None, "eot": None}
-                yield from [Scored(attacks[keys[0]].settings | overall, worst)] if len(worst) else []
+                if len(worst):
+                    yield Scored(attacks[keys[0]].settings | overall, worst)

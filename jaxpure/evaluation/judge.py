@@ -6,25 +6,32 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from jaxpure.attacks.gradients import mode_named
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.sharding import padded_count
 from jaxpure.diffusion.noise import Stream
-from jaxpure.evaluation.attack_progress import AttackProgress, Spent
+from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
 from jaxpure.evaluation.attack_store import AttackFiles
-from jaxpure.evaluation.calls import Counter
 from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker
 from jaxpure.evaluation.combinations import Combination
-from jaxpure.evaluation.cost import attack_calls, cosine_evaluations, scoring_work
-from jaxpure.evaluation.gradient_check import adjoint_records, checked_images, cosine_records
+from jaxpure.evaluation.cost import Counter, attack_calls, cosine_evaluations, scoring_work
+from jaxpure.evaluation.gradient_check import adjoint_records, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records, share_standing
+from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records, rating_records
 from jaxpure.evaluation.scoring import Predictions
-from jaxpure.evaluation.worst_case import rating_records
 from jaxpure.protocols import Progress
 from jaxpure.purifiers.cost import all_calls, score_calls
 from jaxpure.runs.job import ChunkResult
 
 _PICTURED_IMAGES = 6
+_COSINE_IMAGES = 4
+
+
+def _surviving_rows(plan: AttackPlan, data: Dataset, robust: Predictions) -> Rows:
+    """The images on which the attack failed for some noise sample. The images of a target class are not among them."""
+    classes, target = robust.logits.argmax(-1), plan.options.target
+    failed = classes == data.labels if target is None else (classes != target) & (data.labels != target)
+    return np.flatnonzero(failed.any(0))
 
 
 class Judge:
@@ -37,7 +44,7 @@ class Judge:
         self._data, self._first_seed, self._class_names = data, first_seed, class_names
         self._latest_clean: dict[tuple[str, int, range], Predictions] = {}
         self._survivors: dict[Combination, dict[int, int]] = collections.defaultdict(dict)
-        """The survivors that each chunk has offered to the checks, by the chunk's first row."""
+        """The number of survivors that each chunk has offered to the checks, by the chunk's first row."""
 
     def score(self, plan: AttackPlan, rows: range, attack: AttackProgress, report: Progress) -> ChunkResult:
         """Score the attacked and the clean images, and check the attack on the first survivors."""
@@ -59,7 +66,7 @@ class Judge:
             records["evaluate_pictures"] = picture_records(plan, data, attack, robust, self._class_names or ())
 
         before = sum(count for start, count in self._survivors[plan.combination].items() if start < rows.start)
-        survivors = np.flatnonzero(share_standing(plan, data, robust))[: max(CHECKED_IMAGES - before, 0)]
+        survivors = _surviving_rows(plan, data, robust)[: max(CHECKED_IMAGES - before, 0)]
         self._survivors[plan.combination][rows.start] = len(survivors)
         check_calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0 * all_calls(plan.defence.purify)}
         if len(survivors) and seed == self._first_seed:
@@ -85,11 +92,13 @@ class Judge:
         return ChunkResult({"evaluate_ratings": pd.concat(tables, ignore_index=True)}, evaluations)
 
     def cosine_images(self, plan: AttackPlan, rows: range) -> int:
-        """How many of those rows get a cosine."""
-        return checked_images(plan, rows) if plan.combination.seed == self._first_seed else 0
+        """Count the rows that get a cosine: those among the run's first, if the attack's gradient is approximate."""
+        is_approximate = mode_named(plan.combination.gradient).approximate and not plan.attack.black_box
+        is_checked = is_approximate and plan.combination.seed == self._first_seed
+        return len(range(rows.start, min(rows.stop, _COSINE_IMAGES))) if is_checked else 0
 
     def compare_gradients(self, plan: AttackPlan, rows: range) -> ChunkResult:
-        """Set an approximate gradient beside the exact one at the clean images, so that one budget stands for all."""
+        """Compare an approximate gradient with the exact one at the clean images, once for all budgets."""
         data, records, images = self._data[rows.start : rows.stop], {}, 0
         if plan.attacked_as.gradient == "adjoint" and plan.combination.seed == self._first_seed:
             compared = data[: plan.batch]

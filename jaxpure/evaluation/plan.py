@@ -6,23 +6,34 @@ import functools
 import jax
 
 from jaxpure.attacks.ball import Ball
-from jaxpure.attacks.catalogue import Attack, Stage
+from jaxpure.attacks.catalogue import Attack, Order, Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View, mode_named
 from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
 from jaxpure.devices.sharding import padded_count
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.procedures.base import Procedure
-from jaxpure.evaluation.procedures.table import PROCEDURES
+from jaxpure.evaluation.procedures.in_turn import LastIterate, Restarts, WarmStarts
+from jaxpure.evaluation.procedures.outside import FromFile, UserFunction
+from jaxpure.evaluation.procedures.race import Race
 from jaxpure.evaluation.scoring import Scorer
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Selector
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import TriedDefence
 
+_PROCEDURES: dict[Order, type[Procedure]] = {
+    Order.LAST_ITERATE: LastIterate,
+    Order.RESTARTS: Restarts,
+    Order.WARM_STARTS: WarmStarts,
+    Order.RACE: Race,
+    Order.FUNCTION: UserFunction,
+    Order.FILE: FromFile,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class AttackPlan:
-    """`batch` is per device. `smaller` is the same plan at the next smaller budget, if there is one."""
+    """One combination's attack. `batch` is per device, and `smaller` is the plan at the next smaller budget, if any."""
 
     combination: Combination
     attack: Attack
@@ -40,7 +51,7 @@ class AttackPlan:
 
     @property
     def random(self) -> bool:
-        """Whether the real defence draws noise."""
+        """Whether the real defence is random."""
         return self.tried.random
 
     @property
@@ -50,7 +61,7 @@ class AttackPlan:
 
     @property
     def attacked_as(self) -> Combination:
-        """The combination whose attacked images it scores."""
+        """The combination whose attacked images this plan scores."""
         return self.combination.attacked_as(self.defence.purify)
 
     @property
@@ -60,13 +71,13 @@ class AttackPlan:
 
     @property
     def ball(self) -> Ball:
-        """Where attacked images may lie."""
+        """The ball in which attacked images must lie."""
         return Ball(self.combination.budget, self.options.norm, self.options.quantize)
 
     @functools.cached_property
     def procedure(self) -> Procedure:
-        """What runs the attack's stages."""
-        return PROCEDURES[self.attack.order](self)
+        """The procedure that runs the attack's stages."""
+        return _PROCEDURES[self.attack.order](self)
 
     @property
     def stages(self) -> list[Stage]:
@@ -104,21 +115,21 @@ class AttackPlan:
 
     @property
     def draws(self) -> int:
-        """The purifications that each image is scored on."""
+        """The number of noise samples that each image is scored on."""
         return self.options.draws if self.random else 1
 
     def scorer(self, images: int, draws: int | None = None, defence: Defence | None = None) -> Scorer:
-        """What runs so many images through a defence: by default the real one, on the scoring's draws."""
+        """A scorer for so many images, by default on the real defence and with the scoring's count of samples."""
         draws = draws or self.draws
         width = min(self.batch * jax.local_device_count(), images * draws)
         return Scorer(defence or self.defence, self.combination.seed, draws, width)
 
     def selector(self, images: int, draws: int = SELECTION_DRAWS, confirmations: int = CONFIRMATIONS) -> Selector:
-        """What rates candidates for so many images on the real defence. One without noise takes one draw."""
+        """A selector for so many images on the real defence. A defence without noise takes one sample."""
         scorer = self.scorer(images, draws if self.random else 1, self.procedure.defence)
         return Selector(dataclasses.replace(scorer, narrows=True), self.options.target, confirmations * self.random)
 
     def widest(self, stage: Stage, images: int) -> int:
-        """Of so many images, the most whose draws fit a batch."""
+        """The most images, out of so many, whose EOT samples fit a batch."""
         per_device = max(1, self.batch // stage.search.draws.group)
         return padded_count(min(per_device * jax.local_device_count(), images))

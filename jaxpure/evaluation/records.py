@@ -6,32 +6,28 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.probabilities import like_probabilities
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
-from jaxpure.evaluation.attack_progress import AttackProgress
+from jaxpure.diffusion.noise import Stream
+from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Spent
+from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.cost import attack_calls
 from jaxpure.evaluation.image_scores import scores
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.scoring import Predictions
+from jaxpure.evaluation.selection import SELECTION_DRAWS, Selector
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import ChecksStride
 from jaxpure.purifiers.cost import all_calls, modelled_ratio, parameters
 
 
-def share_standing(plan: AttackPlan, data: Dataset, robust: Predictions) -> Float[np.ndarray, " batch"]:
-    """Each image's share of scoring draws on which the attack failed. It is 0 for the images of a target class."""
-    classes, target = robust.logits.argmax(-1), plan.options.target
-    return (classes == data.labels if target is None else (classes != target) & (data.labels != target)).mean(0)
-
-
 def image_records(
     plan: AttackPlan, data: Dataset, progress: AttackProgress, clean: Predictions, robust: Predictions
 ) -> pd.DataFrame:
-    """A row per image, with the predicted class on each draw."""
+    """A row per image, with the predicted class on each noise sample."""
     purify, is_ours, target = plan.defence.purify, not plan.attack.outside, plan.options.target
     decisive = data.require_labels() if target is None else np.full(len(data), target)
     survives = scores(robust.logits.argmax(-1).T, decisive)["majority"] == (target is None)
@@ -68,7 +64,7 @@ def curve_records(plan: AttackPlan, progress: AttackProgress) -> pd.DataFrame:
 
 
 def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions, check_calls: float) -> pd.DataFrame:
-    """One row, of totals over the images."""
+    """One row with the attack's time and calls, summed over the images."""
     purify, spent, images = plan.defence.purify, progress.spent, len(progress.ids)
     gradients = progress.gradients.sum()
     is_modelled = plan.adaptive and gradients and spent.gradients_by_stage is None
@@ -92,7 +88,7 @@ def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions
 def picture_records(
     plan: AttackPlan, data: Dataset, progress: AttackProgress, robust: Predictions, class_names: Sequence[str]
 ) -> pd.DataFrame:
-    """A row for each image that has a purified picture: the three flattened, each with the class that it is given."""
+    """A row for each pictured image: its clean, attacked and purified pictures, flattened, each with its class."""
     count = len(robust.purified)
     attacked, labels = progress.images[:count], data.require_labels()[:count]
     stages = {
@@ -105,3 +101,17 @@ def picture_records(
         columns[stage] = list(to_bytes(images).reshape(count, -1))
         columns[f"{stage}_class"], columns[f"{stage}_name"] = classes, [class_names[each] for each in classes]
     return pd.DataFrame(plan.combination._asdict() | columns)
+
+
+def rating_records(
+    plan: AttackPlan, combination: Combination, data: Dataset, images: HostImages, spent: Spent
+) -> pd.DataFrame:
+    """Rate the images of the `combination` on the plan's defence, with the same noise samples for every attack.
+
+    These ratings choose each image's worst case among several attacks on a random defence. To take the lowest score
+    instead would favour the attack that was lucky on the scoring's noise. An attack without a rival is not rated.
+    """
+    selector = Selector(plan.scorer(len(data), SELECTION_DRAWS), plan.options.target, stream=Stream.WORST_CASE)
+    rating = selector.rate(data.ids, images, data.require_labels(), spent)
+    columns = {"image": data.ids, "standing": rating.correct, "margin": rating.margins.mean(0)}
+    return pd.DataFrame(combination._asdict() | columns)

@@ -9,13 +9,13 @@ import pandas as pd
 
 from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE
 from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
-from jaxpure.evaluation.image_scores import WORST_CASE, standing
+from jaxpure.evaluation.image_scores import WORST_CASE, surviving_share
 
 ROW = ["purifier", "attack", "gradient", "budget"]
 NOT_RUN, NO_SURVIVOR, INCONCLUSIVE = "not run", "no survivor", "inconclusive"
 _SIGNIFICANT = 2
-"""In standard errors over the noise samples."""
-_MOST_LEFT, _MOST_MISSED, _LEAST_SIGNAL = 0.05, 0.1, 3.0
+"""The threshold of significance, in standard errors over the noise samples."""
+_MOST_ACCURACY, _MOST_MISSED, _LEAST_SIGNAL = 0.05, 0.1, 3.0
 
 
 def _ratio(records: pd.DataFrame) -> float:
@@ -23,12 +23,12 @@ def _ratio(records: pd.DataFrame) -> float:
 
 
 def _signal_to_noise(records: pd.DataFrame) -> float:
-    """A step that lowers the margin, where no random one changes it, has an infinite ratio."""
+    """The gradient step's effect over a random step's. It is infinite if only the gradient step changes the margin."""
     return math.inf if records.found.sum() > 0 and not records.reference.any() else _ratio(records)
 
 
 class Check(NamedTuple):
-    """`value` sums up the checked images' `found` and `reference`. `failure` words a value that does not pass."""
+    """A check's rule. `value` summarises `found` and `reference`, and `failure` describes a failing value."""
 
     value: Callable[[pd.DataFrame], float]
     passes: Callable[[float], bool]
@@ -37,7 +37,7 @@ class Check(NamedTuple):
 
 CHECKS = {
     "unbounded": Check(
-        _ratio, lambda value: value <= _MOST_LEFT, "without a budget, the attack leaves an accuracy of {:.0%}"
+        _ratio, lambda value: value <= _MOST_ACCURACY, "without a budget, the attack leaves an accuracy of {:.0%}"
     ),
     "converged": Check(_ratio, lambda value: value <= _MOST_MISSED, "more iterations find {:.0%} of the margin's fall"),
     "eot": Check(_ratio, lambda value: value <= _MOST_MISSED, "more EOT samples find {:.0%} of the margin's fall"),
@@ -81,7 +81,7 @@ def _verdict(name: str, records: pd.DataFrame | None, *, has_survivor: bool) -> 
 
 def _rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[dict[str, Any]]:
     for key, rows in images.groupby(ROW, sort=False):
-        has_survivor = bool((standing(rows) > 0).any())
+        has_survivor = bool((surviving_share(rows) > 0).any())
         for name in applicable_checks(*key[1:], random=bool(rows.random.any())):
             verdict = _verdict(name, measured.get((*key, name)), has_survivor=has_survivor)
             yield dict(zip(ROW, key, strict=True)) | {"check": name} | verdict
@@ -95,7 +95,7 @@ def checks_table(images: pd.DataFrame, records: pd.DataFrame | None) -> pd.DataF
 
 
 def _failed_in_worst_case(checks: pd.DataFrame) -> list[str]:
-    """A worst case is no higher than any of its attacks, so one sound attack vouches for it."""
+    """The checks that a worst case failed. It is no higher than any of its attacks, so one sound attack clears it."""
     for (_, gradient), own in checks.groupby(["attack", "gradient"]):
         results = set(own.result)
         if NO_SURVIVOR in results or (

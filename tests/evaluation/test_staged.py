@@ -8,10 +8,10 @@ from scipy import fft
 
 import jaxpure
 from jaxpure.attacks import search
+from jaxpure.attacks.ascent import MomentumAscent
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.losses import log_odds_against
 from jaxpure.attacks.settings import AttackSettings
-from jaxpure.attacks.staged import MomentumAscent
 from jaxpure.errors import InputError
 from jaxpure.evaluation import job
 from jaxpure.evaluation.attack_store import AttackFiles
@@ -134,7 +134,7 @@ def test_it_resumes_in_any_stage(toy, tmp_path, monkeypatch):
 
     def stop_inside(self, plan, rows, progress):
         save(self, plan, rows, progress)
-        if stops and (progress.stage, progress.search and progress.search.tick.min()) == stops[0]:
+        if stops and (progress.stage, progress.search and progress.search.iteration.min()) == stops[0]:
             raise KeyboardInterrupt(stops.pop(0))
 
     def execute(name):

@@ -1,4 +1,4 @@
-"""What every procedure offers, and the loop over stages that our own attacks share."""
+"""The interface of a procedure, and the loop over stages that the built-in attacks share."""
 
 import abc
 import functools
@@ -12,20 +12,19 @@ from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import SearchState
-from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
-from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, Rows
-from jaxpure.evaluation.calls import iteration_work
+from jaxpure.evaluation.attack_loop import AttackLoop
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostImages, RowMask, Rows
+from jaxpure.evaluation.cost import iteration_work, scoring_work
 from jaxpure.protocols import HasStrided
-from jaxpure.purifiers.cost import score_calls
 
 if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
 
 UNCERTAIN = 1e-6
-"""In place of 0, for an image that no sample classifies correctly, on too few samples to leave it alone."""
+"""The accuracy recorded in place of 0 for an image that has too few noise samples to count as broken."""
 
 IterationCost = Callable[[Stage], float]
-"""What one iteration of a stage costs on one image."""
+"""A function that gives the cost of one iteration of a stage on one image."""
 
 
 class Procedure(abc.ABC):
@@ -36,7 +35,7 @@ class Procedure(abc.ABC):
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
-        """The searches that it may run, in order."""
+        """The searches that the procedure may run, in order."""
         return []
 
     @property
@@ -55,19 +54,19 @@ class Procedure(abc.ABC):
         return self.stages[-1].search.draws.count if self.stages else 1
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:  # noqa: B027  # Most need nothing more.
-        """Add what it needs to the progress at the clean images."""
+        """Add the procedure's own fields to the progress at the clean images."""
 
     def continue_from(self, loop: AttackLoop, progress: AttackProgress, images: HostImages) -> None:
         """Start from a smaller budget's result. An image that it has broken for certain is carried, and left alone."""
-        rows = np.flatnonzero(progress.right > 0)
+        rows = np.flatnonzero(progress.correct > 0)
         self.take_as_start(loop, progress, rows, images[rows])
-        progress.right[rows] = np.maximum(progress.right[rows], UNCERTAIN)
+        progress.correct[rows] = np.maximum(progress.correct[rows], UNCERTAIN)
         selector = self.plan.selector(len(images))
-        cost_of_test = selector.most_draws * (score_calls(self.defence.purify) + 1)
+        cost_of_test = selector.scorer.draws * (1 + selector.confirmations) * scoring_work(self.plan)
         if len(rows) and (not self.stages or cost_of_test <= self.most_work):
-            broken = rows[loop.rate(selector, progress, rows, images[rows]).right == 0]
+            broken = rows[loop.rate(selector, progress, rows, images[rows]).correct == 0]
             progress.images[broken] = images[broken]
-            progress.right[broken] = 0
+            progress.correct[broken] = 0
             progress.broken_by[broken] = CARRIED
 
     def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages) -> None:
@@ -80,16 +79,16 @@ class Procedure(abc.ABC):
 
     def most_per_image(self, cost: IterationCost) -> float:
         """The cost of the searches on an image that none of them breaks."""
-        return sum((stage.search.last_seen + 1) * cost(stage) for stage in self.stages)
+        return sum(stage.search.iterate_count * cost(stage) for stage in self.stages)
 
     @functools.cached_property
     def most_work(self) -> int:
-        """That cost in calls of the score network and the classifier."""
+        """`most_per_image`, counted in calls of the score network and the classifier."""
         return int(self.most_per_image(lambda stage: iteration_work(self.plan.view_in(stage), stage.search)))
 
     def curve_iterations(self) -> Int[np.ndarray, " points"]:
         """The iteration of each point of the progress's curve, counted through all stages."""
-        starts = np.cumsum([0, *(stage.search.last_seen + 1 for stage in self.stages)])
+        starts = np.cumsum([0, *(stage.search.iterate_count for stage in self.stages)])
         return np.concatenate(
             [start + stage.search.curve_at for start, stage in zip(starts, self.stages, strict=False)]
         )
@@ -131,7 +130,7 @@ class StageByStage(Procedure):
 
     def rows_in(self, progress: AttackProgress, stage: Stage) -> Rows:
         """The images that take part in the stage."""
-        return np.flatnonzero(progress.right > 0)
+        return np.flatnonzero(progress.correct > 0)
 
     @abc.abstractmethod
     def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
@@ -145,8 +144,8 @@ class StageByStage(Procedure):
 
     def candidates(
         self, loop: AttackLoop, stage: Stage, rows: Rows, last: SearchState
-    ) -> Iterator[tuple[Bool[np.ndarray, " rows"], HostImages]]:
-        """Each of the search's candidates as the threat model allows it, with the rows in which it is a new image."""
+    ) -> Iterator[tuple[RowMask, HostImages]]:
+        """Yield each candidate as the threat model allows it, after a mask of the rows in which it is a new image."""
         tried = [loop.clean[rows]]
         for candidate in stage.search.candidates(last):
             images = loop.allowed(candidate, rows)

@@ -7,8 +7,8 @@ from jaxtyping import Float
 
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.search import SearchState
-from jaxpure.evaluation.attack_loop import AttackLoop, HostImages
-from jaxpure.evaluation.attack_progress import AttackProgress, Rows
+from jaxpure.evaluation.attack_loop import AttackLoop
+from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows
 from jaxpure.evaluation.procedures.base import StageByStage
 from jaxpure.evaluation.selection import CONFIRMATIONS, Selector, draws_in_proportion
 
@@ -23,7 +23,7 @@ class _InTurn(StageByStage):
         if last is not None:
             curve[rows] = self.curve_of(progress, rows, last)
             self.keep(loop, progress, stage, rows, last)
-            progress.broken_by[rows[progress.right[rows] == 0]] = progress.stage
+            progress.broken_by[rows[progress.correct[rows] == 0]] = progress.stage
         progress.curve = np.concatenate([progress.curve, curve.sum(0)])
 
     def curve_of(self, progress: AttackProgress, rows: Rows, last: SearchState) -> Float[np.ndarray, "rows points"]:
@@ -32,7 +32,7 @@ class _InTurn(StageByStage):
 
     @abc.abstractmethod
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
-        """Take what is worth keeping of the search's last state."""
+        """Store the result of the search's last state in the progress."""
 
 
 class LastIterate(_InTurn):
@@ -49,10 +49,17 @@ class _KeepsTheBest(_InTurn):
     """Keeps the candidate that is classified correctly least often, and of several such the one of lowest margin."""
 
     def selector(self, images: int, confirmations: int) -> Selector:
-        """What rates the candidates: the real defence, unless the attack is not adaptive."""
+        """The selector for the candidates, which uses the real defence unless the attack is not adaptive."""
         if self.plan.transfers:
             return Selector(self.plan.scorer(images, 1, self.plan.view), self.plan.options.target)
         return self.plan.selector(images, confirmations=confirmations)
+
+    def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
+        """Take the clean images as the first candidates, and their likeliest wrong classes as the targets."""
+        rating = loop.rate(self.selector(len(progress.ids), CONFIRMATIONS), progress, loop.all_rows, progress.images)
+        ranks = 1 + max(stage.rank for stage in self.stages)
+        progress.correct, progress.margin_loss = rating.correct, -rating.margins.mean(0)
+        progress.targets = rating.likeliest_wrong(ranks)
 
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
         # To confirm that the last stage broke an image would spare no work.
@@ -68,21 +75,11 @@ class _KeepsTheBest(_InTurn):
     ) -> None:
         if len(rows):
             rating = loop.rate(self.selector(len(progress.ids), confirmations), progress, rows, images)
-            progress.keep_better(rows, images, rating.right, -rating.margins.mean(0))
-
-    def rate_clean_images(self, loop: AttackLoop, progress: AttackProgress) -> None:
-        """Take the clean images as the first candidates, and their likeliest wrong classes as the targets."""
-        rating = loop.rate(self.selector(len(progress.ids), CONFIRMATIONS), progress, loop.all_rows, progress.images)
-        ranks = 1 + max(stage.rank for stage in self.stages)
-        progress.right, progress.lead = rating.right, -rating.margins.mean(0)
-        progress.targets = rating.likeliest_wrong(ranks)
+            progress.keep_better(rows, images, rating.correct, -rating.margins.mean(0))
 
 
 class Restarts(_KeepsTheBest):
     """Each stage starts afresh, as in AutoAttack. Only the first goes on from a smaller budget's result."""
-
-    def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
-        self.rate_clean_images(loop, progress)
 
     def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
         assert progress.targets is not None
@@ -91,8 +88,8 @@ class Restarts(_KeepsTheBest):
         return state._replace(target=progress.targets[rows, stage.rank].astype(np.int32))
 
     def curve_of(self, progress: AttackProgress, rows: Rows, last: SearchState) -> Float[np.ndarray, "rows points"]:
-        """A later stage's curve starts from the accuracy that the earlier stages left on the real defence."""
-        return np.minimum(last.curve, progress.right[rows, None]) if progress.stage else last.curve
+        """A later stage's curve starts from the robust accuracy of the real defence after the earlier stages."""
+        return np.minimum(last.curve, progress.correct[rows, None]) if progress.stage else last.curve
 
 
 class WarmStarts(_KeepsTheBest):
@@ -102,12 +99,12 @@ class WarmStarts(_KeepsTheBest):
         progress.velocity = np.zeros_like(progress.images)
         progress.spent.gradients_by_stage = np.zeros(len(self.stages))
         if self.plan.random:
-            progress.lead = np.full(len(progress.ids), -np.inf)
+            progress.margin_loss = np.full(len(progress.ids), -np.inf)
         else:
-            self.rate_clean_images(loop, progress)
+            super().begin(loop, progress)
 
     def selector(self, images: int, confirmations: int) -> Selector:
-        """A fixed number of samples would cost a short attack more than its stages save."""
+        """The selector's samples grow with the attack, since a fixed number would outweigh what a short one saves."""
         draws = draws_in_proportion(self.plan.iterations * self.eot, 1, _MOST_WARM_START_DRAWS)
         return self.plan.selector(images, draws, confirmations)
 

@@ -6,20 +6,20 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxpure.attacks.catalogue import Stage
-from jaxpure.evaluation.attack_progress import RaceProgress, Rows
+from jaxpure.evaluation.attack_progress import HostImages, RaceProgress, Rows, RowValues
 from jaxpure.evaluation.procedures.lineup import Lineup
 
 _WORTH_A_TURN = 0.75
-"""A gradient gets a turn if its fall in the race is at least this share of the winner's."""
+"""A gradient gets a turn if its decrease in margin in the race is at least this share of the winner's."""
 _LADDER_BONUS = 2
 """Another gradient must beat a chain's first rung by this factor, since the later rungs do better than the first."""
 _FAILED, _DOUBTFUL = 2, 6
-"""The race's best fall, as a multiple of a random perturbation's. A true gradient's is far above both."""
+"""Thresholds on the race's best decrease in margin, over a random perturbation's. A true gradient far exceeds both."""
 _STALL, _NEAR_BOUNDARY = 0.02, 0.25
-"""A round stalls if its fall is below both: a share of the whole fall so far, and a share of the margin left."""
+"""A round stalls if it lowers the margin by less than these shares of the decrease so far and of the margin left."""
 _PATIENCE = 2
 _PROMISING = 0.15
-"""A restart goes on if its first round ends within this share of the whole fall from the lowest margin."""
+"""A restart continues if its first round ends near the lowest margin, within this share of the decrease so far."""
 SECOND_ROUND_SCALE, _NEW_TURN_SCALE = 0.5, 0.25
 _SHORTEST_DECAY = 8
 """The steps shrink with the iterations that are left, but not in an attack too short to reach the ball's surface."""
@@ -27,7 +27,7 @@ _SHORTEST_DECAY = 8
 
 @dataclasses.dataclass(frozen=True)
 class Turns:
-    """A gradient keeps its turn while the margin falls, and its steps halve when a round stalls.
+    """A gradient keeps its turn while the margin decreases, and its steps halve when a round stalls.
 
     Two stalls in a row pass the turn on. The race's winner also restarts from the clean image toward each likely wrong
     class, and a restart that lowers the margin opens the queue again. A true gradient does so at the end of its own
@@ -80,7 +80,7 @@ class Turns:
         has_rounds = "spsa" in lineup.names and len(lineup.round_iterations) > 1
         return has_rounds and lineup.fits(lineup.names.index("spsa"), 1, lineup.calls(0, 0))
 
-    def after_race(self, race: RaceProgress, rows: Rows, chance: Float[np.ndarray, " rows"]) -> None:
+    def after_race(self, race: RaceProgress, rows: Rows, chance: RowValues) -> None:
         """Queue each image's gradients. `chance` is how far a random perturbation changes its margin."""
         race.misled[rows] = race.falls[rows].max(1) <= _FAILED * chance
         race.calls[rows] = self.lineup.calls(0, 0)
@@ -103,26 +103,19 @@ class Turns:
             return [*queue, names.index("spsa")]
         return queue
 
-    def after_round(
-        self,
-        race: RaceProgress,
-        stage: Stage,
-        rows: Rows,
-        images: Float[np.ndarray, "rows h w c"],
-        margins: Float[np.ndarray, " rows"],
-    ) -> Rows:
-        """Take a round's results, and choose the next round. Returns the rows whose velocity is now of no use."""
-        restarted, falls = race.restarting[rows], race.path_margin[rows] - margins
-        race.path[rows[falls > 0]] = images[falls > 0]
+    def after_round(self, race: RaceProgress, stage: Stage, rows: Rows, images: HostImages, margins: RowValues) -> Rows:
+        """Record a round's results, and choose the next round. Return the rows whose velocity must be reset."""
+        restarted, decrease = race.restarting[rows], race.path_margin[rows] - margins
+        race.path[rows[decrease > 0]] = images[decrease > 0]
         race.path_margin[rows] = lowest = np.minimum(race.path_margin[rows], margins)
-        whole_fall = race.clean_margin[rows] - lowest
-        least_fall = np.minimum(_STALL * whole_fall, _NEAR_BOUNDARY * abs(lowest))
-        stalled = falls <= least_fall
+        whole_decrease = race.clean_margin[rows] - lowest
+        least_decrease = np.minimum(_STALL * whole_decrease, _NEAR_BOUNDARY * abs(lowest))
+        stalled = decrease <= least_decrease
 
         # A restart that is behind goes on for as long as two more such rounds would catch up.
         before, gap = race.trial_margin[rows], margins - lowest
-        catches_up = before > margins + np.maximum(gap / 2, least_fall)
-        is_promising = restarted & stalled & np.where(np.isinf(before), gap <= _PROMISING * whole_fall, catches_up)
+        catches_up = before > margins + np.maximum(gap / 2, least_decrease)
+        is_promising = restarted & stalled & np.where(np.isinf(before), gap <= _PROMISING * whole_decrease, catches_up)
         race.trial[rows[is_promising]] = images[is_promising]
         race.trial_margin[rows] = np.where(is_promising, margins, np.inf)
         race.restarts[rows] += restarted & ~is_promising
