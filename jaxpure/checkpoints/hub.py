@@ -1,11 +1,11 @@
-"""Models by their id on the Hugging Face hub. Only settings and weights are downloaded, and never code."""
+"""Downloading models from the Hugging Face hub. Only settings and weights are downloaded, and never code."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from jaxpure.errors import InputError
+from jaxpure.errors import InputError, RunError
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".pt", ".pth", ".th", ".tar", ".ckpt", ".bin", ".safetensors", ".pkl", ".npz", ".py")
@@ -27,7 +27,15 @@ def is_hub_id(name: str) -> bool:
     return bool(_ID.fullmatch(name)) and not looks_like_a_path
 
 
-def _snapshot(repository: str, names: Sequence[str], revision: str | None = None, *, quietly: bool = True) -> Path:
+def _snapshot(
+    repository: str,
+    names: Sequence[str],
+    failure: Callable[[str], Exception],
+    revision: str | None = None,
+    *,
+    quietly: bool = True,
+) -> Path:
+    """Download the files that match `names`, and return their folder. `failure` makes the error from its cause."""
     import huggingface_hub.utils
 
     if hides_bars := quietly and not huggingface_hub.utils.are_progress_bars_disabled():
@@ -36,10 +44,7 @@ def _snapshot(repository: str, names: Sequence[str], revision: str | None = None
         return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(names)))
     # Which HTTP client it has, and so whose errors come through, depends on its version.
     except Exception as error:
-        raise InputError(
-            f"{repository} is no file, folder or registered model, and could not be downloaded from huggingface.co "
-            f"({type(error).__name__}). If it is a model there, put its files in a folder, and give that folder."
-        ) from None
+        raise failure(type(error).__name__) from None
     finally:
         if hides_bars:
             huggingface_hub.utils.enable_progress_bars()
@@ -50,14 +55,41 @@ def _holds(folder: Path, patterns: Sequence[str]) -> bool:
 
 
 def download(repository: str) -> tuple[Path, dict[str, str]]:
-    """The folder of its settings and weights, and the revision that they came from."""
-    folder = _snapshot(repository, _SETTINGS)
+    """Return the folder with a hub id's settings and weights, and the revision that they came from."""
+
+    def failure(cause: str) -> InputError:
+        return InputError(
+            f"{repository} is no file, folder or registered model, and could not be downloaded from huggingface.co "
+            f"({cause}). If it is a model there, put its files in a folder, and give that folder."
+        )
+
+    folder = _snapshot(repository, _SETTINGS, failure)
     if not any((folder / name).is_file() for name in ("config.json", "unet/config.json")):
         raise InputError(f"{repository} on huggingface.co is no timm, transformers or diffusers model.")
     inside = "" if (folder / "config.json").is_file() else "unet/"
     for weights in (_SAFETENSORS, _PICKLES):
         names = [inside + name for name in weights]
-        _snapshot(repository, names, folder.name, quietly=_holds(folder, names))
+        _snapshot(repository, names, failure, folder.name, quietly=_holds(folder, names))
         if _holds(folder, names):
             break
     return folder, {"repository": repository, "revision": folder.name}
+
+
+def registered_weights(repository: str, weights: str) -> Path:
+    """The path of a registered model's weights, beside its config.json. Cached files need no network request."""
+    import huggingface_hub
+
+    def failure(cause: str) -> RunError:
+        return RunError(
+            f"Could not download {repository} from huggingface.co ({cause}). "
+            f"Put its config.json and {weights} in a folder, and give that folder as the model."
+        )
+
+    names = ["config.json", weights]
+    cached = [huggingface_hub.try_to_load_from_cache(repository, name) for name in names]
+    if isinstance(cached[0], str) and isinstance(cached[1], str):
+        return Path(cached[1])
+    folder = _snapshot(repository, names, failure, quietly=False)
+    if not all((folder / name).is_file() for name in names):  # Offline, the hub returns an incomplete cached folder.
+        raise failure("LocalEntryNotFoundError")
+    return folder / weights

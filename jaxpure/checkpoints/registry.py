@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from jaxpure.errors import RunError
+from jaxpure.checkpoints.hub import registered_weights
 from jaxpure.storage.download import fetch
 
 ASSETS = Path(__file__).parent.parent / "assets"
@@ -19,22 +19,8 @@ class HubModel:
 
     def locate(self) -> tuple[Path, dict[str, str]]:
         """The weights, downloaded if need be, and the revision that they came from."""
-        import huggingface_hub
-
-        names = ("config.json", self.weights)
-        cached = [huggingface_hub.try_to_load_from_cache(self.repository, name) for name in names]
-        try:
-            paths = [
-                Path(path if isinstance(path, str) else huggingface_hub.hf_hub_download(self.repository, name))
-                for name, path in zip(names, cached, strict=True)
-            ]
-        # Which HTTP client it has, and so whose errors come through, depends on its version.
-        except Exception as error:
-            raise RunError(
-                f"Could not download {self.repository} from huggingface.co ({type(error).__name__}). "
-                f"Put its {' and '.join(names)} in a folder, and give that folder as the model."
-            ) from None
-        return paths[1], {"repository": self.repository, "revision": paths[1].parent.name}
+        path = registered_weights(self.repository, self.weights)
+        return path, {"repository": self.repository, "revision": path.parent.name}
 
 
 @dataclasses.dataclass(frozen=True)
