@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpure.checkpoints.keys import KeyTable
+from jaxpure.checkpoints.keys import KeyTable, indices
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.checkpoints.shapes import indices
 from jaxpure.errors import InputError
 from jaxpure.models.bottleneck import BottleneckConfig, BottleneckResNet
 from jaxpure.models.resnet import ResNet, ResNetConfig

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpure.checkpoints.edm_files import SIGMA_DATA, SUPPORTED
-from jaxpure.checkpoints.keys import KeyTable
+from jaxpure.checkpoints.keys import KeyTable, indices
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.checkpoints.shapes import indices
 from jaxpure.errors import InputError
 from jaxpure.models.edm import EDM, EDMConfig
 

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpure.checkpoints.keys import KeyTable
+from jaxpure.checkpoints.keys import KeyTable, encoder_levels, indices, size_attending_at_16
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.checkpoints.shapes import encoder_levels, indices, size_attending_at_16
 from jaxpure.errors import InputError
 from jaxpure.models.adm import ADM, IDDPM, ADMConfig, IDDPMConfig
 

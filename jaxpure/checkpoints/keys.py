@@ -1,8 +1,8 @@
-"""Filling a network from a family's key table. Every tensor is used and every weight is filled, or it fails."""
+"""What the families share: reading an architecture from a checkpoint's keys, and filling a network from them."""
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -119,7 +119,7 @@ def _listed(keys: list[str]) -> str:
 
 
 def fill(network: Any, table: KeyTable, tensors: Tensors) -> None:
-    """Set every variable of `network` from `tensors`."""
+    """Set every variable of `network` from `tensors`. A missing or an unused tensor is an error."""
     entries = list(table.entries(network))
     shapes = {key: entry.shape for entry in entries for key in entry.keys}
     taken = [key for key in tensors if not (table.not_weights and re.fullmatch(table.not_weights, key))]
@@ -141,3 +141,23 @@ def fill(network: Any, table: KeyTable, tensors: Tensors) -> None:
 def export(network: Any, table: KeyTable) -> Tensors:
     """The network's weights as the family's PyTorch state dict."""
     return {key: tensor for entry in table.entries(network) for key, tensor in entry.scatter().items()}
+
+
+def indices(tensors: Tensors, pattern: str) -> list[int]:
+    """The distinct numbers that the pattern's group matches at the start of a key, in order."""
+    return sorted({int(match[1]) for key in tensors if (match := re.match(pattern, key))})
+
+
+def encoder_levels(widths: list[int], attends: list[bool], level_count: int) -> dict[str, Any]:
+    """The shape of an encoder whose levels each hold equally many blocks, with one block between levels."""
+    period = (len(widths) + 1) // level_count
+    return {
+        "widths": tuple(widths[::period]),
+        "blocks": period - 1,
+        "attention_levels": tuple(level for level, flag in enumerate(attends[::period]) if flag),
+    }
+
+
+def size_attending_at_16(attention_levels: Sequence[int]) -> int:
+    """The published models of score_sde and improved-diffusion first attend at 16x16."""
+    return 16 << attention_levels[0] if attention_levels else 32

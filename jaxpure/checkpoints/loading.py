@@ -1,4 +1,4 @@
-"""Reading the checkpoint that a name, a file or a folder stands for."""
+"""Reading the checkpoint that a name, a file or a folder stands for, and converting it to a model folder."""
 
 import dataclasses
 import logging
@@ -13,11 +13,13 @@ from jaxpure.checkpoints.hub import download, is_hub_id
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.registry import CLASSES, MODELS
 from jaxpure.checkpoints.schedule_options import with_schedule
-from jaxpure.checkpoints.store import DESCRIPTION, restore_model
+from jaxpure.checkpoints.settings import Overrides
+from jaxpure.checkpoints.store import DESCRIPTION, restore_model, save_model
 from jaxpure.checkpoints.weights import read_weights
 from jaxpure.errors import InputError
 from jaxpure.models.adm import IDDPM_HEADS
 from jaxpure.names import is_import_path
+from jaxpure.storage import files
 
 Source = str | os.PathLike[str]
 
@@ -106,3 +108,16 @@ def per_channel(name: str, values: Sequence[float], channels: int) -> tuple[floa
     if len(values) > channels:
         raise InputError(f"The {name} of a one-channel classifier is one value, not {tuple(values)}.")
     return tuple(map(float, values)) * (channels // len(values))
+
+
+def convert(source: Source, out: Path, settings: Overrides) -> Model:
+    """Write the model to `out`, which must be new, empty or hold the same model."""
+    occupied = InputError(f"{out} exists and does not hold this model. Choose another --out.")
+    if out.is_file() or (out.is_dir() and any(out.iterdir()) and not (out / DESCRIPTION).exists()):
+        raise occupied
+    model = open_model(source, **settings.overrides)
+    if not files.visible(out):
+        save_model(model, out)
+    elif restore_model(out).identity() != model.identity():
+        raise occupied
+    return model

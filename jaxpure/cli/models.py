@@ -21,7 +21,7 @@ def convert(
     **flags: Any,
 ) -> None:
     """Convert a checkpoint to an Orbax folder, which keeps the flags that it was read with."""
-    from jaxpure.checkpoints.convert import convert
+    from jaxpure.checkpoints.loading import convert
 
     open_devices()
     model = convert(file, out, Overrides(**given(flags)))

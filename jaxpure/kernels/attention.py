@@ -8,8 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxpure.kernels.convolution import exact
 from jaxpure.kernels.cpu import attention as cpu
-from jaxpure.kernels.plain_derivatives import with_plain_derivatives
-from jaxpure.kernels.platforms import Passes, per_platform
+from jaxpure.kernels.platforms import Passes, per_platform, with_plain_derivatives
 
 Heads = Float[Array, "batch positions heads width"]
 QKV = Float[Array, "batch positions heads 3 width"]

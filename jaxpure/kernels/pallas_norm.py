@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxpure.kernels.normalization import Features, Normalized, PerChannel, group_norm
-from jaxpure.kernels.plain_derivatives import with_plain_derivatives
+from jaxpure.kernels.platforms import with_plain_derivatives
 
 _ROWS = 64  # A warpgroup holds tiles of this many rows.
 _SHARED_BYTES = 200 * 1024  # Of Hopper's 227 KiB; the rest is for the small operands.

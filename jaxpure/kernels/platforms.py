@@ -128,3 +128,14 @@ def per_platform(
         lambda change, images, weights: (images[0], tangent((images[0], change), weights)),
     )
     return Passes(make("forward", results), tangent, backward)
+
+
+def with_plain_derivatives(fast: Callable[..., jax.Array], plain: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Evaluate by `fast`; under any derivative, forward or reverse and of any order, `plain` takes over."""
+    function = jax.custom_jvp(fast)
+
+    @function.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        return jax.jvp(plain, primals, tangents)
+
+    return function

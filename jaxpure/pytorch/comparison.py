@@ -17,7 +17,7 @@ from jaxpure.pytorch.operators.table import RANDOM
 from jaxpure.pytorch.program import Program, Untranslatable
 from jaxpure.pytorch.straight_through import FloorDivisionAsDiv
 from jaxpure.pytorch.trial import Shape, Trial, examples, output_error
-from jaxpure.pytorch.weights import Weights
+from jaxpure.pytorch.values import Weights
 
 GRADIENT_TOLERANCE = 5e-3
 MAX_OPERATORS = 20_000

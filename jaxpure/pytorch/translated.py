@@ -22,7 +22,7 @@ from jaxpure.pytorch.guards import Guard, guarded
 from jaxpure.pytorch.modules import float_tensors, private_copy
 from jaxpure.pytorch.program import Program, Untranslatable
 from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, Shape, Trial, apart, examples, try_module
-from jaxpure.pytorch.weights import Weights
+from jaxpure.pytorch.values import Weights
 
 _FLIPPED_RELUS = 0.1
 """In a network as deep as ResNet-152, rounding flips enough ReLUs to move a gradient by 2%. Float64 then decides."""

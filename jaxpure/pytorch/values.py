@@ -1,4 +1,4 @@
-"""The values of a translated program.
+"""The values and the weights of a translated program.
 
 Operators think in PyTorch's order of axes, but images are stored channels last from one convolution to the next. A
 normalisation or a convolution is not computed until it is needed, so that what follows it can join the fused operation.
@@ -6,16 +6,19 @@ normalisation or a convolution is not computed until it is needed, so that what 
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array
+from torch import Tensor, nn
 
 from jaxpure.kernels.fused import fused_convolve
 from jaxpure.kernels.normalization import Normalized
 from jaxpure.kernels.plain_fused import Filter, Operands
-from jaxpure.models.layers import Linear
+from jaxpure.models.layers import Conv, Linear
 
 
 class ChannelsLast:
@@ -147,3 +150,31 @@ class Layout(NamedTuple):
     def value(self, array: Array) -> Value:
         """A result of the same rank, from its array in this order."""
         return Stored(array) if self.is_channels_last else array
+
+
+def _kept(tensor: Tensor) -> Linear | nnx.Variable:
+    array = tensor.detach().numpy()
+    if not isinstance(tensor, nn.Parameter):
+        return nnx.Variable(jnp.array(array))
+    if array.ndim < 2:
+        return nnx.Param(jnp.array(array))
+    cout, cin, *sides = array.shape
+    # A depthwise kernel has one input channel, and would gain nothing from being packed.
+    is_square = len(sides) == 2 and sides[0] == sides[1] and cin > 1
+    layer = Conv(cin, cout, None, size=sides[0], bias=False) if is_square else Linear((*sides, cin, cout), None, False)
+    layer.kernel.set_value(jnp.array(array.transpose(kernel_axes(array.ndim))))
+    return layer
+
+
+class Weights(nnx.Module):
+    """A module's float tensors, by their names there. Matrices and kernels are in layers of ours."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors = nnx.data({name: _kept(tensor) for name, tensor in tensors.items()})
+
+    def values(self, precision: str) -> dict[str, Value]:
+        """As a program reads them."""
+        return {
+            name: Weight(kept, precision) if isinstance(kept, Linear) else kept.get_value()
+            for name, kept in self.tensors.items()
+        }
