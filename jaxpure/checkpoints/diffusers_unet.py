@@ -19,6 +19,16 @@ _DIFFUSERS_FIXED = {
     "time_embedding_type": "positional",
     "attn_norm_num_groups": None,
 }
+DIFFUSERS_SETTINGS = {
+    "image_size": "sample_size",
+    "groups": "norm_num_groups",
+    "epsilon": "norm_eps",
+    "head_width": "attention_head_dim",
+    "cosine_first": "flip_sin_to_cos",
+    "frequency_shift": "freq_shift",
+    "downsample_padding": "downsample_padding",
+}
+"""The name in diffusers of each `DDPMConfig` field that the shapes do not determine."""
 
 
 def ddpm_table(config: DDPMConfig) -> KeyTable:
@@ -47,16 +57,7 @@ def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     for key, value in _DIFFUSERS_FIXED.items():
         if saved.get(key) not in (None, value):
             raise InputError(f"its configuration has {key} = {saved[key]!r}, and only {value!r} is supported.")
-    named = {
-        "image_size": "sample_size",
-        "groups": "norm_num_groups",
-        "epsilon": "norm_eps",
-        "head_width": "attention_head_dim",
-        "cosine_first": "flip_sin_to_cos",
-        "frequency_shift": "freq_shift",
-        "downsample_padding": "downsample_padding",
-    }
-    known = {ours: saved[theirs] for ours, theirs in named.items() if theirs in saved}
+    known = {ours: saved[theirs] for ours, theirs in DIFFUSERS_SETTINGS.items() if theirs in saved}
     if isinstance(known.get("image_size"), list):
         known["image_size"] = known["image_size"][0]
     if "image_size" in hints:
@@ -69,4 +70,4 @@ def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         attention_levels=tuple(indices(tensors, r"down_blocks\.(\d+)\.attentions\.")),
         **known,
     )
-    return Model(DDPM(config), assumed=("schedule",) if saved else (*named, "schedule"))
+    return Model(DDPM(config), assumed=("schedule",) if saved else (*DIFFUSERS_SETTINGS, "schedule"))

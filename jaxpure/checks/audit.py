@@ -48,17 +48,10 @@ class Audit:
 
     def __str__(self) -> str:
         error = "not differentiable" if self.gradient_error is None else f"relative error {self.gradient_error:.2g}"
-        lines = [
-            (
-                self.shares_noise,
-                f"one key gives one noise (gap {self.repeat_gap:.3g}; another key: {self.key_gap:.3g})",
-            ),
-            (
-                self.resolves_epsilon,
-                f"a push of {self.epsilon:g} is resolved (signal {self.signal:.3g}, floor {self.rounding_floor:.3g})",
-            ),
-            (self.gradient_matches, f"the gradient matches finite differences ({error})"),
-        ]
+        noise = f"one key gives one noise (gap {self.repeat_gap:.3g}; another key: {self.key_gap:.3g})"
+        rounding = f"a push of {self.epsilon:g} is resolved (signal {self.signal:.3g}, floor {self.rounding_floor:.3g})"
+        gradient = f"the gradient matches finite differences ({error})"
+        lines = [(self.shares_noise, noise), (self.resolves_epsilon, rounding), (self.gradient_matches, gradient)]
         return "\n".join(f"{'pass' if passed else 'FAIL'}  {text}" for passed, text in lines)
 
 

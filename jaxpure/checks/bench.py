@@ -127,7 +127,19 @@ class BenchTable:
 
     def frame(self) -> pd.DataFrame:
         """With each row's ratios to ours and to the device's ceilings."""
-        return _with_ratios(pd.DataFrame(self.rows), self.facts)
+        table = pd.DataFrame(self.rows).sort_values("task", key=lambda tasks: tasks.map(TASKS.index), kind="stable")
+        ours = table.task.map(table[table.implementation == "jaxpure"].set_index("task").evals_per_s)
+        passes = table.task.map({"gradient": 3}).fillna(1)  # Forward, forward again, and backward.
+        if "purifier" in table:
+            return table  # The shares are those of the score model's arithmetic alone.
+        return table.assign(
+            jaxpure_speedup=ours / table.evals_per_s,
+            matrix_share=passes
+            * table.evals_per_s
+            * self.facts["flops_per_evaluation"]
+            / self.facts["matrix_flops_per_s"],
+            copy_share=table.evals_per_s * table.bytes_per_evaluation / self.facts["copy_bytes_per_s"],
+        )
 
 
 def run_bench(
@@ -156,16 +168,3 @@ def run_bench(
         if measured:
             table.add(workload, measured)
             yield table.frame(), facts
-
-
-def _with_ratios(table: pd.DataFrame, facts: dict[str, Any]) -> pd.DataFrame:
-    table = table.sort_values("task", key=lambda tasks: tasks.map(TASKS.index), kind="stable")
-    ours = table.task.map(table[table.implementation == "jaxpure"].set_index("task").evals_per_s)
-    passes = table.task.map({"gradient": 3}).fillna(1)  # Forward, forward again, and backward.
-    if "purifier" in table:
-        return table  # The shares are those of the score model's arithmetic alone.
-    return table.assign(
-        jaxpure_speedup=ours / table.evals_per_s,
-        matrix_share=passes * table.evals_per_s * facts["flops_per_evaluation"] / facts["matrix_flops_per_s"],
-        copy_share=table.evals_per_s * table.bytes_per_evaluation / facts["copy_bytes_per_s"],
-    )

@@ -95,12 +95,9 @@ def _network(model: Model, network: Any, golden: Golden) -> Parity:
             outputs.append(output[0])
             return output
 
-        inputs = (
-            [(x - jnp.asarray(model.mean)) / jnp.asarray(model.std)]
-            if classifier
-            else [x, jnp.asarray(golden["t"], x.dtype)]
-        )
-        return network(*inputs, tap), outputs
+        if classifier:
+            return network((x - jnp.asarray(model.mean)) / jnp.asarray(model.std), tap), outputs
+        return network(x, jnp.asarray(golden["t"], x.dtype), tap), outputs
 
     @jax.jit
     def run(network: Any, x: jax.Array, cotangent: jax.Array) -> Any:

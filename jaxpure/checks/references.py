@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jaxpure.checkpoints.diffusers_unet import modern_diffusers_names
+from jaxpure.checkpoints.diffusers_unet import DIFFUSERS_SETTINGS, modern_diffusers_names
 from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.keys import export
 from jaxpure.checkpoints.model import Model
@@ -40,12 +40,7 @@ def _diffusers(model: Model, path: Path | None) -> Any:
         layers_per_block=config.blocks,
         down_block_types=tuple(f"{kind}DownBlock2D" for kind in kinds),
         up_block_types=tuple(f"{kind}UpBlock2D" for kind in reversed(kinds)),
-        norm_num_groups=config.groups,
-        norm_eps=config.epsilon,
-        attention_head_dim=config.head_width,
-        flip_sin_to_cos=config.cosine_first,
-        freq_shift=config.frequency_shift,
-        downsample_padding=config.downsample_padding,
+        **{theirs: getattr(config, ours) for ours, theirs in DIFFUSERS_SETTINGS.items()},
     )
 
 

@@ -70,11 +70,9 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
     @torch.no_grad()
     def injection() -> list[float]:
         """The base chain once, then each branch from its own position."""
-        noise, states, gaps = (
-            torch.randn(horizon + 1, *images.shape, device=images.device),
-            {horizon: start(images)},
-            [],
-        )
+        noise = torch.randn(horizon + 1, *images.shape, device=images.device)
+        states = {horizon: start(images)}
+        gaps = []
         for t in range(horizon, 0, -1):
             states[t - 1] = step(states[t], times[t], noise[t])
         for level in (round(horizon * (1 - q)) for q in POSITIONS):

@@ -46,14 +46,6 @@ def is_grey(images: Shaped[np.ndarray, "n h w channels"]) -> bool:
     return all((image == image[..., :1]).all() for image in images)
 
 
-def with_channels(images: Shaped[np.ndarray, "n h w _"], channels: int) -> Shaped[np.ndarray, "n h w channels"]:
-    """Grey images with that many equal channels."""
-    if images.shape[3] == channels:
-        return images
-    check_expansion("The grey images, repeated,", images[..., 0].nbytes * channels)
-    return np.repeat(images[..., :1], channels, 3)
-
-
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """`images` are uint8, or float32 in [0, 1]. An id is a position in the whole source; it addresses noise.
@@ -124,8 +116,11 @@ class Dataset:
         return self.images.shape[3]
 
     def with_channels(self, channels: int) -> "Dataset":
-        """The same images, which must be grey unless they have so many."""
-        return dataclasses.replace(self, images=with_channels(self.images, channels))
+        """The data set with that many channels. To change their number, the images must be grey."""
+        if self.channels == channels:
+            return self
+        check_expansion("The grey images, repeated,", self.images[..., 0].nbytes * channels)
+        return dataclasses.replace(self, images=np.repeat(self.images[..., :1], channels, 3))
 
     def floats(self) -> Float[np.ndarray, "n size size channels"]:
         """The images as float32 in [0, 1]."""

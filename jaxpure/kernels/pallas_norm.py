@@ -82,10 +82,8 @@ def pallas_group_norm(
 
     def kernel(rows: Any, averaging: Any, scale: Any, bias: Any, out: Any, *scratch: Any) -> None:
         block, weights, gains, shifts, moments, arrived = scratch
-        image, channels = (
-            pl.ds(jax.lax.axis_index("image") * pixels, pixels),
-            pl.ds(jax.lax.axis_index("slab") * slab, slab),
-        )
+        image = pl.ds(jax.lax.axis_index("image") * pixels, pixels)
+        channels = pl.ds(jax.lax.axis_index("slab") * slab, slab)
         sources = rows.at[image, channels], averaging, scale.at[channels], bias.at[channels]
         for source, operand in zip(sources, (block, weights, gains, shifts), strict=True):
             plgpu.copy_gmem_to_smem(source, operand, arrived)

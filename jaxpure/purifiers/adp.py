@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,11 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpure.contracts.arguments import checks_arguments
-from jaxpure.contracts.channels import declared_channels
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
-from jaxpure.purifiers.options import MAX_STEPS, TrainedOptions
+from jaxpure.purifiers.options import MAX_STEPS, TrainedOptions, TrainedPurifier
 from jaxpure.settings import Range, setting
 
 _PROBE, _LEAST_STEP, _SHARE = 1e-3, 1e-3, 0.05
@@ -22,10 +20,9 @@ _PROBE, _LEAST_STEP, _SHARE = 1e-3, 1e-3, 0.05
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class ADP:
+class ADP(TrainedPurifier):
     """Add noise, then follow `network(2 x - 1)`, a score times its noise level, by steps from its curvature."""
 
-    network: Callable[[Images], Images]
     sigma: float
     steps: int = static()
 
@@ -42,18 +39,11 @@ class ADP:
             fall = (d * (d - self.network(2 * (x + _PROBE * d) - 1))).sum((1, 2, 3)) / jnp.where(square > 0, square, 1)
             size = _SHARE * _PROBE / jnp.maximum(fall, _SHARE * _PROBE / 0.1)
             going &= (square > 0) & (fall >= 0) & (size > _LEAST_STEP)
-            return (
-                jnp.where(going[:, None, None, None], (x + size[:, None, None, None] * d).clip(0, 1), x),
-                going,
-            ), None
+            moved = (x + size[:, None, None, None] * d).clip(0, 1)
+            return (jnp.where(going[:, None, None, None], moved, x), going), None
 
         start = (x + self.sigma * normal(keys, Stream.FORWARD, 0, x)).clip(0, 1), jnp.ones(len(x), bool)
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, length=self.steps)[0][0]
-
-    @property
-    def channels(self) -> int | None:
-        """Its network's."""
-        return declared_channels(self.network)
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:

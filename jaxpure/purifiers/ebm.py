@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.contracts.arguments import checks_arguments
-from jaxpure.contracts.channels import declared_channels
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
-from jaxpure.purifiers.options import MAX_STEPS, TrainedOptions
+from jaxpure.purifiers.options import MAX_STEPS, TrainedOptions, TrainedPurifier
 from jaxpure.settings import Range, setting
 
 TAU = 0.01
@@ -33,10 +32,9 @@ def langevin(energy: Potential, keys: Keys, u: Images, steps: int) -> Images:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class EBM:
+class EBM(TrainedPurifier):
     """One chain of `steps` steps from the image."""
 
-    network: Potential
     steps: int = static()
 
     random = True
@@ -45,11 +43,6 @@ class EBM:
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return to_images(langevin(self.network, keys, 2 * x - 1, self.steps))
-
-    @property
-    def channels(self) -> int | None:
-        """Its network's."""
-        return declared_channels(self.network)
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:

@@ -1,10 +1,14 @@
-"""What a row of the table of purifiers is: a purifier's options, which can make it."""
+"""The base classes of purifiers' options, which are the rows of the catalogue, and of trained purifiers."""
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-from jaxpure.protocols import Purify, Score
+from jaxtyping import Array
+
+from jaxpure.contracts.channels import declared_channels
+from jaxpure.protocols import Images, Purify, Score
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import Settings, same_as
 
@@ -43,3 +47,15 @@ class TrainedOptions(PurifierOptions):
 
     trained_by: ClassVar[tuple[str, ...]]
     """The `jaxpure train` commands whose models it takes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedPurifier:
+    """The base class of a purifier that runs a network of its own."""
+
+    network: Callable[[Images], Array]
+
+    @property
+    def channels(self) -> int | None:
+        """The channels that the network was trained on."""
+        return declared_channels(self.network)

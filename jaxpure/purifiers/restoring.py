@@ -2,27 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxpure.contracts.arguments import checks_arguments
-from jaxpure.contracts.channels import declared_channels
 from jaxpure.diffusion.chain import to_images
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
-from jaxpure.purifiers.options import MAX_ROUNDS, TrainedOptions
+from jaxpure.purifiers.options import MAX_ROUNDS, TrainedOptions, TrainedPurifier
 from jaxpure.settings import Range, setting
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Restoring:
+class Restoring(TrainedPurifier):
     """The network, which works on the [-1, 1] scale, `cascade` times over."""
 
-    network: Callable[[Images], Images]
     cascade: int = static(1)
 
     random = False
@@ -32,11 +29,6 @@ class Restoring:
     def __call__(self, keys: Keys, x: Images) -> Images:
         once = jax.checkpoint(lambda x, _: (to_images(self.network(2 * x - 1)), None), prevent_cse=False)
         return jax.lax.scan(once, jnp.asarray(x), length=self.cascade)[0]
-
-    @property
-    def channels(self) -> int | None:
-        """Its network's."""
-        return declared_channels(self.network)
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:

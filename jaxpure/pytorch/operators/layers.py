@@ -114,10 +114,8 @@ def _group_norm(
 ) -> tuple[Value]:
     x = x.stored if isinstance(x, Convolving) else x
     if isinstance(x, Stored) and x.sums is not None:
-        scale, shift = (
-            _affine(jnp.ones((1, c), x.array.dtype), weight, None),
-            _affine(jnp.zeros((1, c), x.array.dtype), None, bias),
-        )
+        scale = _affine(jnp.ones((1, c), x.array.dtype), weight, None)
+        shift = _affine(jnp.zeros((1, c), x.array.dtype), None, bias)
         features = Features(x.array, x.sums)
         return (Normalizing(group_norm(features, scale, shift, groups=groups, epsilon=epsilon, silu=False)),)
     x = channels_last(x)
