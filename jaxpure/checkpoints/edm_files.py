@@ -29,7 +29,7 @@ def _number(value: Any) -> float:
     return float(value) if isinstance(value, int | float) or getattr(value, "shape", None) == () else math.nan
 
 
-def unwrapped(value: Any) -> Any:
+def unwrap_persistent(value: Any) -> Any:
     """One of EDM's objects as a record of its class's name and its state. Anything else stays as it is."""
     if is_persistent(value):
         return Record(str(value.arguments[0].get("class_name"))[:100], state=value.arguments[0].get("state"))
@@ -48,7 +48,7 @@ def denoiser_settings(path: Path, denoiser: Record) -> dict[str, np.ndarray]:
         raise InputError(f"{path} holds a {denoiser.name}, not an EDMPrecond. {SUPPORTED}")
     if _number(denoiser.state.get("label_dim")) != 0:
         inner = denoiser.state["_modules"]
-        network = unwrapped(inner.get("model")) if isinstance(inner, dict) else None
+        network = unwrap_persistent(inner.get("model")) if isinstance(inner, dict) else None
         raise InputError(f"{path} holds a class-conditional {getattr(network, 'name', 'model')}. {SUPPORTED}")
     if not 0 < (sigma_data := _number(denoiser.state.get("sigma_data"))) < math.inf:
         raise InputError(f"{path} holds an EDMPrecond without a positive sigma_data.")

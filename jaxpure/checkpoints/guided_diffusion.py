@@ -27,7 +27,7 @@ def adm_table(config: ADMConfig | IDDPMConfig) -> KeyTable:
     )
 
 
-def _shape(tensors: Tensors) -> dict[str, Any]:
+def _config_fields(tensors: Tensors) -> dict[str, Any]:
     if "label_emb.weight" in tensors:
         raise InputError("it is class-conditional, and only unconditional models are supported.")
     entries = indices(tensors, r"input_blocks\.(\d+)\.")[1:]
@@ -41,7 +41,7 @@ def _shape(tensors: Tensors) -> dict[str, Any]:
 
 def adm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     """An empty ADM U-Net that fits the tensors."""
-    shape = _shape(tensors)
+    shape = _config_fields(tensors)
     size = hints.get("image_size", 4 << len(shape["widths"]))
     config = ADMConfig(image_size=size, head_width=hints.get("head_width", 64), **shape)
     return Model(ADM(config), assumed=("image_size", "head_width", "schedule"))
@@ -49,7 +49,7 @@ def adm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
 
 def iddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     """An empty improved-diffusion U-Net that fits the tensors."""
-    shape = _shape(tensors)
+    shape = _config_fields(tensors)
     config = IDDPMConfig(
         image_size=hints.get("image_size", size_attending_at_16(shape["attention_levels"])),
         head_width=hints.get("head_width"),

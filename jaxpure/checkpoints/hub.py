@@ -50,7 +50,7 @@ def _snapshot(
             huggingface_hub.utils.enable_progress_bars()
 
 
-def _holds(folder: Path, patterns: Sequence[str]) -> bool:
+def _has_files(folder: Path, patterns: Sequence[str]) -> bool:
     return any(path for pattern in patterns for path in folder.glob(pattern))
 
 
@@ -69,8 +69,8 @@ def download(repository: str) -> tuple[Path, dict[str, str]]:
     inside = "" if (folder / "config.json").is_file() else "unet/"
     for weights in (_SAFETENSORS, _PICKLES):
         names = [inside + name for name in weights]
-        _snapshot(repository, names, failure, folder.name, quietly=_holds(folder, names))
-        if _holds(folder, names):
+        _snapshot(repository, names, failure, folder.name, quietly=_has_files(folder, names))
+        if _has_files(folder, names):
             break
     return folder, {"repository": repository, "revision": folder.name}
 

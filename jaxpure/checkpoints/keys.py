@@ -98,18 +98,18 @@ class Entry:
         ]
         by_head = [part.reshape(*part.shape[:-1], self.heads, -1) for part in parts]
         value = np.concatenate(by_head, axis=-1).reshape(self.variable.shape)
-        return _regrouped(value, -1, 3) if self.interleaved else value
+        return _transpose_last_axis(value, -1, 3) if self.interleaved else value
 
     def scatter(self) -> Tensors:
         """The inverse of `gather`."""
         value = np.asarray(self.variable.get_value())
-        value = _regrouped(value, 3, -1) if self.interleaved else value
+        value = _transpose_last_axis(value, 3, -1) if self.interleaved else value
         by_head = np.split(value.reshape(*value.shape[:-1], self.heads, -1), len(self.keys), axis=-1)
         parts = [part.reshape(*value.shape[:-1], -1).transpose(self._axes).reshape(self.shape) for part in by_head]
         return {key: part.copy() for key, part in zip(self.keys, parts, strict=True)}
 
 
-def _regrouped(value: np.ndarray, rows: int, columns: int) -> np.ndarray:
+def _transpose_last_axis(value: np.ndarray, rows: int, columns: int) -> np.ndarray:
     """The last axis, which holds a matrix row by row, column by column."""
     return value.reshape(*value.shape[:-1], rows, columns).swapaxes(-1, -2).reshape(value.shape)
 

@@ -53,7 +53,7 @@ def _is_module(value: Any) -> bool:
 
 
 def _state_dicts(value: Any, keys: tuple[str, ...], allowance: Allowance) -> Iterator[tuple[str, Tensors]]:
-    if _is_module(module := edm_files.unwrapped(value)):
+    if _is_module(module := edm_files.unwrap_persistent(value)):
         settings = edm_files.denoiser_settings(allowance.path, module) if edm_files.is_persistent(value) else {}
         yield ".".join(keys), dict(_module_tensors(module, "", allowance)) | settings
     elif isinstance(value, dict | list):
@@ -81,7 +81,7 @@ def _module_tensors(module: Record, prefix: str, allowance: Allowance) -> Iterat
             allowance.take_objects(1 + len(prefix) // 50)
             if not isinstance(name, str):
                 continue
-            if _is_module(inner := edm_files.unwrapped(value)):
+            if _is_module(inner := edm_files.unwrap_persistent(value)):
                 if edm_files.is_persistent(value):
                     edm_files.check_layer(allowance.path, inner)
                 yield from _module_tensors(inner, f"{prefix}{name[:200]}.", allowance)

@@ -29,7 +29,7 @@ class _RampOptions(_CurveOptions):
     beta_end: float = setting(0.02, "The last β.", within=_BETA)
 
 
-def checked(schedule: Schedule) -> Schedule:
+def require_growing_noise(schedule: Schedule) -> Schedule:
     """The same table, unless no index can be found in it."""
     with np.errstate(all="ignore"):
         ratios = schedule.log_ratios()
@@ -53,7 +53,7 @@ def schedule_named(name: str, options: Mapping[str, Any]) -> Schedule:
     is_ddpms = (name, schedule.steps) == ("linear", 1000)
     if name in RAMPS and not (is_ddpms or {"beta_start", "beta_end"} <= given.keys()):
         raise InputError(f"The schedule {name} of {schedule.steps:,} steps needs its beta_start and beta_end.")
-    return checked(schedule)
+    return require_growing_noise(schedule)
 
 
 def with_schedule(model: Model, text: str | None, prediction: str | None) -> Model:

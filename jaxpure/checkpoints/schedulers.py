@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxpure.checkpoints.schedule_options import MAX_TABLE, checked, schedule_named
+from jaxpure.checkpoints.schedule_options import MAX_TABLE, require_growing_noise, schedule_named
 from jaxpure.errors import InputError
 from jaxpure.models.schedules import CURVES, RAMPS, Schedule
 from jaxpure.storage import files
@@ -15,30 +15,30 @@ _SOLVERS = (
     "DDPM DDPMParallel DDIM DDIMParallel PNDM DEISMultistep UniPCMultistep DPMSolverMultistep DPMSolverSinglestep "
     "EulerDiscrete EulerAncestralDiscrete LMSDiscrete HeunDiscrete KDPM2Discrete KDPM2AncestralDiscrete RePaint"
 )
-_ON_BETAS = [f"{solver}Scheduler" for solver in _SOLVERS.split()]
+_BETA_SCHEDULERS = [f"{solver}Scheduler" for solver in _SOLVERS.split()]
 """They differ in how they sample, and all take a network that was trained on the β of their configuration."""
 _NAMES = {name.replace("-", "_"): name for name in RAMPS | CURVES if name != "cosine"} | {"squaredcos_cap_v2": "cosine"}
 _PREDICTIONS = {"epsilon": "noise", "v_prediction": "v", "sample": "x0"}
-_IF_GIVEN: dict[str, list[Any]] = {
+_ACCEPTED_VALUES: dict[str, list[Any]] = {
     "use_flow_sigmas": [False],
     "timestep_type": ["discrete"],
     "prediction_type": list(_PREDICTIONS),
 }
 
 
-def _written_out(betas: Any, zero_snr: bool) -> Schedule:
+def _schedule_from_betas(betas: Any, zero_snr: bool) -> Schedule:
     is_list = isinstance(betas, list) and 2 <= len(betas) <= MAX_TABLE
     if not (is_list and all(isinstance(beta, int | float) and 0 < beta <= 1 for beta in betas)):
         raise InputError(f"trained_betas must be 2 to {MAX_TABLE:,} numbers above 0 and up to 1.")
     if len(betas) == 1000 and np.allclose(betas, np.linspace(0.0001, 0.02, 1000), rtol=1e-5, atol=0):
         return Schedule(zero_snr=zero_snr)
-    return checked(Schedule("table", len(betas), zero_snr=zero_snr, betas=tuple(map(float, betas))))
+    return require_growing_noise(Schedule("table", len(betas), zero_snr=zero_snr, betas=tuple(map(float, betas))))
 
 
 def _noise_levels(saved: dict[str, Any]) -> Schedule:
     zero_snr = bool(saved.get("rescale_betas_zero_snr"))
     if "trained_betas" in saved:
-        return _written_out(saved["trained_betas"], zero_snr)
+        return _schedule_from_betas(saved["trained_betas"], zero_snr)
     name = _NAMES.get(str(saved.get("beta_schedule")))
     if name is None:
         raise InputError(f"beta_schedule = {saved.get('beta_schedule')!r} is none of {', '.join(_NAMES)}.")
@@ -52,9 +52,9 @@ def read_scheduler(path: Path) -> Schedule:
     """That of a `scheduler_config.json`, refusing one whose meaning is not known."""
     saved = {key: value for key, value in files.read_json(path).items() if value is not None}
     supported = "Only schedulers on a table of β are supported, with noise, v or x₀ prediction."
-    if saved.get("_class_name") not in _ON_BETAS:
+    if saved.get("_class_name") not in _BETA_SCHEDULERS:
         raise InputError(f"{path} is of the class {saved.get('_class_name')}. {supported}")
-    for key, accepted in _IF_GIVEN.items():
+    for key, accepted in _ACCEPTED_VALUES.items():
         if key in saved and saved[key] not in accepted:
             raise InputError(f"{path} has {key} = {saved[key]!r}. {supported}")
     # Before diffusers 0.10, predict_epsilon said this.

@@ -68,7 +68,7 @@ def restore_model(folder: Path) -> Model:
                 slots[path].set_value(jnp.asarray(array))
     except Exception as error:  # Orbax raises bare Exceptions for unreadable arrays.
         raise InputError(f"{folder} is damaged ({str(error)[:120]!r}). Convert or copy it again.") from error
-    mean, std = _frozen(description["mean"]), _frozen(description["std"])
+    mean, std = _list_as_tuple(description["mean"]), _list_as_tuple(description["std"])
     model = Model(network, mean, std, description["origin"], schedule=schedule)
     if model.digest() != description["sha256"]:
         raise InputError(f"{folder} is damaged: its weights do not match their hash. Convert or copy it again.")
@@ -76,8 +76,8 @@ def restore_model(folder: Path) -> Model:
 
 
 def _fields(stored: dict[str, Any]) -> dict[str, Any]:
-    return {key: _frozen(value) for key, value in stored.items()}
+    return {key: _list_as_tuple(value) for key, value in stored.items()}
 
 
-def _frozen(value: Any) -> Any:
+def _list_as_tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value

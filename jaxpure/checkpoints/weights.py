@@ -75,7 +75,7 @@ def _with_shadows(path: Path, network: _Network, wrapper: str, shadows: Tensors)
     return _Network(wrapper, "", tensors, network.beside, is_average=True)
 
 
-def _the_one(path: Path, networks: list[_Network]) -> _Network:
+def _single_network(path: Path, networks: list[_Network]) -> _Network:
     """That under the first usual wrapper, if there is one. Copies count once."""
     wrappers = [name for name in _USUAL_WRAPPERS if any(network.wrapper == name for network in networks)]
     first, *others = (network for network in networks if not wrappers or network.wrapper == wrappers[0])
@@ -85,7 +85,7 @@ def _the_one(path: Path, networks: list[_Network]) -> _Network:
     return first
 
 
-def _choose(path: Path, states: dict[str, Tensors], ema: bool | None) -> tuple[_Network, str | None]:
+def _choose_network(path: Path, states: dict[str, Tensors], ema: bool | None) -> tuple[_Network, str | None]:
     networks = [network for wrapper, state in states.items() for network in _networks_in(wrapper, state)]
     if not networks:  # The largest goes on, to be refused as no known family.
         return _Network("", "", max(states.values(), key=len), {}, is_average=False), None
@@ -99,9 +99,9 @@ def _choose(path: Path, states: dict[str, Tensors], ema: bool | None) -> tuple[_
         has_whole_list = bool(shadows) and not any(key.endswith("running_mean") for key in plain[0].tensors)
         ema = has_whole_list or any(key.startswith(FLAX_MARKER) for key in states.get(flax_files.AVERAGE, ()))
     if ema and shadows:
-        taken = _with_shadows(path, _the_one(path, plain), shadows, states[shadows])
+        taken = _with_shadows(path, _single_network(path, plain), shadows, states[shadows])
     else:
-        taken = _the_one(path, averages if averages and (ema or not plain) else plain)
+        taken = _single_network(path, averages if averages and (ema or not plain) else plain)
     if taken.is_average:
         return taken, f"took the moving average, {taken.name}."
     if averages or shadows:
@@ -125,7 +125,7 @@ def _normalisation(path: Path, buffers: list[tuple[str, np.ndarray]]) -> dict[st
 
 def read_weights(path: Path, ema: bool | None = None) -> Weights:
     """The weights that inference uses. `ema` says whether to take a moving average, if there is one."""
-    network, remark = _choose(path, reading.read_state_dicts(path), ema)
+    network, remark = _choose_network(path, reading.read_state_dicts(path), ema)
     named = [*network.beside.items(), *network.tensors.items()]
     buffers = [(key, value) for key, value in named if value.size in (1, 3) and STATISTIC.fullmatch(key)]
     no_weights = {key for key, _ in buffers} | {k for k, value in named if value.size == 1 and _COUNTER.fullmatch(k)}

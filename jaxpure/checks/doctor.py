@@ -105,7 +105,7 @@ def _trial(precision: str, kernels: Kernels, expected: trials.Outputs, deadline:
     return Trial(precision, kernels, "wrong", errors)
 
 
-def _together(done: list[Trial]) -> Kernels:
+def _fastest_per_part(done: list[Trial]) -> Kernels:
     """For each part of the network, the fastest kernel that beat XLA's own operations. `done` begins with those."""
     plain, *others = (trial.evaluations_per_s or 0 for trial in done)
     ranked = sorted((speed, trial.kernels[0]) for speed, trial in zip(others, done[1:], strict=True) if speed > plain)
@@ -135,7 +135,7 @@ def _all_trials(survey: trials.Survey, reference: tuple[trials.Outputs, float], 
             trial = _trial(precision, kernels, expected, deadline)
         of_own += [trial] if precision == own else []
         yield trial
-    if len(together := _together(of_own)) > 1:
+    if len(together := _fastest_per_part(of_own)) > 1:
         yield _trial(own, together, expected, deadline)
 
 

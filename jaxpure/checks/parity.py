@@ -21,10 +21,10 @@ from jaxpure.models.tuning import tuned
 
 Golden = Mapping[str, np.ndarray]
 
-_ACTIVATIONS = 1e-4
-_OF_A_NETWORK = ("x", "y", "cotangent", "grad_x")
-_OF_A_SCORE = ("x", "s", "score", "cotangent", "grad_score")
-_OF_A_PURIFICATION = ("x0", "e", "states")
+_LAYER_TOLERANCE = 1e-4
+_NETWORK_KEYS = ("x", "y", "cotangent", "grad_x")
+_SCORE_KEYS = ("x", "s", "score", "cotangent", "grad_score")
+_PURIFICATION_KEYS = ("x0", "e", "states")
 
 
 class Check(NamedTuple):
@@ -54,8 +54,8 @@ def read_golden(path: Path) -> Golden:
             golden = dict(stored)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read the golden file {path}: {error}") from None
-    if not any(set(keys) <= golden.keys() for keys in (_OF_A_NETWORK, _OF_A_SCORE, _OF_A_PURIFICATION)):
-        wanted = "; or ".join(", ".join(keys) for keys in (_OF_A_NETWORK, _OF_A_SCORE, _OF_A_PURIFICATION))
+    if not any(set(keys) <= golden.keys() for keys in (_NETWORK_KEYS, _SCORE_KEYS, _PURIFICATION_KEYS)):
+        wanted = "; or ".join(", ".join(keys) for keys in (_NETWORK_KEYS, _SCORE_KEYS, _PURIFICATION_KEYS))
         raise InputError(f"{path} is no golden file: it needs {wanted}.")
     return golden
 
@@ -76,12 +76,12 @@ def _error(ours: Any, theirs: np.ndarray, order: float = np.inf) -> float:
     return float(np.linalg.norm(np.ravel(ours - theirs), order) / (np.linalg.norm(theirs.ravel(), order) + 1e-30))
 
 
-def _worst(ours: Any, theirs: np.ndarray) -> float:
+def _worst_error(ours: Any, theirs: np.ndarray) -> float:
     """The largest error along the first axis, or NaN if any is."""
     return float(np.max(list(map(_error, ours, theirs)))) if len(ours) == len(theirs) else np.inf
 
 
-def _network(model: Model, network: Any, golden: Golden) -> Parity:
+def _check_network(model: Model, network: Any, golden: Golden) -> Parity:
     x, classifier = _nhwc(golden["x"]), model.mean is not None
     if classifier == ("t" in golden) or x.ndim != 4 or x.shape[3] != getattr(network.config, "channels", 3):
         raise InputError(f"The reference is of another kind of model than this {model.architecture}.")
@@ -113,9 +113,9 @@ def _network(model: Model, network: Any, golden: Golden) -> Parity:
             ours, theirs = outputs[inside[-1]], golden[key]
             theirs = _nhwc(theirs.reshape(1, *theirs.shape[-ours.ndim :]))[0]
             theirs = np.asarray(jax.nn.silu(theirs)) if order[inside[-1]][1] else theirs  # Our norm includes its SiLU.
-            layers[inside[-1], key] = Check(key[4:], _error(ours, theirs), _ACTIVATIONS)
+            layers[inside[-1], key] = Check(key[4:], _error(ours, theirs), _LAYER_TOLERANCE)
     # Per sample, since a VE model's scale goes as 1/σ.
-    output_error = _error(y, golden["y"]) if classifier else _worst(y, _nhwc(golden["y"]))
+    output_error = _error(y, golden["y"]) if classifier else _worst_error(y, _nhwc(golden["y"]))
     checks = [Check("output", output_error, 1e-5 if classifier else 5e-5)]
     if "grad_x" in golden:
         expected = _nhwc(golden["grad_x"])
@@ -123,12 +123,12 @@ def _network(model: Model, network: Any, golden: Golden) -> Parity:
         checks.append(
             Check("input gradient (L2)", _error(gradient, expected, 2), 5e-3)
             if classifier
-            else Check("input gradient", _worst(gradient, expected), 1e-4)
+            else Check("input gradient", _worst_error(gradient, expected), 1e-4)
         )
     return Parity(checks, [check for _, check in sorted(layers.items())])
 
 
-def _scores(score: ScoreModel, golden: Golden) -> Iterator[Check]:
+def _check_scores(score: ScoreModel, golden: Golden) -> Iterator[Check]:
     x, cotangent = _nhwc(golden["x"]), _nhwc(golden["cotangent"])
 
     @jax.jit
@@ -137,11 +137,11 @@ def _scores(score: ScoreModel, golden: Golden) -> Iterator[Check]:
         return value, pullback(cotangent if cotangent.shape == x.shape else jnp.zeros_like(x))[0]
 
     values, gradients = zip(*(run(score, s) for s in golden["s"].ravel().astype(np.float32)), strict=True)
-    yield Check(f"score at {len(values)} times", _worst(values, _nhwc(golden["score"])), 1e-4)
-    yield Check("score's gradient", _worst(gradients, _nhwc(golden["grad_score"])), 2e-4)
+    yield Check(f"score at {len(values)} times", _worst_error(values, _nhwc(golden["score"])), 1e-4)
+    yield Check("score's gradient", _worst_error(gradients, _nhwc(golden["grad_score"])), 2e-4)
 
 
-def _purification(score: ScoreModel, golden: Golden) -> Iterator[Check]:
+def _check_purification(score: ScoreModel, golden: Golden) -> Iterator[Check]:
     sampler = Sampler("diffpure" if "dW" in golden else "euler")
     z = golden["dW"] / np.sqrt(golden["dt"]).reshape(-1, 1, 1, 1, 1) if "dW" in golden else golden["z"]
     horizon, (alpha, sigma) = len(z), sampler.forward_scales(len(z))
@@ -163,12 +163,12 @@ def _purification(score: ScoreModel, golden: Golden) -> Iterator[Check]:
 def compare(model: Model, golden: Golden, precision: str = "float32") -> Parity:
     """Check the model, on the paths that experiments use, against everything that the golden holds."""
     network = tuned(model.network, precision)
-    checks, layers = _network(model, network, golden) if "y" in golden else ([], [])
+    checks, layers = _check_network(model, network, golden) if "y" in golden else ([], [])
     if layers:
         checks.append(
-            Check(f"worst of {len(layers)} layers", float(np.max([layer.error for layer in layers])), _ACTIVATIONS)
+            Check(f"worst of {len(layers)} layers", float(np.max([layer.error for layer in layers])), _LAYER_TOLERANCE)
         )
-    for key, check in (("grad_score", _scores), ("states", _purification)):
+    for key, check in (("grad_score", _check_scores), ("states", _check_purification)):
         if key in golden:
             if model.schedule is None:
                 raise InputError("The reference is of a score model, and the model is a classifier.")

@@ -22,7 +22,7 @@ class ParityResult(NamedTuple):
     parity: Parity
 
 
-def _of_translation(model: TorchModel, settings: ParitySettings) -> ParityResult:
+def _translation_parity(model: TorchModel, settings: ParitySettings) -> ParityResult:
     """The comparison that its first call makes."""
     from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE
     from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, usual_shape
@@ -45,7 +45,7 @@ def run_parity(settings: ParitySettings) -> ParityResult:
     if isinstance(model, UserFunction):
         raise InputError(f"{source} is a JAX function. Parity takes a checkpoint or a PyTorch module.")
     if isinstance(model, TorchModel):
-        return _of_translation(model, settings)
+        return _translation_parity(model, settings)
     if reference and reference.lower().endswith(".npz"):
         golden = read_golden(Path(reference))
     else:

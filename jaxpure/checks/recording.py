@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from jaxpure.checkpoints.model import Model
-from jaxpure.checks.torch_chain import TorchChain, call, noised
+from jaxpure.checks.torch_chain import TorchChain, noised, output_tensor
 from jaxpure.errors import InputError
 
 _BATCH = 2
@@ -38,7 +38,7 @@ def record(module: torch.nn.Module, model: Model, layers: set[str], horizon: int
     ]
     inputs = [found["x"].requires_grad_(), *([found["t"]] if "t" in found else [])]
     try:
-        found["y"] = call(module, *inputs)
+        found["y"] = output_tensor(module, *inputs)
     except (RuntimeError, TypeError) as error:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in inputs)
         raise InputError(f"The reference cannot be called on tensors of shape {shapes}: {error}") from None

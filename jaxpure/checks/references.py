@@ -21,7 +21,7 @@ from jaxpure.names import Named
 from jaxpure.pytorch.trial import try_module, usual_shape
 from jaxpure.storage import files
 
-_OWN = {"ddpm": "diffusers", "ncsnpp": "twin"}
+_BUILT_IN_REFERENCES = {"ddpm": "diffusers", "ncsnpp": "twin"}
 
 
 def _diffusers(model: Model, path: Path | None) -> Any:
@@ -66,8 +66,8 @@ def reference_module(model: Model | TorchModel, path: Path | None, name: str | N
         if name:
             raise InputError(f"{model.source} is its own reference. Leave out --reference.")
         return _PredictsNoise(model), model.source
-    own = _OWN.get(model.architecture)
-    if name and name.lower() not in _OWN.values():
+    own = _BUILT_IN_REFERENCES.get(model.architecture)
+    if name and name.lower() not in _BUILT_IN_REFERENCES.values():
         module = import_object(Named(name, name))()
         if not isinstance(module, nn.Module):
             raise InputError(f"{name} returned a {type(module).__name__}, not a torch.nn.Module.")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from jaxpure.checks.references import reference_module
-from jaxpure.checks.torch_chain import TorchChain, call, noised
+from jaxpure.checks.torch_chain import TorchChain, noised, output_tensor
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.pytorch.trial import usual_shape
@@ -19,7 +19,7 @@ from jaxpure.pytorch.trial import usual_shape
 TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _best(module: torch.nn.Module, chain: TorchChain, workload: Workload, device: str) -> TorchStep:
+def _compiled_step(module: torch.nn.Module, chain: TorchChain, workload: Workload, device: str) -> TorchStep:
     """Channels-last weights in the workload's precision, and the whole step compiled, as a CUDA graph on a GPU."""
     dtype, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
     torch.nn.Module.to(module, dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -30,7 +30,7 @@ def _best(module: torch.nn.Module, chain: TorchChain, workload: Workload, device
     graphs = device == "cuda" and forward_only
 
     def network(x: Tensor, t: Tensor) -> Tensor:
-        return call(module, x.to(dtype).contiguous(memory_format=torch.channels_last), t).float()
+        return output_tensor(module, x.to(dtype).contiguous(memory_format=torch.channels_last), t).float()
 
     def step(x: Tensor, s: Tensor, z: Tensor) -> Tensor:
         return chain.step(network, x, s, z).contiguous()
@@ -99,7 +99,7 @@ def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> I
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         eager = workload.implementation.startswith("torch-eager")
-        step = functools.partial(chain.step, module) if eager else _best(module, chain, workload, device)
+        step = functools.partial(chain.step, module) if eager else _compiled_step(module, chain, workload, device)
         for batch in workload.batches:
             run = _task(workload, step, torch.rand(batch, channels, size, size, device=device))
             first = 0.0 if eager else seconds(run)

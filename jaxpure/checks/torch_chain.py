@@ -14,7 +14,7 @@ from jaxpure.models.schedules import CONTINUOUS, Schedule
 Network = Callable[..., Any]
 
 
-def call(module: Network, *inputs: Tensor) -> Tensor:
+def output_tensor(module: Network, *inputs: Tensor) -> Tensor:
     """The module's output tensor; diffusers wraps it in an object."""
     output = module(*inputs)
     return getattr(output, "sample", output)
@@ -51,25 +51,25 @@ class TorchChain:
         return index * 1000 / self.schedule.steps if self.architecture == "iddpm" else index
 
     def _noise(self, module: Network, x: Tensor, s: Tensor, sigma: Tensor) -> Tensor:
-        def ask(state: Tensor, t: Tensor) -> Tensor:
-            return call(module, state, t.expand(len(x)))[:, : x.shape[1]]
+        def network(state: Tensor, t: Tensor) -> Tensor:
+            return output_tensor(module, state, t.expand(len(x)))[:, : x.shape[1]]
 
         if self.schedule == Schedule():  # The benchmark times this, so it computes nothing that it does not need.
-            return ask(x, self._time(s))
+            return network(x, self._time(s))
         alpha = torch.exp(-0.05 * s - 4.975 * s**2)
         ratio = sigma / alpha
         if self.schedule.name == "edm":
-            return (x / alpha - ask(x / alpha, ratio)) / ratio
+            return (x / alpha - network(x / alpha, ratio)) / ratio
         if self.schedule.name == "ve":
             level = (ratio / 2).clamp(0.01, 50)
             if self.fourier:
-                return -ratio / 2 * ask((x / alpha + 1) / 2, level)
-            return -ratio / 2 * ask(x / alpha, 999 * (50 / level).log() / math.log(5000)) / level
+                return -ratio / 2 * network((x / alpha + 1) / 2, level)
+            return -ratio / 2 * network(x / alpha, 999 * (50 / level).log() / math.log(5000)) / level
         if self.schedule.name == "sub-vp":
             integral = 2 * (ratio / 2).asinh()
             own = 2 * integral / (0.1 + (0.01 + 39.8 * integral).sqrt())
-            return ask(x / alpha * (-integral / 2).exp(), self._time(own))
-        output = ask(x, self._time(s) if self.schedule.is_the_samplers else self._table_time(ratio))
+            return network(x / alpha * (-integral / 2).exp(), self._time(own))
+        output = network(x, self._time(s) if self.schedule.is_the_samplers else self._table_time(ratio))
         if self.schedule.prediction == "v":
             return sigma * x + alpha * output
         return (x - alpha * output) / sigma if self.schedule.prediction == "x0" else output

@@ -95,7 +95,7 @@ def _imagenet_archive() -> Path:
     return _data_dir() / "downloads" / "manual" / IMAGENET_ARCHIVE
 
 
-def _source(kind: Any, split: str, check: Callable[[], object]) -> Any:
+def _data_source(kind: Any, split: str, check: Callable[[], object]) -> Any:
     """`check` looks for the archive first, because TFDS would wrap the message of a failure in its own."""
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Otherwise TFDS asks Google's bucket for metadata.
     # Hosts that share the folder take turns. None looks before its turn, since NFS would remember finding nothing.
@@ -110,7 +110,9 @@ def _source(kind: Any, split: str, check: Callable[[], object]) -> Any:
 
 def read_cifar_named(name: str, split: str) -> Dataset:
     """A split in the official order, prepared on first use under `TFDS_DATA_DIR` or else in our cache."""
-    source = _source(JaxpureCifar10 if name == "cifar10" else JaxpureCifar100, split, lambda: fetch(*ARCHIVES[name]))
+    source = _data_source(
+        JaxpureCifar10 if name == "cifar10" else JaxpureCifar100, split, lambda: fetch(*ARCHIVES[name])
+    )
     examples = sorted(source.__getitems__(range(len(source))), key=lambda example: example["id"])
     images, labels = (np.stack([example[key] for example in examples]) for key in ("image", "label"))
     return Dataset.from_arrays(name, images, labels)
@@ -134,7 +136,7 @@ def read_imagenet(split: str, size: int) -> Dataset:
     if split == "train":
         raise InputError("The name imagenet stands for the validation images. Give the folder of training images.")
     synsets = _synsets("validation_labels")
-    source = _source(JaxpureImagenet, "validation", lambda: _check_imagenet(len(synsets)))
+    source = _data_source(JaxpureImagenet, "validation", lambda: _check_imagenet(len(synsets)))
     images = Cropped(lambda row: read_picture(io.BytesIO(source[row]["jpeg"])), len(source), size, IMAGENET_ARCHIVE)
     labels = np.searchsorted(sorted(_synsets("labels")), synsets)
     return dataclasses.replace(

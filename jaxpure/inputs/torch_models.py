@@ -53,14 +53,14 @@ class TorchModel:
 
     def network(self, role: Role, precision: str = "float32", kernels: Collection[str] | None = None) -> Any:
         """Build `network(keys, x, *times)`, translated to JAX or run in PyTorch through a callback."""
-        from jaxpure.pytorch.called_back import CalledBack, Host
+        from jaxpure.pytorch.callback import Host, TorchCallback
         from jaxpure.pytorch.translated import Translator
 
         precision = choose("precision", precision, PRECISIONS)
         if role not in self._backers:
             self._backers[role] = (Host if self.in_torch else Translator)(self.source, self.module, role)
         backer = self._backers[role]
-        return CalledBack(backer) if self.in_torch else backer.translated(precision, kernels)
+        return TorchCallback(backer) if self.in_torch else backer.translated(precision, kernels)
 
     def build(self, role: Role, precision: str = "float32", kernels: Collection[str] | None = None) -> Any:
         """The callable pytree for that role."""

@@ -17,30 +17,30 @@ from jaxpure.protocols import Images
 PerImage = Float[Array, "#batch"]
 
 
-def _each(values: PerImage) -> Array:
+def _per_image(values: PerImage) -> Array:
     return values[:, None, None, None]
 
 
-def _of_ve(network: Any, u: Images, r: PerImage) -> Images:
+def _ve_noise(network: Any, u: Images, r: PerImage) -> Images:
     """It gives the score of images in [0, 1], on which the noise is half as large."""
     least, most = VE_LEVELS
     level = jnp.clip(r / 2, least, most)
     if network.config.fourier:
-        return -_each(r / 2) * network((u + 1) / 2, level)
+        return -_per_image(r / 2) * network((u + 1) / 2, level)
     # With sinusoids it takes an index among 1,000 levels that fall geometrically, and gives the score times the level.
-    return -_each(r / 2 / level) * network(u, 999 * jnp.log(most / level) / math.log(most / least))
+    return -_per_image(r / 2 / level) * network(u, 999 * jnp.log(most / level) / math.log(most / least))
 
 
-def _of_sub_vp(network: Any, u: Images, r: PerImage) -> Images:
+def _sub_vp_noise(network: Any, u: Images, r: PerImage) -> Images:
     """Its states are exp(-B/2) x₀ + (1 - exp(-B)) ε, so that r = 2 sinh(B/2)."""
     b = 2 * jnp.arcsinh(r / 2)
-    return network(u * _each(jnp.exp(-b / 2)), network.timestep(time_at(b)))[..., : u.shape[3]]
+    return network(u * _per_image(jnp.exp(-b / 2)), network.timestep(time_at(b)))[..., : u.shape[3]]
 
 
 _CONTINUOUS: dict[str, Callable[[Any, Images, PerImage], Images]] = {
     "edm": lambda network, u, r: network.noise(u, r),
-    "ve": _of_ve,
-    "sub-vp": _of_sub_vp,
+    "ve": _ve_noise,
+    "sub-vp": _sub_vp_noise,
 }
 
 
@@ -53,7 +53,7 @@ def predict_noise(
     """
     alpha, deviation, channels = jnp.exp(-integrated_beta(s) / 2), sigma(s), x.shape[3]
     if schedule.name in _CONTINUOUS:
-        return _CONTINUOUS[schedule.name](network, x / _each(alpha), deviation / alpha), None
+        return _CONTINUOUS[schedule.name](network, x / _per_image(alpha), deviation / alpha), None
     if schedule.is_the_samplers:
         output = network(x, timestep(s))
     else:
@@ -61,7 +61,7 @@ def predict_noise(
     code = output[..., channels:] if schedule.is_the_samplers and output.shape[3] > channels else None
     predicted = output[..., :channels]
     if schedule.prediction == "v":
-        return _each(deviation) * x + _each(alpha) * predicted, code
+        return _per_image(deviation) * x + _per_image(alpha) * predicted, code
     if schedule.prediction == "x0":
-        return (x - _each(alpha) * predicted) / _each(deviation), code
+        return (x - _per_image(alpha) * predicted) / _per_image(deviation), code
     return predicted, code

@@ -66,16 +66,16 @@ def tuned(network: _Network, precision: str = "float32", kernels: Collection[str
         if isinstance(layer, Attention) and "fused-cpu" in kernels and precision == "float32":
             layer.function = attend_fused
         if precision == "float32":
-            for linear in _on_images(layer):
-                _prepare(linear, kernels)
+            for linear in _layers_on_images(layer):
+                _add_fast_weights(linear, kernels)
     return network
 
 
-def _on_images(layer: nnx.Module) -> list[Linear]:
+def _layers_on_images(layer: nnx.Module) -> list[Linear]:
     return [layer.qkv, layer.out] if isinstance(layer, Attention) else [layer] if isinstance(layer, Conv) else []
 
 
-def _prepare(layer: Linear, kernels: Collection[str]) -> None:
+def _add_fast_weights(layer: Linear, kernels: Collection[str]) -> None:
     kernel = np.asarray(layer.square_kernel)
     size, _, cin, cout = kernel.shape
     if "fused-cpu" in kernels and takes_kernel(size, layer.stride, layer.padding):
@@ -90,7 +90,7 @@ def without_cpu_kernel(networks: _Tree) -> _Tree:
     for layer in _modules(networks):
         if isinstance(layer, Linear) and layer.packed is not None:
             layer.packed = None
-            _prepare(layer, ("winograd",))
+            _add_fast_weights(layer, ("winograd",))
     return networks
 
 

@@ -115,7 +115,7 @@ class UNet(nnx.Module):
             if isinstance(block, PyramidDown):
                 h = pyramid = Features.of((h.values + tap(block, block(pyramid.values))) * self.style.residual_scale)
             else:
-                h = _through(block, h, embedding, skips.pop() if index in self.pops else None)
+                h = _apply_block(block, h, embedding, skips.pop() if index in self.pops else None)
                 tap(block, h.values)
             if index in self.pushes:
                 skips.append(h)
@@ -124,7 +124,7 @@ class UNet(nnx.Module):
         return tap(conv, conv(normalized)).astype(x.dtype)
 
 
-def _through(block: Any, h: Features, embedding: Embedding, skip: Features | None) -> Features:
+def _apply_block(block: Any, h: Features, embedding: Embedding, skip: Features | None) -> Features:
     if isinstance(block, Conv):
         return block.fused(h.values)
     return block(h, embedding, skip) if isinstance(block, ResBlock) else block(h)

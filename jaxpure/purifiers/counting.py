@@ -30,13 +30,13 @@ def stand_in_score(x: Images, s: jax.Array) -> Images:
         return jax.lax.neg(x)
 
 
-def _total(jaxpr: Any, cost_of: Callable[[Any], float]) -> float:
+def _total_cost(jaxpr: Any, cost_of: Callable[[Any], float]) -> float:
     """Sum a cost over the equations that run. It is infinite if a loop's length is not known before it runs."""
     total = 0.0
     for equation in jaxpr.eqns:
         name, values = equation.primitive.name, equation.params.values()
         parts = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
-        inside = [_total(part, cost_of) for part in parts if hasattr(part, "eqns")]
+        inside = [_total_cost(part, cost_of) for part in parts if hasattr(part, "eqns")]
         if not inside:
             total += cost_of(equation)
         elif any(inside):
@@ -69,7 +69,7 @@ def _operations(equation: Any) -> float:
 
 def operations(purify: Purify, shape: Shape) -> float:
     """The arithmetic operations that purify one image. They are infinite where a kernel or a callback hides them."""
-    return _total(_traced(purify, shape), _operations)
+    return _total_cost(_traced(purify, shape), _operations)
 
 
 @jax.tree_util.register_dataclass
@@ -102,7 +102,7 @@ def with_counted_calls(name: str, purify: Purify, shape: Shape, on_stand_in: Pur
     check_function(name, on_stand_in, "purifier", traced)
     if not guide and isinstance(purify, DeclaresCost):
         return purify
-    passes = _total(_traced(on_stand_in, traced), _score_passes)
+    passes = _total_cost(_traced(on_stand_in, traced), _score_passes)
     if math.isinf(passes):
         _log.warning("%s calls the score in a while loop, so the counts of network evaluations fall short.", name)
         return purify

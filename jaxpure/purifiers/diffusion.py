@@ -49,12 +49,12 @@ class DiffusionPurifier:
 
     random = True
 
-    def _entering(self, x: Images) -> Images:
+    def _chain_input(self, x: Images) -> Images:
         x = repeated(jnp.asarray(x), self.channels)
         return for_score(self.score, _scaled(x, (self.size, self.size)) if self.size else x)
 
     def _run(self, keys: Keys, x: Images) -> tuple[Images, Array | None]:
-        inside = self._entering(x)
+        inside = self._chain_input(x)
         start, anchor = noised(self.sampler, self.horizon, keys, inside), Anchor(keys, 2 * inside - 1)
         steps, states = stack(self.sampler.steps(self.horizon)), None
         if self.by_adjoint:
@@ -76,7 +76,7 @@ class DiffusionPurifier:
     def with_deviation(self, keys: Keys, x: Images) -> tuple[Images, Float[Array, " batch"]]:
         """Also DiffAttack's loss: the mean squared gap between the chain and the input noised to the same levels."""
         purified, states = self._run(keys, x)
-        inside = jax.lax.stop_gradient(2 * self._entering(x) - 1)
+        inside = jax.lax.stop_gradient(2 * self._chain_input(x) - 1)
         # Before a later round's first step, the state has not been noised again yet.
         levels = [0 if step.renoise_sigma else step.level for step in self.sampler.steps(self.horizon)]
         scales = np.array([self.sampler.scales(level) for level in levels], x.dtype)
@@ -104,7 +104,7 @@ class DiffusionPurifier:
 
     def check_finite(self, keys: Keys, x: Images) -> None:
         """Raise a `NonFiniteError` that names the step, if a state is not finite."""
-        stored_chain(self.score, self.sampler, self.horizon, keys, self._entering(x))
+        stored_chain(self.score, self.sampler, self.horizon, keys, self._chain_input(x))
 
     @property
     def stride_warning(self) -> str | None:

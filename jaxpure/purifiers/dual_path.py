@@ -60,10 +60,10 @@ class DualPath:
         def nearest(picture: Picture) -> Array:
             return (jax.lax.map(lambda r: transport_cost(cloud(picture, self.side), r), clouds) - own / 2).argmin()
 
-        return palettes[_each(nearest, jax.lax.stop_gradient(x))]
+        return palettes[_map_images(nearest, jax.lax.stop_gradient(x))]
 
     def _transfer(self, sources: Images, references: Images) -> Images:
-        return _each(lambda pair: transfer(pair[0], pair[1], self.side), (sources, references))
+        return _map_images(lambda pair: transfer(pair[0], pair[1], self.side), (sources, references))
 
     def trace(self, keys: Keys, x: Images, *, deviation: bool = False) -> tuple[Round, Float[Array, " batch"]]:
         """The images of every round, along a new first axis, and the chains' mean deviation if it is asked for."""
@@ -132,7 +132,7 @@ class DiffusingDualPath(DualPath):
         return dataclasses.replace(self, rounds=tuple(purify.in_one_step() for purify in self.rounds))
 
 
-def _each(function: Any, images: Any) -> Array:
+def _map_images(function: Any, images: Any) -> Array:
     """On a CPU one image at a time, so that its cost matrix stays in the cache."""
     return jax.lax.map(function, images, batch_size=None if jax.default_backend() == "cpu" else 32)
 

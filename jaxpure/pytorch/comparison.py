@@ -16,12 +16,12 @@ from jaxpure.pytorch.gradients import pull_back
 from jaxpure.pytorch.operators.table import RANDOM
 from jaxpure.pytorch.program import Program, Untranslatable
 from jaxpure.pytorch.straight_through import FloorDivisionAsDiv
-from jaxpure.pytorch.trial import Shape, Trial, examples, output_error
+from jaxpure.pytorch.trial import Shape, Trial, example_inputs, output_error
 from jaxpure.pytorch.values import Weights
 
 GRADIENT_TOLERANCE = 5e-3
 MAX_OPERATORS = 20_000
-_DRAWING = {name.split(".")[0] for name in RANDOM}
+_RANDOM_NAMES = {name.split(".")[0] for name in RANDOM}
 
 
 class _Recorder(TorchDispatchMode):
@@ -32,7 +32,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._seed = torch.initial_seed()
-        self.draws: list[np.ndarray] = []
+        self.noise_samples: list[np.ndarray] = []
         self.operators = 0
         self.floor_divides = False
 
@@ -40,10 +40,10 @@ class _Recorder(TorchDispatchMode):
         output = function(*args, **(kwargs or {}))
         self.operators += 1
         self.floor_divides |= operator_name(function).startswith("floor_divide")
-        if operator_name(function).split(".")[0].removesuffix("_") in _DRAWING:
+        if operator_name(function).split(".")[0].removesuffix("_") in _RANDOM_NAMES:
             if (kwargs or {}).get("generator") is not None or torch.initial_seed() != self._seed:
                 raise Untranslatable("seeds its own noise, which a translation would draw afresh.")
-            self.draws.append(output.detach().numpy().copy())
+            self.noise_samples.append(output.detach().numpy().copy())
         return output
 
 
@@ -51,7 +51,7 @@ class Example(NamedTuple):
     """What the module did with one image. Arrays are NHWC. `gradient` is None if autograd finds none."""
 
     inputs: list[np.ndarray]
-    draws: list[np.ndarray]
+    noise_samples: list[np.ndarray]
     output: np.ndarray
     cotangent: np.ndarray
     gradient: np.ndarray | None
@@ -61,7 +61,7 @@ def _nhwc(tensor: Tensor) -> np.ndarray:
     return (tensor.movedim(1, -1) if tensor.ndim == 4 else tensor).detach().numpy()
 
 
-def _example(trial: Trial, index: int, x: Tensor, *times: Tensor) -> Example:
+def _record_example(trial: Trial, index: int, x: Tensor, *times: Tensor) -> Example:
     with seeded(trial.generators, index), torch.set_grad_enabled(trial.caller.form.needs_autograd), _Recorder() as seen:
         output = trial.caller(x, *times)
     if seen.operators > MAX_OPERATORS:
@@ -70,23 +70,27 @@ def _example(trial: Trial, index: int, x: Tensor, *times: Tensor) -> Example:
         )
     cotangent = torch.from_numpy(np.random.default_rng(index).standard_normal(output.shape, np.float32))
 
-    def again(x: Tensor) -> list[Tensor]:
+    def forward(x: Tensor) -> list[Tensor]:
         seed_all(trial.generators, index)
         with FloorDivisionAsDiv() if seen.floor_divides else contextlib.nullcontext():
             return [trial.caller(x, *times)]
 
     try:
         with seeded(trial.generators, index):
-            (gradient,) = pull_back(again, [x], [cotangent])
+            (gradient,) = pull_back(forward, [x], [cotangent])
     except Exception as error:  # The user's code may raise anything.
         raise Untranslatable(f"fails in PyTorch's own backward pass. {cause_of(error)}") from error
     inputs = [_nhwc(x), *(s.numpy() for s in times)]
-    return Example(inputs, seen.draws, _nhwc(output), _nhwc(cotangent), None if gradient is None else _nhwc(gradient))
+    return Example(
+        inputs, seen.noise_samples, _nhwc(output), _nhwc(cotangent), None if gradient is None else _nhwc(gradient)
+    )
 
 
 def record(trial: Trial, shape: Shape) -> list[Example]:
     """The module on each of the trial's images."""
-    return [_example(trial, index, *inputs) for index, inputs in enumerate(examples(trial.caller.role, shape))]
+    return [
+        _record_example(trial, index, *inputs) for index, inputs in enumerate(example_inputs(trial.caller.role, shape))
+    ]
 
 
 class Agreement(NamedTuple):
@@ -105,13 +109,13 @@ def _gradient_error(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 def compare(program: Program, weights: Weights, precision: str, recorded: list[Example]) -> Agreement:
     """The program gets the module's own draws."""
-    if any(len(example.draws) != program.draws for example in recorded):
+    if any(len(example.noise_samples) != program.random_calls for example in recorded):
         raise Untranslatable("makes other draws when it is exported than when it runs.")
 
     @jax.jit
     def run(weights: Weights, example: Any) -> tuple[Any, Any]:
         (x, *times), values = example.inputs, weights.values(precision)
-        output, pull = jax.vjp(lambda x: program(values, lambda index, _: example.draws[index], x, *times), x)
+        output, pull = jax.vjp(lambda x: program(values, lambda index, _: example.noise_samples[index], x, *times), x)
         return output, None if example.gradient is None else pull(example.cotangent)[0]
 
     pairs = [(jax.device_get(run(weights, example)), example) for example in recorded]

@@ -60,7 +60,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _after(node: fx.Node, function: Any) -> fx.Node:
+def _insert_after(node: fx.Node, function: Any) -> fx.Node:
     with node.graph.inserting_after(node):
         added = node.graph.call_function(function, (node,))
     added.meta = dict(node.meta)
@@ -74,11 +74,11 @@ def _keep_what_decomposing_drops(exported: torch.export.ExportedProgram) -> None
         for node in list(part.graph.nodes):
             if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
                 for output in [user for user in node.users if isinstance(user.meta.get("val"), Tensor)]:
-                    detached = _after(output, _aten.detach.default)
+                    detached = _insert_after(output, _aten.detach.default)
                     output.replace_all_uses_with(detached, lambda user, own=detached: user is not own)
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             if is_random and isinstance(node.meta.get("val"), Tensor):
-                _after(node, _ASSERTION).meta["val"] = None
+                _insert_after(node, _ASSERTION).meta["val"] = None
         part.recompile()
 
 

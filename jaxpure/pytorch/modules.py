@@ -25,7 +25,7 @@ class Normalised(nn.Module):
         return self.module(((x.flip(1) if self.reverses else x) - self.mean.to(x)) / self.std.to(x))
 
 
-def _cannot_be_copied(module: nn.Module) -> Iterator[Any]:
+def _uncopyable_attributes(module: nn.Module) -> Iterator[Any]:
     """Its attributes such as an open file, a lock, or the weight that `weight_norm` computes."""
     parts = {id(part): part for part in module.modules()}
     for part in parts.values():
@@ -43,7 +43,7 @@ def private_copy(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
         module = getattr(module, "_orig_mod", None) or module.module
     with torch.inference_mode(False), torch.no_grad():
-        copies: dict[int, Any] = {id(value): value for value in _cannot_be_copied(module)}
+        copies: dict[int, Any] = {id(value): value for value in _uncopyable_attributes(module)}
         shared = set(copies)
         own = copy.deepcopy(module, copies)
         # Layers in a plain list are no submodules, and the module's own `eval` would miss them.

@@ -48,7 +48,7 @@ class Call(NamedTuple):
     results: dict[int, Result]
 
 
-def _typed(value: Value, dtype: np.dtype) -> Value:
+def _cast(value: Value, dtype: np.dtype) -> Value:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if isinstance(value, ChannelsLast):
         return value if value.outline.dtype == dtype else Stored(value.array.astype(dtype))
@@ -64,7 +64,7 @@ def _evaluate(
     else:
         found = function(*arguments, **options)
     found = found if isinstance(found, list | tuple) else [found]
-    values = [_typed(found[place], result.dtype) for place, result in results.items()]
+    values = [_cast(found[place], result.dtype) for place, result in results.items()]
     if [shape_of(value) for value in values] != [result.shape for result in results.values()]:
         raise ValueError("its result would have another shape.")
     return values
@@ -81,7 +81,7 @@ class Program:
     output: str
 
     @property
-    def draws(self) -> int:
+    def random_calls(self) -> int:
         """How many of its calls are random."""
         return sum(call.operator in RANDOM for call in self.calls)
 
@@ -90,11 +90,13 @@ class Program:
         values: dict[str, Value] = {name: jnp.asarray(constant) for name, constant in self.constants.items()}
         values |= {name: weights[own] for name, own in self.weights.items()}
         values |= zip(self.inputs, [Stored(x), *times], strict=True)
-        draws = itertools.count()
+        sample_indices = itertools.count()
         for operator, *given, results in self.calls:
             arguments, options = jax.tree.map(lambda a: values[a.name] if isinstance(a, Named) else a, given)
             try:
-                outputs = _evaluate(operator, arguments, options, results, lambda sample: draw(next(draws), sample))
+                outputs = _evaluate(
+                    operator, arguments, options, results, lambda sample: draw(next(sample_indices), sample)
+                )
             except (TypeError, ValueError, IndexError, NotImplementedError) as error:
                 cause = str(error).partition("\n")[0]
                 raise Untranslatable(

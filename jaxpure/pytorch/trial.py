@@ -53,9 +53,9 @@ class Caller(nn.Module):
         x = x.to(self.device, self.dtype).expand(max(images, self.form.fewest_images), -1, -1, -1).clone()
         shape, wide = len(x) if self.form.time_per_image else (), torch.promote_types(self.dtype, torch.float32)
         times = tuple(s.to(self.device, wide).expand(shape).clone() for s in times)
-        return self._checked(self.module(x, *times), x.shape)[:images].float()
+        return self._checked_output(self.module(x, *times), x.shape)[:images].float()
 
-    def _checked(self, output: Any, given: torch.Size) -> Tensor:
+    def _checked_output(self, output: Any, given: torch.Size) -> Tensor:
         if self.role == "score" and hasattr(output, "sample"):
             raise InputError(
                 f"{self.name} is a diffusers network, which takes a timestep and predicts the noise. Give its folder "
@@ -75,7 +75,7 @@ class Caller(nn.Module):
         )
 
 
-def apart(work: Callable[[], _Result]) -> _Result:
+def run_on_new_thread(work: Callable[[], _Result]) -> _Result:
     """The result of work on a thread of its own, which is outside the caller's `jit`, `shard_map` and `no_grad`."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
@@ -91,7 +91,7 @@ def output_tolerance(caller: Caller) -> float:
     return OUTPUT_TOLERANCE if caller.device.type == "cpu" and caller.dtype.itemsize >= 4 else 2e-2
 
 
-def examples(role: Role, shape: Shape) -> list[tuple[Tensor, ...]]:
+def example_inputs(role: Role, shape: Shape) -> list[tuple[Tensor, ...]]:
     """The arguments of a call for each of three images of noise, which differ in brightness and contrast."""
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, (len(_TIMES), 1, shape[2], *shape[:2]))
     levels = zip(_BRIGHTNESS, _CONTRAST, noise, strict=True)
@@ -129,7 +129,7 @@ def _only_own_layers(caller: Caller) -> Iterator[None]:
         yield
 
 
-def _try(caller: Caller, shape: Shape) -> Trial:
+def _run_trial(caller: Caller, shape: Shape) -> Trial:
     generators, draws_from = generators_of(caller), set()
 
     def run(x: Tensor, *times: Tensor) -> np.ndarray:
@@ -138,7 +138,7 @@ def _try(caller: Caller, shape: Shape) -> Trial:
             draws_from.update(drawn_from())
         return output
 
-    (first, *times), *others = examples(caller.role, shape)
+    (first, *times), *others = example_inputs(caller.role, shape)
     images = [first, *(other[0] for other in others)]
     with _only_own_layers(caller):
         alone = np.concatenate([run(x, *times) for x in images])
@@ -168,7 +168,9 @@ def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
         errors = []
         for needs_autograd, fewest in itertools.product((False, True), (1, 2)):
             try:
-                trials.append(_try(Caller(name, module, role, Form(time_per_image, fewest, needs_autograd)), shape))
+                trials.append(
+                    _run_trial(Caller(name, module, role, Form(time_per_image, fewest, needs_autograd)), shape)
+                )
                 break
             except InputError:
                 raise

@@ -152,7 +152,7 @@ class Layout(NamedTuple):
         return Stored(array) if self.is_channels_last else array
 
 
-def _kept(tensor: Tensor) -> Linear | nnx.Variable:
+def _as_leaf(tensor: Tensor) -> Linear | nnx.Variable:
     array = tensor.detach().numpy()
     if not isinstance(tensor, nn.Parameter):
         return nnx.Variable(jnp.array(array))
@@ -170,11 +170,11 @@ class Weights(nnx.Module):
     """A module's float tensors, by their names there. Matrices and kernels are in layers of ours."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors = nnx.data({name: _kept(tensor) for name, tensor in tensors.items()})
+        self.tensors = nnx.data({name: _as_leaf(tensor) for name, tensor in tensors.items()})
 
     def values(self, precision: str) -> dict[str, Value]:
         """As a program reads them."""
         return {
-            name: Weight(kept, precision) if isinstance(kept, Linear) else kept.get_value()
-            for name, kept in self.tensors.items()
+            name: Weight(leaf, precision) if isinstance(leaf, Linear) else leaf.get_value()
+            for name, leaf in self.tensors.items()
         }

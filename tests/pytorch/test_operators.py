@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import jaxpure
 from jaxpure.pytorch import translated
 from jaxpure.pytorch.comparison import Agreement
-from jaxpure.pytorch.operators import draws, elementwise, indexing, layers, reductions, shapes, spatial
+from jaxpure.pytorch.operators import elementwise, indexing, layers, reductions, sampling, shapes, spatial
 from jaxpure.pytorch.operators.table import OPERATORS
 from tests.pytorch.modules import Of, arrays, nchw, shaken
 
@@ -270,11 +270,11 @@ def test_each_draw_has_its_distribution_and_is_independent_of_the_others():
     np.testing.assert_allclose(drawn.var(1), variances, rtol=0.05)
     np.testing.assert_allclose(np.corrcoef(drawn), np.eye(len(DRAWS)), atol=0.025)
     calls = purify.network.translator.checked(x.shape[1:]).program.calls
-    assert rows_of(draws) - {call.operator for call in calls} == set()
+    assert rows_of(sampling) - {call.operator for call in calls} == set()
 
 
 def test_each_row_is_an_operator_and_has_one_function():
-    kinds = [elementwise, shapes, indexing, reductions, layers, spatial, draws]
+    kinds = [elementwise, shapes, indexing, reductions, layers, spatial, sampling]
     assert sum(len(rows_of(kind)) for kind in kinds) == len(OPERATORS)
     for name in OPERATORS:
         assert str(functools.reduce(getattr, name.split("."), aten)) == f"aten.{name}"

@@ -16,7 +16,7 @@ from jaxpure.kernels.normalization import ACTIVATIONS, Normalized
 from jaxpure.pytorch.values import ChannelsLast, Convolving, Layout, Normalizing, Value, channels_last, shape_of
 
 
-def _each(function: Callable[..., Any]) -> Callable[..., Value]:
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Value]:
     def apply(*arguments: Value, **options: Any) -> Value:
         layout = Layout.of(*(argument for argument in arguments if argument is not None))
         return layout.value(function(*(a if a is None else layout.array(a) for a in arguments), **options))
@@ -24,7 +24,7 @@ def _each(function: Callable[..., Any]) -> Callable[..., Value]:
     return apply
 
 
-def _joined(conv: Value, term: Value) -> Convolving | None:
+def _fused_add(conv: Value, term: Value) -> Convolving | None:
     """conv + term as one operation, if the term can be its bias or its residual."""
     if not isinstance(conv, Convolving) or conv.weights.relu or not shape_of(term):
         return None
@@ -41,8 +41,8 @@ def _joined(conv: Value, term: Value) -> Convolving | None:
 
 def _add(a: Value, b: Value, *, alpha: float = 1) -> Value:
     if alpha != 1:
-        return _each(lambda a, b: a + alpha * b)(a, b)
-    return _joined(a, b) or _joined(b, a) or _each(jnp.add)(a, b)
+        return _elementwise(lambda a, b: a + alpha * b)(a, b)
+    return _fused_add(a, b) or _fused_add(b, a) or _elementwise(jnp.add)(a, b)
 
 
 def _subtract(a: Array, b: Array, alpha: float = 1) -> Array:
@@ -59,7 +59,7 @@ def _activation(name: str) -> Callable[[Value], Value]:
             return Normalizing(dataclasses.replace(x.input, activation=name))
         if isinstance(x, ChannelsLast) and x.array.ndim == 4 and x.array.dtype == jnp.float32:
             return Normalizing(Normalized(x.array, activation=name))
-        return _each(ACTIVATIONS[name])(x)
+        return _elementwise(ACTIVATIONS[name])(x)
 
     return activate
 
@@ -157,7 +157,7 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "mish": lambda x: x * jnp.tanh(_softplus(x, 1, math.inf)),
 }
 ROWS: dict[str, Callable[..., Value]] = {
-    **{names: _each(function) for names, function in _ON_ARRAYS.items()},
+    **{names: _elementwise(function) for names, function in _ON_ARRAYS.items()},
     "add.Tensor": _add,
     "relu": _activation("relu"),
     "silu": _activation("silu"),

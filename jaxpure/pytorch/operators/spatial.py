@@ -102,7 +102,7 @@ def _adaptive_bounds(side: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.arange(count) * side // count, -(-np.arange(1, count + 1) * side // count)
 
 
-def _mixed(x: Array, axis: int, shares: np.ndarray) -> Array:
+def _mix_along_axis(x: Array, axis: int, shares: np.ndarray) -> Array:
     """`shares[i, j]` is how much of entry i of the axis goes into entry j of the result."""
     side, count = shares.shape
     if count % side == 0 and np.array_equal(shares, np.eye(side).repeat(count // side, 1)):
@@ -113,7 +113,7 @@ def _mixed(x: Array, axis: int, shares: np.ndarray) -> Array:
 
 def _adaptive_average(x: Array, axis: int, count: int) -> Array:
     (starts, ends), places = _adaptive_bounds(x.shape[axis], count), np.arange(x.shape[axis])[:, None]
-    return _mixed(x, axis, ((starts <= places) & (places < ends)) / (ends - starts))
+    return _mix_along_axis(x, axis, ((starts <= places) & (places < ends)) / (ends - starts))
 
 
 def _adaptive_max(x: Array, axis: int, count: int) -> Array:
@@ -129,7 +129,7 @@ def _interpolate(mode: str, x: Value, sizes: Sequence[int] | None, *rest: Any, a
         identity = torch.eye(x.shape[axis], dtype=torch.float32, device="cpu")[None, :, None].expand(-1, -1, 2, -1)
         size, factor = ((2, target), None) if sizes else (None, (1, target))
         shares = torch.nn.functional.interpolate(identity, size, factor, mode, align_corners, antialias=antialias)
-        return _mixed(x, axis, shares[0, :, 0].numpy())
+        return _mix_along_axis(x, axis, shares[0, :, 0].numpy())
 
     return _by_axis(resize, x, sizes or factors or ())
 

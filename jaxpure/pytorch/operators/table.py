@@ -7,14 +7,14 @@ decomposed toward core ATen, and refused if some part still has none.
 
 from collections.abc import Callable
 
-from jaxpure.pytorch.operators import draws, elementwise, indexing, layers, reductions, shapes, spatial
+from jaxpure.pytorch.operators import elementwise, indexing, layers, reductions, sampling, shapes, spatial
 from jaxpure.pytorch.values import Value
 
 OPERATORS: dict[str, Callable[..., Value]] = {
     name if "." in name else f"{name}.default": function
-    for kind in (elementwise, shapes, indexing, reductions, layers, spatial, draws)
+    for kind in (elementwise, shapes, indexing, reductions, layers, spatial, sampling)
     for names, function in kind.ROWS.items()
     for name in names.split()
 }
-RANDOM = {name for name, function in OPERATORS.items() if function in draws.ROWS.values()}
+RANDOM = {name for name, function in OPERATORS.items() if function in sampling.ROWS.values()}
 """Their functions take a key and the result's shape first."""
