@@ -21,13 +21,13 @@ _ASSUMED = ("image_size", "mean", "std")
 
 
 def _classifier(network: Any, of_colour: tuple[tuple[float, ...], ...], assumed: tuple[str, ...] = _ASSUMED) -> Model:
-    """No source has a normalisation for grey images."""
+    """The model with its source's normalisation. No source has one for grey images, so they get none."""
     mean, std = of_colour if network.config.channels == 3 else ((0.0,), (1.0,))
     return Model(network, mean, std, assumed=assumed)
 
 
 def resnet_table(config: ResNetConfig) -> KeyTable:
-    """chenyaofo's names for a ResNet with projections, akamaster's for one without."""
+    """The key table with chenyaofo's names for a ResNet with projections, and otherwise akamaster's."""
     return KeyTable(
         outer={} if config.projection else {"fc": "linear"},
         inner={"BasicBlock.shortcut": "downsample.0", "BasicBlock.shortcut_bn": "downsample.1"},
@@ -49,7 +49,7 @@ def resnet(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
 
 
 def wideresnet_table(config: WideResNetConfig) -> KeyTable:
-    """RobustBench's names."""
+    """The key table for RobustBench's WideResNet."""
     return KeyTable(inner={"PreActivationBlock.shortcut": "convShortcut"})
 
 
@@ -66,7 +66,7 @@ def wideresnet(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
 
 
 def bottleneck_table(config: BottleneckConfig) -> KeyTable:
-    """The names that torchvision and timm share."""
+    """The key table for the bottleneck ResNets of torchvision and timm."""
     return KeyTable(inner={"Bottleneck.shortcut": "downsample.0", "Bottleneck.shortcut_bn": "downsample.1"})
 
 
@@ -83,7 +83,7 @@ def bottleneck(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
 
 
 def swin_table(config: SwinConfig) -> KeyTable:
-    """The names of transformers."""
+    """The key table for the SwinV2 of transformers."""
     outer = {
         "embed": "swinv2.embeddings.patch_embeddings.projection",
         "embed_norm": "swinv2.embeddings.norm",

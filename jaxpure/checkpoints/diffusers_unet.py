@@ -1,4 +1,4 @@
-"""diffusers' `UNet2DModel`."""
+"""Reading checkpoints of diffusers' `UNet2DModel`."""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ DIFFUSERS_SETTINGS = {
 
 
 def ddpm_table(config: DDPMConfig) -> KeyTable:
-    """The names of current diffusers."""
+    """The key table for current versions of diffusers."""
     return KeyTable(
         outer={"time.dense1": "time_embedding.linear_1", "time.dense2": "time_embedding.linear_2"},
         inner={
@@ -46,7 +46,7 @@ def ddpm_table(config: DDPMConfig) -> KeyTable:
 
 
 def modern_diffusers_names(tensors: Tensors) -> Tensors:
-    """Attention layers under the names that diffusers has used since 0.17."""
+    """The tensors, with attention layers under the names that diffusers has used since 0.17."""
     old = re.compile(rf"(attentions\.\d+\.)({'|'.join(_OLD_DIFFUSERS)})(?=\.)")
     return {old.sub(lambda match: match[1] + _OLD_DIFFUSERS[match[2]], key): t for key, t in tensors.items()}
 

@@ -18,7 +18,7 @@ _UNSUPPORTED = {
 
 
 def edm_table(config: EDMConfig) -> KeyTable:
-    """EDM's names."""
+    """The key table for EDM's DDPM++."""
     return KeyTable(
         outer={"time.dense1": "map_layer0", "time.dense2": "map_layer1", "augment": "map_augment"},
         inner={
@@ -38,7 +38,7 @@ def edm_table(config: EDMConfig) -> KeyTable:
 
 
 def edm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
-    """An empty EDM denoiser that fits the tensors. A state dict does not tell what stood around its U-Net."""
+    """An empty EDM denoiser that fits the tensors. A state dict does not record the U-Net's preconditioning."""
     for key, tensor in tensors.items():
         if key in _UNSUPPORTED:
             raise InputError(f"{_UNSUPPORTED[key]}. {SUPPORTED}")

@@ -1,4 +1,4 @@
-"""EDM's pickles, whose objects carry the source code of their classes. It is never read, let alone run."""
+"""Reading EDM's pickles. Their objects carry the source code of their classes, which is never read or run."""
 
 import math
 from pathlib import Path
@@ -22,7 +22,7 @@ _FIXED: dict[str, tuple[float, ...]] = {
     "endpoint": (True,),
     "max_positions": (10000,),
 }
-"""Attributes of its layers that change the outputs but no shape."""
+"""The supported values of the layer attributes that change the outputs but no shape."""
 
 
 def _number(value: Any) -> float:
@@ -30,20 +30,20 @@ def _number(value: Any) -> float:
 
 
 def unwrap_persistent(value: Any) -> Any:
-    """One of EDM's objects as a record of its class's name and its state. Anything else stays as it is."""
+    """Turn an EDM persistent object into a record of its class name and state. Other values stay as they are."""
     if is_persistent(value):
         return Record(str(value.arguments[0].get("class_name"))[:100], state=value.arguments[0].get("state"))
     return value
 
 
 def is_persistent(value: Any) -> bool:
-    """Whether it is one of EDM's objects."""
+    """Whether the value is a persistent object, which is how EDM pickles a module with its source code."""
     is_call = isinstance(value, Record) and value.name == _PERSISTENT and len(value.arguments) == 1
     return is_call and isinstance(value.arguments[0], dict)
 
 
 def denoiser_settings(path: Path, denoiser: Record) -> dict[str, np.ndarray]:
-    """What the outermost module adds to the state dict, if it is of the supported kind."""
+    """The entries that the outermost module adds to the state dict. An unsupported denoiser is refused."""
     if denoiser.name != "EDMPrecond":
         raise InputError(f"{path} holds a {denoiser.name}, not an EDMPrecond. {SUPPORTED}")
     if _number(denoiser.state.get("label_dim")) != 0:
@@ -56,7 +56,7 @@ def denoiser_settings(path: Path, denoiser: Record) -> dict[str, np.ndarray]:
 
 
 def check_layer(path: Path, layer: Record) -> None:
-    """Refuse a module inside the denoiser that computes something else than ours."""
+    """Refuse a module inside the denoiser that computes something other than our port does."""
     if layer.name not in _LAYERS:
         raise InputError(f"{path} holds a {layer.name}. {SUPPORTED}")
     for key in _FIXED.keys() & layer.state.keys():

@@ -37,7 +37,7 @@ class CheckpointFormat(NamedTuple):
 class Family(NamedTuple):
     """`network(config(...))` builds a network. A family that only jaxpure trains has no `checkpoints`.
 
-    Those are PyTorch's. `in_flax` is for a family that has Flax checkpoints too.
+    `checkpoints` is the PyTorch format. `in_flax` is for a family that has Flax checkpoints too.
     """
 
     network: Any
@@ -92,9 +92,9 @@ _ROWS = (
     Family(Energy, EnergyConfig),
 )
 FAMILIES: dict[str, Family] = {family.network.architecture: family for family in _ROWS}
-"""By the name that a model folder stores."""
+"""The families, by the architecture name that a model folder stores."""
 
 
 def checkpoint_formats() -> list[CheckpointFormat]:
-    """Those of all families, in the order in which to try them."""
+    """The checkpoint formats of all families, in the order in which to try them."""
     return [each for family in FAMILIES.values() for each in (family.checkpoints, family.in_flax) if each]

@@ -14,12 +14,12 @@ _PLACES = ((AVERAGE,), ("optimizer", "target"), ("params",), ())
 
 
 def is_flax(start: bytes) -> bool:
-    """Such a file begins with a map that is not empty, and a short name."""
+    """Whether the bytes start a Flax checkpoint: a MessagePack map that is not empty, and then a short key."""
     return bool(re.match(rb"(?s)([\x81-\x8f]|\xde..)[\xa1-\xbf]", start))
 
 
 def _as_in_pytorch(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
-    if name in ("scale", "bias"):  # Old Flax kept those of a norm as (1, 1, 1, C).
+    if name in ("scale", "bias"):  # Old Flax kept a norm's scale and bias as (1, 1, 1, C).
         return name.replace("scale", "weight"), array.reshape(-1)
     if name in ("kernel", "weight"):
         return "weight", array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
@@ -37,7 +37,7 @@ def _state_dict(path: Path, parameters: dict[Any, Any]) -> dict[str, np.ndarray]
 
 
 def read_flax_file(path: Path, max_bytes: int) -> dict[str, dict[str, np.ndarray]]:
-    """The sets of parameters by their place, under Flax's names of modules, with PyTorch's leaves and axes."""
+    """The file's state dicts by their place in it, with Flax's module names and PyTorch's leaf names and axes."""
     refuse_oversized(path, path.stat().st_size, max_bytes)
     found = {}
     try:

@@ -34,7 +34,7 @@ def _recognise(name: str, tensors: Tensors) -> CheckpointFormat:
 
 
 def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model:
-    """Recognise the family, build its network and fill it. `hints` give what shapes cannot tell."""
+    """Recognise the family, build its network and fill it. `hints` give what the shapes do not determine."""
     family = _recognise(name, tensors)
     tensors = modern_diffusers_names(tensors)
     problem = f"{name} looks like a {family.title}, but"

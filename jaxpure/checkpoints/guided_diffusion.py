@@ -11,7 +11,7 @@ from jaxpure.models.adm import ADM, IDDPM, ADMConfig, IDDPMConfig
 
 
 def adm_table(config: ADMConfig | IDDPMConfig) -> KeyTable:
-    """guided-diffusion's names."""
+    """The key table for guided-diffusion and improved-diffusion."""
     return KeyTable(
         outer={"time.dense1": "time_embed.0", "time.dense2": "time_embed.2"},
         inner={

@@ -42,7 +42,7 @@ def _snapshot(
         huggingface_hub.utils.disable_progress_bars()
     try:
         return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(names)))
-    # Which HTTP client it has, and so whose errors come through, depends on its version.
+    # The hub library's HTTP client, and so the types of its errors, depend on its version.
     except Exception as error:
         raise failure(type(error).__name__) from None
     finally:

@@ -44,7 +44,7 @@ class KeyTable:
         return names
 
     def entries(self, network: Any) -> Iterator["Entry"]:
-        """One entry per variable of the network."""
+        """Yield one entry for each variable of the network."""
         for path, variable in variables(network).items():
             if path in self.outer:
                 yield Entry(variable, (self.outer[path],), heads=1, unit_axes=0)
@@ -78,7 +78,7 @@ class Entry:
 
     @property
     def _axes(self) -> tuple[int, ...]:
-        """Our axes in PyTorch's order. score_sde's `W` is (in, out) already; it is square, so no shape tells."""
+        """Our axes in PyTorch's order. score_sde's `W` is (in, out) already, which its square shape does not show."""
         rank = len(self.variable.shape)
         if rank == 4:
             return (3, 2, 0, 1)
@@ -110,7 +110,7 @@ class Entry:
 
 
 def _transpose_last_axis(value: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """The last axis, which holds a matrix row by row, column by column."""
+    """Transpose the matrix of `rows` by `columns` that the last axis holds in row-major order."""
     return value.reshape(*value.shape[:-1], rows, columns).swapaxes(-1, -2).reshape(value.shape)
 
 
@@ -159,5 +159,5 @@ def encoder_levels(widths: list[int], attends: list[bool], level_count: int) -> 
 
 
 def size_attending_at_16(attention_levels: Sequence[int]) -> int:
-    """The published models of score_sde and improved-diffusion first attend at 16x16."""
+    """The image size at which attention starts at 16x16, as in the models of score_sde and improved-diffusion."""
     return 16 << attention_levels[0] if attention_levels else 32

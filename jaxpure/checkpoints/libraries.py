@@ -29,7 +29,7 @@ class LibraryClassifier:
 
 
 def library_of(folder: Path) -> str | None:
-    """ "timm" or "transformers", if one of them saved the folder."""
+    """The library that saved the folder: "timm", "transformers" or None."""
     config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     return "timm" if "architecture" in config else "transformers" if "model_type" in config else None
 
@@ -54,7 +54,7 @@ def _timm(name: str, folder: Path, config: Mapping[str, Any]) -> LibraryClassifi
 
 @contextlib.contextmanager
 def _quiet(transformers: Any) -> Iterator[None]:
-    """Its report on the weights is replaced by our refusal."""
+    """Silence transformers, whose report on missing weights is replaced by our own error."""
     log, level = transformers.logging, transformers.logging.get_verbosity()
     has_bars = log.is_progress_bar_enabled()
     log.set_verbosity_error()
@@ -87,7 +87,7 @@ def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> Library
         if not has_processor:
             raise InputError(f"{name} has no preprocessor_config.json, which gives its normalisation and image size.")
         processor = transformers.AutoImageProcessor.from_pretrained(folder, **local)
-    # Processors have many settings. What one does to plain colours tells the sum of them.
+    # Processors have many settings. Their combined effect is measured on images of one colour.
     mode, shown = ("L", _COLOUR[:1]) if config.get("num_channels") == 1 else ("RGB", _COLOUR)
     plain = [Image.new(mode, (64, 64), colour) for colour in ("black", "white", shown)]
     pixels = np.asarray(processor(plain, return_tensors="pt")["pixel_values"].numpy(), np.float64)
@@ -102,7 +102,7 @@ def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> Library
 
 
 def open_classifier(name: str, folder: Path) -> LibraryClassifier:
-    """From a folder that has a `library_of`. `name` is for messages."""
+    """Load the classifier of a folder that timm or transformers saved. `name` is for messages."""
     library, config = library_of(folder), files.read_json(folder / "config.json")
     weights = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin", ".pth")]
     refuse_oversized(name, sum(path.stat().st_size for path in weights), MAX_BYTES)

@@ -20,7 +20,7 @@ def variables(network: nnx.Module) -> dict[str, nnx.Variable]:
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """A float32 network and what its weights do not tell. Only classifiers have `mean` and `std`."""
+    """A float32 network and the facts that its weights do not hold. Only classifiers have `mean` and `std`."""
 
     network: Any
     mean: tuple[float, ...] | None = None
@@ -28,9 +28,9 @@ class Model:
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     assumed: tuple[str, ...] = ()
     source: str = "The model"
-    """What messages call it: the name or path that the user gave."""
+    """The model's name in messages: the name or path that the user gave."""
     schedule: Schedule | None = None
-    """A score model always has one: by default, its family's."""
+    """A score model always has a schedule, which defaults to its family's."""
 
     def __post_init__(self) -> None:
         if self.schedule is None and isinstance(self.network, UNet):
@@ -43,7 +43,7 @@ class Model:
 
     @property
     def role(self) -> str:
-        """ "classifier", "score model", or the purifier that the network was trained for."""
+        """The model's role: "classifier", "score model", or the purifier that the network was trained for."""
         return getattr(self.network.config, "purpose", "score model" if self.mean is None else "classifier")
 
     @property
@@ -59,10 +59,10 @@ class Model:
         return digest.hexdigest()
 
     def identity(self) -> dict[str, Any]:
-        """Everything that decides the model's outputs. Run folders store it; no schedule means the samplers'."""
+        """Everything that decides the outputs, as run folders store it. The samplers' own schedule is left out."""
         config = dataclasses.asdict(self.network.config)
         if not self.schedule and config.get("channels") == 3:
-            del config["channels"]  # Only a score model states the usual three.
+            del config["channels"]  # Only a score model's identity lists three channels.
         if self.schedule and self.schedule != Schedule():
             config |= {"schedule": str(self.schedule), "prediction": self.schedule.prediction}
         return {

@@ -19,14 +19,14 @@ Tensors = dict[str, np.ndarray]
 
 MAX_BYTES = 16 * 2**30
 SHADOWS = "shadow_params"
-"""What score_sde and torch_ema call a moving average that is a list without names."""
+"""The key under which score_sde and torch_ema save a moving average, as a list without names."""
 STATISTIC = re.compile(r"(?:.*\.)?(?:new_|_|pixel_|input_)?(?:mean|mu|std|sigma)")
 """The names of the buffers in which a model keeps the normalisation of its input."""
 _WRAPPER_DEPTH = 3
 
 
 def read_state_dicts(path: Path) -> dict[str, Tensors]:
-    """By the dotted keys that lead to each: "" for a bare one. A list of `SHADOWS` is keyed by position."""
+    """The file's state dicts by the dotted keys that lead to each, or "". A `SHADOWS` list is keyed by position."""
     start = first_bytes(path)
     if is_flax(start) and not is_safetensors(start):
         return read_flax_file(path, MAX_BYTES)
@@ -72,7 +72,7 @@ def _items(value: Any) -> Any:
 
 
 def _module_tensors(module: Record, prefix: str, allowance: Allowance) -> Iterator[tuple[str, np.ndarray]]:
-    """What `state_dict()` would give of a module that was saved whole, and any normalisation that it leaves out."""
+    """The state dict of a module that was saved whole, and any normalisation buffers that are not persistent."""
     allowance.check_depth(prefix.count("."))
     left_out = {name for _, name in _items(module.state.get("_non_persistent_buffers_set")) if isinstance(name, str)}
     allowance.take_objects(1 + len(left_out))

@@ -44,7 +44,7 @@ class Bundled:
     folder: str
 
     def locate(self) -> tuple[Path, dict[str, str]]:
-        """The folder."""
+        """The model folder, which has no download origin."""
         return ASSETS / self.folder, {}
 
 
@@ -61,4 +61,4 @@ MODELS: dict[str, HubModel | PublishedFile | Bundled] = {
     "demo-classifier": Bundled("Classifier: small, for the demo alone", "demo_classifier"),
 }
 CLASSES = {"cifar10-resnet56": "cifar10", "imagenet-resnet50": "imagenet", "demo-classifier": "cifar10"}
-"""The data set whose classes each classifier tells apart."""
+"""The data set that each registered classifier was trained on."""

@@ -30,7 +30,7 @@ class _RampOptions(_CurveOptions):
 
 
 def require_growing_noise(schedule: Schedule) -> Schedule:
-    """The same table, unless no index can be found in it."""
+    """Return the schedule if its noise grows at every step, which looking up an index by noise level requires."""
     with np.errstate(all="ignore"):
         ratios = schedule.log_ratios()
     if not (len(ratios) > 1 and np.isfinite(ratios).all() and (np.diff(ratios) > 0).all()):
@@ -39,7 +39,7 @@ def require_growing_noise(schedule: Schedule) -> Schedule:
 
 
 def schedule_named(name: str, options: Mapping[str, Any]) -> Schedule:
-    """The options may be text."""
+    """The schedule of that name. The values of its options may be strings."""
     name = choose("schedule", name.replace("_", "-"), [*RAMPS, *CURVES, *CONTINUOUS])
     if name in CONTINUOUS:
         if options:
@@ -57,7 +57,7 @@ def schedule_named(name: str, options: Mapping[str, Any]) -> Schedule:
 
 
 def with_schedule(model: Model, text: str | None, prediction: str | None) -> Model:
-    """The score model, with whichever of the two is given in place of its own."""
+    """The score model with its schedule, its prediction or both replaced. None keeps the model's own."""
     assert model.schedule is not None
     own = schedule = model.schedule
     if text is not None:

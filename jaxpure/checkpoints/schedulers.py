@@ -16,7 +16,7 @@ _SOLVERS = (
     "EulerDiscrete EulerAncestralDiscrete LMSDiscrete HeunDiscrete KDPM2Discrete KDPM2AncestralDiscrete RePaint"
 )
 _BETA_SCHEDULERS = [f"{solver}Scheduler" for solver in _SOLVERS.split()]
-"""They differ in how they sample, and all take a network that was trained on the β of their configuration."""
+"""These schedulers sample differently, but all take a network that was trained on the β of their configuration."""
 _NAMES = {name.replace("-", "_"): name for name in RAMPS | CURVES if name != "cosine"} | {"squaredcos_cap_v2": "cosine"}
 _PREDICTIONS = {"epsilon": "noise", "v_prediction": "v", "sample": "x0"}
 _ACCEPTED_VALUES: dict[str, list[Any]] = {
@@ -42,14 +42,14 @@ def _noise_levels(saved: dict[str, Any]) -> Schedule:
     name = _NAMES.get(str(saved.get("beta_schedule")))
     if name is None:
         raise InputError(f"beta_schedule = {saved.get('beta_schedule')!r} is none of {', '.join(_NAMES)}.")
-    # Their defaults differ from class to class.
+    # The defaults of beta_start and beta_end differ between scheduler classes, so both must be given.
     ends = {key: saved.get(key, "missing") for key in ("beta_start", "beta_end") if name in RAMPS}
     steps = saved.get("num_train_timesteps", saved.get("timesteps", 1000))
     return schedule_named(name, {"steps": steps, "zero_snr": zero_snr, **ends})
 
 
 def read_scheduler(path: Path) -> Schedule:
-    """That of a `scheduler_config.json`, refusing one whose meaning is not known."""
+    """The schedule of a `scheduler_config.json`. A scheduler whose meaning is not known is refused."""
     saved = {key: value for key, value in files.read_json(path).items() if value is not None}
     supported = "Only schedulers on a table of β are supported, with noise, v or x₀ prediction."
     if saved.get("_class_name") not in _BETA_SCHEDULERS:
@@ -57,7 +57,7 @@ def read_scheduler(path: Path) -> Schedule:
     for key, accepted in _ACCEPTED_VALUES.items():
         if key in saved and saved[key] not in accepted:
             raise InputError(f"{path} has {key} = {saved[key]!r}. {supported}")
-    # Before diffusers 0.10, predict_epsilon said this.
+    # Before diffusers 0.10, predict_epsilon held the prediction type.
     prediction = _PREDICTIONS[saved.get("prediction_type", "epsilon")] if saved.get("predict_epsilon", True) else "x0"
     try:
         return dataclasses.replace(_noise_levels(saved), prediction=prediction)
@@ -66,7 +66,7 @@ def read_scheduler(path: Path) -> Schedule:
 
 
 def scheduler_beside(weights: Path) -> Schedule | None:
-    """That of the diffusers folder which holds the file, if it has a scheduler."""
+    """The schedule of the diffusers folder that holds the weights, or None if the folder has no scheduler."""
     paths = [weights.parent / name for name in ("scheduler_config.json", "../scheduler/scheduler_config.json")]
     found = {read_scheduler(path) for path in paths if path.is_file()}
     if len(found) > 1:

@@ -23,7 +23,7 @@ FLAX_MARKER = "ResnetBlockBigGANpp_0."
 
 
 def ncsnpp_table(config: NCSNppConfig) -> KeyTable:
-    """The PyTorch port's names."""
+    """The key table for score_sde's PyTorch port."""
     first = int(config.fourier)
     return KeyTable(
         outer={
@@ -47,7 +47,7 @@ def ncsnpp_table(config: NCSNppConfig) -> KeyTable:
 
 
 def flax_table(config: NCSNppConfig) -> KeyTable:
-    """Flax numbers the modules of each kind in their order of use."""
+    """The key table for score_sde's Flax checkpoints, which number the modules of each kind in order of use."""
     network, counts = NCSNpp(config), collections.defaultdict[str, Any](itertools.count)
     kinds = [_FLAX_KINDS[type(block).__name__] for block in network.blocks]
     return dataclasses.replace(
@@ -58,7 +58,7 @@ def flax_table(config: NCSNppConfig) -> KeyTable:
 
 
 def _levels(tensors: Tensors, blocks: list[str], attends: list[bool]) -> dict[str, Any]:
-    """From the names of all residual blocks, and whether attention follows each."""
+    """The encoder's levels, from the names of all residual blocks and whether attention follows each block."""
     shapes = [tensors[f"{block}.Conv_0.weight"].shape for block in blocks]
     # The encoder and the two middle blocks end at the first block that reads a skip, being wider going in
     # than its predecessor coming out. The decoder has one more block per level than the encoder.
@@ -92,7 +92,7 @@ def ncsnpp(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
 
 
 def _attention_levels(tensors: Tensors, widths: tuple[int, ...], blocks: int, image_size: int) -> tuple[int, ...]:
-    """Flax's numbers do not tell where attention stands. Where its widths do not either, it begins at 16x16."""
+    """The levels with attention, inferred from its widths. If those are ambiguous, attention starts at 16x16."""
     found = [len(tensors[f"AttnBlockpp_{index}.NIN_0.b"]) for index in indices(tensors, r"AttnBlockpp_(\d+)\.")]
     count = (len(found) - 1) // (blocks + 1)
     runs = (tuple(range(first, first + count)) for first in range(len(widths) - count + 1))
@@ -107,7 +107,7 @@ def _attention_levels(tensors: Tensors, widths: tuple[int, ...], blocks: int, im
 
 
 def flax_ncsnpp(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
-    """As `ncsnpp`, under Flax's names."""
+    """An empty NCSN++ or DDPM++ that fits the tensors of a Flax checkpoint."""
     blocks = [f"ResnetBlockBigGANpp_{index}" for index in indices(tensors, r"ResnetBlockBigGANpp_(\d+)\.")]
     levels = _levels(tensors, blocks, [False] * len(blocks))
     attention = _attention_levels(tensors, levels["widths"], levels["blocks"], hints.get("image_size", 32))

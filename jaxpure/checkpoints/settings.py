@@ -34,5 +34,5 @@ class Overrides(Settings):
 
     @property
     def overrides(self) -> dict[str, Any]:
-        """These as keywords for `open_model`."""
+        """The overrides as keyword arguments for `open_model`."""
         return {name: getattr(self, name) for name in declared(Overrides)}

@@ -35,7 +35,7 @@ class Weights(NamedTuple):
 
 
 class _Network(NamedTuple):
-    """`beside` are the tensors of its state dict that belong to no network."""
+    """A network found in a checkpoint. `beside` holds the tensors of its state dict that belong to no network."""
 
     wrapper: str
     prefix: str
@@ -53,7 +53,7 @@ class _Network(NamedTuple):
 
 
 def _networks_in(wrapper: str, state: Tensors) -> Iterator[_Network]:
-    """One for each prefix that stands before a key which marks a family."""
+    """Yield a network for each prefix under which the state dict has the marker key of a family."""
     markers = [re.escape(checkpoints.marker) for checkpoints in checkpoint_formats()]
     marked = re.compile(rf"(|.*?\.)(?:{'|'.join(markers)})")
     prefixes = list(dict.fromkeys(match[1] for key in state if (match := marked.match(key))))[: _MOST_NETWORKS + 1]
@@ -67,7 +67,7 @@ def _networks_in(wrapper: str, state: Tensors) -> Iterator[_Network]:
 
 
 def _with_shadows(path: Path, network: _Network, wrapper: str, shadows: Tensors) -> _Network:
-    """The list follows the order of the parameters that train."""
+    """The network with its moving average, a list that follows the order of the trainable parameters."""
     trained = [key for key in network.tensors if not (_NOT_TRAINED.fullmatch(key) or STATISTIC.fullmatch(key))]
     if len(trained) != len(shadows):
         raise InputError(f"{path} has {len(shadows)} EMA tensors for the {len(trained)} parameters of its model.")
@@ -76,7 +76,7 @@ def _with_shadows(path: Path, network: _Network, wrapper: str, shadows: Tensors)
 
 
 def _single_network(path: Path, networks: list[_Network]) -> _Network:
-    """That under the first usual wrapper, if there is one. Copies count once."""
+    """The only network under the first usual wrapper, or else in the file. Identical copies count once."""
     wrappers = [name for name in _USUAL_WRAPPERS if any(network.wrapper == name for network in networks)]
     first, *others = (network for network in networks if not wrappers or network.wrapper == wrappers[0])
     for other in others:
@@ -87,7 +87,7 @@ def _single_network(path: Path, networks: list[_Network]) -> _Network:
 
 def _choose_network(path: Path, states: dict[str, Tensors], ema: bool | None) -> tuple[_Network, str | None]:
     networks = [network for wrapper, state in states.items() for network in _networks_in(wrapper, state)]
-    if not networks:  # The largest goes on, to be refused as no known family.
+    if not networks:  # The largest state dict is returned, and later refused as no known family.
         return _Network("", "", max(states.values(), key=len), {}, is_average=False), None
     if len(networks) > _MOST_NETWORKS:
         raise InputError(f"{path} holds more than {_MOST_NETWORKS} networks. Save one of them alone.")
@@ -95,7 +95,7 @@ def _choose_network(path: Path, states: dict[str, Tensors], ema: bool | None) ->
     refuse_oversized(path, 4 * sum(sizes), reading.MAX_BYTES)
     plain, averages = ([network for network in networks if network.is_average == flag] for flag in (False, True))
     shadows = next((wrapper for wrapper in states if wrapper.endswith(SHADOWS)), None) if plain else None
-    if ema is None:  # score_sde samples from its average. As a list, that would not cover batch statistics.
+    if ema is None:  # score_sde samples from its moving average, whose list would lack any batch statistics.
         has_whole_list = bool(shadows) and not any(key.endswith("running_mean") for key in plain[0].tensors)
         ema = has_whole_list or any(key.startswith(FLAX_MARKER) for key in states.get(flax_files.AVERAGE, ()))
     if ema and shadows:

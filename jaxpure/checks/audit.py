@@ -21,15 +21,15 @@ class Audit:
 
     epsilon: float
     repeat_gap: float
-    """Between two calls with one key."""
+    """The distance between the outputs of two calls with the same key."""
     key_gap: float
-    """Between calls with different keys; 0 for a deterministic purifier."""
+    """The distance between the outputs of calls with different keys; 0 for a deterministic purifier."""
     signal: float
-    """The change that a push of length `epsilon` makes, for the median image."""
+    """The change that a perturbation of length `epsilon` makes, for the median image."""
     rounding_floor: float
-    """The part of that change that is not linear in the push, for the median image."""
+    """The part of `signal` that is not linear in the perturbation, for the median image."""
     gradient_error: float | None
-    """Reverse mode against central differences, relative; None if JAX cannot differentiate the purifier."""
+    """The relative error of reverse mode against central differences; None if JAX cannot differentiate."""
 
     @property
     def shares_noise(self) -> bool:
@@ -38,7 +38,7 @@ class Audit:
 
     @property
     def resolves_epsilon(self) -> bool:
-        """Whether a finite difference at `epsilon` measures the push, to within 3%."""
+        """Whether a finite difference at `epsilon` measures the perturbation's effect to within 3%."""
         return self.rounding_floor < _TOLERANCE * self.signal
 
     @property
@@ -82,7 +82,7 @@ def _gradient_error(function: Callable[[Images], Images], x: Images, v: Images, 
         scale = np.maximum(np.maximum(abs(claimed), abs(measured)), np.finfo(np.float32).tiny)
         return float(np.nan_to_num(abs(claimed - measured) / scale, nan=np.inf).max())
 
-    # Short steps drown in rounding and long ones in curvature; a right gradient matches at one of them.
+    # Short steps drown in rounding and long ones in curvature; a correct gradient matches at one of them.
     return min(error(epsilon * factor) for factor in (1, 10, 100))
 
 

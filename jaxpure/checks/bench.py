@@ -32,7 +32,7 @@ _ACCELERATOR_SIZES = {
 
 
 def survey(settings: BenchSettings) -> dict[str, Any]:
-    """Also builds the reference once, so that a bad one is refused before anything is timed."""
+    """Describe the device and the model. The reference is built too, so that a bad one is refused before timing."""
     start(with_cpu=True)
     if settings.purifier:
         open_purifier(Named.parse(settings.purifier), {}, settings.in_torch)
@@ -65,7 +65,7 @@ def survey(settings: BenchSettings) -> dict[str, Any]:
 def measure(
     workload: Workload, platform: str, timer: Timer = median_seconds
 ) -> tuple[list[dict[str, float]], str | None]:
-    """The rows, and why the remaining batches could not be run."""
+    """Time a workload. Return a row for each batch size, and the reason why any remaining sizes could not run."""
     if workload.implementation.startswith("torch"):
         jax.config.update("jax_platforms", "cpu")
         from jaxpure.checks import time_torch
@@ -85,7 +85,7 @@ def measure(
 
 
 def workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Workload]:
-    """One for each task and implementation. `facts` are the survey's."""
+    """Yield a workload for each task and implementation. `facts` is the result of `survey`."""
     platform = facts["device"]["platform"]
     precision = resolve(settings.precision, "chains", platform)
     for task in settings.tasks:
@@ -110,7 +110,7 @@ def workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Worklo
 
 
 class BenchTable:
-    """A row per implementation and task, at its best batch. The facts gain the rows of `every_batch`."""
+    """A row per implementation and task, at its best batch size. All rows go into `facts["every_batch"]`."""
 
     def __init__(self, facts: dict[str, Any]) -> None:
         self.facts = facts
@@ -118,7 +118,7 @@ class BenchTable:
         facts["every_batch"] = []
 
     def add(self, workload: Workload, measured: list[dict[str, float]]) -> None:
-        """`measured` has a row for each batch."""
+        """Record a workload's measurements, of which `measured` has one row for each batch size."""
         names = {key: getattr(workload, key) for key in ("implementation", "model", "task", "precision")}
         names |= {"purifier": workload.purifier} if workload.purifier else {}
         self.facts["every_batch"] += [names | row for row in measured]
@@ -126,7 +126,7 @@ class BenchTable:
         self.rows.append(names | best | {"steps": workload.steps})
 
     def frame(self) -> pd.DataFrame:
-        """With each row's ratios to ours and to the device's ceilings."""
+        """The table, with each row's speed relative to jaxpure's and to the device's measured ceilings."""
         table = pd.DataFrame(self.rows).sort_values("task", key=lambda tasks: tasks.map(TASKS.index), kind="stable")
         ours = table.task.map(table[table.implementation == "jaxpure"].set_index("task").evals_per_s)
         passes = table.task.map({"gradient": 3}).fillna(1)  # Forward, forward again, and backward.
@@ -145,10 +145,10 @@ class BenchTable:
 def run_bench(
     settings: BenchSettings, announce: Callable[[str], None]
 ) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
-    """After each measurement: a row per implementation and task so far, at its best batch, and the device's facts."""
+    """After each measurement, yield the table so far and the device's facts."""
     facts = isolated(survey, settings)
     table = BenchTable(facts)
-    # PyTorch compiles for minutes per shape, so it goes last. Where that is slowest, it takes eager's best batch only.
+    # PyTorch compiles for minutes per shape, so it goes last. At its slowest, it takes only eager's best batch.
     for workload in sorted(workloads(settings, facts), key=lambda workload: workload.implementation == "torch-best"):
         eager = [
             row["batch"] for row in table.rows if (row["implementation"], row["task"]) == ("torch-eager", workload.task)

@@ -1,4 +1,4 @@
-"""`jaxpure doctor`: is this device right in each precision, and which kernels are fastest on it?
+"""`jaxpure doctor`: does this device compute correctly in each precision, and which kernels are fastest on it?
 
 This process never starts JAX. Each trial has a process, and so the device, to itself.
 """
@@ -26,15 +26,15 @@ from jaxpure.storage import files
 
 FORMAT = 1
 SECONDS = 170.0
-"""For all trials, which leaves ten of three minutes for starting and writing."""
+"""The time limit for all trials. It leaves ten seconds of three minutes for starting and writing."""
 _TRIAL_SECONDS = 60.0
 _MARGIN = 1.03
-"""A smaller lead may be noise."""
+"""The speed-up by which other kernels must beat the default, since a smaller one may be timing noise."""
 _VARIABLES = ("JAX_", "XLA_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
 
 
 class Errors(NamedTuple):
-    """Relative L2, against float32 on the CPU."""
+    """The relative L2 errors of a trial, against float32 on the CPU."""
 
     network: float
     gradient: float
@@ -64,11 +64,11 @@ class Trial:
 
     @property
     def is_sound(self) -> bool:
-        """Whether its numbers can be trusted."""
+        """Whether the trial's outputs are within the tolerances, or are the reference."""
         return self.verdict in ("right", "reference")
 
     def as_json(self) -> dict[str, Any]:
-        """JSON has no NaN."""
+        """The trial as doctor.json stores it. An error that is not finite becomes None, since JSON has no NaN."""
         errors = self.errors and {key: x if np.isfinite(x) else None for key, x in self.errors._asdict().items()}
         return vars(self) | {"errors": errors, "tolerances": TOLERANCES[self.precision]._asdict()}
 
@@ -82,7 +82,7 @@ class Diagnosis(NamedTuple):
 
     @property
     def unsound_precisions(self) -> list[str]:
-        """Those that were not shown right on XLA's own operations."""
+        """The precisions that did not pass their trial on XLA's own operations."""
         return [trial.precision for trial in self.trials if not (trial.kernels or trial.is_sound)]
 
 
@@ -106,14 +106,14 @@ def _trial(precision: str, kernels: Kernels, expected: trials.Outputs, deadline:
 
 
 def _fastest_per_part(done: list[Trial]) -> Kernels:
-    """For each part of the network, the fastest kernel that beat XLA's own operations. `done` begins with those."""
+    """For each part of the network, the fastest kernel that beat `done[0]`, the trial without kernels."""
     plain, *others = (trial.evaluations_per_s or 0 for trial in done)
     ranked = sorted((speed, trial.kernels[0]) for speed, trial in zip(others, done[1:], strict=True) if speed > plain)
     return tuple(sorted({KERNELS[name].part: name for _, name in ranked}.values()))
 
 
 def winners_among(done: list[Trial], default: Kernels) -> Kernels | None:
-    """Of the trials of one precision. The default stays unless it is unsound or clearly beaten."""
+    """The fastest kernels among one precision's trials. The default stays unless it is unsound or clearly beaten."""
     if any(trial.kernels == default and trial.verdict == "out of time" for trial in done):
         return None
     merit = {
@@ -123,7 +123,7 @@ def winners_among(done: list[Trial], default: Kernels) -> Kernels | None:
 
 
 def _all_trials(survey: trials.Survey, reference: tuple[trials.Outputs, float], deadline: float) -> Iterator[Trial]:
-    """What commands take by default comes first, in case time runs out."""
+    """Run and yield every trial. The configurations that commands use by default go first, in case time runs out."""
     expected, on_cpu, own = reference[0], survey.device["platform"] == "cpu", survey.precision
     alone = [(own, (name,)) for name in candidates(survey.device["platform"], own)]
     first = [(own, ()), (own, survey.kernels), *((precision, ()) for precision in PRECISIONS)]
@@ -140,7 +140,7 @@ def _all_trials(survey: trials.Survey, reference: tuple[trials.Outputs, float], 
 
 
 def diagnose(out: Path, surveyed: Callable[[trials.Survey], None], tried: Callable[[Trial], None]) -> Diagnosis:
-    """Run the trials and keep the winners. `out` gets doctor.json, however far it came."""
+    """Run the trials and cache the winners. doctor.json in `out` is rewritten after each stage."""
     deadline, done = time.monotonic() + SECONDS, []
     report: dict[str, Any] = {
         "format": FORMAT,

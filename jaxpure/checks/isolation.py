@@ -14,7 +14,7 @@ from jaxpure.errors import InputError, RunError, raised_by_user
 
 
 class ProcessFailed(RunError):
-    """The function raised an error of some library's, or its process died."""
+    """The function raised an error that is not jaxpure's own, or its process died."""
 
 
 def _child(parent: Connection, log: Path | None, pauses: bool, call: bytes) -> None:

@@ -36,12 +36,12 @@ class Check(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        """False for an error that is not a number, too."""
+        """Whether the error is within the tolerance. A NaN error fails."""
         return self.error <= self.tolerance
 
 
 class Parity(NamedTuple):
-    """`layers` are in the order that they run."""
+    """The results of a comparison. `layers` are in the order in which they run."""
 
     checks: list[Check]
     layers: list[Check]
@@ -77,7 +77,7 @@ def _error(ours: Any, theirs: np.ndarray, order: float = np.inf) -> float:
 
 
 def _worst_error(ours: Any, theirs: np.ndarray) -> float:
-    """The largest error along the first axis, or NaN if any is."""
+    """The largest error among the entries of the first axis, or NaN if any error is NaN."""
     return float(np.max(list(map(_error, ours, theirs)))) if len(ours) == len(theirs) else np.inf
 
 

@@ -23,7 +23,7 @@ class ParityResult(NamedTuple):
 
 
 def _translation_parity(model: TorchModel, settings: ParitySettings) -> ParityResult:
-    """The comparison that its first call makes."""
+    """Compare a PyTorch module with its translation, as the module's first call does."""
     from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE
     from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, usual_shape
 
@@ -39,7 +39,7 @@ def _translation_parity(model: TorchModel, settings: ParitySettings) -> ParityRe
 
 
 def run_parity(settings: ParitySettings) -> ParityResult:
-    """PyTorch is needed unless the reference is a golden file."""
+    """Compare a model with its reference. PyTorch is needed unless the reference is a golden file."""
     source, reference = settings.classifier or settings.score, settings.reference
     model = open_source(source, **settings.overrides)
     if isinstance(model, UserFunction):

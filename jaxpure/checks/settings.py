@@ -11,7 +11,7 @@ from jaxpure.settings import Range, Settings, same_as, setting
 
 TASKS = ("sample", "gradient", "latency", "injection")
 MODULE_IMAGE_SIZE = 32
-"""For a PyTorch module, unless --image-size is given."""
+"""The image size for a PyTorch module, unless --image-size is given."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -60,5 +60,5 @@ class BenchSettings(Settings):
 
     @property
     def against_torch(self) -> bool:
-        """A reference implies it."""
+        """Whether PyTorch is timed too, which --reference implies."""
         return bool(self.against or self.reference)

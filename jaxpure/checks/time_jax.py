@@ -45,7 +45,7 @@ def survey(model: Opened, precision: str) -> dict[str, Any]:
         cost: Any = jax.jit(lambda score, x: score(x, 0.1)).lower(*shapes).cost_analysis()
 
     def rate(work: float, function: Callable[..., jax.Array], array: jax.Array) -> float:
-        """The best of three, each 10 dependent operations in one call so that dispatch does not count."""
+        """The work per second in the best of three calls. Each runs 10 dependent operations, to hide dispatch."""
         program = jax.jit(lambda a: jax.lax.fori_loop(0, 10, lambda _, b: function(b, a), a))
         return 10 * work / min(seconds(lambda: program(array).block_until_ready()) for _ in range(3))
 
@@ -73,7 +73,7 @@ def injection_packing(steps: int, lanes: int) -> Packing:
 
 
 def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
-    """How to compile the task, and how to run it."""
+    """Return a function that compiles the task, and a function that runs it."""
     keys = image_keys(0, jnp.arange(batch))
     images = jax.random.uniform(jax.random.key(0), (batch, *_image_shape(score)))
     if workload.task == "injection":
@@ -95,7 +95,7 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callabl
 
 
 def bytes_touched(compiled: Any) -> float:
-    """XLA's count, and the operands and results of our own kernels, which it leaves out."""
+    """The bytes that a program accesses: XLA's count, plus the operands and results of our own kernels."""
     calls = "\n".join(re.findall(r'.*custom_call_target="jaxpure_.*', compiled.as_text()))
     # Of a convolution's last operand, the unpacked kernel, only a sample is read.
     calls = re.sub(r'("jaxpure_(?:forward|backward)".*?)f32\[[\d,]+\]\{[\d,]+\}\}', r"\1", calls)
@@ -104,7 +104,7 @@ def bytes_touched(compiled: Any) -> float:
 
 
 def measure(workload: Workload, timer: Timer = median_seconds) -> Iterator[dict[str, float]]:
-    """A row per batch that fits. Compiling is timed into an empty cache, and then again out of it."""
+    """Yield a row per batch size that fits. Compilation is timed with an empty cache, and then with a filled one."""
     name, *added = workload.implementation.split("+")
     kernels = () if name == "jaxpure-plain" else (*chosen_kernels(workload.precision), *added)
     score = as_score(workload.open_model()[0], workload.precision, kernels)

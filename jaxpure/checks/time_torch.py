@@ -20,7 +20,7 @@ TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def _compiled_step(module: torch.nn.Module, chain: TorchChain, workload: Workload, device: str) -> TorchStep:
-    """Channels-last weights in the workload's precision, and the whole step compiled, as a CUDA graph on a GPU."""
+    """The compiled step, with channels-last weights in the workload's precision, and as a CUDA graph on a GPU."""
     dtype, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
     torch.nn.Module.to(module, dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     torch.backends.cudnn.benchmark = True
@@ -59,7 +59,7 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
         return x.sum().item()
 
     def gradient() -> float:
-        """Checkpointed step by step, as ours is: no device holds the activations of 100 steps."""
+        """The gradient is checkpointed at every step, as ours is: no device holds the activations of 100 steps."""
         leaf = images.clone().requires_grad_()
         x = start(leaf)
         for t in range(horizon, 0, -1):
@@ -69,7 +69,7 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
 
     @torch.no_grad()
     def injection() -> list[float]:
-        """The base chain once, then each branch from its own position."""
+        """Run the base chain once, and then each branch from its own position."""
         noise = torch.randn(horizon + 1, *images.shape, device=images.device)
         states = {horizon: start(images)}
         gaps = []
@@ -86,7 +86,7 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
 
 
 def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> Iterator[dict[str, float]]:
-    """A row per batch that fits. Compile time is what the first call takes beyond a later one."""
+    """Yield a row per batch size that fits. Compile time is what the first call takes beyond a later call."""
     model, path = workload.open_model()
     module = reference_module(model, path, workload.reference)[0].to(device)
     if isinstance(model, TorchModel):

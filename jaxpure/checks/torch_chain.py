@@ -21,12 +21,12 @@ def output_tensor(module: Network, *inputs: Tensor) -> Tensor:
 
 
 def deviation_at(s: Tensor) -> Tensor:
-    """σ(s)."""
+    """The noise's standard deviation σ(s) at time s."""
     return (-torch.expm1(-0.1 * s - 9.95 * s**2)).sqrt()
 
 
 def noised(x: Tensor, horizon: int, z: Tensor) -> Tensor:
-    """States in [-1, 1] taken to the horizon."""
+    """Add the noise z to states in [-1, 1], at the level of the horizon."""
     s = horizon / 1000
     signal = math.exp(-0.1 * s - 9.95 * s**2)
     return math.sqrt(signal) * x + math.sqrt(1 - signal) * z

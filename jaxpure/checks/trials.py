@@ -38,7 +38,7 @@ class Survey(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Of the first images."""
+    """A trial's outputs for the first images of its batch."""
 
     network: np.ndarray
     gradient: np.ndarray
@@ -46,7 +46,7 @@ class Outputs(NamedTuple):
 
 
 def survey() -> Survey:
-    """Start JAX as a command would."""
+    """Start JAX as a command would, and describe the device and its defaults."""
     open_devices()
     found, device = environment(()), jax.local_devices()[0]
     memory = device_bytes() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -58,12 +58,12 @@ def survey() -> Survey:
 
 @jax.jit
 def _network_and_gradient(score: ScoreModel, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The value is not the derivative's own, since under a derivative a kernel's plain version takes over."""
+    """The score and its gradient. The score is computed separately, since `vjp` replaces some kernels."""
     return score(x, 0.1), jax.vjp(lambda x: score(x, 0.1), x)[1](cotangent)[0]
 
 
 def run_trial(precision: str, kernels: Kernels) -> tuple[Outputs, float]:
-    """The outputs, and the chain's network evaluations a second."""
+    """Run the reduced DDPM++. Return its outputs, and the chain's network evaluations per second."""
     score = ScoreModel(tuned(with_random_weights(NCSNpp(CONFIG)), precision, kernels))
     batch = _COMPARED_IMAGES if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH
     shape = (batch, CONFIG.image_size, CONFIG.image_size, CONFIG.channels)
@@ -81,6 +81,6 @@ def run_trial(precision: str, kernels: Kernels) -> tuple[Outputs, float]:
 
 
 def reference() -> tuple[Outputs, float]:
-    """XLA's own operations in float32 on the CPU, whatever JAX_PLATFORMS says."""
+    """Run the trial on XLA's own operations in float32 on the CPU, whatever JAX_PLATFORMS says."""
     jax.config.update("jax_platforms", "cpu")
     return run_trial("float32", ())

@@ -31,7 +31,7 @@ RANDOM_MODELS: dict[str, Callable[[], Any]] = {
 }
 _REPEATS, _ENOUGH_SECONDS = 5, 8
 Timer = Callable[[Callable[[], object]], float]
-"""Gives the seconds of one call of work that is compiled."""
+"""A timer returns the seconds that one call of compiled work takes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,17 +53,17 @@ class Workload:
     in_torch: bool = False
 
     def open_model(self) -> tuple[Any, Path | None]:
-        """As `bench_model`."""
+        """The workload's score model, and its checkpoint file if it has one."""
         return bench_model(self.model, self.image_size, self.in_torch)
 
     def evaluations(self, batch: int) -> int:
-        """The steps that the task needs, whatever an implementation spends on them."""
+        """The network evaluations that the task needs, whatever an implementation spends on them."""
         branches = sum(round(self.steps * (1 - q)) for q in POSITIONS) if self.task == "injection" else 0
         return batch * (self.steps + branches)
 
 
 def with_random_weights(network: Any) -> Any:
-    """A network that holds shapes, filled with the same numbers on every machine."""
+    """Fill a network that holds only shapes with random weights, which are the same on every machine."""
     generator = np.random.default_rng(0)
 
     def draw(leaf: jax.ShapeDtypeStruct) -> jax.Array:
@@ -97,7 +97,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def median_seconds(work: Callable[[], object]) -> float:
-    """After one call to warm up, the median of five, or of fewer once they have taken 8 seconds."""
+    """The median time of five calls after a warm-up call, or of fewer calls once they have taken 8 seconds."""
     work()
     times: list[float] = []
     while len(times) < _REPEATS and sum(times) < _ENOUGH_SECONDS:

@@ -20,7 +20,7 @@ _LABELS = ("labels", "y", "targets", "label", "target", "arr_1")
 
 
 class Arrays(NamedTuple):
-    """As they were saved, and not yet checked."""
+    """Images and labels as they were saved, not yet checked."""
 
     images: np.ndarray
     labels: np.ndarray | None
@@ -37,7 +37,7 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
 
 
 def _array(path: Path, what: str, value: Any) -> np.ndarray:
-    """A list of numbers will do too."""
+    """Return a stored array, or a list of numbers as an array. Any other value is refused."""
     if isinstance(value, list) and all(isinstance(v, int | float) or getattr(v, "ndim", 1) == 0 for v in value):
         value = np.array(value)
     if not isinstance(value, np.ndarray):
@@ -47,7 +47,7 @@ def _array(path: Path, what: str, value: Any) -> np.ndarray:
 
 
 def _by_name(path: Path, stored: Mapping[Any, Any], split: str, first: tuple[str, ...]) -> Arrays:
-    """Under a plain name, or under one with the split before or after it, as in Keras's x_test."""
+    """Find the images and labels under a usual name, which may have the split in it, as Keras's x_test does."""
     names = {name.lower(): name for name in stored if isinstance(name, str)}
     for pattern in ("{}", f"{{}}_{split}", f"{split}_{{}}"):
         images, labels = (
@@ -63,7 +63,7 @@ def _by_name(path: Path, stored: Mapping[Any, Any], split: str, first: tuple[str
 
 
 def _read_npz(path: Path, split: str, first: tuple[str, ...]) -> Arrays:
-    """Only the arrays that are needed are read."""
+    """Read the images and labels of an .npz file, without loading its other arrays."""
     with _reading(path, "an .npz file of plain arrays"):
         with zipfile.ZipFile(path) as archive:
             limits.check_expansion(path, sum(entry.file_size for entry in archive.infolist()))
@@ -72,14 +72,14 @@ def _read_npz(path: Path, split: str, first: tuple[str, ...]) -> Arrays:
 
 
 def read_npy(path: Path) -> np.ndarray:
-    """Mapped first, so that a header cannot ask for more memory than the file has bytes."""
+    """Read an .npy file. It is memory-mapped first, so that its header cannot ask for more memory than its size."""
     limits.check_expansion(path, path.stat().st_size)
     with _reading(path, "an .npy file of one plain array"):
         return np.array(np.lib.format.open_memmap(path, "r"))
 
 
 def _read_tensors(path: Path, split: str, first: tuple[str, ...]) -> Arrays:
-    """A tensor of images, a pair of images and labels, or a dict of them."""
+    """Read a PyTorch file that holds a tensor of images, a pair of images and labels, or a dict of them."""
     content = read_torch_file(path, limits.MAX_BYTES)
     if isinstance(content, dict):
         return _by_name(path, content, split, first)
@@ -91,14 +91,14 @@ def _read_tensors(path: Path, split: str, first: tuple[str, ...]) -> Arrays:
 
 
 def read_arrays(path: Path, split: str, first: tuple[str, ...] = ()) -> Arrays:
-    """Of a file with one of `SUFFIXES`. `first` has names for the images that go before the usual ones."""
+    """Read a file with one of `SUFFIXES`. The names in `first` are tried for the images before the usual names."""
     if path.suffix.lower() == ".npy":
         return Arrays(read_npy(path), None)
     return (_read_npz if path.suffix.lower() == ".npz" else _read_tensors)(path, split, first)
 
 
 def read_labels(path: Path) -> np.ndarray:
-    """An array, a tensor, or text with a row for each image. The first row may be a heading."""
+    """Read labels from an array, a tensor, or text with a row for each image. The first row may be a heading."""
     if not path.is_file():
         raise InputError(f"The labels {path} are no file.")
     if path.suffix.lower() == ".npy":

@@ -16,7 +16,7 @@ from jaxpure.data.limits import check_expansion
 from jaxpure.errors import InputError
 
 CIFAR10_TEST = "8353b1fbf11acba6dc8b5e9d2fb108294de95b6e979d31428bf914289e4189c5"
-"""`Dataset.digest` of those images, whatever file they come from."""
+"""The `Dataset.digest` of the CIFAR-10 test set, whatever file it comes from."""
 _BATCHES = {"test": re.compile(r"test(_batch)?(\.bin)?"), "train": re.compile(r"(data_batch_\d|train)(\.bin)?")}
 _PICKLED: dict[str, Any] = {
     "_reconstruct": np.empty(0).__reduce__()[0],
@@ -65,7 +65,7 @@ def _parse(name: str, content: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_cifar(path: Path, split: str) -> Dataset:
-    """A split in the official order."""
+    """Read a split of a CIFAR archive, in the official order."""
     try:
         batches = [_parse(name, content) for name, content in sorted(_contents(path, split).items())]
     except InputError:

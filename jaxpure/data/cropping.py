@@ -33,7 +33,7 @@ def centre_crop(pixels: UInt8[np.ndarray, "h w c"], size: int) -> UInt8[np.ndarr
 
 @dataclasses.dataclass(frozen=True)
 class Cropped:
-    """Stands for an array of `count` images. `read` gives one picture, and `identity` tells this set from others."""
+    """A lazy array of `count` images. `read` returns one picture, and `identity` identifies the set."""
 
     read: Callable[[int], UInt8[np.ndarray, "h w c"]]
     count: int
@@ -43,7 +43,7 @@ class Cropped:
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """That of the array."""
+        """The shape of the array of all cropped images."""
         return self.count, self.size, self.size, self.channels
 
     def __len__(self) -> int:
@@ -58,5 +58,5 @@ class Cropped:
         return images
 
     def fingerprint(self) -> bytes:
-        """Known without reading any picture."""
+        """A hash that identifies the images without reading any picture."""
         return hashlib.sha256(f"{self.identity} {self.size}".encode(errors="replace")).digest()

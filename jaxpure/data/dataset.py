@@ -30,7 +30,7 @@ def _class_numbers(name: str, labels: np.ndarray, count: int) -> Int[np.ndarray,
 
 
 def _channels_last(name: str, images: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
-    """From NHWC, NCHW, or grey images without an axis of channels."""
+    """Convert NHWC, NCHW, or grey NHW images to NHWC."""
     shape = images.shape
     if len(shape) == 3 and shape[0] == 3 and (labels is None or labels.size == 1):
         raise InputError(f"{name} holds shape {shape}: one RGB image, or three grey ones? Give it a fourth axis.")
@@ -42,7 +42,7 @@ def _channels_last(name: str, images: np.ndarray, labels: np.ndarray | None) -> 
 
 
 def is_grey(images: Shaped[np.ndarray, "n h w channels"]) -> bool:
-    """Whether they have one channel, or three equal ones, as picture files of grey images do when they are read."""
+    """Whether the images have one channel, or three equal channels, as grey picture files have once read."""
     return all((image == image[..., :1]).all() for image in images)
 
 
@@ -59,7 +59,7 @@ class Dataset:
     ids: Int[np.ndarray, " n"]
     class_names: tuple[str, ...] | None = None
     by_class: Int[np.ndarray, " n"] | None = None
-    """For a whole source of picture files, its rows sorted by class and then by file name."""
+    """For a whole source of picture files, the rows in order of class and then of file name."""
 
     @classmethod
     def from_arrays(
@@ -107,12 +107,12 @@ class Dataset:
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        """(size, size, channels)."""
+        """The shape of one image: (size, size, channels)."""
         return self.images.shape[1:]
 
     @property
     def channels(self) -> int:
-        """1 or 3."""
+        """The number of channels, which is 1 or 3."""
         return self.images.shape[3]
 
     def with_channels(self, channels: int) -> "Dataset":

@@ -21,12 +21,12 @@ _SPLIT_FOLDERS = {"train": ("train", "training"), "test": ("test", "testing", "v
 
 
 def _natural(path: Path) -> list[int | str]:
-    """Orders 2 before 10, and ignores letter case."""
+    """A sort key that orders 2 before 10, and ignores letter case."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.as_posix().casefold())]
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without hidden ones, and without what archivers and file managers leave behind."""
+    """A folder's entries, without hidden files and those that archivers and file managers leave behind."""
     entries = [path for path in folder.iterdir() if not (path.name[0] == "." or path.name.casefold() in _LITTER)]
     for path in entries:
         if not path.exists():
@@ -74,7 +74,7 @@ def _root_of(folder: Path, split: str) -> Path:
 
 
 class _Classes(NamedTuple):
-    """`names` are in the order of the labels, unless they are the labels."""
+    """Each class folder's label. `names` are in the order of the labels, or None if the folders are numbered."""
 
     labels: dict[str, int]
     names: tuple[str, ...] | None

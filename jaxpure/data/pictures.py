@@ -14,7 +14,7 @@ from jaxpure.errors import InputError
 
 MAX_PIXELS = 64_000_000
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-"""Those that torchvision's ImageFolder reads."""
+"""The suffixes of the files that torchvision's ImageFolder reads."""
 FORMAT_NAMES = "PNG, JPEG, BMP, WebP, TIFF, PPM or PGM"
 _FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "PPM")
 
@@ -49,7 +49,7 @@ def read_picture(path: Path | IO[bytes], size: int | None = None) -> UInt8[np.nd
 
 
 def as_picture(pixels: UInt8[np.ndarray, "h w channels"]) -> Image.Image:
-    """In Pillow's mode L or RGB."""
+    """The pixels as a Pillow image in mode L or RGB."""
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 

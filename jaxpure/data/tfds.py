@@ -31,7 +31,7 @@ ARCHIVES = {
         "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
     ),
 }
-"""The address and the SHA-256 of each."""
+"""The address and the SHA-256 of each CIFAR archive."""
 IMAGENET_ARCHIVE = "ILSVRC2012_img_val.tar"
 _CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 
@@ -60,7 +60,7 @@ class JaxpureCifar10(tfds.core.GeneratorBasedBuilder):
 
 
 class JaxpureCifar100(JaxpureCifar10):
-    """The same with the fine labels of CIFAR-100."""
+    """The builder for CIFAR-100, with its fine labels."""
 
     source, label = "cifar100", tfds.features.ClassLabel(num_classes=100)
 
@@ -96,9 +96,9 @@ def _imagenet_archive() -> Path:
 
 
 def _data_source(kind: Any, split: str, check: Callable[[], object]) -> Any:
-    """`check` looks for the archive first, because TFDS would wrap the message of a failure in its own."""
+    """Prepare a split if needed, and open it. `check` finds the archive first, since TFDS would wrap its error."""
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Otherwise TFDS asks Google's bucket for metadata.
-    # Hosts that share the folder take turns. None looks before its turn, since NFS would remember finding nothing.
+    # Hosts that share the folder take turns. No host looks without the lock, since NFS caches a missing file.
     is_read_only = _data_dir().is_dir() and not os.access(_data_dir(), os.W_OK)
     with contextlib.nullcontext() if is_read_only else locks.acquired(_data_dir() / f".{kind.name}.lock", wait=True):
         builder = kind(data_dir=_data_dir(), file_format="array_record")
@@ -109,7 +109,7 @@ def _data_source(kind: Any, split: str, check: Callable[[], object]) -> Any:
 
 
 def read_cifar_named(name: str, split: str) -> Dataset:
-    """A split in the official order, prepared on first use under `TFDS_DATA_DIR` or else in our cache."""
+    """Read a CIFAR split in the official order. It is prepared on first use, under `TFDS_DATA_DIR` or our cache."""
     source = _data_source(
         JaxpureCifar10 if name == "cifar10" else JaxpureCifar100, split, lambda: fetch(*ARCHIVES[name])
     )

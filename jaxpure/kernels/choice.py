@@ -14,7 +14,7 @@ _log = logging.getLogger("jaxpure")
 
 
 class Kernel(NamedTuple):
-    """`platform` is as `jax.default_backend` names it. Kernels for one `part` of a network exclude each other."""
+    """Where a kernel applies. `platform` is a JAX backend. Kernels for one `part` of a network exclude each other."""
 
     platform: str
     precisions: tuple[str, ...]
@@ -31,7 +31,7 @@ KERNELS = {
 
 
 def candidates(platform: str, precision: str) -> Kernels:
-    """Those that are written for it. Whether one runs, and wins, only the device can tell."""
+    """The kernels written for a platform and precision. Only a trial shows whether one runs, and is faster."""
     return tuple(
         name for name, kernel in KERNELS.items() if kernel.platform == platform and precision in kernel.precisions
     )
@@ -48,7 +48,7 @@ def _best_on_the_cpu() -> str:
 
 
 def default_kernels(platform: str, precision: str) -> Kernels:
-    """The CPU's was measured to win. The GPU's moves fewer bytes by XLA's own count, and is made of its operations."""
+    """The default kernels. The CPU's was measured to be fastest; the GPU's moves fewer bytes by XLA's own count."""
     if (platform, precision) == ("cpu", "float32"):
         return (_best_on_the_cpu(),)
     return ("split-products",) if (platform, precision) == ("gpu", "bfloat16") else ()

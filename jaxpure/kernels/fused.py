@@ -66,7 +66,7 @@ def takes_kernel(size: int, stride: int, padding: tuple[int, int] | None) -> boo
 
 
 def _strided(operands: Operands, weights: Filter) -> Images:
-    """Every second pixel of the whole convolution: Winograd's saving pays for the others."""
+    """A stride-2 convolution as every second pixel of the stride-1 one. Winograd's saving pays for the rest."""
     whole = fused_convolve(operands, dataclasses.replace(weights, stride=1, padding=None)).values
     start = 1 if weights.padding == (0, 1) else 0
     return jax.lax.slice(whole, (0, start, start, 0), whole.shape, (1, 2, 2, 1))

@@ -20,7 +20,7 @@ _MOST_TAPS = 81
 
 
 class Geometry(NamedTuple):
-    """By axis. The input's pixels lie `spread` apart and the kernel's `dilation` apart. Padding may be negative."""
+    """Settings per axis. Input pixels lie `spread` apart, and kernel taps `dilation` apart. Padding may be negative."""
 
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
@@ -29,7 +29,7 @@ class Geometry(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is that of `convolve`: two axes that are treated alike, and no gaps."""
+        """Whether `convolve` supports the geometry: two axes that are treated alike, and no gaps."""
         return self.spread == self.dilation == (1, 1) and len(set(self.stride)) == len(set(self.padding)) == 1
 
 
@@ -40,7 +40,7 @@ def _by_xla(x: Array, kernel: Array, geometry: Geometry) -> Array:
 
 
 def _tap_by_tap(x: Array, kernel: Array, geometry: Geometry) -> Array:
-    """For one channel to a group: shifted copies of the image, each times one weight a channel."""
+    """A depthwise convolution as a sum of shifted copies of the image, each times one weight per channel."""
     stride, padding, spread, dilation = geometry
     margins = [(*pads, gap - 1) for pads, gap in zip(padding, spread, strict=True)]
     x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)])

@@ -14,7 +14,7 @@ from jaxpure.protocols import Images, static
 PerChannel = Float[Array, "#batch c"]
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"none": lambda x: x, "silu": jax.nn.silu, "relu": jax.nn.relu}
-"""In the order of `Activation` in cpu/convolution.h."""
+"""The activations, in the order of `Activation` in cpu/convolution.h."""
 
 
 def _wide(x: Array) -> Array:
@@ -32,7 +32,7 @@ def _sums_together(x: Array) -> Array:
 
 @jax.custom_jvp
 def _sums(x: Array) -> Array:
-    """XLA's GPU compiler gives each of two reductions a pass over the images, so there they are one."""
+    """Each channel's sum and sum of squares. On a GPU they are one reduction, which reads the images once."""
     return jax.lax.platform_dependent(x, cuda=_sums_together, default=_sums_apart)
 
 
@@ -47,11 +47,11 @@ class Features(NamedTuple):
 
     @classmethod
     def of(cls, x: Images) -> "Features":
-        """The sums are at least float32 whatever the type of `x`."""
+        """The features of images. The sums are at least float32, whatever the type of `x`."""
         return cls(x, _sums(_wide(x)))
 
     def joined(self, other: "Features") -> "Features":
-        """These channels, then the other's."""
+        """Concatenate these features and the other's along the channels."""
         return Features(*(jnp.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True)))
 
 

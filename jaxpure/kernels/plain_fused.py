@@ -15,7 +15,7 @@ from jaxpure.protocols import Images, static
 
 
 class Operands(NamedTuple):
-    """What each image brings to the operation."""
+    """The operands of the fused convolution that differ from image to image."""
 
     input: Normalized
     bias: PerChannel | None = None
@@ -25,7 +25,7 @@ class Operands(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Filter:
-    """What all images share. `spectrum` and `packed` are the kernel again, for XLA's Winograd and the CPU kernel."""
+    """The weights. `spectrum` and `packed` are copies of the kernel, for XLA's Winograd and for the CPU kernel."""
 
     kernel: Float[Array, "k k cin cout"]
     gain: Float[Array, " cout"] | None = None
@@ -58,13 +58,13 @@ def forward(operands: Operands, weights: Filter) -> Features:
 
 
 def add_bias_and_residual(y: Images, bias: PerChannel | None, residual: Images | None) -> Images:
-    """y + bias + residual."""
+    """Return y + bias + residual, leaving out the terms that are None."""
     y = y if bias is None else y + bias[:, None, None]
     return y if residual is None else y + residual
 
 
 def activation_tangent(primal: Normalized, change: Normalized) -> Images:
-    """The change of `primal.values`, given the changes of its x, gain and shift."""
+    """The tangent of `primal.values`, given the tangents of its x, gain and shift."""
     return jax.jvp(lambda normalized: normalized.values, (primal,), (change,))[1]
 
 
@@ -82,4 +82,4 @@ def _backward(images: tuple[Normalized, Images], weights: Filter) -> Normalized:
 
 
 PASSES = Passes(forward, _tangent, _backward)
-"""The derivative is along `Operands.input`, and that of the output before its ReLU."""
+"""The plain passes. They differentiate the output before its ReLU, with respect to `Operands.input`."""

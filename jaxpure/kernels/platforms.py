@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
 Function = Callable[[Any, Any], Any]
-"""Of two pytrees: `images`, whose arrays all lead with the batch as the results' do, and `weights`."""
+"""A function of two pytrees: `images`, whose arrays lead with the batch axis as the results do, and `weights`."""
 
 
 class Passes(NamedTuple):
@@ -35,7 +35,7 @@ def _flat(function: Function) -> Callable[..., list[Any]]:
 
 
 class _Pass:
-    """`shapes` gives the results' abstract values from the arguments'.
+    """One pass as a primitive. `shapes` gives the abstract values of the results from those of the arguments.
 
     A function that is linear in some of its images may have a `transpose(cotangent, images, weights)`, which returns
     a cotangent for each of the images.
@@ -90,7 +90,7 @@ class _Pass:
         return [value if ad.is_undefined_primal(leaf) else None for leaf, value in zip(leaves, found, strict=True)]
 
     def _vmap(self, leaves: Sequence[Any], axes: Sequence[int | None], *, tree: PyTreeDef) -> Any:
-        """The mapped axis joins the batch."""
+        """The batching rule, which merges the mapped axis into the batch."""
         count = tree.children()[0].num_leaves
         if any(axis is not None for axis in axes[count:]):
             results = jax.vmap(functools.partial(self._plain, tree=tree), tuple(axes))(*leaves)

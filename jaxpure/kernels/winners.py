@@ -1,4 +1,4 @@
-"""The kernels that `jaxpure doctor` found right and fastest, kept in the cache per kind of device and JAX version."""
+"""The fastest correct kernels that `jaxpure doctor` found, cached per kind of device and JAX version."""
 
 import re
 from pathlib import Path
@@ -18,12 +18,12 @@ def _path(device_kind: str) -> Path:
 
 
 def keep_winners(device_kind: str, precision: str, winners: Kernels, default: Kernels) -> None:
-    """`default` is what they were measured against."""
+    """Cache the fastest kernels for a device, with the `default` kernels that they were measured against."""
     files.write_json(_path(device_kind), {"format": _FORMAT, precision: {"winners": winners, "default": default}})
 
 
 def chosen_kernels(precision: str) -> Kernels:
-    """For this process's device: the winners, unless there are none or the default has changed since they won."""
+    """The cached winners for this device, or the default if there are none or the default has changed since."""
     platform, path = jax.default_backend(), _path(jax.local_devices()[0].device_kind)
     default = default_kernels(platform, precision)
     try:

@@ -21,7 +21,7 @@ from jaxpure.protocols import Images, Logits
 
 
 def _checked(x: Images, channels: int, multiple: int) -> Images:
-    """The networks are convolutional, so any size that survives their halvings can be evaluated."""
+    """Check the images' shape and type. The networks are convolutional, so a side may be any multiple of `multiple`."""
     x = jnp.asarray(x)
     fits = x.ndim == 4 and x.shape[3] == channels and not (x.shape[1] % multiple or x.shape[2] % multiple)
     if not (fits and jnp.issubdtype(x.dtype, jnp.floating)):

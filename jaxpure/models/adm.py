@@ -110,5 +110,5 @@ class IDDPM(ADM):
         return Schedule("cosine", steps=4000)
 
     def time_per_index(self, steps: int) -> float:
-        """Its time runs to 1,000 in a table of any length."""
+        """The network's time input runs to 1,000, whatever the length of the table."""
         return 1000 / steps

@@ -18,7 +18,7 @@ from jaxpure.models.resampling import Resampler
 Times = Float[Array, "#batch"]
 Embedding = Float[Array, "#batch width"]
 Tap = Callable[[nnx.Module, Array], Array]
-"""Sees each block's output and returns it; parity checks use one to find the first layer that differs."""
+"""A tap sees each block's output and returns it. Parity checks use one to find the first layer that differs."""
 
 
 def untapped(block: nnx.Module, output: Array) -> Array:
@@ -51,7 +51,7 @@ def sinusoids(t: Times, width: int, *, shift: int, cosine_first: bool = False) -
 
 
 class TimeMLP(nnx.Module):
-    """Time features to the embedding, including the SiLU that every block would apply to it."""
+    """The MLP from time features to the embedding, including the SiLU that every block would apply to it."""
 
     def __init__(self, features: int, width: int, rngs: Rngs) -> None:
         self.dense1 = Dense(features, width, rngs)
@@ -79,7 +79,7 @@ class ResBlock(nnx.Module):
         self.splits_products = False
 
     def __call__(self, h: Features, embedding: Embedding, skip: Features | None = None) -> Features:
-        """With a skip, the block reads the channels of both."""
+        """Apply the block. With a skip, its input is the channels of `h` followed by those of `skip`."""
         features = h if skip is None else h.joined(skip)
         x, normalized, time = features.values, self.norm1(features), self.time(embedding)
         if self.resample is not None:

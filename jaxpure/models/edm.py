@@ -41,7 +41,7 @@ class EDM(UNet):
         sides = [f"{config.image_size >> level}x{config.image_size >> level}" for level in range(len(config.widths))]
 
         def unit(name: str, width: int, attends: bool, pop: bool = False) -> None:
-            """Two of our blocks are one in a checkpoint."""
+            """Append a residual block and its attention, which a checkpoint stores as one block."""
             net.res(name, width, pop=pop)
             if attends:
                 net.add(name, Attention(width, STYLE, rngs))
@@ -64,7 +64,7 @@ class EDM(UNet):
             if level:
                 net.res(f"dec.{sides[level - 1]}_up", width, resample=nearest_up)
         net.head(f"dec.{sides[0]}_aux_norm", f"dec.{sides[0]}_aux_conv", config.channels)
-        # Only training's augmentations reach it. It is kept so that the parameters count as published.
+        # Only training's augmentations use this layer. It is kept so that the parameters count as published.
         self.augment = (
             Dense(config.augmentations, config.first_width, rngs, bias=False) if config.augmentations else None
         )

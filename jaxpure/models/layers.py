@@ -49,7 +49,7 @@ class Linear(nnx.Module):
 
     @property
     def square_kernel(self) -> Float[Array, "k k cin cout"]:
-        """A dense layer's matrix is a 1x1 kernel."""
+        """The kernel with four axes. A dense layer's matrix becomes a 1x1 kernel."""
         kernel = self.kernel.get_value()
         return kernel if kernel.ndim == 4 else kernel[None, None]
 
@@ -80,7 +80,7 @@ class Linear(nnx.Module):
         return total
 
     def at_channels(self, x: Images, channels: Int[np.ndarray, " some"]) -> Images:
-        """Those of a 1x1 layer's output, which then need not be copied out of the whole."""
+        """Compute only some output channels of a 1x1 layer, which then need not be copied out of the whole output."""
         kernel = self.square_kernel[..., channels]
         y = convolve(x.astype(kernel.dtype), kernel)
         return y if self.bias is None else y + self.bias.get_value()[channels]

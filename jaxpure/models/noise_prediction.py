@@ -22,17 +22,17 @@ def _per_image(values: PerImage) -> Array:
 
 
 def _ve_noise(network: Any, u: Images, r: PerImage) -> Images:
-    """It gives the score of images in [0, 1], on which the noise is half as large."""
+    """The noise from a VE network, which returns the score of images in [0, 1], where the noise is half as large."""
     least, most = VE_LEVELS
     level = jnp.clip(r / 2, least, most)
     if network.config.fourier:
         return -_per_image(r / 2) * network((u + 1) / 2, level)
-    # With sinusoids it takes an index among 1,000 levels that fall geometrically, and gives the score times the level.
+    # With sinusoids, the network takes an index among 1,000 geometrically falling levels, and gives score times level.
     return -_per_image(r / 2 / level) * network(u, 999 * jnp.log(most / level) / math.log(most / least))
 
 
 def _sub_vp_noise(network: Any, u: Images, r: PerImage) -> Images:
-    """Its states are exp(-B/2) x₀ + (1 - exp(-B)) ε, so that r = 2 sinh(B/2)."""
+    """The noise from a sub-VP network, whose states are exp(-B/2) x₀ + (1 - exp(-B)) ε, so that r = 2 sinh(B/2)."""
     b = 2 * jnp.arcsinh(r / 2)
     return network(u * _per_image(jnp.exp(-b / 2)), network.timestep(time_at(b)))[..., : u.shape[3]]
 

@@ -27,7 +27,7 @@ class RestorerConfig:
 
 
 class Restorer(nnx.Module):
-    """Images to images, unclipped. `palettes` holds a training image per class, for the dual path's colours."""
+    """An image-to-image network, unclipped. `palettes` holds a training image per class, for the dual path."""
 
     architecture = "restorer"
 

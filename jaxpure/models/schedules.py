@@ -25,15 +25,15 @@ RAMPS: dict[str, Callable[[float, float, int], Table]] = {
     "scaled-linear": lambda start, end, steps: np.linspace(start**0.5, end**0.5, steps) ** 2,
     "sigmoid": lambda start, end, steps: start + (end - start) / (1 + np.exp(-np.linspace(-6, 6, steps))),
 }
-"""β of each step, from its first and last value."""
+"""The schedules that give the β of each step, from its first and last value."""
 CURVES: dict[str, Callable[[Table], Table]] = {
     "cosine": lambda t: np.cos((t + 0.008) / 1.008 * np.pi / 2) ** 2,
     "exp": lambda t: np.exp(-12 * t),
     "laplace": _laplace,
 }
-"""ᾱ up to a factor, for t from 0 to 1."""
+"""The schedules that give ᾱ up to a factor, for t from 0 to 1."""
 CONTINUOUS = ("sub-vp", "ve", "edm")
-"""These have no table, and each fixes what its network predicts."""
+"""The schedules without a table. Each of them fixes what its network predicts."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +54,11 @@ class Schedule:
 
     @property
     def is_the_samplers(self) -> bool:
-        """Whether its noise levels are those that the samplers step through."""
+        """Whether the schedule's noise levels are those that the samplers step through."""
         return self == Schedule(prediction=self.prediction)
 
     def __str__(self) -> str:
-        """As --schedule takes it, which is without the prediction."""
+        """The schedule as --schedule takes it, which is without the prediction."""
         if self.is_the_samplers or self.name in CONTINUOUS:
             return self.name
         text = f"{self.name}:steps={self.steps}"
@@ -69,7 +69,7 @@ class Schedule:
         return text + ":zero_snr=true" * self.zero_snr
 
     def in_words(self) -> str:
-        """With the prediction, for a message."""
+        """The schedule and the prediction in words, for a message."""
         if self.name in CONTINUOUS:
             return self.name
         levels = "linear β from 0.0001 to 0.02 in 1,000 steps" if self.is_the_samplers else self

@@ -36,7 +36,7 @@ class SwinConfig:
 
 
 def _windows(x: Array, side: int) -> Array:
-    """From (batch, h, w, c) to (batch, windows, side², c)."""
+    """Split images of shape (batch, h, w, c) into windows of shape (batch, windows, side², c)."""
     batch, height, _, width = x.shape
     return x.reshape(batch, height // side, side, -1, side, width).swapaxes(2, 3).reshape(batch, -1, side**2, width)
 
@@ -65,7 +65,7 @@ class SwinBlock(nnx.Module):
         self.norm1, self.norm2 = LayerNorm(width, rngs), LayerNorm(width, rngs)
 
     def _position_bias(self) -> Float[Array, "heads cells cells"]:
-        """A small network of each offset, on the logarithmic scale of eq. 4."""
+        """The relative position bias: a small network of each offset, on the logarithmic scale of eq. 4."""
         span = 2 * self.window - 1
         scaled = 8 * (np.indices((span, span)).transpose(1, 2, 0) - self.window + 1) / self.reach
         table = self.biases(jax.nn.relu(self.offsets(jnp.asarray(np.sign(scaled) * np.log2(1 + abs(scaled)) / 3))))
@@ -75,7 +75,7 @@ class SwinBlock(nnx.Module):
         return 16 * jax.nn.sigmoid(table[rows, columns]).transpose(2, 0, 1)
 
     def _mask(self, side: int) -> Float[Array, "windows 1 cells cells"]:
-        """Keeps apart the cells that the shift has carried round the image's edge and those that it has not."""
+        """The attention mask between cells that the shift has wrapped round the image's edge and all other cells."""
         wrapped = np.arange(side) >= side - self.shift
         regions = _windows(jnp.asarray(2 * wrapped[:, None] + wrapped)[None, :, :, None], self.window)[0]
         return jnp.where(regions == regions.swapaxes(1, 2), 0, _MASKED)[:, None]

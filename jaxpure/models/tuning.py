@@ -95,7 +95,7 @@ def without_cpu_kernel(networks: _Tree) -> _Tree:
 
 
 def kernels_in(networks: Any) -> list[str]:
-    """The fast paths that the networks in a pytree take, by the names that `tuned` knows them by."""
+    """The fast paths that the networks in a pytree take, under the names that `tuned` accepts."""
     found = set()
     for layer in _modules(networks):
         if isinstance(layer, Linear) and layer.packed is not None:

@@ -90,11 +90,11 @@ class UNet(nnx.Module):
         raise NotImplementedError
 
     def usual_schedule(self) -> Schedule:
-        """What the family's published models were trained on."""
+        """The schedule that the family's published models were trained on."""
         return Schedule()
 
     def time_per_index(self, steps: int) -> float:
-        """The step of its time input from one index to the next, in another table than the samplers'."""
+        """The increment of the time input from one table index to the next, for a schedule other than the samplers'."""
         return 1.0
 
     def timestep(self, s: Array) -> Array:

@@ -47,7 +47,7 @@ class ADP(TrainedPurifier):
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
-        """Images that have stopped are still computed."""
+        """The network runs twice per step, also on images that have stopped."""
         return [NetworkCalls(2 * self.steps, parameters(self.network))]
 
 

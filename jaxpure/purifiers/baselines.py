@@ -16,7 +16,7 @@ from jaxpure.settings import Range, setting
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """No defence."""
+    """The purifier that returns its input unchanged."""
 
     random, network_calls = False, ()
 
@@ -28,7 +28,7 @@ class Identity:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Blur:
-    """A Gaussian of `sigma` pixels."""
+    """A Gaussian blur with a standard deviation of `sigma` pixels."""
 
     sigma: float = static()
 

@@ -43,7 +43,7 @@ def _can_take(option: Setting | None, value: Any) -> bool:
 
 
 def options_of(named: Named, defaults: Mapping[str, Any] = {}, **keywords: Any) -> PurifierOptions:  # noqa: B006
-    """A built-in purifier's options. Each of the `defaults` applies if the purifier can take it and leaves it open."""
+    """A built-in purifier's options. A default applies if the purifier accepts it and nothing else sets it."""
     name = choose("purifier", "none" if named.source is None else named.source, PURIFIERS)
     kind = PURIFIERS[name]
     if not declared(kind) and (named.options or keywords):

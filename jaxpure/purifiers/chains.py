@@ -16,7 +16,7 @@ from jaxpure.settings import Range, require, same_as, setting
 
 
 def round_depths(text: str) -> list[int]:
-    """Levels written as 30+50, where 30x4 stands for four rounds of 30."""
+    """Parse the rounds' levels from text such as 30+50, where 30x4 stands for four rounds of 30."""
     terms = [re.fullmatch(r"\s*(\d{1,4})(?:[x*](\d{1,2}))?\s*", term.lower()) for term in text.split("+")]
     depths = [check_horizon(int(term[1])) for term in terms if term for _ in range(int(term[2] or 1))]
     is_valid = all(terms) and 1 <= len(depths) <= MAX_ROUNDS
@@ -26,7 +26,7 @@ def round_depths(text: str) -> list[int]:
 
 @dataclasses.dataclass(kw_only=True)
 class ChainOptions(PurifierOptions):
-    """What every purifier on the score model has."""
+    """The options that every purifier on the score model has."""
 
     horizon: int = same_as(SharedOptions, "horizon")
     stride: int = same_as(SharedOptions, "stride")
@@ -126,7 +126,7 @@ class GDMPOptions(GuidedOptions):
     strength: float = setting(None, "The guide's scale, per image.", within=Range(0))
 
     def fill_defaults(self) -> None:
-        """The published ones for the distance."""
+        """Fill in the published horizon, rounds and strength for the distance."""
         horizon, rounds, strength = (36, 4, 600.0) if self.distance == "mse" else (60, 2, 10.0)
         self.horizon, self.rounds = self.horizon or horizon, self.rounds or rounds
         self.strength = strength if self.strength is None else self.strength

@@ -24,7 +24,7 @@ def _costs(s: Points, r: Points) -> Float[Array, "s r"]:
 
 
 def _potentials(s: Points, r: Points) -> tuple[Array, Array]:
-    """(p, h) after a fixed number of Sinkhorn iterations, which are differentiated as they ran."""
+    """The dual potentials (p, h) after a fixed number of Sinkhorn iterations, which autodiff unrolls."""
     from ott.geometry.geometry import Geometry
 
     costs, log_s, log_r = _costs(s, r), jnp.asarray(-math.log(len(s))), jnp.asarray(-math.log(len(r)))
@@ -43,7 +43,7 @@ def _potentials(s: Points, r: Points) -> tuple[Array, Array]:
 
 
 def transport_cost(s: Points, r: Points) -> Float[Array, ""]:
-    """W(s, r). The Sinkhorn divergence is W(s, r) - W(s, s) / 2 - W(r, r) / 2."""
+    """The entropic transport cost W(s, r). The Sinkhorn divergence is W(s, r) - W(s, s) / 2 - W(r, r) / 2."""
     p, h = _potentials(s, r)
     return p.mean() + h.mean()
 
@@ -57,6 +57,6 @@ def transfer(source: Picture, reference: Picture, side: int) -> Picture:
         shares = jax.nn.softmax((_potentials(own, other)[1] - _costs(pixels, other)) / _WEIGHT)
         return jnp.matmul(shares, other, precision=jax.lax.Precision.HIGHEST)
 
-    # Taking off the transport to itself cancels the washing-out that the entropy causes.
+    # Subtracting the source's transport to itself cancels the washing-out that the entropy causes.
     shift = barycentres(pixels, own, cloud(reference, side)) - barycentres(pixels, own, own)
     return (source + shift.reshape(source.shape)).clip(0, 1)

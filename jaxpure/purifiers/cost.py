@@ -10,7 +10,7 @@ from jaxpure.protocols import DeclaresCost, NetworkCalls, Purify, parts_in_torch
 
 
 def parameters(network: Any) -> int:
-    """The trained values of our networks within a callable, and all of its other array values."""
+    """Count the parameters of our networks within a callable, plus the entries of all its other arrays."""
     parts = jax.tree.leaves(network, is_leaf=lambda node: isinstance(node, nnx.Module))
     weights = [nnx.state(part, nnx.Param) if isinstance(part, nnx.Module) else part for part in parts]
     in_torch = sum(part.torch_parameters for part in parts_in_torch(network))
@@ -18,19 +18,19 @@ def parameters(network: Any) -> int:
 
 
 def _passes(calls: NetworkCalls, gradient: bool) -> int:
-    """A call that a gradient goes back over is recomputed, and runs backward."""
+    """Count a network's passes. A differentiated call takes two more: its recomputation and its backward pass."""
     return calls.times + (2 * round(calls.times * calls.differentiated) if gradient else 0)
 
 
 def all_calls(purify: Purify, gradient: bool = False) -> float:
-    """Calls of all its networks per purification, or per `gradient`; NaN for a purifier that does not declare them."""
+    """The passes through a purifier's networks per purification or per `gradient`; NaN if it declares none."""
     if not isinstance(purify, DeclaresCost):
         return math.nan
     return sum(_passes(calls, gradient) for calls in purify.network_calls)
 
 
 def score_calls(purify: Purify, gradient: bool = False) -> int:
-    """The same of the score network alone; 0 for a purifier that does not declare them."""
+    """The passes through the score network per purification or per `gradient`; 0 if the purifier declares none."""
     if not isinstance(purify, DeclaresCost):
         return 0
     return sum(_passes(calls, gradient) for calls in purify.network_calls if calls.chain_steps)

@@ -52,7 +52,7 @@ def _traced(purify: Purify, shape: Shape) -> Any:
 
 
 def _score_passes(equation: Any) -> float:
-    """The images on which an equation calls the stand-in score."""
+    """The number of images on which an equation calls the stand-in score."""
     is_call = equation.primitive.name == "neg" and _MARK in str(equation.source_info.name_stack)
     return math.prod(equation.outvars[0].aval.shape[:-3]) if is_call else 0
 

@@ -74,7 +74,7 @@ class DiffusionPurifier:
         return self._run(keys, x)[0]
 
     def with_deviation(self, keys: Keys, x: Images) -> tuple[Images, Float[Array, " batch"]]:
-        """Also DiffAttack's loss: the mean squared gap between the chain and the input noised to the same levels."""
+        """The purified images, and DiffAttack's loss: the mean squared gap between the chain and the noised input."""
         purified, states = self._run(keys, x)
         inside = jax.lax.stop_gradient(2 * self._chain_input(x) - 1)
         # Before a later round's first step, the state has not been noised again yet.
@@ -85,20 +85,20 @@ class DiffusionPurifier:
         return purified, jnp.square(states - forward).mean((0, 2, 3, 4))
 
     def surrogate(self, factor: int) -> "DiffusionPurifier":
-        """The same noise level, removed in steps `factor` times as long."""
+        """The purifier at the same noise level, with steps `factor` times as long."""
         stride = min(self.sampler.stride * factor, self.horizon)
         return dataclasses.replace(self, sampler=dataclasses.replace(self.sampler, stride=stride))
 
     def adjoint(self) -> "DiffusionPurifier":
-        """The same outputs, with the adjoint method's gradient."""
+        """The purifier with the same outputs, and with the adjoint method's gradient."""
         return dataclasses.replace(self, by_adjoint=True)
 
     def strided(self, long_steps: int) -> "DiffusionPurifier":
-        """The same outputs, with a gradient that goes back over each round in so many steps."""
+        """The purifier with the same outputs, and a gradient that crosses each round in `long_steps` steps."""
         return dataclasses.replace(self, long_steps=long_steps)
 
     def in_one_step(self) -> "DiffusionPurifier":
-        """One posterior step a round. Damping is left out, since no later step would make up for it."""
+        """The purifier with one posterior step per round. Damping is left out, since no later step would undo it."""
         short = Sampler("posterior", self.horizon, self.sampler.rounds, guide=self.sampler.guide)
         return dataclasses.replace(self, sampler=short)
 
@@ -108,7 +108,7 @@ class DiffusionPurifier:
 
     @property
     def stride_warning(self) -> str | None:
-        """What to tell the user, if the steps are too long for the sampler."""
+        """The warning for the user if the steps are too long for the sampler, or else None."""
         return self.sampler.stride_warning(self.horizon)
 
     def _guide_calls(self) -> tuple[int, Any]:
@@ -117,12 +117,12 @@ class DiffusionPurifier:
 
     @property
     def channels(self) -> int | None:
-        """Its score's, or else those of its guide's network."""
+        """The channels that the score declares, or else those that the guide's network declares."""
         return declared_channels(self.score) or declared_channels(self._guide_calls()[1])
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
-        """The score network, and the guide's own if it has one."""
+        """The calls of the score network, and of the guide's own network if it has one."""
         steps = len(self.sampler.levels(self.horizon)) - 1
         derivative_passes, guide_network = self._guide_calls()
         share = len(way_back(self.sampler, self.horizon, self.long_steps).starts) / steps if self.long_steps else 1.0
@@ -133,7 +133,7 @@ class DiffusionPurifier:
 
 
 def warned_of_stride(purify: Purify) -> Purify:
-    """The same purifier, after logging its `stride_warning` if it has one."""
+    """Log the purifier's `stride_warning` if it has one, and return the purifier."""
     if isinstance(purify, ChecksStride) and purify.stride_warning:
         _log.warning("%s", purify.stride_warning)
     return purify

@@ -49,7 +49,7 @@ class DualPath:
 
     @property
     def channels(self) -> int:
-        """Its palettes'."""
+        """The number of channels of the palettes."""
         return self.palettes.shape[3]
 
     def _targets(self, x: Images) -> Images:
@@ -96,7 +96,7 @@ class DualPath:
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
-        """Two paths in every round."""
+        """The network calls of every round, doubled for the two paths."""
         return [calls._replace(times=2 * calls.times) for purify in self.rounds for calls in purify.network_calls]
 
 
@@ -106,34 +106,34 @@ class DiffusingDualPath(DualPath):
     """A dual path of chains, with their gradient modes."""
 
     def with_deviation(self, keys: Keys, x: Images) -> tuple[Images, Float[Array, " batch"]]:
-        """Also DiffAttack's loss, over both paths."""
+        """The purified images, and DiffAttack's loss averaged over both paths."""
         rounds, deviation = self.trace(keys, x, deviation=True)
         return grey_like(rounds.merged[-1], x), deviation
 
     @property
     def stride_warning(self) -> str | None:
-        """That of the first chain that has one."""
+        """The stride warning of the first chain that has one."""
         return next(filter(None, (purify.stride_warning for purify in self.rounds)), None)
 
     def surrogate(self, factor: int) -> "DiffusingDualPath":
-        """With longer steps in every chain."""
+        """The dual path with longer steps in every chain."""
         return dataclasses.replace(self, rounds=tuple(purify.surrogate(factor) for purify in self.rounds))
 
     def adjoint(self) -> "DiffusingDualPath":
-        """With the adjoint method's gradient through every chain."""
+        """The dual path with the adjoint method's gradient through every chain."""
         return dataclasses.replace(self, rounds=tuple(purify.adjoint() for purify in self.rounds))
 
     def strided(self, long_steps: int) -> "DiffusingDualPath":
-        """With the strided gradient through every chain."""
+        """The dual path with the strided gradient through every chain."""
         return dataclasses.replace(self, rounds=tuple(purify.strided(long_steps) for purify in self.rounds))
 
     def in_one_step(self) -> "DiffusingDualPath":
-        """With every chain cut to one step."""
+        """The dual path with every chain cut to one step."""
         return dataclasses.replace(self, rounds=tuple(purify.in_one_step() for purify in self.rounds))
 
 
 def _map_images(function: Any, images: Any) -> Array:
-    """On a CPU one image at a time, so that its cost matrix stays in the cache."""
+    """Map a function over images. A CPU takes one image at a time, so that its cost matrix stays in the cache."""
     return jax.lax.map(function, images, batch_size=None if jax.default_backend() == "cpu" else 32)
 
 

@@ -33,7 +33,7 @@ def langevin(energy: Potential, keys: Keys, u: Images, steps: int) -> Images:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class EBM(TrainedPurifier):
-    """One chain of `steps` steps from the image."""
+    """A purifier that runs one Langevin chain of `steps` steps, starting from the image."""
 
     steps: int = static()
 
@@ -46,7 +46,7 @@ class EBM(TrainedPurifier):
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
-        """A step is a pass forward and one back."""
+        """Each step takes one forward and one backward pass of the network."""
         return [NetworkCalls(2 * self.steps, parameters(self.network))]
 
 

@@ -16,13 +16,13 @@ def _separably(x: Images, rows: Matrix, columns: Matrix) -> Images:
 
 
 def _mirrored(weights: Matrix, positions: np.ndarray, size: int) -> Matrix:
-    """Weights on positions that may lie outside 0..size - 1, folded back in at the borders."""
+    """Fold weights on positions outside 0..size - 1 back inside, by mirroring at the borders."""
     folded = positions % (2 * size)
     return weights @ np.eye(size)[np.minimum(folded, 2 * size - 1 - folded)]
 
 
 def _bicubic(size: int, to: int) -> Matrix:
-    """Keys's kernel with a = -0.5, widened against aliasing when it shrinks."""
+    """The bicubic resizing matrix: Keys's kernel with a = -0.5, widened against aliasing when it shrinks."""
     width = max(1.0, size / to)
     positions = np.arange(-2 * round(width) - 2, size + 2 * round(width) + 2)
     d = np.abs((np.arange(to)[:, None] + 0.5) * size / to - 0.5 - positions) / width

@@ -96,7 +96,7 @@ class OppositePath:
     network: Callable[[Images], Images]
 
     def calls_per_step(self) -> tuple[int, Callable[[Images], Images]]:
-        """Its own network, once."""
+        """Each step calls the guide's own network once, and adds no pass through the score network."""
         return 0, self.network
 
     def __call__(self, rule: Rule, x: Images, step: Step, anchor: Anchor) -> Images:

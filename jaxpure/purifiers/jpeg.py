@@ -30,7 +30,7 @@ def _step_sizes(quality: int) -> np.ndarray:
 
 
 def _bytes(x: Array, biases: tuple[float, ...] = (0.5,)) -> Array:
-    """Where ties are common, libjpeg rounds them down and up in turn along a row."""
+    """Round to 8 bits. `biases` alternate along a row, as libjpeg rounds ties down and up in turn."""
     return jnp.floor(x + np.resize(biases, x.shape[2]).astype(x.dtype)[:, None]).clip(0, 255)
 
 
@@ -48,7 +48,7 @@ def _quantised(planes: Float[Array, "batch h w c"], steps: np.ndarray) -> Float[
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class JPEG:
-    """It is constant between roundings, so its exact gradient is zero."""
+    """JPEG compression as a purifier. It is piecewise constant, so its exact gradient is zero."""
 
     quality: int = static()
 

@@ -21,12 +21,12 @@ class PurifierOptions(Settings, abc.ABC):
 
     @property
     def diffuses(self) -> bool:
-        """Whether it needs the score model."""
+        """Whether the purifier needs the score model."""
         return False
 
     @property
     def scaled_size(self) -> int | None:
-        """The size that it scales images to for the score model, if it does."""
+        """The size that the purifier scales images to for the score model, or None."""
         return None
 
     @property
@@ -41,12 +41,12 @@ class PurifierOptions(Settings, abc.ABC):
 
 @dataclasses.dataclass(kw_only=True)
 class TrainedOptions(PurifierOptions):
-    """Those of a purifier with a network of its own."""
+    """The options of a purifier that has a trained network of its own."""
 
     weights: str | None = same_as(SharedOptions, "weights")
 
     trained_by: ClassVar[tuple[str, ...]]
-    """The `jaxpure train` commands whose models it takes."""
+    """The `jaxpure train` commands whose models the purifier accepts."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from jaxpure.settings import Range, setting
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Restoring(TrainedPurifier):
-    """The network, which works on the [-1, 1] scale, `cascade` times over."""
+    """A purifier that applies its network `cascade` times. The network works on the [-1, 1] scale."""
 
     cascade: int = static(1)
 
@@ -32,7 +32,7 @@ class Restoring(TrainedPurifier):
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
-        """The network's calls."""
+        """The network runs once per stage of the cascade."""
         return [NetworkCalls(self.cascade, parameters(self.network))]
 
 

@@ -35,13 +35,13 @@ class Step(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class UserGuide:
-    """`passes` are those through the score network in one step, once they have been counted."""
+    """A user's guide function. `passes` is the number of passes through the score network per step, once counted."""
 
     function: Callable[[Images, Step], Images]
     passes: int = static(1)
 
     def calls_per_step(self) -> tuple[int, None]:
-        """Those beyond the first."""
+        """The passes through the score network beyond the sampler's own. The guide declares no other network."""
         return self.passes - 1, None
 
     def __call__(self, rule: Rule, x: Images, step: coefficients.Step, anchor: Anchor) -> Images:
@@ -54,6 +54,6 @@ class UserGuide:
 
 
 def user_guide_of(purify: Purify) -> UserGuide | None:
-    """That of a chain that has one."""
+    """The user's guide of a diffusion purifier, or None if the purifier has no such guide."""
     guide = purify.sampler.guide if isinstance(purify, DiffusionPurifier) else None
     return guide if isinstance(guide, UserGuide) else None

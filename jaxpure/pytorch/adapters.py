@@ -1,4 +1,4 @@
-"""A translated or called-back module as `score(x, s)`, `logits(x)` or `purify(keys, x)`."""
+"""A PyTorch module, translated or behind a callback, as `score(x, s)`, `logits(x)` or `purify(keys, x)`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from jaxpure.protocols import Images, Keys, static
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TorchScore:
-    """`network(keys, x, s)` is the module. `image_size` is None unless it is known to take one size alone."""
+    """The module `network(keys, x, s)` as a score. `image_size` is None unless it takes only one size."""
 
     network: Callable[..., Array]
     image_size: int | None = static(None)
@@ -29,7 +29,7 @@ class TorchScore:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TorchClassifier:
-    """As `TorchScore`."""
+    """The module `network(keys, x)` as a classifier. `image_size` is None unless it takes only one size."""
 
     network: Callable[..., Array]
     image_size: int | None = static(None)
@@ -41,7 +41,7 @@ class TorchClassifier:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TorchPurifier:
-    """As `TorchScore`."""
+    """The module `network(keys, x)` as a purifier."""
 
     network: Callable[..., Array]
 

@@ -1,4 +1,4 @@
-"""A module that stays in PyTorch, and that compiled programs call back on the host."""
+"""A module that stays in PyTorch, which compiled programs run on the host through a callback."""
 
 import contextlib
 import dataclasses
@@ -48,13 +48,13 @@ class _Pass:
     trial: Trial
     of: "_Pass | None" = None
     inputs_before: int = 0
-    """How many inputs the other pass has. This one takes those, and then the cotangents of its outputs."""
+    """The number of inputs of the pass `of`. The backward pass takes those inputs, and then the output cotangents."""
     straight_through: bool = False
     """Whether a forward pass builds its graph so that the gradient passes rounding, `detach` and `no_grad`."""
 
     @property
     def generators(self) -> list[Generator]:
-        """A purifier may draw for some images alone, so it is seeded even if its trial drew nothing."""
+        """The generators to seed. A purifier may be random for only some images, so it is always seeded."""
         return self.trial.generators if self.trial.caller.role == "purifier" else []
 
     def in_torch(self, times: Sequence[Tensor], seed: int, *inputs: Tensor) -> list[Tensor]:
@@ -68,7 +68,7 @@ class _Pass:
         return [torch.zeros_like(x) if found is None else found for x, found in zip(before, gradients, strict=True)]
 
     def run(self, times: Sequence[Tensor], seed: int, inputs: Sequence[Tensor]) -> tuple[list[np.ndarray], bool]:
-        """The outputs, and whether anything was drawn."""
+        """Run the pass. Return its outputs, and whether it sampled any noise."""
         caller = self.trial.caller
         try:
             with seeded(self.generators, seed) as drawn_from, torch.inference_mode(False):
@@ -84,7 +84,7 @@ class _Pass:
         return dataclasses.replace(self, of=self.of._with_straight_through())
 
     def on_host(self, straight_through: Any, *arguments: Any) -> list[np.ndarray]:
-        """The callback. Its further arguments are the times, the seeds and the inputs."""
+        """Run the pass as the callback. The further arguments are the times, the seeds and the inputs."""
         if straight_through and self.of is not None:
             try:
                 return self._with_straight_through()._on_batch(*arguments)
@@ -122,7 +122,7 @@ def _forward(work: _Pass, *arguments: Any) -> tuple[list[Array], Any]:
 
 
 def _backward(work: _Pass, arguments: Any, cotangents: list[Array]) -> tuple[None, None, None, list[Array]]:
-    """It is a call of the same kind, and so has a backward pass too."""
+    """The backward pass is a callback of the same kind, so it can be differentiated too."""
     *fixed, inputs = arguments
     return None, None, None, _call(_Pass(work.trial, work, len(inputs)), *fixed, [*inputs, *cotangents])
 
@@ -138,7 +138,7 @@ class _StraightThroughTrial(NamedTuple):
 
 
 def _output_and_gradient(work: _Pass, seed: int, x: Tensor, *times: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A forward pass on one NCHW image, and its gradient for a cotangent of noise."""
+    """The output for one NCHW image, and the input gradient for a random cotangent."""
     (result,) = work.results([x])
     cotangent = torch.from_numpy(np.random.default_rng(seed).standard_normal(result.shape, np.float32))
     outputs: list[Tensor] = []
@@ -183,7 +183,7 @@ def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
 
 
 class Host:
-    """Keeps a module in one role, and what trying it showed at each image size."""
+    """Holds a module in one role, and caches the result of its trial at each image size."""
 
     def __init__(self, name: str, module: nn.Module, role: Role) -> None:
         self.name, self.module, self._role = name, module, role
@@ -219,12 +219,12 @@ class TorchCallback:
 
     @property
     def torch_name(self) -> str:
-        """What messages call the module."""
+        """The module's name in messages."""
         return self.host.name
 
     @property
     def torch_parameters(self) -> int:
-        """Its trained values."""
+        """The number of the module's parameters."""
         return sum(parameter.numel() for parameter in self.host.module.parameters())
 
     @jax.jit

@@ -1,4 +1,4 @@
-"""Comparing a translation with the module itself: outputs and input gradients, under the same draws."""
+"""Comparing a translation with the module itself: outputs and input gradients, under the same noise samples."""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ _RANDOM_NAMES = {name.split(".")[0] for name in RANDOM}
 
 
 class _Recorder(TorchDispatchMode):
-    """Keeps what each random operator returns, and counts all operators."""
+    """Records what each random operator returns, and counts all operators."""
 
     supports_higher_order_operators = True
 
@@ -87,7 +87,7 @@ def _record_example(trial: Trial, index: int, x: Tensor, *times: Tensor) -> Exam
 
 
 def record(trial: Trial, shape: Shape) -> list[Example]:
-    """The module on each of the trial's images."""
+    """Run the module on each example image, and record its noise samples, output and gradient."""
     return [
         _record_example(trial, index, *inputs) for index, inputs in enumerate(example_inputs(trial.caller.role, shape))
     ]
@@ -108,7 +108,7 @@ def _gradient_error(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def compare(program: Program, weights: Weights, precision: str, recorded: list[Example]) -> Agreement:
-    """The program gets the module's own draws."""
+    """Run the program on the recorded examples, with the module's own noise samples, and measure its errors."""
     if any(len(example.noise_samples) != program.random_calls for example in recorded):
         raise Untranslatable("makes other draws when it is exported than when it runs.")
 

@@ -21,18 +21,18 @@ def _is_shared(device: torch.device) -> bool:
 
 
 def to_jax(tensor: Tensor) -> Array:
-    """The same memory, if the tensor is on the kind of device that JAX uses."""
+    """Convert a tensor to an array, without a copy if the tensor is on the kind of device that JAX uses."""
     tensor = tensor.detach().contiguous()
     return jax.dlpack.from_dlpack(tensor) if _is_shared(tensor.device) else jnp.asarray(tensor.cpu().numpy())
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
-    """The same memory, if the array is on that device."""
+    """Convert an array to a tensor on `device`, without a copy if the array is already there."""
     return (torch.from_dlpack(array) if _is_shared(device) else torch.from_numpy(np.array(array))).to(device)
 
 
 def _defended(purify: Purify | None, logits: Logits | None, seed: int, call: Array, x: Array) -> Array:
-    """On NCHW images."""
+    """Purify and classify NCHW images, with noise that the seed and the number of the call determine."""
     x = jnp.moveaxis(x, 1, -1)
     if purify is not None:
         x = purify(addressed(image_keys(seed, jnp.arange(len(x))), Stream.CALL, call), x)
@@ -77,7 +77,7 @@ class _Calls:
             return self._count - 1
 
     def width_for(self, images: int) -> int:
-        """Attacks drop images as they go. Padding by less than double costs less than compiling for every count."""
+        """The batch size to pad to. Attacks drop images as they go, and padding is cheaper than recompiling."""
         with self._lock:
             width = min((width for width in self._widths if images <= width < 2 * images), default=images)
             self._widths.add(width)
@@ -85,7 +85,7 @@ class _Calls:
 
 
 class Defended(nn.Module):
-    """What `jaxpure.to_torch` returns."""
+    """The module that `jaxpure.to_torch` returns."""
 
     def __init__(self, purify: Purify | None, logits: Logits | None, seed: int) -> None:
         super().__init__()

@@ -27,12 +27,12 @@ _ASSERTION = _aten._assert_tensor_metadata.default
 
 
 def operator_name(target: Any) -> str:
-    """As the table has it."""
+    """The operator's name as a key of `OPERATORS`."""
     return str(target).removeprefix("aten.")
 
 
 class _DataIsDetached(TorchFunctionMode):
-    """`x.data` would leave the trace."""
+    """Replaces `x.data`, which would leave the trace, by `x.detach()`."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0].detach() if function == Tensor.data.__get__ else function(*args, **(kwargs or {}))
@@ -50,7 +50,7 @@ class _Traced(nn.Module):
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Exporting warns of PyTorch's own internals, and on failure prints the graph so far."""
+    """Silence `torch.export`, which warns of PyTorch's internals, and on failure prints the graph so far."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -68,7 +68,7 @@ def _insert_after(node: fx.Node, function: Any) -> fx.Node:
 
 
 def _keep_what_decomposing_drops(exported: torch.export.ExportedProgram) -> None:
-    """It forgets what ran under `no_grad`, and removes draws that nothing reads, which would shift the later ones."""
+    """Decomposition forgets `no_grad`, and removes unread random calls, which would shift the later noise samples."""
     graphs = [part for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)]
     for part in graphs:
         for node in list(part.graph.nodes):
@@ -83,7 +83,7 @@ def _keep_what_decomposing_drops(exported: torch.export.ExportedProgram) -> None
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """With the draw that PyTorch's own makes on a CPU."""
+    """Dropout, decomposed so that it takes the same noise sample as PyTorch's own does on a CPU."""
     kept = torch.ones_like(x) * (p < 1) if train is False or p in (0, 1) else _aten.bernoulli.p(x, 1 - p)
     return x * kept / (1 if train is False or p == 1 else 1 - p), kept.bool()
 
@@ -130,7 +130,7 @@ def _strided_places(node: fx.Node) -> np.ndarray:
 
 
 def _call(node: fx.Node) -> Call:
-    """With the schema's defaults filled in, since a graph leaves them out."""
+    """The node as a `Call`, with the defaults of its schema filled in, since a graph leaves them out."""
     arguments, options = [], {}
     for place, formal in enumerate(node.target._schema.arguments):
         given = node.args[place] if place < len(node.args) else node.kwargs.get(formal.name, formal.default_value)
@@ -162,7 +162,7 @@ def _calls(graph: fx.Graph) -> list[Call]:
 
 
 def export(module: nn.Module, inputs: tuple[Tensor, ...], weights: Mapping[str, Tensor]) -> Program:
-    """The module at the shapes of `inputs`. It reads `weights` by name, and holds its other tensors as constants."""
+    """Export the module at the shapes of `inputs`. The program reads `weights` by name; other tensors are constants."""
     exported = _decomposed(module, inputs)
     calls, signature = _calls(exported.graph), exported.graph_signature
     names = {id(tensor): name for name, tensor in weights.items()}

@@ -10,11 +10,11 @@ from torch import nn
 from jaxpure.contracts.generators import Generator, as_generator, global_generators, same_state, states_restored
 
 _in_use = threading.RLock()
-"""The generators are the whole process's, and each device calls back on a thread of its own."""
+"""A lock on the generators, which the whole process shares. Each device runs callbacks on its own thread."""
 
 
 def generators_of(module: nn.Module) -> list[Generator]:
-    """The global generators and the module's own. Those of PyTorch are named "torch"."""
+    """The global generators and the module's own. PyTorch's generators are named "torch"."""
     candidates = global_generators()
     candidates += [(f"its attribute {name}", value) for part in module.modules() for name, value in vars(part).items()]
     distinct = {id(thing): (name, thing) for name, thing in reversed(candidates)}
@@ -30,7 +30,7 @@ def seed_all(generators: list[Generator], seed: int) -> None:
 
 @contextlib.contextmanager
 def seeded(generators: list[Generator], seed: int) -> Iterator[Callable[[], set[str]]]:
-    """Seed the generators for a while. The function that it yields names those that have been drawn from since."""
+    """Seed the generators within the context. It yields a function that names the generators used since."""
     with _in_use if generators else contextlib.nullcontext(), states_restored(generators):
         seed_all(generators, seed)
         fresh = [(generator, generator.get_state()) for generator in generators]

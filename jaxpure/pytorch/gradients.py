@@ -20,7 +20,7 @@ class _StridedBatchNorm(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise `torch.cond` fails in its backward pass."""
+        """Without this setting, `torch.cond` fails in its backward pass."""
         return True
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,5 +53,5 @@ def pull_back(
 
 
 def no_gradient(name: str) -> str:
-    """What to say of a module whose output autograd does not connect with its input."""
+    """The message for a module whose output autograd does not connect with its input."""
     return f"{name} has no gradient in PyTorch: its output is detached from its input, or made under no_grad"

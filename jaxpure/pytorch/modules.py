@@ -26,7 +26,7 @@ class Normalised(nn.Module):
 
 
 def _uncopyable_attributes(module: nn.Module) -> Iterator[Any]:
-    """Its attributes such as an open file, a lock, or the weight that `weight_norm` computes."""
+    """Yield the attributes that `deepcopy` fails on, such as an open file, a lock or the weight of `weight_norm`."""
     parts = {id(part): part for part in module.modules()}
     for part in parts.values():
         for value in (value for name, value in vars(part).items() if name not in ("_parameters", "_buffers")):
@@ -37,7 +37,7 @@ def _uncopyable_attributes(module: nn.Module) -> Iterator[Any]:
 
 
 def private_copy(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
-    """On the CPU in that type or, without one, on its own device and in its own precision."""
+    """Copy a module to the CPU in `dtype`. Without a `dtype`, the copy keeps the module's device and precision."""
     if any(map(nn.parameter.is_lazy, _named_tensors(module).values())):
         raise InputError(f"{type(module).__name__} has lazy layers, whose weights are not loaded.")
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
@@ -66,17 +66,17 @@ def _to_cpu(module: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Its parameters and buffers. One that has several names is under the first."""
+    """The module's parameters and buffers. A tensor with several names is listed under the first."""
     return {**dict(module.named_buffers()), **dict(module.named_parameters())}
 
 
 def float_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Those of its parameters and buffers that are floats."""
+    """The module's floating-point parameters and buffers."""
     return {name: tensor for name, tensor in _named_tensors(module).items() if tensor.is_floating_point()}
 
 
 def digest(module: nn.Module) -> str:
-    """A SHA-256 of its parameters and buffers, the same on any device."""
+    """A SHA-256 of the module's parameters and buffers, the same on any device."""
     found = hashlib.sha256()
     for _, tensor in sorted(_named_tensors(module).items()):
         tensor = tensor.detach().cpu()

@@ -15,16 +15,16 @@ from jaxpure.pytorch.operators.table import OPERATORS, RANDOM
 from jaxpure.pytorch.values import ChannelsLast, Convolving, Stored, Value, Weight, channels_last, plain, shape_of
 
 Draw = Callable[[int, Callable[[Array], Array]], Array]
-"""`draw(index, sample)` gives the program's draw of that index, for which it may call `sample(key)`."""
+"""`draw(index, sample)` returns the program's noise sample of that index, for which it may call `sample(key)`."""
 
 
 class Untranslatable(Exception):
-    """Its text goes on from the module's name."""
+    """The reason why a module cannot be translated, as the rest of a sentence that starts with the module's name."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Named:
-    """Stands for an input, a weight or an earlier result among the arguments of a call."""
+    """A reference to an input, a weight or an earlier result, among the arguments of a call."""
 
     name: str
 
@@ -40,7 +40,7 @@ class Result:
 
 
 class Call(NamedTuple):
-    """`results` are by their place among the operator's outputs, and leave out those that nothing reads."""
+    """One operator call. `results` holds the outputs that something reads, by their position."""
 
     operator: str
     arguments: list[Any]
@@ -82,7 +82,7 @@ class Program:
 
     @property
     def random_calls(self) -> int:
-        """How many of its calls are random."""
+        """The number of the program's calls of random operators."""
         return sum(call.operator in RANDOM for call in self.calls)
 
     def __call__(self, weights: Mapping[str, Value], draw: Draw, x: Images, *times: Array) -> Array:

@@ -26,7 +26,7 @@ class _WithGradientOf(torch.autograd.Function):
 
 
 def _is_computed(thing: Any) -> bool:
-    """Whether it is a tensor with a graph behind it. Whatever depends on the images is, and a weight is not."""
+    """Whether the value is a tensor with an autograd graph. Whatever depends on the images is, and a weight is not."""
     return isinstance(thing, Tensor) and thing.grad_fn is not None
 
 
@@ -51,7 +51,7 @@ def _surrogate(name: str, operands: list[Any], options: dict[str, Any]) -> Calla
 
 
 def _cloned(thing: Any) -> Any:
-    """An operand that the backward pass keeps must not be the one that an in-place function overwrites."""
+    """Clone a tensor, so that an in-place function cannot overwrite an operand that the backward pass keeps."""
     return thing.clone() if isinstance(thing, Tensor) else thing
 
 

@@ -45,7 +45,7 @@ def _translation(trial: Trial, shape: Shape, tensors: Mapping[str, Tensor], weig
 
 
 def _gradient_error_in_float64(trial: Trial, shape: Shape) -> float | None:
-    """On the CPU. None if the module or this JAX cannot do that."""
+    """The translation's gradient error in float64 on the CPU, or None if the module or JAX cannot run so."""
     caller = trial.caller
     try:
         with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
@@ -66,7 +66,7 @@ class Translator:
         self._weights = functools.cache(functools.partial(tuned, Weights(self._tensors), "float32"))
 
     def translated(self, precision: str, kernels: Collection[str] | None) -> "Translated":
-        """The pytree. Its weights stay float32, and are rounded to the `precision` as they are used."""
+        """The translated module as a pytree. Its weights stay float32, and are rounded to `precision` when used."""
         kernels = chosen_kernels(precision) if kernels is None else tuple(kernels)
         return Translated(self._weights(kernels), self, precision)
 
@@ -92,7 +92,7 @@ class Translator:
         )
 
     def unchecked(self, shape: Shape) -> Translation:
-        """For images of that shape, however well it agrees."""
+        """The translation for images of that shape, however well it agrees with the module."""
         if shape not in self._translations:
             try:
                 self._translations[shape] = run_on_new_thread(lambda: self._translate(shape))
@@ -101,7 +101,7 @@ class Translator:
         return self._translations[shape]
 
     def checked(self, shape: Shape) -> Translation:
-        """The same, or a refusal if it does not agree with the module."""
+        """The translation for images of that shape. It is refused if it does not agree with the module."""
         translation = self.unchecked(shape)
         output, gradient = translation.agreement
         if not output <= OUTPUT_TOLERANCE:

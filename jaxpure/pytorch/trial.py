@@ -1,4 +1,4 @@
-"""Finding out, by running it on a few images of one size, how a module wants to be called and how it behaves."""
+"""Calling a user's module, and finding out on a few images of one size which form it takes and how it behaves."""
 
 import concurrent.futures
 import contextlib
@@ -22,19 +22,19 @@ CALLS = {"score": "module(x, s)", "classifier": "module(x)", "purifier": "module
 _BRIGHTNESS, _CONTRAST, _TIMES = (0.5, 0.25, 0.8), (1.0, 0.4, 0.3), (0.1, 0.02, 0.6)
 
 Shape = tuple[int, ...]
-"""Of one image: (height, width, channels)."""
+"""The shape of one image: (height, width, channels)."""
 _Result = TypeVar("_Result")
 
 
 class Form(NamedTuple):
-    """How a module wants to be called. Most take the defaults."""
+    """The form in which a module must be called. Most modules take the defaults."""
 
     time_per_image: bool = False
     """Whether s has one entry for each image, and is no scalar."""
     fewest_images: int = 1
-    """A module that squeezes its batch away gets one image twice."""
+    """The smallest batch that works. A module that squeezes its batch axis away gets a single image twice."""
     needs_autograd: bool = False
-    """Whether it takes gradients of its own without turning them on."""
+    """Whether the module takes gradients of its own without enabling autograd."""
 
 
 class Caller(nn.Module):
@@ -76,18 +76,18 @@ class Caller(nn.Module):
 
 
 def run_on_new_thread(work: Callable[[], _Result]) -> _Result:
-    """The result of work on a thread of its own, which is outside the caller's `jit`, `shard_map` and `no_grad`."""
+    """Run `work` on a new thread, which is outside the caller's `jit`, `shard_map` and `no_grad`."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
 
 
 def output_error(ours: Any, theirs: Any) -> float:
-    """The largest difference, relative to the largest of their values if that is above 1."""
+    """The largest difference between two outputs, relative to the largest value of `theirs` if that is above 1."""
     return float(np.abs(np.asarray(ours) - np.asarray(theirs)).max() / max(1, np.abs(np.asarray(theirs)).max()))
 
 
 def output_tolerance(caller: Caller) -> float:
-    """The `output_error` between two runs. Half precision, and TF32 on a GPU, round differently from run to run."""
+    """The `output_error` allowed between two runs. Half precision, and TF32 on a GPU, round differently each run."""
     return OUTPUT_TOLERANCE if caller.device.type == "cpu" and caller.dtype.itemsize >= 4 else 2e-2
 
 
@@ -103,7 +103,7 @@ def example_inputs(role: Role, shape: Shape) -> list[tuple[Tensor, ...]]:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`draws_from` names the generators that it uses. `batches` is how a batch compares with its images alone."""
+    """`draws_from` names the generators that the module uses. `batches` compares a batch with its images run alone."""
 
     caller: Caller
     generators: list[Generator]
@@ -153,7 +153,7 @@ def _run_trial(caller: Caller, shape: Shape) -> Trial:
         )
     try:
         together = run(torch.cat(images), *times)
-        # A random module draws other noise for a batch, so there the first image gets other company.
+        # A random module draws other noise for a batch, so its first image is compared across two batches.
         theirs = run(torch.cat([first] * len(images)), *times)[:1] if draws_from else alone
     except Exception:  # The user's code may raise anything.
         return Trial(caller, generators, alone.shape[1:], draws_from, "fail")
@@ -193,7 +193,7 @@ def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
 
 
 def usual_shape(name: str, module: nn.Module, role: Role, size: int) -> Shape:
-    """That of the images to make up for it: colour, unless it runs on grey alone."""
+    """The shape of test images for a module: colour, unless the module runs only on grey images."""
     for channels in (3, 1):
         with contextlib.suppress(InputError):
             try_module(name, module, role, (size, size, channels))

@@ -28,13 +28,13 @@ class ChannelsLast:
 
     @property
     def outline(self) -> Any:
-        """Something with the shape and type of `array`, which does not compute it."""
+        """An object with the shape and type of `array`, obtained without computing the array."""
         return self.array
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored(ChannelsLast):
-    """One that is computed. The convolution that made it may have gathered its `sums`, as in `Features`."""
+    """A computed tensor. The convolution that made it may have gathered its `sums`, as in `Features`."""
 
     array: Array
     sums: Array | None = None
@@ -108,7 +108,7 @@ def plain(value: Value) -> Any:
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
-    """In PyTorch's order of axes, and without computing the value."""
+    """The value's shape in PyTorch's order of axes, obtained without computing the value."""
     if isinstance(value, Weight):
         *sides, cin, cout = value.layer.kernel.shape
         return (cout, cin, *sides)
@@ -131,24 +131,24 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, *values: Value) -> "Layout":
-        """For values that broadcast together."""
+        """The layout for values that broadcast together."""
         rank = max(len(shape_of(value)) for value in values)
         return cls(rank, any(isinstance(value, ChannelsLast) and len(shape_of(value)) == rank for value in values))
 
     def array(self, value: Value) -> Any:
-        """An operand in this order."""
+        """An operand's array, with its axes in this layout's order."""
         rank = len(shape_of(value))
         if not (self.is_channels_last and rank):
             return plain(value)
         return channels_last(value if rank == self.rank else jnp.expand_dims(plain(value), range(self.rank - rank)))
 
     def axis(self, dim: int) -> int:
-        """Where PyTorch's dimension lies."""
+        """The axis of this layout that holds PyTorch's dimension `dim`."""
         dim %= max(self.rank, 1)
         return dim if not self.is_channels_last or dim == 0 else self.rank - 1 if dim == 1 else dim - 1
 
     def value(self, array: Array) -> Value:
-        """A result of the same rank, from its array in this order."""
+        """Wrap a result that has this layout's rank and order of axes as a `Value`."""
         return Stored(array) if self.is_channels_last else array
 
 
@@ -173,7 +173,7 @@ class Weights(nnx.Module):
         self.tensors = nnx.data({name: _as_leaf(tensor) for name, tensor in tensors.items()})
 
     def values(self, precision: str) -> dict[str, Value]:
-        """As a program reads them."""
+        """The weights as the values that a program reads."""
         return {
             name: Weight(leaf, precision) if isinstance(leaf, Linear) else leaf.get_value()
             for name, leaf in self.tensors.items()

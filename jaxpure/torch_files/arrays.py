@@ -35,7 +35,7 @@ def _counts(*values: Any) -> None:
 
 
 class Storage(NamedTuple):
-    """`length` elements, which the file keeps under `key`."""
+    """A PyTorch storage of `length` elements, which the file keeps under `key`."""
 
     kind: str
     key: str
@@ -43,7 +43,7 @@ class Storage(NamedTuple):
 
     @classmethod
     def at(cls, reference: StorageReference) -> "Storage":
-        """The one that a pickle refers to."""
+        """The storage that a pickle's reference points to."""
         kind, key, _device, length, *view = reference.arguments
         _counts(length)
         name = kind.name.replace("torch.cuda.", "torch.")
@@ -53,16 +53,16 @@ class Storage(NamedTuple):
 
     @property
     def bytes_stored(self) -> int:
-        """In the file."""
+        """The storage's size in the file."""
         return self.length * np.dtype(_STORAGE_TYPES[self.kind]).itemsize
 
     @property
     def bytes_held(self) -> int:
-        """In memory."""
+        """The storage's size in memory, where bfloat16 becomes float32."""
         return self.bytes_stored * (2 if self.kind == _BFLOAT16 else 1)
 
     def elements(self, raw: bytes) -> np.ndarray:
-        """NumPy has no bfloat16, which is the upper half of a float32."""
+        """The storage's elements from its bytes. NumPy has no bfloat16, so that becomes the upper half of a float32."""
         if len(raw) != self.bytes_stored:
             raise ValueError(f"a tensor has {len(raw):,} of its {self.bytes_stored:,} bytes")
         elements = np.frombuffer(raw, _STORAGE_TYPES[self.kind])

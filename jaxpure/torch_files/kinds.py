@@ -1,4 +1,4 @@
-"""Telling what a file is from its first bytes, and from its entries if it is a zip file."""
+"""Identifying a file's kind from its first bytes, and from its entries if it is a zip file."""
 
 import re
 from pathlib import Path
@@ -27,7 +27,7 @@ _BY_ENTRY = {
 
 
 def first_bytes(path: Path) -> bytes:
-    """Enough to tell a file's kind, refusing the kinds that are known to hold no tensors of PyTorch's."""
+    """Read enough bytes to identify a file's kind, and refuse the kinds that hold no PyTorch tensors."""
     with path.open("rb") as handle:
         start = handle.read(512)
     for pattern, kind in _BY_START.items():
@@ -37,7 +37,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def is_safetensors(start: bytes) -> bool:
-    """Such a file begins with a length of 8 bytes, and then JSON."""
+    """Whether the bytes start a safetensors file: a length of 8 bytes, and then JSON."""
     return start[4:9] == b"\0\0\0\0{"
 
 

@@ -1,4 +1,4 @@
-"""How much reading one file may take."""
+"""Limits on the memory and the work that reading one file may take."""
 
 import dataclasses
 from pathlib import Path
@@ -20,22 +20,22 @@ class Allowance:
     objects_taken: int = 0
 
     def take_bytes(self, count: int) -> None:
-        """Before so many are read or made."""
+        """Count bytes before they are read or allocated, and refuse the file if the total exceeds the limit."""
         self.bytes_taken += count
         refuse_oversized(self.path, self.bytes_taken, self.max_bytes)
 
     def take_objects(self, count: int) -> None:
-        """Before so many are made or gone through."""
+        """Count objects before they are built or visited, and refuse the file if the total exceeds the limit."""
         self.objects_taken += count
         if self.objects_taken > MAX_OBJECTS:
             raise InputError(f"{self.path} holds more than {MAX_OBJECTS:,} objects, which is the limit.")
 
     def check_names(self, count: int) -> None:
-        """Refuse a pickle that names so many classes and functions."""
+        """Refuse a pickle that names too many classes and functions."""
         if count > MAX_NAMES:
             raise InputError(f"{self.path} names more than {MAX_NAMES:,} classes and functions, which is the limit.")
 
     def check_depth(self, depth: int) -> None:
-        """Refuse a value inside so many others."""
+        """Refuse a value that is nested too deeply."""
         if depth > MAX_DEPTH:
             raise InputError(f"{self.path} is nested more than {MAX_DEPTH} deep, which is the limit.")

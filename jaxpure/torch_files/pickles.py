@@ -38,7 +38,7 @@ class Call:
         self.items.append((key, value))
 
     def extend(self, values: Iterable[Any]) -> None:
-        """As a list is filled."""
+        """Record the values that the unpickler appends to a list subclass."""
         for value in values:
             self[len(self.items)] = value
 
@@ -53,7 +53,7 @@ class _Extent(NamedTuple):
 
 
 def _checked(stream: io.BytesIO, allowance: Allowance) -> bytes:
-    """The stream's next pickle, after going through it without building it.
+    """The bytes of the stream's next pickle, after checking its opcodes against the limits without building it.
 
     The unpickler would allocate whatever a length or a memo index asks for, and hash a tuple of any depth. Frames
     are left out: they only guide buffering, and a false one makes the unpickler skip bytes that were checked here.
@@ -114,6 +114,6 @@ class _Unpickler(pickle.Unpickler):
 
 def unpickle(stream: io.BytesIO, allowance: Allowance) -> tuple[Any, list[StorageReference]]:
     """The stream's next pickle, of built-in values and `Call`s, and the storages that it refers to."""
-    with warnings.catch_warnings(action="ignore"):  # Of unknown escapes in damaged text.
+    with warnings.catch_warnings(action="ignore"):  # Damaged text causes warnings of unknown escapes.
         unpickler = _Unpickler(_checked(stream, allowance), allowance)
         return unpickler.load(), unpickler.references

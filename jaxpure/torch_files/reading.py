@@ -38,7 +38,7 @@ def _values(content: Any, elements: dict[str, np.ndarray], allowance: Allowance,
 
 
 def _read_pickles(raw: bytes, allowance: Allowance, depth: int) -> Any:
-    """The legacy form has a magic number, a version, the system, the content, and the order of the storages."""
+    """Read a plain pickle, or the legacy form: magic number, version, system, content and order of the storages."""
     stream = io.BytesIO(raw)
     first = unpickle(stream, allowance)[0]
     if first != _LEGACY_MAGIC:

@@ -91,7 +91,7 @@ class Values:
         return record
 
     def _bytes(self, item: Any, depth: int) -> Any:
-        """Protocol 2 has no bytes, and writes them as text."""
+        """The bytes of an item. Pickle protocol 2 has no bytes type, and writes them as text."""
         value = self.of(item, depth)
         if not isinstance(value, str | bytes | bytearray):
             raise ValueError("an array without bytes")

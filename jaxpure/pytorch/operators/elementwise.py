@@ -25,7 +25,7 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Value]:
 
 
 def _fused_add(conv: Value, term: Value) -> Convolving | None:
-    """conv + term as one operation, if the term can be its bias or its residual."""
+    """Fuse conv + term into one operation, if the term can be the convolution's bias or residual."""
     if not isinstance(conv, Convolving) or conv.weights.relu or not shape_of(term):
         return None
     operands, (_, channels, *_) = conv.operands, shape_of(conv)
@@ -50,7 +50,7 @@ def _subtract(a: Array, b: Array, alpha: float = 1) -> Array:
 
 
 def _activation(name: str) -> Callable[[Value], Value]:
-    """One of those that the fused convolution applies."""
+    """The operator for an activation that the fused convolution can apply."""
 
     def activate(x: Value) -> Value:
         if isinstance(x, Convolving) and name == "relu":
@@ -66,7 +66,7 @@ def _activation(name: str) -> Callable[[Value], Value]:
 
 @functools.cache
 def _slope_at_a_bound(by_tensor: bool) -> float:
-    """A clamp's, which pixels at 0 and 1 meet. PyTorch 2.13 has 1, and 2.14 has 0, or ½ if the bound is a tensor."""
+    """The derivative of a clamp at its bound: 1 in PyTorch 2.13; in 2.14, 0, or ½ if the bound is a tensor."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros((), device="cpu", requires_grad=True)
         return float(torch.autograd.grad(x.clamp(min=x.detach() if by_tensor else 0), x)[0])
@@ -114,7 +114,7 @@ def _random_leaky_relu(x: Array, noise: Array, low: float, high: float, training
 
 
 def _softplus(x: Array, beta: float, threshold: float) -> Array:
-    """Decomposed, its gradient is NaN where exp overflows."""
+    """Softplus has its own row, since the gradient of its decomposition is NaN where exp overflows."""
     return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
 
 

@@ -43,7 +43,7 @@ def _put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: b
 
 
 def _places(index: Array, dim: int) -> tuple[Array, ...]:
-    """Each entry's own place, but along `dim` the one that it names."""
+    """The indices for gather and scatter: each entry's own position, but along `dim` the value of `index`."""
     own = list(jnp.indices(index.shape, sparse=True))
     own[dim] = index
     return tuple(own)

@@ -26,7 +26,7 @@ from jaxpure.pytorch.values import (
 
 
 def _kernel(weight: Value) -> Array:
-    """As (..., in, out). A parameter is rounded to its precision; a fixed or computed filter is not."""
+    """The weight as (..., in, out). A parameter is rounded to its precision; a fixed or computed filter is not."""
     if isinstance(weight, Weight):
         return weight.layer.kernel.get_value().astype(weight.precision)
     return plain(weight).transpose(kernel_axes(len(shape_of(weight))))
@@ -104,7 +104,7 @@ def _batch_norm(
 def _instance_norm(
     x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: float, epsilon: float
 ) -> tuple[Value]:
-    """PyTorch writes it as a batch norm without stored statistics, on the images laid side by side as channels."""
+    """Instance norm, which PyTorch writes as a batch norm without stored statistics, with the images as channels."""
     x = channels_last(x)
     return (Stored(_affine(_standardized(x, range(x.ndim - 1), epsilon), weight, bias)),)
 
@@ -134,7 +134,7 @@ def _product(a: Value, b: Value) -> Array:
 
 
 def _linear(x: Value, weight: Value, bias: Value | None) -> Array:
-    """Only a layer over tokens is rounded. One over a vector, such as a time embedding's, costs next to nothing."""
+    """A linear layer. It is rounded only over tokens, since over one vector it costs next to nothing."""
     x = plain(x)
     kernel = _kernel(weight) if x.ndim > 2 and len(shape_of(weight)) == 2 else plain(weight).T
     return _affine(jnp.matmul(x.astype(kernel.dtype), kernel, precision=exact(kernel)).astype(x.dtype), None, bias)

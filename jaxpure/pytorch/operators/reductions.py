@@ -17,7 +17,7 @@ Dims = int | Sequence[int] | None
 
 
 def _reduce(function: Callable[..., Array], x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    """No dimensions mean all of them."""
+    """Reduce over `dims`, or over all dimensions if none are named."""
     layout, shape = Layout.of(x), shape_of(x)
     named = [] if dims is None or not shape else np.atleast_1d(dims).tolist()
     reduced = sorted(dim % len(shape) for dim in named or range(len(shape)))
@@ -26,7 +26,7 @@ def _reduce(function: Callable[..., Array], x: Value, dims: Dims = None, keepdim
 
 
 def _root(x: Array, degree: float) -> Array:
-    """At 0 its derivative is 0, as PyTorch has it for norms and deviations."""
+    """The root of that degree. Its derivative at 0 is 0, as in PyTorch's norms and deviations."""
     safe = jnp.where(x == 0, 1, x)
     return jnp.where(x == 0, 0, jnp.sqrt(safe) if degree == 2 else safe ** (1 / degree))
 
@@ -56,7 +56,7 @@ def _variance_and_mean(x: Value, dims: Dims, *, correction: float | None, keepdi
 
 
 def _extreme(where: Callable[..., Array], x: Value, dim: int, keepdim: bool) -> tuple[Array, Array]:
-    """The values and their places. Of equal values, the first takes the whole gradient."""
+    """The extreme values and their indices. Among equal values, the first takes the whole gradient."""
     places = where(plain(x), dim, keepdims=True)
     values = jnp.take_along_axis(plain(x), places, dim)
     return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))

@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 
 
 def _normal(key: Array, shape: Shape, mean: Value = 0, deviation: Value = 1) -> Array:
-    """PyTorch gives the mean and the deviation of a draw no gradient."""
+    """Sample normal noise. As in PyTorch, the mean and the deviation get no gradient."""
     return jax.lax.stop_gradient(plain(mean) + plain(deviation) * random.normal(key, shape, jnp.float32))
 
 

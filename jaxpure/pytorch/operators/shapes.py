@@ -10,7 +10,7 @@ from jaxpure.pytorch.values import ChannelsLast, Layout, Stored, Value, plain, s
 
 
 def _permute(x: Value, dims: Sequence[int]) -> Value:
-    """A network that moves its channels last and back, as ConvNeXt does, then moves nothing."""
+    """Permute axes. Moving the channels last and back, as ConvNeXt does, moves no data."""
     rank, layout = len(dims), Layout.of(x)
     axes = [layout.axis(dim) for dim in dims]
     if rank > 2 and axes == [0, rank - 1, *range(1, rank - 1)]:

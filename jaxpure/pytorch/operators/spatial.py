@@ -23,7 +23,7 @@ def _by_axis(function: Callable[[Array, int, Any], Array], x: Value, settings: S
 
 
 def _padded(x: Array, axis: int, margins: Sequence[int], mode: str = "constant", fill: Any = 0) -> Array:
-    """A negative margin crops."""
+    """Pad one axis. A negative margin crops it."""
     widths = [(0, 0)] * x.ndim
     widths[axis] = (max(margins[0], 0), max(margins[1], 0))
     x = jnp.pad(x, widths, constant_values=fill) if mode == "constant" else jnp.pad(x, widths, mode)
@@ -45,7 +45,7 @@ class _Window(NamedTuple):
     ceil_mode: bool
 
     def starts(self, side: int) -> np.ndarray:
-        """In the padded axis. `ceil_mode` adds a window that hangs over its end, unless that starts in the padding."""
+        """The windows' starts in the padded axis. `ceil_mode` adds an overhanging one, unless it starts in padding."""
         last = side + 2 * self.padding - self.span + (self.stride - 1 if self.ceil_mode else 0)
         starts = np.arange(0, last + 1, self.stride)
         return starts[starts < side + self.padding]
@@ -68,7 +68,7 @@ def _windows(rank: int, size: Any, stride: Any, padding: Any, dilation: Any, cei
 
 
 def _first_largest(members: Iterable[Array]) -> Array:
-    """Of equal values the first takes the whole gradient, as in PyTorch."""
+    """The elementwise maximum. Among equal values the first takes the whole gradient, as in PyTorch."""
     return functools.reduce(lambda best, x: jnp.where((x > best) | jnp.isnan(x), x, best), members)
 
 

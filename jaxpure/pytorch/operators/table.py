@@ -17,4 +17,4 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     for name in names.split()
 }
 RANDOM = {name for name, function in OPERATORS.items() if function in sampling.ROWS.values()}
-"""Their functions take a key and the result's shape first."""
+"""The names of the random operators, whose functions take a key and the result's shape first."""
