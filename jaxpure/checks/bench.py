@@ -132,13 +132,11 @@ class BenchTable:
         passes = table.task.map({"gradient": 3}).fillna(1)  # Forward, forward again, and backward.
         if "purifier" in table:
             return table  # The shares are those of the score model's arithmetic alone.
+        facts = self.facts
         return table.assign(
             jaxpure_speedup=ours / table.evals_per_s,
-            matrix_share=passes
-            * table.evals_per_s
-            * self.facts["flops_per_evaluation"]
-            / self.facts["matrix_flops_per_s"],
-            copy_share=table.evals_per_s * table.bytes_per_evaluation / self.facts["copy_bytes_per_s"],
+            matrix_share=passes * table.evals_per_s * facts["flops_per_evaluation"] / facts["matrix_flops_per_s"],
+            copy_share=table.evals_per_s * table.bytes_per_evaluation / facts["copy_bytes_per_s"],
         )
 
 
