@@ -66,9 +66,7 @@ def _levels(tensors: Tensors, blocks: list[str], attends: list[bool]) -> dict[st
     return encoder_levels([shape[0] for shape in shapes[:encoder]], attends[:encoder], len(blocks) - 2 * encoder - 2)
 
 
-def _empty_network(
-    tensors: Tensors, hints: Mapping[str, Any], first: str, fourier: bool, levels: dict[str, Any]
-) -> NCSNpp:
+def _build(tensors: Tensors, hints: Mapping[str, Any], first: str, fourier: bool, levels: dict[str, Any]) -> NCSNpp:
     pyramid = any(".Conv2d_0." in key for key in tensors)
     config = NCSNppConfig(
         image_size=hints.get("image_size", size_attending_at_16(levels["attention_levels"])),
@@ -87,7 +85,7 @@ def ncsnpp(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     blocks = indices(tensors, r"all_modules\.(\d+)\.(?:Conv_[01]|Dense_0)\.")
     attention = indices(tensors, r"all_modules\.(\d+)\.NIN_")
     levels = _levels(tensors, [f"all_modules.{i}" for i in blocks], [i + 1 in attention for i in blocks])
-    network = _empty_network(tensors, hints, f"all_modules.{2 + fourier}", fourier, levels)
+    network = _build(tensors, hints, f"all_modules.{2 + fourier}", fourier, levels)
     return Model(network, assumed=("image_size", "fir", "schedule"))
 
 
@@ -112,5 +110,5 @@ def flax_ncsnpp(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     levels = _levels(tensors, blocks, [False] * len(blocks))
     attention = _attention_levels(tensors, levels["widths"], levels["blocks"], hints.get("image_size", 32))
     fourier = "GaussianFourierProjection_0.W" in tensors
-    network = _empty_network(tensors, hints, "Conv_0", fourier, levels | {"attention_levels": attention})
+    network = _build(tensors, hints, "Conv_0", fourier, levels | {"attention_levels": attention})
     return Model(network, assumed=("image_size", "attention_levels", "fir", "schedule"))

@@ -110,9 +110,8 @@ def _data_source(kind: Any, split: str, check: Callable[[], object]) -> Any:
 
 def read_cifar_named(name: str, split: str) -> Dataset:
     """Read a CIFAR split in the official order. It is prepared on first use, under `TFDS_DATA_DIR` or our cache."""
-    source = _data_source(
-        JaxpureCifar10 if name == "cifar10" else JaxpureCifar100, split, lambda: fetch(*ARCHIVES[name])
-    )
+    builder = JaxpureCifar10 if name == "cifar10" else JaxpureCifar100
+    source = _data_source(builder, split, lambda: fetch(*ARCHIVES[name]))
     examples = sorted(source.__getitems__(range(len(source))), key=lambda example: example["id"])
     images, labels = (np.stack([example[key] for example in examples]) for key in ("image", "label"))
     return Dataset.from_arrays(name, images, labels)

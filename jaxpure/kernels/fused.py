@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxpure.kernels import plain_fused
 from jaxpure.kernels.cpu import convolution as cpu
 from jaxpure.kernels.normalization import Features
-from jaxpure.kernels.plain_fused import Filter, Operands, add_bias_and_residual
+from jaxpure.kernels.plain_fused import Filter, Operands, add_terms
 from jaxpure.kernels.platforms import per_platform
 from jaxpure.protocols import Images
 
@@ -49,7 +49,7 @@ def _jvp(primals: tuple[Operands, Filter], tangents: tuple[Operands, Filter]) ->
         return jax.jvp(plain_fused.forward, primals, tangents)
     y, change = _differentiable(operands, weights), tangents[0]
     bias, residual = jax.tree.map(lambda term: term * weights.scale, (change.bias, change.residual))
-    dy = add_bias_and_residual(_passes.tangent((operands.input, change.input), weights), bias, residual)
+    dy = add_terms(_passes.tangent((operands.input, change.input), weights), bias, residual)
     if weights.relu:
         dy = jnp.where(y.values > 0, dy, 0)
     return y, Features(dy, jnp.stack([dy.sum((1, 2)), 2 * (y.values * dy).sum((1, 2))], axis=1))

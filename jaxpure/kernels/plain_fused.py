@@ -51,13 +51,11 @@ def forward(operands: Operands, weights: Filter) -> Features:
         y = y * weights.gain
     terms = (y, operands.bias, operands.residual)
     # cuDNN can scale each term inside its convolution. Scaling their sum would write the images once more.
-    y = add_bias_and_residual(
-        *(terms if weights.scale == 1 else jax.tree.map(lambda term: term * weights.scale, terms))
-    )
+    y = add_terms(*(terms if weights.scale == 1 else jax.tree.map(lambda term: term * weights.scale, terms)))
     return Features.of((jax.nn.relu(y) if weights.relu else y).astype(kernel.dtype))
 
 
-def add_bias_and_residual(y: Images, bias: PerChannel | None, residual: Images | None) -> Images:
+def add_terms(y: Images, bias: PerChannel | None, residual: Images | None) -> Images:
     """Return y + bias + residual, leaving out the terms that are None."""
     y = y if bias is None else y + bias[:, None, None]
     return y if residual is None else y + residual

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxpure.kernels.convolution import convolve, exact
 from jaxpure.kernels.fused import fused_convolve
 from jaxpure.kernels.normalization import Features, Normalized, PerChannel, group_norm
-from jaxpure.kernels.plain_fused import Filter, Operands, add_bias_and_residual
+from jaxpure.kernels.plain_fused import Filter, Operands, add_terms
 from jaxpure.protocols import Images
 
 Rngs = nnx.Rngs | None
@@ -178,7 +178,7 @@ class BatchNorm(nnx.Module):
     def after(self, conv: Conv, x: Images, residual: Images | None = None) -> Images:
         """relu(norm(conv(x)) + residual), as one operation unless the batch's own statistics are needed."""
         if not self.use_running_average:
-            return jax.nn.relu(add_bias_and_residual(self(conv(x)), None, residual))
+            return jax.nn.relu(add_terms(self(conv(x)), None, residual))
         gain, shift = self._affine(self.mean.get_value(), self.variance.get_value())
         return conv.fused(x, gain=gain, shift=shift[None], residual=residual, relu=True).values
 

@@ -21,15 +21,7 @@ from jaxpure.pytorch.generators import seed_all, seeded
 from jaxpure.pytorch.gradients import no_gradient, pull_back
 from jaxpure.pytorch.guards import Guard, guarded, without_derivative
 from jaxpure.pytorch.straight_through import StraightThrough
-from jaxpure.pytorch.trial import (
-    Shape,
-    Trial,
-    example_inputs,
-    output_error,
-    output_tolerance,
-    run_on_new_thread,
-    try_module,
-)
+from jaxpure.pytorch.trial import Shape, Trial, examples, on_new_thread, output_error, output_tolerance, try_module
 
 _log = logging.getLogger("jaxpure")
 _SAME_GRADIENT = 1e-4
@@ -165,7 +157,7 @@ def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
     refusal = f"{caller.name} has no straight-through gradient in PyTorch"
     passing = dataclasses.replace(work, straight_through=True)
     is_connected = differs = False
-    for seed, inputs in enumerate(example_inputs(caller.role, shape)):
+    for seed, inputs in enumerate(examples(caller.role, shape)):
         try:
             output, gradient = _output_and_gradient(passing, seed, *inputs)
             (plain_output,), _ = work.run(inputs[1:], seed, [inputs[0].movedim(1, -1)])
@@ -187,7 +179,7 @@ class Host:
 
     def __init__(self, name: str, module: nn.Module, role: Role) -> None:
         self.name, self.module, self._role = name, module, role
-        self.forward_pass = functools.cache(lambda shape: run_on_new_thread(lambda: self._forward_pass(shape)))
+        self.forward_pass = functools.cache(lambda shape: on_new_thread(lambda: self._forward_pass(shape)))
         self.guard = functools.cache(self._guard)
 
     def _forward_pass(self, shape: Shape) -> _Pass:
@@ -198,13 +190,13 @@ class Host:
 
     def _guard(self, shape: Shape) -> Guard:
         work = self.forward_pass(shape)
-        exact = functools.cache(lambda: run_on_new_thread(lambda: self._why_no_gradient(work, shape)))
-        passing = functools.cache(lambda: run_on_new_thread(lambda: _try_straight_through(work, shape)))
+        exact = functools.cache(lambda: on_new_thread(lambda: self._why_no_gradient(work, shape)))
+        passing = functools.cache(lambda: on_new_thread(lambda: _try_straight_through(work, shape)))
         return Guard(exact, lambda: passing().refusal, lambda: passing().hides_gradient)
 
     def _why_no_gradient(self, work: _Pass, shape: Shape) -> str | None:
         try:
-            _, gradient = _output_and_gradient(work, 0, *example_inputs(self._role, shape)[0])
+            _, gradient = _output_and_gradient(work, 0, *examples(self._role, shape)[0])
         except Exception as error:  # The user's code may raise anything.
             return f"{self.name} fails in PyTorch's own backward pass. {cause_of(error)}"
         return no_gradient(self.name) if gradient is None else None

@@ -16,7 +16,7 @@ from jaxpure.pytorch.gradients import pull_back
 from jaxpure.pytorch.operators.table import RANDOM
 from jaxpure.pytorch.program import Program, Untranslatable
 from jaxpure.pytorch.straight_through import FloorDivisionAsDiv
-from jaxpure.pytorch.trial import Shape, Trial, example_inputs, output_error
+from jaxpure.pytorch.trial import Shape, Trial, examples, output_error
 from jaxpure.pytorch.values import Weights
 
 GRADIENT_TOLERANCE = 5e-3
@@ -81,16 +81,13 @@ def _record_example(trial: Trial, index: int, x: Tensor, *times: Tensor) -> Exam
     except Exception as error:  # The user's code may raise anything.
         raise Untranslatable(f"fails in PyTorch's own backward pass. {cause_of(error)}") from error
     inputs = [_nhwc(x), *(s.numpy() for s in times)]
-    return Example(
-        inputs, seen.noise_samples, _nhwc(output), _nhwc(cotangent), None if gradient is None else _nhwc(gradient)
-    )
+    gradient = None if gradient is None else _nhwc(gradient)
+    return Example(inputs, seen.noise_samples, _nhwc(output), _nhwc(cotangent), gradient)
 
 
 def record(trial: Trial, shape: Shape) -> list[Example]:
     """Run the module on each example image, and record its noise samples, output and gradient."""
-    return [
-        _record_example(trial, index, *inputs) for index, inputs in enumerate(example_inputs(trial.caller.role, shape))
-    ]
+    return [_record_example(trial, index, *inputs) for index, inputs in enumerate(examples(trial.caller.role, shape))]
 
 
 class Agreement(NamedTuple):

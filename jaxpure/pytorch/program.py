@@ -90,13 +90,11 @@ class Program:
         values: dict[str, Value] = {name: jnp.asarray(constant) for name, constant in self.constants.items()}
         values |= {name: weights[own] for name, own in self.weights.items()}
         values |= zip(self.inputs, [Stored(x), *times], strict=True)
-        sample_indices = itertools.count()
+        indices = itertools.count()
         for operator, *given, results in self.calls:
             arguments, options = jax.tree.map(lambda a: values[a.name] if isinstance(a, Named) else a, given)
             try:
-                outputs = _evaluate(
-                    operator, arguments, options, results, lambda sample: draw(next(sample_indices), sample)
-                )
+                outputs = _evaluate(operator, arguments, options, results, lambda sample: draw(next(indices), sample))
             except (TypeError, ValueError, IndexError, NotImplementedError) as error:
                 cause = str(error).partition("\n")[0]
                 raise Untranslatable(

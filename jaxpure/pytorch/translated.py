@@ -21,7 +21,7 @@ from jaxpure.pytorch.gradients import no_gradient
 from jaxpure.pytorch.guards import Guard, guarded
 from jaxpure.pytorch.modules import float_tensors, private_copy
 from jaxpure.pytorch.program import Program, Untranslatable
-from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, Shape, Trial, example_inputs, run_on_new_thread, try_module
+from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, Shape, Trial, examples, on_new_thread, try_module
 from jaxpure.pytorch.values import Weights
 
 _FLIPPED_RELUS = 0.1
@@ -37,7 +37,7 @@ class Translation(NamedTuple):
 
 def _translation(trial: Trial, shape: Shape, tensors: Mapping[str, Tensor], weights: Weights) -> Translation:
     recorded = record(trial, shape)
-    program = export(trial.caller, example_inputs(trial.caller.role, shape)[0], tensors)
+    program = export(trial.caller, examples(trial.caller.role, shape)[0], tensors)
     if trial.batches == "differ":
         raise Untranslatable("gives an image an output that depends on the other images in its batch.")
     precision = str(trial.caller.dtype).removeprefix("torch.")
@@ -95,7 +95,7 @@ class Translator:
         """The translation for images of that shape, however well it agrees with the module."""
         if shape not in self._translations:
             try:
-                self._translations[shape] = run_on_new_thread(lambda: self._translate(shape))
+                self._translations[shape] = on_new_thread(lambda: self._translate(shape))
             except Untranslatable as reason:
                 raise self._refusal(reason) from reason.__cause__
         return self._translations[shape]

@@ -75,7 +75,7 @@ class Caller(nn.Module):
         )
 
 
-def run_on_new_thread(work: Callable[[], _Result]) -> _Result:
+def on_new_thread(work: Callable[[], _Result]) -> _Result:
     """Run `work` on a new thread, which is outside the caller's `jit`, `shard_map` and `no_grad`."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
@@ -91,7 +91,7 @@ def output_tolerance(caller: Caller) -> float:
     return OUTPUT_TOLERANCE if caller.device.type == "cpu" and caller.dtype.itemsize >= 4 else 2e-2
 
 
-def example_inputs(role: Role, shape: Shape) -> list[tuple[Tensor, ...]]:
+def examples(role: Role, shape: Shape) -> list[tuple[Tensor, ...]]:
     """The arguments of a call for each of three images of noise, which differ in brightness and contrast."""
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, (len(_TIMES), 1, shape[2], *shape[:2]))
     levels = zip(_BRIGHTNESS, _CONTRAST, noise, strict=True)
@@ -138,7 +138,7 @@ def _run_trial(caller: Caller, shape: Shape) -> Trial:
             draws_from.update(drawn_from())
         return output
 
-    (first, *times), *others = example_inputs(caller.role, shape)
+    (first, *times), *others = examples(caller.role, shape)
     images = [first, *(other[0] for other in others)]
     with _only_own_layers(caller):
         alone = np.concatenate([run(x, *times) for x in images])
@@ -167,10 +167,9 @@ def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
     for time_per_image in (False, True) if role == "score" else (False,):
         errors = []
         for needs_autograd, fewest in itertools.product((False, True), (1, 2)):
+            form = Form(time_per_image, fewest, needs_autograd)
             try:
-                trials.append(
-                    _run_trial(Caller(name, module, role, Form(time_per_image, fewest, needs_autograd)), shape)
-                )
+                trials.append(_run_trial(Caller(name, module, role, form), shape))
                 break
             except InputError:
                 raise
