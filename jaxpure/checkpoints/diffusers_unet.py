@@ -1,13 +1,12 @@
-"""diffusers' `UNet2DModel`."""
+"""Reading checkpoints of diffusers' `UNet2DModel`."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpure.checkpoints.keys import KeyTable
+from jaxpure.checkpoints.keys import KeyTable, indices
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.checkpoints.shapes import indices
 from jaxpure.errors import InputError
 from jaxpure.models.ddpm import DDPM, DDPMConfig
 
@@ -20,10 +19,20 @@ _DIFFUSERS_FIXED = {
     "time_embedding_type": "positional",
     "attn_norm_num_groups": None,
 }
+DIFFUSERS_SETTINGS = {
+    "image_size": "sample_size",
+    "groups": "norm_num_groups",
+    "epsilon": "norm_eps",
+    "head_width": "attention_head_dim",
+    "cosine_first": "flip_sin_to_cos",
+    "frequency_shift": "freq_shift",
+    "downsample_padding": "downsample_padding",
+}
+"""The name in diffusers of each `DDPMConfig` field that the shapes do not determine."""
 
 
 def ddpm_table(config: DDPMConfig) -> KeyTable:
-    """The names of current diffusers."""
+    """The key table for current versions of diffusers."""
     return KeyTable(
         outer={"time.dense1": "time_embedding.linear_1", "time.dense2": "time_embedding.linear_2"},
         inner={
@@ -37,7 +46,7 @@ def ddpm_table(config: DDPMConfig) -> KeyTable:
 
 
 def modern_diffusers_names(tensors: Tensors) -> Tensors:
-    """Attention layers under the names that diffusers has used since 0.17."""
+    """The tensors, with attention layers under the names that diffusers has used since 0.17."""
     old = re.compile(rf"(attentions\.\d+\.)({'|'.join(_OLD_DIFFUSERS)})(?=\.)")
     return {old.sub(lambda match: match[1] + _OLD_DIFFUSERS[match[2]], key): t for key, t in tensors.items()}
 
@@ -48,16 +57,7 @@ def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     for key, value in _DIFFUSERS_FIXED.items():
         if saved.get(key) not in (None, value):
             raise InputError(f"its configuration has {key} = {saved[key]!r}, and only {value!r} is supported.")
-    named = {
-        "image_size": "sample_size",
-        "groups": "norm_num_groups",
-        "epsilon": "norm_eps",
-        "head_width": "attention_head_dim",
-        "cosine_first": "flip_sin_to_cos",
-        "frequency_shift": "freq_shift",
-        "downsample_padding": "downsample_padding",
-    }
-    known = {ours: saved[theirs] for ours, theirs in named.items() if theirs in saved}
+    known = {ours: saved[theirs] for ours, theirs in DIFFUSERS_SETTINGS.items() if theirs in saved}
     if isinstance(known.get("image_size"), list):
         known["image_size"] = known["image_size"][0]
     if "image_size" in hints:
@@ -70,4 +70,4 @@ def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         attention_levels=tuple(indices(tensors, r"down_blocks\.(\d+)\.attentions\.")),
         **known,
     )
-    return Model(DDPM(config), assumed=("schedule",) if saved else (*named, "schedule"))
+    return Model(DDPM(config), assumed=("schedule",) if saved else (*DIFFUSERS_SETTINGS, "schedule"))

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpure.checkpoints.edm_files import SIGMA_DATA, SUPPORTED
-from jaxpure.checkpoints.keys import KeyTable
+from jaxpure.checkpoints.keys import KeyTable, indices
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.checkpoints.shapes import indices
 from jaxpure.errors import InputError
 from jaxpure.models.edm import EDM, EDMConfig
 
@@ -19,7 +18,7 @@ _UNSUPPORTED = {
 
 
 def edm_table(config: EDMConfig) -> KeyTable:
-    """EDM's names."""
+    """The key table for EDM's DDPM++."""
     return KeyTable(
         outer={"time.dense1": "map_layer0", "time.dense2": "map_layer1", "augment": "map_augment"},
         inner={
@@ -39,7 +38,7 @@ def edm_table(config: EDMConfig) -> KeyTable:
 
 
 def edm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
-    """An empty EDM denoiser that fits the tensors. A state dict does not tell what stood around its U-Net."""
+    """An empty EDM denoiser that fits the tensors. A state dict does not record the U-Net's preconditioning."""
     for key, tensor in tensors.items():
         if key in _UNSUPPORTED:
             raise InputError(f"{_UNSUPPORTED[key]}. {SUPPORTED}")

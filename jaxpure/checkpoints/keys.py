@@ -1,8 +1,8 @@
-"""Filling a network from a family's key table. Every tensor is used and every weight is filled, or it fails."""
+"""What the families share: reading an architecture from a checkpoint's keys, and filling a network from them."""
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ class KeyTable:
         return names
 
     def entries(self, network: Any) -> Iterator["Entry"]:
-        """One entry per variable of the network."""
+        """Yield one entry for each variable of the network."""
         for path, variable in variables(network).items():
             if path in self.outer:
                 yield Entry(variable, (self.outer[path],), heads=1, unit_axes=0)
@@ -78,7 +78,7 @@ class Entry:
 
     @property
     def _axes(self) -> tuple[int, ...]:
-        """Our axes in PyTorch's order. score_sde's `W` is (in, out) already; it is square, so no shape tells."""
+        """Our axes in PyTorch's order. score_sde's `W` is (in, out) already, which its square shape does not show."""
         rank = len(self.variable.shape)
         if rank == 4:
             return (3, 2, 0, 1)
@@ -98,19 +98,19 @@ class Entry:
         ]
         by_head = [part.reshape(*part.shape[:-1], self.heads, -1) for part in parts]
         value = np.concatenate(by_head, axis=-1).reshape(self.variable.shape)
-        return _regrouped(value, -1, 3) if self.interleaved else value
+        return _transpose_last_axis(value, -1, 3) if self.interleaved else value
 
     def scatter(self) -> Tensors:
         """The inverse of `gather`."""
         value = np.asarray(self.variable.get_value())
-        value = _regrouped(value, 3, -1) if self.interleaved else value
+        value = _transpose_last_axis(value, 3, -1) if self.interleaved else value
         by_head = np.split(value.reshape(*value.shape[:-1], self.heads, -1), len(self.keys), axis=-1)
         parts = [part.reshape(*value.shape[:-1], -1).transpose(self._axes).reshape(self.shape) for part in by_head]
         return {key: part.copy() for key, part in zip(self.keys, parts, strict=True)}
 
 
-def _regrouped(value: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """The last axis, which holds a matrix row by row, column by column."""
+def _transpose_last_axis(value: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Transpose the matrix of `rows` by `columns` that the last axis holds in row-major order."""
     return value.reshape(*value.shape[:-1], rows, columns).swapaxes(-1, -2).reshape(value.shape)
 
 
@@ -119,7 +119,7 @@ def _listed(keys: list[str]) -> str:
 
 
 def fill(network: Any, table: KeyTable, tensors: Tensors) -> None:
-    """Set every variable of `network` from `tensors`."""
+    """Set every variable of `network` from `tensors`. A missing or an unused tensor is an error."""
     entries = list(table.entries(network))
     shapes = {key: entry.shape for entry in entries for key in entry.keys}
     taken = [key for key in tensors if not (table.not_weights and re.fullmatch(table.not_weights, key))]
@@ -141,3 +141,23 @@ def fill(network: Any, table: KeyTable, tensors: Tensors) -> None:
 def export(network: Any, table: KeyTable) -> Tensors:
     """The network's weights as the family's PyTorch state dict."""
     return {key: tensor for entry in table.entries(network) for key, tensor in entry.scatter().items()}
+
+
+def indices(tensors: Tensors, pattern: str) -> list[int]:
+    """The distinct numbers that the pattern's group matches at the start of a key, in order."""
+    return sorted({int(match[1]) for key in tensors if (match := re.match(pattern, key))})
+
+
+def encoder_levels(widths: list[int], attends: list[bool], level_count: int) -> dict[str, Any]:
+    """The shape of an encoder whose levels each hold equally many blocks, with one block between levels."""
+    period = (len(widths) + 1) // level_count
+    return {
+        "widths": tuple(widths[::period]),
+        "blocks": period - 1,
+        "attention_levels": tuple(level for level, flag in enumerate(attends[::period]) if flag),
+    }
+
+
+def size_attending_at_16(attention_levels: Sequence[int]) -> int:
+    """The image size at which attention starts at 16x16, as in the models of score_sde and improved-diffusion."""
+    return 16 << attention_levels[0] if attention_levels else 32

@@ -29,8 +29,8 @@ class _RampOptions(_CurveOptions):
     beta_end: float = setting(0.02, "The last β.", within=_BETA)
 
 
-def checked(schedule: Schedule) -> Schedule:
-    """The same table, unless no index can be found in it."""
+def require_growing_noise(schedule: Schedule) -> Schedule:
+    """Return the schedule if its noise grows at every step, which looking up an index by noise level requires."""
     with np.errstate(all="ignore"):
         ratios = schedule.log_ratios()
     if not (len(ratios) > 1 and np.isfinite(ratios).all() and (np.diff(ratios) > 0).all()):
@@ -39,7 +39,7 @@ def checked(schedule: Schedule) -> Schedule:
 
 
 def schedule_named(name: str, options: Mapping[str, Any]) -> Schedule:
-    """The options may be text."""
+    """The schedule of that name. The values of its options may be strings."""
     name = choose("schedule", name.replace("_", "-"), [*RAMPS, *CURVES, *CONTINUOUS])
     if name in CONTINUOUS:
         if options:
@@ -53,11 +53,11 @@ def schedule_named(name: str, options: Mapping[str, Any]) -> Schedule:
     is_ddpms = (name, schedule.steps) == ("linear", 1000)
     if name in RAMPS and not (is_ddpms or {"beta_start", "beta_end"} <= given.keys()):
         raise InputError(f"The schedule {name} of {schedule.steps:,} steps needs its beta_start and beta_end.")
-    return checked(schedule)
+    return require_growing_noise(schedule)
 
 
 def with_schedule(model: Model, text: str | None, prediction: str | None) -> Model:
-    """The score model, with whichever of the two is given in place of its own."""
+    """The score model with its schedule, its prediction or both replaced. None keeps the model's own."""
     assert model.schedule is not None
     own = schedule = model.schedule
     if text is not None:

@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpure.checkpoints.keys import KeyTable
+from jaxpure.checkpoints.keys import KeyTable, encoder_levels, indices, size_attending_at_16
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
-from jaxpure.checkpoints.shapes import encoder_levels, indices, size_attending_at_16
 from jaxpure.errors import InputError
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 
@@ -24,7 +23,7 @@ FLAX_MARKER = "ResnetBlockBigGANpp_0."
 
 
 def ncsnpp_table(config: NCSNppConfig) -> KeyTable:
-    """The PyTorch port's names."""
+    """The key table for score_sde's PyTorch port."""
     first = int(config.fourier)
     return KeyTable(
         outer={
@@ -48,7 +47,7 @@ def ncsnpp_table(config: NCSNppConfig) -> KeyTable:
 
 
 def flax_table(config: NCSNppConfig) -> KeyTable:
-    """Flax numbers the modules of each kind in their order of use."""
+    """The key table for score_sde's Flax checkpoints, which number the modules of each kind in order of use."""
     network, counts = NCSNpp(config), collections.defaultdict[str, Any](itertools.count)
     kinds = [_FLAX_KINDS[type(block).__name__] for block in network.blocks]
     return dataclasses.replace(
@@ -59,7 +58,7 @@ def flax_table(config: NCSNppConfig) -> KeyTable:
 
 
 def _levels(tensors: Tensors, blocks: list[str], attends: list[bool]) -> dict[str, Any]:
-    """From the names of all residual blocks, and whether attention follows each."""
+    """The encoder's levels, from the names of all residual blocks and whether attention follows each block."""
     shapes = [tensors[f"{block}.Conv_0.weight"].shape for block in blocks]
     # The encoder and the two middle blocks end at the first block that reads a skip, being wider going in
     # than its predecessor coming out. The decoder has one more block per level than the encoder.
@@ -67,7 +66,7 @@ def _levels(tensors: Tensors, blocks: list[str], attends: list[bool]) -> dict[st
     return encoder_levels([shape[0] for shape in shapes[:encoder]], attends[:encoder], len(blocks) - 2 * encoder - 2)
 
 
-def _empty(tensors: Tensors, hints: Mapping[str, Any], first: str, fourier: bool, levels: dict[str, Any]) -> NCSNpp:
+def _build(tensors: Tensors, hints: Mapping[str, Any], first: str, fourier: bool, levels: dict[str, Any]) -> NCSNpp:
     pyramid = any(".Conv2d_0." in key for key in tensors)
     config = NCSNppConfig(
         image_size=hints.get("image_size", size_attending_at_16(levels["attention_levels"])),
@@ -86,12 +85,12 @@ def ncsnpp(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     blocks = indices(tensors, r"all_modules\.(\d+)\.(?:Conv_[01]|Dense_0)\.")
     attention = indices(tensors, r"all_modules\.(\d+)\.NIN_")
     levels = _levels(tensors, [f"all_modules.{i}" for i in blocks], [i + 1 in attention for i in blocks])
-    network = _empty(tensors, hints, f"all_modules.{2 + fourier}", fourier, levels)
+    network = _build(tensors, hints, f"all_modules.{2 + fourier}", fourier, levels)
     return Model(network, assumed=("image_size", "fir", "schedule"))
 
 
 def _attention_levels(tensors: Tensors, widths: tuple[int, ...], blocks: int, image_size: int) -> tuple[int, ...]:
-    """Flax's numbers do not tell where attention stands. Where its widths do not either, it begins at 16x16."""
+    """The levels with attention, inferred from its widths. If those are ambiguous, attention starts at 16x16."""
     found = [len(tensors[f"AttnBlockpp_{index}.NIN_0.b"]) for index in indices(tensors, r"AttnBlockpp_(\d+)\.")]
     count = (len(found) - 1) // (blocks + 1)
     runs = (tuple(range(first, first + count)) for first in range(len(widths) - count + 1))
@@ -106,10 +105,10 @@ def _attention_levels(tensors: Tensors, widths: tuple[int, ...], blocks: int, im
 
 
 def flax_ncsnpp(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
-    """As `ncsnpp`, under Flax's names."""
+    """An empty NCSN++ or DDPM++ that fits the tensors of a Flax checkpoint."""
     blocks = [f"ResnetBlockBigGANpp_{index}" for index in indices(tensors, r"ResnetBlockBigGANpp_(\d+)\.")]
     levels = _levels(tensors, blocks, [False] * len(blocks))
     attention = _attention_levels(tensors, levels["widths"], levels["blocks"], hints.get("image_size", 32))
     fourier = "GaussianFourierProjection_0.W" in tensors
-    network = _empty(tensors, hints, "Conv_0", fourier, levels | {"attention_levels": attention})
+    network = _build(tensors, hints, "Conv_0", fourier, levels | {"attention_levels": attention})
     return Model(network, assumed=("image_size", "attention_levels", "fir", "schedule"))

@@ -22,8 +22,8 @@ class ParityResult(NamedTuple):
     parity: Parity
 
 
-def _of_translation(model: TorchModel, settings: ParitySettings) -> ParityResult:
-    """The comparison that its first call makes."""
+def _translation_parity(model: TorchModel, settings: ParitySettings) -> ParityResult:
+    """Compare a PyTorch module with its translation, as the module's first call does."""
     from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE
     from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, usual_shape
 
@@ -39,13 +39,13 @@ def _of_translation(model: TorchModel, settings: ParitySettings) -> ParityResult
 
 
 def run_parity(settings: ParitySettings) -> ParityResult:
-    """PyTorch is needed unless the reference is a golden file."""
+    """Compare a model with its reference. PyTorch is needed unless the reference is a golden file."""
     source, reference = settings.classifier or settings.score, settings.reference
     model = open_source(source, **settings.overrides)
     if isinstance(model, UserFunction):
         raise InputError(f"{source} is a JAX function. Parity takes a checkpoint or a PyTorch module.")
     if isinstance(model, TorchModel):
-        return _of_translation(model, settings)
+        return _translation_parity(model, settings)
     if reference and reference.lower().endswith(".npz"):
         golden = read_golden(Path(reference))
     else:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from jaxpure.checks.references import reference_module
-from jaxpure.checks.torch_chain import TorchChain, call, noised
+from jaxpure.checks.torch_chain import TorchChain, noised, output_tensor
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.pytorch.trial import usual_shape
@@ -19,8 +19,8 @@ from jaxpure.pytorch.trial import usual_shape
 TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _best(module: torch.nn.Module, chain: TorchChain, workload: Workload, device: str) -> TorchStep:
-    """Channels-last weights in the workload's precision, and the whole step compiled, as a CUDA graph on a GPU."""
+def _compiled_step(module: torch.nn.Module, chain: TorchChain, workload: Workload, device: str) -> TorchStep:
+    """The compiled step, with channels-last weights in the workload's precision, and as a CUDA graph on a GPU."""
     dtype, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
     torch.nn.Module.to(module, dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     torch.backends.cudnn.benchmark = True
@@ -30,7 +30,7 @@ def _best(module: torch.nn.Module, chain: TorchChain, workload: Workload, device
     graphs = device == "cuda" and forward_only
 
     def network(x: Tensor, t: Tensor) -> Tensor:
-        return call(module, x.to(dtype).contiguous(memory_format=torch.channels_last), t).float()
+        return output_tensor(module, x.to(dtype).contiguous(memory_format=torch.channels_last), t).float()
 
     def step(x: Tensor, s: Tensor, z: Tensor) -> Tensor:
         return chain.step(network, x, s, z).contiguous()
@@ -59,7 +59,7 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
         return x.sum().item()
 
     def gradient() -> float:
-        """Checkpointed step by step, as ours is: no device holds the activations of 100 steps."""
+        """The gradient is checkpointed at every step, as ours is: no device holds the activations of 100 steps."""
         leaf = images.clone().requires_grad_()
         x = start(leaf)
         for t in range(horizon, 0, -1):
@@ -69,12 +69,10 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
 
     @torch.no_grad()
     def injection() -> list[float]:
-        """The base chain once, then each branch from its own position."""
-        noise, states, gaps = (
-            torch.randn(horizon + 1, *images.shape, device=images.device),
-            {horizon: start(images)},
-            [],
-        )
+        """Run the base chain once, and then each branch from its own position."""
+        noise = torch.randn(horizon + 1, *images.shape, device=images.device)
+        states = {horizon: start(images)}
+        gaps = []
         for t in range(horizon, 0, -1):
             states[t - 1] = step(states[t], times[t], noise[t])
         for level in (round(horizon * (1 - q)) for q in POSITIONS):
@@ -88,7 +86,7 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
 
 
 def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> Iterator[dict[str, float]]:
-    """A row per batch that fits. Compile time is what the first call takes beyond a later one."""
+    """Yield a row per batch size that fits. Compile time is what the first call takes beyond a later call."""
     model, path = workload.open_model()
     module = reference_module(model, path, workload.reference)[0].to(device)
     if isinstance(model, TorchModel):
@@ -101,7 +99,7 @@ def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> I
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         eager = workload.implementation.startswith("torch-eager")
-        step = functools.partial(chain.step, module) if eager else _best(module, chain, workload, device)
+        step = functools.partial(chain.step, module) if eager else _compiled_step(module, chain, workload, device)
         for batch in workload.batches:
             run = _task(workload, step, torch.rand(batch, channels, size, size, device=device))
             first = 0.0 if eager else seconds(run)

@@ -30,7 +30,7 @@ def _class_numbers(name: str, labels: np.ndarray, count: int) -> Int[np.ndarray,
 
 
 def _channels_last(name: str, images: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
-    """From NHWC, NCHW, or grey images without an axis of channels."""
+    """Convert NHWC, NCHW, or grey NHW images to NHWC."""
     shape = images.shape
     if len(shape) == 3 and shape[0] == 3 and (labels is None or labels.size == 1):
         raise InputError(f"{name} holds shape {shape}: one RGB image, or three grey ones? Give it a fourth axis.")
@@ -42,16 +42,8 @@ def _channels_last(name: str, images: np.ndarray, labels: np.ndarray | None) -> 
 
 
 def is_grey(images: Shaped[np.ndarray, "n h w channels"]) -> bool:
-    """Whether they have one channel, or three equal ones, as picture files of grey images do when they are read."""
+    """Whether the images have one channel, or three equal channels, as grey picture files have once read."""
     return all((image == image[..., :1]).all() for image in images)
-
-
-def with_channels(images: Shaped[np.ndarray, "n h w _"], channels: int) -> Shaped[np.ndarray, "n h w channels"]:
-    """Grey images with that many equal channels."""
-    if images.shape[3] == channels:
-        return images
-    check_expansion("The grey images, repeated,", images[..., 0].nbytes * channels)
-    return np.repeat(images[..., :1], channels, 3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +59,7 @@ class Dataset:
     ids: Int[np.ndarray, " n"]
     class_names: tuple[str, ...] | None = None
     by_class: Int[np.ndarray, " n"] | None = None
-    """For a whole source of picture files, its rows sorted by class and then by file name."""
+    """For a whole source of picture files, the rows in order of class and then of file name."""
 
     @classmethod
     def from_arrays(
@@ -115,17 +107,20 @@ class Dataset:
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        """(size, size, channels)."""
+        """The shape of one image: (size, size, channels)."""
         return self.images.shape[1:]
 
     @property
     def channels(self) -> int:
-        """1 or 3."""
+        """The number of channels, which is 1 or 3."""
         return self.images.shape[3]
 
     def with_channels(self, channels: int) -> "Dataset":
-        """The same images, which must be grey unless they have so many."""
-        return dataclasses.replace(self, images=with_channels(self.images, channels))
+        """The data set with that many channels. To change their number, the images must be grey."""
+        if self.channels == channels:
+            return self
+        check_expansion("The grey images, repeated,", self.images[..., 0].nbytes * channels)
+        return dataclasses.replace(self, images=np.repeat(self.images[..., :1], channels, 3))
 
     def floats(self) -> Float[np.ndarray, "n size size channels"]:
         """The images as float32 in [0, 1]."""

@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxpure.kernels import plain_fused
 from jaxpure.kernels.cpu import convolution as cpu
 from jaxpure.kernels.normalization import Features
-from jaxpure.kernels.plain_fused import Filter, Operands, added
+from jaxpure.kernels.plain_fused import Filter, Operands, add_terms
 from jaxpure.kernels.platforms import per_platform
 from jaxpure.protocols import Images
 
@@ -49,7 +49,7 @@ def _jvp(primals: tuple[Operands, Filter], tangents: tuple[Operands, Filter]) ->
         return jax.jvp(plain_fused.forward, primals, tangents)
     y, change = _differentiable(operands, weights), tangents[0]
     bias, residual = jax.tree.map(lambda term: term * weights.scale, (change.bias, change.residual))
-    dy = added(_passes.tangent((operands.input, change.input), weights), bias, residual)
+    dy = add_terms(_passes.tangent((operands.input, change.input), weights), bias, residual)
     if weights.relu:
         dy = jnp.where(y.values > 0, dy, 0)
     return y, Features(dy, jnp.stack([dy.sum((1, 2)), 2 * (y.values * dy).sum((1, 2))], axis=1))
@@ -66,7 +66,7 @@ def takes_kernel(size: int, stride: int, padding: tuple[int, int] | None) -> boo
 
 
 def _strided(operands: Operands, weights: Filter) -> Images:
-    """Every second pixel of the whole convolution: Winograd's saving pays for the others."""
+    """A stride-2 convolution as every second pixel of the stride-1 one. Winograd's saving pays for the rest."""
     whole = fused_convolve(operands, dataclasses.replace(weights, stride=1, padding=None)).values
     start = 1 if weights.padding == (0, 1) else 0
     return jax.lax.slice(whole, (0, start, start, 0), whole.shape, (1, 2, 2, 1))

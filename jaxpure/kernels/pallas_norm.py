@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxpure.kernels.normalization import Features, Normalized, PerChannel, group_norm
-from jaxpure.kernels.plain_derivatives import with_plain_derivatives
+from jaxpure.kernels.platforms import with_plain_derivatives
 
 _ROWS = 64  # A warpgroup holds tiles of this many rows.
 _SHARED_BYTES = 200 * 1024  # Of Hopper's 227 KiB; the rest is for the small operands.
@@ -82,10 +82,8 @@ def pallas_group_norm(
 
     def kernel(rows: Any, averaging: Any, scale: Any, bias: Any, out: Any, *scratch: Any) -> None:
         block, weights, gains, shifts, moments, arrived = scratch
-        image, channels = (
-            pl.ds(jax.lax.axis_index("image") * pixels, pixels),
-            pl.ds(jax.lax.axis_index("slab") * slab, slab),
-        )
+        image = pl.ds(jax.lax.axis_index("image") * pixels, pixels)
+        channels = pl.ds(jax.lax.axis_index("slab") * slab, slab)
         sources = rows.at[image, channels], averaging, scale.at[channels], bias.at[channels]
         for source, operand in zip(sources, (block, weights, gains, shifts), strict=True):
             plgpu.copy_gmem_to_smem(source, operand, arrived)

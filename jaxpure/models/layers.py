@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxpure.kernels.convolution import convolve, exact
 from jaxpure.kernels.fused import fused_convolve
 from jaxpure.kernels.normalization import Features, Normalized, PerChannel, group_norm
-from jaxpure.kernels.plain_fused import Filter, Operands, added
+from jaxpure.kernels.plain_fused import Filter, Operands, add_terms
 from jaxpure.protocols import Images
 
 Rngs = nnx.Rngs | None
@@ -49,7 +49,7 @@ class Linear(nnx.Module):
 
     @property
     def square_kernel(self) -> Float[Array, "k k cin cout"]:
-        """A dense layer's matrix is a 1x1 kernel."""
+        """The kernel with four axes. A dense layer's matrix becomes a 1x1 kernel."""
         kernel = self.kernel.get_value()
         return kernel if kernel.ndim == 4 else kernel[None, None]
 
@@ -80,7 +80,7 @@ class Linear(nnx.Module):
         return total
 
     def at_channels(self, x: Images, channels: Int[np.ndarray, " some"]) -> Images:
-        """Those of a 1x1 layer's output, which then need not be copied out of the whole."""
+        """Compute only some output channels of a 1x1 layer, which then need not be copied out of the whole output."""
         kernel = self.square_kernel[..., channels]
         y = convolve(x.astype(kernel.dtype), kernel)
         return y if self.bias is None else y + self.bias.get_value()[channels]
@@ -178,7 +178,7 @@ class BatchNorm(nnx.Module):
     def after(self, conv: Conv, x: Images, residual: Images | None = None) -> Images:
         """relu(norm(conv(x)) + residual), as one operation unless the batch's own statistics are needed."""
         if not self.use_running_average:
-            return jax.nn.relu(added(self(conv(x)), None, residual))
+            return jax.nn.relu(add_terms(self(conv(x)), None, residual))
         gain, shift = self._affine(self.mean.get_value(), self.variance.get_value())
         return conv.fused(x, gain=gain, shift=shift[None], residual=residual, relu=True).values
 

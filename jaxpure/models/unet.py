@@ -90,11 +90,11 @@ class UNet(nnx.Module):
         raise NotImplementedError
 
     def usual_schedule(self) -> Schedule:
-        """What the family's published models were trained on."""
+        """The schedule that the family's published models were trained on."""
         return Schedule()
 
     def time_per_index(self, steps: int) -> float:
-        """The step of its time input from one index to the next, in another table than the samplers'."""
+        """The increment of the time input from one table index to the next, for a schedule other than the samplers'."""
         return 1.0
 
     def timestep(self, s: Array) -> Array:
@@ -115,7 +115,7 @@ class UNet(nnx.Module):
             if isinstance(block, PyramidDown):
                 h = pyramid = Features.of((h.values + tap(block, block(pyramid.values))) * self.style.residual_scale)
             else:
-                h = _through(block, h, embedding, skips.pop() if index in self.pops else None)
+                h = _apply_block(block, h, embedding, skips.pop() if index in self.pops else None)
                 tap(block, h.values)
             if index in self.pushes:
                 skips.append(h)
@@ -124,7 +124,7 @@ class UNet(nnx.Module):
         return tap(conv, conv(normalized)).astype(x.dtype)
 
 
-def _through(block: Any, h: Features, embedding: Embedding, skip: Features | None) -> Features:
+def _apply_block(block: Any, h: Features, embedding: Embedding, skip: Features | None) -> Features:
     if isinstance(block, Conv):
         return block.fused(h.values)
     return block(h, embedding, skip) if isinstance(block, ResBlock) else block(h)

@@ -49,12 +49,12 @@ class DiffusionPurifier:
 
     random = True
 
-    def _entering(self, x: Images) -> Images:
+    def _chain_input(self, x: Images) -> Images:
         x = repeated(jnp.asarray(x), self.channels)
         return for_score(self.score, _scaled(x, (self.size, self.size)) if self.size else x)
 
     def _run(self, keys: Keys, x: Images) -> tuple[Images, Array | None]:
-        inside = self._entering(x)
+        inside = self._chain_input(x)
         start, anchor = noised(self.sampler, self.horizon, keys, inside), Anchor(keys, 2 * inside - 1)
         steps, states = stack(self.sampler.steps(self.horizon)), None
         if self.by_adjoint:
@@ -74,9 +74,9 @@ class DiffusionPurifier:
         return self._run(keys, x)[0]
 
     def with_deviation(self, keys: Keys, x: Images) -> tuple[Images, Float[Array, " batch"]]:
-        """Also DiffAttack's loss: the mean squared gap between the chain and the input noised to the same levels."""
+        """The purified images, and DiffAttack's loss: the mean squared gap between the chain and the noised input."""
         purified, states = self._run(keys, x)
-        inside = jax.lax.stop_gradient(2 * self._entering(x) - 1)
+        inside = jax.lax.stop_gradient(2 * self._chain_input(x) - 1)
         # Before a later round's first step, the state has not been noised again yet.
         levels = [0 if step.renoise_sigma else step.level for step in self.sampler.steps(self.horizon)]
         scales = np.array([self.sampler.scales(level) for level in levels], x.dtype)
@@ -85,30 +85,30 @@ class DiffusionPurifier:
         return purified, jnp.square(states - forward).mean((0, 2, 3, 4))
 
     def surrogate(self, factor: int) -> "DiffusionPurifier":
-        """The same noise level, removed in steps `factor` times as long."""
+        """The purifier at the same noise level, with steps `factor` times as long."""
         stride = min(self.sampler.stride * factor, self.horizon)
         return dataclasses.replace(self, sampler=dataclasses.replace(self.sampler, stride=stride))
 
     def adjoint(self) -> "DiffusionPurifier":
-        """The same outputs, with the adjoint method's gradient."""
+        """The purifier with the same outputs, and with the adjoint method's gradient."""
         return dataclasses.replace(self, by_adjoint=True)
 
     def strided(self, long_steps: int) -> "DiffusionPurifier":
-        """The same outputs, with a gradient that goes back over each round in so many steps."""
+        """The purifier with the same outputs, and a gradient that crosses each round in `long_steps` steps."""
         return dataclasses.replace(self, long_steps=long_steps)
 
     def in_one_step(self) -> "DiffusionPurifier":
-        """One posterior step a round. Damping is left out, since no later step would make up for it."""
+        """The purifier with one posterior step per round. Damping is left out, since no later step would undo it."""
         short = Sampler("posterior", self.horizon, self.sampler.rounds, guide=self.sampler.guide)
         return dataclasses.replace(self, sampler=short)
 
     def check_finite(self, keys: Keys, x: Images) -> None:
         """Raise a `NonFiniteError` that names the step, if a state is not finite."""
-        stored_chain(self.score, self.sampler, self.horizon, keys, self._entering(x))
+        stored_chain(self.score, self.sampler, self.horizon, keys, self._chain_input(x))
 
     @property
     def stride_warning(self) -> str | None:
-        """What to tell the user, if the steps are too long for the sampler."""
+        """The warning for the user if the steps are too long for the sampler, or else None."""
         return self.sampler.stride_warning(self.horizon)
 
     def _guide_calls(self) -> tuple[int, Any]:
@@ -117,12 +117,12 @@ class DiffusionPurifier:
 
     @property
     def channels(self) -> int | None:
-        """Its score's, or else those of its guide's network."""
+        """The channels that the score declares, or else those that the guide's network declares."""
         return declared_channels(self.score) or declared_channels(self._guide_calls()[1])
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
-        """The score network, and the guide's own if it has one."""
+        """The calls of the score network, and of the guide's own network if it has one."""
         steps = len(self.sampler.levels(self.horizon)) - 1
         derivative_passes, guide_network = self._guide_calls()
         share = len(way_back(self.sampler, self.horizon, self.long_steps).starts) / steps if self.long_steps else 1.0
@@ -133,7 +133,7 @@ class DiffusionPurifier:
 
 
 def warned_of_stride(purify: Purify) -> Purify:
-    """The same purifier, after logging its `stride_warning` if it has one."""
+    """Log the purifier's `stride_warning` if it has one, and return the purifier."""
     if isinstance(purify, ChecksStride) and purify.stride_warning:
         _log.warning("%s", purify.stride_warning)
     return purify

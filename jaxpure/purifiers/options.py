@@ -1,10 +1,14 @@
-"""What a row of the table of purifiers is: a purifier's options, which can make it."""
+"""The base classes of purifiers' options, which are the rows of the catalogue, and of trained purifiers."""
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-from jaxpure.protocols import Purify, Score
+from jaxtyping import Array
+
+from jaxpure.contracts.channels import declared_channels
+from jaxpure.protocols import Images, Purify, Score
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import Settings, same_as
 
@@ -17,12 +21,12 @@ class PurifierOptions(Settings, abc.ABC):
 
     @property
     def diffuses(self) -> bool:
-        """Whether it needs the score model."""
+        """Whether the purifier needs the score model."""
         return False
 
     @property
     def scaled_size(self) -> int | None:
-        """The size that it scales images to for the score model, if it does."""
+        """The size that the purifier scales images to for the score model, or None."""
         return None
 
     @property
@@ -37,9 +41,21 @@ class PurifierOptions(Settings, abc.ABC):
 
 @dataclasses.dataclass(kw_only=True)
 class TrainedOptions(PurifierOptions):
-    """Those of a purifier with a network of its own."""
+    """The options of a purifier that has a trained network of its own."""
 
     weights: str | None = same_as(SharedOptions, "weights")
 
     trained_by: ClassVar[tuple[str, ...]]
-    """The `jaxpure train` commands whose models it takes."""
+    """The `jaxpure train` commands whose models the purifier accepts."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedPurifier:
+    """The base class of a purifier that runs a network of its own."""
+
+    network: Callable[[Images], Array]
+
+    @property
+    def channels(self) -> int | None:
+        """The channels that the network was trained on."""
+        return declared_channels(self.network)

@@ -2,27 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxpure.contracts.arguments import checks_arguments
-from jaxpure.contracts.channels import declared_channels
 from jaxpure.diffusion.chain import to_images
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
-from jaxpure.purifiers.options import MAX_ROUNDS, TrainedOptions
+from jaxpure.purifiers.options import MAX_ROUNDS, TrainedOptions, TrainedPurifier
 from jaxpure.settings import Range, setting
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Restoring:
-    """The network, which works on the [-1, 1] scale, `cascade` times over."""
+class Restoring(TrainedPurifier):
+    """A purifier that applies its network `cascade` times. The network works on the [-1, 1] scale."""
 
-    network: Callable[[Images], Images]
     cascade: int = static(1)
 
     random = False
@@ -33,14 +30,9 @@ class Restoring:
         once = jax.checkpoint(lambda x, _: (to_images(self.network(2 * x - 1)), None), prevent_cse=False)
         return jax.lax.scan(once, jnp.asarray(x), length=self.cascade)[0]
 
-    @property
-    def channels(self) -> int | None:
-        """Its network's."""
-        return declared_channels(self.network)
-
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
-        """The network's calls."""
+        """The network runs once per stage of the cascade."""
         return [NetworkCalls(self.cascade, parameters(self.network))]
 
 

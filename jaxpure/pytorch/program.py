@@ -15,16 +15,16 @@ from jaxpure.pytorch.operators.table import OPERATORS, RANDOM
 from jaxpure.pytorch.values import ChannelsLast, Convolving, Stored, Value, Weight, channels_last, plain, shape_of
 
 Draw = Callable[[int, Callable[[Array], Array]], Array]
-"""`draw(index, sample)` gives the program's draw of that index, for which it may call `sample(key)`."""
+"""`draw(index, sample)` returns the program's noise sample of that index, for which it may call `sample(key)`."""
 
 
 class Untranslatable(Exception):
-    """Its text goes on from the module's name."""
+    """The reason why a module cannot be translated, as the rest of a sentence that starts with the module's name."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Named:
-    """Stands for an input, a weight or an earlier result among the arguments of a call."""
+    """A reference to an input, a weight or an earlier result, among the arguments of a call."""
 
     name: str
 
@@ -40,7 +40,7 @@ class Result:
 
 
 class Call(NamedTuple):
-    """`results` are by their place among the operator's outputs, and leave out those that nothing reads."""
+    """One operator call. `results` holds the outputs that something reads, by their position."""
 
     operator: str
     arguments: list[Any]
@@ -48,7 +48,7 @@ class Call(NamedTuple):
     results: dict[int, Result]
 
 
-def _typed(value: Value, dtype: np.dtype) -> Value:
+def _cast(value: Value, dtype: np.dtype) -> Value:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if isinstance(value, ChannelsLast):
         return value if value.outline.dtype == dtype else Stored(value.array.astype(dtype))
@@ -64,7 +64,7 @@ def _evaluate(
     else:
         found = function(*arguments, **options)
     found = found if isinstance(found, list | tuple) else [found]
-    values = [_typed(found[place], result.dtype) for place, result in results.items()]
+    values = [_cast(found[place], result.dtype) for place, result in results.items()]
     if [shape_of(value) for value in values] != [result.shape for result in results.values()]:
         raise ValueError("its result would have another shape.")
     return values
@@ -81,8 +81,8 @@ class Program:
     output: str
 
     @property
-    def draws(self) -> int:
-        """How many of its calls are random."""
+    def random_calls(self) -> int:
+        """The number of the program's calls of random operators."""
         return sum(call.operator in RANDOM for call in self.calls)
 
     def __call__(self, weights: Mapping[str, Value], draw: Draw, x: Images, *times: Array) -> Array:
@@ -90,11 +90,11 @@ class Program:
         values: dict[str, Value] = {name: jnp.asarray(constant) for name, constant in self.constants.items()}
         values |= {name: weights[own] for name, own in self.weights.items()}
         values |= zip(self.inputs, [Stored(x), *times], strict=True)
-        draws = itertools.count()
+        indices = itertools.count()
         for operator, *given, results in self.calls:
             arguments, options = jax.tree.map(lambda a: values[a.name] if isinstance(a, Named) else a, given)
             try:
-                outputs = _evaluate(operator, arguments, options, results, lambda sample: draw(next(draws), sample))
+                outputs = _evaluate(operator, arguments, options, results, lambda sample: draw(next(indices), sample))
             except (TypeError, ValueError, IndexError, NotImplementedError) as error:
                 cause = str(error).partition("\n")[0]
                 raise Untranslatable(

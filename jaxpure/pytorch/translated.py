@@ -21,8 +21,8 @@ from jaxpure.pytorch.gradients import no_gradient
 from jaxpure.pytorch.guards import Guard, guarded
 from jaxpure.pytorch.modules import float_tensors, private_copy
 from jaxpure.pytorch.program import Program, Untranslatable
-from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, Shape, Trial, apart, examples, try_module
-from jaxpure.pytorch.weights import Weights
+from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, Shape, Trial, examples, on_new_thread, try_module
+from jaxpure.pytorch.values import Weights
 
 _FLIPPED_RELUS = 0.1
 """In a network as deep as ResNet-152, rounding flips enough ReLUs to move a gradient by 2%. Float64 then decides."""
@@ -45,7 +45,7 @@ def _translation(trial: Trial, shape: Shape, tensors: Mapping[str, Tensor], weig
 
 
 def _gradient_error_in_float64(trial: Trial, shape: Shape) -> float | None:
-    """On the CPU. None if the module or this JAX cannot do that."""
+    """The translation's gradient error in float64 on the CPU, or None if the module or JAX cannot run so."""
     caller = trial.caller
     try:
         with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
@@ -66,7 +66,7 @@ class Translator:
         self._weights = functools.cache(functools.partial(tuned, Weights(self._tensors), "float32"))
 
     def translated(self, precision: str, kernels: Collection[str] | None) -> "Translated":
-        """The pytree. Its weights stay float32, and are rounded to the `precision` as they are used."""
+        """The translated module as a pytree. Its weights stay float32, and are rounded to `precision` when used."""
         kernels = chosen_kernels(precision) if kernels is None else tuple(kernels)
         return Translated(self._weights(kernels), self, precision)
 
@@ -92,16 +92,16 @@ class Translator:
         )
 
     def unchecked(self, shape: Shape) -> Translation:
-        """For images of that shape, however well it agrees."""
+        """The translation for images of that shape, however well it agrees with the module."""
         if shape not in self._translations:
             try:
-                self._translations[shape] = apart(lambda: self._translate(shape))
+                self._translations[shape] = on_new_thread(lambda: self._translate(shape))
             except Untranslatable as reason:
                 raise self._refusal(reason) from reason.__cause__
         return self._translations[shape]
 
     def checked(self, shape: Shape) -> Translation:
-        """The same, or a refusal if it does not agree with the module."""
+        """The translation for images of that shape. It is refused if it does not agree with the module."""
         translation = self.unchecked(shape)
         output, gradient = translation.agreement
         if not output <= OUTPUT_TOLERANCE:
@@ -132,10 +132,10 @@ class Translated:
             x, _ = guarded(x, Guard(lambda: no_gradient(self.translator.name), lambda: None, lambda: True))
         weights = self.weights.values(self.precision)
 
-        def one(key: Any, image: Array) -> Array:
+        def run_one_image(key: Any, image: Array) -> Array:
             def draw(index: int, sample: Any) -> Array:
                 return sample(jax.random.fold_in(key, index))
 
             return program(weights, draw, image[None], *times)[0]
 
-        return jax.vmap(one)(keys, x)
+        return jax.vmap(run_one_image)(keys, x)

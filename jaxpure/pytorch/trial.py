@@ -1,43 +1,93 @@
-"""Finding out, by running it on a few images of one size, how a module wants to be called and how it behaves."""
+"""Calling a user's module, and finding out on a few images of one size which form it takes and how it behaves."""
 
 import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from jaxpure.contracts.generators import Generator
+from jaxpure.contracts.outputs import described
 from jaxpure.errors import InputError, cause_of
 from jaxpure.protocols import Role
-from jaxpure.pytorch.calling import CALLS, Caller, Form
 from jaxpure.pytorch.generators import generators_of, seeded
 
 OUTPUT_TOLERANCE = 1e-4
+CALLS = {"score": "module(x, s)", "classifier": "module(x)", "purifier": "module(x)"}
 _BRIGHTNESS, _CONTRAST, _TIMES = (0.5, 0.25, 0.8), (1.0, 0.4, 0.3), (0.1, 0.02, 0.6)
 
 Shape = tuple[int, ...]
-"""Of one image: (height, width, channels)."""
+"""The shape of one image: (height, width, channels)."""
 _Result = TypeVar("_Result")
 
 
-def apart(work: Callable[[], _Result]) -> _Result:
-    """The result of work on a thread of its own, which is outside the caller's `jit`, `shard_map` and `no_grad`."""
+class Form(NamedTuple):
+    """The form in which a module must be called. Most modules take the defaults."""
+
+    time_per_image: bool = False
+    """Whether s has one entry for each image, and is no scalar."""
+    fewest_images: int = 1
+    """The smallest batch that works. A module that squeezes its batch axis away gets a single image twice."""
+    needs_autograd: bool = False
+    """Whether the module takes gradients of its own without enabling autograd."""
+
+
+class Caller(nn.Module):
+    """The module as a function of NCHW float32 images and, for a score, of a scalar s. Both may be on any device."""
+
+    def __init__(self, name: str, module: nn.Module, role: Role, form: Form) -> None:
+        super().__init__()
+        self.name, self.module, self.role, self.form = name, module, role, form
+        floats = (tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point())
+        first = next(floats, torch.empty(0, dtype=torch.float32, device="cpu"))
+        self.device, self.dtype = first.device, first.dtype
+
+    def forward(self, x: Tensor, *times: Tensor) -> Tensor:
+        images = len(x)
+        # A copy, since the module may write to it.
+        x = x.to(self.device, self.dtype).expand(max(images, self.form.fewest_images), -1, -1, -1).clone()
+        shape, wide = len(x) if self.form.time_per_image else (), torch.promote_types(self.dtype, torch.float32)
+        times = tuple(s.to(self.device, wide).expand(shape).clone() for s in times)
+        return self._checked_output(self.module(x, *times), x.shape)[:images].float()
+
+    def _checked_output(self, output: Any, given: torch.Size) -> Tensor:
+        if self.role == "score" and hasattr(output, "sample"):
+            raise InputError(
+                f"{self.name} is a diffusers network, which takes a timestep and predicts the noise. Give its folder "
+                "or hub id, or wrap it in a module that takes s in (0, 1] and returns the score."
+            )
+        is_classifier = self.role == "classifier"
+        if is_classifier and not isinstance(output, Tensor):
+            output = getattr(output, "logits", output)
+        if isinstance(output, Tensor) and output.is_floating_point():
+            whole = output[None] if given[0] == 1 and output.ndim == (1 if is_classifier else 3) else output
+            if (whole.ndim == 2 and len(whole) == given[0]) if is_classifier else whole.shape == given:
+                return whole
+        wanted = f"({given[0]}, classes)" if is_classifier else tuple(given)
+        raise InputError(
+            f"{self.name} returns {described(output)} for x of shape {tuple(given)}, but as a {self.role}, "
+            f"{CALLS[self.role]} must return one tensor of floats, of shape {wanted}."
+        )
+
+
+def on_new_thread(work: Callable[[], _Result]) -> _Result:
+    """Run `work` on a new thread, which is outside the caller's `jit`, `shard_map` and `no_grad`."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
 
 
 def output_error(ours: Any, theirs: Any) -> float:
-    """The largest difference, relative to the largest of their values if that is above 1."""
+    """The largest difference between two outputs, relative to the largest value of `theirs` if that is above 1."""
     return float(np.abs(np.asarray(ours) - np.asarray(theirs)).max() / max(1, np.abs(np.asarray(theirs)).max()))
 
 
 def output_tolerance(caller: Caller) -> float:
-    """The `output_error` between two runs. Half precision, and TF32 on a GPU, round differently from run to run."""
+    """The `output_error` allowed between two runs. Half precision, and TF32 on a GPU, round differently each run."""
     return OUTPUT_TOLERANCE if caller.device.type == "cpu" and caller.dtype.itemsize >= 4 else 2e-2
 
 
@@ -53,7 +103,7 @@ def examples(role: Role, shape: Shape) -> list[tuple[Tensor, ...]]:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`draws_from` names the generators that it uses. `batches` is how a batch compares with its images alone."""
+    """`draws_from` names the generators that the module uses. `batches` compares a batch with its images run alone."""
 
     caller: Caller
     generators: list[Generator]
@@ -79,7 +129,7 @@ def _only_own_layers(caller: Caller) -> Iterator[None]:
         yield
 
 
-def _try(caller: Caller, shape: Shape) -> Trial:
+def _run_trial(caller: Caller, shape: Shape) -> Trial:
     generators, draws_from = generators_of(caller), set()
 
     def run(x: Tensor, *times: Tensor) -> np.ndarray:
@@ -103,7 +153,7 @@ def _try(caller: Caller, shape: Shape) -> Trial:
         )
     try:
         together = run(torch.cat(images), *times)
-        # A random module draws other noise for a batch, so there the first image gets other company.
+        # A random module draws other noise for a batch, so its first image is compared across two batches.
         theirs = run(torch.cat([first] * len(images)), *times)[:1] if draws_from else alone
     except Exception:  # The user's code may raise anything.
         return Trial(caller, generators, alone.shape[1:], draws_from, "fail")
@@ -117,8 +167,9 @@ def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
     for time_per_image in (False, True) if role == "score" else (False,):
         errors = []
         for needs_autograd, fewest in itertools.product((False, True), (1, 2)):
+            form = Form(time_per_image, fewest, needs_autograd)
             try:
-                trials.append(_try(Caller(name, module, role, Form(time_per_image, fewest, needs_autograd)), shape))
+                trials.append(_run_trial(Caller(name, module, role, form), shape))
                 break
             except InputError:
                 raise
@@ -141,7 +192,7 @@ def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
 
 
 def usual_shape(name: str, module: nn.Module, role: Role, size: int) -> Shape:
-    """That of the images to make up for it: colour, unless it runs on grey alone."""
+    """The shape of test images for a module: colour, unless the module runs only on grey images."""
     for channels in (3, 1):
         with contextlib.suppress(InputError):
             try_module(name, module, role, (size, size, channels))

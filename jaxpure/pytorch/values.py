@@ -1,4 +1,4 @@
-"""The values of a translated program.
+"""The values and the weights of a translated program.
 
 Operators think in PyTorch's order of axes, but images are stored channels last from one convolution to the next. A
 normalisation or a convolution is not computed until it is needed, so that what follows it can join the fused operation.
@@ -6,16 +6,19 @@ normalisation or a convolution is not computed until it is needed, so that what 
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array
+from torch import Tensor, nn
 
 from jaxpure.kernels.fused import fused_convolve
 from jaxpure.kernels.normalization import Normalized
 from jaxpure.kernels.plain_fused import Filter, Operands
-from jaxpure.models.layers import Linear
+from jaxpure.models.layers import Conv, Linear
 
 
 class ChannelsLast:
@@ -25,13 +28,13 @@ class ChannelsLast:
 
     @property
     def outline(self) -> Any:
-        """Something with the shape and type of `array`, which does not compute it."""
+        """An object with the shape and type of `array`, obtained without computing the array."""
         return self.array
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored(ChannelsLast):
-    """One that is computed. The convolution that made it may have gathered its `sums`, as in `Features`."""
+    """A computed tensor. The convolution that made it may have gathered its `sums`, as in `Features`."""
 
     array: Array
     sums: Array | None = None
@@ -105,7 +108,7 @@ def plain(value: Value) -> Any:
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
-    """In PyTorch's order of axes, and without computing the value."""
+    """The value's shape in PyTorch's order of axes, obtained without computing the value."""
     if isinstance(value, Weight):
         *sides, cin, cout = value.layer.kernel.shape
         return (cout, cin, *sides)
@@ -128,22 +131,50 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, *values: Value) -> "Layout":
-        """For values that broadcast together."""
+        """The layout for values that broadcast together."""
         rank = max(len(shape_of(value)) for value in values)
         return cls(rank, any(isinstance(value, ChannelsLast) and len(shape_of(value)) == rank for value in values))
 
     def array(self, value: Value) -> Any:
-        """An operand in this order."""
+        """An operand's array, with its axes in this layout's order."""
         rank = len(shape_of(value))
         if not (self.is_channels_last and rank):
             return plain(value)
         return channels_last(value if rank == self.rank else jnp.expand_dims(plain(value), range(self.rank - rank)))
 
     def axis(self, dim: int) -> int:
-        """Where PyTorch's dimension lies."""
+        """The axis of this layout that holds PyTorch's dimension `dim`."""
         dim %= max(self.rank, 1)
         return dim if not self.is_channels_last or dim == 0 else self.rank - 1 if dim == 1 else dim - 1
 
     def value(self, array: Array) -> Value:
-        """A result of the same rank, from its array in this order."""
+        """Wrap a result that has this layout's rank and order of axes as a `Value`."""
         return Stored(array) if self.is_channels_last else array
+
+
+def _as_leaf(tensor: Tensor) -> Linear | nnx.Variable:
+    array = tensor.detach().numpy()
+    if not isinstance(tensor, nn.Parameter):
+        return nnx.Variable(jnp.array(array))
+    if array.ndim < 2:
+        return nnx.Param(jnp.array(array))
+    cout, cin, *sides = array.shape
+    # A depthwise kernel has one input channel, and would gain nothing from being packed.
+    is_square = len(sides) == 2 and sides[0] == sides[1] and cin > 1
+    layer = Conv(cin, cout, None, size=sides[0], bias=False) if is_square else Linear((*sides, cin, cout), None, False)
+    layer.kernel.set_value(jnp.array(array.transpose(kernel_axes(array.ndim))))
+    return layer
+
+
+class Weights(nnx.Module):
+    """A module's float tensors, by their names there. Matrices and kernels are in layers of ours."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors = nnx.data({name: _as_leaf(tensor) for name, tensor in tensors.items()})
+
+    def values(self, precision: str) -> dict[str, Value]:
+        """The weights as the values that a program reads."""
+        return {
+            name: Weight(leaf, precision) if isinstance(leaf, Linear) else leaf.get_value()
+            for name, leaf in self.tensors.items()
+        }

@@ -16,7 +16,7 @@ from jaxpure.kernels.normalization import ACTIVATIONS, Normalized
 from jaxpure.pytorch.values import ChannelsLast, Convolving, Layout, Normalizing, Value, channels_last, shape_of
 
 
-def _each(function: Callable[..., Any]) -> Callable[..., Value]:
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Value]:
     def apply(*arguments: Value, **options: Any) -> Value:
         layout = Layout.of(*(argument for argument in arguments if argument is not None))
         return layout.value(function(*(a if a is None else layout.array(a) for a in arguments), **options))
@@ -24,8 +24,8 @@ def _each(function: Callable[..., Any]) -> Callable[..., Value]:
     return apply
 
 
-def _joined(conv: Value, term: Value) -> Convolving | None:
-    """conv + term as one operation, if the term can be its bias or its residual."""
+def _fused_add(conv: Value, term: Value) -> Convolving | None:
+    """Fuse conv + term into one operation, if the term can be the convolution's bias or residual."""
     if not isinstance(conv, Convolving) or conv.weights.relu or not shape_of(term):
         return None
     operands, (_, channels, *_) = conv.operands, shape_of(conv)
@@ -41,8 +41,8 @@ def _joined(conv: Value, term: Value) -> Convolving | None:
 
 def _add(a: Value, b: Value, *, alpha: float = 1) -> Value:
     if alpha != 1:
-        return _each(lambda a, b: a + alpha * b)(a, b)
-    return _joined(a, b) or _joined(b, a) or _each(jnp.add)(a, b)
+        return _elementwise(lambda a, b: a + alpha * b)(a, b)
+    return _fused_add(a, b) or _fused_add(b, a) or _elementwise(jnp.add)(a, b)
 
 
 def _subtract(a: Array, b: Array, alpha: float = 1) -> Array:
@@ -50,7 +50,7 @@ def _subtract(a: Array, b: Array, alpha: float = 1) -> Array:
 
 
 def _activation(name: str) -> Callable[[Value], Value]:
-    """One of those that the fused convolution applies."""
+    """The operator for an activation that the fused convolution can apply."""
 
     def activate(x: Value) -> Value:
         if isinstance(x, Convolving) and name == "relu":
@@ -59,14 +59,14 @@ def _activation(name: str) -> Callable[[Value], Value]:
             return Normalizing(dataclasses.replace(x.input, activation=name))
         if isinstance(x, ChannelsLast) and x.array.ndim == 4 and x.array.dtype == jnp.float32:
             return Normalizing(Normalized(x.array, activation=name))
-        return _each(ACTIVATIONS[name])(x)
+        return _elementwise(ACTIVATIONS[name])(x)
 
     return activate
 
 
 @functools.cache
 def _slope_at_a_bound(by_tensor: bool) -> float:
-    """A clamp's, which pixels at 0 and 1 meet. PyTorch 2.13 has 1, and 2.14 has 0, or ½ if the bound is a tensor."""
+    """The derivative of a clamp at its bound: 1 in PyTorch 2.13; in 2.14, 0, or ½ if the bound is a tensor."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros((), device="cpu", requires_grad=True)
         return float(torch.autograd.grad(x.clamp(min=x.detach() if by_tensor else 0), x)[0])
@@ -114,7 +114,7 @@ def _random_leaky_relu(x: Array, noise: Array, low: float, high: float, training
 
 
 def _softplus(x: Array, beta: float, threshold: float) -> Array:
-    """Decomposed, its gradient is NaN where exp overflows."""
+    """Softplus has its own row, since the gradient of its decomposition is NaN where exp overflows."""
     return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
 
 
@@ -157,7 +157,7 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "mish": lambda x: x * jnp.tanh(_softplus(x, 1, math.inf)),
 }
 ROWS: dict[str, Callable[..., Value]] = {
-    **{names: _each(function) for names, function in _ON_ARRAYS.items()},
+    **{names: _elementwise(function) for names, function in _ON_ARRAYS.items()},
     "add.Tensor": _add,
     "relu": _activation("relu"),
     "silu": _activation("silu"),

@@ -23,7 +23,7 @@ def _by_axis(function: Callable[[Array, int, Any], Array], x: Value, settings: S
 
 
 def _padded(x: Array, axis: int, margins: Sequence[int], mode: str = "constant", fill: Any = 0) -> Array:
-    """A negative margin crops."""
+    """Pad one axis. A negative margin crops it."""
     widths = [(0, 0)] * x.ndim
     widths[axis] = (max(margins[0], 0), max(margins[1], 0))
     x = jnp.pad(x, widths, constant_values=fill) if mode == "constant" else jnp.pad(x, widths, mode)
@@ -45,7 +45,7 @@ class _Window(NamedTuple):
     ceil_mode: bool
 
     def starts(self, side: int) -> np.ndarray:
-        """In the padded axis. `ceil_mode` adds a window that hangs over its end, unless that starts in the padding."""
+        """The windows' starts in the padded axis. `ceil_mode` adds an overhanging one, unless it starts in padding."""
         last = side + 2 * self.padding - self.span + (self.stride - 1 if self.ceil_mode else 0)
         starts = np.arange(0, last + 1, self.stride)
         return starts[starts < side + self.padding]
@@ -68,7 +68,7 @@ def _windows(rank: int, size: Any, stride: Any, padding: Any, dilation: Any, cei
 
 
 def _first_largest(members: Iterable[Array]) -> Array:
-    """Of equal values the first takes the whole gradient, as in PyTorch."""
+    """The elementwise maximum. Among equal values the first takes the whole gradient, as in PyTorch."""
     return functools.reduce(lambda best, x: jnp.where((x > best) | jnp.isnan(x), x, best), members)
 
 
@@ -102,7 +102,7 @@ def _adaptive_bounds(side: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.arange(count) * side // count, -(-np.arange(1, count + 1) * side // count)
 
 
-def _mixed(x: Array, axis: int, shares: np.ndarray) -> Array:
+def _mix_along_axis(x: Array, axis: int, shares: np.ndarray) -> Array:
     """`shares[i, j]` is how much of entry i of the axis goes into entry j of the result."""
     side, count = shares.shape
     if count % side == 0 and np.array_equal(shares, np.eye(side).repeat(count // side, 1)):
@@ -113,7 +113,7 @@ def _mixed(x: Array, axis: int, shares: np.ndarray) -> Array:
 
 def _adaptive_average(x: Array, axis: int, count: int) -> Array:
     (starts, ends), places = _adaptive_bounds(x.shape[axis], count), np.arange(x.shape[axis])[:, None]
-    return _mixed(x, axis, ((starts <= places) & (places < ends)) / (ends - starts))
+    return _mix_along_axis(x, axis, ((starts <= places) & (places < ends)) / (ends - starts))
 
 
 def _adaptive_max(x: Array, axis: int, count: int) -> Array:
@@ -129,7 +129,7 @@ def _interpolate(mode: str, x: Value, sizes: Sequence[int] | None, *rest: Any, a
         identity = torch.eye(x.shape[axis], dtype=torch.float32, device="cpu")[None, :, None].expand(-1, -1, 2, -1)
         size, factor = ((2, target), None) if sizes else (None, (1, target))
         shares = torch.nn.functional.interpolate(identity, size, factor, mode, align_corners, antialias=antialias)
-        return _mixed(x, axis, shares[0, :, 0].numpy())
+        return _mix_along_axis(x, axis, shares[0, :, 0].numpy())
 
     return _by_axis(resize, x, sizes or factors or ())
 

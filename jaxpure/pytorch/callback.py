@@ -1,4 +1,4 @@
-"""A module that stays in PyTorch, and that compiled programs call back on the host."""
+"""A module that stays in PyTorch, which compiled programs run on the host through a callback."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from jaxpure.pytorch.generators import seed_all, seeded
 from jaxpure.pytorch.gradients import no_gradient, pull_back
 from jaxpure.pytorch.guards import Guard, guarded, without_derivative
 from jaxpure.pytorch.straight_through import StraightThrough
-from jaxpure.pytorch.trial import Shape, Trial, apart, examples, output_error, output_tolerance, try_module
+from jaxpure.pytorch.trial import Shape, Trial, examples, on_new_thread, output_error, output_tolerance, try_module
 
 _log = logging.getLogger("jaxpure")
 _SAME_GRADIENT = 1e-4
@@ -40,13 +40,13 @@ class _Pass:
     trial: Trial
     of: "_Pass | None" = None
     inputs_before: int = 0
-    """How many inputs the other pass has. This one takes those, and then the cotangents of its outputs."""
+    """The number of inputs of the pass `of`. The backward pass takes those inputs, and then the output cotangents."""
     straight_through: bool = False
     """Whether a forward pass builds its graph so that the gradient passes rounding, `detach` and `no_grad`."""
 
     @property
     def generators(self) -> list[Generator]:
-        """A purifier may draw for some images alone, so it is seeded even if its trial drew nothing."""
+        """The generators to seed. A purifier may be random for only some images, so it is always seeded."""
         return self.trial.generators if self.trial.caller.role == "purifier" else []
 
     def in_torch(self, times: Sequence[Tensor], seed: int, *inputs: Tensor) -> list[Tensor]:
@@ -60,7 +60,7 @@ class _Pass:
         return [torch.zeros_like(x) if found is None else found for x, found in zip(before, gradients, strict=True)]
 
     def run(self, times: Sequence[Tensor], seed: int, inputs: Sequence[Tensor]) -> tuple[list[np.ndarray], bool]:
-        """The outputs, and whether anything was drawn."""
+        """Run the pass. Return its outputs, and whether it sampled any noise."""
         caller = self.trial.caller
         try:
             with seeded(self.generators, seed) as drawn_from, torch.inference_mode(False):
@@ -70,16 +70,16 @@ class _Pass:
         except Exception as error:  # The user's code may raise anything.
             raise RunError(f"{caller.name} failed in PyTorch. {cause_of(error)}") from None
 
-    def _passing_through(self) -> "_Pass":
+    def _with_straight_through(self) -> "_Pass":
         if self.of is None:
             return dataclasses.replace(self, straight_through=True)
-        return dataclasses.replace(self, of=self.of._passing_through())
+        return dataclasses.replace(self, of=self.of._with_straight_through())
 
     def on_host(self, straight_through: Any, *arguments: Any) -> list[np.ndarray]:
-        """The callback. Its further arguments are the times, the seeds and the inputs."""
+        """Run the pass as the callback. The further arguments are the times, the seeds and the inputs."""
         if straight_through and self.of is not None:
             try:
-                return self._passing_through()._on_batch(*arguments)
+                return self._with_straight_through()._on_batch(*arguments)
             except RunError as error:  # These images took a branch of the module that the trial's did not.
                 _warn_once(f"A batch gets the exact gradient in place of the straight-through gradient. {error}")
         return self._on_batch(*arguments)
@@ -114,7 +114,7 @@ def _forward(work: _Pass, *arguments: Any) -> tuple[list[Array], Any]:
 
 
 def _backward(work: _Pass, arguments: Any, cotangents: list[Array]) -> tuple[None, None, None, list[Array]]:
-    """It is a call of the same kind, and so has a backward pass too."""
+    """The backward pass is a callback of the same kind, so it can be differentiated too."""
     *fixed, inputs = arguments
     return None, None, None, _call(_Pass(work.trial, work, len(inputs)), *fixed, [*inputs, *cotangents])
 
@@ -130,7 +130,7 @@ class _StraightThroughTrial(NamedTuple):
 
 
 def _output_and_gradient(work: _Pass, seed: int, x: Tensor, *times: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A forward pass on one NCHW image, and its gradient for a cotangent of noise."""
+    """The output for one NCHW image, and the input gradient for a random cotangent."""
     (result,) = work.results([x])
     cotangent = torch.from_numpy(np.random.default_rng(seed).standard_normal(result.shape, np.float32))
     outputs: list[Tensor] = []
@@ -175,11 +175,11 @@ def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
 
 
 class Host:
-    """Keeps a module in one role, and what trying it showed at each image size."""
+    """Holds a module in one role, and caches the result of its trial at each image size."""
 
     def __init__(self, name: str, module: nn.Module, role: Role) -> None:
         self.name, self.module, self._role = name, module, role
-        self.forward_pass = functools.cache(lambda shape: apart(lambda: self._forward_pass(shape)))
+        self.forward_pass = functools.cache(lambda shape: on_new_thread(lambda: self._forward_pass(shape)))
         self.guard = functools.cache(self._guard)
 
     def _forward_pass(self, shape: Shape) -> _Pass:
@@ -190,8 +190,8 @@ class Host:
 
     def _guard(self, shape: Shape) -> Guard:
         work = self.forward_pass(shape)
-        exact = functools.cache(lambda: apart(lambda: self._why_no_gradient(work, shape)))
-        passing = functools.cache(lambda: apart(lambda: _try_straight_through(work, shape)))
+        exact = functools.cache(lambda: on_new_thread(lambda: self._why_no_gradient(work, shape)))
+        passing = functools.cache(lambda: on_new_thread(lambda: _try_straight_through(work, shape)))
         return Guard(exact, lambda: passing().refusal, lambda: passing().hides_gradient)
 
     def _why_no_gradient(self, work: _Pass, shape: Shape) -> str | None:
@@ -204,19 +204,19 @@ class Host:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class CalledBack:
+class TorchCallback:
     """The module on a batch of NHWC images. A backward pass repeats the forward one, from the same seeds."""
 
     host: Host = static()
 
     @property
     def torch_name(self) -> str:
-        """What messages call the module."""
+        """The module's name in messages."""
         return self.host.name
 
     @property
     def torch_parameters(self) -> int:
-        """Its trained values."""
+        """The number of the module's parameters."""
         return sum(parameter.numel() for parameter in self.host.module.parameters())
 
     @jax.jit
