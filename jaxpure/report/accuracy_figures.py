@@ -7,6 +7,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from jaxpure.report import drawing
 from jaxpure.report.drawing import COUPLING_COLOURS, MARKERS, Drawn, errors, grid, heat_map, legend_below
 from jaxpure.report.published import Published
 from jaxpure.runs.records import Tables
@@ -15,7 +16,7 @@ from jaxpure.study.summaries import OUTCOMES
 _TITLES = {"clean": "Clean accuracy", "attacked": "Attacked accuracy", "damage": "Damage", "both": "Both right"}
 
 
-def horizon_figures(tables: Tables, records: Tables, paper: Published) -> Iterator[Drawn]:
+def horizon_figures(tables: Tables, paper: Published) -> Iterator[Drawn]:
     """The horizon experiment's figure."""
     table = tables["horizon"]
     figure, axes = grid(1, 4, 1.8, sharey=True)
@@ -27,9 +28,8 @@ def horizon_figures(tables: Tables, records: Tables, paper: Published) -> Iterat
         for index, (coupling, rows) in enumerate(table.groupby("coupling")):
             style = {"color": COUPLING_COLOURS[coupling], "marker": MARKERS[index], "elinewidth": 0.7}
             axis.errorbar(rows.horizon + 8 * index - 4, rows[name], errors(rows, name), label=coupling, **style)
-        axis.set(title=_TITLES[name], xlabel="Horizon H", ylim=(-0.03, 1.03))
-    axes[0, 0].set_ylabel("Share of images")
-    axes[0, 0].yaxis.set_major_formatter(PercentFormatter(1))
+        axis.set(title=_TITLES[name], xlabel="Horizon H")
+    drawing.share_axis(axes[0, 0], "Share of images")
     legend_below(figure)
     caption = (
         "Figure 10. The four outcomes against the horizon, with Wilson intervals; the couplings are set slightly apart."
@@ -57,14 +57,9 @@ def _trade_off(table: pd.DataFrame) -> Figure:
     figure, axes = grid(table.horizon.nunique(), table.coupling.nunique(), 2.6, sharex=True, sharey=True)
     damage = Normalize(max(table.damage.fillna(0).min() - 0.01, 0), table.damage.fillna(0).max() + 0.01)
     for axis, ((horizon, coupling), group) in zip(axes.flat, table.groupby(["horizon", "coupling"]), strict=False):
+        sizes = 15 + 120 * group.both**2
         points = axis.scatter(
-            group.clean,
-            group.attacked,
-            15 + 120 * group.both**2,
-            group.damage.fillna(0),
-            norm=damage,
-            edgecolors="black",
-            linewidths=0.4,
+            group.clean, group.attacked, sizes, group.damage.fillna(0), norm=damage, edgecolors="black", linewidths=0.4
         )
         for place, same in group.groupby(["clean", "attacked"]):
             names = [f"{row.steps}, {row.alpha:g}" if row.steps else "undamped" for row in same.itertuples()]
@@ -72,14 +67,14 @@ def _trade_off(table: pd.DataFrame) -> Figure:
         axis.set(title=f"{coupling.capitalize()} noise, H = {horizon}", xlabel=_TITLES["clean"])
         axis.margins(0.3)
         for side in (axis.xaxis, axis.yaxis):
-            side.set_major_formatter(lambda share, _: f"{100 * share:.3g}%" if 0 <= round(share, 6) <= 1 else "")
+            side.set_major_formatter(drawing.share_label)
     for axis in axes[:, 0]:
         axis.set_ylabel(_TITLES["attacked"])
     figure.colorbar(points, ax=axes, label="Damage", format=PercentFormatter(1))
     return figure
 
 
-def damping_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+def damping_figures(tables: Tables) -> Iterator[Drawn]:
     """The damping experiment's figures."""
     if "damping_paired" in tables:
         yield Drawn("figure11_damping", "Figure 11. Outcomes for each damping setting.", _heat_maps(tables["damping"]))

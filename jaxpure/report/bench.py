@@ -13,38 +13,23 @@ from jaxpure.storage import files
 
 def bench_display(table: pd.DataFrame) -> Display:
     """The table for reading."""
+    columns = {name: table[name] for name in ("task", "implementation", "precision", "batch")}
     if "purifier" in table:
-        columns = {"images_per_s": "images/s", "evals_per_s": "network calls/s", "compile_s": "compile s"}
-        cells = [
-            [row.task, row.implementation, row.precision, str(row.batch), *(number(row[name]) for name in columns)]
-            for _, row in table.iterrows()
-        ]
-        return Display(
-            "bench", table.purifier[0], ["task", "implementation", "precision", "batch", *columns.values()], cells
-        )
-    header = [
-        "task",
-        "implementation",
-        "precision",
-        "batch",
-        "evals/s",
-        "jaxpure is",
-        "compile s",
-        "cached s",
-        "peak GiB",
-        "of matrix",
-        "of copy",
-    ]
-    rows = [
-        [
-            *(row.task, row.implementation, row.precision, str(row.batch), number(row.evals_per_s)),
-            "" if row.implementation == "jaxpure" else f"{row.jaxpure_speedup:.2f}×",
-            *(number(value) for value in (row.compile_s, row.cached_compile_s, row.peak_bytes / 2**30)),
-            *(percent(row.matrix_share), percent(row.copy_share)),
-        ]
-        for row in table.itertuples()
-    ]
-    return Display("bench", f"{table.model.iloc[0]}, each implementation at its best batch", header, rows)
+        headings = {"images_per_s": "images/s", "evals_per_s": "network calls/s", "compile_s": "compile s"}
+        columns |= {heading: map(number, table[name]) for name, heading in headings.items()}
+        return Display.of_columns("bench", table.purifier[0], columns)
+    columns |= {
+        "evals/s": map(number, table.evals_per_s),
+        "jaxpure is": [
+            "" if r.implementation == "jaxpure" else f"{r.jaxpure_speedup:.2f}×" for r in table.itertuples()
+        ],
+        "compile s": map(number, table.compile_s),
+        "cached s": map(number, table.cached_compile_s),
+        "peak GiB": map(number, table.peak_bytes / 2**30),
+        "of matrix": map(percent, table.matrix_share),
+        "of copy": map(percent, table.copy_share),
+    }
+    return Display.of_columns("bench", f"{table.model.iloc[0]}, each implementation at its best batch", columns)
 
 
 def write_bench(folder: Path, table: pd.DataFrame, facts: Mapping[str, Any]) -> None:
@@ -57,13 +42,9 @@ def write_bench(folder: Path, table: pd.DataFrame, facts: Mapping[str, Any]) -> 
         figure, axes = grid(table.task.nunique(), 1, 0.45 + 0.2 * table.implementation.nunique())
         for axis, (task, rows) in zip(axes.flat, table.groupby("task", sort=False), strict=True):
             colours = [BLUE if name.startswith("jaxpure") else ORANGE for name in rows.implementation]
+            labels = [f"{number(row[rate])} ({row.precision}, batch {row.batch})" for _, row in rows.iterrows()]
             bars = axis.barh(rows.implementation, rows[rate], color=colours)
-            axis.bar_label(
-                bars,
-                [f"{number(r[rate])} ({r.precision}, batch {r.batch})" for _, r in rows.iterrows()],
-                padding=3,
-                fontsize=7,
-            )
+            axis.bar_label(bars, labels, padding=3, fontsize=7)
             axis.set(title=task, xlim=(0, 1.45 * rows[rate].max()))
             axis.invert_yaxis()
         figure.supxlabel(f"{what} per second ({facts['device']['kind']})")

@@ -2,9 +2,8 @@
 
 import base64
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import jinja2
 from jaxpure.report import certificates
 from jaxpure.report.accuracy_figures import damping_figures, horizon_figures
 from jaxpure.report.content import Content, read_run, settings_display
-from jaxpure.report.drawing import Drawn, styled
+from jaxpure.report.drawing import styled
 from jaxpure.report.injection_figures import injection_figures
 from jaxpure.report.robustness_figures import robustness_figures
 from jaxpure.report.sensitivity_figures import sensitivity_figures
@@ -63,34 +62,28 @@ def _provenance(description: Mapping[str, Any], prefix: str = "") -> Iterator[li
 
 
 def _sections(content: Content, records: Tables, figures_folder: Path) -> Iterator[tuple[Any, ...]]:
-    drawers: dict[str, Callable[[Tables, Tables], Iterator[Drawn]]] = {
-        "evaluate": functools.partial(robustness_figures, horizons=content.horizons),
-        "certify": certificates.figures,
-        "trajectory": functools.partial(trajectory_figures, paper=content.paper),
-        "injection": injection_figures,
-        "horizon": functools.partial(horizon_figures, paper=content.paper),
-        "damping": damping_figures,
-        "sensitivity": sensitivity_figures,
+    tables = content.tables
+    # These are generators, so an experiment that the run lacks draws nothing.
+    drawings = {
+        "evaluate": robustness_figures(tables, records, content.horizons),
+        "certify": certificates.figures(tables),
+        "trajectory": trajectory_figures(tables, records, content.paper),
+        "injection": injection_figures(tables),
+        "horizon": horizon_figures(tables, content.paper),
+        "damping": damping_figures(tables),
+        "sensitivity": sensitivity_figures(tables, records),
     }
-    for name, draw in drawers.items():
-        if name in content.tables:
+    for name, drawn in drawings.items():
+        if name in tables:
             introduction = _INTRODUCTIONS[name]
             if unlike := content.unlike_paper.get(name):
                 introduction += (
                     f" The paper's values are not shown beside ours, since these settings differ: {', '.join(unlike)}."
                 )
-            figures = [
-                (drawn.caption, base64.b64encode(drawn.save(figures_folder)).decode())
-                for drawn in draw(content.tables, records)
-            ]
+            figures = [(each.caption, base64.b64encode(each.save(figures_folder)).decode()) for each in drawn]
             details = [text for about, texts in content.details.items() if about.startswith(name) for text in texts]
-            yield (
-                name,
-                introduction,
-                [shown for shown in content.displays if shown.name.startswith(name)],
-                figures,
-                details,
-            )
+            displays = [display for display in content.displays if display.name.startswith(name)]
+            yield name, introduction, displays, figures, details
 
 
 def build_report(path: Path) -> Report:

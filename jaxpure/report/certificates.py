@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import PercentFormatter
 
 from jaxpure.certificates.radius import ABSTAINS, radius
-from jaxpure.report.drawing import Drawn, grid, legend_below, marks
+from jaxpure.report.drawing import Drawn, grid, legend_below, marks, share_axis
 from jaxpure.report.paper_table import ColumnTable
 from jaxpure.report.text import count_of, counted_range, estimate, number, percent
 from jaxpure.runs.records import Tables
@@ -53,7 +52,7 @@ def findings(tables: Tables, samples: int, alpha: float) -> list[str]:
     ]
 
 
-def figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+def figures(tables: Tables) -> Iterator[Drawn]:
     """Accuracy against radius: each image's own step, in the band of the table's intervals."""
     figure, axes = grid(1, 1, 2.4)
     axis = axes[0, 0]
@@ -63,8 +62,8 @@ def figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
         axis.step([0, *radii], shares, where="post", label=f"σ = {sigma:g}", markevery=0.2, **style)
         rows = tables["certify"][(tables["certify"].sigma == sigma) & (tables["certify"].accuracy > 0)]
         axis.fill_between(rows.radius, rows.accuracy_low, rows.accuracy_high, color=style["color"], alpha=0.15, lw=0)
-    axis.set(xlim=0, ylim=(-0.03, 1.03), xlabel="L2 radius", ylabel="Certified accuracy")
-    axis.yaxis.set_major_formatter(PercentFormatter(1))
+    axis.set(xlim=0, xlabel="L2 radius")
+    share_axis(axis, "Certified accuracy")
     legend_below(figure)
     caption = "The share of images that are right with at least that radius, with 95% intervals."
     yield Drawn("certified_accuracy", caption, figure)

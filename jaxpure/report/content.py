@@ -109,16 +109,9 @@ def study_content(description: Mapping[str, Any], records: Tables) -> Content:
         for name, table in (summaries | sample_sizes(summaries, published)).items()
     }
     shown = [_with_notes(display, table_warnings, []) for display in displays(tables, published)]
-    return Content(
-        tables,
-        shown,
-        study_findings(tables),
-        warning_texts(stored),
-        None,
-        details(tables, published),
-        published,
-        unlike,
-    )
+    findings = study_findings(tables)
+    sentences = details(tables, published)
+    return Content(tables, shown, findings, warning_texts(stored), None, sentences, published, unlike)
 
 
 _REPORTS: dict[str | None, tuple[Callable[..., Content], Callable[..., dict[str, str]], str]] = {

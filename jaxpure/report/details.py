@@ -1,8 +1,7 @@
 """What each experiment of a study measured, in sentences. Each claim is conditional on a sign-flip test."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -19,7 +18,7 @@ _RISE = 1.05
 
 
 def null_test(tables: Tables, experiment: str, row: pd.Series, **more: Any) -> pd.Series | None:
-    """That of a summary's row, if its control was run."""
+    """The test of a summary's row against its null control, or None if the control was not run."""
     where = {"coupling": row.coupling, "horizon": row.horizon} | {key: value for key, value in more.items() if value}
     if (tests := tables.get(f"{experiment}_null_test")) is None:
         return None
@@ -27,7 +26,7 @@ def null_test(tables: Tables, experiment: str, row: pd.Series, **more: Any) -> p
 
 
 def has_peak(row: pd.Series, first_t: int) -> bool:
-    """Whether a trajectory's summary rises and falls again."""
+    """Whether a trajectory's mean distance rises and falls again."""
     return row.peak > _RISE * row["first"] and 0 < row.peak_t < first_t
 
 
@@ -87,12 +86,8 @@ def _trajectory(tables: Tables, published: Published) -> Iterator[str]:
 
 def headline_rows(summary: pd.DataFrame) -> pd.DataFrame:
     """For each coupling and horizon, the ε measured on most images; of equals, the largest."""
-    return (
-        summary.sort_values(["images", "epsilon"])
-        .groupby(["coupling", "horizon"])
-        .tail(1)
-        .sort_values(["coupling", "horizon"])
-    )
+    keys = ["coupling", "horizon"]
+    return summary.sort_values(["images", "epsilon"]).groupby(keys).tail(1).sort_values(keys)
 
 
 def _injection(tables: Tables, published: Published) -> Iterator[str]:
@@ -114,7 +109,7 @@ def _injection(tables: Tables, published: Published) -> Iterator[str]:
         )
 
 
-def _check(tables: Tables) -> Iterator[str]:
+def _tangent_check(tables: Tables) -> Iterator[str]:
     table = tables["injection_check"]
     row = table.loc[table.excess.abs().idxmax()]
     yield (
@@ -142,17 +137,25 @@ def _setting(row: pd.Series) -> str:
     return f"a = {row.alpha:g}, K = {row.steps}"
 
 
+def _significant_changes(family: pd.DataFrame, changes: list[str], if_none: str, images: str) -> str:
+    """The sentence on one family of comparisons, which lists the `changes` that survive the Holm correction."""
+    first = family.iloc[0]
+    where = "" if "previous" in family else f" at horizon {first.horizon}"
+    return (
+        f"With {first.coupling} noise{where}, after correcting for {count_of(first.comparisons, 'comparison')}, "
+        f"{'; '.join(changes) or if_none} ({images})."
+    )
+
+
 def _horizon_steps(tables: Tables) -> Iterator[str]:
-    for coupling, group in tables["horizon_paired"].query("measure == 'damage'").groupby("coupling"):
+    for _, group in tables["horizon_paired"].query("measure == 'damage'").groupby("coupling"):
         changes = [
             f"{_setting(row)} changes damage by {estimate(row, 'difference', points)} points"
             for _, row in group[group.survives].iterrows()
         ]
-        verdict = "; ".join(changes) or "no change of damage with the horizon can be told from chance"
-        yield (
-            f"With {coupling} noise, after correcting for {count_of(len(group), 'comparison')}, {verdict} "
-            f"({count_of(group.images.max())} that the classifier gets right unpurified)."
-        )
+        images = f"{count_of(group.images.max())} that the classifier gets right unpurified"
+        if_none = "no change of damage with the horizon can be told from chance"
+        yield _significant_changes(group, changes, if_none, images)
 
 
 def _margin_changes(tables: Tables, experiment: str) -> Iterator[str]:
@@ -169,13 +172,10 @@ def _margin_changes(tables: Tables, experiment: str) -> Iterator[str]:
         ]
         first = group.iloc[0]
         total = tables[experiment].merge(group[keys].head(1)).images.max()
-        where = f" at horizon {first.horizon}" * ("horizon" in keys)
         images = count_of(total, "pair")
         images = images if first.images == total else f"{first.images:,} of {images}; the rest have no margins"
-        yield (
-            f"With {first.coupling} noise{where}, after correcting for {count_of(first.comparisons, 'comparison')}, "
-            f"{'; '.join(changes) or 'no change of the clean or attacked margin can be told from chance'} ({images})."
-        )
+        if_none = "no change of the clean or attacked margin can be told from chance"
+        yield _significant_changes(group, changes, if_none, images)
 
 
 def _images_needed(tables: Tables, experiment: str) -> Iterator[str]:
@@ -199,16 +199,13 @@ def _images_needed(tables: Tables, experiment: str) -> Iterator[str]:
 
 
 def _damping(tables: Tables) -> Iterator[str]:
-    for (coupling, horizon), group in tables["damping_paired"].groupby(["coupling", "horizon"]):
+    for _, group in tables["damping_paired"].groupby(["coupling", "horizon"]):
         changes = [
-            f"a = {row.alpha:g}, K = {row.steps} changes {row.measure} by {100 * row.difference:+.1f} points"
-            for row in group[group.survives].itertuples()
+            f"{_setting(row)} changes {row.measure} by {points(row.difference)} points"
+            for _, row in group[group.survives].iterrows()
         ]
-        verdict = "; ".join(changes) or "no damping setting can be told from the undamped chain on any measure"
-        yield (
-            f"With {coupling} noise at horizon {horizon}, after correcting for "
-            f"{count_of(group.comparisons.iloc[0], 'comparison')}, {verdict} ({count_of(group.images.max(), 'pair')})."
-        )
+        if_none = "no damping setting can be told from the undamped chain on any measure"
+        yield _significant_changes(group, changes, if_none, count_of(group.images.max(), "pair"))
 
 
 def _above_one(rows: pd.DataFrame, name: str) -> str:
@@ -243,16 +240,17 @@ def _sensitivity(tables: Tables) -> Iterator[str]:
 
 def details(tables: Tables, published: Published) -> dict[str, list[str]]:
     """Sentences by the name of the table that they are about, which begins with its experiment's."""
-    writers: dict[str, Callable[[Tables], Iterator[str]]] = {
-        "trajectory_summary": functools.partial(_trajectory, published=published),
-        "injection_summary": functools.partial(_injection, published=published),
-        "injection_check": _check,
-        "horizon": _horizon,
-        "horizon_paired": _horizon_steps,
-        "damping_paired": _damping,
-        "sensitivity": _sensitivity,
+    # These are generators, so only the tables that exist are read.
+    about = {
+        "trajectory_summary": _trajectory(tables, published),
+        "injection_summary": _injection(tables, published),
+        "injection_check": _tangent_check(tables),
+        "horizon": _horizon(tables),
+        "horizon_paired": _horizon_steps(tables),
+        "damping_paired": _damping(tables),
+        "sensitivity": _sensitivity(tables),
     }
-    sentences = {name: list(write(tables)) for name, write in writers.items() if name in tables}
+    sentences = {name: list(texts) for name, texts in about.items() if name in tables}
     for experiment in ("horizon", "damping"):
         if experiment in tables:
             sentences[f"{experiment}_margins"] = list(_margin_changes(tables, experiment))

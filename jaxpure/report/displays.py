@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxpure.report.published import Published
 from jaxpure.report.sample_sizes import hardest
-from jaxpure.report.text import MISSING, Display, estimate, number, percent, points, push_size, signed, whole
+from jaxpure.report.text import MISSING, Display, estimate, estimates, number, percent, points, push_size, signed, whole
 from jaxpure.runs.records import Tables
 from jaxpure.study.summaries import MARGINS, OUTCOMES
 
@@ -27,7 +27,8 @@ _NAMES = {
 }
 
 
-def _key_text(name: str, value: float) -> str:
+def key_text(name: str, value: float) -> str:
+    """A setting's value as a row or column label. An ε of 0 stands for the tangent."""
     return "→ 0" if name == "epsilon" and not value else f"{value:g}"
 
 
@@ -38,7 +39,7 @@ def _beside_paper(
     for key, group in table.groupby(keys):
         ours = {row.coupling: row for _, row in group.iterrows()}
         stated = paper.get(key if len(key) > 1 else key[0], {})
-        labels = [_key_text(*pair) for pair in zip(keys, key, strict=True)]
+        labels = [key_text(*pair) for pair in zip(keys, key, strict=True)]
         for measure, style in measures.items():
             cells = [estimate(ours[c], measure, style) if c in ours else MISSING for c in couplings]
             rows.append([*labels, _NAMES.get(measure, measure), style(stated.get(measure, float("nan"))), *cells])
@@ -126,37 +127,27 @@ def _comparisons(tables: Tables, experiment: str, difference: str) -> Iterator[D
 
 
 def _null_test(name: str, title: str, table: pd.DataFrame) -> Display:
-    rows = [
-        [
-            row.coupling,
-            str(row.horizon),
-            row.measure if "measure" in row else f"mean gap, {push_size(row.epsilon)}",
-            estimate(row, "result"),
-            estimate(row, "control"),
-            estimate(row, "difference"),
-            f"{row.p:.2g}",
-            "yes" if row.distinct else "no",
-            str(row.images),
-        ]
-        for _, row in table.iterrows()
-    ]
-    header = ["coupling", "H", "measure", "result", "control", "difference", "p", "significant", "images"]
-    return Display(name, title, header, rows)
+    columns = {
+        "coupling": table.coupling,
+        "H": table.horizon,
+        "measure": table.measure if "measure" in table else [f"mean gap, {push_size(e)}" for e in table.epsilon],
+        **{side: estimates(table, side) for side in ("result", "control", "difference")},
+        "p": map("{:.2g}".format, table.p),
+        "significant": ["yes" if distinct else "no" for distinct in table.distinct],
+        "images": table.images,
+    }
+    return Display.of_columns(name, title, columns)
 
 
-def _check(table: pd.DataFrame) -> Display:
-    rows = [
-        [
-            str(row.horizon),
-            f"{row.epsilon:g}",
-            estimate(row, "excess", "{:+.2%}".format),
-            f"{row.largest:.2%}",
-            str(row.images),
-        ]
-        for _, row in table.iterrows()
-    ]
-    header = ["H", "ε", "excess of mean R", "largest single difference", "images"]
-    return Display("injection_check", "Finite differences against the tangent, under shared noise", header, rows)
+def _tangent_check(table: pd.DataFrame) -> Display:
+    columns = {
+        "H": table.horizon,
+        "ε": map("{:g}".format, table.epsilon),
+        "excess of mean R": estimates(table, "excess", "{:+.2%}".format),
+        "largest single difference": map("{:.2%}".format, table.largest),
+        "images": table.images,
+    }
+    return Display.of_columns("injection_check", "Finite differences against the tangent, under shared noise", columns)
 
 
 def _sensitivity(table: pd.DataFrame) -> Display:
@@ -174,47 +165,39 @@ def _sensitivity(table: pd.DataFrame) -> Display:
 
 
 def _worst_paired(table: pd.DataFrame) -> Display:
-    rows = [
-        [*map(whole, (row.horizon, row.t_early, row.t_late)), estimate(row, "ratio")]
-        + [
-            estimate(row, "early_larger", percent),
-            number(row.worst_residual),
-            whole(row.unconverged),
-            whole(row.images),
-        ]
-        for _, row in table.iterrows()
-    ]
-    header = ["H", "early t", "late t", "ratio", "early is larger", "largest residual", "not converged", "images"]
-    return Display("sensitivity_worst_paired", "Worst gain, early over late: geometric mean over images", header, rows)
+    columns = {
+        "H": map(whole, table.horizon),
+        "early t": map(whole, table.t_early),
+        "late t": map(whole, table.t_late),
+        "ratio": estimates(table, "ratio"),
+        "early is larger": estimates(table, "early_larger", percent),
+        "largest residual": map(number, table.worst_residual),
+        "not converged": map(whole, table.unconverged),
+        "images": map(whole, table.images),
+    }
+    title = "Worst gain, early over late: geometric mean over images"
+    return Display.of_columns("sensitivity_worst_paired", title, columns)
 
 
 def displays(tables: Tables, paper: Published) -> Iterator[Display]:
     """Every table for reading that the run's tables allow. A name starts with that of its experiment."""
-    if "trajectory_summary" in tables:
+    if (table := tables.get("trajectory_summary")) is not None:
         measures = {"first": number, "peak": number, "peak_t": whole, "final": number}
         title = "Mean distance between clean and attacked chains"
-        yield _beside_paper("trajectory", title, tables["trajectory_summary"], ["horizon"], measures, paper.trajectory)
-    if "trajectory_null_test" in tables:
-        yield _null_test(
-            "trajectory_null_test", "The trajectory beside its control, with no attack", tables["trajectory_null_test"]
-        )
-    if "injection_summary" in tables:
+        yield _beside_paper("trajectory", title, table, ["horizon"], measures, paper.trajectory)
+    if (name := "trajectory_null_test") in tables:
+        yield _null_test(name, "The trajectory beside its control, with no attack", tables[name])
+    if (table := tables.get("injection_summary")) is not None:
         measures = dict.fromkeys(("early", "late", "rho"), number)
         title = "Gain R of an injected push: early (q ≤ 0.3), late (q ≥ 0.7) and their ratio"
-        yield _beside_paper(
-            "injection", title, tables["injection_summary"], ["horizon", "epsilon"], measures, paper.injection
-        )
-    if "injection_null_test" in tables:
-        yield _null_test(
-            "injection_null_test", "The output gap beside its control, with ε = 0", tables["injection_null_test"]
-        )
+        yield _beside_paper("injection", title, table, ["horizon", "epsilon"], measures, paper.injection)
+    if (name := "injection_null_test") in tables:
+        yield _null_test(name, "The output gap beside its control, with ε = 0", tables[name])
     if "injection_check" in tables:
-        yield _check(tables["injection_check"])
-    if "horizon" in tables:
+        yield _tangent_check(tables["injection_check"])
+    if (table := tables.get("horizon")) is not None:
         measures = dict.fromkeys(("input_clean", "input_attacked", *OUTCOMES), percent)
-        yield _beside_paper(
-            "horizon", "Accuracy after purification", tables["horizon"], ["horizon"], measures, paper.horizon
-        )
+        yield _beside_paper("horizon", "Accuracy after purification", table, ["horizon"], measures, paper.horizon)
         yield from _comparisons(tables, "horizon", "The longer horizon less the shorter")
     if "damping" in tables:
         yield _damping(tables["damping"], paper)

@@ -12,19 +12,14 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from jaxpure.storage import files
 
 WIDTH = 5.5
 # Okabe and Ito's palette; markers repeat the distinction for print in grey.
-BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = COLOURS = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#E69F00",
-    "#CC79A7",
-    "#56B4E9",
-)
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9")
+BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = COLOURS
 MARKERS = "os^Dv<"
 COUPLING_COLOURS = {"independent": VERMILION, "shared": BLUE}
 LEVEL_LABEL = "Level t (the chain runs left to right)"
@@ -48,6 +43,12 @@ _STYLE: Any = {
 }
 
 
+def save_figure(figure: Figure, path: Path) -> None:
+    """Write a figure atomically, in the format that the path's suffix names."""
+    with files.atomic(path) as partial:
+        figure.savefig(partial, dpi=240)
+
+
 @dataclasses.dataclass(frozen=True)
 class Drawn:
     """A figure, its file's stem and its caption."""
@@ -59,8 +60,7 @@ class Drawn:
     def save(self, folder: Path) -> bytes:
         """Write PNG and PDF, and return the PNG."""
         for suffix in ("pdf", "png"):
-            with files.atomic(folder / f"{self.name}.{suffix}") as partial:
-                self.figure.savefig(partial, dpi=240)
+            save_figure(self.figure, folder / f"{self.name}.{suffix}")
             self.figure.set_layout_engine("none")  # Laying out once is enough for both files.
         return (folder / f"{self.name}.png").read_bytes()
 
@@ -92,6 +92,17 @@ def errors(rows: pd.DataFrame, name: str) -> np.ndarray:
     return np.nan_to_num([rows[name] - rows[f"{name}_low"], rows[f"{name}_high"] - rows[name]]).clip(0)
 
 
+def share_axis(axis: Any, label: str) -> None:
+    """Make the y-axis show shares from 0% to 100%."""
+    axis.set(ylim=(-0.03, 1.03), ylabel=label)
+    axis.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def share_label(share: float, position: int) -> str:
+    """Format an axis label as a percentage, and leave it blank in the margins outside [0, 1]."""
+    return f"{100 * share:.3g}%" if 0 <= round(share, 6) <= 1 else ""
+
+
 def legend_below(figure: Figure, columns: int = 4) -> None:
     """One legend for all panels, each label once."""
     entries = {
@@ -120,5 +131,5 @@ def picture(flat: np.ndarray) -> np.ndarray:
 def show(axis: Any, image: np.ndarray) -> None:
     """Draw an image in [0, 1] without ticks or frame."""
     axis.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1)
-    axis.set(xticks=[], yticks=[])
+    axis.set(xticks=[], yticks=[], visible=True)
     axis.spines[:].set_visible(False)

@@ -6,11 +6,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from jaxpure.report.details import headline_rows
+from jaxpure.report.displays import key_text
 from jaxpure.report.drawing import Drawn, curve, grid, heat_map, legend_below, marks
 from jaxpure.report.text import number, push_size
 from jaxpure.runs.records import Tables
 
 _POSITION = "Position q (0 is the first step)"
+_HOLLOW_MARKERS = {"markerfacecolor": "none", "markersize": 4.5, "markeredgewidth": 0.6, "linewidth": 0.9}
 
 
 def _by_horizon(table: pd.DataFrame, summary: pd.DataFrame) -> Figure:
@@ -33,18 +35,7 @@ def _by_epsilon(table: pd.DataFrame) -> Figure:
     style = dict(zip(sorted(set(table.epsilon)), marks(), strict=False))
     for axis, ((coupling, horizon), group) in zip(axes.flat, table.groupby(["coupling", "horizon"]), strict=False):
         for epsilon, rows in group.groupby("epsilon"):
-            curve(
-                axis,
-                rows,
-                "q",
-                "ratio",
-                label=push_size(epsilon),
-                markerfacecolor="none",
-                markersize=4.5,
-                markeredgewidth=0.6,
-                linewidth=0.9,
-                **style[epsilon],
-            )
+            curve(axis, rows, "q", "ratio", label=push_size(epsilon), **_HOLLOW_MARKERS, **style[epsilon])
         axis.set(title=f"{coupling.capitalize()}\nH = {horizon}", xlabel="Position q")
         if group.ratio.max() > 10 * group.ratio.min() > 0:
             axis.set_yscale("log")
@@ -58,26 +49,18 @@ def _rho(summary: pd.DataFrame) -> Figure:
     figure, axes = grid(1, summary.coupling.nunique(), 0.9 + 0.25 * summary.horizon.nunique())
     for axis, (coupling, group) in zip(axes.flat, summary.groupby("coupling"), strict=True):
         table = group.pivot(index="horizon", columns="epsilon", values="rho")
-        heat_map(
-            axis,
-            table.rename(columns=lambda e: f"{e:g}" if e else "→ 0"),
-            number,
-            vmin=0,
-            vmax=max(summary.rho.max(), 1),
-        )
+        table.columns = [key_text("epsilon", epsilon) for epsilon in table.columns]
+        heat_map(axis, table, number, vmin=0, vmax=max(summary.rho.max(), 1))
         axis.set(title=f"{coupling.capitalize()} noise", xlabel="Push ε", ylabel="Horizon H")
     figure.colorbar(axes[0, 0].images[0], ax=axes, label="ρ = early / late", aspect=12)
     return figure
 
 
-def injection_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+def injection_figures(tables: Tables) -> Iterator[Drawn]:
     """The injection's figures."""
     table, summary = tables["injection"], tables["injection_summary"]
-    yield Drawn(
-        "figure04_injection",
-        "Figure 4. Gain R against the position of the push, with 95% intervals.",
-        _by_horizon(table, summary),
-    )
+    caption = "Figure 4. Gain R against the position of the push, with 95% intervals."
+    yield Drawn("figure04_injection", caption, _by_horizon(table, summary))
     yield Drawn("figure05_epsilons", "Figure 5. Gain R for each size of push.", _by_epsilon(table))
     if summary.rho.notna().any():
         yield Drawn("figure06_rho", "Figure 6. The ratio ρ of early to late gain.", _rho(summary))

@@ -104,13 +104,8 @@ def paper_table(tables: Tables) -> ColumnTable:
             rows.append([threat(first.norm, budget), *[""] * (len(attacks) + 2)])
         for name, own in at_budget.groupby("purifier", sort=False):
             columns = (own[(own.attack == a) & (own.gradient == g)] for a, g in [*attacks, (WORST_CASE, "all")])
-            rows.append(
-                [
-                    short[name] + "†" * (name in unseen),
-                    _cell(own, "clean"),
-                    *(_cell(each, "robust") for each in columns),
-                ]
-            )
+            robust = [_cell(each, "robust") for each in columns]
+            rows.append([short[name] + "†" * (name in unseen), _cell(own, "clean"), *robust])
 
     images = counted_range(table.images)
     draws = tables["evaluate"].draws
@@ -120,11 +115,8 @@ def paper_table(tables: Tables) -> ColumnTable:
     notes += ["A purifier without noise takes one draw."] if draws.nunique() > 1 else []
     notes += [f"95% intervals reach up to {100 * reach:.1f} points from a value."] if pd.notna(reach) else []
     notes += ["± is the standard deviation over seeds."] if table.seeds.max() > 1 else []
-    notes += (
-        [f"Every attack aims at class {first.target}; one without a target may leave less."]
-        if "target" in first
-        else []
-    )
+    if "target" in first:
+        notes.append(f"Every attack aims at class {first.target}; one without a target may leave less.")
     notes += ["† No attack of this run saw the purifier, so this is no robust accuracy."] if unseen else []
     notes += [FAILED_NOTE] if table.failed_checks.any() else []
     title = "Accuracy under attack" + ("" if table.budget.nunique() > 1 else f" at {threat(first.norm, first.budget)}")

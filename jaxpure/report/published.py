@@ -76,7 +76,5 @@ class Published(NamedTuple):
     @classmethod
     def of(cls, experiments: Collection[str]) -> "Published":
         """Those of the named experiments."""
-        everything: list[dict[Any, Any]] = [TRAJECTORY, INJECTION, HORIZON, DAMPING]
-        return cls(
-            *(values if name in experiments else {} for name, values in zip(cls._fields, everything, strict=True))
-        )
+        everything: Any = zip(cls._fields, (TRAJECTORY, INJECTION, HORIZON, DAMPING), strict=True)
+        return cls(*(values if name in experiments else {} for name, values in everything))

@@ -59,15 +59,11 @@ def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
         title = f"Images of other classes that are given the target, class {first.target}"
         yield Display("evaluate_success", title, *_by_scoring(table, "success"), notes)
     keys = [key for key in _keys(table) if key in ("purifier", "seed")]
-    clean = [
-        [
-            *map(str, key),
-            _count(group.images.iloc[0]),
-            *(estimate(row, "clean", percent) for _, row in group.iterrows()),
-        ]
-        for key, rows in table.groupby(keys, sort=False)
-        for group in [rows[rows.images == rows.images.max()].head(len(scorings))]
-    ]
+    clean = []
+    for key, rows in table.groupby(keys, sort=False):
+        fullest = rows[rows.images == rows.images.max()].head(len(scorings))
+        cells = [estimate(row, "clean", percent) for _, row in fullest.iterrows()]
+        clean.append([*map(str, key), _count(fullest.images.iloc[0]), *cells])
     yield Display("evaluate_clean", "Clean accuracy", [*keys, "images", *scorings], _grouped(clean))
 
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
-from matplotlib.ticker import FixedLocator, MaxNLocator, PercentFormatter
+from matplotlib.ticker import FixedLocator, MaxNLocator
 
 from jaxpure.attacks.gradients import mode_named
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.names import Named
-from jaxpure.report.drawing import VERMILION, Drawn, curve, grid, legend_below, marks, picture, show
+from jaxpure.report import drawing
+from jaxpure.report.drawing import VERMILION, Drawn, curve, grid, legend_below, marks, picture, share_axis, show
 from jaxpure.report.robustness_findings import strongest_attack
 from jaxpure.report.text import short_names, threat
 from jaxpure.runs.records import Tables
@@ -24,11 +25,6 @@ def _label(name: str, width: int = 44, lines: int = 2) -> str:
     """A name as text that matplotlib takes neither for mathematics nor for a hidden line's."""
     wrapped = textwrap.fill(name.replace(":", " "), width, max_lines=lines, placeholder="…").replace("$", r"\$")
     return f" {wrapped}" if wrapped.startswith("_") else wrapped
-
-
-def _accuracy_axis(axis: Any, label: str) -> None:
-    axis.set(ylim=(-0.03, 1.03), ylabel=label)
-    axis.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _by_budget(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
@@ -45,7 +41,7 @@ def _by_budget(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
     ticks = budgets[:: -(-len(budgets) // 9)]
     axis.set_xticks(ticks, map(as_text, ticks))
     axis.set_xlabel(f"{threat(worst_cases.norm.iloc[0], 0).split()[0]} budget")
-    _accuracy_axis(axis, "Accuracy")
+    share_axis(axis, "Accuracy")
     legend_below(figure, 2)
     caption = "The worst case over the attacks against the budget, with 95% intervals. At 0 is the clean accuracy."
     yield Drawn("accuracy_by_budget", caption, figure)
@@ -72,8 +68,8 @@ def _by_horizon(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
     both.set(title="Robust against clean", xlabel="Clean accuracy")
     both.margins(x=0.2)
     both.xaxis.set_major_locator(MaxNLocator(4))
-    both.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%" if 0 <= round(share, 6) <= 1 else "")
-    _accuracy_axis(clean, "Accuracy")
+    both.xaxis.set_major_formatter(drawing.share_label)
+    share_axis(clean, "Accuracy")
     legend_below(figure, 2)
     caption = (
         "Clean accuracy and the worst case over the horizon, with 95% intervals. On the right, ends name their horizon."
@@ -94,16 +90,14 @@ def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
         axis.set_visible(False)
     for axis, (name, rows) in zip(axes.flat, groups, strict=False):
         for key, of_seeds in rows.groupby(attack, sort=False):
-            line, dashes = (
-                of_seeds.groupby("iteration").in_loop_accuracy.mean(),
-                "-" if mode_named(key[1]).adaptive else "--",
-            )
+            line = of_seeds.groupby("iteration").in_loop_accuracy.mean()
+            dashes = "-" if mode_named(key[1]).adaptive else "--"
             axis.plot(line, dashes, markevery=0.15, label=attack_label(*key), **styles[key])
         at_budget = f"\n{threat(norm, rows.budget.iloc[0])}" if has_smaller else ""
         axis.set(title=_label(name, 72 // columns, 3) + at_budget, xlabel="Attack iteration")
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     for axis in axes[:, 0]:
-        _accuracy_axis(axis, "In-loop accuracy")
+        share_axis(axis, "In-loop accuracy")
     legend_below(figure, 3)
     caption = (
         "Accuracy as each attack saw it, on its own draws and its own view of the defence: a classifier-only attack "
@@ -132,15 +126,12 @@ def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
             ("attacked", f"attacked by\n{_label(row.attack, 16)}", own),
             ("purified", f"purified by\n{_label(row.purifier, 16, 4)}", own),
         ]
-    figure, axes = grid(len(strips), _PICTURES_IN_A_ROW, 0.9)
-    for axis in axes.flat:
-        axis.set_visible(False)
+    figure, axes = grid(len(strips), _PICTURES_IN_A_ROW, 0.9, subplot_kw={"visible": False})
     for row_of_axes, (stage, heading, own) in zip(axes, strips, strict=True):
         for axis, (_, record) in zip(row_of_axes, own.iterrows(), strict=False):
-            axis.set_visible(True)
             show(axis, picture(record[stage]) / 255)
-            is_right = record[f"{stage}_class"] == record.clean_class
-            style = {"color": "black" if is_right else VERMILION, "style": "normal" if is_right else "italic"}
+            is_correct = record[f"{stage}_class"] == record.clean_class
+            style = {"color": "black" if is_correct else VERMILION, "style": "normal" if is_correct else "italic"}
             axis.set_xlabel(record[f"{stage}_name"][:16], fontsize=7, labelpad=2, parse_math=False, **style)
         row_of_axes[0].set_ylabel(heading, rotation=0, ha="right", va="center", fontsize=7)
     caption = (

@@ -1,7 +1,6 @@
 """How many images a difference of the paper's size would need, from a run's own discordant images."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,18 +12,12 @@ from jaxpure.runs.records import Tables
 _KEYS = {"horizon": ["coupling", "previous", "horizon"], "damping": ["coupling", "horizon", "alpha", "steps"]}
 
 
-class _Size(NamedTuple):
-    """A difference of shares, and whether the paper measured it under the comparison's own settings."""
-
-    value: float
-    like_paper: bool
-
-
-def _size(experiment: str, row: pd.Series, paper: Published) -> _Size:
+def _paper_difference(experiment: str, row: pd.Series, paper: Published) -> tuple[float, bool]:
+    """The paper's difference of shares, and whether the paper measured it under this comparison's settings."""
     if experiment == "horizon":
         step = horizon_step(row.measure, row.previous, row.horizon)
-        return _Size(step, row.previous in paper.horizon and row.horizon in paper.horizon)
-    return _Size(damping_spread(row.measure), (row.horizon, row.alpha, row.steps) in paper.damping)
+        return step, row.previous in paper.horizon and row.horizon in paper.horizon
+    return damping_spread(row.measure), (row.horizon, row.alpha, row.steps) in paper.damping
 
 
 def _needed(size: float, share: Interval, counted: float) -> Interval:
@@ -43,9 +36,9 @@ def _table(experiment: str, paired: pd.DataFrame, paper: Published) -> pd.DataFr
     keys, rows = _KEYS[experiment], []
     all_images = paired.groupby(keys).images.transform("max")  # Damage counts fewer than the other measures.
     for (_, row), images in zip(paired.iterrows(), all_images, strict=True):
-        size = _size(experiment, row, paper)
-        needed = _needed(size.value, wilson(np.arange(row.images) < row.discordant), row.images / images)
-        rows.append({"paper_difference": size.value, "like_paper": size.like_paper} | needed.columns("needed"))
+        size, like_paper = _paper_difference(experiment, row, paper)
+        needed = _needed(size, wilson(np.arange(row.images) < row.discordant), row.images / images)
+        rows.append({"paper_difference": size, "like_paper": like_paper} | needed.columns("needed"))
     return paired[[*keys, "measure", "images", "discordant"]].join(pd.DataFrame(rows, paired.index))
 
 

@@ -8,20 +8,8 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from jaxpure.report.drawing import (
-    BLUE,
-    GREEN,
-    LEVEL_LABEL,
-    ORANGE,
-    VERMILION,
-    Drawn,
-    curve,
-    errors,
-    grid,
-    legend_below,
-    picture,
-    show,
-)
+from jaxpure.report import drawing
+from jaxpure.report.drawing import LEVEL_LABEL, Drawn, curve, errors, grid, legend_below, picture, show
 from jaxpure.report.text import number
 from jaxpure.runs.records import Tables
 
@@ -30,22 +18,15 @@ def _gains(table: pd.DataFrame) -> Figure:
     figure, axes = grid(table.horizon.nunique(), 2, 2.3, width_ratios=(4, 3))
     for (gain, margin), (horizon, rows) in zip(axes, table.groupby("horizon"), strict=True):
         gain.axhline(1, color="black", linewidth=0.7)
-        curve(gain, rows, "t", "rms_gain", color=BLUE, label="random direction")
-        curve(gain, rows, "t", "adversarial_gain", color=ORANGE, linestyle="--", label="PGD direction")
+        curve(gain, rows, "t", "rms_gain", color=drawing.BLUE, label="random direction")
+        curve(gain, rows, "t", "adversarial_gain", color=drawing.ORANGE, linestyle="--", label="PGD direction")
         if len(worst := rows.dropna(subset="worst_gain")):
-            gain.errorbar(
-                worst.t,
-                worst.worst_gain,
-                errors(worst, "worst_gain"),
-                fmt="s",
-                color=VERMILION,
-                capsize=2,
-                label="worst direction",
-            )
+            style = {"fmt": "s", "color": drawing.VERMILION, "capsize": 2}
+            gain.errorbar(worst.t, worst.worst_gain, errors(worst, "worst_gain"), label="worst direction", **style)
         gain.set(title=f"Gain to the output, H = {horizon}", xlabel=LEVEL_LABEL, ylabel="Gain", yscale="log")
         gain.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         gain.yaxis.set_major_formatter("{x:g}")
-        curve(margin, rows, "t", "margin_gradient", color=GREEN)
+        curve(margin, rows, "t", "margin_gradient", color=drawing.GREEN)
         margin.set(
             title="Effect on the decision", xlabel="Level t", ylabel="Norm of the margin's gradient", ylim=(0, None)
         )

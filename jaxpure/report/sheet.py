@@ -11,9 +11,8 @@ import pandas as pd
 from jaxpure.pictures.files import ROUNDS, SHEET, save_pictures
 from jaxpure.pictures.purify import PurifiedPictures
 from jaxpure.purifiers.dual_path import Round
-from jaxpure.report.drawing import grid, show, styled
+from jaxpure.report.drawing import grid, save_figure, show, styled
 from jaxpure.report.text import write_csv
-from jaxpure.storage import files
 
 _COLUMNS, _MOST = 6, 24
 _STAGES = ("input x", "target y", "CT(x, y)", "a = P(x)", "b = P(CT(x, y))", "CT(b, a)")
@@ -25,21 +24,17 @@ def write_sheet(
     """The first 24 images, each above its result. `classes` holds the predictions before and after, as text."""
     count = min(len(names), _MOST)
     with styled(), warnings.catch_warnings(action="ignore"):  # A name may use letters that the font lacks.
-        figure, axes = grid(2 * math.ceil(count / _COLUMNS), _COLUMNS, 1.05)
-        for axis in axes.flat:
-            axis.set_visible(False)
+        figure, axes = grid(2 * math.ceil(count / _COLUMNS), _COLUMNS, 1.05, subplot_kw={"visible": False})
         for index, name in enumerate(names[:count]):
             row, column = divmod(index, _COLUMNS)
             for side, (label, images) in enumerate((("before", before), ("after", after))):
                 axis = axes[2 * row + side, column]
-                axis.set_visible(True)
                 show(axis, images[index] / 255)
                 axis.set_ylabel("" if column else label)
                 if classes is not None:
                     axis.set_xlabel(classes[side, index][:18], fontsize=7, labelpad=2, parse_math=False)
             axes[2 * row, column].set_title(name if len(name) <= 16 else f"…{name[-15:]}", fontsize=6, parse_math=False)
-        with files.atomic(path) as partial:
-            figure.savefig(partial, dpi=240)
+        save_figure(figure, path)
 
 
 def write_rounds(path: Path, image: np.ndarray, rounds: Round) -> None:
@@ -53,8 +48,7 @@ def write_rounds(path: Path, image: np.ndarray, rounds: Round) -> None:
                 show(axis, np.asarray(picture))
                 axis.set_title("" if index else title, fontsize=7)
             row[0].set_ylabel(f"round {index + 1}")
-        with files.atomic(path) as partial:
-            figure.savefig(partial, dpi=240)
+        save_figure(figure, path)
 
 
 def write_purified(out: Path, result: PurifiedPictures) -> pd.DataFrame | None:

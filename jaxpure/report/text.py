@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,11 @@ def estimate(row: Any, name: str, style: Any = number) -> str:
     return f"{style(value)} [{style(low)}, {style(high)}]" if math.isfinite(low) else style(value)
 
 
+def estimates(table: pd.DataFrame, name: str, style: Any = number) -> list[str]:
+    """The `estimate` of a column in every row of a table."""
+    return [estimate(row, name, style) for _, row in table.iterrows()]
+
+
 def count_of(count: int, noun: str = "image") -> str:
     """As "1 image" or "4 images"."""
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
@@ -105,6 +110,11 @@ class Display:
     notes: Sequence[str] = ()
     """What must not be lost when the table is copied on its own."""
     warnings: Sequence[str] = ()
+
+    @classmethod
+    def of_columns(cls, name: str, title: str, columns: Mapping[str, Iterable[Any]]) -> "Display":
+        """Make a table from each heading's cells."""
+        return cls(name, title, list(columns), [list(map(str, row)) for row in zip(*columns.values(), strict=True)])
 
     @property
     def footnotes(self) -> list[str]:

@@ -6,30 +6,20 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxpure.report.drawing import (
-    COUPLING_COLOURS,
-    LEVEL_LABEL,
-    VERMILION,
-    WIDTH,
-    Drawn,
-    curve,
-    errors,
-    grid,
-    legend_below,
-    picture,
-    show,
-)
+from jaxpure.report import drawing
+from jaxpure.report.drawing import COUPLING_COLOURS, Drawn, curve, errors, grid, legend_below, picture, show
 from jaxpure.report.published import Published
 from jaxpure.report.text import count_of, number
 from jaxpure.runs.records import Tables
 from jaxpure.study.summaries import wide
 
 _PAIR = ["coupling", "horizon"]
+_THIN_BLACK = {"color": "black", "linewidth": 0.9}
 
 
 def _strips(states: pd.DataFrame) -> Figure:
     groups = list(states.groupby(_PAIR))
-    figure = Figure((WIDTH, 2.65 * len(groups)), layout="constrained")
+    figure = Figure((drawing.WIDTH, 2.65 * len(groups)), layout="constrained")
     for panel, ((coupling, horizon), group) in zip(
         figure.subfigures(len(groups), squeeze=False).flat, groups, strict=True
     ):
@@ -50,7 +40,7 @@ def _strips(states: pd.DataFrame) -> Figure:
         for column, t, gap in zip(axes.T, group.t, gaps, strict=True):
             column[0].set_title(f"t = {t}", fontsize=7, pad=2)
             column[2].set_xlabel(f"d = {number(gap)}", fontsize=7, labelpad=2)
-        axes[2, gaps.argmax()].spines[:].set(visible=True, color=VERMILION, linewidth=2.5)
+        axes[2, gaps.argmax()].spines[:].set(visible=True, color=drawing.VERMILION, linewidth=2.5)
         panel.suptitle(f"{coupling.capitalize()} noise, H = {horizon}")
     return figure
 
@@ -66,28 +56,16 @@ def _mean_distance(tables: Tables, paper: Published) -> Figure:
         curve(axis, rows, "t", "mean", color=colour, label=f"mean, {coupling}")
         if "trajectory_control" in tables:
             control = tables["trajectory_control"].query("coupling == @coupling and horizon == @horizon")
-            axis.plot(
-                control.t,
-                control["mean"],
-                color="black",
-                linestyle=(0, (3, 3)),
-                linewidth=0.9,
-                label="control: no attack",
-            )
+            axis.plot(control.t, control["mean"], linestyle=(0, (3, 3)), label="control: no attack", **_THIN_BLACK)
         if stated := paper.trajectory.get(horizon):
             points = [horizon, stated["peak_t"], 0], [stated[name] for name in ("first", "peak", "final")]
             axis.plot(*points, "D", color="black", markerfacecolor="none", markersize=4.5, label="paper")
         peak = rows.loc[rows["mean"].idxmax()]
         axis.plot(peak.t, peak["mean"], "v", color=colour, markersize=5)
-        axis.annotate(
-            f"max {number(peak['mean'])} at t = {peak.t}",
-            (peak.t, peak["mean"]),
-            (6, 8),
-            textcoords="offset points",
-            fontsize=7,
-        )
+        note = f"max {number(peak['mean'])} at t = {peak.t}"
+        axis.annotate(note, (peak.t, peak["mean"]), (6, 8), textcoords="offset points", fontsize=7)
         title = f"{coupling.capitalize()} noise, H = {horizon}, {count_of(peak.images, 'pair')}"
-        axis.set(title=title, xlabel=LEVEL_LABEL, ylabel="Distance $d_t$ (L2)")
+        axis.set(title=title, xlabel=drawing.LEVEL_LABEL, ylabel="Distance $d_t$ (L2)")
         axis.margins(y=0.12)
         axis.set_ylim(bottom=-0.03 * axis.get_ylim()[1])
         axis.invert_xaxis()
@@ -101,22 +79,15 @@ def _distribution(tables: Tables, records: pd.DataFrame) -> Figure:
     for (bars, histogram, curves), ((coupling, horizon), rows) in zip(axes, groups, strict=True):
         colour, here = COUPLING_COLOURS[coupling], (coupling, horizon)
         summary, names = (tables["trajectory_summary"].groupby(_PAIR).get_group(here), ["first", "peak", "final"])
-        bars.bar(
-            names,
-            summary[names].iloc[0],
-            yerr=np.hstack([errors(summary, name) for name in names]),
-            color=colour,
-            capsize=2,
-        )
+        intervals = np.hstack([errors(summary, name) for name in names])
+        bars.bar(names, summary[names].iloc[0], yerr=intervals, color=colour, capsize=2)
         bars.set(ylabel="Mean distance (L2)", title=f"{coupling.capitalize()}, H = {horizon}")
         peaks = wide(records.groupby(_PAIR).get_group(here), "t", "distance").idxmax(axis=1)
         histogram.hist(peaks, np.linspace(0, rows.t.max(), 41), color=colour)
         histogram.set(xlabel="Level t of a pair's peak", ylabel="Pairs")
         histogram.yaxis.get_major_locator().set_params(integer=True)
         for name, style in (("mean", "-"), ("median", "--"), ("p90", ":")):
-            curves.plot(
-                rows.t, rows[name], style, color="black", linewidth=0.9, label=name.replace("p90", "90th percentile")
-            )
+            curves.plot(rows.t, rows[name], style, label=name.replace("p90", "90th percentile"), **_THIN_BLACK)
         curves.set(xlabel="Level t", ylabel="Distance (L2)", ylim=(0, None))
         histogram.invert_xaxis()
         curves.invert_xaxis()
