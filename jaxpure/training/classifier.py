@@ -75,9 +75,9 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
         channels=data.channels,
     )
     test = load_data(settings.test_data) if settings.test_data else None
-    if test is not None and (test.image_size != data.image_size or test.labels is None):
-        raise InputError(f"{test.name} must hold labelled images of the training size, {data.image_size}.")
     if test is not None:
+        if test.image_size != data.image_size or test.labels is None:
+            raise InputError(f"{test.name} must hold labelled images of the training size, {data.image_size}.")
         test = test.select(None, classes=settings.classes)
         if data.channels == 1 and not is_grey(test.images):
             raise InputError(f"{test.name} has colour images, but the training is on one channel.")
@@ -104,14 +104,9 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
         mean, std = (_MEAN,) * data.channels, (_STD,) * data.channels
         return Model(network, mean, std, {"classes": data.class_names} if data.class_names else {})
 
-    recipe = {
-        "epochs": settings.epochs,
-        "batch": settings.batch,
-        "learning_rate": _LEARNING_RATE,
-        "seed": settings.seed,
-    }
-    model = trained_in(folder, settings, recipe, data, train)
+    recipe = {"epochs": settings.epochs, "batch": settings.batch, "learning_rate": _LEARNING_RATE}
+    model = trained_in(folder, settings, recipe | {"seed": settings.seed}, data, train)
     if test is None:
         return None
-    right = np.equal(predict_all(as_classifier(model), test.floats(), test.ids), test.require_labels())
-    return TestAccuracy(wilson(right), len(test))
+    correct = np.equal(predict_all(as_classifier(model), test.floats(), test.ids), test.require_labels())
+    return TestAccuracy(wilson(correct), len(test))

@@ -8,15 +8,13 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.checkpoints.model import Model
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.models.energy import Energy, EnergyConfig
 from jaxpure.purifiers.ebm import TAU, langevin
 from jaxpure.runs.progress import Meter
 from jaxpure.settings import require
-from jaxpure.training.adam import adam_recipe, fit_adam
+from jaxpure.training.adam import Task, train_with_adam
 from jaxpure.training.batches import training_data
-from jaxpure.training.folder import trained_in
 from jaxpure.training.settings import EnergyTraining
 
 _DATA_NOISE = 0.02
@@ -47,9 +45,8 @@ def train_energy(settings: EnergyTraining, folder: Path, meter: Meter) -> None:
         model.bank.set_value(bank.at[chains].set(negatives))
         return (model.energy(positives).mean() - model.energy(negatives).mean()) / (TAU**2 / 2)
 
-    def train(precision: str) -> Model:
+    def start() -> Task:
         model = _WithBank(Energy(config, nnx.Rngs(settings.seed)), jnp.asarray(2 * data.floats() - 1))
-        return Model(fit_adam(model, loss, draw, data, settings, folder, meter, precision).energy)
+        return Task(model, loss, draw, saved=lambda trained: trained.energy)
 
-    recipe = adam_recipe(config, settings) | {"langevin_steps": settings.langevin_steps}
-    trained_in(folder, settings, recipe, data, train)
+    train_with_adam(start, config, data, settings, folder, meter, langevin_steps=settings.langevin_steps)

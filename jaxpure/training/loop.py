@@ -24,11 +24,8 @@ _Network = TypeVar("_Network", bound=nnx.Module)
 
 def read_losses(folder: Path) -> Float[np.ndarray, " steps"]:
     """The loss of every step up to the newest checkpoint or a little beyond; NaN where none was kept."""
-    return (
-        np.loadtxt(folder / "loss.csv", delimiter=",", skiprows=1, ndmin=2)[:, 1]
-        if (folder / "loss.csv").exists()
-        else np.empty(0)
-    )
+    path = folder / "loss.csv"
+    return np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2)[:, 1] if path.exists() else np.empty(0)
 
 
 def shown_on(meter: Meter, steps: int) -> Callable[[int, float], None]:

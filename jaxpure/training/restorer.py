@@ -9,7 +9,6 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.checkpoints.model import Model
 from jaxpure.contracts.channels import COLOUR
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level
@@ -21,9 +20,8 @@ from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
 from jaxpure.protocols import Logits
 from jaxpure.runs.progress import Meter
 from jaxpure.runs.warnings import check_accuracy
-from jaxpure.training.adam import adam_recipe, fit_adam
+from jaxpure.training.adam import Task, train_with_adam
 from jaxpure.training.batches import mirrored, training_data
-from jaxpure.training.folder import trained_in
 from jaxpure.training.pairs import Pairs, make_pairs
 from jaxpure.training.settings import ADPTraining, DiscoTraining
 
@@ -67,19 +65,18 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
         settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size, data.channels
     )
 
-    def train(precision: str) -> Model:
+    def start() -> Task:
         pairs = make_pairs(logits, identity, data, settings, meter.begin(2 * len(data), "inputs and targets"))
         network = Restorer(config, nnx.Rngs(settings.seed))
         network.start_as_identity()
         if network.palettes is not None:
             network.palettes.set_value(_palettes(data, settings.seed))
-        draw = functools.partial(_draw_pairs, pairs, settings.horizon)
-        return Model(fit_adam(network, _restoring_loss, draw, data, settings, folder, meter, precision))
+        return Task(network, _restoring_loss, functools.partial(_draw_pairs, pairs, settings.horizon))
 
     of_pairs = {key: getattr(settings, key) for key in ("budget", "iterations", "opposite_steps", "horizon")}
     of_pairs |= {"classifier": classifier.identity(), "classifier probe": identity.get("probe")}
     of_pairs |= {f"classifier {key}": identity[key] for key in identity.keys() & {"gradient probe"}}
-    trained_in(folder, settings, adam_recipe(config, settings) | of_pairs, data, train)
+    train_with_adam(start, config, data, settings, folder, meter, **of_pairs)
 
 
 def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:
@@ -98,8 +95,7 @@ def train_adp(settings: ADPTraining, folder: Path, meter: Meter) -> None:
         z = rng.standard_normal(images.shape, np.float32)
         return images + rng.choice(levels, (len(rows), 1, 1, 1)) * z, z
 
-    def train(precision: str) -> Model:
-        network = Restorer(config, nnx.Rngs(settings.seed))
-        return Model(fit_adam(network, _denoising_loss, draw, data, settings, folder, meter, precision))
+    def start() -> Task:
+        return Task(Restorer(config, nnx.Rngs(settings.seed)), _denoising_loss, draw)
 
-    trained_in(folder, settings, adam_recipe(config, settings) | {"noise": settings.noise}, data, train)
+    train_with_adam(start, config, data, settings, folder, meter, noise=settings.noise)

@@ -8,14 +8,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.checkpoints.model import Model
 from jaxpure.diffusion.levels import STEPS
 from jaxpure.diffusion.schedule import at_level
 from jaxpure.models.ddpm import DDPM, DDPMConfig
 from jaxpure.runs.progress import Meter
-from jaxpure.training.adam import adam_recipe, fit_adam
+from jaxpure.training.adam import Task, train_with_adam
 from jaxpure.training.batches import may_be_mirrored, mirrored, training_data
-from jaxpure.training.folder import trained_in
 from jaxpure.training.settings import ScoreTraining
 
 
@@ -45,9 +43,6 @@ def train_score(settings: ScoreTraining, folder: Path, meter: Meter) -> None:
         images = mirrored(images, rng) if may_be_mirrored(data) else images
         return images, rng.integers(1, STEPS + 1, len(rows)), rng.standard_normal(images.shape, np.float32)
 
-    def train(precision: str) -> Model:
-        return Model(
-            fit_adam(DDPM(config, nnx.Rngs(settings.seed)), _loss, draw, data, settings, folder, meter, precision)
-        )
-
-    trained_in(folder, settings, adam_recipe(config, settings), data, train)
+    train_with_adam(
+        lambda: Task(DDPM(config, nnx.Rngs(settings.seed)), _loss, draw), config, data, settings, folder, meter
+    )
