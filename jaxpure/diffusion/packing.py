@@ -146,11 +146,9 @@ def pack(tree: Tree, most_lanes: int) -> Packing:
             )
         cells += [idle] * (lanes - len(row))
     *columns, steps = zip(*cells, strict=True)
-    source, target, origin, stream, perturbation, step = jax.tree.map(
-        lambda column: column.reshape(-1, lanes), (*map(np.array, columns), stack(steps))
-    )
+    by_lane = jax.tree.map(lambda column: column.reshape(-1, lanes), (*map(np.array, columns), stack(steps)))
     return Packing(
-        table=Table(source, target, origin, stream, perturbation, step, probes),
+        table=Table._make([*by_lane, probes]),
         slots=_round_up(next(fresh), 64),
         segment=_segment(len(ticks)),
         roots={root: slot[number] for root, number in roots.items()},

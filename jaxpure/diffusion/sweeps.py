@@ -96,22 +96,14 @@ def _sweep(
 
 @functools.cache
 def sweep_program(measure: Measure, *, backward: bool) -> Sharded:
-    """The compiled sweep, a function of (chain, vectors, entries). `measure` keeps the vector and batch axes."""
+    """The compiled sweep, a function of (chain, vectors, entries). `measure` keeps the vector and batch axes.
+
+    Let J be the Jacobian from the state before step `entries[k]` to the output. The forward sweep returns J v for
+    each tangent v, and `measure` of the tangents after every step. The backward sweep returns Jᵀ u for each cotangent
+    u, and `measure` of the cotangents before every step. An entry of `len(chain.states)` costs nothing.
+    """
     chain_axes = StoredChain(None, None, None, 0, 1, 0)  # type: ignore[arg-type]
     return Sharded(functools.partial(_sweep, measure=measure, backward=backward), (chain_axes, 1, None), (1, 2))
-
-
-def push(chain: StoredChain, tangents: Vectors, entries: Indices, measure: Measure) -> tuple[Vectors, Array]:
-    """J v for each tangent v, J being the Jacobian from the state before step `entries[k]` to the output.
-
-    Also returns `measure` of the tangents after every step. An entry of `len(chain.states)` costs nothing.
-    """
-    return sweep_program(measure, backward=False)(chain, tangents, entries)
-
-
-def pull(chain: StoredChain, cotangents: Vectors, entries: Indices, measure: Measure) -> tuple[Vectors, Array]:
-    """Jᵀ u for each cotangent u of the output, and `measure` of the cotangents of the state before every step."""
-    return sweep_program(measure, backward=True)(chain, cotangents, entries)
 
 
 def sweep_evaluations(steps: int, entries: Indices) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,12 +11,8 @@ from jaxpure.intervals import SIGNIFICANCE, holm, paired_p, student, tango
 
 Measures = Mapping[str, pd.Series]
 """By name, what one setting gave, indexed by image: right or wrong, or a number."""
-
-
-class _Comparison(NamedTuple):
-    keys: dict[str, Any]
-    result: Measures
-    reference: Measures
+_Comparison = tuple[dict[str, Any], Measures, Measures]
+"""The key columns of a comparison's rows, the result, and the reference that is subtracted from it."""
 
 
 def _tested(result: pd.Series, reference: pd.Series) -> dict[str, Any] | None:
@@ -50,7 +46,7 @@ def between_horizons(
     horizons = {horizon: measure(rows) for horizon, rows in records.groupby("horizon")}
     ends = [(min(horizons), max(horizons))] if len(horizons) > 2 else []
     steps = [
-        _Comparison({"previous": previous, "horizon": horizon}, horizons[horizon], horizons[previous])
+        ({"previous": previous, "horizon": horizon}, horizons[horizon], horizons[previous])
         for previous, horizon in [*itertools.pairwise(horizons), *ends]
     ]
     return _rows(steps, names)
@@ -62,6 +58,4 @@ def against_undamped(
     """Each damping less the undamped chain, for the records of one coupling and horizon."""
     settings = {key: measure(rows) for key, rows in records.groupby(["alpha", "steps"])}
     undamped = settings.pop((1.0, 0))
-    return _rows(
-        [_Comparison({"alpha": a, "steps": k}, damped, undamped) for (a, k), damped in settings.items()], names
-    )
+    return _rows([({"alpha": a, "steps": k}, damped, undamped) for (a, k), damped in settings.items()], names)

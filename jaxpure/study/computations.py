@@ -1,8 +1,8 @@
 """The computations behind a study's measurements: what each costs, and running it on one batch of images."""
 
 import abc
+import functools
 import itertools
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +20,11 @@ from jaxpure.diffusion.step import stack
 from jaxpure.diffusion.sweeps import StoredChain, sweep_evaluations, sweep_program
 from jaxpure.diffusion.tree import Tree
 from jaxpure.protocols import Logits, Progress, Score
-from jaxpure.runs.records import Records
+from jaxpure.runs.records import Records, image_table
 from jaxpure.study import experiments
 from jaxpure.study.chains import sampler_at
 from jaxpure.study.experiments import Batch, Reader
-from jaxpure.study.gain_records import sensitivity_records, tangent_records
+from jaxpure.study.gain_records import sensitivity_records
 from jaxpure.study.gains import entries_at, gains, gains_evaluations, tangent_ratios
 from jaxpure.study.measurements import Measurement
 from jaxpure.study.settings import Study
@@ -50,7 +50,9 @@ class Computation(abc.ABC):
     """
 
     lanes = 1
-    """The states of one image that the network takes at once."""
+    """The number of one image's states that the network takes at once."""
+    _programs: tuple[Sharded, ...]
+    """The main compiled programs. All take the same arguments, and the first is the one that is timed."""
 
     def __init__(
         self, study: Study, measurements: Sequence[Measurement], precision: str, batch: int, available: int
@@ -73,16 +75,26 @@ class Computation(abc.ABC):
         """Measure one batch."""
 
     @abc.abstractmethod
-    def memory(self, networks: Networks, images: np.ndarray) -> int:
-        """Compile the main programs, for the most bytes that one needs on a device."""
+    def _few_steps(self, networks: Networks, images: np.ndarray) -> tuple[tuple[Any, ...], int]:
+        """The arguments for a short call of the programs, and the network evaluations per image that it makes."""
 
-    @abc.abstractmethod
+    def memory(self, networks: Networks, images: np.ndarray) -> int:
+        """Compile the main programs, and return the most bytes that one of them needs on a device."""
+        arguments, _ = self._few_steps(networks, images)
+        return max(program.memory(*arguments) for program in self._programs)
+
     def time_few_steps(self, networks: Networks, images: np.ndarray) -> float:
-        """The seconds per evaluation."""
+        """Measure the seconds per network evaluation, after one call that warms up and may donate its arguments."""
+        program = self._programs[0]
+        program.timed(*self._few_steps(networks, images)[0])
+        arguments, evaluations = jax.block_until_ready(self._few_steps(networks, images))
+        return program.timed(*arguments)[1] / (evaluations * len(images))
 
 
 class TreeComputation(Computation):
     """Trajectory, injection by differences, horizon and damping, as one tree."""
+
+    _programs = (run_ticks,)
 
     def __init__(
         self, study: Study, measurements: Sequence[Measurement], precision: str, batch: int, available: int
@@ -128,19 +140,10 @@ class TreeComputation(Computation):
         outcome = run_tree(*self._score_and_sampler(networks), self.packing, keys, sources, progress)
         return (read(outcome, batch) for read in self.readers)
 
-    def _first_ticks(self, networks: Networks, images: np.ndarray) -> tuple[Any, ...]:
+    def _few_steps(self, networks: Networks, images: np.ndarray) -> tuple[tuple[Any, ...], int]:
         keys, slots = image_keys(0, np.arange(len(images))), jnp.zeros((self.packing.slots, *images.shape))
-        return *self._score_and_sampler(networks), keys, slots, segment_at(self.packing, 0)
-
-    def memory(self, networks: Networks, images: np.ndarray) -> int:
-        return run_ticks.memory(*self._first_ticks(networks, images))
-
-    def time_few_steps(self, networks: Networks, images: np.ndarray) -> float:
-        *common, slots, table = self._first_ticks(networks, images)
-        slots = run_ticks(*common, slots, table)[0].block_until_ready()
-        start = time.perf_counter()
-        run_ticks(*common, slots, table)[0].block_until_ready()
-        return (time.perf_counter() - start) / (table.source.size * len(images))
+        table = segment_at(self.packing, 0)
+        return (*self._score_and_sampler(networks), keys, slots, table), table.source.size
 
 
 class _SweepComputation(Computation):
@@ -148,26 +151,15 @@ class _SweepComputation(Computation):
 
     _programs: tuple[Sharded, ...] = (sweep_program(norms, backward=False),)
 
-    def _one_step(self, networks: Networks, images: np.ndarray) -> tuple[StoredChain, jax.Array, np.ndarray]:
+    def _few_steps(self, networks: Networks, images: np.ndarray) -> tuple[tuple[Any, ...], int]:
         horizon, x = max(self.study.experiments[self.measurements[0].experiment].horizons), jnp.asarray(images)
         sampler = sampler_at(self.study, horizon, networks.guide)
         steps = sampler.steps(horizon)
         states = jnp.broadcast_to(x, (len(steps), *x.shape))
         anchor = Anchor(image_keys(0, np.arange(len(x))), x)
         chain = StoredChain(networks.score, sampler, stack(steps), anchor, states, x)
-        return chain, jnp.stack([x] * 3), np.full(3, len(steps) - 1)
-
-    def memory(self, networks: Networks, images: np.ndarray) -> int:
-        arguments = self._one_step(networks, images)
-        return max(program.memory(*arguments) for program in self._programs)
-
-    def time_few_steps(self, networks: Networks, images: np.ndarray) -> float:
-        chain, _, entries = arguments = self._one_step(networks, images)
-        compiled = sweep_program(norms, backward=False)
-        jax.block_until_ready(compiled(*arguments))
-        start = time.perf_counter()
-        jax.block_until_ready(compiled(*arguments))
-        return (time.perf_counter() - start) / (sweep_evaluations(len(chain.states), entries) * len(images))
+        entries = np.full(3, len(steps) - 1)
+        return (chain, jnp.stack([x] * 3), entries), sweep_evaluations(len(steps), entries)
 
 
 class TangentComputation(_SweepComputation):
@@ -190,8 +182,13 @@ class TangentComputation(_SweepComputation):
         for horizon in settings.horizons:
             sampler = sampler_at(self.study, horizon, networks.guide)
             ratios = tangent_ratios(networks.score, sampler, horizon, settings.positions, keys, images, progress)
+            common = {"coupling": "shared", "horizon": horizon, "epsilon": 0.0}
+            rows = (
+                common | {"q": q, "t": sampler.level_at(horizon, q), "gap": np.float32(0), "ratio": ratio}
+                for q, ratio in zip(settings.positions, ratios, strict=True)
+            )
             table = "injection" if self.measurements[0].role == "tangent" else "injection_tangent_check"
-            yield {table: tangent_records(ratios, sampler, horizon, settings.positions, batch)}
+            yield {table: image_table(batch.ids, rows)}
 
 
 class SensitivityComputation(_SweepComputation):
@@ -203,19 +200,8 @@ class SensitivityComputation(_SweepComputation):
     def evaluations(self) -> int:
         s = self.study.sensitivity
         assert s
-        return sum(
-            gains_evaluations(
-                sampler_at(self.study, h),
-                h,
-                s.probes,
-                s.worst_at,
-                s.iterations,
-                attacked=True,
-                margin=True,
-                residual=s.residual,
-            )
-            for h in s.horizons
-        )
+        count = functools.partial(gains_evaluations, attacked=True, margin=True, residual=s.residual)
+        return sum(count(sampler_at(self.study, h), h, s.probes, s.worst_at, s.iterations) for h in s.horizons)
 
     def run(self, networks: Networks, batch: Batch, progress: Progress) -> Iterator[Records]:
         study, settings = self.study, self.study.sensitivity

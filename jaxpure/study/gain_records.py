@@ -1,27 +1,11 @@
 """Gains as per-image records."""
 
-from collections.abc import Sequence
-
 import numpy as np
-import pandas as pd
 
-from jaxpure.diffusion.sampler import Sampler
 from jaxpure.runs.records import Records, image_table
 from jaxpure.study.experiments import Batch
 from jaxpure.study.gains import Gains
 from jaxpure.study.spectrum import BAND_EDGES
-
-
-def tangent_records(
-    ratios: np.ndarray, sampler: Sampler, horizon: int, positions: Sequence[float], batch: Batch
-) -> pd.DataFrame:
-    """Injection rows with ε = 0."""
-    settings = {"coupling": "shared", "horizon": horizon, "epsilon": 0.0}
-    rows = (
-        settings | {"q": q, "t": sampler.level_at(horizon, q), "gap": np.float32(0), "ratio": ratio}
-        for q, ratio in zip(positions, ratios, strict=True)
-    )
-    return image_table(batch.ids, rows)
 
 
 def sensitivity_records(gains: Gains, horizon: int, batch: Batch) -> Records:

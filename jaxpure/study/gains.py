@@ -20,7 +20,7 @@ from jaxpure.devices.sharding import padded_to
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, direction, norms, unit
 from jaxpure.diffusion.sampler import Sampler
-from jaxpure.diffusion.sweeps import StoredChain, pull, push, stored_chain, sweep_evaluations
+from jaxpure.diffusion.sweeps import StoredChain, stored_chain, sweep_evaluations, sweep_program
 from jaxpure.errors import InputError
 from jaxpure.protocols import Images, Keys, Logits, Progress, Score, as_pytree
 from jaxpure.purifiers.settings import SharedOptions
@@ -99,8 +99,8 @@ class _Sweeper:
         padded = jnp.zeros((self.lanes, *final.shape), final.dtype)
         padded = padded.at[:count].set(jnp.asarray(vectors, final.dtype).reshape(count, *final.shape))
         idle = np.pad(entries, (0, self.lanes - count), constant_values=steps)
-        sweep, measure = (pull, band_energies) if backward else (push, norms)
-        carried, measured = jax.device_get(sweep(self.chain, padded, idle, measure))
+        program = sweep_program(band_energies if backward else norms, backward=backward)
+        carried, measured = jax.device_get(program(self.chain, padded, idle))
         self.progress(sweep_evaluations(steps, entries) * len(final))
         return carried[:count], measured[:, :count]
 

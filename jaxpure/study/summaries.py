@@ -93,9 +93,8 @@ def _trajectory_null(group: pd.DataFrame) -> list[Row]:
 
 def _injection_null(group: pd.DataFrame) -> list[Row]:
     result, control = (wide(group, "q", name).to_numpy().mean(1) for name in ("gap", "gap_control"))
-    return [
-        _columns({"result": positive_mean(result), "control": positive_mean(control)}) | _difference(result, control)
-    ]
+    means = {"result": positive_mean(result), "control": positive_mean(control)}
+    return [_columns(means) | _difference(result, control)]
 
 
 def _mean(name: str, across: str) -> Callable[[pd.DataFrame], list[Row]]:
@@ -122,10 +121,13 @@ def _injection_check(group: pd.DataFrame) -> list[Row]:
 
 
 def outcomes(group: pd.DataFrame) -> dict[str, pd.Series]:
-    """Per image, whether each outcome occurred. Damage counts only images that were right before purification."""
+    """Per image, whether each outcome occurred. Damage counts only images that were correct before purification."""
     group = group.set_index("image").sort_index()
-    right = {name: group[name] == group.label for name in ("input_clean", "input_attacked", "clean", "attacked")}
-    return right | {"damage": ~right["clean"][right["input_clean"]], "both": right["clean"] & right["attacked"]}
+    correct = {name: group[name] == group.label for name in ("input_clean", "input_attacked", "clean", "attacked")}
+    return correct | {
+        "damage": ~correct["clean"][correct["input_clean"]],
+        "both": correct["clean"] & correct["attacked"],
+    }
 
 
 def _accuracies(group: pd.DataFrame) -> list[Row]:
@@ -209,10 +211,8 @@ def _tables(records: Tables, like_precisions: bool) -> Iterator[tuple[str, pd.Da
         yield "injection_check", _by(checked, _INJECTION, _injection_check)
         if "injection_control" in records:
             yield "injection_control", _by(records["injection_control"], _PAIR, _mean("gap", "q"))
-            yield (
-                "injection_null_test",
-                _by(joined("injection", ["q"]).query("epsilon > 0"), _INJECTION, _injection_null),
-            )
+            controlled = joined("injection", ["q"]).query("epsilon > 0")
+            yield "injection_null_test", _by(controlled, _INJECTION, _injection_null)
     if "horizon" in records:
         yield from _predictions("horizon", records["horizon"], _PAIR, ["coupling"], between_horizons)
     if "damping" in records:
