@@ -28,7 +28,7 @@ from jaxpure.checkpoints.model import Model
 from jaxpure.checks.time_jax import injection_packing
 from jaxpure.checks.workload import bench_model
 from jaxpure.devices.memory import memory_of
-from jaxpure.diffusion.lanes import run_ticks, segment_at
+from jaxpure.diffusion.lanes import run_segment, segment_at
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.inputs.models import as_classifier, as_score
 from jaxpure.kernels.choice import Kernels, candidates, default_kernels
@@ -79,7 +79,7 @@ def sample(score: ScoreModel) -> Program:
 def injection(score: ScoreModel) -> Program:
     packing, (keys, x) = injection_packing(STEPS, lanes=4), _batch(64)
     arguments = (score, Sampler(), keys, jnp.zeros((packing.slots, *x.shape)), segment_at(packing, 0))
-    return Program(run_ticks.program, arguments, packing.lanes * len(x))
+    return Program(run_segment.program, arguments, packing.lanes * len(x))
 
 
 def gradient(score: ScoreModel) -> Program:

@@ -29,11 +29,11 @@ class Interval(NamedTuple):
     high: Any
 
     def columns(self, name: str) -> dict[str, Any]:
-        """As the table columns name, name_low and name_high."""
+        """The estimate and its limits as the table columns name, name_low and name_high."""
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
-def _student_reach(values: np.ndarray) -> Any:
+def _student_half_width(values: np.ndarray) -> Any:
     """Half the width of Student's interval of the mean over the first axis; NaN for a single image."""
     if (images := len(values)) < 2:
         return np.nan * values.mean(0)
@@ -43,8 +43,8 @@ def _student_reach(values: np.ndarray) -> Any:
 def student(values: Float[np.ndarray, " images"]) -> Interval:
     """The mean with Student's interval, which is NaN for a single image."""
     values = np.asarray(values, np.float64)
-    mean, reach = values.mean(), _student_reach(values)
-    return Interval(mean, mean - reach, mean + reach)
+    mean, half_width = values.mean(), _student_half_width(values)
+    return Interval(mean, mean - half_width, mean + half_width)
 
 
 def _over_mean(values: np.ndarray) -> np.ndarray:
@@ -55,14 +55,14 @@ def _over_mean(values: np.ndarray) -> np.ndarray:
 
 def _on_log_scale(estimate: Any, influences: np.ndarray) -> Interval:
     """Student's interval of log(estimate) by the delta method, from each image's influence on that logarithm."""
-    factor = np.exp(_student_reach(influences))
+    factor = np.exp(_student_half_width(influences))
     return Interval(estimate, estimate / factor, estimate * factor)
 
 
 def positive_mean(values: Float[np.ndarray, "images ..."]) -> Interval:
     """The mean m of values that are not negative, with the interval m exp(±t s / (m √n)); NaN for a single image.
 
-    The interval is Student's for log m. It stays positive, and reaches further up than down, as skewed values require.
+    This is Student's interval for log m. It stays positive, and reaches further up than down, as skewed values need.
     """
     values = np.asarray(values, np.float64)
     return _on_log_scale(values.mean(0), _over_mean(values))
@@ -92,7 +92,7 @@ def peak_level(curves: Float[np.ndarray, "images levels"], levels: Real[np.ndarr
     """
     best = curves.mean(0).argmax()
     drops = curves[:, [best]] - curves
-    plausible = levels[drops.mean(0) <= _student_reach(drops)].astype(np.float64)
+    plausible = levels[drops.mean(0) <= _student_half_width(drops)].astype(np.float64)
     limits = (plausible.min(), plausible.max()) if len(plausible) else (np.nan, np.nan)
     return Interval(levels[best], *limits)
 
@@ -121,7 +121,7 @@ def _share_low(shares: np.ndarray) -> float:
 
 
 def mean_share(shares: Float[np.ndarray, " images"]) -> Interval:
-    """The mean of per-image shares in [0, 1], with a score interval that is Wilson's where every share is 0 or 1.
+    """The mean of per-image shares in [0, 1], with a score interval: Wilson's interval if every share is 0 or 1.
 
     The interval stays in [0, 1], and keeps a width when all images have the same share. It is NaN for no images.
     """
@@ -157,7 +157,7 @@ def tango(differences: Float[np.ndarray, " images"]) -> Interval:
 def share_difference(differences: Float[np.ndarray, " images"]) -> Interval:
     """The mean of per-image differences of shares, with an interval within [-1, 1].
 
-    Where every difference is -1, 0 or 1, the interval is Tango's. Otherwise it is Student's, widened where necessary
+    Where every difference is -1, 0 or 1, this is Tango's interval. Otherwise it is Student's interval, widened
     to allow for a share z² / (n + z²) of unseen images that differ by -1 or by 1: Wilson's upper limit for 0 of n.
     """
     if np.isin(differences, (-1, 0, 1)).all():

@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from jaxpure.certificates.radius import ABSTAINS, fewest_wins, radius
 from jaxpure.certificates.settings import CertificateSettings
-from jaxpure.certificates.votes import BaseClassifier, ballots, count_votes
+from jaxpure.certificates.votes import BaseClassifier, count_votes, vote_batches
 from jaxpure.devices.sharding import replicated
 from jaxpure.diffusion.noise import Stream, image_keys
 from jaxpure.errors import RunError
@@ -18,10 +18,10 @@ from jaxpure.inputs.opening import Inputs
 from jaxpure.protocols import Progress
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
 
-_CHUNK_TICKS, _MOST_CHUNK_IMAGES = 200, 256
+_CHUNK_STEPS, _MOST_CHUNK_IMAGES = 200, 256
 _MOST_CHECKS = 50
-"""Of whether an image can still reach a certificate."""
-_TIMED_TICKS = 2
+"""The most times that an image is checked for whether it can still reach a certificate."""
+_TIMED_STEPS = 2
 
 Counts = Int[np.ndarray, " images"]
 
@@ -31,7 +31,7 @@ def _measurement(sigma: float) -> str:
 
 
 class CertificateChunk(NamedTuple):
-    """`work` is the most draws that it can take."""
+    """One σ on the images at `rows`. `work` is the most noise samples that the chunk can take."""
 
     sigma: float
     rows: range
@@ -39,18 +39,18 @@ class CertificateChunk(NamedTuple):
 
     @property
     def measurements(self) -> list[str]:
-        """Its one σ."""
+        """The name of the chunk's one measurement, which is that of its σ."""
         return [_measurement(self.sigma)]
 
 
 class CertificateJob(Job[CertificateChunk]):
-    """If the inputs have no score model, nothing is denoised."""
+    """Counts each image's votes under each σ. If the inputs have no score model, nothing is denoised."""
 
     def __init__(self, inputs: Inputs, settings: CertificateSettings) -> None:
         self._score, self._logits = replicated((inputs.scores.get(inputs.precisions["denoising"]), inputs.logits))
         self.classes, self.data, self.settings = inputs.classes, inputs.data, settings
         self.images, self.batch = len(inputs.data), inputs.batch
-        self._draws_per_image = settings.selection_samples + settings.samples
+        self._samples_per_image = settings.selection_samples + settings.samples
 
     @property
     def _lanes(self) -> int:
@@ -59,14 +59,14 @@ class CertificateJob(Job[CertificateChunk]):
     @property
     def _chunk_images(self) -> int:
         per_host = math.ceil(self.images / jax.process_count())
-        return max(1, min(_CHUNK_TICKS * self._lanes // self._draws_per_image, _MOST_CHUNK_IMAGES, per_host))
+        return max(1, min(_CHUNK_STEPS * self._lanes // self._samples_per_image, _MOST_CHUNK_IMAGES, per_host))
 
     def plan(self, done: Done) -> list[CertificateChunk]:
         chunks, size = [], self._chunk_images
         for sigma in self.settings.sigmas:
             for _, missing in stretches({_measurement(sigma): self.images}, done):
                 all_rows = (missing[start : start + size] for start in range(0, len(missing), size))
-                chunks += [CertificateChunk(sigma, rows, len(rows) * self._draws_per_image) for rows in all_rows]
+                chunks += [CertificateChunk(sigma, rows, len(rows) * self._samples_per_image) for rows in all_rows]
         return sorted(chunks, key=lambda chunk: chunk.rows.start)
 
     def _inputs(self, chunk: CertificateChunk) -> tuple[Any, ...]:
@@ -75,42 +75,42 @@ class CertificateJob(Job[CertificateChunk]):
         base = BaseClassifier(self._score, self._logits, np.float32(chunk.sigma), self.classes)  # type: ignore[arg-type]
         return base, image_keys(self.settings.seed, data.ids), replicated(jax.numpy.asarray(data.floats()))
 
-    def _few_ticks(self, chunk: CertificateChunk) -> tuple[Any, ...]:
-        _, cast = next(ballots(np.zeros(1, int), np.ones(1, int), self._lanes, self._chunk_images))
-        return *self._inputs(chunk), np.int32(Stream.SCORING), np.int32(_TIMED_TICKS), cast
+    def _few_steps(self, chunk: CertificateChunk) -> tuple[Any, ...]:
+        _, batch = next(vote_batches(np.zeros(1, int), np.ones(1, int), self._lanes, self._chunk_images))
+        return *self._inputs(chunk), np.int32(Stream.SCORING), np.int32(_TIMED_STEPS), batch
 
     def memory(self, chunks: list[CertificateChunk]) -> int:
-        return count_votes.memory(*self._few_ticks(chunks[0])) if chunks else 0
+        return count_votes.memory(*self._few_steps(chunks[0])) if chunks else 0
 
     def estimate(self, chunks: list[CertificateChunk]) -> Estimate:
-        draws = sum(chunk.work for chunk in chunks)
-        seconds = count_votes.timed(*self._few_ticks(chunks[0]))[1] if chunks else 0.0
-        evaluations = 0 if self._score is None else draws
-        return Estimate(evaluations, self.memory(chunks), seconds * draws / (_TIMED_TICKS * self._lanes))
+        noise_samples = sum(chunk.work for chunk in chunks)
+        seconds = count_votes.timed(*self._few_steps(chunks[0]))[1] if chunks else 0.0
+        evaluations = 0 if self._score is None else noise_samples
+        return Estimate(evaluations, self.memory(chunks), seconds * noise_samples / (_TIMED_STEPS * self._lanes))
 
     def run_chunk(self, chunk: CertificateChunk, progress: Progress) -> ChunkResult:
         settings, data, inputs = self.settings, self.data[chunk.rows.start : chunk.rows.stop], self._inputs(chunk)
-        count, all_ticks = len(data), 0
+        count, all_steps = len(data), 0
 
-        def votes_in(stream: Stream, first: Counts, draws: Counts) -> Int[np.ndarray, "images classes"]:
-            nonlocal all_ticks
+        def votes_in(stream: Stream, first: Counts, noise_samples: Counts) -> Int[np.ndarray, "images classes"]:
+            nonlocal all_steps
             votes = np.zeros((count, self.classes + 1), int)
-            for real, cast in ballots(first, draws, self._lanes, self._chunk_images):
-                ticks = math.ceil(real / self._lanes)
-                votes += np.asarray(count_votes(*inputs, np.int32(stream), np.int32(ticks), cast)).sum(0)[:count]
+            for real, batch in vote_batches(first, noise_samples, self._lanes, self._chunk_images):
+                steps = math.ceil(real / self._lanes)
+                votes += np.asarray(count_votes(*inputs, np.int32(stream), np.int32(steps), batch)).sum(0)[:count]
                 for image in data.ids[votes[:, -1] > 0]:
                     raise RunError(
                         f"Image {image} is not finite under noise of σ = {chunk.sigma:g}. It was not scored."
                     )
-                all_ticks += ticks
+                all_steps += steps
                 progress(real)
             return votes[:, :-1]
 
         wins, drawn = np.zeros(count, int), np.zeros(count, int)
         candidates = votes_in(Stream.SELECTION, drawn, np.full(count, settings.selection_samples)).argmax(1)
-        while (draws := self._next_draws(wins, drawn)).any():
-            wins += votes_in(Stream.SCORING, drawn, draws)[np.arange(count), candidates]
-            drawn += draws
+        while (noise_samples := self._next_sample_counts(wins, drawn)).any():
+            wins += votes_in(Stream.SCORING, drawn, noise_samples)[np.arange(count), candidates]
+            drawn += noise_samples
         progress(int((settings.samples - drawn).sum()))
         certified = wins >= fewest_wins(settings.samples, settings.alpha)
         columns = {
@@ -122,11 +122,11 @@ class CertificateJob(Job[CertificateChunk]):
             "wins": wins,
             "draws": drawn,
         }
-        evaluations = 0 if self._score is None else all_ticks * self._lanes
+        evaluations = 0 if self._score is None else all_steps * self._lanes
         return ChunkResult({"certify": pd.DataFrame(columns)}, evaluations, settings.sigmas.index(chunk.sigma))
 
-    def _next_draws(self, wins: Counts, drawn: Counts) -> Counts:
-        """For each image, those after which it may first be lost. None once it is, or once it has had all."""
+    def _next_sample_counts(self, wins: Counts, drawn: Counts) -> Counts:
+        """How many noise samples each image takes before its next check; 0 once it must abstain or has had them all."""
         samples = self.settings.samples
         needed = fewest_wins(samples, self.settings.alpha)
         losses_to_spare, left = samples - needed - (drawn - wins), samples - drawn

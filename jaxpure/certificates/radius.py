@@ -10,16 +10,16 @@ ABSTAINS = -1
 
 
 def lower_bound(wins: Int[ArrayLike, "..."], samples: int, alpha: float) -> Float[np.ndarray, "..."]:
-    """Clopper and Pearson's one-sided bound on the chance of a win, which fails with probability `alpha`."""
+    """The one-sided Clopper-Pearson bound on the top class's probability, which fails with probability `alpha`."""
     wins = np.asarray(wins)
     return np.where(wins > 0, stats.beta.ppf(alpha, np.maximum(wins, 1), samples - wins + 1), 0.0)
 
 
 def fewest_wins(samples: int, alpha: float) -> int:
-    """Those that bring the bound to a half. With fewer, the smoothed classifier abstains."""
+    """The fewest votes for the top class that bring the bound to a half. With fewer, the classifier abstains."""
     return bisect.bisect_left(range(samples + 1), 0.5, key=lambda wins: float(lower_bound(wins, samples, alpha)))
 
 
 def radius(sigma: float, wins: Int[ArrayLike, "..."], samples: int, alpha: float) -> Float[np.ndarray, "..."]:
-    """σ Φ⁻¹ of the bound, and 0 for an abstention."""
+    """The certified radius σ Φ⁻¹(`lower_bound`), which is 0 for an abstention."""
     return sigma * stats.norm.ppf(np.maximum(lower_bound(wins, samples, alpha), 0.5))

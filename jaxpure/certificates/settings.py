@@ -11,7 +11,7 @@ MAX_SAMPLES = 10_000_000
 
 @dataclasses.dataclass(kw_only=True)
 class CertificateSettings(InputSettings):
-    """The defaults are those of Cohen, Rosenfeld and Kolter 2019."""
+    """A certification's settings. The defaults are those of Cohen, Rosenfeld and Kolter 2019."""
 
     sigmas: tuple[float, ...] = setting(
         (0.25, 0.5, 1.0), "The noise's deviations, on the 0 to 1 scale.", within=Range(0, 50, open_low=True)

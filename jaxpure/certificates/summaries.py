@@ -11,14 +11,14 @@ _PUBLISHED_STEP, _MOST_RADII, _SMALLEST = 0.25, 40, 1e-6
 
 
 def radii_up_to(largest: float) -> Float[np.ndarray, " radii"]:
-    """From 0 to past `largest`. The step is that of published tables, halved or doubled to give 20 to 40 radii."""
+    """Radii from 0 to past `largest`, at the step of published tables, halved or doubled to give 20 to 40 radii."""
     largest = max(largest, _SMALLEST)
     step = _PUBLISHED_STEP * 2 ** np.ceil(np.log2(largest / _MOST_RADII / _PUBLISHED_STEP))
     return step * np.arange(largest // step + 2)
 
 
 def summarize_certificates(records: pd.DataFrame, samples: int, alpha: float) -> dict[str, pd.DataFrame]:
-    """The tables `certify` and `certify_images`. An abstention is wrong at every radius."""
+    """Make the tables `certify` and `certify_images`. An abstention counts as misclassified at every radius."""
     by_image = records.sort_values("sigma", kind="stable", ignore_index=True)
     radii = radii_up_to(float(radius(records.sigma.max(), samples, samples, alpha)))
     rows = [

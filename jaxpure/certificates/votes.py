@@ -17,7 +17,7 @@ from jaxpure.diffusion.noise import normal
 from jaxpure.diffusion.schedule import clean_estimate, time_at
 from jaxpure.protocols import Images, Keys, Logits, Score, static
 
-_MOST_TICKS = 16
+_MOST_STEPS = 16
 
 
 def denoised(score: Score, noisy: Images, sigma: float) -> Images:
@@ -35,7 +35,7 @@ def denoised(score: Score, noisy: Images, sigma: float) -> Images:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BaseClassifier:
-    """Without a `score`, the classifier takes the noisy image as it is, unclipped."""
+    """The classifier behind a one-step denoiser. Without a `score`, it takes the noisy image as it is, unclipped."""
 
     score: Score | None
     logits: Logits
@@ -51,36 +51,36 @@ class BaseClassifier:
         return jnp.where(is_finite, logits.argmax(1), self.classes)
 
 
-class Ballots(NamedTuple):
-    """For each tick and lane, an image's row and the number of its draw. A row past the last is padding."""
+class VoteBatch(NamedTuple):
+    """For each loop step and lane, an image's row and the index of its noise sample. A row past the last is padding."""
 
-    rows: Int[np.ndarray, "ticks lanes"]
-    draws: Int[np.ndarray, "ticks lanes"]
+    rows: Int[np.ndarray, "steps lanes"]
+    samples: Int[np.ndarray, "steps lanes"]
 
 
-def ballots(
+def vote_batches(
     first: Int[np.ndarray, " images"], counts: Int[np.ndarray, " images"], lanes: int, padding: int
-) -> Iterator[tuple[int, Ballots]]:
-    """`counts` draws of each image from its `first`, a call's worth at a time, with how many the call holds."""
-    ends, per_call = np.cumsum(counts), _MOST_TICKS * lanes
+) -> Iterator[tuple[int, VoteBatch]]:
+    """Batch `counts` noise samples of each image, from index `first`. Yields each batch's real size and the batch."""
+    ends, per_call = np.cumsum(counts), _MOST_STEPS * lanes
     for start in range(0, ends[-1], per_call):
-        places = start + np.arange(per_call).reshape(_MOST_TICKS, lanes)
+        places = start + np.arange(per_call).reshape(_MOST_STEPS, lanes)
         rows = np.searchsorted(ends, places, side="right").clip(max=len(ends) - 1)
-        draws = first[rows] + places - (ends - counts)[rows]
+        samples = first[rows] + places - (ends - counts)[rows]
         rows = np.where(places < ends[-1], rows, padding)
-        yield min(per_call, int(ends[-1]) - start), Ballots(rows.astype(np.int32), draws.astype(np.int32))
+        yield min(per_call, int(ends[-1]) - start), VoteBatch(rows.astype(np.int32), samples.astype(np.int32))
 
 
 @functools.partial(Sharded, in_axes=(None, None, None, None, None, 1), out_axes=0)
 def count_votes(
-    base: BaseClassifier, keys: Keys, images: Images, stream: Array, ticks: Array, cast: Ballots
+    base: BaseClassifier, keys: Keys, images: Images, stream: Array, steps: Array, batch: VoteBatch
 ) -> Int[Array, "devices images classes+1"]:
-    """Each device's votes for each image in the first `ticks` ticks. The last column counts what was not finite."""
+    """Count each device's votes per image in the batch's first `steps`. The last column counts non-finite results."""
 
-    def tick(index: Array, votes: Array) -> Array:
-        rows = cast.rows[index]
+    def step(index: Array, votes: Array) -> Array:
+        rows = batch.rows[index]
         real = rows.clip(max=len(images) - 1)
         x = images[real]
-        return votes.at[rows, base.vote(x, normal(keys[real], stream, cast.draws[index], x))].add(1, mode="drop")
+        return votes.at[rows, base.vote(x, normal(keys[real], stream, batch.samples[index], x))].add(1, mode="drop")
 
-    return jax.lax.fori_loop(0, ticks, tick, jnp.zeros((len(images), base.classes + 1), jnp.int32))[None]
+    return jax.lax.fori_loop(0, steps, step, jnp.zeros((len(images), base.classes + 1), jnp.int32))[None]

@@ -13,7 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
 from jaxpure.contracts.channels import usual_channels
 from jaxpure.devices.memory import default_batch
-from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
+from jaxpure.diffusion.lanes import run_segment, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import Packing, pack
 from jaxpure.diffusion.sampler import Sampler
@@ -81,7 +81,7 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callabl
         packing = injection_packing(workload.steps, max(1, default_batch(score.image_size) // batch))
         slots = jnp.zeros((packing.slots, *images.shape))
         return (
-            lambda: run_ticks.lower(score, sampler, keys, slots, segment_at(packing, 0)).compile(),
+            lambda: run_segment.lower(score, sampler, keys, slots, segment_at(packing, 0)).compile(),
             lambda: run_tree(score, sampler, packing, keys, {"clean": images}),
         )
 

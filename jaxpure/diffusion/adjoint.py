@@ -34,8 +34,8 @@ def _backward(kept: tuple, cotangent: Images) -> tuple:
     def undo(carry: tuple[Images, Images, Images], step: Step) -> tuple[tuple[Images, Images, Images], None]:
         x, to_state, to_image = carry
         z = reverse_noise(keys, x)(step)
-        moved, pull = jax.vjp(lambda x, image: within_round.advance(score, x, step, z, Anchor(keys, image)), x, image)
-        to_state, through_guide = pull(to_state)
+        moved, vjp = jax.vjp(lambda x, image: within_round.advance(score, x, step, z, Anchor(keys, image)), x, image)
+        to_state, through_guide = vjp(to_state)
         before_move = 2 * x - moved
         x = (before_move - step.renoise_sigma * normal(keys, Stream.ROUND, step.t, x)) / step.renoise_alpha
         to_state = step.renoise_alpha * to_state

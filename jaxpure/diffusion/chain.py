@@ -22,7 +22,7 @@ def noised(sampler: Sampler, horizon: int, keys: Keys, images: Images) -> Images
 
 
 def to_images(states: _States) -> _States:
-    """States as images in [0, 1]; the only place where values are clipped."""
+    """Convert states to images in [0, 1]. This is the only place where values are clipped."""
     return ((states + 1) / 2).clip(0, 1)
 
 

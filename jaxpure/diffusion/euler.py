@@ -44,7 +44,7 @@ def diffpure_grid(horizon: int) -> np.ndarray:
 
 
 class DiffPureEuler(Solver):
-    """The same from DDPM's discrete noise level, on DiffPure's float32 grid, which ends at 1e-5."""
+    """The Euler-Maruyama step from DDPM's discrete noise level, on DiffPure's float32 grid, which ends at 1e-5."""
 
     summary = "Euler-Maruyama with DiffPure's starting level and time grid"
     longest_stride = Euler.longest_stride

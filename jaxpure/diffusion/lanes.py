@@ -1,4 +1,4 @@
-"""Running a packed tree: one `lax.scan` over ticks, vmapped over lanes, in which the network appears once."""
+"""Running a packed tree: one `lax.scan` over its table, vmapped over lanes, in which the network appears once."""
 
 import operator
 from collections.abc import Mapping
@@ -36,29 +36,29 @@ class Outcome(NamedTuple):
     states: dict[int, Float[np.ndarray, "batch h w c"]]
 
 
-def _ticks(
+def _scan_segment(
     score: Score, sampler: Sampler, keys: Keys, slots: Slots, table: Table
-) -> tuple[Slots, tuple[Float[Array, "ticks probes batch"], Bool[Array, "ticks lanes batch"]]]:
+) -> tuple[Slots, tuple[Float[Array, "rows probes batch"], Bool[Array, "rows lanes batch"]]]:
     def lane(x: Images, image: Images, stream: Array, perturbation: Array, step: Step) -> Images:
         x = x + perturbation.astype(x.dtype) * direction(keys, Stream.DIRECTION, step.t, x)
         return sampler.advance(score, x, step, normal(keys, stream, step.t, x), Anchor(keys, image))
 
-    def tick(slots: Slots, row: Table) -> tuple[Slots, tuple[Array, Array]]:
+    def scan_step(slots: Slots, row: Table) -> tuple[Slots, tuple[Array, Array]]:
         moved = jax.vmap(lane)(slots[row.source], slots[row.anchor], row.stream, row.perturbation, row.step)
         slots = slots.at[row.target].set(moved)
         gaps = norms(slots[row.probes[:, 0]] - slots[row.probes[:, 1]])
         return slots, (gaps, jnp.isfinite(moved).all((2, 3, 4)) | (row.target == SPARE)[:, None])
 
-    return jax.lax.scan(tick, slots, table)
+    return jax.lax.scan(scan_step, slots, table)
 
 
-run_ticks = Sharded(_ticks, (None, None, 0, 1, None), (1, (2, 2)), donate=3)
+run_segment = Sharded(_scan_segment, (None, None, 0, 1, None), (1, (2, 2)), donate=3)
 """The compiled program. The table is an argument, so a larger grid does not make a larger program."""
 
 
-def segment_at(packing: Packing, tick: int) -> Table:
+def segment_at(packing: Packing, first_row: int) -> Table:
     """The rows of the table that one call runs."""
-    return jax.tree.map(operator.itemgetter(slice(tick, tick + packing.segment)), packing.table)
+    return jax.tree.map(operator.itemgetter(slice(first_row, first_row + packing.segment)), packing.table)
 
 
 def run_tree(
@@ -71,7 +71,7 @@ def run_tree(
 ) -> Outcome:
     """Run every chain for one batch. `sources` holds, by name, the images in [0, 1] that the roots refer to.
 
-    The one program is called a few ticks at a time on donated slots. That gives progress and a prompt Ctrl-C
+    The one program is called a few table rows at a time on donated slots. That gives progress and a prompt Ctrl-C
     without host callbacks, which would keep it out of the compile cache. `progress` counts network evaluations of
     single images.
     """
@@ -84,15 +84,15 @@ def run_tree(
     gaps = []
 
     def collect(table: Table, measured: Array, finite: Array) -> None:
-        for tick, lane, row in np.argwhere(~np.asarray(finite))[:1]:
-            raise NonFiniteError(int(row), int(table.step.t[tick, lane]))
+        for row, lane, image in np.argwhere(~np.asarray(finite))[:1]:
+            raise NonFiniteError(int(image), int(table.step.t[row, lane]))
         gaps.append(np.asarray(measured).reshape(-1, len(keys)))
         progress(finite.size)
 
     waiting = None
-    for tick in range(0, len(packing.table.source), packing.segment):
-        table = segment_at(packing, tick)
-        slots, (measured, finite) = run_ticks(score, sampler, keys, slots, table)
+    for first_row in range(0, len(packing.table.source), packing.segment):
+        table = segment_at(packing, first_row)
+        slots, (measured, finite) = run_segment(score, sampler, keys, slots, table)
         # Reading each result one call late keeps the device busy while the host looks at it.
         if waiting:
             collect(*waiting)

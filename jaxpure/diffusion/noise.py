@@ -1,4 +1,4 @@
-"""Noise with an address: each draw is a function of (seed, image id, stream, step) and of nothing else."""
+"""Noise with an address: each sample is a function of (seed, image id, stream, step) and of nothing else."""
 
 import enum
 
@@ -10,7 +10,7 @@ from jaxpure.protocols import Images, Keys
 
 
 class Stream(enum.IntEnum):
-    """What a draw is for. Stored runs depend on these numbers, so they never change."""
+    """The purpose of a noise sample. Stored runs depend on these numbers, so they never change."""
 
     FORWARD = 0
     REVERSE = 1

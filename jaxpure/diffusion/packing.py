@@ -1,4 +1,4 @@
-"""Packing a tree's steps into a table of ticks × lanes, and its states into a few reusable slots."""
+"""Packing a tree into a table with a row per scan step and a column per lane, and its states into reusable slots."""
 
 import collections
 import dataclasses
@@ -19,8 +19,10 @@ SPARE = 0
 
 
 class Table(NamedTuple):
-    """Per tick and lane: a move between slots, and the slot of the image that its chain began from. Per tick and
-    probe: two slots to measure after the moves."""
+    """Each row and lane holds a move between slots, and the slot of the image that its chain began from.
+
+    Each row and probe holds two slots whose distance is measured after the row's moves.
+    """
 
     source: Any
     target: Any
@@ -33,7 +35,7 @@ class Table(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """A tree made ready to scan, `segment` ticks at a time."""
+    """A tree made ready to scan, `segment` rows at a time."""
 
     table: Table
     slots: int
@@ -42,11 +44,11 @@ class Packing:
     anchors: dict[str, int]
     kept: dict[int, int]
     gaps: np.ndarray
-    """Where each gap is measured, as an index into the flattened ticks × probes."""
+    """Where each gap is measured, as an index into the flattened rows × probes."""
 
     @property
     def lanes(self) -> int:
-        """The steps that run side by side."""
+        """The number of steps that run side by side."""
         return self.table.source.shape[1]
 
     @property
@@ -67,56 +69,56 @@ def _schedule(tree: Tree, lanes: int) -> list[list[int]]:
             children[node.parent].append(number)
             height[node.parent] = max(height[node.parent], height[number] + 1)
     ready: list[tuple[int, int]] = []
-    ticks: list[list[int]] = []
+    rows: list[list[int]] = []
     done = [number for number, node in enumerate(tree.nodes) if isinstance(node, Root)]
     while True:
         for child in itertools.chain.from_iterable(children[number] for number in done):
             heapq.heappush(ready, (-height[child], child))
         if not ready:
-            return ticks
+            return rows
         done = [heapq.heappop(ready)[1] for _ in range(min(lanes, len(ready)))]
-        ticks.append(done)
+        rows.append(done)
 
 
-def _segment(ticks: int) -> int:
-    """Ticks per call. Long tables all use one length, so that they share a compiled program."""
-    return 4 if ticks >= 40 else 1
+def _segment(rows: int) -> int:
+    """The number of rows that one call scans. Long tables all use one length, so that they share a compiled program."""
+    return 4 if rows >= 40 else 1
 
 
 def _widest_schedule(tree: Tree, most_lanes: int) -> list[list[int]]:
     """The schedule with the most lanes whose padding stays within `MAX_PADDING`; one lane always does."""
     lanes = min(most_lanes, tree.steps)
     while True:
-        ticks = _schedule(tree, lanes)
-        ticks += [[]] * (-len(ticks) % _segment(len(ticks)))
-        width = max(map(len, ticks))
-        if len(ticks) * width <= (1 + MAX_PADDING) * tree.steps:
-            return ticks
-        lanes = min(width - 1, int((1 + MAX_PADDING) * tree.steps / len(ticks) * 1.5))
+        rows = _schedule(tree, lanes)
+        rows += [[]] * (-len(rows) % _segment(len(rows)))
+        width = max(map(len, rows))
+        if len(rows) * width <= (1 + MAX_PADDING) * tree.steps:
+            return rows
+        lanes = min(width - 1, int((1 + MAX_PADDING) * tree.steps / len(rows) * 1.5))
 
 
 def _round_up(count: int, least: int) -> int:
-    """To a power of two, so that trees of similar size share a compiled program."""
+    """Round a count up to a power of two, so that trees of similar size share a compiled program."""
     return max(least, 1 << (count - 1).bit_length())
 
 
 def pack(tree: Tree, most_lanes: int) -> Packing:
     """Pack into at most `most_lanes` lanes, spending at most `MAX_PADDING` more evaluations than steps."""
-    ticks = _widest_schedule(tree, most_lanes)
+    rows = _widest_schedule(tree, most_lanes)
     moves = {number: node for number, node in enumerate(tree.nodes) if isinstance(node, Move)}
     roots = {node: number for number, node in enumerate(tree.nodes) if isinstance(node, Root)}
-    born = dict.fromkeys(roots.values(), 0) | {number: tick for tick, row in enumerate(ticks) for number in row}
+    born = dict.fromkeys(roots.values(), 0) | {number: row for row, numbers in enumerate(rows) for number in numbers}
 
     last_read = dict(born)
     for number, move in moves.items():
         last_read[move.parent] = max(last_read[move.parent], born[number])
-    measured: list[list[tuple[int, int]]] = [[] for _ in ticks]
+    measured: list[list[tuple[int, int]]] = [[] for _ in rows]
     places = []
     for pair in tree.gaps:
-        tick = max(born[number] for number in pair)
-        places.append((tick, len(measured[tick])))
-        measured[tick].append(pair)
-        last_read.update({number: max(last_read[number], tick) for number in pair})
+        row = max(born[number] for number in pair)
+        places.append((row, len(measured[row])))
+        measured[row].append(pair)
+        last_read.update({number: max(last_read[number], row) for number in pair})
     expiring = collections.defaultdict(list)
     for number in last_read.keys() - tree.kept:
         expiring[last_read[number]].append(number)
@@ -128,31 +130,31 @@ def pack(tree: Tree, most_lanes: int) -> Packing:
     for number, move in moves.items():
         anchor[number] = anchor[move.parent]
     free: list[int] = []
-    for tick, row in enumerate(ticks):
-        slot.update({number: free.pop() if free else next(fresh) for number in row})
-        free += [slot[number] for number in expiring[tick]]
+    for row, numbers in enumerate(rows):
+        slot.update({number: free.pop() if free else next(fresh) for number in numbers})
+        free += [slot[number] for number in expiring[row]]
 
-    lanes, probe_count = max(map(len, ticks)), _round_up(max(map(len, measured)), 8)
-    probes = np.full((len(ticks), probe_count, 2), SPARE, np.int32)
-    for (tick, index), pair in zip(places, tree.gaps, strict=True):
-        probes[tick, index] = [slot[number] for number in pair]
+    lanes, probe_count = max(map(len, rows)), _round_up(max(map(len, measured)), 8)
+    probes = np.full((len(rows), probe_count, 2), SPARE, np.int32)
+    for (row, index), pair in zip(places, tree.gaps, strict=True):
+        probes[row, index] = [slot[number] for number in pair]
     idle = (SPARE, SPARE, SPARE, Stream.REVERSE, 0.0, next(iter(moves.values())).step._replace(damping=0.0))
     cells = []
-    for row in ticks:
-        for number in row:
+    for numbers in rows:
+        for number in numbers:
             move = moves[number]
             cells.append(
                 (slot[move.parent], slot[number], anchor[number], move.stream, move.perturbation or 0.0, move.step)
             )
-        cells += [idle] * (lanes - len(row))
+        cells += [idle] * (lanes - len(numbers))
     *columns, steps = zip(*cells, strict=True)
     by_lane = jax.tree.map(lambda column: column.reshape(-1, lanes), (*map(np.array, columns), stack(steps)))
     return Packing(
         table=Table._make([*by_lane, probes]),
         slots=_round_up(next(fresh), 64),
-        segment=_segment(len(ticks)),
+        segment=_segment(len(rows)),
         roots={root: slot[number] for root, number in roots.items()},
         anchors=anchors,
         kept={number: slot[number] for number in sorted(tree.kept)},
-        gaps=np.array([tick * probe_count + index for tick, index in places], int),
+        gaps=np.array([row * probe_count + index for row, index in places], int),
     )

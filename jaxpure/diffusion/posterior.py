@@ -8,7 +8,7 @@ from jaxpure.diffusion.step import Solver, Step
 
 
 def posterior_step(level: int, after: int) -> Step:
-    """A draw from q(x' | x, x₀) at the estimate x₀ = (x + (1 - ᾱ) ψ) / √ᾱ, which guides may use."""
+    """The step that samples q(x' | x, x₀) at the estimate x₀ = (x + (1 - ᾱ) ψ) / √ᾱ, which guides may use."""
     now, then = integrated_beta(level / STEPS), integrated_beta(after / STEPS)
     variance, noise_now, noise_then = -math.expm1(then - now), -math.expm1(-now), -math.expm1(-then)
     return Step(

@@ -67,7 +67,7 @@ class Sampler:
 
     @property
     def solver(self) -> Solver:
-        """What `name` stands for."""
+        """The solver that `name` stands for."""
         return SAMPLERS[self.name]
 
     def _depths(self, horizon: int) -> list[int]:
@@ -105,7 +105,7 @@ class Sampler:
         return damped(addressed, *self.damping)
 
     def stride_warning(self, horizon: int) -> str | None:
-        """What to tell a user whose steps are too long for this solver."""
+        """The warning that the steps are too long for this solver, or None if they are not."""
         longest = max((step.level - step.after for step in self.steps(horizon) if step.noise), default=0)
         if longest <= self.solver.longest_stride:
             return None

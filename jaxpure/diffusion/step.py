@@ -1,4 +1,4 @@
-"""The one step that every sampler takes, and what a sampler has to say about it.
+"""The step rule that every sampler takes, and the `Solver` interface that gives its coefficients.
 
 A step moves a state x, given the score ψ at it and standard normal noise z, by
 
@@ -48,9 +48,9 @@ class Solver(abc.ABC):
 
     summary: ClassVar[str]
     longest_stride: ClassVar[int] = STEPS
-    """Beyond it, a step's noise is so much more than the next level holds that accuracy falls."""
+    """The longest safe stride. A longer step adds so much more noise than the next level holds that accuracy falls."""
     estimates_clean: ClassVar[bool] = False
-    """Whether its steps' estimate is that of the clean state x₀."""
+    """Whether the estimate in the solver's steps is that of the clean state x₀."""
 
     @abc.abstractmethod
     def step(self, level: int, after: int, start: int) -> Step:
@@ -73,12 +73,12 @@ class Solver(abc.ABC):
         return score(x, s), None
 
     def limit(self, estimate: Images) -> Images:
-        """The estimate as the step uses it."""
+        """Limit the estimate before the step uses it. By default it is unchanged."""
         return estimate
 
 
 def stack(steps: Sequence[Step]) -> Step:
-    """Steps as one `Step` of arrays, for a scan."""
+    """Stack steps into one `Step` of arrays, for a scan."""
     return Step(*map(np.array, zip(*steps, strict=True)))
 
 

@@ -26,7 +26,7 @@ class WayBack(NamedTuple):
 
 
 def _joined(solver: Solver, steps: list[Step], depth: int) -> Step:
-    """One step without noise in place of several, damped as they are on average. A single step stays as it is."""
+    """Join several steps into one without noise, with their average damping. A single step stays as it is."""
     first, last = steps[0], steps[-1]
     if len(steps) == 1:
         return first
@@ -42,7 +42,7 @@ def _joined(solver: Solver, steps: list[Step], depth: int) -> Step:
 
 
 def way_back(sampler: Sampler, horizon: int, long_steps: int) -> WayBack:
-    """Each round in `long_steps` even parts, or in its own steps if it has no more."""
+    """Divide each round into `long_steps` even parts, or into its own steps if it has no more than that."""
     steps = sampler.steps(horizon)
     round_edges = [0, *(index + 1 for index, step in enumerate(steps) if step.after == 0)]
     joined, starts = [], []
@@ -71,8 +71,8 @@ def _backward(kept: tuple, cotangent: Images) -> tuple:
     def go_back(carry: tuple[Images, Images], place: tuple[Step, Images]) -> tuple[tuple[Images, Images], None]:
         (to_state, to_image), (step, x) = carry, place
         z = reverse_noise(keys, x)(step)
-        _, pull = jax.vjp(lambda x, image: sampler.advance(score, x, step, z, Anchor(keys, image)), x, image)
-        to_state, through_guide = pull(to_state)
+        _, vjp = jax.vjp(lambda x, image: sampler.advance(score, x, step, z, Anchor(keys, image)), x, image)
+        to_state, through_guide = vjp(to_state)
         return (to_state, to_image + through_guide), None
 
     start = (cotangent, jnp.zeros_like(image))

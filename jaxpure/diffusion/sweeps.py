@@ -1,4 +1,4 @@
-"""Derivatives of a stored chain: tangents pushed down it, and cotangents pulled back up.
+"""Derivatives of a stored chain: forward sweeps of tangents, and backward sweeps of cotangents.
 
 Any number of vectors share one evaluation of the network per step, and each is carried only over its own
 stretch of the chain. Memory is one state a step, plus one step's activations.
@@ -44,7 +44,7 @@ class StoredChain:
         return self.anchor.keys
 
     def of_images(self, rows: Int[np.ndarray, " images"]) -> "StoredChain":
-        """The chain of some of its images."""
+        """Select the images at `rows` from the chain."""
         anchor = Anchor(self.keys[rows], self.anchor.image[rows])
         return dataclasses.replace(self, anchor=anchor, states=self.states[:, rows], final=self.final[rows])
 
@@ -56,7 +56,7 @@ class StoredChain:
 
 @functools.partial(Sharded, in_axes=(None, None, None, 0, 0), out_axes=(0, 1))
 def chain_program(score: Score, sampler: Sampler, steps: Step, anchor: Anchor, start: Images) -> tuple[Images, Array]:
-    """The last state and all earlier ones."""
+    """Run a chain, and return its last state and all earlier states."""
     return denoise(score, sampler, steps, start, reverse_noise(anchor.keys, start), anchor)
 
 

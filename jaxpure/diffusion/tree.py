@@ -24,7 +24,7 @@ class Move(NamedTuple):
 
 
 class Tree:
-    """States are numbered. Asking twice for a state gives one number, so common prefixes are run once."""
+    """A tree of numbered states. Asking twice for a state gives one number, so common prefixes are run once."""
 
     def __init__(self) -> None:
         self.nodes: list[Root | Move] = []
@@ -39,11 +39,11 @@ class Tree:
         return self._numbers[node]
 
     def root(self, source: str, horizon: int) -> int:
-        """A starting state. Roots of one horizon share their forward noise."""
+        """Add a starting state, and return its number. Roots of one horizon share their forward noise."""
         return self._add(Root(source, horizon))
 
     def chain(self, start: int, steps: Sequence[Step], stream: Stream, perturbation: float | None = None) -> list[int]:
-        """The states from `start` on. Any `perturbation` makes a new branch, so that one of 0 is a real control."""
+        """Add the states from `start` on. Any `perturbation` makes a new branch, so that one of 0 is a real control."""
         states = [start]
         for index, step in enumerate(steps):
             states.append(self._add(Move(states[-1], step, stream, perturbation if index == 0 else None)))

@@ -17,7 +17,7 @@ _TITLES = {"clean": "Clean accuracy", "attacked": "Attacked accuracy", "damage":
 
 
 def horizon_figures(tables: Tables, paper: Published) -> Iterator[Drawn]:
-    """The horizon experiment's figure."""
+    """Draw the four outcomes against the horizon."""
     table = tables["horizon"]
     figure, axes = grid(1, 4, 1.8, sharey=True)
     for axis, name in zip(axes.flat, OUTCOMES, strict=True):
@@ -75,7 +75,7 @@ def _trade_off(table: pd.DataFrame) -> Figure:
 
 
 def damping_figures(tables: Tables) -> Iterator[Drawn]:
-    """The damping experiment's figures."""
+    """Draw each damping's outcomes as heat maps, and its clean against its attacked accuracy."""
     if "damping_paired" in tables:
         yield Drawn("figure11_damping", "Figure 11. Outcomes for each damping setting.", _heat_maps(tables["damping"]))
     caption = (

@@ -20,8 +20,8 @@ _NOTES = (
 )
 
 
-def mark(row: pd.Series) -> str:
-    """What follows the robust accuracy in the cell of a row of `evaluate` or `evaluate_paper`."""
+def failure_mark(row: pd.Series) -> str:
+    """The mark after a robust accuracy whose attack failed a check. `row` is from `evaluate` or `evaluate_paper`."""
     return FAILED if row.failed_checks else ""
 
 
@@ -33,7 +33,7 @@ def _cell(row: pd.Series) -> str:
 
 
 def checks_display(checks: pd.DataFrame) -> Display | None:
-    """A row for each attack on each purifier, and a column for each check. None if no check applies."""
+    """Tabulate each attack on each purifier against the checks. Returns None if no check applies."""
     if checks.empty:
         return None
     keys, rows = ROW if checks.budget.nunique() > 1 else ROW[:3], []

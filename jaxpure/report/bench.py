@@ -12,7 +12,7 @@ from jaxpure.storage import files
 
 
 def bench_display(table: pd.DataFrame) -> Display:
-    """The table for reading."""
+    """Format a benchmark's results as a table."""
     columns = {name: table[name] for name in ("task", "implementation", "precision", "batch")}
     if "purifier" in table:
         headings = {"images_per_s": "images/s", "evals_per_s": "network calls/s", "compile_s": "compile s"}

@@ -42,7 +42,7 @@ _NOT_PROVENANCE = ("settings", "unused", "warnings", "probe", "gradient probe")
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What the command line repeats of a report."""
+    """The parts of a report that the command line prints."""
 
     page: Path
     findings: list[str]

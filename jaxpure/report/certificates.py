@@ -15,14 +15,14 @@ _MOST_RADII = 8
 
 
 def _shown_radii(table: pd.DataFrame) -> list[float]:
-    """Evenly spaced, as far as any image is certified."""
+    """Choose evenly spaced radii, up to the largest at which any image is certified."""
     radii = sorted(set(table.radius[table.radius <= table.radius[table.accuracy > 0].max()])) or [0.0]
     every = 2 ** int(np.ceil(np.log2(max(len(radii) / _MOST_RADII, 1))))
     return radii[::every]
 
 
 def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> ColumnTable:
-    """A row per σ and a column per radius."""
+    """Tabulate the certified accuracy, with a row per σ and a column per radius."""
     radii = _shown_radii(accuracies)
     cells = 100 * accuracies.pivot(index="sigma", columns="radius", values="accuracy")[radii]
     rows = [[f"{sigma:g}", *map("{:.1f}".format, row)] for sigma, row in cells.iterrows()]
@@ -36,7 +36,7 @@ def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> ColumnTable:
 
 
 def findings(tables: Tables, samples: int, alpha: float) -> list[str]:
-    """At radius 0 and halfway along the table, the abstentions, and the limit that the draws set."""
+    """State the accuracy at radius 0 and at the middle radius, the abstentions, and the largest possible radius."""
     accuracies, images = tables["certify"], tables["certify_images"]
     radii, found = _shown_radii(accuracies), []
     for least in dict.fromkeys((radii[0], radii[len(radii) // 2])):
@@ -53,7 +53,7 @@ def findings(tables: Tables, samples: int, alpha: float) -> list[str]:
 
 
 def figures(tables: Tables) -> Iterator[Drawn]:
-    """Accuracy against radius: each image's own step, in the band of the table's intervals."""
+    """Draw accuracy against radius as a step per image, with the table's intervals as a band."""
     figure, axes = grid(1, 1, 2.4)
     axis = axes[0, 0]
     for (sigma, own), style in zip(tables["certify_images"].groupby("sigma"), marks(), strict=False):

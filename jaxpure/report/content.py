@@ -36,9 +36,9 @@ _PREVIEW = TableWarning("This is a preview, with few images and long steps. Do n
 
 
 class Content(NamedTuple):
-    """`lead` is the table that the page opens with, and `checks` the one below it.
+    """The content of a report. `lead` is the table that the page opens with, and `checks` the table below it.
 
-    `details` has sentences by the table that they are about. `unlike_paper` has, by experiment, the settings for which
+    `details` has sentences, keyed by the table they describe. `unlike_paper` has, by experiment, the settings for which
     the paper's values are left out of `paper`. `horizons` has the horizon of each purifier that has one.
     """
 
@@ -123,11 +123,11 @@ _REPORTS: dict[str | None, tuple[Callable[..., Content], Callable[..., dict[str,
     "certify": (certificate_content, lambda *_: {}, "Of the latest call"),
     None: (study_content, lambda settings, _: paper.departures(settings), "* marks a departure from the paper"),
 }
-"""By a run's command: its content, the remarks on its settings, and the title above those."""
+"""For each command: the function for its content, the function for the remarks on its settings, and their title."""
 
 
 def read_run(path: Path) -> tuple[dict[str, Any], Records, Content]:
-    """A run folder's `run.json`, its records, and what they say. An unfinished run gives what it has."""
+    """Read a run folder's `run.json` and records, and summarise them. The run may be unfinished."""
     folder = RunFolder(path)
     description, records = folder.description(), folder.records()
     if description is None or not records:

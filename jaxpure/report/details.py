@@ -9,12 +9,12 @@ from scipy.signal import find_peaks
 
 from jaxpure.intervals import FEWEST_IMAGES, SIGNIFICANCE
 from jaxpure.report.published import Published
-from jaxpure.report.sample_sizes import hardest
-from jaxpure.report.text import count_of, estimate, number, percent, points, push_size, signed, whole
+from jaxpure.report.sample_sizes import hardest_comparison
+from jaxpure.report.text import count_of, estimate, number, percent, points, signed, size_text, whole
 from jaxpure.runs.records import Tables
 
 _RISE = 1.05
-"""A smaller rise is no peak."""
+"""A distance has a peak only if it rises above its first value by this factor."""
 
 
 def null_test(tables: Tables, experiment: str, row: pd.Series, **more: Any) -> pd.Series | None:
@@ -54,8 +54,8 @@ def _control(row: pd.Series | None, what: str, control: str) -> str:
     return f"{what.capitalize()} is significantly different from its control: {values}."
 
 
-def _course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
-    """What the mean distance does between its start and its end, and whether it peaks. `means` is indexed by t."""
+def _describe_course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
+    """Describe the mean distance between its start and end, and say whether it peaks. `means` is indexed by t."""
     first_t = means.index.max()
     rises, peaks = row.peak > _RISE * row["first"], has_peak(row, first_t)
     if peaks:
@@ -72,7 +72,7 @@ def _course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
 def _trajectory(tables: Tables, published: Published) -> Iterator[str]:
     curves = tables["trajectory"].set_index("t").groupby(["coupling", "horizon"])["mean"]
     for _, row in tables["trajectory_summary"].iterrows():
-        shape, peaks = _course(row, curves.get_group((row.coupling, row.horizon)))
+        shape, peaks = _describe_course(row, curves.get_group((row.coupling, row.horizon)))
         stated = published.trajectory.get(row.horizon)
         paper = " The paper has {first}, {peak} at t = {peak_t}, and {final}.".format(**stated) if stated else ""
         test = null_test(tables, "trajectory", row, measure="peak" if peaks else "final")
@@ -85,7 +85,7 @@ def _trajectory(tables: Tables, published: Published) -> Iterator[str]:
 
 
 def headline_rows(summary: pd.DataFrame) -> pd.DataFrame:
-    """For each coupling and horizon, the ε measured on most images; of equals, the largest."""
+    """For each coupling and horizon, select the row of the ε measured on most images. Ties go to the largest ε."""
     keys = ["coupling", "horizon"]
     return summary.sort_values(["images", "epsilon"]).groupby(keys).tail(1).sort_values(keys)
 
@@ -103,7 +103,7 @@ def _injection(tables: Tables, published: Published) -> Iterator[str]:
             null_test(tables, "injection", row, epsilon=row.epsilon), "the output gap", "with nothing injected"
         )
         yield (
-            f"With {coupling} noise at horizon {row.horizon}, a random push ({push_size(row.epsilon)}) reaches the "
+            f"With {coupling} noise at horizon {row.horizon}, a random push ({size_text(row.epsilon)}) reaches the "
             f"output with gain {number(row.early)} from early steps and {number(row.late)} from late ones, "
             f"so ρ = {estimate(row, 'rho')}{paper}: {order_of_steps(row)} ({count_of(row.images)}).{others} {control}"
         )
@@ -114,7 +114,7 @@ def _tangent_check(tables: Tables) -> Iterator[str]:
     row = table.loc[table.excess.abs().idxmax()]
     yield (
         f"Finite differences depart from the tangent by at most {row.excess:+.2%} in mean R, at horizon {row.horizon} "
-        f"and {push_size(row.epsilon)}; this bounds their rounding floor."
+        f"and {size_text(row.epsilon)}; this bounds their rounding floor."
     )
 
 
@@ -159,7 +159,7 @@ def _horizon_steps(tables: Tables) -> Iterator[str]:
 
 
 def _margin_changes(tables: Tables, experiment: str) -> Iterator[str]:
-    """Also says so if some or all of the experiment's images have no margin."""
+    """Describe the significant changes of the margin, and say so if some or all images have no recorded margin."""
     if f"{experiment}_margins" not in tables:
         yield "These records were made without margins. Images that are added to the run will have them."
     if (paired := tables.get(f"{experiment}_margins_paired")) is None:
@@ -182,7 +182,7 @@ def _images_needed(tables: Tables, experiment: str) -> Iterator[str]:
     needs = tables[f"{experiment}_images_needed"].query("measure == 'damage'")
     if needs.empty:
         return
-    row = hardest(needs)
+    row = hardest_comparison(needs)
     source = "the paper's step" if experiment == "horizon" else "the spread of the paper's table"
     source += "" if row.like_paper else " under other settings, and so only a yardstick"
     span = f"{row.needed_low:,.0f} to {row.needed_high:,.0f} within the interval of that share"
@@ -239,7 +239,7 @@ def _sensitivity(tables: Tables) -> Iterator[str]:
 
 
 def details(tables: Tables, published: Published) -> dict[str, list[str]]:
-    """Sentences by the name of the table that they are about, which begins with its experiment's."""
+    """Describe the tables in sentences, keyed by the table's name, which begins with its experiment's name."""
     # These are generators, so only the tables that exist are read.
     about = {
         "trajectory_summary": _trajectory(tables, published),

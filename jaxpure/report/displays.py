@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from jaxpure.report.published import Published
-from jaxpure.report.sample_sizes import hardest
-from jaxpure.report.text import MISSING, Display, estimate, estimates, number, percent, points, push_size, signed, whole
+from jaxpure.report.sample_sizes import hardest_comparison
+from jaxpure.report.text import MISSING, Display, estimate, estimates, number, percent, points, signed, size_text, whole
 from jaxpure.runs.records import Tables
 from jaxpure.study.summaries import MARGINS, OUTCOMES
 
@@ -63,7 +63,7 @@ def _damping(table: pd.DataFrame, paper: Published) -> Display:
     return Display("damping", "Damping; a = 1, K = 0 is the undamped chain", ["H", "a", "K", "source", *OUTCOMES], rows)
 
 
-def _settings(table: pd.DataFrame) -> list[str]:
+def _setting_columns(table: pd.DataFrame) -> list[str]:
     return [key for key in ("coupling", "previous", "horizon", "alpha", "steps") if key in table]
 
 
@@ -72,8 +72,8 @@ def _headings(names: Iterable[str]) -> list[str]:
 
 
 def _paired(name: str, title: str, table: pd.DataFrame, measures: Sequence[str], style: Style) -> Display:
-    """Margins also get their number of images, which may be fewer than the run's."""
-    keys, rows, counts = _settings(table), [], measures == MARGINS
+    """Tabulate paired differences. A table of margins also counts its images, which may be fewer than the run's."""
+    keys, rows, counts = _setting_columns(table), [], measures == MARGINS
     for key, group in table.groupby(keys):
         cells = {row.measure: estimate(row, "difference", style) + " *" * row.survives for _, row in group.iterrows()}
         images = [f"{group.images.max():,}"] * counts
@@ -86,7 +86,7 @@ def _margins(name: str, table: pd.DataFrame) -> Display:
     def cells(row: pd.Series, prefix: str = "") -> list[str]:
         return [*(estimate(row, prefix + measure) for measure in MARGINS), f"{row.images:,}"]
 
-    keys = _settings(table)
+    keys = _setting_columns(table)
     rows = [["unpurified", *[""] * (len(keys) - 1), *cells(table.loc[table.images.idxmax()], "input_")]]
     rows += [[*(str(row[key]) for key in keys), *cells(row)] for _, row in table.iterrows()]
     title = "Mean margin: the label's logit less the largest other one"
@@ -100,12 +100,12 @@ def _needed(row: pd.Series) -> str:
 
 
 def _images_needed(name: str, table: pd.DataFrame) -> Display:
-    """Of a grid of dampings, only the hardest is shown for each measure."""
-    keys, rows = _settings(table), []
+    """Tabulate the sample sizes. For a grid of dampings, only each measure's hardest comparison is shown."""
+    keys, rows = _setting_columns(table), []
     title = "Images that a difference of the paper's size would need, for 80% power in one test at 5%"
     for _, group in table.groupby([key for key in keys if key not in ("alpha", "steps")]):
         for measure, needs in group.groupby("measure", sort=False):
-            row = hardest(needs)
+            row = hardest_comparison(needs)
             size = f"{100 * row.paper_difference:.1f}" + " †" * (not row.like_paper)
             cells = [measure, size, f"{row.discordant:,} of {row.images:,}", _needed(row)]
             rows.append([*(str(row[key]) for key in keys), *cells])
@@ -115,7 +115,7 @@ def _images_needed(name: str, table: pd.DataFrame) -> Display:
 
 
 def _comparisons(tables: Tables, experiment: str, difference: str) -> Iterator[Display]:
-    """What follows the accuracies of horizon or damping. `difference` says what is taken from what."""
+    """The tables that follow the accuracies of horizon or damping. `difference` names the subtraction in titles."""
     if (name := f"{experiment}_paired") in tables:
         yield _paired(name, f"{difference} on the same images, in points", tables[name], OUTCOMES, points)
     if (name := f"{experiment}_margins") in tables:
@@ -130,7 +130,7 @@ def _null_test(name: str, title: str, table: pd.DataFrame) -> Display:
     columns = {
         "coupling": table.coupling,
         "H": table.horizon,
-        "measure": table.measure if "measure" in table else [f"mean gap, {push_size(e)}" for e in table.epsilon],
+        "measure": table.measure if "measure" in table else [f"mean gap, {size_text(e)}" for e in table.epsilon],
         **{side: estimates(table, side) for side in ("result", "control", "difference")},
         "p": map("{:.2g}".format, table.p),
         "significant": ["yes" if distinct else "no" for distinct in table.distinct],
@@ -180,7 +180,7 @@ def _worst_paired(table: pd.DataFrame) -> Display:
 
 
 def displays(tables: Tables, paper: Published) -> Iterator[Display]:
-    """Every table for reading that the run's tables allow. A name starts with that of its experiment."""
+    """Format every table that the run has results for. Each table's name starts with its experiment's name."""
     if (table := tables.get("trajectory_summary")) is not None:
         measures = {"first": number, "peak": number, "peak_t": whole, "final": number}
         title = "Mean distance between clean and attacked chains"

@@ -66,7 +66,7 @@ class Drawn:
 
 
 def styled() -> contextlib.AbstractContextManager[None]:
-    """The style, for as long as figures are made and saved."""
+    """A context that applies the report's style. Figures must be both made and saved inside it."""
     return matplotlib.rc_context(_STYLE)
 
 
@@ -82,7 +82,7 @@ def marks() -> Iterator[dict[str, str]]:
 
 
 def curve(axis: Any, rows: pd.DataFrame, x: str, y: str, **options: Any) -> None:
-    """A line with its 95% interval as a band."""
+    """Draw a line with its 95% interval as a band."""
     (line,) = axis.plot(rows[x], rows[y], **options)
     axis.fill_between(rows[x], rows[f"{y}_low"], rows[f"{y}_high"], color=line.get_color(), alpha=0.2, linewidth=0)
 
@@ -104,7 +104,7 @@ def share_label(share: float, position: int) -> str:
 
 
 def legend_below(figure: Figure, columns: int = 4) -> None:
-    """One legend for all panels, each label once."""
+    """Add one legend below all panels, with each label once."""
     entries = {
         label: handle for axis in figure.axes for handle, label in zip(*axis.get_legend_handles_labels(), strict=True)
     }
@@ -112,7 +112,7 @@ def legend_below(figure: Figure, columns: int = 4) -> None:
 
 
 def heat_map(axis: Any, table: pd.DataFrame, text: Any, **options: Any) -> None:
-    """A pivot table as coloured cells with their values written in."""
+    """Draw a pivot table as coloured cells with their values written in."""
     image = axis.imshow(table.to_numpy(float), aspect="auto", **options)
     axis.set_xticks(range(table.shape[1]), [str(label) for label in table.columns])
     axis.set_yticks(range(table.shape[0]), [str(label) for label in table.index])
@@ -123,13 +123,13 @@ def heat_map(axis: Any, table: pd.DataFrame, text: Any, **options: Any) -> None:
 
 
 def picture(flat: np.ndarray) -> np.ndarray:
-    """A stored, flattened square image. It is grey if its length is a square, which three times one never is."""
+    """Restore a flattened square image. It is grey if its length is a square, which three times a square never is."""
     channels = 1 if math.isqrt(len(flat)) ** 2 == len(flat) else 3
     return np.asarray(flat).reshape(math.isqrt(len(flat) // channels), -1, channels)
 
 
 def show(axis: Any, image: np.ndarray) -> None:
-    """Draw an image in [0, 1] without ticks or frame."""
+    """Draw an image in [0, 1] without ticks or frame, and make its axis visible."""
     axis.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1)
     axis.set(xticks=[], yticks=[], visible=True)
     axis.spines[:].set_visible(False)

@@ -1,4 +1,4 @@
-"""Figures 4, 5 and 6: the gain of an injected push."""
+"""Figures 4, 5 and 6: the gain of an injected perturbation."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from jaxpure.report.details import headline_rows
 from jaxpure.report.displays import key_text
 from jaxpure.report.drawing import Drawn, curve, grid, heat_map, legend_below, marks
-from jaxpure.report.text import number, push_size
+from jaxpure.report.text import number, size_text
 from jaxpure.runs.records import Tables
 
 _POSITION = "Position q (0 is the first step)"
@@ -21,7 +21,7 @@ def _by_horizon(table: pd.DataFrame, summary: pd.DataFrame) -> Figure:
     for axis, (coupling, group) in zip(axes.flat, table.groupby("coupling"), strict=True):
         for mark, (horizon, rows) in zip(marks(), group.groupby("horizon"), strict=False):
             curve(axis, rows, "q", "ratio", label=f"H = {horizon}", **mark)
-        title = f"{coupling.capitalize()} noise, {push_size(group.epsilon.iloc[0])}"
+        title = f"{coupling.capitalize()} noise, {size_text(group.epsilon.iloc[0])}"
         axis.set(title=title, xlabel=_POSITION, ylabel="Gain R", ylim=(0, None))
     legend_below(figure)
     return figure
@@ -35,7 +35,7 @@ def _by_epsilon(table: pd.DataFrame) -> Figure:
     style = dict(zip(sorted(set(table.epsilon)), marks(), strict=False))
     for axis, ((coupling, horizon), group) in zip(axes.flat, table.groupby(["coupling", "horizon"]), strict=False):
         for epsilon, rows in group.groupby("epsilon"):
-            curve(axis, rows, "q", "ratio", label=push_size(epsilon), **_HOLLOW_MARKERS, **style[epsilon])
+            curve(axis, rows, "q", "ratio", label=size_text(epsilon), **_HOLLOW_MARKERS, **style[epsilon])
         axis.set(title=f"{coupling.capitalize()}\nH = {horizon}", xlabel="Position q")
         if group.ratio.max() > 10 * group.ratio.min() > 0:
             axis.set_yscale("log")
@@ -57,7 +57,7 @@ def _rho(summary: pd.DataFrame) -> Figure:
 
 
 def injection_figures(tables: Tables) -> Iterator[Drawn]:
-    """The injection's figures."""
+    """Draw the gain by position and by ε, and the ratio ρ of early to late gain."""
     table, summary = tables["injection"], tables["injection_summary"]
     caption = "Figure 4. Gain R against the position of the push, with 95% intervals."
     yield Drawn("figure04_injection", caption, _by_horizon(table, summary))

@@ -9,13 +9,13 @@ import pandas as pd
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE
-from jaxpure.report.attack_checks import FAILED_NOTE, mark
+from jaxpure.report.attack_checks import FAILED_NOTE, failure_mark
 from jaxpure.report.text import MISSING, Display, count_of, counted_range, escaped, short_names, threat
 from jaxpure.runs.records import Tables
 
 _LONGEST_HEADING, _LONGEST_NAME = 16, 18
 _MOST_COLUMNS = 6
-"""Of numbers, that stay legible in one column of a paper."""
+"""The most columns of numbers that stay legible in one column of a paper."""
 _SCORED_BY = {
     "mean": "the mean over {}",
     "majority": "the vote of {}",
@@ -30,7 +30,7 @@ def _breakable(text: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class ColumnTable(Display):
-    """In LaTeX it keeps within `\\columnwidth`. A row of one filled cell is a heading."""
+    """A table whose LaTeX fits within `\\columnwidth`. A row with only its first cell filled is a heading."""
 
     def _tabular(self, columns: list[int]) -> Iterator[str]:
         def stacked(heading: str) -> str:
@@ -55,7 +55,7 @@ class ColumnTable(Display):
         yield r"\end{tabular}}\par\smallskip"
 
     def latex(self) -> str:
-        """For the packages booktabs and graphicx. Many columns go on in further blocks, one below the other."""
+        """The table in LaTeX, for booktabs and graphicx. Too many columns continue in further blocks below."""
         columns = list(range(1, len(self.header)))
         blocks = -(-len(columns) // _MOST_COLUMNS)
         per_block = -(-len(columns) // blocks)
@@ -68,14 +68,14 @@ class ColumnTable(Display):
 
 
 def unseen_purifiers(table: pd.DataFrame) -> list[str]:
-    """Those of `evaluate_paper` that no attack ran."""
+    """The purifiers in `evaluate_paper` that no adaptive attack was run against."""
     attacks = table[(table.attack != WORST_CASE) & (table.purifier != "none")]
     is_seen = attacks.gradient.map(lambda name: mode_named(name).adaptive).groupby(attacks.purifier, sort=False).any()
     return [name for name, seen in is_seen.items() if not seen]
 
 
 def _headings(attacks: list[tuple[str, str]]) -> tuple[list[str], list[str]]:
-    """One for each, and the notes that spell out the names that are too long."""
+    """A column heading for each attack, and the notes that spell out the names that are too long for a heading."""
     long_names = dict.fromkeys(name for name, _ in attacks if len(name) > _LONGEST_HEADING)
     short = {name: f"attack {number}" for number, name in enumerate(long_names, 1)}
     headings = []
@@ -90,11 +90,11 @@ def _cell(rows: pd.DataFrame, side: str) -> str:
         return MISSING
     row = rows.loc[rows.images.idxmax()]
     spread = f"±{100 * row[f'{side}_sd']:.1f}" if row.seeds > 1 else ""
-    return f"{100 * row[side]:.1f}{spread}{mark(row) if side == 'robust' else ''}"
+    return f"{100 * row[side]:.1f}{spread}{failure_mark(row) if side == 'robust' else ''}"
 
 
 def paper_table(tables: Tables) -> ColumnTable:
-    """With a block of rows for each budget."""
+    """Tabulate each purifier's clean and robust accuracies, with a block of rows for each budget."""
     table, first = tables["evaluate_paper"], tables["evaluate"].iloc[0]
     attacks = [key for key, _ in table.groupby(["attack", "gradient"], sort=False) if key[0] != WORST_CASE]
     short = short_names(table.purifier)
@@ -110,10 +110,10 @@ def paper_table(tables: Tables) -> ColumnTable:
     images = counted_range(table.images)
     draws = tables["evaluate"].draws
     scoring = _SCORED_BY[table.scoring.iloc[0]].format(count_of(draws.max(), "draw"))
-    reach = pd.concat([table.robust_high - table.robust, table.robust - table.robust_low]).max()
+    half_width = pd.concat([table.robust_high - table.robust, table.robust - table.robust_low]).max()
     notes = [f"Per cent of {images}, by {scoring}."]
     notes += ["A purifier without noise takes one draw."] if draws.nunique() > 1 else []
-    notes += [f"95% intervals reach up to {100 * reach:.1f} points from a value."] if pd.notna(reach) else []
+    notes += [f"95% intervals reach up to {100 * half_width:.1f} points from a value."] if pd.notna(half_width) else []
     notes += ["± is the standard deviation over seeds."] if table.seeds.max() > 1 else []
     if "target" in first:
         notes.append(f"Every attack aims at class {first.target}; one without a target may leave less.")

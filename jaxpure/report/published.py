@@ -60,13 +60,13 @@ def horizon_step(measure: str, previous: int, horizon: int) -> float:
 
 
 def damping_spread(measure: str) -> float:
-    """A measure's largest value in Table 3 less its smallest. The table has no undamped row."""
+    """A measure's largest value in Table 3 minus its smallest. The table has no undamped row."""
     values = [row[measure] for row in DAMPING.values()]
     return round(max(values) - min(values), 3)
 
 
 class Published(NamedTuple):
-    """The values that apply to a run, by experiment. Those of an experiment under other settings are left out."""
+    """The paper's values that apply to a run, by experiment. An experiment under other settings has none."""
 
     trajectory: dict[Any, dict[str, Any]]
     injection: dict[Any, dict[str, Any]]
@@ -75,6 +75,6 @@ class Published(NamedTuple):
 
     @classmethod
     def of(cls, experiments: Collection[str]) -> "Published":
-        """Those of the named experiments."""
+        """Select the paper's values for the named experiments."""
         everything: Any = zip(cls._fields, (TRAJECTORY, INJECTION, HORIZON, DAMPING), strict=True)
         return cls(*(values if name in experiments else {} for name, values in everything))

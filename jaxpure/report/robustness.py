@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE
 from jaxpure.evaluation.verdicts import ROW
-from jaxpure.report.attack_checks import FAILED, FAILED_NOTE, mark
+from jaxpure.report.attack_checks import FAILED, FAILED_NOTE, failure_mark
 from jaxpure.report.text import MISSING, Display, counted_range, estimate, number, percent, points, short_names, threat
 from jaxpure.runs.records import Tables
 from jaxpure.settings import as_text
@@ -18,24 +18,24 @@ def _count(value: Any) -> str:
 
 
 def _grouped(rows: list[list[str]]) -> list[list[str]]:
-    """Each purifier is named once."""
+    """Blank each purifier's name after its first row."""
     names_above = [None, *(row[0] for row in rows)]
     return [["" if name == above else name, *rest] for (name, *rest), above in zip(rows, names_above, strict=False)]
 
 
 def _keys(table: pd.DataFrame) -> list[str]:
-    """What tells its rows apart: the budget and the seed only if there are several."""
+    """The columns that identify a table's rows. The budget and the seed are among them only if they vary."""
     return [*COMBINATION[:3], *(key for key in COMBINATION[3:] if table[key].nunique() > 1)]
 
 
 def _by_scoring(table: pd.DataFrame, side: str) -> tuple[list[str], list[list[str]]]:
     rows, keys = [], _keys(table)
     sizes = {"iterations": "steps", "eot": "EOT", "draws": "draws", "images": "images"}
-    if table.draws.nunique() == 1:  # The title states them.
+    if table.draws.nunique() == 1:  # The title states the number of noise samples.
         del sizes["draws"]
     for key, group in table.groupby(keys, sort=False):
         settings = [_count(group.iloc[0][name]) for name in sizes]
-        cells = (estimate(row, side, percent) + mark(row) for _, row in group.iterrows())
+        cells = (estimate(row, side, percent) + failure_mark(row) for _, row in group.iterrows())
         rows.append([*map(as_text, key), *settings, *cells])
     return [*keys, *sizes.values(), *table.scoring.unique()], _grouped(rows)
 
@@ -68,7 +68,7 @@ def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
 
 
 def deciding_pairs(tables: Tables) -> pd.DataFrame:
-    """The comparisons under the paper table's scoring: for two purifiers that have worst cases, of those alone."""
+    """The comparisons under the paper table's scoring. Two purifiers with worst cases are compared on those alone."""
     pairs = tables["evaluate_paired"]
     pairs = pairs[pairs.scoring == tables["evaluate_paper"].scoring.iloc[0]]
     is_overall = pairs.attack == WORST_CASE
@@ -76,7 +76,7 @@ def deciding_pairs(tables: Tables) -> pd.DataFrame:
 
 
 def _pairs(pairs: pd.DataFrame, table: pd.DataFrame) -> Display:
-    """`table` is `evaluate_paper`. A purifier is marked where its side of the comparison failed a check."""
+    """Tabulate pairs of purifiers. A purifier is marked if `table`, which is `evaluate_paper`, shows a failed check."""
     short = short_names([*pairs.purifier, *pairs.other])
     failed = set(table.loc[table.failed_checks != "", ROW].itertuples(index=False, name=None))
 
@@ -95,7 +95,7 @@ def _pairs(pairs: pd.DataFrame, table: pd.DataFrame) -> Display:
 
 
 def displays(tables: Tables) -> Iterator[Display]:
-    """Robust and clean accuracy, pairs of purifiers, cost, and the approximate gradients beside the exact one."""
+    """Format the tables of accuracy, pairs of purifiers, cost, and approximate against exact gradients."""
     yield from _accuracies(tables["evaluate"])
     if "evaluate_paired" in tables:
         yield _pairs(deciding_pairs(tables), tables["evaluate_paper"])

@@ -22,7 +22,7 @@ _COLUMNS, _MOST_PICTURED_PURIFIERS, _PICTURES_IN_A_ROW = 3, 4, 6
 
 
 def _label(name: str, width: int = 44, lines: int = 2) -> str:
-    """A name as text that matplotlib takes neither for mathematics nor for a hidden line's."""
+    """Wrap and escape a name, so that matplotlib neither parses it as mathematics nor hides it from the legend."""
     wrapped = textwrap.fill(name.replace(":", " "), width, max_lines=lines, placeholder="…").replace("$", r"\$")
     return f" {wrapped}" if wrapped.startswith("_") else wrapped
 
@@ -142,7 +142,7 @@ def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
 
 
 def robustness_figures(tables: Tables, records: Tables, horizons: Mapping[str, Any]) -> Iterator[Drawn]:
-    """The figures that the run has the budgets, horizons and records for. `horizons` is by the purifier's label."""
+    """Draw the figures that the run has results for. `horizons` maps each purifier's label to its horizon."""
     short = {"purifier": short_names(tables["evaluate_paper"].purifier)}
     table = tables["evaluate_paper"]
     table = table.assign(horizon=pd.to_numeric(table.purifier.map(horizons), "coerce")).replace(short)

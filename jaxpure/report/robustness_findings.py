@@ -14,24 +14,24 @@ from jaxpure.runs.records import Tables
 
 
 def strongest_attack(table: pd.DataFrame, purifier: str) -> pd.Series:
-    """The row of `evaluate_paper` that leaves it least, at its largest budget."""
+    """The row of `evaluate_paper` for the most successful attack on a purifier, at its largest budget."""
     rows = table[(table.purifier == purifier) & (table.attack != WORST_CASE)]
     rows = rows[rows.budget == rows.budget.max()]
     return rows.loc[rows.success.fillna(0).idxmax() if "success" in rows else rows.robust.idxmin()]
 
 
-def _lead(tables: Tables, best: pd.Series, second: pd.Series) -> Iterator[str]:
+def _advantage(tables: Tables, best: pd.Series, second: pd.Series) -> Iterator[str]:
     pairs, names = deciding_pairs(tables), [best.purifier, second.purifier]
     pairs = pairs[pairs.purifier.isin(names) & pairs.other.isin(names) & (pairs.budget == best.budget)]
-    # Where the two met different attacks, no one comparison is that of their worst cases.
+    # If the two purifiers met different attacks, no single comparison is that of their worst cases.
     table = tables["evaluate_paper"]
     rows = table[table.purifier.isin(names) & (table.budget == best.budget)]
     if len(pairs) != 1 or (pairs.attack.iloc[0] != WORST_CASE and len(rows) > 4):
         return
     pair = pairs.iloc[0]
-    lead = pair.difference if pair.purifier == best.purifier else -pair.difference
-    verdict = "holds" if pair.p_holm < SIGNIFICANCE and lead > 0 else "cannot be told from chance"
-    yield f"Its lead of {100 * lead:.1f} points over {second.purifier} {verdict} (Holm's p = {pair.p_holm:.2g})."
+    ahead = pair.difference if pair.purifier == best.purifier else -pair.difference
+    verdict = "holds" if pair.p_holm < SIGNIFICANCE and ahead > 0 else "cannot be told from chance"
+    yield f"Its lead of {100 * ahead:.1f} points over {second.purifier} {verdict} (Holm's p = {pair.p_holm:.2g})."
 
 
 def _not_ranked(failed: pd.DataFrame) -> str:
@@ -44,7 +44,7 @@ def _not_ranked(failed: pd.DataFrame) -> str:
 
 
 def robustness_findings(tables: Tables) -> list[str]:
-    """They are about the most robust purifier at the largest budget, of those that an attack saw and that passed."""
+    """Describe the most robust purifier at the largest budget, of those whose adaptive attacks passed the checks."""
     table = tables["evaluate_paper"]
     unseen, worst_cases = unseen_purifiers(table), table[table.attack == WORST_CASE]
     seen = worst_cases[~worst_cases.purifier.isin(unseen)]
@@ -52,15 +52,15 @@ def robustness_findings(tables: Tables) -> list[str]:
     contenders = contenders[contenders.budget == contenders.budget.max()]
     failed, passed = contenders[contenders.failed_checks != ""], contenders[contenders.failed_checks == ""]
     found = [_not_ranked(failed)] if len(failed) else []
-    found += _of_best(tables, passed.sort_values("robust", ascending=False, kind="stable")) if len(passed) else []
+    found += _describe_best(tables, passed.sort_values("robust", ascending=False, kind="stable")) if len(passed) else []
     if unseen:
         named = unseen[0] + (f" or {count_of(len(unseen) - 1, 'other purifier')}" if len(unseen) > 1 else "")
         found.append(f"No attack of this run saw {named}, so what is left there is not a robust accuracy.")
     return found
 
 
-def _of_best(tables: Tables, ranked: pd.DataFrame) -> list[str]:
-    """The findings on the first of the ranked worst cases."""
+def _describe_best(tables: Tables, ranked: pd.DataFrame) -> list[str]:
+    """Describe the most robust purifier. `ranked` holds the purifiers' worst cases in descending order of accuracy."""
     table = tables["evaluate_paper"]
     best, is_tied = ranked.iloc[0], len(ranked) > 1 and ranked.robust.iloc[0] == ranked.robust.iloc[1]
     keeps = "keeps" if len(ranked) == 1 or is_tied else "keeps most:"
@@ -71,7 +71,7 @@ def _of_best(tables: Tables, ranked: pd.DataFrame) -> list[str]:
     if is_tied:
         found.append(f"{ranked.purifier.iloc[1]} keeps as much, and none keeps more.")
     elif len(ranked) > 1 and "evaluate_paired" in tables:
-        found += _lead(tables, best, ranked.iloc[1])
+        found += _advantage(tables, best, ranked.iloc[1])
     own, strongest = table[table.purifier == best.purifier], strongest_attack(table, best.purifier)
     attack = attack_label(strongest.attack, strongest.gradient)
     if "success" in table:

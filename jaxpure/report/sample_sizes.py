@@ -21,7 +21,7 @@ def _paper_difference(experiment: str, row: pd.Series, paper: Published) -> tupl
 
 
 def _needed(size: float, share: Interval, counted: float) -> Interval:
-    """Images to run, of which the measure counts the share `counted`.
+    """The number of images to run, given that the measure counts only the share `counted` of them.
 
     Two shares differ by no more than their discordant share, so a smaller one than `size` gives no number.
     """
@@ -51,7 +51,7 @@ def sample_sizes(tables: Tables, paper: Published) -> dict[str, pd.DataFrame]:
     }
 
 
-def hardest(needs: pd.DataFrame) -> pd.Series:
-    """The row with the smallest difference to find; of equals, that with the largest discordant share."""
+def hardest_comparison(needs: pd.DataFrame) -> pd.Series:
+    """The row with the smallest difference to detect. Ties go to the largest discordant share."""
     ranked = needs.assign(share=needs.discordant / needs.images)
     return ranked.sort_values(["paper_difference", "share"], ascending=[True, False]).iloc[0]

@@ -66,7 +66,7 @@ def _directions(table: pd.DataFrame) -> Figure:
 
 
 def sensitivity_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
-    """The sensitivity analysis's figures."""
+    """Draw the gains by level and by frequency, and the worst directions if they were recorded."""
     caption = "The gain from each level to the output, with 95% intervals. Above the line at 1 a perturbation grows."
     yield Drawn("sensitivity_gains", caption, _gains(tables["sensitivity"]))
     caption = "The gain of a random direction within each band of spatial frequency. Orange is above 1, purple below."

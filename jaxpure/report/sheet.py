@@ -21,7 +21,7 @@ _STAGES = ("input x", "target y", "CT(x, y)", "a = P(x)", "b = P(CT(x, y))", "CT
 def write_sheet(
     path: Path, names: Sequence[str], before: np.ndarray, after: np.ndarray, classes: np.ndarray | None
 ) -> None:
-    """The first 24 images, each above its result. `classes` holds the predictions before and after, as text."""
+    """Draw the first 24 images, each above its result. `classes` holds the predictions before and after, as text."""
     count = min(len(names), _MOST)
     with styled(), warnings.catch_warnings(action="ignore"):  # A name may use letters that the font lacks.
         figure, axes = grid(2 * math.ceil(count / _COLUMNS), _COLUMNS, 1.05, subplot_kw={"visible": False})
@@ -38,7 +38,7 @@ def write_sheet(
 
 
 def write_rounds(path: Path, image: np.ndarray, rounds: Round) -> None:
-    """A row for each round of the dual path on one image."""
+    """Draw the stages of the dual path on one image, with a row for each round."""
     inputs = [image, *rounds.merged[:-1, 0]]
     with styled():
         figure, axes = grid(len(inputs), len(_STAGES), 0.9)
@@ -52,7 +52,7 @@ def write_rounds(path: Path, image: np.ndarray, rounds: Round) -> None:
 
 
 def write_purified(out: Path, result: PurifiedPictures) -> pd.DataFrame | None:
-    """Write everything. Returns the table of predictions, if there is one."""
+    """Write the purified images, their sheet and the predictions. Returns the table of predictions, if any."""
     pictures, classes = result.pictures, result.classes
     named = None if classes is None else np.array([[result.class_text(label) for label in side] for side in classes])
     write_sheet(out / SHEET, [path.name for path in pictures.paths], pictures.pixels, result.purified, named)

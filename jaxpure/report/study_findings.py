@@ -6,7 +6,7 @@ import pandas as pd
 
 from jaxpure.intervals import FEWEST_IMAGES
 from jaxpure.report.details import has_peak, headline_rows, null_test, order_of_steps
-from jaxpure.report.sample_sizes import hardest
+from jaxpure.report.sample_sizes import hardest_comparison
 from jaxpure.report.text import count_of, number, percent
 from jaxpure.runs.records import Tables
 
@@ -50,14 +50,14 @@ def _horizon(tables: Tables) -> str:
     return f"Under an attack on the classifier alone, purification with {coupling} noise leaves {after}."
 
 
-def _on_fewer(margins: pd.DataFrame, outcomes: pd.DataFrame) -> str:
+def _note_on_missing_margins(margins: pd.DataFrame, outcomes: pd.DataFrame) -> str:
     images = margins.images.max()
     return f" (recorded for {count_of(images, 'pair')})" if images < outcomes.images.max() else ""
 
 
-def _too_few(tables: Tables) -> str:
+def _note_on_sample_size(tables: Tables) -> str:
     needs = tables["damping_images_needed"].query("measure == 'damage' and like_paper")
-    needed = hardest(needs).needed if len(needs) else 0
+    needed = hardest_comparison(needs).needed if len(needs) else 0
     is_short = needed > tables["damping"].images.max()
     return f"; the paper's spread in damage would need about {needed:,.0f}" if is_short else ""
 
@@ -70,11 +70,13 @@ def _damping(tables: Tables) -> str:
         )
     else:
         by, pairs = "" if margins is None else " by right or wrong", count_of(paired.images.max(), "pair")
-        sentence = f"No damping setting can be told from the undamped chain{by} on {pairs}{_too_few(tables)}"
+        sentence = (
+            f"No damping setting can be told from the undamped chain{by} on {pairs}{_note_on_sample_size(tables)}"
+        )
     if margins is None:
         return f"{sentence}."
     moved = f"{margins.survives.sum() or 'none'} of {count_of(len(margins), 'comparison')}"
-    return f"{sentence}. The margin{_on_fewer(margins, paired)} shows a change in {moved}."
+    return f"{sentence}. The margin{_note_on_missing_margins(margins, paired)} shows a change in {moved}."
 
 
 def _sensitivity(tables: Tables) -> str:
@@ -85,7 +87,7 @@ def _sensitivity(tables: Tables) -> str:
 
 
 def study_findings(tables: Tables) -> list[str]:
-    """For whichever experiments have tables."""
+    """State one finding for each experiment that has tables."""
     writers: dict[str, Callable[[Tables], str | None]] = {
         "trajectory_summary": _trajectory,
         "injection_summary": _injection,

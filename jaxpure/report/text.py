@@ -24,44 +24,44 @@ _LATEX = str.maketrans(
 
 
 def escaped(text: str) -> str:
-    """As LaTeX prints it, and never runs it."""
+    """Escape text, so that LaTeX prints it and never runs it."""
     return text.translate(_LATEX)
 
 
 def number(value: float) -> str:
-    """Three significant digits, or a whole number from 100 up."""
+    """Format a value with three significant digits, or as a whole number from 100 up."""
     if not math.isfinite(value):
         return MISSING
     return f"{value:,.0f}" if abs(value) >= 99.95 or value == 0 else f"{value:#.3g}"
 
 
 def percent(value: float) -> str:
-    """A fraction as a percentage."""
+    """Format a fraction as a percentage."""
     return f"{value:.1%}" if math.isfinite(value) else MISSING
 
 
 def points(value: float) -> str:
-    """A difference of fractions, in percentage points."""
+    """Format a difference of fractions in percentage points."""
     return f"{100 * value:+.1f}" if math.isfinite(value) else MISSING
 
 
 def signed(value: float) -> str:
-    """A difference, as `number` with its sign."""
+    """Format a difference as `number` does, with its sign."""
     return "+" * bool(0 < value < math.inf) + number(value)
 
 
 def threat(norm: str, budget: float) -> str:
-    """As "L∞ 8/255"."""
+    """Format a threat model, as in "L∞ 8/255"."""
     return f"{'L∞' if norm == 'linf' else 'L2'} {as_text(budget)}"
 
 
 def whole(value: float) -> str:
-    """A step number."""
+    """Format a value as a whole number."""
     return f"{value:.0f}" if math.isfinite(value) else MISSING
 
 
 def estimate(row: Any, name: str, style: Any = number) -> str:
-    """A table row's value with its interval, as 26.2 [25.9, 26.5]."""
+    """Format a table row's value with its interval, as in 26.2 [25.9, 26.5]."""
     value, low, high = (row[name + suffix] for suffix in ("", "_low", "_high"))
     return f"{style(value)} [{style(low)}, {style(high)}]" if math.isfinite(low) else style(value)
 
@@ -72,24 +72,24 @@ def estimates(table: pd.DataFrame, name: str, style: Any = number) -> list[str]:
 
 
 def count_of(count: int, noun: str = "image") -> str:
-    """As "1 image" or "4 images"."""
+    """Format a count with its noun, as in "1 image" or "4 images"."""
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
 def counted_range(counts: pd.Series, noun: str = "image") -> str:
-    """As "4 images", or "2 to 4 images" where rows differ."""
+    """Format the range of some counts, as in "4 images", or "2 to 4 images" if they differ."""
     fewest, most = counts.min(), counts.max()
     return count_of(most, noun) if fewest == most else f"{fewest:,} to {count_of(most, noun)}"
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
-    """For a narrow place, "defences/mine.py:make" is "mine:make", if that tells them all apart."""
+    """Shorten names such as "defences/mine.py:make" to "mine:make", unless two of them would become equal."""
     short = {name: re.sub(r"^(?:[^=]*/)?([^/=]*)\.py:", r"\1:", name) for name in names}
     return short if len(set(short.values())) == len(short) else {name: name for name in short}
 
 
-def push_size(epsilon: float) -> str:
-    """An injection's ε, where 0 stands for the tangent."""
+def size_text(epsilon: float) -> str:
+    """Format an injection's ε, where 0 stands for the tangent."""
     return f"ε = {epsilon:g}" if epsilon else "ε → 0"
 
 
@@ -108,7 +108,7 @@ class Display:
     header: list[str]
     rows: list[list[str]]
     notes: Sequence[str] = ()
-    """What must not be lost when the table is copied on its own."""
+    """Remarks that must stay with the table when it is copied on its own."""
     warnings: Sequence[str] = ()
 
     @classmethod

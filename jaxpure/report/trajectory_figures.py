@@ -96,7 +96,7 @@ def _distribution(tables: Tables, records: pd.DataFrame) -> Figure:
 
 
 def trajectory_figures(tables: Tables, records: Tables, paper: Published) -> Iterator[Drawn]:
-    """The trajectory's figures."""
+    """Draw the mean distance, its distribution over pairs, and the chains of up to three images."""
     caption = "Figure 3. Mean distance between clean and attacked chains, with its 95% interval."
     yield Drawn("figure03_trajectory", caption, _mean_distance(tables, paper))
     caption = "Figure 7. First, peak and final distance; where each pair peaks; and the spread over pairs."

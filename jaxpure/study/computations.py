@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxpure.contracts.outputs import require_finite
 from jaxpure.devices.sharding import Sharded
-from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
+from jaxpure.diffusion.lanes import run_segment, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys, norms
 from jaxpure.diffusion.packing import pack
 from jaxpure.diffusion.sampler import Anchor, Sampler
@@ -30,9 +30,9 @@ from jaxpure.study.measurements import Measurement
 from jaxpure.study.settings import Study
 from jaxpure.study.spectrum import band_energies
 
-# A chunk is what a kill can lose. These many ticks take a few minutes at the default batch.
-_CPU_CHUNK_TICKS = 600
-_ACCELERATOR_CHUNK_TICKS = 4000
+# A killed run loses its current chunk. This many scan steps take a few minutes at the default batch.
+_CPU_CHUNK_STEPS = 600
+_ACCELERATOR_CHUNK_STEPS = 4000
 
 
 class Networks(NamedTuple):
@@ -68,7 +68,7 @@ class Computation(abc.ABC):
     @property
     @abc.abstractmethod
     def evaluations(self) -> int:
-        """Network passes per image; the most, where images may stop early."""
+        """The network evaluations per image, which is an upper bound if images may stop early."""
 
     @abc.abstractmethod
     def run(self, networks: Networks, batch: Batch, progress: Progress) -> Iterator[Records]:
@@ -92,9 +92,9 @@ class Computation(abc.ABC):
 
 
 class TreeComputation(Computation):
-    """Trajectory, injection by differences, horizon and damping, as one tree."""
+    """The computation of trajectory, injection by differences, horizon and damping, as one tree of chains."""
 
-    _programs = (run_ticks,)
+    _programs = (run_segment,)
 
     def __init__(
         self, study: Study, measurements: Sequence[Measurement], precision: str, batch: int, available: int
@@ -102,19 +102,19 @@ class TreeComputation(Computation):
         super().__init__(study, measurements, precision, batch, available)
         tree = Tree()
         self.readers = [
-            self._grow(tree, measurement, h)
+            self._add_chains(tree, measurement, h)
             for measurement in measurements
             for h in study.experiments[measurement.experiment].horizons
         ]
-        ticks = _CPU_CHUNK_TICKS if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_TICKS
-        lanes_for_short_chunks = min(batch, 1 << (tree.steps // ticks).bit_length())
+        scan_steps = _CPU_CHUNK_STEPS if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_STEPS
+        lanes_for_short_chunks = min(batch, 1 << (tree.steps // scan_steps).bit_length())
         lanes_to_fill_the_batch = batch // available
         lanes = 1 if measurements[0].single_lane else max(lanes_for_short_chunks, lanes_to_fill_the_batch)
         self.packing = pack(tree, lanes)
         self.lanes = self.packing.lanes
         self.images = min(available, batch // self.lanes)
 
-    def _grow(self, tree: Tree, measurement: Measurement, horizon: int) -> Reader:
+    def _add_chains(self, tree: Tree, measurement: Measurement, horizon: int) -> Reader:
         settings = getattr(self.study, measurement.experiment)
         common = (tree, sampler_at(self.study, horizon), measurement.coupling, [horizon])
         control = measurement.role == "control"
@@ -127,7 +127,7 @@ class TreeComputation(Computation):
         return experiments.predictions(*common)
 
     def _score_and_sampler(self, networks: Networks) -> tuple[Score, Sampler]:
-        """What differs between the horizons' samplers is in the packed steps, so any of them runs the tree."""
+        """The score and one horizon's sampler. Any horizon serves, since the packed steps hold all that differs."""
         return networks.score, sampler_at(self.study, self.study.first_horizon, networks.guide)
 
     @property
@@ -147,7 +147,7 @@ class TreeComputation(Computation):
 
 
 class _SweepComputation(Computation):
-    """A computation made of derivative sweeps, whose time is that of the forward one."""
+    """A computation made of derivative sweeps. Its time is estimated from the forward sweep."""
 
     _programs: tuple[Sharded, ...] = (sweep_program(norms, backward=False),)
 
@@ -163,7 +163,7 @@ class _SweepComputation(Computation):
 
 
 class TangentComputation(_SweepComputation):
-    """Injection in the limit ε → 0."""
+    """The computation of injection in the limit ε → 0, by tangents."""
 
     @property
     def evaluations(self) -> int:
@@ -192,7 +192,7 @@ class TangentComputation(_SweepComputation):
 
 
 class SensitivityComputation(_SweepComputation):
-    """Every gain of `study.gains`."""
+    """The computation of every gain that `study.gains` offers."""
 
     _programs = (*_SweepComputation._programs, sweep_program(band_energies, backward=True))
 

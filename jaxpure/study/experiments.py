@@ -60,7 +60,7 @@ def _pair(
 def trajectory(
     tree: Tree, sampler: Sampler, coupling: str, horizons: Sequence[int], *, control: bool = False
 ) -> Reader:
-    """d_t = ‖x_t - x_t^adv‖ at every level, and the states themselves at a few levels."""
+    """Add chains that measure d_t = ‖x_t - x_t^adv‖ at every level, and keep their states at a few levels."""
     gaps, strips = [], []
     for horizon in horizons:
         chains = _pair(tree, sampler, horizon, coupling, control=control)
@@ -91,7 +91,7 @@ def injection(
     epsilons: Sequence[float],
     positions: Sequence[float],
 ) -> Reader:
-    """R = ‖x̃₀ - x₀‖ / ε after a push of length ε at level H (1 - q). `epsilons` of (0,) is the null control."""
+    """Measure R = ‖x̃₀ - x₀‖ / ε for a perturbation of length ε at level H (1 - q). ε = 0 is the null control."""
     wanted = []
     for horizon in horizons:
         steps = sampler.steps(horizon)
@@ -111,7 +111,7 @@ def injection(
     return read
 
 
-def _classified(batch: Batch, images: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _classes_and_margins(batch: Batch, images: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The columns NAME and NAME_margin, from one pass of the classifier over each name's images."""
     assert batch.logits is not None and batch.labels is not None
     columns = {}
@@ -129,9 +129,9 @@ def predictions(
     horizons: Sequence[int],
     dampings: Sequence[tuple[float, int]] | None = None,
 ) -> Reader:
-    """Classes and margins before and after purification: the horizon experiment or, with `dampings`, damping.
+    """Record classes and margins before and after purification, for the horizon experiment or for `dampings`.
 
-    The margin is the label's logit less the largest other one.
+    The margin is the label's logit minus the largest other one.
     Each damping is (a, K). The undamped row, (1, 0), is always among them.
     """
     wanted = []
@@ -142,10 +142,12 @@ def predictions(
 
     def read(outcome: Outcome, batch: Batch) -> Records:
         sources = {f"input_{name}": x for name, x in batch.sources.items()}
-        inputs = {"label": batch.labels} | _classified(batch, sources)
+        inputs = {"label": batch.labels} | _classes_and_margins(batch, sources)
 
         def purified(**states: int) -> dict[str, np.ndarray]:
-            return _classified(batch, {name: to_images(outcome.states[state]) for name, state in states.items()})
+            return _classes_and_margins(
+                batch, {name: to_images(outcome.states[state]) for name, state in states.items()}
+            )
 
         rows = (settings | inputs | purified(clean=clean, attacked=attacked) for settings, clean, attacked in wanted)
         table = image_table(batch.ids, rows)

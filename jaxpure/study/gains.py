@@ -41,7 +41,7 @@ class Gains:
     rms: Float[np.ndarray, "steps batch"]
     """The root mean square of ‖J_t v‖ over random unit vectors v."""
     bands: Float[np.ndarray, "steps batch bands"]
-    """The same for v within each of 8 rings of spatial frequency, 1/16 cycle per pixel wide; NaN for an empty ring."""
+    """`rms` for v within each of 8 rings of spatial frequency, 1/16 cycle per pixel wide; NaN for an empty ring."""
     worst_t: Int[np.ndarray, " positions"] | None = None
     worst: Float[np.ndarray, "positions batch"] | None = None
     """A lower bound on the largest singular value of J_t, attained by `worst_direction`."""
@@ -53,9 +53,9 @@ class Gains:
     adversarial: Float[np.ndarray, "steps batch"] | None = None
     """‖v₀‖ / ‖v_t‖, where v_t is the attack's perturbation as the chain has carried it from the horizon to t."""
     adversarial_growth: Float[np.ndarray, "steps batch"] | None = None
-    """‖v_t‖ / ‖v_H‖."""
+    """‖v_t‖ / ‖v_H‖: how much the attack's perturbation has grown from the horizon to t."""
     margin: Float[np.ndarray, "steps batch"] | None = None
-    """‖∂m/∂x_t‖, where m is the label's logit less the largest other one, on the purified image."""
+    """‖∂m/∂x_t‖, where m is the label's logit minus the largest other one, on the purified image."""
     worst_iterations: Int[np.ndarray, "positions batch"] | None = None
     """With `residual`, the iterations that each image took."""
     worst_converged: Bool[np.ndarray, "positions batch"] | None = None
@@ -115,7 +115,7 @@ def _margin_gradient(logits: Logits, final: Images, labels: Array) -> Images:
     return jax.grad(margin)(final)
 
 
-def _worst(sweep: _Sweeper, entries: np.ndarray, iterations: int) -> Singular:
+def _worst_directions(sweep: _Sweeper, entries: np.ndarray, iterations: int) -> Singular:
     final = sweep.chain.final
     flat = (len(entries), len(final), -1)
     start = np.stack([direction(sweep.chain.keys, Stream.PROBE, 0, final)] * len(entries))
@@ -130,7 +130,8 @@ def _worst(sweep: _Sweeper, entries: np.ndarray, iterations: int) -> Singular:
 def _product(sweep: _Sweeper, entry: int, vectors: np.ndarray, running: np.ndarray, *, backward: bool) -> np.ndarray:
     """J v, or Jᵀ u, for the images that are `running`.
 
-    Leaving out the others takes another program, which pays on one CPU device alone. Powers of two keep those few.
+    A smaller batch needs another compiled program, which pays only on a single CPU device. Rounding the batch up to a
+    power of two keeps those programs few.
     """
     entries, count = np.array([entry]), 1 << (int(running.sum()) - 1).bit_length()
     if count >= len(running) or jax.default_backend() != "cpu" or jax.local_device_count() > 1:
@@ -142,11 +143,13 @@ def _product(sweep: _Sweeper, entry: int, vectors: np.ndarray, running: np.ndarr
     return products
 
 
-def _worst_within(sweep: _Sweeper, horizon: int, entries: np.ndarray, most: int, residual: float) -> Singular:
-    """From the latest position to the earliest. J Jᵀ acts on the output at all of them, so effects carry over."""
+def _worst_directions_within(
+    sweep: _Sweeper, horizon: int, entries: np.ndarray, most: int, residual: float
+) -> Singular:
+    """Run Lanczos from the latest position to the earliest. J Jᵀ acts on the output at all, so warm starts apply."""
     chain, found, neighbour = sweep.chain, {}, None
     for turn, entry in enumerate(sorted(set(entries), reverse=True)):
-        # A new draw each time: one that held little of the largest direction would lose it at every position.
+        # Each position gets new noise: one start nearly orthogonal to the worst direction would always miss it.
         start = np.asarray(direction(chain.keys, Stream.PROBE, turn, chain.final)).reshape(len(chain.final), -1)
         apply, transpose = (functools.partial(_product, sweep, entry, backward=each) for each in (False, True))
         start = start if neighbour is None else warm_start(start, neighbour.image)
@@ -220,34 +223,26 @@ def gains(
     energies = sweep(jnp.stack(cotangents), np.zeros(len(cotangents), int), backward=True)[1]
     mean = energies[:, :probes].mean(1)
     shares = band_masks(*chain.final.shape[1:3]).mean((1, 2))
-    result = Gains(chain.steps.t, np.sqrt(mean.sum(-1)), np.sqrt(mean / np.where(shares > 0, shares, np.nan)))
+    optional: dict[str, np.ndarray] = {}
     if logits is not None:
-        result = dataclasses.replace(result, margin=np.sqrt(energies[:, probes].sum(-1)))
+        optional["margin"] = np.sqrt(energies[:, probes].sum(-1))
     if attacked is not None:
         start = unit(jnp.asarray(attacked - images))
         lengths = np.vstack([norms(start), sweep(start, np.zeros(1, int), backward=False)[1][:, 0]])
         with np.errstate(invalid="ignore"):  # An image that the attack left alone has no direction.
-            result = dataclasses.replace(
-                result, adversarial=lengths[-1] / lengths[:-1], adversarial_growth=lengths[:-1] / lengths[0]
-            )
+            optional |= {"adversarial": lengths[-1] / lengths[:-1], "adversarial_growth": lengths[:-1] / lengths[0]}
     if worst_at:
         entries = entries_at(sampler, horizon, worst_at)
         if search.residual is None:
-            found = _worst(sweep, entries, search.iterations)
+            found = _worst_directions(sweep, entries, search.iterations)
         else:
-            found = _worst_within(sweep, horizon, entries, search.iterations, search.residual)
-            converged = found.residual < search.residual
-            result = dataclasses.replace(result, worst_iterations=found.iterations, worst_converged=converged)
-        shape = (len(entries), *chain.final.shape)
-        result = dataclasses.replace(
-            result,
-            worst_t=chain.steps.t[entries],
-            worst=found.value,
-            worst_residual=found.residual,
-            worst_direction=found.direction.reshape(shape).astype(chain.final.dtype),
-            worst_effect=found.image.reshape(shape).astype(chain.final.dtype),
-        )
-    return result
+            found = _worst_directions_within(sweep, horizon, entries, search.iterations, search.residual)
+            optional |= {"worst_iterations": found.iterations, "worst_converged": found.residual < search.residual}
+        optional |= {"worst_t": chain.steps.t[entries], "worst": found.value, "worst_residual": found.residual}
+        for name, vectors in (("worst_direction", found.direction), ("worst_effect", found.image)):
+            optional[name] = vectors.reshape(len(entries), *chain.final.shape).astype(chain.final.dtype)
+    bands = np.sqrt(mean / np.where(shares > 0, shares, np.nan))
+    return Gains(chain.steps.t, np.sqrt(mean.sum(-1)), bands, **optional)
 
 
 def tangent_ratios(

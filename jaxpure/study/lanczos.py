@@ -11,10 +11,11 @@ from jaxtyping import Bool, Float, Int
 Vectors = Float[np.ndarray, "*maps n"]
 Product = Callable[[Vectors], Vectors]
 PartialProduct = Callable[[Vectors, Bool[np.ndarray, " maps"]], Vectors]
-"""It is told which maps are still running, and may return any finite vector for the others."""
+"""A product that is told which maps are still running, and may return any finite vector for the others."""
 
 _HEAD_START = 2
-"""On synthetic spectra this saves up to a quarter of the iterations. 4 saves little more, and misses far more."""
+"""The weight of a warm start. On synthetic spectra, 2 saves up to a quarter of the iterations. 4 saves little more,
+and misses the largest singular value far more often."""
 
 
 class Singular(NamedTuple):
@@ -41,7 +42,7 @@ def _length(x: Vectors) -> np.ndarray:
 
 
 def _krylov(apply: Product, transpose: Product, start: Vectors) -> Iterator[_Space]:
-    """The space after each iteration, without end."""
+    """Yield the Krylov space after each iteration, without end."""
     space = _Space([], [], [])
     candidate = start.astype(np.float64)
     while True:
@@ -74,7 +75,7 @@ def largest_singular(apply: Product, transpose: Product, start: Vectors, iterati
 def largest_singular_within(
     apply: PartialProduct, transpose: PartialProduct, start: Float[np.ndarray, "maps n"], most: int, residual: float
 ) -> Singular:
-    """The same, each map stopping at the first iteration at which its residual is under `residual`, or at `most`."""
+    """As `largest_singular`, but each map stops once its residual is under `residual`, or after `most` iterations."""
     running = np.ones(len(start), bool)
     spaces = _krylov(lambda v: apply(v, running), lambda u: transpose(u, running), start)
     found = _best_in(next(spaces))

@@ -19,17 +19,17 @@ class Measurement:
 
     @property
     def name(self) -> str:
-        """The name under which chunks record it."""
+        """The name under which chunks record the measurement."""
         return f"{self.experiment}/{self.coupling}/{self.role}"
 
     @property
     def attacks(self) -> bool:
-        """Whether it needs attacked images."""
+        """Whether the measurement needs attacked images."""
         return EXPERIMENTS[self.experiment].attacks and self.role != "control"
 
     @property
     def single_lane(self) -> bool:
-        """A matrix library may round a row by its place in the batch, so only in one lane is 0 exactly 0."""
+        """Whether it must run in one lane to give exactly 0, since a matrix library may round each row differently."""
         return self.role == "control" and self.coupling == "shared"
 
     @property
@@ -48,7 +48,7 @@ def tangents_match(precisions: Mapping[str, str]) -> bool:
 
 
 def measurements_of(study: Study) -> list[Measurement]:
-    """All that the study asks for."""
+    """List the measurements that the study asks for."""
     found = []
     for name, experiment in study.experiments.items():
         for coupling in study.coupling if experiment.pairs_chains else ("shared",):

@@ -24,7 +24,7 @@ _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STAT
 
 
 def departures(settings: Mapping[str, Any]) -> dict[str, str]:
-    """A remark with the paper's value, for each setting that departs from it."""
+    """Map each setting that departs from the paper to a remark with the paper's value."""
     found = {}
     for key, value in settings.items():
         stated = _PAPER.get(key, value)

@@ -25,17 +25,17 @@ class StudyChunk:
 
     @property
     def measurements(self) -> list[str]:
-        """The names of those that it finishes."""
+        """The names of the measurements that the chunk finishes."""
         return [measurement.name for measurement in self.computation.measurements]
 
     @property
     def work(self) -> int:
-        """Score-network evaluations per single image, summed."""
+        """The score-network evaluations for the chunk's real images."""
         return self.computation.evaluations * len(self.rows)
 
     @property
     def evaluations(self) -> int:
-        """The same with the images that only fill it up."""
+        """The score-network evaluations for the chunk's images, padding included."""
         return self.computation.evaluations * self.width
 
 
@@ -46,7 +46,7 @@ def _computation_for(measurement: Measurement) -> type[Computation]:
 
 
 def _chunks(study: Study, precisions: Mapping[str, str], done: Done, batch: int) -> list[StudyChunk]:
-    """Measurements with the same images, precision and sampler share a tree and its chains."""
+    """Divide the work that is not `done`. Measurements with the same images, precision and sampler share a tree."""
     groups = collections.defaultdict(list)
     for measurement in measurements_of(study):
         if measurement.role == "tangent check" and tangents_match(precisions):
@@ -72,7 +72,7 @@ def _chunks(study: Study, precisions: Mapping[str, str], done: Done, batch: int)
 
 
 def plan(study: Study, precisions: Mapping[str, str], done: Done, batch: int) -> list[StudyChunk]:
-    """The chunks still to run. Where it can, a resumed run takes the whole run's, for their shapes and rounding."""
+    """List the chunks still to run. A resumed run keeps the whole run's chunks where it can, and so their rounding."""
     whole = _chunks(study, precisions, {}, batch)
     kept = [c for c in whole if all(done.get(name, set()).isdisjoint(c.rows) for name in c.measurements)]
     covered = collections.defaultdict(set, {name: set(rows) for name, rows in done.items()})

@@ -19,16 +19,16 @@ _ITERATIONS, _MOST_ITERATIONS = 8, 32
 
 @dataclasses.dataclass(kw_only=True)
 class Experiment(ImageCount):
-    """What every experiment has."""
+    """The settings that every experiment has."""
 
     horizons: tuple[int, ...] = same_as(
         SharedOptions, "horizon", default=(100, 200, 300, 400), help="Steps of 1000 to start from."
     )
 
     attacks: ClassVar[bool] = True
-    """Whether it needs attacked images, and so a classifier and labels."""
+    """Whether the experiment needs attacked images, and so a classifier and labels."""
     pairs_chains: ClassVar[bool] = True
-    """Whether it compares two chains, under each coupling."""
+    """Whether the experiment compares two chains, under each coupling."""
     has_control: ClassVar[bool] = False
 
     @property
@@ -126,7 +126,7 @@ class Sensitivity(Experiment):
 
     @property
     def iterations(self) -> int:
-        """`lanczos`, or its default."""
+        """The number of Lanczos iterations: `lanczos`, or its default."""
         return self.lanczos or (_ITERATIONS if self.residual is None else _MOST_ITERATIONS)
 
     @property
@@ -185,7 +185,7 @@ class Study(InputSettings):
 
     @property
     def first_horizon(self) -> int:
-        """One of the horizons, for what is the same at all."""
+        """One of the study's horizons, for looking up what does not depend on the horizon."""
         return next(iter(self.experiments.values())).horizons[0]
 
     @property
@@ -220,7 +220,7 @@ class Study(InputSettings):
         return {name for name, unused in is_unused.items() if unused}
 
     def flat(self, *, with_attack: bool = False) -> dict[str, Any]:
-        """The settings under dotted names: those of the attack only if the study attacks, or `with_attack`."""
+        """The settings under dotted names. The attack's are included only if the study attacks, or `with_attack`."""
         unused = ("adopt",) if self.attacks or with_attack else ("adopt", "attack", *CLASSIFIER_SETTINGS)
         settings: dict[str, Any] = {}
         for key, value in self.as_stored().items():

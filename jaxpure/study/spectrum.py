@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float
 
 BANDS = 8
 BAND_EDGES = np.append(np.arange(BANDS) / (2 * BANDS), np.sqrt(0.5))
-"""In cycles per pixel. The last band reaches the corners of the spectrum."""
+"""The bands' edges, in cycles per pixel. The last band reaches the corners of the spectrum."""
 
 
 def band_masks(height: int, width: int) -> Bool[np.ndarray, "bands h w"]:

@@ -33,7 +33,7 @@ _PAIR = ["coupling", "horizon"]
 _INJECTION = [*_PAIR, "epsilon"]
 
 
-def _by(records: pd.DataFrame, keys: list[str], rows: Callable[[pd.DataFrame], list[Row]]) -> pd.DataFrame:
+def _per_group(records: pd.DataFrame, keys: list[str], rows: Callable[[pd.DataFrame], list[Row]]) -> pd.DataFrame:
     """Summarise each group; a row whose values are arrays stands for several rows."""
     pieces = []
     for values, group in records.groupby(keys):
@@ -44,7 +44,7 @@ def _by(records: pd.DataFrame, keys: list[str], rows: Callable[[pd.DataFrame], l
 
 
 def wide(records: pd.DataFrame, across: str, value: str) -> pd.DataFrame:
-    """A row per image and a column per `across`; levels t run from the horizon down."""
+    """Pivot records to a row per image and a column per `across`. Levels t run from the horizon down."""
     table = records.pivot(index="image", columns=across, values=value).astype(np.float64)
     return table.sort_index(axis=1, ascending=across != "t")
 
@@ -121,7 +121,7 @@ def _injection_check(group: pd.DataFrame) -> list[Row]:
 
 
 def outcomes(group: pd.DataFrame) -> dict[str, pd.Series]:
-    """Per image, whether each outcome occurred. Damage counts only images that were correct before purification."""
+    """Per image, whether each outcome occurred. Damage counts only images classified correctly before purification."""
     group = group.set_index("image").sort_index()
     correct = {name: group[name] == group.label for name in ("input_clean", "input_attacked", "clean", "attacked")}
     return correct | {
@@ -148,13 +148,13 @@ def _mean_margins(group: pd.DataFrame) -> list[Row]:
 def _predictions(
     name: str, records: pd.DataFrame, keys: list[str], family: list[str], compare: Callable[..., list[Row]]
 ) -> Iterator[tuple[str, pd.DataFrame]]:
-    """The tables of horizon or damping. `keys` tell its settings apart, and those of one `family` are compared."""
-    yield name, _by(records, keys, _accuracies)
-    yield f"{name}_paired", _by(records, family, lambda group: compare(group, outcomes, OUTCOMES))
+    """The tables of horizon or damping. `keys` identify a setting, and the settings of one `family` are compared."""
+    yield name, _per_group(records, keys, _accuracies)
+    yield f"{name}_paired", _per_group(records, family, lambda group: compare(group, outcomes, OUTCOMES))
     # The margin tables cover the images that have margins.
     measured = records[records.reindex(columns=_ALL_MARGINS).notna().all(axis=1)]
-    yield f"{name}_margins", _by(measured, keys, _mean_margins)
-    yield f"{name}_margins_paired", _by(measured, family, lambda group: compare(group, _margins, MARGINS))
+    yield f"{name}_margins", _per_group(measured, keys, _mean_margins)
+    yield f"{name}_margins_paired", _per_group(measured, family, lambda group: compare(group, _margins, MARGINS))
 
 
 def _p_against_one(gains: np.ndarray) -> list[float]:
@@ -196,40 +196,40 @@ def _tables(records: Tables, like_precisions: bool) -> Iterator[tuple[str, pd.Da
         return records[name].merge(records[f"{name}_control"], on=["image", *_PAIR, *on], suffixes=("", "_control"))
 
     if "trajectory" in records:
-        yield "trajectory", _by(records["trajectory"], _PAIR, _trajectory)
-        yield "trajectory_summary", _by(records["trajectory"], _PAIR, _trajectory_summary)
+        yield "trajectory", _per_group(records["trajectory"], _PAIR, _trajectory)
+        yield "trajectory_summary", _per_group(records["trajectory"], _PAIR, _trajectory_summary)
         if "trajectory_control" in records:
-            yield "trajectory_control", _by(records["trajectory_control"], _PAIR, _trajectory)
-            yield "trajectory_null_test", _by(joined("trajectory", ["t"]), _PAIR, _trajectory_null)
+            yield "trajectory_control", _per_group(records["trajectory_control"], _PAIR, _trajectory)
+            yield "trajectory_null_test", _per_group(joined("trajectory", ["t"]), _PAIR, _trajectory_null)
     if "injection" in records:
         injection = records["injection"]
-        yield "injection", _by(injection, _INJECTION, _mean("ratio", "q"))
-        yield "injection_summary", _by(injection, _INJECTION, _injection_summary)
+        yield "injection", _per_group(injection, _INJECTION, _mean("ratio", "q"))
+        yield "injection_summary", _per_group(injection, _INJECTION, _injection_summary)
         tangent = injection[injection.epsilon == 0] if like_precisions else injection[:0]
         tangent, finite = records.get("injection_tangent_check", tangent), injection[injection.epsilon > 0]
         checked = finite.merge(tangent, on=["image", *_PAIR, "q"], suffixes=("", "_tangent"))
-        yield "injection_check", _by(checked, _INJECTION, _injection_check)
+        yield "injection_check", _per_group(checked, _INJECTION, _injection_check)
         if "injection_control" in records:
-            yield "injection_control", _by(records["injection_control"], _PAIR, _mean("gap", "q"))
+            yield "injection_control", _per_group(records["injection_control"], _PAIR, _mean("gap", "q"))
             controlled = joined("injection", ["q"]).query("epsilon > 0")
-            yield "injection_null_test", _by(controlled, _INJECTION, _injection_null)
+            yield "injection_null_test", _per_group(controlled, _INJECTION, _injection_null)
     if "horizon" in records:
         yield from _predictions("horizon", records["horizon"], _PAIR, ["coupling"], between_horizons)
     if "damping" in records:
         yield from _predictions("damping", records["damping"], [*_PAIR, "alpha", "steps"], _PAIR, against_undamped)
     if "sensitivity" in records:
-        table, images = _by(records["sensitivity"], ["horizon"], _sensitivity), records["sensitivity"]
+        table, images = _per_group(records["sensitivity"], ["horizon"], _sensitivity), records["sensitivity"]
         if "sensitivity_worst" in records:
-            table = table.merge(_by(records["sensitivity_worst"], ["horizon", "t"], _worst), how="left")
+            table = table.merge(_per_group(records["sensitivity_worst"], ["horizon", "t"], _worst), how="left")
             images = images.merge(records["sensitivity_worst"], how="left")
             yield "sensitivity_worst_paired", worst_paired(records["sensitivity_worst"])
         yield "sensitivity", table if "worst_gain" in table else table.assign(worst_gain=np.nan)
         yield ("sensitivity_images", images.sort_values(["image", "horizon", "t"], ascending=[True, True, False]))
-        yield "sensitivity_bands", _by(records["sensitivity_bands"], ["horizon", "frequency"], _bands)
+        yield "sensitivity_bands", _per_group(records["sensitivity_bands"], ["horizon", "frequency"], _bands)
 
 
 def summarize(records: Tables, precisions: Mapping[str, str] = {}) -> dict[str, pd.DataFrame]:  # noqa: B006
-    """Every table that the records allow, with the intervals' columns after the estimates'. `precisions` is by work."""
+    """Make every table that the records allow, with the interval columns last. `precisions` is by kind of work."""
     return {
         name: table[sorted(table.columns, key=lambda column: column.endswith(("_low", "_high")))]
         for name, table in _tables(records, tangents_match(precisions))

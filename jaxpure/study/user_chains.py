@@ -1,4 +1,4 @@
-"""What the experiments ask of a user's own chain."""
+"""The checks that a user's own chain must pass to be used in the experiments."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from jaxpure.purifiers.diffusion import DiffusionPurifier
 
 @functools.lru_cache(maxsize=64)
 def planned_chain(name: str, factory: Factory | None) -> DiffusionPurifier:
-    """What the factory makes of a stand-in score. The experiments keep its sampler, and put their own score in."""
+    """The factory's chain for a stand-in score. The experiments keep its sampler, and use their own score."""
     made = factory.make(stand_in_score) if factory and factory.takes_score else None
     if not (isinstance(made, DiffusionPurifier) and made.score is stand_in_score and made.size is None):
         raise InputError(

@@ -1,4 +1,4 @@
-"""What the per-image worst gains say together: early against late, and which did not converge."""
+"""Summaries of the per-image worst gains: early against late levels, and the images that did not converge."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from jaxpure.runs.warnings import TableWarning
 
 
 def unconverged_warning(horizon: int, t: int, count: int, images: int, residual: float, iterations: int) -> str:
-    """What to say of `count` among `images` whose worst gain at level t is still above the residual."""
+    """The warning that the worst gain at level t did not reach the residual for `count` of the `images`."""
     return (
         f"The worst gain at horizon {horizon}, t = {t} did not reach a residual under {residual:g} for {count:,} of "
         f"{images:,} image{'s' * (images > 1)} in {iterations} iteration{'s' * (iterations > 1)}, so it may be far "
@@ -21,7 +21,7 @@ def unconverged_warning(horizon: int, t: int, count: int, images: int, residual:
 
 
 def unconverged_warnings(records: Tables, residual: float | None) -> Iterator[TableWarning]:
-    """One for each level at which an image did not reach `residual`."""
+    """Yield a warning for each level at which an image did not reach `residual`."""
     if residual is None or "sensitivity_worst" not in records:
         return
     for (horizon, t), rows in records["sensitivity_worst"].groupby(["horizon", "t"]):
@@ -30,7 +30,7 @@ def unconverged_warnings(records: Tables, residual: float | None) -> Iterator[Ta
             yield TableWarning(f"{text} The column converged of sensitivity_images says which.", "sensitivity")
 
 
-def _compared(early: pd.DataFrame, late: pd.DataFrame) -> dict[str, float]:
+def _early_against_late(early: pd.DataFrame, late: pd.DataFrame) -> dict[str, float]:
     both = early.merge(late, on="image", suffixes=("", "_late"))
     logarithms = np.log(both.worst_gain.to_numpy()) - np.log(both.worst_gain_late.to_numpy())
     row = Interval(*np.exp(student(logarithms))).columns("ratio") | wilson(logarithms > 0).columns("early_larger")
@@ -41,7 +41,8 @@ def _compared(early: pd.DataFrame, late: pd.DataFrame) -> dict[str, float]:
 def worst_paired(worst: pd.DataFrame) -> pd.DataFrame:
     """For each two levels of a horizon, the geometric mean over images of the earlier gain over the later one."""
     return pd.DataFrame(
-        {"horizon": horizon, "t_early": early, "t_late": late} | _compared(rows[rows.t == early], rows[rows.t == late])
+        {"horizon": horizon, "t_early": early, "t_late": late}
+        | _early_against_late(rows[rows.t == early], rows[rows.t == late])
         for horizon, rows in worst.groupby("horizon")
         for early, late in itertools.combinations(sorted(set(rows.t), reverse=True), 2)
     )

@@ -1,4 +1,4 @@
-"""What the purifiers' and the score model's training share: the optimiser, and what their folders record."""
+"""Training with Adam, which the purifiers and the score model share."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ from jaxpure.training.update import Loss
 _MOST_STEPS_BETWEEN_SAVES = 1000
 
 Draw = Callable[[Int[np.ndarray, " batch"], np.random.Generator], Any]
-"""From the rows of a step's images and that step's generator, the arrays that the loss takes."""
+"""A function from the rows of a step's images and that step's generator to the arrays that the loss takes."""
 
 
 class Task(NamedTuple):

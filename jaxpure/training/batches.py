@@ -10,7 +10,7 @@ from jaxpure.training.settings import AdamTraining, Training
 
 
 def training_data(settings: Training, size: int | None = None, size_multiple: int = 1) -> Dataset:
-    """The images, at `size` if there is one, refusing those that the network or the batch cannot take."""
+    """Load the training images, at `size` if given, and refuse those that the network or the batch cannot take."""
     data = load_data(settings.data, "train", size, settings.labels).select(settings.images, classes=settings.classes)
     if settings.grey:
         if not is_grey(data.images):
@@ -25,16 +25,16 @@ def training_data(settings: Training, size: int | None = None, size_multiple: in
 
 
 def rows_at(step: int, images: int, batch: int, seed: int) -> Int[np.ndarray, " batch"]:
-    """A step's share of its epoch's order."""
+    """The rows of a step's batch, taken from its epoch's seeded permutation."""
     epoch, position = divmod(step, images // batch)
     return np.random.default_rng([seed, 0, epoch]).permutation(images)[position * batch :][:batch]
 
 
 def mirrored(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each image flipped left to right, or not, by a coin."""
+    """Flip each image left to right with probability 1/2."""
     return np.where(rng.random(len(images))[:, None, None, None] < 0.5, images[:, :, ::-1], images)
 
 
 def may_be_mirrored(data: Dataset) -> bool:
-    """A mirrored photograph is as good as a new one, but a mirrored digit or scan is not."""
+    """Whether flips are valid augmentation. They are for colour photographs, but not for grey digits or scans."""
     return data.channels == 3

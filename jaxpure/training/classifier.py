@@ -28,7 +28,7 @@ _SHIFT, _LEARNING_RATE = 2, 0.03
 
 
 class TestAccuracy(NamedTuple):
-    """With its 95% interval."""
+    """The accuracy on the test images, with its 95% interval."""
 
     share: Interval
     images: int

@@ -21,7 +21,7 @@ _DATA_NOISE = 0.02
 
 
 class _WithBank(nnx.Module):
-    """The chains are part of the training's state, so that they are in its checkpoints."""
+    """An energy with its bank of persistent chains, so that the training's checkpoints include the chains."""
 
     def __init__(self, energy: Energy, bank: Array) -> None:
         self.energy, self.bank = energy, nnx.Variable(bank)

@@ -27,7 +27,7 @@ def _precision(training: Training, stored: Mapping[str, Any] | None) -> str:
 def trained_in(
     folder: Path, training: Training, recipe: Mapping[str, Any], data: Dataset, train: Callable[[str], Model]
 ) -> Model:
-    """The folder's finished model. `train(precision)` is called unless it is there, under the same recipe and data."""
+    """Return the folder's model, calling `train(precision)` if it has none. Another recipe or other data is refused."""
     settings = {"format": FORMAT, **recipe, "images": len(data), "channels": data.channels, "data": data.digest()}
     record = folder / "training.json"
     read_description(record, FORMAT, "training")  # Refuses a folder of other things, before locking it.

@@ -29,7 +29,7 @@ _ADP_LEVELS = 232
 
 
 def _palettes(data: Dataset, seed: int) -> Array:
-    """One seeded image of each class."""
+    """Choose one seeded image of each class, resized to a palette."""
     order = np.random.default_rng([seed, 2]).permutation(len(data))
     chosen = data[order[np.unique(data.require_labels()[order], return_index=True)[1]]].floats()
     return jax.image.resize(chosen, (len(chosen), PALETTE_SIDE, PALETTE_SIDE, data.channels), "nearest")
@@ -49,7 +49,7 @@ def _draw_pairs(pairs: Pairs, horizon: int, rows: np.ndarray, rng: np.random.Gen
 
 
 def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
-    """L1 from input to target, under flips and transposes. Inputs are noised to a level from 0 to the horizon."""
+    """Minimise the L1 error to the targets, under flips and transposes, from inputs noised up to the horizon."""
     data = training_data(settings, settings.size)
     classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
     logits: Logits = as_classifier(classifier)
@@ -85,7 +85,7 @@ def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:
 
 
 def train_adp(settings: ADPTraining, folder: Path, meter: Meter) -> None:
-    """Predict minus the unit noise, untold of its level: one of 232 from the largest down to 0.01."""
+    """Train the network to predict minus the unit noise, without being told which of 232 levels it has."""
     data = training_data(settings, settings.size)
     config = RestorerConfig("adp", settings.width, settings.blocks, settings.hidden, 0, data.image_size, data.channels)
     levels = np.geomspace(settings.noise, 0.01, _ADP_LEVELS, dtype=np.float32)

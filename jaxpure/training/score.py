@@ -34,7 +34,7 @@ def _loss(network: DDPM, batch: tuple[Array, Array, Array]) -> Array:
 
 
 def train_score(settings: ScoreTraining, folder: Path, meter: Meter) -> None:
-    """The mean squared error to the noise, under flips of colour images."""
+    """Minimise the mean squared error of the predicted noise, under flips of colour images."""
     data = training_data(settings, settings.size, size_multiple=4)
     config = score_config(data.image_size, settings.width, settings.blocks, data.channels)
 

@@ -11,7 +11,7 @@ from jaxpure.settings import Range, Settings, require, same_as, setting
 
 @dataclasses.dataclass(kw_only=True)
 class Training(Settings):
-    """What every training has."""
+    """The settings that every training has."""
 
     data: str = same_as(InputSettings, "data", help="The images; of a named data set, the training split.")
     labels: str | None = same_as(InputSettings, "labels")
@@ -29,7 +29,7 @@ class Training(Settings):
     deterministic: bool = same_as(InputSettings, "deterministic")
 
     on_accelerators = "bfloat16"
-    """What the precision "auto" means there."""
+    """The precision that "auto" means on an accelerator."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -56,7 +56,7 @@ class AdamTraining(Training):
 
 @dataclasses.dataclass(kw_only=True)
 class RestorerTraining(AdamTraining):
-    """Those of DISCO's network, whatever it is trained for."""
+    """The settings of DISCO's network, whatever it is trained for."""
 
     blocks: int = setting(16, "Residual blocks.", within=Range(1, 64))
     hidden: int = setting(256, "The width of the MLP.", within=Range(4, 4096))
@@ -91,7 +91,7 @@ class DiscoTraining(RestorerTraining):
     horizon: int = setting(0, "Noise each input to a level from 0 to this.", within=Range(0, STEPS))
 
     purpose = "disco"
-    on_accelerators = "float32"  # It carries the image itself, which bfloat16 rounds by a good part of the budget.
+    on_accelerators = "float32"  # The network carries the image, which bfloat16 rounds by much of the budget.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -24,7 +24,7 @@ def _sharding(*axes: str) -> NamedSharding:
 
 
 def _everywhere(tree: Any) -> Any:
-    """Every host holds the same values, so nothing is sent between them."""
+    """Replicate a pytree on all devices. Every host holds the same values, so nothing is sent between hosts."""
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(_sharding(), np.asarray(x)), tree)
 
 
@@ -63,7 +63,7 @@ def update_program(
         updates, moments = optimizer.update(gradients, moments, params)
         params = optax.apply_updates(params, updates)
         if ema:
-            # The memory grows with the run, so that a short one does not average in its random start.
+            # The decay rises with the step, so that a short run does not average in its random start.
             average = optax.incremental_update(params, average, 1 - jax.numpy.minimum(ema, step / (step + 9)))
         return (params, statistics, moments, average), value
 
@@ -71,7 +71,7 @@ def update_program(
 
 
 class Updates:
-    """Takes steps. The first one finds into how many parts the batch must be split to fit the devices.
+    """Runs the training steps. The first step finds into how many parts the batch must be split to fit the devices.
 
     A step's loss is read once the next has been sent, so that the device never waits for the host.
     """

@@ -12,7 +12,7 @@ from tests.runs.jobs import assert_same, command, finished
 from tests.support import flags
 
 PROGRAMS = {
-    "study": {"_ticks", "chain_program", "_sweep", "attack_classifier"},
+    "study": {"_scan_segment", "chain_program", "_sweep", "attack_classifier"},
     "attack": {"run_search", "run_defence"},
     "sweep": {"run_search", "run_defence"},
     "auto": {"run_search", "run_defence"},

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxpure
-from jaxpure.diffusion.lanes import run_ticks, run_tree, segment_at
+from jaxpure.diffusion.lanes import run_segment, run_tree, segment_at
 from jaxpure.diffusion.packing import pack
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.tree import Tree
@@ -80,7 +80,7 @@ def lowered_grid(horizons, epsilons):
     experiments.injection(tree, Sampler(), "shared", horizons, epsilons, POSITIONS)
     packing, score = pack(tree, 4), jax.tree_util.Partial(lambda x, s: jax.lax.cbrt(x))
     slots = jnp.zeros((packing.slots, 2, 8, 8, 3))
-    return run_ticks.lower(score, Sampler(), jaxpure.image_keys(0, [0, 1]), slots, segment_at(packing, 0)).as_text()
+    return run_segment.lower(score, Sampler(), jaxpure.image_keys(0, [0, 1]), slots, segment_at(packing, 0)).as_text()
 
 
 def test_the_network_appears_once_and_the_program_does_not_grow_with_the_grid():
