@@ -1,4 +1,4 @@
-"""Derivatives of a stored chain: tangents pushed down it, and cotangents pulled back up.
+"""Derivatives of a stored chain: forward sweeps of tangents, and backward sweeps of cotangents.
 
 Any number of vectors share one evaluation of the network per step, and each is carried only over its own
 stretch of the chain. Memory is one state a step, plus one step's activations.
@@ -44,7 +44,7 @@ class StoredChain:
         return self.anchor.keys
 
     def of_images(self, rows: Int[np.ndarray, " images"]) -> "StoredChain":
-        """The chain of some of its images."""
+        """Select the images at `rows` from the chain."""
         anchor = Anchor(self.keys[rows], self.anchor.image[rows])
         return dataclasses.replace(self, anchor=anchor, states=self.states[:, rows], final=self.final[rows])
 
@@ -56,7 +56,7 @@ class StoredChain:
 
 @functools.partial(Sharded, in_axes=(None, None, None, 0, 0), out_axes=(0, 1))
 def chain_program(score: Score, sampler: Sampler, steps: Step, anchor: Anchor, start: Images) -> tuple[Images, Array]:
-    """The last state and all earlier ones."""
+    """Run a chain, and return its last state and all earlier states."""
     return denoise(score, sampler, steps, start, reverse_noise(anchor.keys, start), anchor)
 
 
@@ -96,22 +96,14 @@ def _sweep(
 
 @functools.cache
 def sweep_program(measure: Measure, *, backward: bool) -> Sharded:
-    """The compiled sweep, a function of (chain, vectors, entries). `measure` keeps the vector and batch axes."""
+    """The compiled sweep, a function of (chain, vectors, entries). `measure` keeps the vector and batch axes.
+
+    Let J be the Jacobian from the state before step `entries[k]` to the output. The forward sweep returns J v for
+    each tangent v, and `measure` of the tangents after every step. The backward sweep returns Jᵀ u for each cotangent
+    u, and `measure` of the cotangents before every step. An entry of `len(chain.states)` costs nothing.
+    """
     chain_axes = StoredChain(None, None, None, 0, 1, 0)  # type: ignore[arg-type]
     return Sharded(functools.partial(_sweep, measure=measure, backward=backward), (chain_axes, 1, None), (1, 2))
-
-
-def push(chain: StoredChain, tangents: Vectors, entries: Indices, measure: Measure) -> tuple[Vectors, Array]:
-    """J v for each tangent v, J being the Jacobian from the state before step `entries[k]` to the output.
-
-    Also returns `measure` of the tangents after every step. An entry of `len(chain.states)` costs nothing.
-    """
-    return sweep_program(measure, backward=False)(chain, tangents, entries)
-
-
-def pull(chain: StoredChain, cotangents: Vectors, entries: Indices, measure: Measure) -> tuple[Vectors, Array]:
-    """Jᵀ u for each cotangent u of the output, and `measure` of the cotangents of the state before every step."""
-    return sweep_program(measure, backward=True)(chain, cotangents, entries)
 
 
 def sweep_evaluations(steps: int, entries: Indices) -> int:

@@ -12,19 +12,14 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from jaxpure.storage import files
 
 WIDTH = 5.5
 # Okabe and Ito's palette; markers repeat the distinction for print in grey.
-BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = COLOURS = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#E69F00",
-    "#CC79A7",
-    "#56B4E9",
-)
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9")
+BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = COLOURS
 MARKERS = "os^Dv<"
 COUPLING_COLOURS = {"independent": VERMILION, "shared": BLUE}
 LEVEL_LABEL = "Level t (the chain runs left to right)"
@@ -48,6 +43,12 @@ _STYLE: Any = {
 }
 
 
+def save_figure(figure: Figure, path: Path) -> None:
+    """Write a figure atomically, in the format that the path's suffix names."""
+    with files.atomic(path) as partial:
+        figure.savefig(partial, dpi=240)
+
+
 @dataclasses.dataclass(frozen=True)
 class Drawn:
     """A figure, its file's stem and its caption."""
@@ -59,14 +60,13 @@ class Drawn:
     def save(self, folder: Path) -> bytes:
         """Write PNG and PDF, and return the PNG."""
         for suffix in ("pdf", "png"):
-            with files.atomic(folder / f"{self.name}.{suffix}") as partial:
-                self.figure.savefig(partial, dpi=240)
+            save_figure(self.figure, folder / f"{self.name}.{suffix}")
             self.figure.set_layout_engine("none")  # Laying out once is enough for both files.
         return (folder / f"{self.name}.png").read_bytes()
 
 
 def styled() -> contextlib.AbstractContextManager[None]:
-    """The style, for as long as figures are made and saved."""
+    """A context that applies the report's style. Figures must be both made and saved inside it."""
     return matplotlib.rc_context(_STYLE)
 
 
@@ -82,7 +82,7 @@ def marks() -> Iterator[dict[str, str]]:
 
 
 def curve(axis: Any, rows: pd.DataFrame, x: str, y: str, **options: Any) -> None:
-    """A line with its 95% interval as a band."""
+    """Draw a line with its 95% interval as a band."""
     (line,) = axis.plot(rows[x], rows[y], **options)
     axis.fill_between(rows[x], rows[f"{y}_low"], rows[f"{y}_high"], color=line.get_color(), alpha=0.2, linewidth=0)
 
@@ -92,8 +92,19 @@ def errors(rows: pd.DataFrame, name: str) -> np.ndarray:
     return np.nan_to_num([rows[name] - rows[f"{name}_low"], rows[f"{name}_high"] - rows[name]]).clip(0)
 
 
+def share_axis(axis: Any, label: str) -> None:
+    """Make the y-axis show shares from 0% to 100%."""
+    axis.set(ylim=(-0.03, 1.03), ylabel=label)
+    axis.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def share_label(share: float, position: int) -> str:
+    """Format an axis label as a percentage, and leave it blank in the margins outside [0, 1]."""
+    return f"{100 * share:.3g}%" if 0 <= round(share, 6) <= 1 else ""
+
+
 def legend_below(figure: Figure, columns: int = 4) -> None:
-    """One legend for all panels, each label once."""
+    """Add one legend below all panels, with each label once."""
     entries = {
         label: handle for axis in figure.axes for handle, label in zip(*axis.get_legend_handles_labels(), strict=True)
     }
@@ -101,7 +112,7 @@ def legend_below(figure: Figure, columns: int = 4) -> None:
 
 
 def heat_map(axis: Any, table: pd.DataFrame, text: Any, **options: Any) -> None:
-    """A pivot table as coloured cells with their values written in."""
+    """Draw a pivot table as coloured cells with their values written in."""
     image = axis.imshow(table.to_numpy(float), aspect="auto", **options)
     axis.set_xticks(range(table.shape[1]), [str(label) for label in table.columns])
     axis.set_yticks(range(table.shape[0]), [str(label) for label in table.index])
@@ -112,13 +123,13 @@ def heat_map(axis: Any, table: pd.DataFrame, text: Any, **options: Any) -> None:
 
 
 def picture(flat: np.ndarray) -> np.ndarray:
-    """A stored, flattened square image. It is grey if its length is a square, which three times one never is."""
+    """Restore a flattened square image. It is grey if its length is a square, which three times a square never is."""
     channels = 1 if math.isqrt(len(flat)) ** 2 == len(flat) else 3
     return np.asarray(flat).reshape(math.isqrt(len(flat) // channels), -1, channels)
 
 
 def show(axis: Any, image: np.ndarray) -> None:
-    """Draw an image in [0, 1] without ticks or frame."""
+    """Draw an image in [0, 1] without ticks or frame, and make its axis visible."""
     axis.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1)
-    axis.set(xticks=[], yticks=[])
+    axis.set(xticks=[], yticks=[], visible=True)
     axis.spines[:].set_visible(False)

@@ -1,31 +1,15 @@
 """Gains as per-image records."""
 
-from collections.abc import Sequence
-
 import numpy as np
-import pandas as pd
 
-from jaxpure.diffusion.sampler import Sampler
 from jaxpure.runs.records import Records, image_table
 from jaxpure.study.experiments import Batch
 from jaxpure.study.gains import Gains
 from jaxpure.study.spectrum import BAND_EDGES
 
 
-def tangent_records(
-    ratios: np.ndarray, sampler: Sampler, horizon: int, positions: Sequence[float], batch: Batch
-) -> pd.DataFrame:
-    """Injection rows with ε = 0."""
-    settings = {"coupling": "shared", "horizon": horizon, "epsilon": 0.0}
-    rows = (
-        settings | {"q": q, "t": sampler.level_at(horizon, q), "gap": np.float32(0), "ratio": ratio}
-        for q, ratio in zip(positions, ratios, strict=True)
-    )
-    return image_table(batch.ids, rows)
-
-
 def sensitivity_records(gains: Gains, horizon: int, batch: Batch) -> Records:
-    """Tables by step, by step and frequency band, and by worst-case position."""
+    """Turn gains into tables by step, by step and frequency band, and by worst-case position."""
 
     def rows(levels: np.ndarray, **columns: np.ndarray | None) -> list[dict[str, object]]:
         present = {name: values for name, values in columns.items() if values is not None}

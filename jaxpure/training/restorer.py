@@ -9,7 +9,6 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.checkpoints.model import Model
 from jaxpure.contracts.channels import COLOUR
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level
@@ -21,9 +20,8 @@ from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
 from jaxpure.protocols import Logits
 from jaxpure.runs.progress import Meter
 from jaxpure.runs.warnings import check_accuracy
-from jaxpure.training.adam import adam_recipe, fit_adam
+from jaxpure.training.adam import Task, train_with_adam
 from jaxpure.training.batches import mirrored, training_data
-from jaxpure.training.folder import trained_in
 from jaxpure.training.pairs import Pairs, make_pairs
 from jaxpure.training.settings import ADPTraining, DiscoTraining
 
@@ -31,7 +29,7 @@ _ADP_LEVELS = 232
 
 
 def _palettes(data: Dataset, seed: int) -> Array:
-    """One seeded image of each class."""
+    """Choose one seeded image of each class, resized to a palette."""
     order = np.random.default_rng([seed, 2]).permutation(len(data))
     chosen = data[order[np.unique(data.require_labels()[order], return_index=True)[1]]].floats()
     return jax.image.resize(chosen, (len(chosen), PALETTE_SIDE, PALETTE_SIDE, data.channels), "nearest")
@@ -51,7 +49,7 @@ def _draw_pairs(pairs: Pairs, horizon: int, rows: np.ndarray, rng: np.random.Gen
 
 
 def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
-    """L1 from input to target, under flips and transposes. Inputs are noised to a level from 0 to the horizon."""
+    """Minimise the L1 error to the targets, under flips and transposes, from inputs noised up to the horizon."""
     data = training_data(settings, settings.size)
     classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
     logits: Logits = as_classifier(classifier)
@@ -67,19 +65,18 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
         settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size, data.channels
     )
 
-    def train(precision: str) -> Model:
+    def start() -> Task:
         pairs = make_pairs(logits, identity, data, settings, meter.begin(2 * len(data), "inputs and targets"))
         network = Restorer(config, nnx.Rngs(settings.seed))
         network.start_as_identity()
         if network.palettes is not None:
             network.palettes.set_value(_palettes(data, settings.seed))
-        draw = functools.partial(_draw_pairs, pairs, settings.horizon)
-        return Model(fit_adam(network, _restoring_loss, draw, data, settings, folder, meter, precision))
+        return Task(network, _restoring_loss, functools.partial(_draw_pairs, pairs, settings.horizon))
 
     of_pairs = {key: getattr(settings, key) for key in ("budget", "iterations", "opposite_steps", "horizon")}
     of_pairs |= {"classifier": classifier.identity(), "classifier probe": identity.get("probe")}
     of_pairs |= {f"classifier {key}": identity[key] for key in identity.keys() & {"gradient probe"}}
-    trained_in(folder, settings, adam_recipe(config, settings) | of_pairs, data, train)
+    train_with_adam(start, config, data, settings, folder, meter, **of_pairs)
 
 
 def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:
@@ -88,7 +85,7 @@ def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:
 
 
 def train_adp(settings: ADPTraining, folder: Path, meter: Meter) -> None:
-    """Predict minus the unit noise, untold of its level: one of 232 from the largest down to 0.01."""
+    """Train the network to predict minus the unit noise, without being told which of 232 levels it has."""
     data = training_data(settings, settings.size)
     config = RestorerConfig("adp", settings.width, settings.blocks, settings.hidden, 0, data.image_size, data.channels)
     levels = np.geomspace(settings.noise, 0.01, _ADP_LEVELS, dtype=np.float32)
@@ -98,8 +95,7 @@ def train_adp(settings: ADPTraining, folder: Path, meter: Meter) -> None:
         z = rng.standard_normal(images.shape, np.float32)
         return images + rng.choice(levels, (len(rows), 1, 1, 1)) * z, z
 
-    def train(precision: str) -> Model:
-        network = Restorer(config, nnx.Rngs(settings.seed))
-        return Model(fit_adam(network, _denoising_loss, draw, data, settings, folder, meter, precision))
+    def start() -> Task:
+        return Task(Restorer(config, nnx.Rngs(settings.seed)), _denoising_loss, draw)
 
-    trained_in(folder, settings, adam_recipe(config, settings) | {"noise": settings.noise}, data, train)
+    train_with_adam(start, config, data, settings, folder, meter, noise=settings.noise)
