@@ -8,39 +8,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxpure import blocks
-    from jaxpure.api.data import load_data
-    from jaxpure.api.results import load_run
-    from jaxpure.api.running import run
-    from jaxpure.attacks.pgd import pgd
-    from jaxpure.checks.audit import audit
-    from jaxpure.diffusion.noise import image_keys
-    from jaxpure.errors import InputError
-    from jaxpure.evaluation.evaluate import evaluate
-    from jaxpure.inputs.models import load_classifier, load_score
-    from jaxpure.inputs.purifiers import load_purifier
-    from jaxpure.purifiers.diffusion import diffusion_purifier
-    from jaxpure.pytorch.to_torch import to_torch
-    from jaxpure.study.gains import gains
+    from jaxpure import blocks as blocks
+    from jaxpure.api.data import load_data as load_data
+    from jaxpure.api.results import load_run as load_run
+    from jaxpure.api.running import run as run
+    from jaxpure.attacks.pgd import pgd as pgd
+    from jaxpure.checks.audit import audit as audit
+    from jaxpure.diffusion.noise import image_keys as image_keys
+    from jaxpure.errors import InputError as InputError
+    from jaxpure.evaluation.evaluate import evaluate as evaluate
+    from jaxpure.inputs.models import load_classifier as load_classifier
+    from jaxpure.inputs.models import load_score as load_score
+    from jaxpure.inputs.purifiers import load_purifier as load_purifier
+    from jaxpure.purifiers.diffusion import diffusion_purifier as diffusion_purifier
+    from jaxpure.pytorch.to_torch import to_torch as to_torch
+    from jaxpure.study.gains import gains as gains
 
 __version__ = "0.1.0"
-__all__ = [
-    "InputError",
-    "audit",
-    "blocks",
-    "diffusion_purifier",
-    "evaluate",
-    "gains",
-    "image_keys",
-    "load_classifier",
-    "load_data",
-    "load_purifier",
-    "load_run",
-    "load_score",
-    "pgd",
-    "run",
-    "to_torch",
-]
 
 _MODULES = {
     "InputError": "errors",
@@ -58,6 +42,7 @@ _MODULES = {
     "run": "api.running",
     "to_torch": "pytorch.to_torch",
 }
+__all__ = sorted([*_MODULES, "blocks"])
 
 
 def __getattr__(name: str) -> Any:

@@ -28,7 +28,7 @@ Purify = Callable[[Keys, Images], Images]
 Role = Literal["score", "classifier", "purifier"]
 
 Progress = Callable[[int], None]
-"""Told of units of work as they finish."""
+"""A function that is called with each number of finished units of work."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -46,7 +46,7 @@ class HasChannels(Protocol):
 
     @property
     def channels(self) -> int | None:
-        """A classifier or purifier that says 3 takes grey images too."""
+        """The number of channels. A classifier or purifier that says 3 takes grey images too."""
 
 
 @runtime_checkable
@@ -62,7 +62,7 @@ class HasDiffPureTime(Protocol):
     """A score whose network DiffPure gives another time input than its authors do."""
 
     def as_in_diffpure(self, x: Images, s: Float[Array, ""]) -> Images:
-        """The score with that input."""
+        """The score with DiffPure's time input."""
 
 
 @runtime_checkable
@@ -81,7 +81,7 @@ class NetworkCalls(NamedTuple):
     parameters: int
     chain_steps: int = 0
     differentiated: float = 1.0
-    """The share of them that a gradient goes back over."""
+    """The share of the calls that a gradient goes back over."""
 
 
 @runtime_checkable
@@ -90,7 +90,7 @@ class DeclaresCost(Protocol):
 
     @property
     def network_calls(self) -> Sequence[NetworkCalls]:
-        """An entry for each network."""
+        """The calls of each of the purifier's networks."""
 
 
 @runtime_checkable
@@ -134,7 +134,7 @@ class ChecksStride(Protocol):
 
     @property
     def stride_warning(self) -> str | None:
-        """What to tell the user, if they are."""
+        """A warning if the steps are too long, and otherwise None."""
 
 
 @runtime_checkable
@@ -177,7 +177,7 @@ def parts_in_torch(tree: Any) -> list[RunsInTorch]:
 
 
 def is_torch_module(thing: object) -> bool:
-    """Told without importing torch."""
+    """Whether the object is a `torch.nn.Module`. This does not import torch."""
     return isinstance(thing, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 

@@ -140,7 +140,7 @@ class Setting:
 
     @property
     def is_list(self) -> bool:
-        """Whether it holds a tuple."""
+        """Whether the setting holds a tuple."""
         return typing.get_origin(self.kind) is tuple
 
     def read(self, value: Any, prefix: str = "") -> Any:
@@ -193,7 +193,7 @@ class Setting:
 
 
 def without_none(annotation: Any) -> Any:
-    """X, of the annotation X or `X | None`."""
+    """The type X, from the annotation X or `X | None`."""
     return typing.get_args(annotation)[0] if isinstance(annotation, types.UnionType) else annotation
 
 
@@ -226,7 +226,7 @@ class Settings:
 
     @classmethod
     def from_table(cls: type[_Settings], table: Mapping[str, Any], section: str = "") -> _Settings:
-        """From values under their proper keys. Messages name the `section`."""
+        """Make the settings from values under their proper keys. Messages name the `section`."""
         own, prefix = declared(cls), f"{section}." if section else ""
         return cls(**{key: own[key].read(value, prefix) if key in own else value for key, value in table.items()})
 

@@ -25,12 +25,12 @@ class Result:
 
     @property
     def table_names(self) -> list[str]:
-        """Those that `table` takes."""
+        """The names that `table` takes."""
         return list(self._tables)
 
     @property
     def record_names(self) -> list[str]:
-        """Those that `records` takes."""
+        """The names that `records` takes."""
         return list(self._records)
 
     def table(self, name: str) -> pd.DataFrame:

@@ -17,7 +17,7 @@ _HIGHEST_MEAN = 2
 
 
 def as_batch(x: Any) -> Images:
-    """A batch of NHWC images or states."""
+    """Refuse anything but a batch of NHWC images or states."""
     x = jnp.asarray(x)
     if x.ndim != 4 or (x.shape[3] > 4 and (x.shape[1] == 3 or x.shape[1:3] == (1, x.shape[3]))):
         raise InputError(f"Images are a batch of shape (batch, height, width, channels), not {x.shape}.")
@@ -25,7 +25,7 @@ def as_batch(x: Any) -> Images:
 
 
 def as_images(x: Any) -> Images:
-    """A batch of NHWC floats on the scale of [0, 1], from those or from uint8."""
+    """Convert a batch of NHWC floats in [0, 1], or of uint8, to floats, and refuse anything else."""
     x = as_batch(x)
     if x.dtype == jnp.uint8:
         return x / jnp.float32(255)
@@ -52,7 +52,7 @@ def check_keys(keys: Any, images: Images) -> None:
 
 
 def checks_arguments(call: _Call) -> _Call:
-    """For a purifier's `__call__`. One that is not `random` takes any keys, and one for colour takes grey too."""
+    """Check the arguments of a purifier's `__call__`. A colour purifier then takes grey images too."""
 
     @functools.wraps(call)
     def checked(purifier: Any, keys: Keys, x: Images) -> Images:

@@ -17,7 +17,7 @@ _GENERATOR_NAMES = {
 
 
 class Generator(NamedTuple):
-    """`name` is for messages."""
+    """A stateful random generator, which messages call `name`."""
 
     name: str
     seed: Callable[[int], Any]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 _PCI = Path("/sys/bus/pci/devices")
 _GOOGLE, _TPUS = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
-# The least that CUDA 13 runs on.
+# CUDA 13 needs at least this driver and compute capability.
 _DRIVER, _COMPUTE_CAPABILITY = 580, 7.5
 
 
 def has_tpu() -> bool:
-    """By the chips on the bus, as JAX tells."""
+    """Whether a TPU chip is on the PCI bus, which is how JAX finds one."""
     of_google = [path for path in _PCI.glob("*/vendor") if path.read_text().strip() == _GOOGLE]
     return any(path.with_name("device").read_text().strip() in _TPUS for path in of_google)
 

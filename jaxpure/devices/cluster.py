@@ -11,7 +11,7 @@ from jaxpure.errors import HOST_LOST, InputError, RunError
 
 @dataclasses.dataclass
 class Cluster:
-    """The flags that stand before a command."""
+    """The cluster flags that stand before a command, and whether this process has joined."""
 
     coordinator: str | None = None
     hosts: int | None = None
@@ -68,7 +68,7 @@ def peers() -> dict[str, Any] | None:
 
 
 def join(options: dict[str, Any]) -> None:
-    """Call before JAX computes anything."""
+    """Join the other hosts. This must come before JAX computes anything."""
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.

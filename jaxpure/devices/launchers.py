@@ -35,7 +35,7 @@ def has_slurm_peers() -> bool:
 
 
 def slurm_devices() -> list[int]:
-    """This task's GPUs, by their place among those that it sees. Empty for all that it sees."""
+    """This task's GPUs, by their place among those that it sees. An empty list means all of them."""
     if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return [int(index) for index in _listed("JAX_LOCAL_DEVICE_IDS")]
     visible = len(_listed("CUDA_VISIBLE_DEVICES") or _listed("ROCR_VISIBLE_DEVICES"))

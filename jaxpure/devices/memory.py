@@ -16,11 +16,11 @@ _Result = TypeVar("_Result")
 
 LARGEST_BATCH = 256
 _USABLE = 0.75
-"""The rest is for other programs' weights, results that wait, and gaps between buffers."""
+"""The share of the memory that a batch may fill. The rest is for other programs' weights, results that wait, and gaps between buffers."""
 
 
 def device_bytes() -> int | None:
-    """What JAX may take of one device. A CPU states no limit."""
+    """The bytes that JAX may use on one device. A CPU states no limit."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
@@ -72,7 +72,7 @@ def halvings(batch: int) -> list[int]:
 def with_first_that_fits(
     attempt: Callable[[int], _Result], batches: Iterable[int], describe: Callable[[int], str] = "--batch {}".format
 ) -> _Result:
-    """`attempt` at ever smaller batches, until the memory suffices. `describe` words a batch for the messages."""
+    """Call `attempt` at ever smaller batches, until the memory suffices. `describe` words a batch for the messages."""
     for index, batch in enumerate(batches):
         if index:
             _log.warning("The device ran out of memory; going on with %s.", describe(batch))

@@ -35,7 +35,7 @@ def divided(tree: _Tree) -> _Tree:
 
 
 def gathered(tree: _Tree) -> _Tree:
-    """The arrays whole, on this host's first device."""
+    """Gather the arrays on this host's first device."""
     return jax.device_put(tree, None if jax.local_device_count() == 1 else jax.local_devices()[0])
 
 
@@ -44,7 +44,7 @@ def _along(axes: Any, change: Callable[..., Any], *trees: Any) -> Any:
 
 
 def _resized(axes: Any, tree: Any, count: int) -> Any:
-    """`count` images along every image axis: the last one is repeated, or the surplus cut."""
+    """Resize every image axis to `count`, by repeating the last image or cutting the surplus."""
 
     def resize(axis: int | None, part: Any) -> Any:
         if axis is None:
@@ -102,7 +102,7 @@ class Sharded:
         return arguments if even else _resized(self._in_axes, arguments, padded_count(count)), count
 
     def lower(self, *arguments: Any) -> Any:
-        """As `jax.jit`'s own, for the padded arguments."""
+        """Lower the program for the padded arguments, as `jax.jit` does."""
         return self.program.lower(*self._padded(arguments)[0])
 
     def __call__(self, *arguments: Any) -> Any:

@@ -47,7 +47,7 @@ def _how_to_install() -> str | None:
 
 
 def unseen_accelerator() -> str | None:
-    """What to tell a user whose accelerator JAX does not use, unless they asked for the CPU."""
+    """A warning for a user whose accelerator JAX does not use, unless they asked for the CPU."""
     import jax
 
     if jax.default_backend() != "cpu" or jax.config.values["jax_platforms"] == "cpu" or not (how := _how_to_install()):

@@ -23,8 +23,9 @@ from jaxpure.evaluation.cost import cosine_evaluations, upper_bound
 from jaxpure.evaluation.forecast import memory_needed, seconds_per_image
 from jaxpure.evaluation.judge import Judge
 from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.evaluation.refusals import check_derivative, check_rounding, check_target
 from jaxpure.evaluation.settings import EvaluationOptions
-from jaxpure.evaluation.trials import TriedDefence, check_derivative, check_rounding, check_target
+from jaxpure.evaluation.trials import TriedDefence
 from jaxpure.inputs.attacks import open_attacks
 from jaxpure.inputs.opening import Inputs
 from jaxpure.models.adapters import logits_all
@@ -90,7 +91,7 @@ class EvaluationJob(Job[EvaluationChunk]):
             refuse_saturated(logits_all(self._logits, data.floats(), data.ids))
 
     def _by_rising_budget(self) -> list[list[AttackPlan]]:
-        """The plans at the present batch. They are kept, since each counts its networks' calls once."""
+        """The plans at the present batch, by attack. They are kept, since each counts its networks' calls once."""
         if self.batch not in self._plans:
             self._plans[self.batch] = list(self._make_plans())
         return self._plans[self.batch]

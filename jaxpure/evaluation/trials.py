@@ -1,4 +1,4 @@
-"""Trials of a defence (is it random, is it cheap, which gradients exist), and refusals of unsuitable inputs."""
+"""Trials of a defence: whether it is random, whether it is cheap, and which gradients JAX can take of it."""
 
 import functools
 import math
@@ -8,19 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpure.attacks.catalogue import Attack
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.attacks.probabilities import LogProbabilities, like_probabilities
-from jaxpure.attacks.stored import exceeds_budget
-from jaxpure.attacks.straight_through import hides_gradient, straight_through
+from jaxpure.attacks.straight_through import hides_gradient
 from jaxpure.contracts.outputs import Shape
 from jaxpure.data.dataset import Dataset
-from jaxpure.data.pictures import to_bytes
-from jaxpure.diffusion.noise import image_keys, norms
-from jaxpure.errors import InputError
-from jaxpure.evaluation.combinations import Combination
-from jaxpure.evaluation.settings import EvaluationOptions
+from jaxpure.diffusion.noise import image_keys
 from jaxpure.models.adapters import logits_all
 from jaxpure.protocols import DeclaresRandomness, Images, Keys, Purify
 from jaxpure.purifiers.baselines import Identity
@@ -64,40 +57,6 @@ def why_not_differentiable(purify: Purify, shape: Shape) -> str | None:
     if isinstance(purify, DeclaresRandomness) and not user_guide_of(purify):
         return None
     return _why_no_gradient(purify, shape)
-
-
-def check_derivative(combination: Combination, attack: Attack, purify: Purify, shape: Shape) -> None:
-    """Refuse a purifier that an attack would differentiate, and JAX cannot."""
-    gradient = combination.gradient
-    if gradient == RACED or attack.black_box or attack.outside or not mode_named(gradient).differentiates_purifier:
-        return
-    if cause := why_not_differentiable(straight_through(purify) if gradient == "straight-through" else purify, shape):
-        advice = "Use the bpda gradient" + (
-            f", with another attack than {combination.attack}" if attack.gradient else ""
-        )
-        raise InputError(f"JAX cannot differentiate {combination.purifier} ({cause}). {advice}, or --attack auto.")
-
-
-def check_target(target: int | None, classes: int, data: Dataset) -> None:
-    """Refuse a target that is no class, or that leaves no image to attack."""
-    if target is None:
-        return
-    if target >= classes:
-        raise InputError(f"The target is class {target}, but the classifier's go from 0 to {classes - 1}.")
-    if (data.require_labels() == target).all():
-        raise InputError(f"Every selected image is of the target class {target}, so there is nothing to attack.")
-
-
-def check_rounding(options: EvaluationOptions, data: Dataset) -> None:
-    """Refuse to quantize where an L2 budget holds no 8-bit image. An L∞ budget of one pixel step always holds one."""
-    if not (options.quantize and options.norm == "l2") or data.images.dtype == np.uint8:
-        return
-    distance = float(norms(to_bytes(data.images) / np.float32(255) - data.images).max())
-    if exceeds_budget(distance, options.budget[0]):
-        raise InputError(
-            f"The images of {data.name} have more than 8 bits, and rounding alone moves one by {distance:.3g}, "
-            f"beyond the budget of {options.budget[0]:g}. Give 8-bit images, or leave --quantize out."
-        )
 
 
 class TriedDefence:

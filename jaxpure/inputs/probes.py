@@ -36,7 +36,7 @@ def probe_images(size: int, channels: int) -> Float[np.ndarray, "4 size size cha
 
 
 def _digest(output: Any) -> list[float]:
-    """Sums under random signs. Unlike hashes, two of these lie about as far apart as their outputs do."""
+    """Sum an output under random signs. Unlike hashes, two such digests lie about as far apart as their outputs do."""
     values = np.nan_to_num(np.asarray(output, np.float64).ravel(), nan=0, posinf=0, neginf=0)
     signed = values * np.random.RandomState(0).choice([-1, 1], len(values))
     return [float(f"{total:.7g}") for total in np.bincount(np.arange(len(values)) % _SUMS, signed)]

@@ -17,23 +17,23 @@ Done = Mapping[str, set[int]]
 """The finished rows of each measurement. A row is an image's place among the job's images."""
 
 Begin = Callable[[int], Progress]
-"""Given the work to come, returns where to report it."""
+"""A function that takes the total work to come, and returns the function that progress is reported to."""
 
 
 class Chunk(Protocol):
-    """What is stored whole or not at all."""
+    """A piece of a job that is stored whole or not at all."""
 
     @property
     def rows(self) -> range:
-        """The images."""
+        """The rows of the chunk's images."""
 
     @property
     def measurements(self) -> Sequence[str]:
-        """The names of what it finishes for them."""
+        """The names of the measurements that the chunk finishes for those rows."""
 
     @property
     def work(self) -> int:
-        """The total that it will report as progress, and what hosts share equally."""
+        """The total that the chunk reports as progress. Hosts get equal shares of it."""
 
 
 class ChunkResult(NamedTuple):

@@ -10,7 +10,7 @@ Records = dict[str, pd.DataFrame]
 """Tables by name, with a row per image and measurement."""
 
 Tables = Mapping[str, pd.DataFrame]
-"""Records or their summaries, to be read."""
+"""A read-only mapping of records or of their summaries."""
 
 
 def image_table(ids: np.ndarray, rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
@@ -27,7 +27,7 @@ def image_table(ids: np.ndarray, rows: Iterable[Mapping[str, Any]]) -> pd.DataFr
 
 
 def joined(results: Sequence[Records]) -> Records:
-    """Tables of one name, one below the other."""
+    """Concatenate the tables that have the same name."""
     names = dict.fromkeys(name for records in results for name in records)
     return {
         name: pd.concat([records[name] for records in results if name in records], ignore_index=True) for name in names

@@ -10,7 +10,7 @@ LEASE_SECONDS = 30.0
 
 
 def acquired(path: Path, *, wait: bool) -> Any:
-    """The lock, as a context manager that releases it. Unless it is to `wait`, it raises TimeoutError if it is held.
+    """Take a lock, as a context manager that releases it. Without `wait`, a held lock raises TimeoutError.
 
     Where the file system has no locks, a file stands in that its owner keeps touching. Only its ceasing to change
     tells of a dead owner, so either answer takes `LEASE_SECONDS`.

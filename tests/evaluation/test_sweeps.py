@@ -103,6 +103,7 @@ def records_of(right, **columns):
         for image, draws in enumerate(1 * by_image)
     ]
     shared = {"attack": "pgd", "gradient": "exact", "norm": "linf", "budget": 0.1, "seed": 0, "iterations": 1, "eot": 1}
+    shared |= {"clean_ensemble": np.nan, "robust_ensemble": np.nan, "projected": False, "stride_warning": ""}
     return pd.DataFrame(rows).assign(label=0, broken_by="", **shared | {"random": False} | columns)
 
 

@@ -52,6 +52,7 @@ def test_a_new_sampler(cli, toy, tmp_path, monkeypatch):
 def test_a_new_model_family(cli, tmp_path, monkeypatch):
     checkpoints = CheckpointFormat("linear classifier", "probe.", linear.empty_model, linear.key_table)
     monkeypatch.setitem(FAMILIES, "linear", Family(linear.LinearClassifier, linear.LinearConfig, checkpoints))
+    torch.manual_seed(0)
     module, x = torch.nn.ModuleDict({"probe": torch.nn.Linear(support.N, 4)}), support.images(2)
     torch.save(module.state_dict(), tmp_path / "linear.pth")
     result = cli("convert", tmp_path / "linear.pth", "--out", tmp_path / "model")

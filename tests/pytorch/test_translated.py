@@ -280,6 +280,6 @@ def test_pytorchs_wrong_gradient_of_a_norm_on_one_image_is_avoided(in_torch):
 
 def test_a_module_where_a_loaded_one_belongs_is_told_of_the_loaders():
     with pytest.raises(jaxpure.InputError, match="Brightest is a PyTorch module. Give it to jaxpure.load_classifier"):
-        jaxpure.evaluate(None, modules.Brightest(), X, [0, 1, 2])
+        jaxpure.pgd(modules.Brightest(), X, [0, 1, 2])
     with pytest.raises(jaxpure.InputError, match=r"\(batch, height, width, channels\), not \(3, 3, 8, 8\)"):
         jaxpure.load_score(modules.GaussianScore())(np.moveaxis(X, -1, 1), 0.1)
