@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 LARGEST_BATCH = 256
 _USABLE = 0.75
-"""The share of the memory that a batch may fill. The rest is for other programs' weights, results that wait, and gaps between buffers."""
+"""The share of the memory that a batch may fill. The rest is for other weights, waiting results and gaps."""
 
 
 def device_bytes() -> int | None:

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import inspect
 import linecache
-from collections.abc import Callable
+import types
 from typing import Any
 
 import jax
@@ -98,13 +98,18 @@ def _attack_probes(attack: UserAttack, shape: Shape, classes: int, norm: str) ->
         return [run(), run()]
 
 
-def _code_and_values(function: Callable[..., Any]) -> tuple[Any, list[Any]]:
-    """The code behind a callable, and the values that `functools.partial` or a closure binds it to."""
+def _code_and_values(function: Any) -> tuple[types.CodeType, list[Any]]:
+    """The code behind a callable, and the values that `functools.partial`, an object or a closure binds it to."""
+    function = inspect.unwrap(function)
+    if inspect.isfunction(function):
+        return function.__code__, [*function.__code__.co_consts, *inspect.getclosurevars(function).nonlocals.values()]
     if isinstance(function, functools.partial):
-        code, bound = _code_and_values(function.func)
-        return code, [*function.args, *function.keywords.values(), *bound]
-    function = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)  # type: ignore[operator]
-    return function.__code__, [*function.__code__.co_consts, *inspect.getclosurevars(function).nonlocals.values()]
+        inner, bound = function.func, [*function.args, *function.keywords.values()]
+    else:
+        method = function if inspect.ismethod(function) else function.__call__
+        inner, bound = method.__func__, list(getattr(method.__self__, "__dict__", {}).values())
+    code, values = _code_and_values(inner)
+    return code, [*values, *bound]
 
 
 def attack_identity(attack: UserAttack, shape: Shape, classes: int, norm: str) -> dict[str, Any]:
@@ -116,7 +121,7 @@ def attack_identity(attack: UserAttack, shape: Shape, classes: int, norm: str) -
             return {"probe": first}
     except Exception:  # If the real defence meets the same failure, the run reports it there.
         pass
-    pairs = zip(before, _code_and_values(attack.function)[1], strict=True)
+    pairs = zip(before, _code_and_values(attack.function)[1], strict=False)
     constants = [value for value, later in pairs if isinstance(value, int | float | str) and value is later]
     linecache.checkcache(code.co_filename)
     source = linecache.getlines(code.co_filename) or code.co_code  # Code that was typed at a prompt has no file.

@@ -193,7 +193,8 @@ def test_it_resumes_after_every_save(toy, tmp_path, monkeypatch):
     ],
 )
 def test_the_default_attack(given, attacks):
-    assert parse_evaluation({}, given).attack == parse_evaluation({"evaluate": given}, {}).attack == attacks
+    for settings in (parse_evaluation({}, given), parse_evaluation({"evaluate": given}, {})):
+        assert settings.as_stored()["attack"] == attacks
 
 
 def test_the_command_says_which_gradient_broke_how_many(cli, toy, tmp_path):

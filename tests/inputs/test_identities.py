@@ -103,9 +103,24 @@ def test_an_edited_attack_has_another_identity(attack, old, new, edited):
         refuse_changes("run", first, identity(getattr(edited(old, new), attack)))
 
 
-def test_an_attack_that_does_not_repeat_is_identified_by_its_bound_values_too(edited):
+class Bound:
+    def __init__(self, attack, share):
+        self.attack, self.share = attack, share
+
+    def __call__(self, logits, keys, x, labels, *, norm, budget):
+        self.latest = self.attack(logits, keys, x, labels, norm=norm, budget=budget, share=self.share)
+        return self.latest
+
+
+@pytest.mark.parametrize("bind", [functools.partial, Bound])
+def test_an_attack_that_does_not_repeat_is_identified_by_its_bound_values_too(bind, edited):
     attack = edited().from_entropy
-    assert identity(functools.partial(attack, share=1)) != identity(functools.partial(attack, share=0.5))
+    assert identity(bind(attack, share=1)) == identity(bind(attack, share=1)) != identity(bind(attack, share=0.5))
+
+
+def test_a_compiled_attack_is_probed(edited):
+    attack = edited().attack
+    refuse_changes("run", identity(attack), identity(jax.jit(attack, static_argnames=("norm", "budget"))))
 
 
 def test_probing_leaves_the_users_random_state(edited):

@@ -173,7 +173,7 @@ def test_a_learned_variance_holds_on_its_own_levels_alone():
     assert code("tiny_iddpm.pt", schedule="linear").shape == X.shape
 
 
-@pytest.mark.parametrize("name", schedulers._ON_BETAS)
+@pytest.mark.parametrize("name", schedulers._BETA_SCHEDULERS)
 def test_each_accepted_scheduler_has_the_noise_levels_that_we_read(name, tmp_path):
     for kind in ("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid", "exp", "laplace"):
         try:

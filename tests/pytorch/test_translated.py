@@ -283,3 +283,11 @@ def test_a_module_where_a_loaded_one_belongs_is_told_of_the_loaders():
         jaxpure.pgd(modules.Brightest(), X, [0, 1, 2])
     with pytest.raises(jaxpure.InputError, match=r"\(batch, height, width, channels\), not \(3, 3, 8, 8\)"):
         jaxpure.load_score(modules.GaussianScore())(np.moveaxis(X, -1, 1), 0.1)
+
+
+def test_evaluate_takes_a_module_as_it_is(without_checks):
+    labels, options = X.mean((1, 2)).argmax(1), {"attack": "pgd", "iterations": 1, "budget": 0.1}
+    ours, expected = (
+        jaxpure.evaluate(None, logits, X, labels, **options) for logits in (modules.Brightest(), support.logits)
+    )
+    np.testing.assert_allclose(*ours.attacked.values(), *expected.attacked.values(), atol=1e-6)

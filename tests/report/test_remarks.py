@@ -126,7 +126,7 @@ def test_differences_are_checked_against_tangents_of_their_own_precision(toy, tm
     assert abs(summarize(records)["injection_check"].excess[0]) < 1e-3
     del records["injection_tangent_check"]
     assert summarize(records)["injection_check"].excess[0] > 0.02
-    assert "injection_check" not in summarize(records, run.description.precision)
+    assert "injection_check" not in summarize(records, run.job.precisions)
 
 
 def trajectory_content(means, data="other", **settings):

@@ -11,6 +11,7 @@ from PIL import Image
 import jaxpure
 from jaxpure import blocks
 from jaxpure.contracts.frozen_noise import has_user_code
+from jaxpure.contracts.outputs import check_function, check_outputs
 from jaxpure.protocols import as_pytree
 from tests import support
 from tests.support import flags
@@ -21,7 +22,7 @@ UNSEEDED = "each time it is traced"
 
 
 def check(purify):
-    outputs.check_function("mine", as_pytree(purify), "purifier", SHAPE)
+    check_function("mine", as_pytree(purify), "purifier", SHAPE)
 
 
 SOURCES = {
@@ -57,7 +58,7 @@ def test_the_check_advances_a_generator_no_further_than_checking_the_outputs_doe
         return generator.random()
 
     refused = next_number(lambda purify: pytest.raises(jaxpure.InputError, check, purify))
-    assert refused == next_number(lambda purify: outputs.check_outputs("mine", purify, "purifier", SHAPE))
+    assert refused == next_number(lambda purify: check_outputs("mine", purify, "purifier", SHAPE))
 
 
 def reseeding(keys, x):

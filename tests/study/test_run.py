@@ -110,7 +110,7 @@ def test_other_settings_are_refused_by_name(run, toy_data, tmp_path):
 def test_the_stored_precision_holds_on_another_device(run, toy, tmp_path, monkeypatch):
     run()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert set(open_study(parse_study(toy | SMALL, {}), tmp_path / "run").description.precision.values()) == {"float32"}
+    assert set(open_study(parse_study(toy | SMALL, {}), tmp_path / "run").job.precisions.values()) == {"float32"}
     fresh = open_study(parse_study(toy | SMALL, {}), tmp_path / "fresh").remaining()
     by_name = {name: chunk.computation.precision for chunk in fresh for name in chunk.measurements}
     assert (by_name["injection/shared/main"], by_name["injection/independent/main"]) == ("float32", "bfloat16")
