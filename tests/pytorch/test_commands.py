@@ -55,7 +55,7 @@ def test_an_evaluation_of_a_files_purifier_resumes_and_notices_an_edit(own_file,
     def evaluate(definition, *more):
         path = own_file(f"def make():\n    return {definition}")
         models = toy | {"classifier": f"{MODULES}:logits", "purifier": f"none,{path}:make"}
-        arguments = ("--iterations", 2, "--eot", 1, "--draws", 2, "--budget", 0.1, "--images", 3)
+        arguments = ("--attack", "pgd", "--iterations", 2, "--eot", 1, "--draws", 2, "--budget", 0.1, "--images", 3)
         return cli("evaluate", *flags(models), *arguments, *more, "--out", tmp_path / "out")
 
     assert evaluate("Noising()").status == 0
@@ -159,7 +159,8 @@ def test_the_benchmark_times_a_module_on_both_sides(cli, tmp_path):
 def test_devices_that_call_at_once_give_one_devices_attack(more, toy, tmp_path, monkeypatch):
     monkeypatch.setattr(Command, "folder", tmp_path)
     models = toy | {"classifier": f"{MODULES}:PreActResNet", "purifier": f"{MODULES}:Noising"}
-    arguments = ("evaluate", *flags(models), "--iterations", 1, "--eot", 2, "--draws", 2, "--images", 8, "--norm", "l2")
+    models |= {"attack": "pgd", "norm": "l2"}
+    arguments = ("evaluate", *flags(models), "--iterations", 1, "--eot", 2, "--draws", 2, "--images", 8)
     for devices in (1, 4):
         Command(*arguments, *more, "--out", tmp_path / str(devices), devices=devices).succeed()
     one, four = (np.load(next((tmp_path / name).rglob("*.npz")))["images"] for name in "14")
