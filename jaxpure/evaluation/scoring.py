@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpure.attacks.defence import Defence
+from jaxpure.contracts.outputs import require_finite
 from jaxpure.devices.sharding import Sharded, padded_count
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
-from jaxpure.errors import RunError
 from jaxpure.protocols import Images, Keys, NamesFailedStep, Progress
 
 _RANGE_SLACK = 1e-4
@@ -81,10 +81,8 @@ class Scorer:
             logits, overshoot = jax.device_get(results)
             if start < pictured:
                 pictures.append(np.asarray(purified)[: pictured - start])
-            failed = np.flatnonzero(~(np.isfinite(logits).all(1) & np.isfinite(overshoot)))
-            if len(failed):
-                place = self._place_of_failure(keys[failed[:1]], x[failed[:1]])
-                raise RunError(f"Image {ids[rows[failed[0]]]} is not finite {place}. It was not scored.")
+            message = functools.partial(self._failure_message, ids[rows], keys, x)
+            require_finite(np.column_stack([logits, overshoot]), range(width), message)
             logits_of_calls.append(logits)
             outside_of_calls.append(overshoot > _RANGE_SLACK)
             seconds += spent
@@ -98,10 +96,11 @@ class Scorer:
             purified=np.concatenate(pictures),
         )
 
-    def _place_of_failure(self, keys: Keys, x: Any) -> str:
+    def _failure_message(self, ids: Int[np.ndarray, " batch"], keys: Keys, x: Any, row: int) -> str:
+        place = "after the purifier and the classifier"
         if isinstance(self.defence.purify, NamesFailedStep):
             try:
-                self.defence.purify.check_finite(keys, x)
+                self.defence.purify.check_finite(keys[row : row + 1], x[row : row + 1])
             except NonFiniteError as error:
-                return f"after the step from t = {error.t}"
-        return "after the purifier and the classifier"
+                place = f"after the step from t = {error.t}"
+        return f"Image {ids[row]} is not finite {place}. It was not scored."
