@@ -48,7 +48,7 @@ def _gradient_warnings(name: str, rows: pd.DataFrame) -> Iterator[str]:
 
 def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.DataFrame) -> Iterator[str]:
     attack, first = ATTACKS.get(attack_name, OUTSIDE), rows.iloc[0]
-    name = f"{purifier} under {attack_name} ({gradient})"
+    name = f"{purifier} under {attack_label(attack_name, gradient)}"
     yield from _distance_warnings(name, attack, rows)
     if gradient != RACED:  # The auto attack leaves a flawed gradient behind, and takes the probabilities' logarithm.
         yield from _gradient_warnings(name, rows)
@@ -63,7 +63,7 @@ def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.Da
                 f"With {first.classes}, it used the margin."
             )
     if attack.for_random_defences and first.random and mode_named(gradient).adaptive:
-        yield (f"{purifier} is random, and {attack_name} is made for fixed defences. Use {attack.for_random_defences}.")
+        yield f"{purifier} is random, and {attack_name} is made for fixed defences. Use {attack.for_random_defences}."
     for component in attack.components:
         gain = (rows.broken_by == component.name).mean()
         if component.black_box and not attack.black_box and gain > _LEAST_GAIN:
@@ -94,7 +94,7 @@ def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
     for attack, gradient in black:
         if accuracy[attack, gradient] < best_white - _LEAST_GAIN:
             yield (
-                f"{purifier}: {attack} ({gradient}), which has no gradient of the purifier, leaves "
+                f"{purifier}: {attack_label(attack, gradient)}, which has no gradient of the purifier, leaves "
                 f"{accuracy[attack, gradient]:.1%}, and the best white-box attack {best_white:.1%}. "
                 "The gradients mislead, or the attack is too short."
             )
