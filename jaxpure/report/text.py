@@ -24,8 +24,8 @@ _LATEX = str.maketrans(
 
 
 def escaped(text: str) -> str:
-    """Escape text, so that LaTeX prints it and never runs it."""
-    return text.translate(_LATEX)
+    """Escape text, so that LaTeX prints it and never runs it. A flag's two hyphens are kept from joining in a dash."""
+    return "{}".join(part.translate(_LATEX) for part in re.split("(?<=-)(?=-)", text))
 
 
 def number(value: float) -> str:

@@ -124,3 +124,4 @@ def test_list_names_the_defaults(cli):
 
 def test_latex_keeps_text_as_text():
     assert r"a\_b \& 5\% \textbackslash{}x $\rho$ \\" in Display("t", "title", ["h"], [[r"a_b & 5% \x ρ"]]).latex()
+    assert r"use -{}-attack auto -- \\" in Display("t", "title", ["h"], [["use --attack auto –"]]).latex()
