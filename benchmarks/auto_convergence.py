@@ -34,12 +34,11 @@ def main() -> None:
     folder = options.out / f"auto-from-{options.offset}"
     auto = jaxpure.run("evaluate", folder, **shared, **AUTO, images=options.images, offset=options.offset)
     images = auto.records("evaluate")
+    calls = np.concatenate([np.load(path)["race.calls"] for path in sorted(folder.glob("attacked/*/*.npz"))])
     table = images[["image", "broken_by", "gradients"]].assign(
         clean=accuracies(images, "clean"),
         auto=accuracies(images, "robust"),
-        gradient_calls=np.concatenate(
-            [np.load(path)["race.calls"] for path in sorted(folder.glob("attacked/*/*.npz"))]
-        ),
+        gradient_calls=np.where(calls > 0, calls, np.nan),  # An image that the race broke has no count.
         pgd=np.nan,
     )
     for row in table.index[table.auto >= 0.5]:
