@@ -85,7 +85,9 @@ def test_gradient_modes(gradient):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_purifiers_and_their_gradients(name):
-    assert "stablehlo.tanh" in lowered(gradient_check._loss_gradient, Defence(built(name), LOGITS), KEYS, X, LABELS)
+    """The exact gradient of JPEG is zero, which would leave nothing of the defence in the program."""
+    defence = Defence(built(name), LOGITS, unmasked=name == "jpeg")
+    assert "stablehlo.tanh" in lowered(gradient_check._loss_gradient, defence, KEYS, X, LABELS)
 
 
 def test_scoring_and_margins():
