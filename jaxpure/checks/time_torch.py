@@ -19,9 +19,15 @@ from jaxpure.pytorch.trial import usual_shape
 TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _compiled_step(module: torch.nn.Module, chain: TorchChain, workload: Workload, device: str) -> TorchStep:
-    """The compiled step, with channels-last weights in the workload's precision, and as a CUDA graph on a GPU."""
-    dtype, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
+def _compiled_step(
+    module: torch.nn.Module, chain: TorchChain, workload: Workload, device: str, *, autocast: bool
+) -> TorchStep:
+    """The compiled step, with channels-last weights in the workload's precision, and as a CUDA graph on a GPU.
+
+    With `autocast` the weights stay in float32, since a user's module may combine them with float32 tensors of its own.
+    """
+    precision, forward_only = getattr(torch, workload.precision), workload.task != "gradient"
+    dtype = torch.float32 if autocast else precision
     torch.nn.Module.to(module, dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     torch.backends.cudnn.benchmark = True
     # Set globally: as an option of `compile` it would come after tracing has already made the weights inputs.
@@ -30,7 +36,8 @@ def _compiled_step(module: torch.nn.Module, chain: TorchChain, workload: Workloa
     graphs = device == "cuda" and forward_only
 
     def network(x: Tensor, t: Tensor) -> Tensor:
-        return output_tensor(module, x.to(dtype).contiguous(memory_format=torch.channels_last), t).float()
+        with torch.autocast(device, precision, enabled=dtype != precision):
+            return output_tensor(module, x.to(dtype).contiguous(memory_format=torch.channels_last), t).float()
 
     def step(x: Tensor, s: Tensor, z: Tensor) -> Tensor:
         return chain.step(network, x, s, z).contiguous()
@@ -89,6 +96,7 @@ def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> I
     """Yield a row per batch size that fits. Compile time is what the first call takes beyond a later call."""
     model, path = workload.open_model()
     module = reference_module(model, path, workload.reference)[0].to(device)
+    is_users_module = isinstance(model, TorchModel)
     if isinstance(model, TorchModel):
         size, _, channels = usual_shape(model.source, model.module, "score", model.image_size or 0)
     else:
@@ -99,7 +107,9 @@ def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> I
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         eager = workload.implementation.startswith("torch-eager")
-        step = functools.partial(chain.step, module) if eager else _compiled_step(module, chain, workload, device)
+        step: TorchStep = functools.partial(chain.step, module)
+        if not eager:
+            step = _compiled_step(module, chain, workload, device, autocast=is_users_module)
         for batch in workload.batches:
             run = _task(workload, step, torch.rand(batch, channels, size, size, device=device))
             first = 0.0 if eager else seconds(run)
