@@ -39,7 +39,7 @@ def test_every_tpu_that_jax_knows_is_found_and_a_network_card_is_none(tmp_path, 
 def run(tmp_path):
     """Runs a copy of the script, for its status and the environment and arguments of each call of pip."""
     for name in ("run", "setup.cfg", "setup.py", "jaxpure/devices/accelerators.py"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     shutil.copytree(ROOT / "jaxpure/kernels/cpu", tmp_path / "jaxpure/kernels/cpu")
     for name in ("python", "jaxpure"):
