@@ -7,6 +7,7 @@ from jaxpure.settings import Range, Settings, declared, setting
 
 DEFAULT_SCORE, DEFAULT_CLASSIFIER = "ddpm-cifar10", "cifar10-resnet56"
 PREDICTIONS = ("noise", "v", "x0")
+ATTENTION_ORDERS = ("legacy", "new")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -28,8 +29,12 @@ class Overrides(Settings):
     )
     prediction: str | None = setting(None, "What the score network predicts, if not the noise.", choices=PREDICTIONS)
     fir: bool | None = setting(None, "Whether an NCSN++ filters when it resamples.")
+    attention_order: str | None = setting(
+        None, "How an ADM or IDDPM orders its queries, keys and values. Default: legacy.", choices=ATTENTION_ORDERS
+    )
+    heads: int | None = setting(None, "A score model's number of attention heads, if that is fixed.", within=Range(1))
     head_width: int | None = setting(
-        None, "An ADM's or IDDPM's channels per attention head, if not its family's.", within=Range(1)
+        None, "A score model's channels per attention head, if those are fixed.", within=Range(1)
     )
 
     @property

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -58,6 +58,9 @@ class Dataset:
     labels: Int[np.ndarray, " n"] | None
     ids: Int[np.ndarray, " n"]
     class_names: tuple[str, ...] | None = None
+    """The name of each label, where the source gives names."""
+    class_folders: Mapping[int, str] | None = None
+    """For a source with one folder for each class, the folder of each label."""
     by_class: Int[np.ndarray, " n"] | None = None
     """For a whole source of picture files, the rows in order of class and then of file name."""
 

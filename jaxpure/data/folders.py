@@ -134,4 +134,5 @@ def read_folder(folder: Path, split: str, crop: int | None = None) -> Dataset:
     else:
         data = Dataset.from_arrays(str(folder), _all_of_one_size(folder, paths), labels, classes.names)
     by_class = sorted(range(len(rows)), key=lambda row: (rows[row][1], str(paths[row].parent), paths[row].name))
-    return dataclasses.replace(data, by_class=np.array(by_class))
+    class_folders = None if labels is None else {label: name for name, label in classes.labels.items()}
+    return dataclasses.replace(data, class_folders=class_folders, by_class=np.array(by_class))

@@ -23,7 +23,12 @@ _DEMO_IMAGES = Path(__file__).parent.parent / "assets" / "demo_images.npz"
 
 
 def load_data(
-    source: str | Dataset, split: str = "test", size: int | None = None, labels: str | None = None
+    source: str | Dataset,
+    split: str = "test",
+    size: int | None = None,
+    labels: str | None = None,
+    label_column: str | None = None,
+    first_label: int | None = None,
 ) -> Dataset:
     """Open a name in `DATASETS`, a file of arrays, a CIFAR archive or a folder, at `split` if it has splits.
 

@@ -98,7 +98,9 @@ def open_inputs(
     precisions |= (stored or {}).get("precision", {})
     kernels = kernels_by_precision(precisions.values(), stored or {})
     if images is None:
-        source = load_data(settings.data.source, size=settings.crop, labels=settings.labels)
+        source = load_data(
+            settings.data.source, "test", settings.crop, settings.labels, settings.label_column, settings.first_label
+        )
         data = settings.select_images(source)
 
     chains = [purifier for purifier in purifiers if purifier.options.diffuses]

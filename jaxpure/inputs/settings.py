@@ -24,7 +24,7 @@ class InputSettings(Settings):
     classifier: Named = setting(DEFAULT_CLASSIFIER, "The classifier, given as a score model is.", metavar="MODEL")
     data: Named = setting(
         "cifar10",
-        "cifar10, cifar100, imagenet, an .npz, .npy or .pt file, a CIFAR archive or a folder.",
+        "cifar10, cifar100, mnist, imagenet, an .npz, .npy, .pt, .mat or .parquet file, a CIFAR archive or a folder.",
         metavar="DATA",
     )
     mean: tuple[float, ...] | None = same_as(Overrides, "mean")
@@ -33,10 +33,19 @@ class InputSettings(Settings):
     ema: bool | None = same_as(Overrides, "ema")
     schedule: str | None = same_as(Overrides, "schedule")
     prediction: str | None = same_as(Overrides, "prediction")
+    attention_order: str | None = same_as(Overrides, "attention_order")
+    heads: int | None = same_as(Overrides, "heads")
+    head_width: int | None = same_as(Overrides, "head_width")
     in_torch: bool = setting(
         False, "Call PyTorch modules back in place of translating them: slower, but for any module."
     )
-    labels: str | None = setting(None, "The labels of an array of images: .npy, .pt or text.", metavar="FILE")
+    labels: str | None = setting(
+        None, "The images' labels: .npy, .pt, or a table as text, which for a folder names each file.", metavar="FILE"
+    )
+    label_column: str | None = setting(
+        None, "The column that holds the labels, by its heading or its number from 1.", metavar="COLUMN"
+    )
+    first_label: int | None = setting(None, "The number of the first class in the labels: 0 or 1.", within=Range(0, 1))
     classes: tuple[int, ...] | None = setting(
         None, "Take only the images of these classes, as 3,5. They keep their labels.", within=_INT32
     )

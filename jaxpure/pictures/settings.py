@@ -31,6 +31,9 @@ class PurifySettings(Settings):
     ema: bool | None = same_as(InputSettings, "ema")
     schedule: str | None = same_as(InputSettings, "schedule")
     prediction: str | None = same_as(InputSettings, "prediction")
+    attention_order: str | None = same_as(InputSettings, "attention_order")
+    heads: int | None = same_as(InputSettings, "heads")
+    head_width: int | None = same_as(InputSettings, "head_width")
     in_torch: bool = same_as(InputSettings, "in_torch")
 
     @property

@@ -19,7 +19,10 @@ from jaxpure.runs.warnings import TableWarning
 from jaxpure.settings import declared
 from jaxpure.storage import files
 
-_FREE_TO_CHANGE = {"score", "classifier", "data", "labels", "in_torch", "batch", "preview", *declared(Overrides)}
+_FREE_TO_CHANGE = {
+    *("score", "classifier", "data", "labels", "label_column", "first_label", "in_torch", "batch", "preview"),
+    *declared(Overrides),
+}
 """Hashes and probes stand for the sources, so a moved file is the same file. The other settings change no record."""
 
 
