@@ -27,6 +27,8 @@ Purify = Callable[[Keys, Images], Images]
 
 Role = Literal["score", "classifier", "purifier"]
 
+Sides = tuple[int, int]
+"""The height and the width of an image."""
 Progress = Callable[[int], None]
 """A function that is called with each number of finished units of work."""
 
@@ -38,6 +40,11 @@ class HasImageSize(Protocol):
     """A score or classifier that was trained at one size."""
 
     image_size: int
+
+
+def other_size(model: object, sides: tuple[int, ...]) -> int | None:
+    """The size that a model was trained at, if neither side of the images has it. Otherwise the model takes them."""
+    return model.image_size if isinstance(model, HasImageSize) and model.image_size not in sides else None
 
 
 @runtime_checkable

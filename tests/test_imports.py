@@ -27,7 +27,7 @@ LAYERS = [
     {"kernels"},
     {"devices", "contracts", "torch_files"},
     {"storage", "settings", "protocols", "intervals"},
-    {"names"},
+    {"names", "input_warnings"},
     {"errors"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}

@@ -15,6 +15,7 @@ from jaxpure.devices.sharding import replicated
 from jaxpure.diffusion.noise import Stream, image_keys
 from jaxpure.errors import RunError
 from jaxpure.inputs.opening import Inputs
+from jaxpure.inputs.scaling import largest_gain, scaled
 from jaxpure.protocols import Progress
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
 
@@ -44,12 +45,18 @@ class CertificateChunk(NamedTuple):
 
 
 class CertificateJob(Job[CertificateChunk]):
-    """Counts each image's votes under each σ. If the inputs have no score model, nothing is denoised."""
+    """Counts each image's votes under each σ. If the inputs have no score model, nothing is denoised.
+
+    A score of another size needs white noise at its own size. So the clean image is scaled, and σ is multiplied by the
+    most that scaling can lengthen a perturbation. The radius then holds for the image as the data set has it.
+    """
 
     def __init__(self, inputs: Inputs, settings: CertificateSettings) -> None:
         self._score, self._logits = replicated((inputs.scores.get(inputs.precisions["denoising"]), inputs.logits))
         self.classes, self.data, self.settings = inputs.classes, inputs.data, settings
         self.images, self.batch = len(inputs.data), inputs.batch
+        self._noisy_sides = inputs.sides.get("score", inputs.data.sides)
+        self._noise_factor = largest_gain(inputs.data.sides, self._noisy_sides)
         self._samples_per_image = settings.selection_samples + settings.samples
 
     @property
@@ -72,8 +79,10 @@ class CertificateJob(Job[CertificateChunk]):
     def _inputs(self, chunk: CertificateChunk) -> tuple[Any, ...]:
         """The first arguments of `count_votes`. Every chunk is filled up to one size, so that one program serves."""
         data = self.data[(chunk.rows.start + np.arange(self._chunk_images)).clip(max=chunk.rows.stop - 1)]
-        base = BaseClassifier(self._score, self._logits, np.float32(chunk.sigma), self.classes)  # type: ignore[arg-type]
-        return base, image_keys(self.settings.seed, data.ids), replicated(jax.numpy.asarray(data.floats()))
+        sigma: Any = np.float32(chunk.sigma * self._noise_factor)
+        base = BaseClassifier(self._score, self._logits, sigma, self.classes, data.sides)
+        images = scaled(jax.numpy.asarray(data.floats()), self._noisy_sides)
+        return base, image_keys(self.settings.seed, data.ids), replicated(images)
 
     def _few_steps(self, chunk: CertificateChunk) -> tuple[Any, ...]:
         _, batch = next(vote_batches(np.zeros(1, int), np.ones(1, int), self._lanes, self._chunk_images))

@@ -17,7 +17,7 @@ def open_certificates(settings: CertificateSettings, out: Path) -> Run:
     """Load and check everything that the settings name."""
     folder = RunFolder(out, settings.adopt)
     roles: list[Role] = ["classifier", "score"] if settings.purifier == "diffusion" else ["classifier"]
-    inputs = open_inputs(settings, roles, works={"denoising": "chains"}, stored=folder.description())
+    inputs = open_inputs(settings, roles, works={"denoising": "chains"}, stored=folder.description(), scales=True)
     warning = check_accuracy(inputs.logits, inputs.classes, inputs.data)
     description = RunDescription(
         {"command": "certify", **settings.as_stored(), "adopt": None},

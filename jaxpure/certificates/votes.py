@@ -15,7 +15,8 @@ from jaxpure.devices.sharding import Sharded
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import normal
 from jaxpure.diffusion.schedule import clean_estimate, time_at
-from jaxpure.protocols import Images, Keys, Logits, Score, static
+from jaxpure.inputs.scaling import scaled
+from jaxpure.protocols import Images, Keys, Logits, Score, Sides, static
 
 _MOST_STEPS = 16
 
@@ -35,18 +36,22 @@ def denoised(score: Score, noisy: Images, sigma: float) -> Images:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BaseClassifier:
-    """The classifier behind a one-step denoiser. Without a `score`, it takes the noisy image as it is, unclipped."""
+    """The classifier behind a one-step denoiser. Without a `score`, it takes the noisy image as it is, unclipped.
+
+    The classifier takes images of those `sides`, to which the denoised images of a score of another size are scaled.
+    """
 
     score: Score | None
     logits: Logits
     sigma: float
     classes: int = static()
+    sides: Sides = static()
 
     def vote(self, x: Images, z: Images) -> Int[Array, " batch"]:
         """The class under the standard normal noise z, or `classes` where a value is not finite."""
         noisy = x + self.sigma * z
         image = noisy if self.score is None else denoised(self.score, noisy, self.sigma)
-        logits = self.logits(image)
+        logits = self.logits(scaled(image, self.sides))
         is_finite = jnp.isfinite(logits).all(1) & jnp.isfinite(image).all((1, 2, 3))
         return jnp.where(is_finite, logits.argmax(1), self.classes)
 

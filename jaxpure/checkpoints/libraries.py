@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from jaxpure.checkpoints.published_crops import processor_cropping, timm_cropping
 from jaxpure.checkpoints.reading import MAX_BYTES
 from jaxpure.errors import InputError, cause_of, refuse_oversized
 from jaxpure.storage import files
@@ -25,6 +26,7 @@ class LibraryClassifier:
     std: tuple[float, ...]
     image_size: int
     classes: list[str] | None
+    cropping: dict[str, Any] | None
     reverses: bool = False
 
 
@@ -49,7 +51,8 @@ def _timm(name: str, folder: Path, config: Mapping[str, Any]) -> LibraryClassifi
         names = [imagenet.index_to_description(label).split(",")[0] for label in range(module.num_classes)]
     if isinstance(names, Mapping):
         names = [names.get(str(label), f"class {label}") for label in range(module.num_classes)]
-    return LibraryClassifier(module, tuple(saved["mean"]), tuple(saved["std"]), saved["input_size"][-1], names)
+    mean, std = tuple(saved["mean"]), tuple(saved["std"])
+    return LibraryClassifier(module, mean, std, saved["input_size"][-1], names, timm_cropping(saved))
 
 
 @contextlib.contextmanager
@@ -98,7 +101,8 @@ def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> Library
         raise InputError(f"The image processor of {name} does more than normalise each channel.")
     labels = module.config.id2label
     names = [labels[label].split(",")[0] for label in range(len(labels))]
-    return LibraryClassifier(module, tuple(-black * std), tuple(std), pixels.shape[-1], names, reverses)
+    cropping = processor_cropping(processor.to_dict())
+    return LibraryClassifier(module, tuple(-black * std), tuple(std), pixels.shape[-1], names, cropping, reverses)
 
 
 def open_classifier(name: str, folder: Path) -> LibraryClassifier:

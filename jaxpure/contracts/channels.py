@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxpure.contracts import outputs
 from jaxpure.errors import InputError
-from jaxpure.protocols import HasChannels, HasImageSize, Images, Keys, Logits, Purify, Role
+from jaxpure.protocols import HasChannels, Images, Keys, Logits, Purify, Role, other_size
 
 GREY, COLOUR = 1, 3
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -26,7 +26,7 @@ def channels_needed(name: str, function: Callable[..., Any], role: Role, sides: 
     """`GREY`, `COLOUR`, or None for a function that takes both. One that declares neither is traced on both."""
     if declared := declared_channels(function):
         return declared
-    if isinstance(function, HasImageSize) and function.image_size not in (None, sides[0]):
+    if other_size(function, sides):
         return None  # A later check reports the wrong image size.
     errors = {}
     for channels in (GREY, COLOUR):
@@ -40,14 +40,14 @@ def channels_needed(name: str, function: Callable[..., Any], role: Role, sides: 
     return COLOUR if GREY in errors else GREY if COLOUR in errors else None
 
 
-def usual_channels(function: Callable[..., Any], role: Role, size: int) -> int:
+def usual_channels(function: Callable[..., Any], role: Role, sides: tuple[int, ...]) -> int:
     """The channels of test images for a function: `COLOUR`, unless the function takes only grey images."""
     if declared := declared_channels(function):
         return declared
     with contextlib.suppress(InputError):
-        outputs.check_outputs("", function, role, (size, size, COLOUR))
+        outputs.check_outputs("", function, role, (*sides, COLOUR))
         return COLOUR
-    return channels_needed(f"The {role}", function, role, (size, size)) or COLOUR
+    return channels_needed(f"The {role}", function, role, sides) or COLOUR
 
 
 def repeated(x: Images, channels: int | None) -> Images:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -10,25 +11,40 @@ from PIL import Image
 
 from jaxpure.data.limits import check_expansion
 from jaxpure.data.pictures import as_picture
+from jaxpure.errors import InputError
 
-_CROPPED_SHARE = 0.875
 
+@dataclasses.dataclass(frozen=True)
+class Cropping:
+    """Scale a picture's short side to `scaled`, and keep the centre square of `size`. The default is ImageNet's usual.
 
-def centre_crop(pixels: UInt8[np.ndarray, "h w c"], size: int) -> UInt8[np.ndarray, "size size c"]:
-    """ImageNet's preprocessing: the short side to size / 0.875 (256 for 224), bilinearly, then the centre.
-
-    A picture that has the size already is taken as it is.
+    The `mode` "squash" scales both sides to `scaled`. A margin of half a pixel is rounded to even, as torchvision does,
+    unless it `rounds_down`, as transformers does.
     """
-    if pixels.shape[:2] == (size, size):
-        return pixels
-    short = int(size / _CROPPED_SHARE)
-    height, width = (int(short * side / min(pixels.shape[:2])) for side in pixels.shape[:2])
-    top, left = (round((side - size) / 2) for side in (height, width))
-    # Only the kept part is computed, so that a thin picture cannot swell past the memory.
-    across, down = pixels.shape[1] / width, pixels.shape[0] / height
-    box = (left * across, top * down, (left + size) * across, (top + size) * down)
-    picture = as_picture(pixels).resize((size, size), Image.Resampling.BILINEAR, box)
-    return np.asarray(picture).reshape(size, size, -1)
+
+    size: int = 224
+    scaled: int = 256
+    interpolation: str = "bilinear"
+    mode: str = "center"
+    rounds_down: bool = False
+
+    def __call__(self, pixels: UInt8[np.ndarray, "h w c"], size: int) -> UInt8[np.ndarray, "size size c"]:
+        """Crop to any size, in the same proportion. A picture that has the size already is taken as it is."""
+        if pixels.shape[:2] == (size, size):
+            return pixels
+        resampling = Image.Resampling.__members__.get(self.interpolation.upper())
+        if self.mode not in ("center", "squash") or self.scaled < self.size or resampling is None:
+            raise InputError(
+                f"The classifier prepares its pictures in a way that jaxpure does not have ({self}). "
+                f"Prepare them with its own library, at {size}x{size}."
+            )
+        short, sides = size * self.scaled // self.size, pixels.shape[:2]
+        height, width = (short if self.mode == "squash" else int(short * side / min(sides)) for side in sides)
+        top, left = ((math.floor if self.rounds_down else round)((side - size) / 2) for side in (height, width))
+        # Only the kept part is computed, so that a thin picture cannot swell past the memory.
+        across, down = sides[1] / width, sides[0] / height
+        box = (left * across, top * down, (left + size) * across, (top + size) * down)
+        return np.asarray(as_picture(pixels).resize((size, size), resampling, box)).reshape(size, size, -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +56,7 @@ class Cropped:
     size: int
     identity: str
     channels: int = 3
+    cropping: Cropping = Cropping()
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -54,9 +71,10 @@ class Cropped:
         check_expansion(f"A selection of {len(chosen):,} images", len(chosen) * self.size**2 * self.channels)
         images = np.empty((len(chosen), *self.shape[1:]), np.uint8)
         for image, row in zip(images, chosen, strict=True):
-            image[...] = centre_crop(self.read(int(row)), self.size)
+            image[...] = self.cropping(self.read(int(row)), self.size)
         return images
 
     def fingerprint(self) -> bytes:
         """A hash that identifies the images without reading any picture."""
-        return hashlib.sha256(f"{self.identity} {self.size}".encode(errors="replace")).digest()
+        cropping = "" if self.cropping == Cropping() else f" {dataclasses.astuple(self.cropping)}"
+        return hashlib.sha256(f"{self.identity} {self.size}{cropping}".encode(errors="replace")).digest()

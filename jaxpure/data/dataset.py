@@ -11,8 +11,11 @@ from jaxtyping import Float, Int, Shaped
 from jaxpure.data.cropping import Cropped
 from jaxpure.data.limits import check_expansion, check_side
 from jaxpure.errors import InputError
+from jaxpure.protocols import Sides
 
 _ROUNDING = 1e-5
+_MOST_CHANNELS = 4
+"""An axis that is this short is more likely the channels of a single or a flattened image than a side."""
 
 
 def _class_numbers(name: str, labels: np.ndarray, count: int) -> Int[np.ndarray, " n"]:
@@ -36,9 +39,10 @@ def _channels_last(name: str, images: np.ndarray, labels: np.ndarray | None) -> 
         raise InputError(f"{name} holds shape {shape}: one RGB image, or three grey ones? Give it a fourth axis.")
     layouts = [images[..., None]] if len(shape) == 3 else [images, np.moveaxis(images, 1, 3)] if len(shape) == 4 else []
     for turned in layouts:
-        if turned.shape[1] == turned.shape[2] and turned.shape[3] in (1, 3):
+        _, height, width, channels = turned.shape
+        if channels in (1, 3) and (height == width or min(height, width) > _MOST_CHANNELS):
             return turned
-    raise InputError(f"{name} holds shape {shape}, not square RGB or grey images as NHWC, NCHW or NHW.")
+    raise InputError(f"{name} holds shape {shape}, not a batch of RGB or grey images as NHWC, NCHW or NHW.")
 
 
 def is_grey(images: Shaped[np.ndarray, "n h w channels"]) -> bool:
@@ -54,7 +58,7 @@ class Dataset:
     """
 
     name: str
-    images: Shaped[np.ndarray, "n size size channels"]
+    images: Shaped[np.ndarray, "n h w channels"]
     labels: Int[np.ndarray, " n"] | None
     ids: Int[np.ndarray, " n"]
     class_names: tuple[str, ...] | None = None
@@ -68,11 +72,11 @@ class Dataset:
     def from_arrays(
         cls, name: str, images: np.ndarray, labels: np.ndarray | None = None, class_names: tuple[str, ...] | None = None
     ) -> "Dataset":
-        """Accept square grey or RGB images, as integers in 0..255 or floats in [0, 1]. Labels may be one-hot."""
+        """Accept grey or RGB images, as integers in 0..255 or floats in [0, 1]. Labels may be one-hot."""
         if images.size == 0:
             raise InputError(f"{name} holds no images.")
         images = _channels_last(name, images, labels)
-        check_side(name, images.shape[1])
+        check_side(name, max(images.shape[1:3]))
         if images.dtype.kind not in "uif":
             raise InputError(f"{name} holds images of type {images.dtype}, not numbers.")
         kind, top = ("floats", 1) if images.dtype.kind == "f" else ("integers", 255)
@@ -104,13 +108,18 @@ class Dataset:
         return dataclasses.replace(self, images=self.images[rows], labels=labels, ids=self.ids[rows], by_class=None)
 
     @property
+    def sides(self) -> Sides:
+        """The height and the width of each image."""
+        return self.images.shape[1], self.images.shape[2]
+
+    @property
     def image_size(self) -> int:
-        """The side of each image."""
-        return self.images.shape[1]
+        """The longer side of each image."""
+        return max(self.sides)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        """The shape of one image: (size, size, channels)."""
+        """The shape of one image: (height, width, channels)."""
         return self.images.shape[1:]
 
     @property
@@ -125,7 +134,7 @@ class Dataset:
         check_expansion("The grey images, repeated,", self.images[..., 0].nbytes * channels)
         return dataclasses.replace(self, images=np.repeat(self.images[..., :1], channels, 3))
 
-    def floats(self) -> Float[np.ndarray, "n size size channels"]:
+    def floats(self) -> Float[np.ndarray, "n h w channels"]:
         """The images as float32 in [0, 1]."""
         return self.images / np.float32(255) if self.images.dtype == np.uint8 else self.images
 

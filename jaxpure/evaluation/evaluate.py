@@ -32,7 +32,7 @@ from jaxpure.protocols import Logits, Purify
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.job import ChunkResult, run_chunks
 from jaxpure.runs.records import joined
-from jaxpure.runs.warnings import warning_texts, with_warnings
+from jaxpure.runs.warnings import TableWarning, warning_texts, with_warnings
 from jaxpure.settings import with_keywords
 
 _log = logging.getLogger("jaxpure")
@@ -112,16 +112,16 @@ def evaluate(
     records = joined([result.records for result in results])
     tables = summarize_evaluation(records, options.scoring, ensemble=has_ensemble(options.as_stored()))
     table_warnings = find_warnings(records["evaluate"], tables)
-    warnings = warning_texts(table_warnings)
-    for warning in warnings:
+    for warning in warning_texts(table_warnings):
         _log.warning("%s", warning)
+    table_warnings = [*map(TableWarning, inputs.warnings), *table_warnings]
     return Evaluation(
         table=with_warnings("evaluate", tables["evaluate"], table_warnings, WORST_CASE),
         curve=tables["evaluate_curve"],
         cost=tables["evaluate_cost"],
         adjoint=tables.get("evaluate_adjoint"),
         attacked=dict(attacked),
-        warnings=warnings,
+        warnings=warning_texts(table_warnings),
         gradient=tables.get("evaluate_gradient"),
         paired=tables.get("evaluate_paired"),
         checks=tables["evaluate_checks"],

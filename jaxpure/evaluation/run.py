@@ -19,7 +19,7 @@ from jaxpure.inputs.opening import open_inputs
 from jaxpure.runs.description import RunDescription
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.run import Run
-from jaxpure.runs.warnings import check_accuracy
+from jaxpure.runs.warnings import TableWarning, check_accuracy
 
 _ADDED_FREELY = (
     *("purifier", "attack", "attacked", "gradient", "budget", "seed", "scoring"),
@@ -55,17 +55,19 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
             identities[name] = attack_identity(attack.outside, inputs.data.image_shape, inputs.classes, settings.norm)
             user_attacks[name] = attack.outside.function
     for purifier in purifiers:
-        identities[f"purifier {purifier.named}"] = purifier.identity(inputs.data.image_size, Gradients.ANY)
+        identities[f"purifier {purifier.named}"] = purifier.identity(inputs.data.sides, Gradients.ANY)
 
     unused = inputs.unused | unused_in(settings, [purifier.options for purifier in purifiers], job.plans)
+    warning = check_accuracy(inputs.logits, inputs.classes, inputs.data)
+    has_bare_row = any(purifier.named.label == "none" for purifier in purifiers)  # Its records give the same warning.
     description = RunDescription(
         stored_settings,
         inputs,
         identities,
         unused={key: value for key, value in stored_settings.items() if key in unused},
         also_free_to_change=_ADDED_FREELY,
+        warnings=[TableWarning(warning)] if warning and not has_bare_row else [],
         attacks=user_attacks,
         default_attack=default_attack_in(out),
     )
-    check_accuracy(inputs.logits, inputs.classes, inputs.data)
     return Run(job, folder, description)

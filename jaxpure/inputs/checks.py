@@ -3,23 +3,35 @@
 from typing import Any
 
 from jaxpure.checkpoints.model import Model
-from jaxpure.contracts.channels import GREY, channels_needed, repeat_grey_channels
-from jaxpure.contracts.outputs import Shape, check_function
+from jaxpure.contracts.channels import GREY, channels_needed, repeat_grey_channels, usual_channels
+from jaxpure.contracts.outputs import Shape, check_function, check_outputs
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
+from jaxpure.input_warnings import warn_of_input
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import Opened
-from jaxpure.protocols import HasImageSize, Logits, Role, Score
+from jaxpure.models.adapters import Classifier
+from jaxpure.protocols import Logits, Role, Score, Sides, other_size
 
 
-def check_size(model: Opened, built: object, size: int, images: str) -> None:
+def _is_size_guessed(model: Opened) -> bool:
+    return "image_size" in model.assumed if isinstance(model, Model) else isinstance(model, TorchModel)
+
+
+def check_size(model: Opened, built: object, sides: Sides, images: str) -> None:
     """Refuse images of another size than the model was trained at. `images` is what the message calls them."""
-    if isinstance(built, HasImageSize) and built.image_size not in (None, size):
-        size_is_assumed = "image_size" in model.assumed if isinstance(model, Model) else isinstance(model, TorchModel)
-        hint = " If it was trained at that size, give --image-size." if size_is_assumed else ""
-        raise InputError(
-            f"{images} has {size}x{size} images, but {model.source} takes {built.image_size}x{built.image_size}.{hint}"
-        )
+    if size := other_size(built, sides):
+        hint = " If it was trained at that size, give --image-size." if _is_size_guessed(model) else ""
+        raise InputError(f"{images} has {sides[1]}x{sides[0]} images, but {model.source} takes {size}x{size}.{hint}")
+
+
+def size_to_scale_to(model: Opened, built: object, data: Dataset) -> int | None:
+    """The model's size if the images have another. A warning then says that they are scaled for it."""
+    if size := other_size(built, data.sides):
+        (height, width), hint = data.sides, " If it was trained at their size, give --image-size."
+        text = f"The {width}x{height} images are scaled to {size}x{size} for {model.source}."
+        warn_of_input(text + hint * _is_size_guessed(model))
+    return size
 
 
 def _checked_output(model: Opened, built: Any, role: Role, shape: Shape) -> Shape:
@@ -40,10 +52,20 @@ def finish_classifier(model: Opened, logits: Logits, shape: Shape) -> tuple[Logi
     return logits, _checked_output(model, logits, "classifier", shape)[0]
 
 
+def count_classes(model: Opened, logits: Logits, sides: Sides) -> int:
+    """The number of logits that a classifier gives for an image of those sides."""
+    if isinstance(logits, Classifier):
+        return logits.classes
+    return check_outputs(model.source, logits, "classifier", (*sides, usual_channels(logits, "classifier", sides)))[0]
+
+
 def check_labels(model: Opened, classes: int, data: Dataset, *, is_whole_source: bool) -> None:
     """Refuse labels that the classifier has no class for, and a whole source that spans far fewer classes."""
     top = int(data.require_labels().max())
     # With ten images per class to draw from, labels that all miss the upper half are of another data set.
     misses_upper_half = is_whole_source and len(data) >= 10 * classes and 2 * (top + 1) < classes
     if top >= classes or misses_upper_half:
-        raise InputError(f"{data.name} has labels up to {top}, but {model.source} has {classes} classes.")
+        hint = " If its labels count from 1, give --first-label 1." if top == classes else ""
+        if hint and data.class_folders:
+            hint += " If torchvision numbered these folders for the training, give --class-order torchvision."
+        raise InputError(f"{data.name} has labels up to {top}, but {model.source} has {classes} classes.{hint}")

@@ -27,7 +27,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import Stream, image_keys, normal
 from jaxpure.inputs.probes import as_probe, gradient_probe, probe, probe_images, probes_agree
 from jaxpure.inputs.user_functions import Opened
-from jaxpure.protocols import Images, Keys, Role
+from jaxpure.protocols import Images, Keys, Role, Sides
 
 _HIDDEN_UNITS = 16
 _BRIGHTNESS = np.array([0, 0.1, 0.3, 0.5], np.float32)
@@ -43,14 +43,14 @@ class Gradients(enum.Enum):
     ANY = enum.auto()
 
 
-def identity_of(model: Opened, role: Role, size: int, gradients: Gradients) -> dict[str, Any]:
+def identity_of(model: Opened, role: Role, sides: Sides, gradients: Gradients) -> dict[str, Any]:
     """The model's own identity, and for a user's code its probes on images of that size."""
     if isinstance(model, Model):
         return model.identity()
     function = model.build(role)
-    identity = model.identity() | {"probe": probe(function, role, size)}
+    identity = model.identity() | {"probe": probe(function, role, sides)}
     if gradients is not Gradients.NONE and has_user_code(function, in_modules=True):
-        found = gradient_probe(function, role, size)
+        found = gradient_probe(function, role, sides)
         if gradients is Gradients.ANY or (found["outputs"] and found["finite"]):
             identity["gradient probe"] = found
     return identity
@@ -80,7 +80,7 @@ def _attack_probes(attack: UserAttack, shape: Shape, classes: int, norm: str) ->
     )
     queries: list[Any] = []
     logits = jax.tree_util.Partial(lambda *given: _stand_in_logits(queries, *given), tuple(map(jnp.float32, weights)))
-    x = probe_images(*shape[1:]) / 2 + _BRIGHTNESS[:, None, None, None]
+    x = probe_images(*shape) / 2 + _BRIGHTNESS[:, None, None, None]
     clean = logits(x)
     data = Dataset.from_arrays("The stand-in", x, np.asarray(clean.argmax(1)))
 

@@ -6,22 +6,19 @@ from typing import Any
 
 import jax
 
-from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES
 from jaxpure.data.dataset import Dataset
-from jaxpure.data.loading import load_data
 from jaxpure.devices.memory import default_batch
-from jaxpure.inputs.checks import check_labels, check_score, check_size, finish_classifier
-from jaxpure.inputs.grey import Part, with_agreed_channels
+from jaxpure.input_warnings import collecting_input_warnings
 from jaxpure.inputs.identities import Gradients, identity_of
 from jaxpure.inputs.kernels import kernels_by_precision
-from jaxpure.inputs.models import as_classifier, as_score, open_source
+from jaxpure.inputs.opening_steps import Opening
 from jaxpure.inputs.precision import resolve
 from jaxpure.inputs.purifiers import PurifierSource
 from jaxpure.inputs.settings import InputSettings
 from jaxpure.inputs.unused import unused_with
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.kernels.choice import Kernels
-from jaxpure.protocols import HasImageSize, Logits, Purify, Role, Score
+from jaxpure.protocols import Purify, Role, Score, Sides
 from jaxpure.purifiers.diffusion import warned_of_stride
 
 ReadImages = Callable[[int | None], Dataset]
@@ -33,7 +30,8 @@ class Inputs:
     """Checked pytrees that take the images of `data` as they are. `data` is selected from the whole `source`.
 
     `precisions` is by kind of work, `kernels` and `scores` by precision, and `purifiers` by label. `repeated_for` names
-    the parts for which the channel of grey images is repeated.
+    the parts for which the channel of grey images is repeated. `sides` are those of the images, or in a job that scales
+    its images those of each model. `warnings` are to be shown with the results.
     """
 
     source: Dataset
@@ -47,7 +45,9 @@ class Inputs:
     logits: Any
     classes: int
     repeated_for: list[str]
+    sides: dict[Role, Sides]
     batch: int
+    warnings: list[str]
 
     @property
     def unused(self) -> set[str]:
@@ -56,9 +56,7 @@ class Inputs:
 
     def identities(self, gradients: Gradients) -> dict[str, dict[str, Any]]:
         """What must stay the same in the models and the data, for a folder's work to go on."""
-        models = {
-            role: identity_of(model, role, self.data.image_size, gradients) for role, model in self.models.items()
-        }
+        models = {role: identity_of(model, role, self.sides[role], gradients) for role, model in self.models.items()}
         return {**models, "data": {"sha256": self.source.digest(), "channels": self.data.channels}}  # type: ignore[dict-item]
 
     def warn_of_strides(self) -> None:
@@ -66,17 +64,6 @@ class Inputs:
         for source in self.purifier_sources:
             if not source.imported:
                 warned_of_stride(self.purifiers[source.named.label])
-
-
-def _open_model(role: Role, settings: InputSettings) -> Opened:
-    flags = ("image_size", "ema", "in_torch", *(SCORE_OVERRIDES if role == "score" else CLASSIFIER_OVERRIDES))
-    return open_source(getattr(settings, role), **{flag: getattr(settings, flag) for flag in flags})
-
-
-def _size_taken_by(parts: Sequence[Part]) -> int | None:
-    """The score's image size, unless the images are scaled for it, and otherwise the classifier's."""
-    unscaled = (part.function for part in reversed(parts) if part.size is None)
-    return next((model.image_size for model in unscaled if isinstance(model, HasImageSize) and model.image_size), None)
 
 
 def open_inputs(
@@ -87,60 +74,53 @@ def open_inputs(
     works: Mapping[str, str] = {},
     stored: Mapping[str, Any] | None = None,
     images: Dataset | ReadImages | None = None,
+    scales: bool = False,
 ) -> Inputs:
     """Load the models of those `roles`, and the score if a purifier needs it, and check them against the images.
 
     `works` has the score's kinds of work, each under the key by which a run stores its precision. A run keeps the
-    precisions and kernels of its `stored` description. The `images` are by default those that the settings select. A
-    caller's own `Dataset` may have any size that the networks can take, and any few of the classes.
+    precisions and kernels of its `stored` description, and its guessed settings are not tested again. The `images` are
+    by default those that the settings select. A caller's own `Dataset` may have any size that the networks can take,
+    and any few of the classes. A job that `scales` its images takes models of any size.
     """
     precisions = {key: resolve(settings.precision, work, jax.default_backend()) for key, work in works.items()}
     precisions |= (stored or {}).get("precision", {})
     kernels = kernels_by_precision(precisions.values(), stored or {})
-    if images is None:
-        source = load_data(
-            settings.data.source, "test", settings.crop, settings.labels, settings.label_column, settings.first_label
-        )
-        data = settings.select_images(source)
-
-    chains = [purifier for purifier in purifiers if purifier.options.diffuses]
-    models: dict[Role, Opened] = {}
-    scores: dict[str, Score] = {}
-    logits: Logits | None = None
-    parts, score, classes = [], None, 0
-    if "classifier" in roles:
-        models["classifier"] = _open_model("classifier", settings)
-        logits = as_classifier(models["classifier"], "float32", kernels["float32"])
-        parts.append(Part(models["classifier"].source, logits, "classifier"))
-    if chains or "score" in roles:
-        models["score"] = _open_model("score", settings)
-        needed = dict.fromkeys(precisions[key] for key in works)
-        scores = {precision: as_score(models["score"], precision, kernels[precision]) for precision in needed}
-        score = scores.get("float32", next(iter(scores.values())))
-        scaled_sizes = {chain.options.scaled_size for chain in chains} or {None}
-        parts += [Part(models["score"].source, score, "score", size) for size in scaled_sizes]
-    if images is not None:
-        source = data = images if isinstance(images, Dataset) else images(_size_taken_by(parts))
-
-    built = {purifier.named.label: purifier.build(score, kernels["float32"]) for purifier in purifiers}
-    data, repeated_for = with_agreed_channels(data, [*parts, *(Part(*item, "purifier") for item in built.items())])
-    for _, function, role, size in parts:
-        side = size or data.image_size
-        if not isinstance(images, Dataset):
-            check_size(models[role], function, side, data.name)
-        if role == "classifier":
-            logits, classes = finish_classifier(models[role], function, data.image_shape)
+    job = Opening(settings, purifiers, stored, scales)
+    with collecting_input_warnings() as warnings:
+        if images is None:
+            job.load_source()
+        elif isinstance(images, Dataset):
+            job.source = images
+        if "classifier" in roles:
+            job.open_classifier(kernels["float32"])
             if not callable(images):
-                check_labels(models[role], classes, source, is_whole_source=images is None)
-        else:
-            channels = check_score(models[role], function, (side, side, data.channels))
-            for chain in chains:
-                chain.check_channels(channels)
-    for purifier in purifiers:
-        label = purifier.named.label
-        built[label] = purifier.finish(built[label], score, data.image_shape)
+                job.fit_source_to_classifier()
+        if images is None:
+            job.data = settings.select_images(job.source)
+        if job.chains or "score" in roles:
+            job.open_score({precisions[key]: kernels[precisions[key]] for key in works})
+        if images is not None:
+            job.source = job.data = images(job.size_taken) if callable(images) else job.source
 
-    batch = settings.batch or default_batch(max([data.image_size, *(part.size or 0 for part in parts)]))
+        job.build_purifiers(kernels["float32"])
+        job.check_models(has_callers_images=isinstance(images, Dataset))
+        job.finish_purifiers()
+        job.contest_guesses()
+
     return Inputs(
-        source, data, precisions, kernels, models, purifiers, scores, built, logits, classes, repeated_for, batch
+        source=job.source,
+        data=job.data,
+        precisions=precisions,
+        kernels=kernels,
+        models=job.models,
+        purifier_sources=purifiers,
+        scores=job.scores,
+        purifiers=job.purifiers,
+        logits=job.logits,
+        classes=job.classes,
+        repeated_for=job.repeated_for,
+        sides={part.role: part.sides_on(job.data) if scales else job.data.sides for part in job.parts},
+        batch=settings.batch or default_batch(max([job.data.image_size, *(part.size or 0 for part in job.parts)])),
+        warnings=warnings,
     )

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from jaxpure.contracts.channels import usual_channels
 from jaxpure.devices.memory import out_of_memory
 from jaxpure.diffusion.noise import image_keys
-from jaxpure.protocols import Role
+from jaxpure.protocols import Role, Sides
 
 _CONTRASTS = (0.5, 0.3, 0.1, 0.02)
 _TIMES = (0.002, 0.03, 0.1, 0.2, 0.4, 0.9)
@@ -26,11 +26,11 @@ _GRADIENT_ROUNDING = 2e-2
 """Rounding can switch a ReLU, which moves a gradient far more than an output."""
 
 
-def probe_images(size: int, channels: int) -> Float[np.ndarray, "4 size size channels"]:
+def probe_images(height: int, width: int, channels: int) -> Float[np.ndarray, "4 height width channels"]:
     """Fixed images of coloured waves, each with less noise than the one before."""
-    random, across = np.random.RandomState(0), np.linspace(0, 1, size)
+    random, down, across = np.random.RandomState(0), np.linspace(0, 1, height), np.linspace(0, 1, width)
     rows, columns, phases = random.uniform(-7, 7, (3, len(_CONTRASTS), 1, 1, 3))
-    waves = np.sin(rows * across[:, None, None] + columns * across[:, None] + phases)
+    waves = np.sin(rows * down[:, None, None] + columns * across[:, None] + phases)
     noise = random.uniform(-1, 1, waves.shape) * np.reshape(_CONTRASTS, (-1, 1, 1, 1))
     return (0.5 + 0.4 * waves + noise).clip(0, 1)[..., :channels].astype(np.float32)
 
@@ -53,19 +53,19 @@ def _call(role: Role, function: Callable[..., Any], x: Any, s: Any) -> jax.Array
     return function(x, s) if role == "score" else function(x)
 
 
-def _input(function: Callable[..., Any], role: Role, size: int) -> np.ndarray:
-    x = probe_images(size, usual_channels(function, role, size))
+def _input(function: Callable[..., Any], role: Role, sides: Sides) -> np.ndarray:
+    x = probe_images(*sides, usual_channels(function, role, sides))
     return 2 * x - 1 if role == "score" else x
 
 
-def probe(function: Callable[..., Any], role: Role, size: int) -> dict[str, Any]:
+def probe(function: Callable[..., Any], role: Role, sides: Sides) -> dict[str, Any]:
     """Probe the outputs of a score, classifier or purifier on images of that size."""
-    x, call = _input(function, role, size), jax.jit(functools.partial(_call, role))
+    x, call = _input(function, role, sides), jax.jit(functools.partial(_call, role))
     with jax.default_matmul_precision("highest"):
         return as_probe(call(function, x, np.float32(s)) for s in (_TIMES if role == "score" else _TIMES[:1]))
 
 
-def gradient_probe(function: Callable[..., Any], role: Role, size: int) -> dict[str, Any]:
+def gradient_probe(function: Callable[..., Any], role: Role, sides: Sides) -> dict[str, Any]:
     """Probe the gradient of a fixed weighted sum of the outputs. The probe is empty if there is no gradient."""
 
     def weighted_sum(x: jax.Array, function: Callable[..., Any]) -> jax.Array:
@@ -74,7 +74,7 @@ def gradient_probe(function: Callable[..., Any], role: Role, size: int) -> dict[
 
     try:
         with jax.default_matmul_precision("highest"):
-            gradients = [np.asarray(jax.jit(jax.grad(weighted_sum))(_input(function, role, size), function))]
+            gradients = [np.asarray(jax.jit(jax.grad(weighted_sum))(_input(function, role, sides), function))]
     except Exception as error:  # JAX and PyTorch refuse a derivative with errors of many types.
         if out_of_memory(error):
             raise

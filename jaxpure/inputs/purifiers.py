@@ -21,7 +21,7 @@ from jaxpure.inputs.user_functions import UserFunction, import_object
 from jaxpure.kernels.choice import Kernels
 from jaxpure.models.tuning import tuned
 from jaxpure.names import Named
-from jaxpure.protocols import Purify, Score, as_pytree, is_torch_module
+from jaxpure.protocols import Purify, Score, Sides, as_pytree, is_torch_module
 from jaxpure.purifiers.catalogue import PURIFIERS, options_of
 from jaxpure.purifiers.counting import stand_in_score, with_counted_calls
 from jaxpure.purifiers.diffusion import warned_of_stride
@@ -91,8 +91,8 @@ class PurifierSource:
     def finish(self, purify: Purify, score: Score | None, shape: Shape) -> Purify:
         """Check what `build` gave, make it take images of that shape, and count its calls of the score."""
         label, trained = self.named.label, self.trained
-        if trained and trained.role == "ebm" and (size := trained.network.config.image_size) != shape[0]:
-            raise InputError(f"The images are {shape[0]}x{shape[0]}, but the energy was trained on {size}x{size}.")
+        if trained and trained.role == "ebm" and shape[:2] != (size := trained.network.config.image_size, size):
+            raise InputError(f"The images are {shape[1]}x{shape[0]}, but the energy was trained on {size}x{size}.")
         purify = repeat_grey_channels(label, purify, "purifier", shape)
         if isinstance(self.imported, TorchModel):
             check_function(label, purify, "purifier", shape)
@@ -104,11 +104,11 @@ class PurifierSource:
         if self.trained and self.options.diffuses and of_score not in (None, self.trained.network.config.channels):
             raise InputError(f"Of the score model and the network of {self.named}, one is for grey and one for colour.")
 
-    def identity(self, size: int, gradients: Gradients) -> dict[str, Any]:
+    def identity(self, sides: Sides, gradients: Gradients) -> dict[str, Any]:
         """What must stay the same for a run on images of that size. A hash stands for the path of the weights."""
         if self.imported:
             options = {f"option {key}": value for key, value in self.options.values.items()}
-            return identity_of(self.imported, "purifier", size, gradients) | options
+            return identity_of(self.imported, "purifier", sides, gradients) | options
         options = {key: value for key, value in self.options.values.items() if key != "weights"}
         weights = {"sha256": self.trained.digest()} if self.trained else {}
         return {"method": method_of(self.named), **options, **weights}

@@ -46,11 +46,17 @@ class InputSettings(Settings):
         None, "The column that holds the labels, by its heading or its number from 1.", metavar="COLUMN"
     )
     first_label: int | None = setting(None, "The number of the first class in the labels: 0 or 1.", within=Range(0, 1))
+    class_order: str | None = setting(
+        None,
+        "How named classes are numbered: by the classifier's names, from A to Z or by their numbers (natural), "
+        "or as torchvision sorts folders. Default: by the names if they are known, and otherwise natural.",
+        choices=("names", "natural", "torchvision"),
+    )
     classes: tuple[int, ...] | None = setting(
         None, "Take only the images of these classes, as 3,5. They keep their labels.", within=_INT32
     )
     crop: int | None = setting(
-        None, "Scale the images and crop their centre to this size, as for ImageNet.", within=Range(1)
+        None, "Scale the images and crop their centre to this size, as the classifier was tested.", within=Range(1)
     )
     offset: int = setting(0, "The first image.", within=_INT32)
     subset_seed: int | None = setting(None, "Take the images in the order of DiffPure's random subset.", within=_INT32)

@@ -19,6 +19,8 @@ class TorchModel:
     in_torch: bool
     image_size: int | None = None
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
+    stated_normalisation: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """The mean and the deviation that are applied before the module, unless its library's configuration told them."""
     _backers: dict[Role, Any] = dataclasses.field(default_factory=dict, repr=False)
     """The translator or callback host of each role. All callables that are built from this model share it."""
 
@@ -34,6 +36,7 @@ class TorchModel:
         reverses: bool = False,
         image_size: int | None = None,
         origin: dict[str, Any] | None = None,
+        is_normalisation_told: bool = False,
     ) -> "TorchModel":
         """Copy the user's module, which is left unchanged."""
         import torch
@@ -41,9 +44,10 @@ class TorchModel:
         from jaxpure.pytorch.modules import Normalised, private_copy
 
         own = private_copy(module, None if in_torch else torch.float32)
+        normalisation = tuple(mean or (0.0,)), tuple(std or (1.0,))
         if mean is not None or std is not None:
-            own = Normalised(own, mean or (0,), std or (1,), reverses)
-        return cls(source, own, in_torch, image_size, origin or {})
+            own = Normalised(own, *normalisation, reverses)
+        return cls(source, own, in_torch, image_size, origin or {}, None if is_normalisation_told else normalisation)
 
     def identity(self) -> dict[str, Any]:
         """A hash of the module's weights."""

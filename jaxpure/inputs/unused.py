@@ -20,6 +20,7 @@ def unused_with(models: Mapping[Role, Opened], purifiers: Iterable[PurifierSourc
         "classifier": "classifier" in models,
         "precision": score is not None and not (isinstance(score, TorchModel) and score.in_torch),
         **dict.fromkeys(("schedule", "prediction", "attention_order", "heads", "head_width"), score is not None),
+        "class_order": "classifier" in models,
         "mean": "classifier" in networks,
         "std": "classifier" in networks,
         "image_size": bool(networks),

@@ -33,10 +33,19 @@ def _checked(x: Images, channels: int, multiple: int) -> Images:
 
 
 class ScoreModel(nnx.Module):
-    """score(x, s) = -ε / σ(s), for the noise ε that the network predicts. `schedule` defaults to its family's."""
+    """score(x, s) = -ε / σ(s), for the noise ε that the network predicts. `schedule` defaults to its family's.
 
-    def __init__(self, network: UNet, schedule: Schedule | None = None) -> None:
-        self.network = network
+    `guessed` and `stated` name the settings that no file told, which a job tests against its images.
+    """
+
+    def __init__(
+        self,
+        network: UNet,
+        schedule: Schedule | None = None,
+        guessed: tuple[str, ...] = (),
+        stated: tuple[str, ...] = (),
+    ) -> None:
+        self.network, self.guessed, self.stated = network, guessed, stated
         self.schedule = schedule or network.usual_schedule()
         self.image_size: int = network.config.image_size
         self.channels: int = network.config.channels
@@ -60,10 +69,20 @@ class ScoreModel(nnx.Module):
 
 
 class Classifier(nnx.Module):
-    """logits(x) = network((x - mean) / std), for x in [0, 1]. For a colour network, grey images are repeated."""
+    """logits(x) = network((x - mean) / std), for x in [0, 1]. For a colour network, grey images are repeated.
 
-    def __init__(self, network: Any, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
-        self.network = network
+    `guessed` and `stated` are as for a `ScoreModel`.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        mean: tuple[float, ...],
+        std: tuple[float, ...],
+        guessed: tuple[str, ...] = (),
+        stated: tuple[str, ...] = (),
+    ) -> None:
+        self.network, self.guessed, self.stated = network, guessed, stated
         self.mean, self.std = mean, std
         self.image_size: int = network.config.image_size
         self.classes: int = network.config.classes

@@ -1,6 +1,7 @@
 """Finding and reading the input pictures, and writing each result under its input's name."""
 
 import collections
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +23,7 @@ class Pictures(NamedTuple):
 
     paths: list[Path]
     outputs: list[Path]
-    pixels: UInt8[np.ndarray, "n size size c"]
+    pixels: UInt8[np.ndarray, "n h w c"]
 
 
 def _named(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
@@ -44,6 +45,24 @@ def _named(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
     return named
 
 
+def _pixels(paths: list[Path], size: int | None, resize: bool) -> UInt8[np.ndarray, "n h w 3"]:
+    """The pictures, which must have one shape. If the models were trained at a `size`, one side must have it."""
+    sides = read_picture(paths[0]).shape[:2] if size is None or not resize else (size, size)
+    taker = f"{paths[0]} is"
+    if resize or size not in (None, *sides):
+        sides, taker = (size or min(sides),) * 2, "the model takes"
+    check_expansion("The input", len(paths) * math.prod(sides) * 3)
+    pixels = []
+    for path in paths:
+        pixels.append(read_picture(path, sides[0] if resize else None))
+        height, width = pixels[-1].shape[:2]
+        if (height, width) != sides:
+            raise InputError(
+                f"{path} is {width}x{height}, but {taker} {sides[1]}x{sides[0]}. Add --resize to crop and scale it."
+            )
+    return np.stack(pixels)
+
+
 def gather(inputs: Sequence[Path], out: Path, size: int | None, resize: bool) -> Pictures:
     """Read every input and settle its output's name, so that bad input is refused before any work."""
     if out.is_file() or (files.visible(out) and not (out / SHEET).exists()):
@@ -58,17 +77,7 @@ def gather(inputs: Sequence[Path], out: Path, size: int | None, resize: bool) ->
         if (other := outputs.setdefault(str(target).casefold(), (path, out / target))[0]) != path:
             raise InputError(f"{other} and {path} would both be written as {target}. Give their common folder instead.")
 
-    size = size or min(read_picture(next(iter(named))).shape[:2])
-    check_expansion("The input", len(named) * size * size * 3)
-    pixels = []
-    for path in named:
-        pixels.append(read_picture(path, size if resize else None))
-        height, width = pixels[-1].shape[:2]
-        if (height, width) != (size, size):
-            raise InputError(
-                f"{path} is {width}x{height}, but the model takes {size}x{size}. Add --resize to crop and scale it."
-            )
-    return Pictures(list(named), [target for _, target in outputs.values()], np.stack(pixels))
+    return Pictures(list(named), [target for _, target in outputs.values()], _pixels(list(named), size, resize))
 
 
 def save_pictures(pictures: Pictures, purified: np.ndarray) -> None:

@@ -36,7 +36,7 @@ class PurifiedPictures(NamedTuple):
     """`classes` has the predictions before and after, with a classifier. `rounds` traces dual-path's first image."""
 
     pictures: Pictures
-    purified: UInt8[np.ndarray, "n size size c"]
+    purified: UInt8[np.ndarray, "n h w c"]
     classes: Int[np.ndarray, "2 n"] | None
     rounds: Round | None
     class_names: tuple[str, ...] | None
@@ -46,7 +46,7 @@ class PurifiedPictures(NamedTuple):
         return self.class_names[label] if self.class_names else f"class {label}"
 
 
-def noise_ids(pixels: UInt8[np.ndarray, "n size size c"]) -> np.ndarray:
+def noise_ids(pixels: UInt8[np.ndarray, "n h w c"]) -> np.ndarray:
     """An image's noise follows from its own pixels, not from what other files were given."""
     return np.array([zlib.crc32(picture.tobytes()) >> 1 for picture in pixels])
 
@@ -71,16 +71,15 @@ def _in_batches(purify: Purify, pictures: Pictures, seed: int, batch: int | None
             done(int(rows[-1]) + 1 - finished)
             finished = int(rows[-1]) + 1
 
-    with_first_that_fits(purify_rest, halvings(batch or fitting_batch(needed, default_batch(results.shape[1]))))
+    with_first_that_fits(purify_rest, halvings(batch or fitting_batch(needed, default_batch(max(results.shape[1:3])))))
     return results
 
 
 def _announce(pictures: Pictures, settings: PurifySettings, unused: set[str]) -> None:
-    count, size = pictures.pixels.shape[:2]
+    count, height, width, _ = pictures.pixels.shape
     scaled = ", cropped to the centre square and scaled" if settings.resize else ""
-    _log.warning(
-        "%s back at %dx%d pixels%s.", "1 image comes" if count == 1 else f"{count:,} images come", size, size, scaled
-    )
+    subject = "1 image comes" if count == 1 else f"{count:,} images come"
+    _log.warning("%s back at %dx%d pixels%s.", subject, width, height, scaled)
     defaults = vars(PurifySettings())
     if flags := [name for name, value in vars(settings).items() if name in unused and value != defaults[name]]:
         _log.warning("Unused in this command: %s.", ", ".join(f"--{name.replace('_', '-')}" for name in flags))

@@ -98,7 +98,7 @@ def with_counted_calls(name: str, purify: Purify, shape: Shape, on_stand_in: Pur
     if on_stand_in is None and not guide:
         return purify
     on_stand_in = on_stand_in or dataclasses.replace(purify, score=stand_in_score)  # type: ignore[type-var]
-    traced = (*shape[:2], usual_channels(on_stand_in, "purifier", shape[0]))
+    traced = (*shape[:2], usual_channels(on_stand_in, "purifier", shape[:2]))
     check_function(name, on_stand_in, "purifier", traced)
     if not guide and isinstance(purify, DeclaresCost):
         return purify

@@ -37,7 +37,7 @@ _INTRODUCTIONS = {
     "sensitivity": "Derivatives of the chain at fixed noise give the gain of an infinitesimal push. The worst gain is "
     "a lower bound, which tightens as the Lanczos residual falls.",
 }
-_NOT_PROVENANCE = ("settings", "unused", "warnings", "probe", "gradient probe")
+_NOT_PROVENANCE = ("settings", "unused", "warnings", "input_warnings", "probe", "gradient probe")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,14 +61,15 @@ def _with_notes(display: Display, table_warnings: list[TableWarning], remarks: l
 
 
 def _stored_warnings(description: Mapping[str, Any]) -> list[TableWarning]:
-    return [TableWarning(**warning) for warning in description.get("warnings", ())]
+    of_inputs = [TableWarning(text) for text in description.get("input_warnings", ())]
+    return [*of_inputs, *(TableWarning(**warning) for warning in description.get("warnings", ()))]
 
 
 def evaluation_content(description: Mapping[str, Any], records: Tables) -> Content:
     """The content of an evaluation's report, from its `run.json` and records."""
     settings, precision = description["settings"], description["precision"]["evaluation"]
     tables = summarize_evaluation(records, settings.get("scoring", "mean"), ensemble=has_ensemble(settings))
-    table_warnings = find_warnings(records["evaluate"], tables, precision)
+    table_warnings = [*_stored_warnings(description), *find_warnings(records["evaluate"], tables, precision)]
     for name in ("evaluate", "evaluate_paper"):
         tables[name] = with_warnings(name, tables[name], table_warnings, WORST_CASE)
     remarks = defaults.protocol_remark(description)

@@ -20,7 +20,8 @@ from jaxpure.settings import declared
 from jaxpure.storage import files
 
 _FREE_TO_CHANGE = {
-    *("score", "classifier", "data", "labels", "label_column", "first_label", "in_torch", "batch", "preview"),
+    *("score", "classifier", "data", "labels", "label_column", "first_label", "class_order"),
+    *("in_torch", "batch", "preview"),
     *declared(Overrides),
 }
 """Hashes and probes stand for the sources, so a moved file is the same file. The other settings change no record."""
@@ -93,6 +94,7 @@ class RunDescription:
     attacks: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     default_attack: str | None = None
     earlier_origins: dict[str, Any] = dataclasses.field(default_factory=dict)
+    earlier_input_warnings: Sequence[str] = ()
 
     @functools.cached_property
     def environment(self) -> dict[str, Any]:
@@ -116,8 +118,13 @@ class RunDescription:
         # The folder's earlier work may have used a setting that this call does not.
         settings = self.settings | {key: stored["settings"].get(key) for key in self.unused if key in self.settings}
         refuse_changes(folder, self._fixed(stored["settings"], before), self._fixed(settings, now))
-        identities, origins = stored["inputs"] | self.identities, stored.get("origins", {})
-        return dataclasses.replace(self, settings=settings, identities=identities, earlier_origins=origins)
+        return dataclasses.replace(
+            self,
+            settings=settings,
+            identities=stored["inputs"] | self.identities,
+            earlier_origins=stored.get("origins", {}),
+            earlier_input_warnings=stored.get("input_warnings", ()),
+        )
 
     def as_json(self) -> dict[str, Any]:
         """The description under the keys of `run.json`."""
@@ -131,6 +138,7 @@ class RunDescription:
             "origins": self.earlier_origins | origins,
             "unused": self.unused,
             "warnings": [warning._asdict() for warning in self.warnings],
+            "input_warnings": list(dict.fromkeys([*self.earlier_input_warnings, *self.inputs.warnings])),
             **self.environment,
             "chosen_kernels": self.inputs.kernels,
         } | ({"default_attack": self.default_attack} if self.default_attack else {})

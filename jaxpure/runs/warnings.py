@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from jaxpure.data.dataset import Dataset
+from jaxpure.inputs.classifier_guesses import is_near_chance
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import Logits
 
 _log = logging.getLogger("jaxpure")
 _CHECKED_IMAGES = 128
-_NEAR_CHANCE = 0.2
-"""The share of the way from chance to 100% below which an accuracy is near chance."""
 
 
 class TableWarning(NamedTuple):
@@ -44,8 +43,8 @@ def with_warnings(
 
 
 def near_chance(subject: str, accuracy: float, images: int, classes: int) -> str | None:
-    """A warning if a clean accuracy is so low that it points to a fault in the"""
-    if accuracy > 1 / classes + _NEAR_CHANCE * (1 - 1 / classes):
+    """A warning if a clean accuracy is so low that it points to a fault in the inputs."""
+    if not is_near_chance(accuracy, 1 / classes):
         return None
     return (
         f"{subject} has a clean accuracy of {accuracy:.1%} on {images:,} image{'s' * (images > 1)}, which is near "

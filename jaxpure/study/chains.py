@@ -10,6 +10,7 @@ from jaxpure.errors import InputError
 from jaxpure.inputs.purifiers import PurifierSource, UserOptions, open_purifier, purifier_options
 from jaxpure.inputs.unused import taken_by_none
 from jaxpure.names import Named
+from jaxpure.protocols import Sides
 from jaxpure.purifiers.chains import ChainOptions
 from jaxpure.purifiers.dual_path import DualPathOptions
 from jaxpure.purifiers.options import PurifierOptions
@@ -63,12 +64,12 @@ def unused_chain_settings(study: Study) -> set[str]:
     return unused
 
 
-def check_user_guides(study: Study, size: int) -> None:
+def check_user_guides(study: Study, sides: Sides) -> None:
     """Refuse a user's chain whose guide differs between the horizons, since one tree takes it at all of them."""
     everywhere = [
         _options_at(study.seen_by(name), h) for name, each in study.experiments.items() for h in each.horizons
     ]
-    check_one_guide([each.factory for each in everywhere if isinstance(each, UserOptions) and each.factory], size)
+    check_one_guide([each.factory for each in everywhere if isinstance(each, UserOptions) and each.factory], sides)
 
 
 def _crowding(study: Study, injection: Injection) -> Iterator[str]:

@@ -9,7 +9,7 @@ from jaxpure.study.settings import ACCURACY_EXPERIMENTS, Damping, Horizon, Injec
 
 _DEFAULTS = Study(trajectory=Trajectory(), injection=Injection(), horizon=Horizon(), damping=Damping()).flat()
 _NOT_STATED = (
-    *("mean", "std", "image_size", "ema", "labels", "label_column", "first_label", "crop"),
+    *("mean", "std", "image_size", "ema", "labels", "label_column", "first_label", "class_order", "crop"),
     *("offset", "subset_seed", "seed", "precision", "batch", "deterministic", "preview"),
 )
 _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STATED} | {

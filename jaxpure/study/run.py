@@ -64,8 +64,8 @@ def open_study(study: Study, out: Path) -> Run:
     if chain.trained:
         identities["guide"] = chain.trained.identity()
     if chain.imported:
-        check_user_guides(study, inputs.data.image_size)
-        identities["guide"] = identity_of(chain.imported, "purifier", inputs.data.image_size, Gradients.FINITE)
+        check_user_guides(study, inputs.data.sides)
+        identities["guide"] = identity_of(chain.imported, "purifier", inputs.data.sides, Gradients.FINITE)
     warnings = [*chain_warnings(study), *_precision_warnings(study, inputs.precisions)]
     if study.attacks and (warning := check_accuracy(inputs.logits, inputs.classes, inputs.data)):
         warnings += [

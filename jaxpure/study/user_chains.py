@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from jaxpure.errors import InputError
 from jaxpure.inputs.factories import Factory
 from jaxpure.inputs.probes import probe, probes_agree
+from jaxpure.protocols import Sides
 from jaxpure.purifiers.counting import stand_in_score
 from jaxpure.purifiers.diffusion import DiffusionPurifier
 
@@ -23,14 +24,14 @@ def planned_chain(name: str, factory: Factory | None) -> DiffusionPurifier:
     return made
 
 
-def check_one_guide(factories: Iterable[Factory], size: int) -> None:
+def check_one_guide(factories: Iterable[Factory], sides: Sides) -> None:
     """Refuse one factory's guides or rounds, if they differ between its horizons and samplers."""
     chains = [planned_chain(factory.name, factory) for factory in dict.fromkeys(factories)]
     longest = max(chains, key=lambda chain: chain.horizon)
 
     def outputs(chain: DiffusionPurifier) -> dict:
         sampler = dataclasses.replace(longest.sampler, guide=chain.sampler.guide, rounds=chain.sampler.rounds)
-        return probe(dataclasses.replace(longest, sampler=sampler), "purifier", size)
+        return probe(dataclasses.replace(longest, sampler=sampler), "purifier", sides)
 
     if len(chains) > 1:
         first, *others = map(outputs, chains)

@@ -1,5 +1,6 @@
 """Training the small classifier: cross-entropy, flips and shifts, and Muon on the convolutions."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,10 +37,10 @@ class TestAccuracy(NamedTuple):
 
 def _batch(data: Dataset, settings: ClassifierTraining, step: int) -> tuple[np.ndarray, np.ndarray]:
     epoch, chosen = step // (len(data) // settings.batch), data[rows_at(step, len(data), settings.batch, settings.seed)]
-    size = chosen.image_size
+    height, width = chosen.sides
     padded = np.pad(chosen.floats(), ((0, 0), (_SHIFT, _SHIFT), (_SHIFT, _SHIFT), (0, 0)), "reflect")
     corners = np.random.default_rng([settings.seed, 1, step]).integers(0, 2 * _SHIFT + 1, (settings.batch, 2))
-    images = np.stack([x[i : i + size, j : j + size] for x, (i, j) in zip(padded, corners, strict=True)])
+    images = np.stack([x[i : i + height, j : j + width] for x, (i, j) in zip(padded, corners, strict=True)])
     # Each image is mirrored in every second epoch, which covers both views sooner than a coin does.
     mirrored = ((chosen.ids + epoch) % 2 == 1) & may_be_mirrored(data)
     images[mirrored] = images[mirrored, :, ::-1]
@@ -69,15 +70,16 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
     """Train into `folder`, or go on from what it holds. Returns the accuracy on the test data, if there is any."""
     data = training_data(settings, size_multiple=4)
     config = ConvNetConfig(
-        pooled=(0, 1, 3) if data.image_size % 8 == 0 else (0, 2),
+        pooled=(0, 1, 3) if math.gcd(*data.sides) % 8 == 0 else (0, 2),
         classes=int(data.require_labels().max()) + 1,
         image_size=data.image_size,
         channels=data.channels,
     )
     test = load_data(settings.test_data) if settings.test_data else None
     if test is not None:
-        if test.image_size != data.image_size or test.labels is None:
-            raise InputError(f"{test.name} must hold labelled images of the training size, {data.image_size}.")
+        if test.sides != data.sides or test.labels is None:
+            height, width = data.sides
+            raise InputError(f"{test.name} must hold labelled images of the training size, {width}x{height}.")
         test = test.select(None, classes=settings.classes)
         if data.channels == 1 and not is_grey(test.images):
             raise InputError(f"{test.name} has colour images, but the training is on one channel.")

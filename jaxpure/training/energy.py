@@ -31,6 +31,7 @@ def train_energy(settings: EnergyTraining, folder: Path, meter: Meter) -> None:
     """Lower U on the data and raise it on a bank of chains, which start at the training images."""
     data = training_data(settings, settings.size, size_multiple=4)
     require(data.image_size >= 8, "An energy's image size", data.image_size, "at least 8")
+    require(len(set(data.sides)) == 1, "The shape of an energy's images", data.sides, "square")
     config = EnergyConfig(width=settings.width, image_size=data.image_size, channels=data.channels)
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -43,7 +43,10 @@ def _restoring_loss(network: Restorer, batch: tuple[Array, Array, Array, Array])
 def _draw_pairs(pairs: Pairs, horizon: int, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     both = np.concatenate([side[rows] for side in pairs], axis=3) / np.float32(127.5) - 1
     both = mirrored(mirrored(both, rng).swapaxes(1, 2), rng)
-    both = np.where(rng.random(len(rows))[:, None, None, None] < 0.5, both.swapaxes(1, 2), both)
+    if both.shape[1] == both.shape[2]:
+        both = np.where(rng.random(len(rows))[:, None, None, None] < 0.5, both.swapaxes(1, 2), both)
+    else:  # The images of a batch have one shape, so only square ones can be transposed one by one.
+        both = both.swapaxes(1, 2)
     inputs, targets = np.split(both, 2, axis=3)
     return inputs, targets, rng.integers(0, horizon + 1, len(rows)), rng.standard_normal(inputs.shape, np.float32)
 
@@ -55,11 +58,11 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
     logits: Logits = as_classifier(classifier)
     if data.channels == COLOUR:  # Images of one channel make a network of one, whatever the classifier takes.
         data, _ = with_agreed_channels(data, [Part(classifier.source, logits, "classifier")])
-    check_size(classifier, logits, data.image_size, data.name)
+    check_size(classifier, logits, data.sides, data.name)
     logits, classes = finish_classifier(classifier, logits, data.image_shape)
     check_labels(classifier, classes, data, is_whole_source=True)
     check_accuracy(logits, classes, data)
-    identity = identity_of(classifier, "classifier", data.image_size, Gradients.FINITE)
+    identity = identity_of(classifier, "classifier", data.sides, Gradients.FINITE)
     palettes = 0 if settings.purpose == "disco" else len(set(data.require_labels()))
     config = RestorerConfig(
         settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size, data.channels

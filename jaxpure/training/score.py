@@ -11,15 +11,16 @@ from jaxtyping import Array
 from jaxpure.diffusion.levels import STEPS
 from jaxpure.diffusion.schedule import at_level
 from jaxpure.models.ddpm import DDPM, DDPMConfig
+from jaxpure.protocols import Sides
 from jaxpure.runs.progress import Meter
 from jaxpure.training.adam import Task, train_with_adam
 from jaxpure.training.batches import may_be_mirrored, mirrored, training_data
 from jaxpure.training.settings import ScoreTraining
 
 
-def score_config(image_size: int, width: int, blocks: int, channels: int = 3) -> DDPMConfig:
+def score_config(sides: Sides, width: int, blocks: int, channels: int = 3) -> DDPMConfig:
     """The layout of ddpm-cifar10 at any width, with attention on the first halving of 16x16 or less."""
-    halvings = 3 if image_size % 8 == 0 else 2
+    image_size, halvings = max(sides), 3 if math.gcd(*sides) % 8 == 0 else 2
     attention = tuple(level for level in range(1, halvings + 1) if image_size >> level <= 16)[:1]
     widths = (width, *[2 * width] * halvings)
     return DDPMConfig(
@@ -36,7 +37,7 @@ def _loss(network: DDPM, batch: tuple[Array, Array, Array]) -> Array:
 def train_score(settings: ScoreTraining, folder: Path, meter: Meter) -> None:
     """Minimise the mean squared error of the predicted noise, under flips of colour images."""
     data = training_data(settings, settings.size, size_multiple=4)
-    config = score_config(data.image_size, settings.width, settings.blocks, data.channels)
+    config = score_config(data.sides, settings.width, settings.blocks, data.channels)
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         images = 2 * data[rows].floats() - 1

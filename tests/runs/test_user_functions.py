@@ -130,7 +130,7 @@ def test_the_probe_is_part_of_the_format():
     """As run folders of format 1 store it."""
     stored = json.loads((support.ROOT / "tests/formats/probes-1.json").read_text())
     for role, function in (("score", support.score), ("classifier", support.logits), ("purifier", support.noisy)):
-        assert probes_agree(stored[role], probe(as_pytree(function), role, 8))
+        assert probes_agree(stored[role], probe(as_pytree(function), role, (8, 8)))
 
 
 def test_an_attack_that_is_not_finite_blocks_nothing(mine, cli, toy, tmp_path):

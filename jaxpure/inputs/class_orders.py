@@ -1,0 +1,103 @@
+"""The ways to number a source's classes for a classifier: by their names, in the source's order, or as torchvision."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxpure.data.dataset import Dataset
+from jaxpure.errors import InputError
+from jaxpure.inputs.class_names import Aliases, class_names, usual_classes
+from jaxpure.inputs.user_functions import Opened
+
+Numbering = dict[int, int]
+"""The classifier's class for each label of the source."""
+
+_SYNSET = re.compile(r"\bn\d{8}\b")
+
+
+def _plain(name: str) -> str:
+    """A name without letter case and punctuation, or the synset that it holds."""
+    words = " ".join(re.findall(r"[^\W_]+", name.casefold()))
+    return synset[0] if (synset := _SYNSET.search(words)) else words
+
+
+def _matches(names: Sequence[str], classes: Aliases) -> Numbering:
+    """The class of each name that belongs to exactly one. A class's first name comes before another's synonym."""
+    by_first, by_any = collections.defaultdict(set), collections.defaultdict(set)
+    for number, aliases in enumerate(classes):
+        by_first[_plain(aliases[0])].add(number)
+        for alias in aliases:
+            by_any[_plain(alias)].add(number)
+    found = {label: by_first[_plain(name)] or by_any[_plain(name)] for label, name in enumerate(names)}
+    return {label: min(numbers) for label, numbers in found.items() if len(numbers) == 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassOrders:
+    """The `numberings` of a source's classes, by their value of --class-order.
+
+    `doubt` says why the source's own order cannot be the default, if its names could not all be matched.
+    """
+
+    source: Dataset
+    numberings: dict[str, Numbering]
+    doubt: str | None = None
+
+    @classmethod
+    def of(cls, source: Dataset, classifier: Opened, classes: int) -> "ClassOrders":
+        """Match the source's class names to the classifier's own, or else to those of the usual data set."""
+        names, folders = source.class_names or (), source.class_folders or {}
+        labels = range(len(names)) if names else sorted(folders)
+        numberings = {"natural": {label: label for label in labels}}
+        if folders:
+            ranks = {name: rank for rank, name in enumerate(sorted(folders.values()))}
+            numberings["torchvision"] = {label: ranks[name] for label, name in folders.items()}
+        if all(name.isdecimal() for name in names):
+            return cls(source, numberings)
+
+        by_own_names = _matches(names, [(name,) for name in (class_names(classifier) or ())[:classes]])
+        matched = by_own_names
+        if len(matched) < len(names) and len(by_usual_names := _matches(names, usual_classes(classes))) > len(matched):
+            # The classifier's own names may show that its classes are not those of the usual data set.
+            matched = by_usual_names if by_own_names.items() <= by_usual_names.items() else matched
+        if len(matched) == len(names):
+            return cls(source, {"names": matched, **numberings})
+        unknown = next(name for label, name in enumerate(names) if label not in matched)
+        doubt = (
+            f"{source.name} has the class {unknown!r}, which is not a known name of one class of {classifier.source}"
+        )
+        if len(names) != classes:
+            return cls(source, numberings, f"{doubt}, and it has {len(names):,} classes where that has {classes:,}")
+        if any(label != number for label, number in by_own_names.items()):
+            return cls(source, numberings, f"{doubt}, and its other classes come in another order")
+        return cls(source, numberings)
+
+    def chosen(self, stated: str | None) -> str:
+        """The user's order, or by default that of the names if they are known."""
+        if stated is None and self.doubt:
+            raise InputError(
+                f"{self.doubt}. Name each class by the classifier's number for it. If the classes are numbered from 0 "
+                "in their order, give --class-order natural or torchvision."
+            )
+        if stated not in (None, *self.numberings):
+            lacks = "class folders" if stated == "torchvision" else "class names that are all known"
+            raise InputError(f"--class-order {stated} needs {lacks}, which {self.source.name} does not have.")
+        return stated or next(iter(self.numberings))
+
+    def labels(self, order: str) -> Int[np.ndarray, " n"]:
+        """The labels of the whole source in that order."""
+        numbering, own = self.numberings[order], self.source.require_labels()
+        return np.array([numbering.get(label, label) for label in own.tolist()], np.int32)
+
+    def numbered(self, order: str) -> Dataset:
+        """The source with its labels in that order. A class that the source lacks is named by its number."""
+        numbering, names = self.numberings[order], self.source.class_names
+        if all(label == number for label, number in numbering.items()):
+            return self.source
+        by_number = {number: names[label] for label, number in numbering.items()} if names else {}
+        renamed = tuple(by_number.get(number, f"class {number}") for number in range(max(by_number, default=-1) + 1))
+        return dataclasses.replace(self.source, labels=self.labels(order), class_names=renamed or None)

@@ -1,0 +1,146 @@
+"""Testing on the images what a classifier's file does not tell: its normalisation, and the order of its classes."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxpure.data.dataset import Dataset
+from jaxpure.input_warnings import report_misfit, warn_of_input
+from jaxpure.intervals import mcnemar, wilson
+from jaxpure.models.adapters import predict_all
+from jaxpure.protocols import Logits
+
+Correct = Bool[np.ndarray, " images"]
+Labels = Int[np.ndarray, " n"]
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
+
+_TESTED_IMAGES = 128
+_MOST_PIXELS = 2**26
+_LEVEL = 0.05
+_FEWEST_GAINED = 5
+"""With fewer images gained, McNemar's one-sided p-value is above the level even if none is lost."""
+_NEAR_CHANCE = 0.2
+"""The share of the way from chance to 100% below which an accuracy is near chance."""
+_NONE, _SYMMETRIC = ((0.0,), (1.0,)), ((0.5,), (0.5,))
+_USUAL: dict[int, list[Normalisation]] = {
+    1: [_NONE, _SYMMETRIC, ((0.1307,), (0.3081,))],  # MNIST
+    3: [
+        _NONE,
+        _SYMMETRIC,
+        ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
+        ((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),  # CIFAR-10
+        ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.201)),  # CIFAR-10, with the mean of the images' deviations
+        ((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),  # CIFAR-100
+    ],
+}
+
+
+def is_near_chance(accuracy: float, chance: float) -> bool:
+    """Whether an accuracy is so low that the classifier, or the way that it is called, must be at fault."""
+    return accuracy <= chance + _NEAR_CHANCE * (1 - chance)
+
+
+def _rows_to_test(source: Dataset, among: np.ndarray) -> np.ndarray:
+    """A fixed random sample of those rows, since a source may be sorted by class."""
+    count = min(_TESTED_IMAGES, max(1, _MOST_PIXELS // source.image_size**2))
+    return np.sort(np.random.RandomState(0).permutation(among)[:count])
+
+
+def _renormalised(x: np.ndarray, own: Normalisation, other: Normalisation) -> np.ndarray:
+    """The input that a classifier's `own` normalisation turns into x under the `other`."""
+    return ((x - other[0]) / other[1] * own[1] + own[0]).astype(np.float32)
+
+
+def _as_flags(normalisation: Normalisation) -> str:
+    mean, std = (
+        ",".join(f"{value:g}" for value in (values if len(set(values)) > 1 else values[:1])) for values in normalisation
+    )
+    return f"--mean {mean} --std {std}"
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassifierTest:
+    """A classifier that takes the images of the whole `source`, once they have that many `channels`."""
+
+    name: str
+    logits: Logits
+    classes: int
+    source: Dataset
+    channels: int
+
+    def _images(self, rows: np.ndarray) -> Float[np.ndarray, "n h w c"]:
+        return self.source[rows].with_channels(self.channels).floats()
+
+    def _is_clearly_better(self, alternative: Correct, own: Correct, labels: Labels) -> bool:
+        """Whether it is significantly more accurate, and well above what always naming one class achieves."""
+        chance = max(1 / self.classes, np.bincount(labels).max() / len(labels))
+        is_higher = alternative.sum() > own.sum() and mcnemar(alternative, own) / 2 < _LEVEL
+        return is_higher and not is_near_chance(wilson(alternative).low, chance)
+
+    def contest_labels(self, flags: str, labels: Labels, *, is_stated: bool, must_be_settled: bool = False) -> None:
+        """Stop if the `labels` that other `flags` give fit clearly better, or warn if the present ones are stated.
+
+        The test takes images whose labels differ. If it `must_be_settled`, a warning says when neither fits better.
+        """
+        own = self.source.require_labels()
+        if (labels == own).all():
+            return
+        rows = _rows_to_test(self.source, np.flatnonzero(labels != own))
+        predicted = predict_all(self.logits, self._images(rows), self.source.ids[rows])
+        correct, correct_otherwise = predicted == own[rows], predicted == labels[rows]
+        finding = (
+            f"{self.name} has an accuracy of {correct.mean():.0%} on {len(rows)} images of {self.source.name} as their "
+            f"classes are numbered now, and of {correct_otherwise.mean():.0%} with {flags}."
+        )
+        if self._is_clearly_better(correct_otherwise, correct, labels):
+            report_misfit(finding, "Give that flag, or the value of it that does hold.", is_stated=is_stated)
+        elif must_be_settled and not self._is_clearly_better(correct, correct_otherwise, own):
+            warn_of_input(f"{finding} That does not settle which numbering the classifier has. Give --class-order.")
+
+    def _predict_in_pieces(self, x: Float[np.ndarray, "n h w c"], piece: int) -> Labels:
+        """Predict `piece` images at a time, so that the program for that many is the only one to be compiled."""
+        rows = np.arange(-(-len(x) // piece) * piece).clip(max=len(x) - 1).reshape(-1, piece)
+        return np.concatenate([predict_all(self.logits, x[part]) for part in rows])[: len(x)]
+
+    def _better_normalisations(
+        self, own: Normalisation, x: Float[np.ndarray, "n h w c"], labels: Labels, correct: Correct
+    ) -> Iterator[tuple[float, Normalisation]]:
+        """Yield those that fit clearly better, with their accuracy. Most drop out on the misclassified images."""
+        others = [other for other in _USUAL[x.shape[3]] if other != own]
+        misclassified = np.concatenate([_renormalised(x[~correct], own, other) for other in others])
+        gained = self._predict_in_pieces(misclassified, len(x)).reshape(len(others), -1) == labels[~correct]
+        for other in itertools.compress(others, gained.sum(1) >= _FEWEST_GAINED):
+            correct_otherwise = predict_all(self.logits, _renormalised(x, own, other)) == labels
+            if self._is_clearly_better(correct_otherwise, correct, labels):
+                yield correct_otherwise.mean(), other
+
+    def contest_normalisation(self, own: Normalisation, *, is_stated: bool) -> None:
+        """Stop if a usual normalisation fits clearly better than the classifier's `own`, or warn if that is stated."""
+        rows = _rows_to_test(self.source, np.arange(len(self.source)))
+        if len(rows) < _FEWEST_GAINED:
+            return
+        x, labels = self._images(rows), self.source.require_labels()[rows]
+        x = np.repeat(x, max(1, len(own[0]) // x.shape[3]), 3)
+        correct = predict_all(self.logits, x, self.source.ids[rows]) == labels
+        if (~correct).sum() < _FEWEST_GAINED:
+            return
+        better = []
+        with contextlib.suppress(Exception):  # A user's module may fail in any way on values outside [0, 1].
+            better = list(self._better_normalisations(own, x, labels, correct))
+        if better:
+            (accuracy, best), *others = sorted(better, reverse=True)
+            finding = (
+                f"{self.name} has an accuracy of {correct.mean():.0%} on {len(rows)} images of {self.source.name} "
+                f"with {_as_flags(own)}, and of {accuracy:.0%} with {_as_flags(best)}."
+            )
+            if others:
+                finding += f" It also fits better with {', or with '.join(_as_flags(other) for _, other in others)}."
+            advice = (
+                "Its file does not tell its normalisation, so give the --mean and --std that it was trained with. "
+                "A PyTorch module that normalises its own input always works: give it as --classifier file.py:name."
+            )
+            report_misfit(finding, advice, is_stated=is_stated)

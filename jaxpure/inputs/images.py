@@ -1,0 +1,66 @@
+"""Fitting a data set to its classifier: the classifier's own crop, and its numbers for the classes."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from jaxpure.data.cropping import Cropped, Cropping
+from jaxpure.data.dataset import Dataset
+from jaxpure.input_warnings import warn_of_input
+from jaxpure.inputs.class_orders import ClassOrders
+from jaxpure.inputs.user_functions import Opened, UserFunction
+
+
+class FittedSource(NamedTuple):
+    """A whole `source` with its labels in that `order`, which is one of the `orders`."""
+
+    source: Dataset
+    orders: ClassOrders
+    order: str
+
+
+def _with_own_crop(source: Dataset, classifier: Opened) -> Dataset:
+    cropping = None if isinstance(classifier, UserFunction) else classifier.origin.get("cropping")
+    if not (cropping and isinstance(source.images, Cropped)) or Cropping(**cropping) == source.images.cropping:
+        return source
+    images = dataclasses.replace(source.images, cropping=Cropping(**cropping))
+    return dataclasses.replace(source, images=cast(np.ndarray, images))
+
+
+def _as_begun(
+    source: Dataset, orders: ClassOrders, stated_order: str | None, stored: Mapping[str, Any]
+) -> FittedSource | None:
+    """The source under the crop and the order that give it the digest in a `stored` description, if any do."""
+    possible_orders = [orders.chosen(stated_order)] if stated_order else orders.numberings
+    for images, order in itertools.product((orders.source.images, source.images), possible_orders):
+        candidate = dataclasses.replace(orders.numbered(order), images=images)
+        if candidate.digest() != stored["inputs"]["data"]["sha256"]:
+            continue
+        if images is not orders.source.images:
+            warn_of_input("This run was begun with ImageNet's usual crop, and keeps it. The classifier has another.")
+        is_default = not orders.doubt and orders.numberings[order] == orders.numberings[orders.chosen(None)]
+        if not (is_default or stated_order or stored["settings"].get("class_order")):
+            warn_of_input(
+                f"This run was begun with the classes of {source.name} numbered from 0 in their own order, and keeps "
+                "those labels. They may not be the classifier's: a run in a new folder matches the classes by name."
+            )
+        return FittedSource(candidate, orders, order)
+    return None
+
+
+def fitted_to(
+    classifier: Opened, classes: int, source: Dataset, stated_order: str | None, stored: Mapping[str, Any] | None
+) -> FittedSource:
+    """Crop and label a whole source as a classifier of that many `classes` needs it.
+
+    A run that has a `stored` description keeps the crop that it began with, and its order unless another is stated.
+    """
+    orders = ClassOrders.of(_with_own_crop(source, classifier), classifier, classes)
+    has_choice = orders.source is not source or len(orders.numberings) > 1 or orders.doubt
+    if stored and has_choice and (begun := _as_begun(source, orders, stated_order, stored)):
+        return begun
+    order = orders.chosen(stated_order)
+    return FittedSource(orders.numbered(order), orders, order)

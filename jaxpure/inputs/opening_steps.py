@@ -1,0 +1,142 @@
+"""The steps from a job's settings to its checked data and models."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES
+from jaxpure.data.dataset import Dataset
+from jaxpure.data.loading import load_data
+from jaxpure.inputs.checks import (
+    check_labels,
+    check_score,
+    check_size,
+    count_classes,
+    finish_classifier,
+    size_to_scale_to,
+)
+from jaxpure.inputs.classifier_guesses import ClassifierTest
+from jaxpure.inputs.grey import Part, with_agreed_channels
+from jaxpure.inputs.guesses import contest_labels, contest_normalisation, contest_scores
+from jaxpure.inputs.images import FittedSource, fitted_to
+from jaxpure.inputs.models import as_classifier, as_score, open_source
+from jaxpure.inputs.purifiers import PurifierSource
+from jaxpure.inputs.scaling import ScalingClassifier
+from jaxpure.inputs.settings import InputSettings
+from jaxpure.inputs.user_functions import Opened
+from jaxpure.kernels.choice import Kernels
+from jaxpure.protocols import HasImageSize, Purify, Role, Score
+
+
+def _open_model(role: Role, settings: InputSettings) -> Opened:
+    flags = ("image_size", "ema", "in_torch", *(SCORE_OVERRIDES if role == "score" else CLASSIFIER_OVERRIDES))
+    return open_source(getattr(settings, role), **{flag: getattr(settings, flag) for flag in flags})
+
+
+class Opening:
+    """The steps of `open_inputs`, in their order, and what each leaves for the next."""
+
+    source: Dataset
+    data: Dataset
+
+    def __init__(
+        self,
+        settings: InputSettings,
+        purifiers: Sequence[PurifierSource],
+        stored: Mapping[str, Any] | None,
+        scales: bool,
+    ) -> None:
+        self.settings, self.stored, self.scales = settings, stored, scales
+        self.purifier_sources = {purifier.named.label: purifier for purifier in purifiers}
+        self.chains = [purifier for purifier in purifiers if purifier.options.diffuses]
+        self.purifiers: dict[str, Purify] = {}
+        self.repeated_for: list[str] = []
+        self.models: dict[Role, Opened] = {}
+        self.parts: list[Part] = []
+        self.scores: dict[str, Score] = {}
+        self.fitted: FittedSource | None = None
+        self.logits: Any = None
+        self.classes = 0
+
+    @property
+    def score(self) -> Score | None:
+        """The score in float32 if the job has that, which is the one to check and to build purifiers on."""
+        return self.scores.get("float32", next(iter(self.scores.values()), None))
+
+    @property
+    def size_taken(self) -> int | None:
+        """The score's image size, unless the images are scaled for it, and otherwise the classifier's."""
+        unscaled = (part.function for part in reversed(self.parts) if part.size is None)
+        return next((each.image_size for each in unscaled if isinstance(each, HasImageSize) and each.image_size), None)
+
+    def load_source(self) -> None:
+        """Open the whole data set."""
+        given = self.settings
+        self.source = load_data(
+            given.data.source, "test", given.crop, given.labels, given.label_column, given.first_label
+        )
+
+    def _add_part(self, role: Role, built: Any, size: int | None = None) -> None:
+        size = size_to_scale_to(self.models[role], built, self.source) if self.scales else size
+        self.parts.append(Part(self.models[role].source, built, role, size))
+
+    def open_classifier(self, kernels: Kernels) -> None:
+        """Read and build the classifier."""
+        self.models["classifier"] = _open_model("classifier", self.settings)
+        self._add_part("classifier", as_classifier(self.models["classifier"], "float32", kernels))
+
+    def fit_source_to_classifier(self) -> None:
+        """Give the source the classifier's crop and its numbers for the classes."""
+        model, part, classes = self.models["classifier"], self.parts[0], 0
+        if self.source.class_names:
+            check_size(model, part.function, part.sides_on(self.source), self.source.name)
+            classes = count_classes(model, part.function, part.sides_on(self.source))
+        self.fitted = fitted_to(model, classes, self.source, self.settings.class_order, self.stored)
+        self.source = self.fitted.source
+
+    def open_score(self, kernels: Mapping[str, Kernels]) -> None:
+        """Read the score model, and build it in each precision that `kernels` has."""
+        model = self.models["score"] = _open_model("score", self.settings)
+        self.scores = {precision: as_score(model, precision, own) for precision, own in kernels.items()}
+        for size in {chain.options.scaled_size for chain in self.chains} or {None}:
+            self._add_part("score", self.score, size)
+
+    def build_purifiers(self, kernels: Kernels) -> None:
+        """Build the purifiers, and give grey images the channels that they and the models agree on."""
+        self.purifiers = {label: source.build(self.score, kernels) for label, source in self.purifier_sources.items()}
+        parts = [*self.parts, *(Part(label, purify, "purifier") for label, purify in self.purifiers.items())]
+        self.data, self.repeated_for = with_agreed_channels(self.data, parts)
+
+    def check_models(self, *, has_callers_images: bool) -> None:
+        """Refuse models that do not take the images or their labels, and make the classifier take the images."""
+        for part in self.parts:
+            model, sides = self.models[part.role], part.sides_on(self.data)
+            if not has_callers_images:
+                check_size(model, part.function, sides, self.data.name)
+            if part.role == "classifier":
+                logits, self.classes = finish_classifier(model, part.function, (*sides, self.data.channels))
+                self.logits = ScalingClassifier(logits, sides) if part.size else logits
+            else:
+                channels = check_score(model, part.function, (*sides, self.data.channels))
+                for chain in self.chains:
+                    chain.check_channels(channels)
+        if self.fitted:
+            check_labels(self.models["classifier"], self.classes, self.source, is_whole_source=not has_callers_images)
+
+    def finish_purifiers(self) -> None:
+        """Check the purifiers, and make them take the images."""
+        for label, source in self.purifier_sources.items():
+            self.purifiers[label] = source.finish(self.purifiers[label], self.score, self.data.image_shape)
+
+    def contest_guesses(self) -> None:
+        """Test on the images each model that the run does not have yet, also inside a purifier that a caller built."""
+        known = self.stored["inputs"] if self.stored else ()
+        if self.fitted and "classifier" not in known:
+            model = self.models["classifier"]
+            test = ClassifierTest(model.source, self.logits, self.classes, self.source, self.data.channels)
+            contest_labels(test, self.fitted, self.settings.class_order, self.settings.first_label)
+            contest_normalisation(test, model, self.parts[0].function)
+        if self.score and "score" not in known:
+            contest_scores(self.models["score"].source, self.score, self.data)
+        for label, source in self.purifier_sources.items():
+            if not (source.options.diffuses or f"purifier {label}" in known):
+                contest_scores(f"The score model of {label}", self.purifiers[label], self.data)

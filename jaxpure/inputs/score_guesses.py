@@ -1,0 +1,131 @@
+"""Testing on the images what a score model's file does not tell: its schedule, its prediction and its attention heads.
+
+A reading of the network is rated by the mean squared error of the noise that it predicts, at a few times.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.schedule_options import with_schedule
+from jaxpure.checkpoints.settings import PREDICTIONS
+from jaxpure.diffusion.schedule import integrated_beta
+from jaxpure.errors import InputError
+from jaxpure.input_warnings import report_misfit
+from jaxpure.models.adapters import ScoreModel
+from jaxpure.models.noise_prediction import predict_noise
+from jaxpure.models.schedules import Schedule
+
+_TIMES = np.array([0.02, 0.1, 0.3, 0.6])
+"""At the last of them, an undertrained network that predicts the noise cannot pass for one that predicts v or x₀."""
+_MOST_IMAGES, _MOST_PIXELS = 4, 64 * 64
+_SHARE_OF_PRESENT_ERROR, _SHARE_OF_ZERO_ERROR = 0.7, 0.8
+_USUAL_SCHEDULES = (
+    "linear",
+    "cosine:steps=1000",
+    "cosine:steps=4000",
+    "scaled-linear:beta_start=0.00085:beta_end=0.012",
+)
+_USUAL_SCHEDULES_OF = {"ncsnpp": ("sub-vp", "ve")}
+
+_network_output = jax.jit(lambda network, x, t: network(x, t))
+
+
+def images_to_test(image_size: int) -> int:
+    """How many images the test takes."""
+    return max(1, min(_MOST_IMAGES, _MOST_PIXELS // image_size**2))
+
+
+@dataclasses.dataclass
+class _Remembering:
+    """A network whose outputs come from `output`, and are kept, since all predictions of a schedule share them."""
+
+    network: Any
+    output: Callable[[Any, Array, Array], Array] = _network_output
+    _outputs: dict[bytes, Array] = dataclasses.field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.network, name)
+
+    def __call__(self, x: Array, t: Array) -> Array:
+        key = np.asarray(x).tobytes() + np.asarray(t).tobytes()
+        if key not in self._outputs:
+            self._outputs[key] = self.output(self.network, x, t)
+        return self._outputs[key]
+
+
+class _Reading(NamedTuple):
+    """One way to call a network. `flags` has the settings in which it differs from the present one."""
+
+    network: _Remembering
+    schedule: Schedule
+    flags: dict[str, Any]
+
+
+@dataclasses.dataclass
+class _ScoreTest:
+    score: ScoreModel
+    images: Float[np.ndarray, "n h w c"]
+
+    @functools.cached_property
+    def present(self) -> _Reading:
+        return _Reading(_Remembering(self.score.network), self.score.schedule, {})
+
+    def errors(self, reading: _Reading) -> Float[np.ndarray, " times"]:
+        """The mean squared error of the predicted noise, at each time."""
+        s, clean = np.repeat(_TIMES, len(self.images)), np.tile(2 * self.images - 1, (len(_TIMES), 1, 1, 1))
+        noise = np.random.RandomState(0).standard_normal(clean.shape)
+        signal = np.exp([-integrated_beta(each) for each in s])[:, None, None, None]
+        x = jnp.asarray(np.sqrt(signal) * clean + np.sqrt(1 - signal) * noise, jnp.float32)
+        network = reading.network
+        predicted, _ = predict_noise(network, reading.schedule, x, jnp.asarray(s, jnp.float32), network.timestep)
+        return np.square(np.asarray(predicted) - noise).reshape(len(_TIMES), -1).mean(1)
+
+    def error(self, reading: _Reading) -> float:
+        """The geometric mean over the times, whose errors differ a hundredfold."""
+        return float(np.nan_to_num(np.exp(np.log(self.errors(reading)).mean()), nan=np.inf))
+
+    def has_learned(self, reading: _Reading) -> bool:
+        """Whether at every time it clearly beats a network of zero output that is read in the same way."""
+        zero = _Remembering(self.score.network, lambda network, x, t: jnp.zeros_like(x))
+        return bool((self.errors(reading) < _SHARE_OF_ZERO_ERROR * self.errors(reading._replace(network=zero))).all())
+
+    def with_other_schedules(self, reading: _Reading, varied: Collection[str]) -> Iterator[_Reading]:
+        """The reading under each usual schedule and prediction that its family can have."""
+        model = Model(self.score.network, schedule=self.score.schedule)
+        schedules = (*_USUAL_SCHEDULES, *_USUAL_SCHEDULES_OF.get(model.architecture, ()))
+        for text in (None, *(schedules if "schedule" in varied else ())):
+            for prediction in (None, *(PREDICTIONS if "prediction" in varied else ())):
+                with contextlib.suppress(InputError):
+                    schedule = with_schedule(model, text, prediction).schedule
+                    assert schedule is not None
+                    flags = {key: value for key, value in (("schedule", text), ("prediction", prediction)) if value}
+                    yield _Reading(reading.network, schedule, reading.flags | flags)
+
+    def clearly_better(self, varied: Collection[str]) -> _Reading | None:
+        """The best reading that differs in the `varied` settings alone, if it is clearly better than the present."""
+        readings = filter(self.has_learned, self.with_other_schedules(self.present, varied))
+        best = min(readings, key=self.error, default=self.present)
+        return best if self.error(best) < _SHARE_OF_PRESENT_ERROR * self.error(self.present) else None
+
+
+def contest_score(name: str, score: ScoreModel, images: Float[np.ndarray, "n h w c"]) -> None:
+    """Stop if the images contradict a guessed setting of the score model, and warn if they contradict a stated one."""
+    test = _ScoreTest(score, images)
+    for varied, is_stated in ((score.guessed, False), ((*score.guessed, *score.stated), True)):
+        if better := test.clearly_better(varied):
+            flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in better.flags.items())
+            finding = (
+                f"{name} predicts the noise in these images with a mean squared error of "
+                f"{test.error(test.present):.2g} as it is read now, and of {test.error(better):.2g} with {flags}."
+            )
+            advice = "Its file does not tell these settings, so give the ones that it was trained with."
+            report_misfit(finding, advice, is_stated=is_stated)
