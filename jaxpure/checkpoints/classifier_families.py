@@ -17,10 +17,13 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CHENYAOFO_CIFAR10 = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 _CHENYAOFO_CIFAR100 = (0.507, 0.4865, 0.4409), (0.2673, 0.2564, 0.2761)
 _ROBUSTBENCH = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
-_ASSUMED = ("image_size", "mean", "std")
+SWIN_GUESSES = ("mean", "std")
+RESNET_GUESSES = ("image_size", *SWIN_GUESSES)
 
 
-def _classifier(network: Any, of_colour: tuple[tuple[float, ...], ...], assumed: tuple[str, ...] = _ASSUMED) -> Model:
+def _classifier(
+    network: Any, of_colour: tuple[tuple[float, ...], ...], assumed: tuple[str, ...] = RESNET_GUESSES
+) -> Model:
     """The model with its source's normalisation. No source has one for grey images, so they get none."""
     mean, std = of_colour if network.config.channels == 3 else ((0.0,), (1.0,))
     return Model(network, mean, std, assumed=assumed)
@@ -125,4 +128,4 @@ def swin(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         image_size=hints.get("image_size", saved["image_size"]),
         channels=channels,
     )
-    return _classifier(Swin(config), _IMAGENET, assumed=("mean", "std"))
+    return _classifier(Swin(config), _IMAGENET, assumed=SWIN_GUESSES)

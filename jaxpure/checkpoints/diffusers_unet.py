@@ -4,31 +4,22 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jaxpure.checkpoints.diffusers_config import CLASS_CONDITIONAL, UNTOLD_BY_SHAPES, require_agreement
 from jaxpure.checkpoints.keys import KeyTable, indices
 from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.pipelines import LATENT_CHANNELS, latent_model
 from jaxpure.checkpoints.reading import Tensors
 from jaxpure.errors import InputError
 from jaxpure.models.ddpm import DDPM, DDPMConfig
 
+DIFFUSERS_MARKER = "down_blocks."
 _OLD_DIFFUSERS = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
-# Settings of a diffusers U-Net that change its outputs but none of its shapes, and that we do not implement.
-_DIFFUSERS_FIXED = {
-    "act_fn": "silu",
-    "center_input_sample": False,
-    "mid_block_scale_factor": 1,
-    "time_embedding_type": "positional",
-    "attn_norm_num_groups": None,
+_GUESSED_WITHOUT_CONFIG = ("groups", "epsilon", "heads", "cosine_first", "frequency_shift", "downsample_padding")
+_UNSUPPORTED = {
+    "class_embedding.": CLASS_CONDITIONAL,
+    ".attn2.": "it attends to a text or another condition, and only unconditional models are supported.",
+    "samplers.0.norm1.": "it resamples by residual blocks, and only resampling by convolutions is supported.",
 }
-DIFFUSERS_SETTINGS = {
-    "image_size": "sample_size",
-    "groups": "norm_num_groups",
-    "epsilon": "norm_eps",
-    "head_width": "attention_head_dim",
-    "cosine_first": "flip_sin_to_cos",
-    "frequency_shift": "freq_shift",
-    "downsample_padding": "downsample_padding",
-}
-"""The name in diffusers of each `DDPMConfig` field that the shapes do not determine."""
 
 
 def ddpm_table(config: DDPMConfig) -> KeyTable:
@@ -51,23 +42,37 @@ def modern_diffusers_names(tensors: Tensors) -> Tensors:
     return {old.sub(lambda match: match[1] + _OLD_DIFFUSERS[match[2]], key): t for key, t in tensors.items()}
 
 
-def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
-    """An empty diffusers U-Net that fits the tensors. `hints["saved"]` holds its JSON settings, if any."""
-    saved = hints.get("saved", {})
-    for key, value in _DIFFUSERS_FIXED.items():
-        if saved.get(key) not in (None, value):
-            raise InputError(f"its configuration has {key} = {saved[key]!r}, and only {value!r} is supported.")
-    known = {ours: saved[theirs] for ours, theirs in DIFFUSERS_SETTINGS.items() if theirs in saved}
-    if isinstance(known.get("image_size"), list):
-        known["image_size"] = known["image_size"][0]
-    if "image_size" in hints:
-        known["image_size"] = hints["image_size"]
+def _told_by_shapes(tensors: Tensors) -> dict[str, Any]:
+    for sign, reason in _UNSUPPORTED.items():
+        if any(sign in key for key in tensors):
+            raise InputError(reason)
+    channels = tensors["conv_in.weight"].shape[1]
+    if channels == LATENT_CHANNELS:
+        raise latent_model("it", f"it takes {channels} channels")
     levels = indices(tensors, r"down_blocks\.(\d+)\.")
-    config = DDPMConfig(
-        channels=tensors["conv_in.weight"].shape[1],
-        widths=tuple(len(tensors[f"down_blocks.{level}.resnets.0.conv1.bias"]) for level in levels),
-        blocks=len(indices(tensors, r"down_blocks\.0\.resnets\.(\d+)\.")),
-        attention_levels=tuple(indices(tensors, r"down_blocks\.(\d+)\.attentions\.")),
-        **known,
-    )
-    return Model(DDPM(config), assumed=("schedule",) if saved else (*DIFFUSERS_SETTINGS, "schedule"))
+    widths = tuple(len(tensors[f"down_blocks.{level}.resnets.0.conv1.bias"]) for level in levels)
+    return {
+        "channels": channels,
+        "widths": widths,
+        "blocks": len(indices(tensors, r"down_blocks\.0\.resnets\.(\d+)\.")),
+        "attention_levels": tuple(indices(tensors, r"down_blocks\.(\d+)\.attentions\.")),
+        "scale_shift": len(tensors["down_blocks.0.resnets.0.time_emb_proj.bias"]) != widths[0],
+        "middle_attention": any(key.startswith("mid_block.attentions.") for key in tensors),
+    }
+
+
+def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
+    """An empty diffusers U-Net that fits the tensors. `hints["saved"]` holds its configuration, if it has one.
+
+    Without a configuration, a network with the blocks of Ho et al. gets their settings, and any other diffusers' own.
+    """
+    saved, fields = hints.get("saved", {}), _told_by_shapes(tensors)
+    if saved or fields["scale_shift"] or not fields["middle_attention"]:
+        fields |= {ours: saved.get(theirs, default) for ours, (theirs, default) in UNTOLD_BY_SHAPES.items()}
+    if not saved and fields["scale_shift"] and "mid_block.attentions.0.group_norm.bias" in tensors:
+        fields["middle_groups"] = fields["groups"]
+    size = saved.get("sample_size", DDPMConfig.image_size)
+    config = DDPMConfig(hints.get("image_size", size[0] if isinstance(size, list) else size), **fields)
+    require_agreement(saved, config)
+    assumed = ("image_size",) * ("sample_size" not in saved) + (() if saved else _GUESSED_WITHOUT_CONFIG)
+    return Model(DDPM(config), assumed=(*assumed, "schedule", "prediction"))

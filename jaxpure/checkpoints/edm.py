@@ -32,7 +32,7 @@ def edm_table(config: EDMConfig) -> KeyTable:
             "Attention.out": "proj",
         },
         attention_unit_axes=2,
-        interleaved_qkv=True,
+        qkv_order="interleaved",
         not_weights=rf"{SIGMA_DATA}|.*\.resample_filter",
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxpure.checkpoints import classifier_families as classifiers
-from jaxpure.checkpoints import diffusers_unet, edm, guided_diffusion, score_sde
+from jaxpure.checkpoints import ddim, diffusers_unet, edm, guided_diffusion, score_sde
 from jaxpure.checkpoints.keys import KeyTable
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
@@ -37,13 +37,20 @@ class CheckpointFormat(NamedTuple):
 class Family(NamedTuple):
     """`network(config(...))` builds a network. A family that only jaxpure trains has no `checkpoints`.
 
-    `checkpoints` is the PyTorch format. `in_flax` is for a family that has Flax checkpoints too.
+    `checkpoints` is the PyTorch format, and `other_layout` a second format with other names. `guessable` has the
+    settings that a flag can give, and that the family's checkpoints may leave open.
     """
 
     network: Any
     config: Any
     checkpoints: CheckpointFormat | None = None
-    in_flax: CheckpointFormat | None = None
+    other_layout: CheckpointFormat | None = None
+    guessable: tuple[str, ...] = ()
+
+    @property
+    def formats(self) -> list[CheckpointFormat]:
+        """The formats in which the family's checkpoints come."""
+        return [each for each in (self.checkpoints, self.other_layout) if each]
 
 
 _ROWS = (
@@ -52,11 +59,16 @@ _ROWS = (
         NCSNppConfig,
         CheckpointFormat("score_sde NCSN++/DDPM++", "all_modules.", score_sde.ncsnpp, score_sde.ncsnpp_table),
         CheckpointFormat("score_sde Flax model", score_sde.FLAX_MARKER, score_sde.flax_ncsnpp, score_sde.flax_table),
+        guessable=score_sde.NCSNPP_GUESSES,
     ),
     Family(
         DDPM,
         DDPMConfig,
-        CheckpointFormat("diffusers UNet2DModel", "down_blocks.", diffusers_unet.ddpm, diffusers_unet.ddpm_table),
+        CheckpointFormat(
+            "diffusers UNet2DModel", diffusers_unet.DIFFUSERS_MARKER, diffusers_unet.ddpm, diffusers_unet.ddpm_table
+        ),
+        CheckpointFormat("U-Net of DDIM or SDEdit", "temb.dense.", ddim.ddim, ddim.ddim_table),
+        guessable=("image_size", "heads", "schedule", "prediction"),
     ),
     Family(
         IDDPM,
@@ -64,28 +76,38 @@ _ROWS = (
         CheckpointFormat(
             "U-Net of improved-diffusion", "input_blocks.", guided_diffusion.iddpm, guided_diffusion.adm_table, ".op."
         ),
+        guessable=guided_diffusion.ADM_GUESSES,
     ),
     Family(
         ADM,
         ADMConfig,
         CheckpointFormat("guided-diffusion ADM", "input_blocks.", guided_diffusion.adm, guided_diffusion.adm_table),
+        guessable=guided_diffusion.ADM_GUESSES,
     ),
     Family(EDM, EDMConfig, CheckpointFormat("U-Net of EDM", "map_layer0.", edm.edm, edm.edm_table)),
     Family(
         BottleneckResNet,
         BottleneckConfig,
         CheckpointFormat("ResNet-50", "layer1.0.conv3.", classifiers.bottleneck, classifiers.bottleneck_table),
+        guessable=classifiers.RESNET_GUESSES,
     ),
     Family(
-        Swin, SwinConfig, CheckpointFormat("transformers SwinV2", "swinv2.", classifiers.swin, classifiers.swin_table)
+        Swin,
+        SwinConfig,
+        CheckpointFormat("transformers SwinV2", "swinv2.", classifiers.swin, classifiers.swin_table),
+        guessable=classifiers.SWIN_GUESSES,
     ),
     Family(
-        ResNet, ResNetConfig, CheckpointFormat("CIFAR ResNet", "layer1.", classifiers.resnet, classifiers.resnet_table)
+        ResNet,
+        ResNetConfig,
+        CheckpointFormat("CIFAR ResNet", "layer1.", classifiers.resnet, classifiers.resnet_table),
+        guessable=classifiers.RESNET_GUESSES,
     ),
     Family(
         WideResNet,
         WideResNetConfig,
         CheckpointFormat("WideResNet", "block1.", classifiers.wideresnet, classifiers.wideresnet_table),
+        guessable=classifiers.RESNET_GUESSES,
     ),
     Family(ConvNet, ConvNetConfig),
     Family(Restorer, RestorerConfig),
@@ -97,4 +119,4 @@ FAMILIES: dict[str, Family] = {family.network.architecture: family for family in
 
 def checkpoint_formats() -> list[CheckpointFormat]:
     """The checkpoint formats of all families, in the order in which to try them."""
-    return [each for family in FAMILIES.values() for each in (family.checkpoints, family.in_flax) if each]
+    return [each for family in FAMILIES.values() for each in family.formats]

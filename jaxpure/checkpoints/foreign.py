@@ -5,15 +5,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpure.checkpoints.diffusers_unet import modern_diffusers_names
-from jaxpure.checkpoints.families import FAMILIES, CheckpointFormat, checkpoint_formats
+import jax.numpy as jnp
+
+from jaxpure.checkpoints.diffusers_config import read_unet_config
+from jaxpure.checkpoints.diffusers_unet import DIFFUSERS_MARKER, modern_diffusers_names
+from jaxpure.checkpoints.families import FAMILIES, CheckpointFormat, Family, checkpoint_formats
 from jaxpure.checkpoints.keys import KeyTable, fill
 from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.normalisation import with_statistic
+from jaxpure.checkpoints.pipelines import UNET_WEIGHTS, average_beside, is_averaged_unet
 from jaxpure.checkpoints.reading import Tensors
+from jaxpure.checkpoints.saved_classifiers import class_origin, saved_classifier
 from jaxpure.checkpoints.schedulers import scheduler_beside
-from jaxpure.checkpoints.weights import Weights
+from jaxpure.checkpoints.weights import Weights, read_weights
 from jaxpure.errors import InputError
 from jaxpure.storage import files
+
+_AS_A_MODULE = (
+    "Give any other classifier as a PyTorch module: --classifier my_models.py:load, where load() returns the "
+    "torch.nn.Module with its weights loaded."
+)
 
 
 def key_table(model: Model) -> KeyTable:
@@ -24,47 +35,83 @@ def key_table(model: Model) -> KeyTable:
     return checkpoints.table(model.network.config)
 
 
-def _recognise(name: str, tensors: Tensors) -> CheckpointFormat:
-    known = checkpoint_formats()
-    for checkpoints in known:
-        if any(key.startswith(checkpoints.marker) and checkpoints.sign in key for key in tensors):
-            return checkpoints
-    titles = ", ".join(checkpoints.title for checkpoints in known)
-    raise InputError(f"{name} fits no known family ({titles}). Its first key is {next(iter(tensors), None)}.")
+def reconfigured(model: Model, **fields: Any) -> Model:
+    """The model as its checkpoint reads with other values of configuration fields that change no shape."""
+    config = dataclasses.replace(model.network.config, **fields)
+    if config == model.network.config:
+        return model
+    other = dataclasses.replace(model, network=type(model.network)(config))
+    for old, new in zip(*(key_table(each).entries(each.network) for each in (model, other)), strict=True):
+        is_in_order = (old.heads, old.qkv_order) == (new.heads, new.qkv_order)
+        new.variable.set_value(old.variable.get_value() if is_in_order else jnp.asarray(new.gather(old.scatter())))
+    return other
+
+
+def _recognise(name: str, tensors: Tensors) -> tuple[Family, CheckpointFormat]:
+    for family in FAMILIES.values():
+        for layout in family.formats:
+            if any(key.startswith(layout.marker) and layout.sign in key for key in tensors):
+                return family, layout
+    titles = ", ".join(layout.title for layout in checkpoint_formats())
+    first = next(iter(tensors), None)
+    raise InputError(f"{name} fits no known family ({titles}). Its first key is {first}. {_AS_A_MODULE}")
 
 
 def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     """Recognise the family, build its network and fill it. `hints` give what the shapes do not determine."""
-    family = _recognise(name, tensors)
+    family, layout = _recognise(name, tensors)
     tensors = modern_diffusers_names(tensors)
-    problem = f"{name} looks like a {family.title}, but"
+    problem = f"{name} looks like a {layout.title}, but"
+    advice = f" {_AS_A_MODULE}" if hasattr(family.config, "classes") else ""
     try:
-        model = family.empty_model(tensors, hints)
-        fill(model.network, family.table(model.network.config), tensors)
+        model = layout.empty_model(tensors, hints)
+        fill(model.network, layout.table(model.network.config), tensors)
     except InputError as error:
-        raise InputError(f"{problem}: {error}") from None
+        raise InputError(f"{problem}: {error}{advice}") from None
     except KeyError as error:
-        raise InputError(f"{problem}: missing key {error.args[0]}.") from None
+        raise InputError(f"{problem}: missing key {error.args[0]}.{advice}") from None
     except (ValueError, IndexError, StopIteration, ZeroDivisionError) as error:
-        raise InputError(f"{problem} its blocks form no supported architecture.") from error
-    return dataclasses.replace(model, assumed=tuple(key for key in model.assumed if key not in hints))
+        raise InputError(f"{problem} its blocks form no supported architecture.{advice}") from error
+    return model.with_known(*hints)
 
 
-def from_file(path: Path, weights: Weights, hints: Mapping[str, Any]) -> Model:
-    """The model of a file's weights, with the JSON settings that diffusers and transformers save beside them."""
-    saved: dict[str, Any] = {}
-    config = path.parent / "config.json"
-    if {"conv_in.weight", "swinv2.layernorm.weight"} & weights.tensors.keys() and config.is_file():
-        saved = files.read_json(config)
-    schedule = scheduler_beside(path) if "conv_in.weight" in weights.tensors else None
+def _diffusers_model(path: Path, weights: Weights, hints: Mapping[str, Any]) -> Model:
+    """A U-Net with the configuration and the scheduler that diffusers saves around it."""
+    saved, schedule = read_unet_config(path), scheduler_beside(path)
     model = from_tensors(str(path), weights.tensors, {**hints, "saved": saved})
-    if schedule:
-        assumed = tuple(key for key in model.assumed if key != "schedule")
-        model = dataclasses.replace(model, schedule=schedule, assumed=assumed)
+    return model.with_known("schedule", "prediction", schedule=schedule) if schedule else model
+
+
+def _other_model(path: Path, weights: Weights, hints: Mapping[str, Any]) -> Model:
+    """Any other network. The `hints` replace the file's buffers, and those what a library's folder states."""
+    config, stated, names = saved_classifier(path, weights.tensors) or ({}, {}, None)
+    model = from_tensors(str(path), weights.tensors, {**stated, **weights.normalisation, **hints, "saved": config})
+    if model.mean is None:
+        return model
+    for key in ("mean", "std"):
+        if key in weights.normalisation and key not in hints:
+            model = with_statistic(model, key, weights.normalisation[key], f" among the buffers of {path}")
+        elif key in stated and key not in hints:
+            model = with_statistic(model, key, stated[key], f" in the configuration of {path}")
+    return dataclasses.replace(model, origin=class_origin(names, model.network.config.classes))
+
+
+def from_file(path: Path, hints: Mapping[str, Any], ema: bool | None = None) -> tuple[Model, str | None]:
+    """The model in a file, and a remark on which weights were taken if there are others."""
+    # A folder's configuration can refuse the model, before its weights are read.
+    saved_classifier(path)
+    if path.name in UNET_WEIGHTS:
+        read_unet_config(path)
+    weights = read_weights(path, ema)
+    is_diffusers = any(key.startswith(DIFFUSERS_MARKER) for key in weights.tensors)
+    model = (_diffusers_model if is_diffusers else _other_model)(path, weights, hints)
+    if weights.normalisation and model.mean is None:
+        raise InputError(f"{path} has a mean and a deviation among its buffers, which no score model's family has.")
     origin: dict[str, Any] = {"file": path.name, "file_sha256": files.sha256(path)}
-    if weights.is_average:
+    remark = weights.remark
+    if weights.is_average or is_averaged_unet(path):
         origin["moving_average"] = True
-    names = saved.get("id2label")
-    if isinstance(names, dict) and names.keys() == set(map(str, range(getattr(model.network.config, "classes", -1)))):
-        origin["classes"] = [str(names[str(label)]) for label in range(len(names))]
-    return dataclasses.replace(model, origin=origin)
+        remark = remark or "took the moving average, unet_ema."
+    elif average_beside(path):
+        remark = "took unet. Its folder also holds a moving average, unet_ema, which --ema or ema=True takes."
+    return dataclasses.replace(model, origin=origin | model.origin), remark

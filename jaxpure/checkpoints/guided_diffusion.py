@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxpure.checkpoints.diffusers_config import CLASS_CONDITIONAL
 from jaxpure.checkpoints.keys import KeyTable, encoder_levels, indices, size_attending_at_16
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.reading import Tensors
 from jaxpure.errors import InputError
 from jaxpure.models.adm import ADM, IDDPM, ADMConfig, IDDPMConfig
+
+ADM_GUESSES = ("image_size", "attention_order", "heads", "schedule", "prediction")
 
 
 def adm_table(config: ADMConfig | IDDPMConfig) -> KeyTable:
@@ -24,36 +27,42 @@ def adm_table(config: ADMConfig | IDDPMConfig) -> KeyTable:
             "Attention.out": "proj_out",
         },
         attention_unit_axes=1,
+        qkv_order=config.attention_order,
     )
 
 
 def _config_fields(tensors: Tensors) -> dict[str, Any]:
     if "label_emb.weight" in tensors:
-        raise InputError("it is class-conditional, and only unconditional models are supported.")
+        raise InputError(CLASS_CONDITIONAL)
     entries = indices(tensors, r"input_blocks\.(\d+)\.")[1:]
     attention = indices(tensors, r"input_blocks\.(\d+)\.1\.")
     halving = indices(tensors, r"input_blocks\.(\d+)\.0\.op\.")
     doubling = indices(tensors, r"output_blocks\.(\d+)\.[12]\.(?:in_layers|conv)\.")
     widths = [len(tensors[f"input_blocks.{i}.0.{'op' if i in halving else 'in_layers.2'}.bias"]) for i in entries]
     levels = encoder_levels(widths, [entry in attention for entry in entries], len(doubling) + 1)
-    return levels | {"channels": tensors["input_blocks.0.0.weight"].shape[1]}
+    channels = tensors["input_blocks.0.0.weight"].shape[1]
+    return levels | {
+        "channels": channels,
+        "learned_variance": len(tensors["out.2.bias"]) != channels,
+        "scale_shift": len(tensors["middle_block.0.emb_layers.1.bias"]) != widths[-1],
+    }
+
+
+def _usual_head_width(tensors: Tensors) -> int | None:
+    """The published models' 64, or None for guided-diffusion's default of four heads if 64 gives no equal heads."""
+    widths = {len(tensor) for key, tensor in tensors.items() if key.endswith(".proj_out.bias")}
+    return 64 if all(width >= 64 and width % (width // 64) == 0 for width in widths) else None
 
 
 def adm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     """An empty ADM U-Net that fits the tensors."""
     shape = _config_fields(tensors)
     size = hints.get("image_size", 4 << len(shape["widths"]))
-    config = ADMConfig(image_size=size, head_width=hints.get("head_width", 64), **shape)
-    return Model(ADM(config), assumed=("image_size", "head_width", "schedule"))
+    return Model(ADM(ADMConfig(size, head_width=_usual_head_width(tensors), **shape)), assumed=ADM_GUESSES)
 
 
 def iddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
-    """An empty improved-diffusion U-Net that fits the tensors."""
+    """An empty U-Net of improved-diffusion, or of guided-diffusion without `resblock_updown`, that fits the tensors."""
     shape = _config_fields(tensors)
-    config = IDDPMConfig(
-        image_size=hints.get("image_size", size_attending_at_16(shape["attention_levels"])),
-        head_width=hints.get("head_width"),
-        learned_variance=len(tensors["out.2.bias"]) != shape["channels"],
-        **shape,
-    )
-    return Model(IDDPM(config), assumed=("image_size", *(() if config.head_width else ("heads",)), "schedule"))
+    size = hints.get("image_size", size_attending_at_16(shape["attention_levels"]))
+    return Model(IDDPM(IDDPMConfig(size, **shape)), assumed=ADM_GUESSES)

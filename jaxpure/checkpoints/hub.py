@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from jaxpure.checkpoints.pipelines import refuse_latent
 from jaxpure.errors import InputError, RunError
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -66,6 +67,7 @@ def download(repository: str) -> tuple[Path, dict[str, str]]:
     folder = _snapshot(repository, _SETTINGS, failure)
     if not any((folder / name).is_file() for name in ("config.json", "unet/config.json")):
         raise InputError(f"{repository} on huggingface.co is no timm, transformers or diffusers model.")
+    refuse_latent(repository, folder)
     inside = "" if (folder / "config.json").is_file() else "unet/"
     for weights in (_SAFETENSORS, _PICKLES):
         names = [inside + name for name in weights]

@@ -23,15 +23,16 @@ class KeyTable:
     Blocks carry their own names (`network.names`). `outer` renames the layers outside them, and `inner` those
     inside, by "Block.layer"; several names there are the parts of one fused layer. `blocks` renames the blocks.
 
-    Attention's matrices may be convolutions, with `attention_unit_axes` axes of length 1. Output channel 3c + j of an
-    `interleaved_qkv` is channel c of q, k or v. Keys that match `not_weights` were read with the architecture.
+    Attention's matrices may be convolutions, with `attention_unit_axes` axes of length 1. The output channels of a
+    fused `qkv` factor as (head, q/k/v, d) in the "legacy" `qkv_order`, as (q/k/v, head, d) in the "new" one, and as
+    (d, q/k/v) in the "interleaved" one. Keys that match `not_weights` were read with the architecture.
     """
 
     outer: Mapping[str, str] = dataclasses.field(default_factory=dict)
     inner: Mapping[str, str] = dataclasses.field(default_factory=dict)
     blocks: Mapping[str, str] = dataclasses.field(default_factory=dict)
     attention_unit_axes: int = 0
-    interleaved_qkv: bool = False
+    qkv_order: str = "legacy"
     not_weights: str | None = None
 
     def module_names(self, network: Any) -> dict[int, str]:
@@ -50,7 +51,7 @@ class KeyTable:
                 yield Entry(variable, (self.outer[path],), heads=1, unit_axes=0)
                 continue
             *layer, leaf = path.split(".")
-            heads, unit_axes, interleaved = 1, 0, False
+            heads, unit_axes, order = 1, 0, "legacy"
             if layer[0] != "blocks":
                 names = [self.outer.get(".".join(layer), ".".join(layer))]
             else:
@@ -60,10 +61,10 @@ class KeyTable:
                 names = [f"{name}.{part}" for part in parts[0].split()] if parts else [name]
                 heads = getattr(block, "heads", 1)
                 unit_axes = self.attention_unit_axes if hasattr(block, "heads") and leaf == "kernel" else 0
-                interleaved = self.interleaved_qkv and layer[2:] == ["qkv"]
+                order = self.qkv_order if layer[2:] == ["qkv"] else order
             leaves = {"kernel": "W", "bias": "b"} if ".NIN_" in names[0] else _LEAVES
             keys = tuple(f"{name}.{leaves.get(leaf, leaf)}" for name in names)
-            yield Entry(variable, keys, heads, unit_axes, interleaved)
+            yield Entry(variable, keys, heads, unit_axes, order)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,13 @@ class Entry:
     keys: tuple[str, ...]
     heads: int
     unit_axes: int
-    interleaved: bool = False
+    qkv_order: str = "legacy"
+
+    @property
+    def _swapped_factors(self) -> tuple[int, int]:
+        """The two outermost factors of the checkpoint's output channels, which our layout has in the other order."""
+        orders = {"legacy": (1, 1), "new": (3, self.heads), "interleaved": (self.variable.shape[-1] // 3, 3)}
+        return orders[self.qkv_order]
 
     @property
     def _axes(self) -> tuple[int, ...]:
@@ -98,20 +105,19 @@ class Entry:
         ]
         by_head = [part.reshape(*part.shape[:-1], self.heads, -1) for part in parts]
         value = np.concatenate(by_head, axis=-1).reshape(self.variable.shape)
-        return _transpose_last_axis(value, -1, 3) if self.interleaved else value
+        return _transpose_last_axis(value, *self._swapped_factors)
 
     def scatter(self) -> Tensors:
         """The inverse of `gather`."""
-        value = np.asarray(self.variable.get_value())
-        value = _transpose_last_axis(value, 3, -1) if self.interleaved else value
+        value = _transpose_last_axis(np.asarray(self.variable.get_value()), *reversed(self._swapped_factors))
         by_head = np.split(value.reshape(*value.shape[:-1], self.heads, -1), len(self.keys), axis=-1)
         parts = [part.reshape(*value.shape[:-1], -1).transpose(self._axes).reshape(self.shape) for part in by_head]
         return {key: part.copy() for key, part in zip(self.keys, parts, strict=True)}
 
 
 def _transpose_last_axis(value: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Transpose the matrix of `rows` by `columns` that the last axis holds in row-major order."""
-    return value.reshape(*value.shape[:-1], rows, columns).swapaxes(-1, -2).reshape(value.shape)
+    """Transpose the matrix of `rows` by `columns` runs of channels that the last axis holds in row-major order."""
+    return value.reshape(*value.shape[:-1], rows, columns, -1).swapaxes(-2, -3).reshape(value.shape)
 
 
 def _listed(keys: list[str]) -> str:

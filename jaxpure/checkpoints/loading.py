@@ -2,38 +2,45 @@
 
 import dataclasses
 import logging
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpure.checkpoints.foreign import from_file
+from jaxpure.checkpoints.assumptions import warn_of_assumptions
+from jaxpure.checkpoints.attention_options import with_attention
+from jaxpure.checkpoints.foreign import from_file, reconfigured
 from jaxpure.checkpoints.hub import download, is_hub_id
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.registry import CLASSES, MODELS
+from jaxpure.checkpoints.normalisation import with_statistic
+from jaxpure.checkpoints.pipelines import AVERAGED_UNET, UNET, UNET_WEIGHTS, average_beside, refuse_latent
+from jaxpure.checkpoints.registry import CLASSES, MODELS, is_registered
+from jaxpure.checkpoints.saved_classifiers import LIBRARY_WEIGHTS
 from jaxpure.checkpoints.schedule_options import with_schedule
 from jaxpure.checkpoints.settings import Overrides
-from jaxpure.checkpoints.store import DESCRIPTION, restore_model, save_model
-from jaxpure.checkpoints.weights import read_weights
+from jaxpure.checkpoints.store import DESCRIPTION, restore_model, save_assumed, save_model
 from jaxpure.errors import InputError
-from jaxpure.models.adm import IDDPM_HEADS
 from jaxpure.names import is_import_path
 from jaxpure.storage import files
 
 Source = str | os.PathLike[str]
 
 _log = logging.getLogger("jaxpure")
-SCORE_OVERRIDES, CLASSIFIER_OVERRIDES = ("schedule", "prediction"), ("mean", "std")
-_SAVED_FILES = [
-    *(f"{folder}diffusion_pytorch_model.{suffix}" for folder in ("", "unet/") for suffix in ("safetensors", "bin")),
-    "model.safetensors",
-    "pytorch_model.bin",
-]
+SCORE_OVERRIDES = ("schedule", "prediction", "attention_order", "heads", "head_width")
+CLASSIFIER_OVERRIDES = ("mean", "std")
+_SAVED_FILES = [*(f"{part}/{name}" for part in (".", UNET, AVERAGED_UNET) for name in UNET_WEIGHTS), *LIBRARY_WEIGHTS]
 
 
-def locate(source: Source) -> tuple[Path, dict[str, str]]:
-    """The converted folder or the file of weights that `source` stands for, and where a download came from."""
+def locate(source: Source, ema: bool | None = None) -> tuple[Path, dict[str, str]]:
+    """The converted folder or the file of weights that `source` stands for, and where a download came from.
+
+    With `ema`, a diffusers training's `unet` stands for the `unet_ema` beside it.
+    """
+    path, origin = _locate(source)
+    return (average_beside(path) or path) if ema else path, origin
+
+
+def _locate(source: Source) -> tuple[Path, dict[str, str]]:
     name, path = os.fspath(source).lower(), Path(source).expanduser()
     if name in MODELS:
         path, origin = MODELS[name].locate()
@@ -51,6 +58,7 @@ def locate(source: Source) -> tuple[Path, dict[str, str]]:
         if is_import_path(os.fspath(source)):
             raise InputError(f"{source} names code, and only a checkpoint will do here.")
         raise InputError(f"{source} is no file, folder or registered model ({', '.join(MODELS)}).")
+    refuse_latent(path, path)
     for file in _SAVED_FILES:
         if (path / file).is_file():
             return path / file, {}
@@ -59,55 +67,48 @@ def locate(source: Source) -> tuple[Path, dict[str, str]]:
     )
 
 
-def _read_file(path: Path, hints: dict[str, Any], ema: bool | None) -> tuple[Model, str | None]:
-    """The model, with the normalisation of its buffers if it has some, and a remark on the weights taken."""
-    weights = read_weights(path, ema)
-    model = from_file(path, weights, weights.normalisation | hints)
-    if weights.normalisation and model.mean is None:
-        raise InputError(f"{path} has a mean and a deviation among its buffers, which no score model's family has.")
-    for key in weights.normalisation.keys() - hints.keys():
-        values = per_channel(f"{key} among the buffers of {path}", weights.normalisation[key], len(model.mean or ()))
-        model = dataclasses.replace(model, **{key: values})  # type: ignore[arg-type]
-    return model, weights.remark
-
-
-def _assumptions(model: Model) -> list[str]:
-    known = vars(model.network.config) | {"mean": model.mean, "std": model.std, "heads": IDDPM_HEADS}
+def _with_overrides(model: Model, overrides: Mapping[str, Any]) -> Model:
+    """The model with each setting that is given, or a refusal if the model has no such setting."""
+    rest = dict(overrides)
     if model.schedule:
-        known["schedule"] = model.schedule.in_words()
-    return [f"{key} = {known[key]}" for key in model.assumed]
-
-
-def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> Model:
-    """The float32 model at `source`. Each override that is not None replaces a family's default."""
-    hints = {key: value for key, value in overrides.items() if value is not None}
-    path, origin = locate(source)
-    model, remark = (restore_model(path), None) if path.is_dir() else _read_file(path, hints, ema)
-    model = dataclasses.replace(model, origin=model.origin | origin, source=os.fspath(source))
-    if model.schedule and hints.keys() & SCORE_OVERRIDES:
-        model = with_schedule(model, hints.pop("schedule", None), hints.pop("prediction", None))
-    for key, value in hints.items():
+        schedule, prediction, order, heads, head_width = (rest.pop(key, None) for key in SCORE_OVERRIDES)
+        if schedule is not None or prediction is not None:
+            model = with_schedule(model, schedule, prediction)
+        model = with_attention(model, order, heads, head_width)
+    for key, value in rest.items():
         if key in CLASSIFIER_OVERRIDES and model.mean is not None:
-            model = dataclasses.replace(model, **{key: per_channel(key, value, len(model.mean))})  # type: ignore[arg-type]
+            model = with_statistic(model, key, value)
+        # A folder keeps the levels with attention, which in a Flax checkpoint follow from the image size.
+        elif key in model.assumed and (key != "image_size" or "attention_levels" not in model.assumed):
+            model = reconfigured(model, **{key: value})
         elif vars(model.network.config).get(key) != value:
-            raise InputError(f"{key} = {value} cannot be set on {source} ({model.architecture}).")
+            raise InputError(f"{key} = {value} cannot be set on {model.source} ({model.architecture}).")
+    return model.with_known(*rest)
+
+
+def read_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> Model:
+    """The float32 model at `source`. Each override that is not None replaces a family's default.
+
+    What is guessed is listed in the model's `assumed`, for the caller to test or to warn of.
+    """
+    hints = {key: value for key, value in overrides.items() if value is not None}
+    path, origin = locate(source, ema)
+    model, remark = (restore_model(path), None) if path.is_dir() else from_file(path, hints, ema)
+    assumed = () if is_registered(origin) else model.assumed
+    model = dataclasses.replace(model, origin=model.origin | origin, assumed=assumed, source=os.fspath(source))
+    model = _with_overrides(model, hints)
     if remark:
         _log.warning("%s: %s", path.name, remark)
     elif ema and not model.origin.get("moving_average"):
         _log.warning("%s has one set of weights, so ema is unused for it.", source)
-    if path.is_file() and os.fspath(source).lower() not in MODELS and (assumed := _assumptions(model)):
-        _log.warning("%s: its shapes do not tell everything; assuming %s.", path.name, ", ".join(assumed))
     return model
 
 
-def per_channel(name: str, values: Sequence[float], channels: int) -> tuple[float, ...]:
-    """A classifier's mean or standard deviation, checked, with one value for each channel."""
-    lowest = math.ulp(0) if name == "std" else 0
-    if len(values) not in (1, 3) or not all(lowest <= value <= 1 for value in values):
-        raise InputError(f"The {name} is one value or three, on the [0, 1] pixel scale, not {tuple(values)}.")
-    if len(values) > channels:
-        raise InputError(f"The {name} of a one-channel classifier is one value, not {tuple(values)}.")
-    return tuple(map(float, values)) * (channels // len(values))
+def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> Model:
+    """`read_model`, with a warning of what was guessed."""
+    model = read_model(source, ema=ema, **overrides)
+    warn_of_assumptions(model)
+    return model
 
 
 def convert(source: Source, out: Path, settings: Overrides) -> Model:
@@ -118,6 +119,8 @@ def convert(source: Source, out: Path, settings: Overrides) -> Model:
     model = open_model(source, **settings.overrides)
     if not files.visible(out):
         save_model(model, out)
-    elif restore_model(out).identity() != model.identity():
+    elif (stored := restore_model(out)).identity() != model.identity():
         raise occupied
+    elif (settled := stored.with_known(*set(stored.assumed) - set(model.assumed))).assumed != stored.assumed:
+        save_assumed(settled, out)
     return model

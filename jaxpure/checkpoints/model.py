@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxpure.models.schedules import Schedule
+from jaxpure.models.schedules import CONTINUOUS, Schedule
 from jaxpure.models.unet import UNet
 
 
@@ -16,6 +16,16 @@ def variables(network: nnx.Module) -> dict[str, nnx.Variable]:
     """The network's own variables by dotted path."""
     nodes = nnx.iter_graph(network)
     return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Variable)}
+
+
+def config_fields(config: Any) -> dict[str, Any]:
+    """A network's configuration as folders store it.
+
+    A family lists in `omitted_at_default` the fields that it gained after a release, so that identities stay the same.
+    """
+    omitted = getattr(config, "omitted_at_default", ())
+    fields = dataclasses.asdict(config)
+    return {key: value for key, value in fields.items() if key not in omitted or value != getattr(type(config), key)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +37,7 @@ class Model:
     std: tuple[float, ...] | None = None
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     assumed: tuple[str, ...] = ()
+    """The settings that were guessed. "heads" stands for the number of attention heads or for their width."""
     source: str = "The model"
     """The model's name in messages: the name or path that the user gave."""
     schedule: Schedule | None = None
@@ -35,6 +46,12 @@ class Model:
     def __post_init__(self) -> None:
         if self.schedule is None and isinstance(self.network, UNet):
             object.__setattr__(self, "schedule", self.network.usual_schedule())
+        if self.schedule and self.schedule.name in CONTINUOUS:  # Such a schedule fixes what the network predicts.
+            object.__setattr__(self, "assumed", tuple(key for key in self.assumed if key != "prediction"))
+
+    def with_known(self, *settings: str, **changes: Any) -> "Model":
+        """A copy with those `changes` to its fields, in which the `settings` are no longer assumed."""
+        return dataclasses.replace(self, assumed=tuple(key for key in self.assumed if key not in settings), **changes)
 
     @property
     def architecture(self) -> str:
@@ -60,7 +77,7 @@ class Model:
 
     def identity(self) -> dict[str, Any]:
         """Everything that decides the outputs, as run folders store it. The samplers' own schedule is left out."""
-        config = dataclasses.asdict(self.network.config)
+        config = config_fields(self.network.config)
         if not self.schedule and config.get("channels") == 3:
             del config["channels"]  # Only a score model's identity lists three channels.
         if self.schedule and self.schedule != Schedule():

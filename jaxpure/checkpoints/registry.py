@@ -1,7 +1,9 @@
 """Models that can be asked for by name."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from jaxpure.checkpoints.hub import registered_weights
 from jaxpure.storage.download import fetch
@@ -62,3 +64,10 @@ MODELS: dict[str, HubModel | PublishedFile | Bundled] = {
 }
 CLASSES = {"cifar10-resnet56": "cifar10", "imagenet-resnet50": "imagenet", "demo-classifier": "cifar10"}
 """The data set that each registered classifier was trained on."""
+
+
+def is_registered(origin: Mapping[str, Any]) -> bool:
+    """Whether a model was downloaded from where a registered one is, so that its family's defaults hold for it."""
+    repositories = [entry.repository for entry in MODELS.values() if isinstance(entry, HubModel)]
+    addresses = [entry.url for entry in MODELS.values() if isinstance(entry, PublishedFile)]
+    return origin.get("repository") in repositories or origin.get("url") in addresses

@@ -72,4 +72,5 @@ def with_schedule(model: Model, text: str | None, prediction: str | None) -> Mod
         raise InputError(f"The schedule {schedule} cannot be set on {model.source} ({model.architecture}).")
     if schedule.name in CONTINUOUS and schedule.prediction != "noise":
         raise InputError(f"The schedule {schedule} fixes what its network predicts. Leave out --prediction.")
-    return dataclasses.replace(model, schedule=schedule)
+    given = [key for key, value in {"schedule": text, "prediction": prediction}.items() if value is not None]
+    return model.with_known(*given, schedule=schedule)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxpure.checkpoints.pipelines import pipeline_folders
 from jaxpure.checkpoints.schedule_options import MAX_TABLE, require_growing_noise, schedule_named
 from jaxpure.errors import InputError
 from jaxpure.models.schedules import CURVES, RAMPS, Schedule
@@ -17,6 +18,7 @@ _SOLVERS = (
 )
 _BETA_SCHEDULERS = [f"{solver}Scheduler" for solver in _SOLVERS.split()]
 """These schedulers sample differently, but all take a network that was trained on the β of their configuration."""
+_OTHER_DEFAULT_ENDS = ("HeunDiscreteScheduler", "KDPM2DiscreteScheduler", "KDPM2AncestralDiscreteScheduler")
 _NAMES = {name.replace("-", "_"): name for name in RAMPS | CURVES if name != "cosine"} | {"squaredcos_cap_v2": "cosine"}
 _PREDICTIONS = {"epsilon": "noise", "v_prediction": "v", "sample": "x0"}
 _ACCEPTED_VALUES: dict[str, list[Any]] = {
@@ -39,11 +41,11 @@ def _noise_levels(saved: dict[str, Any]) -> Schedule:
     zero_snr = bool(saved.get("rescale_betas_zero_snr"))
     if "trained_betas" in saved:
         return _schedule_from_betas(saved["trained_betas"], zero_snr)
-    name = _NAMES.get(str(saved.get("beta_schedule")))
+    name = _NAMES.get(str(saved.get("beta_schedule", "linear")))
     if name is None:
         raise InputError(f"beta_schedule = {saved.get('beta_schedule')!r} is none of {', '.join(_NAMES)}.")
-    # The defaults of beta_start and beta_end differ between scheduler classes, so both must be given.
-    ends = {key: saved.get(key, "missing") for key in ("beta_start", "beta_end") if name in RAMPS}
+    start, end = (0.00085, 0.012) if saved["_class_name"] in _OTHER_DEFAULT_ENDS else (0.0001, 0.02)
+    ends = {key: saved.get(key, value) for key, value in (("beta_start", start), ("beta_end", end)) if name in RAMPS}
     steps = saved.get("num_train_timesteps", saved.get("timesteps", 1000))
     return schedule_named(name, {"steps": steps, "zero_snr": zero_snr, **ends})
 
@@ -67,8 +69,10 @@ def read_scheduler(path: Path) -> Schedule:
 
 def scheduler_beside(weights: Path) -> Schedule | None:
     """The schedule of the diffusers folder that holds the weights, or None if the folder has no scheduler."""
-    paths = [weights.parent / name for name in ("scheduler_config.json", "../scheduler/scheduler_config.json")]
-    found = {read_scheduler(path) for path in paths if path.is_file()}
+    own, *above = pipeline_folders(weights)
+    places = [own, *(folder / "scheduler" for folder in (own, *above))]
+    paths = [path for place in places if (path := place / "scheduler_config.json").is_file()]
+    found = {read_scheduler(path) for path in paths}
     if len(found) > 1:
-        raise InputError(f"{paths[0]} and {paths[1]} give different schedules. Remove the one that does not hold.")
+        raise InputError(f"{' and '.join(map(str, paths))} give different schedules. Keep only the one that holds.")
     return found.pop() if found else None

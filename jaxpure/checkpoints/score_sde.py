@@ -20,6 +20,7 @@ _FLAX_KINDS = {
     "GroupNorm": "GroupNorm",
 }
 FLAX_MARKER = "ResnetBlockBigGANpp_0."
+NCSNPP_GUESSES = ("image_size", "fir", "schedule", "prediction")
 
 
 def ncsnpp_table(config: NCSNppConfig) -> KeyTable:
@@ -86,7 +87,7 @@ def ncsnpp(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     attention = indices(tensors, r"all_modules\.(\d+)\.NIN_")
     levels = _levels(tensors, [f"all_modules.{i}" for i in blocks], [i + 1 in attention for i in blocks])
     network = _build(tensors, hints, f"all_modules.{2 + fourier}", fourier, levels)
-    return Model(network, assumed=("image_size", "fir", "schedule"))
+    return Model(network, assumed=NCSNPP_GUESSES)
 
 
 def _attention_levels(tensors: Tensors, widths: tuple[int, ...], blocks: int, image_size: int) -> tuple[int, ...]:
@@ -111,4 +112,4 @@ def flax_ncsnpp(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     attention = _attention_levels(tensors, levels["widths"], levels["blocks"], hints.get("image_size", 32))
     fourier = "GaussianFourierProjection_0.W" in tensors
     network = _build(tensors, hints, "Conv_0", fourier, levels | {"attention_levels": attention})
-    return Model(network, assumed=("image_size", "attention_levels", "fir", "schedule"))
+    return Model(network, assumed=(*NCSNPP_GUESSES, "attention_levels"))

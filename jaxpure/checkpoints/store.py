@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpure.checkpoints.families import FAMILIES
-from jaxpure.checkpoints.model import Model, variables
+from jaxpure.checkpoints.model import Model, config_fields, variables
+from jaxpure.checkpoints.registry import is_registered
 from jaxpure.errors import InputError
 from jaxpure.models.schedules import Schedule
 from jaxpure.storage import files
@@ -41,16 +42,29 @@ def save_model(model: Model, folder: Path) -> None:
     description = {
         "format": FORMAT,
         "architecture": model.architecture,
-        "config": dataclasses.asdict(model.network.config),
+        "config": config_fields(model.network.config),
         "mean": model.mean,
         "std": model.std,
         "schedule": model.schedule and dataclasses.asdict(model.schedule),
         "sha256": model.digest(),
         "origin": model.origin,
+        "assumed": model.assumed,
     }
     with files.atomic(folder) as partial, files.as_os_errors(), _checkpointer() as checkpointer:
         files.write_json(partial / DESCRIPTION, description)
         checkpointer.save(partial.absolute() / "weights", weights)
+
+
+def save_assumed(model: Model, folder: Path) -> None:
+    """Replace the list of guessed settings in a folder that holds this model."""
+    files.write_json(folder / DESCRIPTION, files.read_json(folder / DESCRIPTION) | {"assumed": model.assumed})
+
+
+def _assumed(description: dict[str, Any]) -> tuple[str, ...]:
+    """A folder without the list does not say which flags it was converted with, so any of them may be a guess."""
+    origin = description["origin"]
+    is_foreign = "file" in origin and "training" not in origin and not is_registered(origin)
+    return tuple(description.get("assumed", FAMILIES[description["architecture"]].guessable if is_foreign else ()))
 
 
 def restore_model(folder: Path) -> Model:
@@ -69,7 +83,7 @@ def restore_model(folder: Path) -> Model:
     except Exception as error:  # Orbax raises bare Exceptions for unreadable arrays.
         raise InputError(f"{folder} is damaged ({str(error)[:120]!r}). Convert or copy it again.") from error
     mean, std = _list_as_tuple(description["mean"]), _list_as_tuple(description["std"])
-    model = Model(network, mean, std, description["origin"], schedule=schedule)
+    model = Model(network, mean, std, description["origin"], _assumed(description), schedule=schedule)
     if model.digest() != description["sha256"]:
         raise InputError(f"{folder} is damaged: its weights do not match their hash. Convert or copy it again.")
     return model

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxpure.checkpoints import flax_files, reading
 from jaxpure.checkpoints.families import checkpoint_formats
+from jaxpure.checkpoints.pipelines import latent_model
 from jaxpure.checkpoints.reading import SHADOWS, STATISTIC, Tensors
 from jaxpure.checkpoints.score_sde import FLAX_MARKER
 from jaxpure.errors import InputError, refuse_oversized
@@ -125,7 +126,10 @@ def _normalisation(path: Path, buffers: list[tuple[str, np.ndarray]]) -> dict[st
 
 def read_weights(path: Path, ema: bool | None = None) -> Weights:
     """The weights that inference uses. `ema` says whether to take a moving average, if there is one."""
-    network, remark = _choose_network(path, reading.read_state_dicts(path), ema)
+    states = reading.read_state_dicts(path)
+    if any("first_stage_model." in key for state in states.values() for key in state):
+        raise latent_model(path, "it holds an autoencoder, first_stage_model")
+    network, remark = _choose_network(path, states, ema)
     named = [*network.beside.items(), *network.tensors.items()]
     buffers = [(key, value) for key, value in named if value.size in (1, 3) and STATISTIC.fullmatch(key)]
     no_weights = {key for key, _ in buffers} | {k for k, value in named if value.size == 1 and _COUNTER.fullmatch(k)}

@@ -54,6 +54,8 @@ def read_golden(path: Path) -> Golden:
             golden = dict(stored)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read the golden file {path}: {error}") from None
+    if {"score", "grad_x"} <= golden.keys() and "y" not in golden:  # The score at a single time.
+        golden |= {"score": golden["score"][None], "grad_score": golden["grad_x"][None]}
     if not any(set(keys) <= golden.keys() for keys in (_NETWORK_KEYS, _SCORE_KEYS, _PURIFICATION_KEYS)):
         wanted = "; or ".join(", ".join(keys) for keys in (_NETWORK_KEYS, _SCORE_KEYS, _PURIFICATION_KEYS))
         raise InputError(f"{path} is no golden file: it needs {wanted}.")
@@ -137,7 +139,9 @@ def _check_scores(score: ScoreModel, golden: Golden) -> Iterator[Check]:
         return value, pullback(cotangent if cotangent.shape == x.shape else jnp.zeros_like(x))[0]
 
     values, gradients = zip(*(run(score, s) for s in golden["s"].ravel().astype(np.float32)), strict=True)
-    yield Check(f"score at {len(values)} times", _worst_error(values, _nhwc(golden["score"])), 1e-4)
+    yield Check(
+        f"score at {len(values)} time{'s' * (len(values) != 1)}", _worst_error(values, _nhwc(golden["score"])), 1e-4
+    )
     yield Check("score's gradient", _worst_error(gradients, _nhwc(golden["grad_score"])), 2e-4)
 
 

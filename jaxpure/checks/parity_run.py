@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxpure.checkpoints.assumptions import warn_of_assumptions
 from jaxpure.checkpoints.loading import locate
 from jaxpure.checks.parity import Check, Parity, compare, layer_names, read_golden
 from jaxpure.checks.settings import MODULE_IMAGE_SIZE, ParitySettings
@@ -42,6 +43,7 @@ def run_parity(settings: ParitySettings) -> ParityResult:
     """Compare a model with its reference. PyTorch is needed unless the reference is a golden file."""
     source, reference = settings.classifier or settings.score, settings.reference
     model = open_source(source, **settings.overrides)
+    warn_of_assumptions(model)
     if isinstance(model, UserFunction):
         raise InputError(f"{source} is a JAX function. Parity takes a checkpoint or a PyTorch module.")
     if isinstance(model, TorchModel):
@@ -54,7 +56,7 @@ def run_parity(settings: ParitySettings) -> ParityResult:
             from jaxpure.checks.references import reference_module
         except ImportError:
             raise InputError("Parity needs a golden .npz, or PyTorch: install jaxpure's 'reference' extra.") from None
-        module, reference = reference_module(model, locate(source)[0], reference)
+        module, reference = reference_module(model, locate(source, settings.ema)[0], reference)
         golden = record(module, model, layer_names(model), settings.horizon, settings.seed)
     precision = "float32" if settings.precision == "auto" else settings.precision
     return ParityResult(source, reference, precision, compare(model, golden, precision))

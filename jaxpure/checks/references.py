@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jaxpure.checkpoints.diffusers_unet import DIFFUSERS_SETTINGS, modern_diffusers_names
+from jaxpure.checkpoints.diffusers_config import diffusers_arguments, read_unet_config
+from jaxpure.checkpoints.diffusers_unet import modern_diffusers_names
 from jaxpure.checkpoints.foreign import key_table
 from jaxpure.checkpoints.keys import export
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.score_sde import FLAX_MARKER
 from jaxpure.checkpoints.weights import read_weights
 from jaxpure.checks.torch_chain import deviation_at
 from jaxpure.checks.twin import Twin
@@ -19,7 +19,6 @@ from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import import_object
 from jaxpure.names import Named
 from jaxpure.pytorch.trial import try_module, usual_shape
-from jaxpure.storage import files
 
 _BUILT_IN_REFERENCES = {"ddpm": "diffusers", "ncsnpp": "twin"}
 
@@ -29,19 +28,9 @@ def _diffusers(model: Model, path: Path | None) -> Any:
         from diffusers import UNet2DModel
     except ImportError:
         raise InputError("This model's reference is diffusers: install jaxpure's 'reference' extra.") from None
-    if path and (path.parent / "config.json").is_file():
-        return UNet2DModel.from_config(files.read_json(path.parent / "config.json"))
-    config = model.network.config
-    kinds = ["Attn" * (level in config.attention_levels) for level in range(len(config.widths))]
-    return UNet2DModel(
-        in_channels=config.channels,
-        out_channels=config.channels,
-        block_out_channels=config.widths,
-        layers_per_block=config.blocks,
-        down_block_types=tuple(f"{kind}DownBlock2D" for kind in kinds),
-        up_block_types=tuple(f"{kind}UpBlock2D" for kind in reversed(kinds)),
-        **{theirs: getattr(config, ours) for ours, theirs in DIFFUSERS_SETTINGS.items()},
-    )
+    if path and (saved := read_unet_config(path)):
+        return UNet2DModel.from_config(saved)
+    return UNet2DModel(**diffusers_arguments(model.network.config))
 
 
 class _PredictsNoise(nn.Module):
@@ -60,7 +49,7 @@ class _PredictsNoise(nn.Module):
 def reference_module(model: Model | TorchModel, path: Path | None, name: str | None) -> tuple[nn.Module, str]:
     """The reference and its name: the user's "package.module:name", or the family's own.
 
-    Its weights come straight from the checkpoint at `path`. Without a PyTorch one, they come from `model`.
+    Its weights come straight from the checkpoint at `path`. Without one in its layout, they come from `model`.
     """
     if isinstance(model, TorchModel):
         if name:
@@ -79,8 +68,9 @@ def reference_module(model: Model | TorchModel, path: Path | None, name: str | N
         )
     path = path if path and path.is_file() else None
     tensors = modern_diffusers_names(read_weights(path, "moving_average" in model.origin).tensors) if path else {}
-    if not tensors or any(key.startswith(FLAX_MARKER) for key in tensors):
-        tensors = export(model.network, key_table(model))
+    table = key_table(model)
+    if tensors.keys() != {key for entry in table.entries(model.network) for key in entry.keys}:
+        path, tensors = None, export(model.network, table)
     module = Twin(model.network.config) if own == "twin" else _diffusers(model, path)
     module.load_state_dict({key: torch.tensor(value) for key, value in tensors.items()})
     return module.eval().requires_grad_(False), own

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpure.checkpoints.assumptions import warn_of_assumptions
 from jaxpure.checkpoints.loading import locate
 from jaxpure.checkpoints.model import Model
 from jaxpure.checks.settings import MODULE_IMAGE_SIZE
@@ -81,6 +82,7 @@ def bench_model(source: str, image_size: int | None = None, in_torch: bool = Fal
             raise InputError(f"{source} has a size of its own. Leave out --image-size.")
         return Model(with_random_weights(RANDOM_MODELS[source.lower()]())), None
     model = open_source(source, image_size=image_size, in_torch=in_torch)
+    warn_of_assumptions(model)
     if isinstance(model, UserFunction):
         raise InputError(f"{source} is a JAX function. The benchmark takes a checkpoint or a PyTorch module.")
     as_score(model, "float32", kernels=())

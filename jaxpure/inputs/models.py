@@ -10,11 +10,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxpure.checkpoints.assumptions import warn_of_assumptions
 from jaxpure.checkpoints.hub import download, is_hub_id
 from jaxpure.checkpoints.libraries import library_of, open_classifier
-from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES, Source, open_model, per_channel
+from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES, Source, read_model
 from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.normalisation import per_channel
 from jaxpure.checkpoints.registry import MODELS
+from jaxpure.checkpoints.saved_classifiers import library_folder
 from jaxpure.checkpoints.settings import DEFAULT_CLASSIFIER, DEFAULT_SCORE
 from jaxpure.errors import InputError
 from jaxpure.inputs.torch_models import TorchModel
@@ -48,7 +51,8 @@ def open_code(name: str, found: Any, in_torch: bool, **overrides: Any) -> UserFu
     """Open the user's own function or PyTorch module, which messages call by that name."""
     for key in SCORE_OVERRIDES:
         if overrides.get(key) is not None:
-            raise InputError(f"{name} is your own code, which must return the score itself. Leave out --{key}.")
+            flag = key.replace("_", "-")
+            raise InputError(f"{name} is your own code, which must return the score itself. Leave out --{flag}.")
     if is_torch_module(found):
         return _torch_model(name, found, in_torch, overrides)
     if given := [key for key in CLASSIFIER_OVERRIDES if overrides.get(key) is not None]:
@@ -57,14 +61,17 @@ def open_code(name: str, found: Any, in_torch: bool, **overrides: Any) -> UserFu
 
 
 def open_source(source: "Named | Source | torch.nn.Module", *, in_torch: bool = False, **overrides: Any) -> Opened:
-    """Open a checkpoint, the user's own code, or a classifier that timm or transformers builds."""
+    """Open a checkpoint, the user's own code, or a classifier that timm or transformers builds.
+
+    What is guessed about a checkpoint is in its `assumed`. The caller tests that, or calls `warn_of_assumptions`.
+    """
     if is_torch_module(source):
         source = Named(type(source).__name__, source)
     elif isinstance(source, str | os.PathLike):
         source = Named(os.fspath(source), os.fspath(source))
     elif not isinstance(source, Named):
         raise InputError(f"A model is a name, a path or a torch.nn.Module, not a {type(source).__name__}.")
-    name, folder = source.name, Path(source.name).expanduser()
+    name = source.name
     if source.is_code and not (isinstance(source.source, str) and os.path.exists(name)):
         return open_code(name, import_model(source), in_torch, **overrides)
     if is_hub_id(name):
@@ -72,12 +79,13 @@ def open_source(source: "Named | Source | torch.nn.Module", *, in_torch: bool = 
         if library_of(folder):
             return _from_library(name, folder, origin, in_torch, overrides)
     try:
-        return open_model(name, **overrides)
+        return read_model(name, **overrides)
     except InputError:
-        # Our own families come first: they need no PyTorch.
-        if name.lower() in MODELS or not folder.is_dir() or not library_of(folder):
+        # Our ports need no PyTorch. They refuse a folder whose configuration describes any other model.
+        saved = None if name.lower() in MODELS else library_folder(Path(name).expanduser())
+        if saved is None:
             raise
-    return _from_library(name, folder, {}, in_torch, overrides)
+    return _from_library(name, saved, {}, in_torch, overrides)
 
 
 def as_score(model: Opened, precision: str, kernels: Sequence[str] | None = None) -> ScoreModel:
@@ -109,6 +117,9 @@ def load_score(
     in_torch: bool = False,
     schedule: str | None = None,
     prediction: str | None = None,
+    attention_order: str | None = None,
+    heads: int | None = None,
+    head_width: int | None = None,
 ) -> ScoreModel:
     """Return `score(x, s)` = ∇ log p_s(x), for NHWC states x on the [-1, 1] scale and a scalar s in (0, 1].
 
@@ -122,12 +133,18 @@ def load_score(
     same ratio of noise to signal. `schedule`, such as "cosine:steps=4000" or "sub-vp", and `prediction` ("noise", "v"
     or "x0") say how it was trained, where that is not as its family or its scheduler has it.
 
+    `attention_order` is "new" for a U-Net that guided-diffusion trained with `use_new_attention_order`, and "legacy"
+    by default. `heads` gives a fixed number of attention heads, or `head_width` a fixed number of channels per head.
+
     `source` may also be, or name, a `torch.nn.Module` whose `module(x, s)` returns the score for NCHW states. It is
     translated to JAX at the first call with each image size, and compared with the module. With `in_torch` it stays
     in PyTorch and runs through a callback, which is slower and has no forward-mode derivative.
     """
     overrides = {"image_size": image_size, "ema": ema, "schedule": schedule, "prediction": prediction}
-    return as_score(open_source(source, in_torch=in_torch, **overrides), precision)
+    overrides |= {"attention_order": attention_order, "heads": heads, "head_width": head_width}
+    model = open_source(source, in_torch=in_torch, **overrides)
+    warn_of_assumptions(model)
+    return as_score(model, precision)
 
 
 def load_classifier(
@@ -150,4 +167,6 @@ def load_classifier(
     >>> jaxpure.load_classifier(module)(jnp.zeros((2, 8, 8, 3))).shape
     (2, 10)
     """
-    return as_classifier(open_source(source, mean=mean, std=std, ema=ema, in_torch=in_torch), precision)
+    model = open_source(source, mean=mean, std=std, ema=ema, in_torch=in_torch)
+    warn_of_assumptions(model)
+    return as_classifier(model, precision)

@@ -12,27 +12,31 @@ from jaxpure.models.resampling import mean_down, nearest_up
 from jaxpure.models.schedules import Schedule
 from jaxpure.models.unet import Layout, UNet, Upsample
 
-_STYLE = Style(epsilon=1e-5, modulated=True)
-IDDPM_HEADS = 4
-
 
 @dataclasses.dataclass(frozen=True)
 class ADMConfig:
-    """The defaults are those of `256x256_diffusion_uncond.pt`."""
+    """The defaults are those of `256x256_diffusion_uncond.pt`. Attention has `heads` heads if `head_width` is None.
+
+    `attention_order` is the order of the columns of `qkv` in the checkpoint. Our own order is always the legacy one.
+    """
 
     image_size: int = 256
     channels: int = 3
     widths: tuple[int, ...] = (256, 256, 512, 512, 1024, 1024)
     blocks: int = 2
     attention_levels: tuple[int, ...] = (3, 4, 5)
-    head_width: int = 64
+    head_width: int | None = 64
+    learned_variance: bool = True
+    heads: int = 4
+    attention_order: str = "legacy"
+    scale_shift: bool = True
 
-    learned_variance = True
+    omitted_at_default = ("learned_variance", "heads", "attention_order", "scale_shift")
 
 
 @dataclasses.dataclass(frozen=True)
 class IDDPMConfig:
-    """The defaults are those of `cifar10_uncond_50M_500K.pt`. Without a `head_width`, attention has four heads."""
+    """The defaults are those of `cifar10_uncond_50M_500K.pt`. The fields are as in `ADMConfig`."""
 
     image_size: int = 32
     channels: int = 3
@@ -41,6 +45,11 @@ class IDDPMConfig:
     attention_levels: tuple[int, ...] = (1, 2)
     head_width: int | None = None
     learned_variance: bool = True
+    heads: int = 4
+    attention_order: str = "legacy"
+    scale_shift: bool = True
+
+    omitted_at_default = ("heads", "attention_order", "scale_shift")
 
 
 class ADM(UNet):
@@ -51,15 +60,16 @@ class ADM(UNet):
     def __init__(self, config: ADMConfig | IDDPMConfig, rngs: Rngs = None) -> None:
         self.config = config
         widths, last = config.widths, len(config.widths) - 1
-        net = Layout(config.channels, 4 * widths[0], _STYLE, rngs)
+        style = Style(epsilon=1e-5, modulated=config.scale_shift)
+        net = Layout(config.channels, 4 * widths[0], style, rngs)
         inputs = (f"input_blocks.{index}" for index in itertools.count())
         outputs = (f"output_blocks.{index}" for index in itertools.count())
 
         def unit(entry: str, width: int, attends: bool, pop: bool = False) -> None:
             net.res(f"{entry}.0", width, pop=pop)
             if attends:
-                heads = width // config.head_width if config.head_width else IDDPM_HEADS
-                net.add(f"{entry}.1", Attention(width, _STYLE, rngs, heads))
+                heads = width // config.head_width if config.head_width else config.heads
+                net.add(f"{entry}.1", Attention(width, style, rngs, heads))
 
         net.conv(f"{next(inputs)}.0", widths[0])
         net.push()
@@ -96,7 +106,7 @@ class ADM(UNet):
 
 
 class IDDPM(ADM):
-    """ADM's forerunner, which resamples by plain convolutions."""
+    """ADM's forerunner, which resamples by plain convolutions, as ADM itself does without `resblock_updown`."""
 
     architecture = "iddpm"
 
@@ -107,7 +117,8 @@ class IDDPM(ADM):
         net.add(name, Upsample(net.width, net.rngs))
 
     def usual_schedule(self) -> Schedule:
-        return Schedule("cosine", steps=4000)
+        """Both repositories train on the linear schedule by default. The published cosine models use scale-shift."""
+        return Schedule("cosine", steps=4000) if self.config.scale_shift else Schedule()
 
     def time_per_index(self, steps: int) -> float:
         """The network's time input runs to 1,000, whatever the length of the table."""

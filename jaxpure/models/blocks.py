@@ -96,8 +96,8 @@ class ResBlock(nnx.Module):
 class Attention(nnx.Module):
     """Residual self-attention. One product gives q, k and v, its columns ordered (head, q/k/v, width)."""
 
-    def __init__(self, width: int, style: Style, rngs: Rngs, heads: int = 1) -> None:
-        self.norm = style.norm(width, rngs, silu=False)
+    def __init__(self, width: int, style: Style, rngs: Rngs, heads: int = 1, *, normalizes: bool = True) -> None:
+        self.norm = style.norm(width, rngs, silu=False) if normalizes else None
         self.qkv = Dense(width, 3 * width, rngs)
         self.out = Dense(width, width, rngs)
         self.style, self.heads = style, heads
@@ -115,5 +115,6 @@ class Attention(nnx.Module):
     def __call__(self, features: Features) -> Features:
         x = features.values
         n, h, w, _ = x.shape
-        qkv = self._qkv(self.norm(features)).reshape(n, h * w, self.heads, 3, -1)
+        normalized = Normalized(x) if self.norm is None else self.norm(features)
+        qkv = self._qkv(normalized).reshape(n, h * w, self.heads, 3, -1)
         return self.out.fused(self.function(qkv).reshape(x.shape), residual=x, scale=self.style.residual_scale)

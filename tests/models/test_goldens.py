@@ -41,6 +41,9 @@ def assert_passes(model, name):
         ("tiny_edm.pkl", {}, 264979),
         ("tiny_iddpm.pt", {}, 319558),
         ("tiny_ddpmpp_flax", {}, 48275),
+        ("tiny_adm_new_order.pt", {"attention_order": "new", "head_width": 16}, 354822),
+        ("tiny_adm_plain.pt", {}, 285667),
+        ("tiny_ddim.pt", {}, 285667),
     ],
 )
 def test_tiny_checkpoints(file, overrides, parameters):

@@ -1,0 +1,30 @@
+"""The settings of a model that were guessed, in words."""
+
+import logging
+from pathlib import Path
+
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.store import DESCRIPTION
+
+_log = logging.getLogger("jaxpure")
+
+
+def describe_assumptions(model: Model) -> str:
+    """The guessed settings with their values, as in "image_size = 32, head_width = 64", or "" if there are none."""
+    values = vars(model.network.config) | {"mean": model.mean, "std": model.std}
+    names = list(model.assumed)
+    if model.schedule:
+        values |= {"schedule": model.schedule, "prediction": model.schedule.prediction}
+        values.setdefault("heads", 1)
+        if {"schedule", "prediction"} <= set(names):
+            values["schedule"] = model.schedule.in_words()
+            names.remove("prediction")
+    names = ["head_width" if name == "heads" and values.get("head_width") else name for name in names]
+    return ", ".join(f"{name} = {values[name]}" for name in names)
+
+
+def warn_of_assumptions(model: object) -> None:
+    """Warn of what was guessed about a checkpoint. A converted folder had its warning when it was converted."""
+    if isinstance(model, Model) and model.assumed and not (Path(model.source).expanduser() / DESCRIPTION).is_file():
+        name = model.origin.get("file", model.source)
+        _log.warning("%s: its shapes do not tell everything; assuming %s.", name, describe_assumptions(model))

@@ -1,0 +1,96 @@
+"""How a score model's attention is split into heads, which its shapes do not tell."""
+
+from collections.abc import Collection
+from typing import Any
+
+from jaxpure.checkpoints.foreign import reconfigured
+from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.settings import ATTENTION_ORDERS, Overrides
+from jaxpure.errors import InputError
+from jaxpure.models.adm import ADM
+from jaxpure.models.blocks import Attention
+from jaxpure.models.ddpm import DDPM
+
+_USUAL_IN_ADM = [("head_width", 64), ("heads", 4), ("heads", 1), ("head_width", 32), ("heads", 8), ("head_width", 16)]
+_USUAL_IN_DIFFUSERS = [("head_width", 8), ("heads", 1), ("head_width", 64), ("head_width", 32)]
+
+
+def _heads_by_width(model: Model) -> dict[int, int]:
+    """The number of heads in the model's attention layers, for each of their widths in rising order."""
+    layers = [block for block in model.network.blocks if isinstance(block, Attention)]
+    return dict(sorted((layer.out.kernel.shape[-1], layer.heads) for layer in layers))
+
+
+def _head_fields(model: Model, heads: int | None, head_width: int | None) -> dict[str, Any]:
+    """The fields of the model's configuration that give that number or width of heads."""
+    widths = list(_heads_by_width(model))
+    flag = f"--heads {heads}" if heads else f"--head-width {head_width}"
+    layers = f"the attention of {model.source}, which has {' and '.join(map(str, widths)) or 'no'} channels"
+    if not widths or any(width % (heads or head_width or 1) for width in widths):
+        raise InputError(f"{flag} does not divide {layers}.")
+    if isinstance(model.network, ADM):
+        return {"head_width": head_width, "heads": heads or type(model.network.config).heads}
+    if heads and heads > 1:
+        if len(widths) > 1:
+            raise InputError(f"{flag} does not fit {layers} in heads of one width. Give --head-width.")
+        head_width = widths[0] // heads
+    return {"head_width": head_width}
+
+
+def with_attention(model: Model, order: str | None, heads: int | None, head_width: int | None) -> Model:
+    """The score model as its checkpoint reads with that attention order and those heads. None keeps the model's own.
+
+    The given model is unchanged, and shares with the result all arrays that are not reordered.
+    """
+    given = Overrides(attention_order=order, heads=heads, head_width=head_width)
+    name, fields, known = f"{model.source} ({model.architecture})", {}, []
+    if given.heads and given.head_width:
+        raise InputError("A model has a fixed number of heads or a fixed width of them. Give --heads or --head-width.")
+    if given.attention_order:
+        if not isinstance(model.network, ADM):
+            raise InputError(f"--attention-order cannot be set on {name}: only guided-diffusion has two orders.")
+        fields["attention_order"] = given.attention_order
+        known.append("attention_order")
+    if given.heads or given.head_width:
+        if not isinstance(model.network, ADM | DDPM):
+            raise InputError(f"--heads and --head-width cannot be set on {name}, whose family fixes its heads.")
+        fields |= _head_fields(model, given.heads, given.head_width)
+        known.append("heads")
+    return reconfigured(model, **fields).with_known(*known)
+
+
+def _usual_overrides(model: Model) -> list[dict[str, Any]]:
+    config = model.network.config
+    if isinstance(model.network, ADM):
+        # The model's own heads in the other order are an alternative, even if they are unusual.
+        own = ("head_width", config.head_width) if config.head_width else ("heads", config.heads)
+        pairs = (own, *_USUAL_IN_ADM)
+        return [{"attention_order": order, key: value} for key, value in pairs for order in ATTENTION_ORDERS]
+    # The groups are a guess exactly if no config.json was found, and stay one when the user gives the heads.
+    if isinstance(model.network, DDPM) and {"heads", "groups"} & set(model.assumed):
+        return [{key: value} for key, value in _USUAL_IN_DIFFUSERS]
+    return []
+
+
+def _computation(order: str | None, heads: Collection[int]) -> tuple[str | None, tuple[int, ...]]:
+    """What decides the function that attention computes. With one head, the two orders are equal."""
+    return order if any(count > 1 for count in heads) else None, tuple(heads)
+
+
+def usual_attention(model: Model) -> list[dict[str, Any]]:
+    """The overrides that give the usual other readings of the model's attention, the most usual first.
+
+    Each fits the model's widths, and computes another function than the model and than the others.
+    """
+    if not (usual := _usual_overrides(model)):
+        return []
+    own = _heads_by_width(model)
+    seen, alternatives = {_computation(getattr(model.network.config, "attention_order", None), own.values())}, []
+    for overrides in usual:
+        if any(width % (overrides.get("heads") or overrides["head_width"]) for width in own):
+            continue
+        heads = [overrides.get("heads") or width // overrides["head_width"] for width in own]
+        if (computation := _computation(overrides.get("attention_order"), heads)) not in seen:
+            seen.add(computation)
+            alternatives.append(overrides)
+    return alternatives
