@@ -23,6 +23,8 @@ def load_data(
     classes: Sequence[int] | None = None,
     crop: int | None = None,
     labels: Source | None = None,
+    label_column: str | int | None = None,
+    first_label: int | None = None,
 ) -> tuple[Float[np.ndarray, "images h w c"], Int[np.ndarray, " images"] | None]:
     """Return NHWC floats in [0, 1] and their labels, or None if there are none: the first `images`, or all.
 
@@ -34,8 +36,20 @@ def load_data(
     ((4, 32, 32, 3), (4,))
     """
     count = None if images is None else ImageCount(images=images).images
-    checked = InputSettings(offset=offset, subset_seed=subset_seed, classes=classes, crop=crop)  # type: ignore[arg-type]
+    checked = InputSettings(
+        offset=offset,
+        subset_seed=subset_seed,
+        classes=classes,  # type: ignore[arg-type]
+        crop=crop,
+        labels=os.fspath(labels) if labels else None,
+        label_column=None if label_column is None else str(label_column),
+        first_label=first_label,
+    )
     split = choose("split", split, ("test", "train"))
-    whole = loading.load_data(os.fspath(source), split, checked.crop, os.fspath(labels) if labels else None)
+    whole = loading.load_data(
+        os.fspath(source), split, checked.crop, checked.labels, checked.label_column, checked.first_label
+    )
     data = whole.select(count, checked.offset, checked.subset_seed, checked.classes)
-    return np.array(data.floats()), None if data.labels is None else np.array(data.labels)
+    # Only a classifier's class names could say which label the pictures of one named folder have.
+    is_unlabelled = data.labels is None or (data.class_folders is not None and len(data.class_names or ()) == 1)
+    return np.array(data.floats()), None if is_unlabelled else np.array(data.labels)

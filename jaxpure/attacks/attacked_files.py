@@ -1,6 +1,7 @@
 """Images that were attacked elsewhere: by another program, or in another run of ours."""
 
 import dataclasses
+import hashlib
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from jaxpure.attacks.stored import UNFINISHED_KEYS, AttackedStore, exceeds_budge
 from jaxpure.data import arrays
 from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.limits import check_expansion
+from jaxpure.data.listing import files_below, is_picture, subfolders
+from jaxpure.data.pairing import pair_by_name
+from jaxpure.data.pictures import stack_pictures
 from jaxpure.errors import InputError
 from jaxpure.names import Named
 from jaxpure.storage import files
@@ -38,36 +42,89 @@ def _read_file(path: Path) -> _Read:
     return _Read(images, labels, None)
 
 
-def _read_folder(folder: Path) -> _Read:
-    """Read a run folder, its `attacked/`, or one attack's folder there."""
-    folder = folder / "attacked" if (folder / "attacked").is_dir() else folder
+def _store(folder: Path) -> AttackedStore:
+    return AttackedStore(folder, ".npz" if any(folder.glob("*.npz")) else ".npy")
+
+
+def _holds_pictures(folder: Path) -> bool:
+    """Whether the folder holds attacked pictures. The pictures in the folders of a run are figures."""
+    is_of_a_run = (folder / "run.json").exists() or any(_store(path).ranges() for path in (folder, *subfolders(folder)))
+    return not is_of_a_run and any(map(is_picture, files_below(folder)))
+
+
+def _read_run(folder: Path) -> _Read:
+    """Read the `attacked/` of a run folder, or one attack's folder there."""
     if attacks := [path for path in files.visible(folder) if path.is_dir()]:
         if len(attacks) > 1:
             raise InputError(f"{folder} holds several attacks. Give one of: {', '.join(map(str, attacks))}.")
         (folder,) = attacks
-    store = AttackedStore(folder, ".npz" if any(folder.glob("*.npz")) else ".npy")
+    store = _store(folder)
     longest_from, parts, start = {rows.start: rows for rows in sorted(store.ranges(), key=len)}, [], 0
     while rows := longest_from.get(start):
         parts.append(_read_file(store.path(rows)))
         check_expansion(folder, sum(part.images.nbytes for part in parts))
         start = rows.stop
     if not parts:
-        raise InputError(f"{folder} holds no attacked images of a run. For pictures, save them as one array.")
+        raise InputError(f"{folder} holds no attacked images of a run, and no pictures.")
     columns: Any = (None if column[0] is None else np.concatenate(column) for column in zip(*parts, strict=True))
     return _Read(*columns)
 
 
-def read_attacked(source: Named) -> tuple[Dataset, Int[np.ndarray, " n"] | None]:
-    """The images of an array, a file of arrays or a run folder, and their ids if the source has them."""
+class PictureFolder:
+    """A folder of attacked pictures, each under the name of its clean picture. Only those that are needed are read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._paths = folder, list(filter(is_picture, files_below(folder)))
+        self._names = [path.relative_to(folder).as_posix() for path in self._paths]
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def digest(self) -> str:
+        """A SHA-256 of all pictures and their names, so that it stays the same when a run takes more of them."""
+        listing = "".join(f"{name} {files.sha256(self._folder / name)}\n" for name in sorted(self._names))
+        return hashlib.sha256(listing.encode(errors="replace")).hexdigest()
+
+    def paired_with(self, clean: Dataset) -> Dataset:
+        """The attacked picture of each clean one, in the order of the clean ones."""
+        if clean.files is None:
+            raise InputError(
+                f"The pictures in {self._folder} are paired with the clean ones by name, but {clean.name} has no file "
+                "names. Give the clean pictures as a folder in --data, or save the attacked images as one array, in "
+                "the order of the clean ones."
+            )
+        pairs = dict(zip(clean.files, pair_by_name(list(clean.files), self._names, self._folder), strict=True))
+        if missing := [name for name, found in pairs.items() if not found]:
+            raise InputError(
+                f"{self._folder} has no picture for {len(missing):,} of the {len(clean):,} selected images, such as "
+                f"{missing[0]}. Name each attacked picture as its clean one, and select the images that were attacked, "
+                "with --data, --images, --offset, --subset-seed and --classes."
+            )
+        for name, found in pairs.items():
+            if len(found) > 1:
+                raise InputError(
+                    f"{self._names[found[0]]} and {self._names[found[1]]} in {self._folder} could both be the attack "
+                    f"on {name}. Give a folder with one attacked picture for each image."
+                )
+        paths = [self._paths[found[0]] for found in pairs.values()]
+        images = stack_pictures(self._folder, len(paths), paths.__getitem__, "Save them as the classifier takes them.")
+        return Dataset.from_arrays(str(self._folder), images)
+
+
+def read_attacked(source: Named) -> tuple[Dataset | PictureFolder, Int[np.ndarray, " n"] | None]:
+    """The images of an array, a file of arrays or a folder, and their ids if the source has them."""
     path = Path(source.label).expanduser()
     if not isinstance(source.source, str):
         read = _Read(np.asarray(source.source), None, None)
     elif path.is_dir():
-        read = _read_folder(path)
+        path = path / "attacked" if (path / "attacked").is_dir() else path
+        if _holds_pictures(path):
+            return PictureFolder(path), None
+        read = _read_run(path)
     elif path.is_file() and path.suffix.lower() in arrays.SUFFIXES:
         read = _read_file(path)
     else:
-        raise InputError(f"{source} is no .npz, .npy or .pth file, and no run folder.")
+        raise InputError(f"{source} is no .npz, .npy or .pth file, and no folder of pictures or of a run.")
     return Dataset.from_arrays(source.label, read.images, read.labels), read.ids
 
 
@@ -76,16 +133,21 @@ class AttackedFile(NamedTuple):
 
     data: Dataset
     sha256: str
+    from_pictures: bool = False
 
     @classmethod
     def open(cls, source: Named, clean: Dataset) -> "AttackedFile":
-        """Read the source's first rows, and refuse them unless they can be attacks on the clean images."""
+        """Read an attacked image for each clean one, and refuse those that cannot be attacks on the clean images."""
         whole, ids = read_attacked(source)
-        if len(whole) < len(clean):
+        if isinstance(whole, PictureFolder):
+            data = whole.paired_with(clean)
+        elif len(whole) < len(clean):
             raise InputError(f"{source} holds {len(whole):,} images, not {len(clean):,}. Lower --images.")
+        else:
+            data = whole[: len(clean)]
         if len(whole) > len(clean):
-            _log.warning("%s holds %s images, of which the first %s are scored.", source, len(whole), len(clean))
-        data = whole[: len(clean)]
+            scored = len(clean) if isinstance(whole, PictureFolder) else f"the first {len(clean)}"
+            _log.warning("%s holds %s images, of which %s are scored.", source, len(whole), scored)
         data = data.with_channels(clean.channels) if is_grey(data.images) else data
         if data.image_shape != clean.image_shape:
             raise InputError(
@@ -98,17 +160,22 @@ class AttackedFile(NamedTuple):
                     f"Row {row} of {source} has the {what} {own[row]}, and the selected image {wanted[row]}. "
                     "Select the images that were attacked, with --data, --offset, --subset-seed and --classes."
                 )
-        return cls(dataclasses.replace(data, ids=clean.ids), whole.digest())
+        return cls(dataclasses.replace(data, ids=clean.ids), whole.digest(), isinstance(whole, PictureFolder))
 
     def why_not_within(self, ball: Ball, clean: Dataset) -> str | None:
         """A message for the user if some of the images lie outside the ball, and otherwise None."""
         distances = np.asarray(ball.length(self.data.floats() - clean.floats()))
         if not (count := int(exceeds_budget(distances, ball.budget).sum())):
             return None
+        advice = (
+            "Its pictures must be within --budget under --norm. Saving as JPEG moves the pixels, and so does rounding "
+            "to 8 bits, which --quantize allows for."
+            if self.from_pictures
+            else "Its rows must be the selected images, in order, and within --budget under --norm."
+        )
         return (
             f"{self.data.name} has {count:,} of {len(clean):,} images beyond the {ball.norm} budget of "
-            f"{ball.budget:.4g}, at up to {distances.max():.4g}. Its rows must be the selected images, in order, and "
-            "within --budget under --norm."
+            f"{ball.budget:.4g}, at up to {distances.max():.4g}. {advice}"
         )
 
     def of(self, ids: Int[np.ndarray, " batch"]) -> Float[np.ndarray, "batch h w c"]:

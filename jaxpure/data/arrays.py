@@ -97,17 +97,8 @@ def read_arrays(path: Path, split: str, first: tuple[str, ...] = ()) -> Arrays:
     return (_read_npz if path.suffix.lower() == ".npz" else _read_tensors)(path, split, first)
 
 
-def read_labels(path: Path) -> np.ndarray:
-    """Read labels from an array, a tensor, or text with a row for each image. The first row may be a heading."""
-    if not path.is_file():
-        raise InputError(f"The labels {path} are no file.")
+def read_array(path: Path, what: str) -> np.ndarray:
+    """Read the one array of an .npy or PyTorch file. `what` is what a message calls its values."""
     if path.suffix.lower() == ".npy":
         return read_npy(path)
-    if path.suffix.lower() in TORCH_SUFFIXES:
-        return _array(path, "labels", read_torch_file(path, limits.MAX_BYTES))
-    limits.check_expansion(path, 8 * path.stat().st_size)
-    with _reading(path, "an .npy file, a .pt file or UTF-8 text of class numbers"):
-        rows = [line.replace(",", " ").split() for line in path.read_text("utf-8-sig").splitlines()]
-        rows = list(filter(None, rows))
-        has_heading = bool(rows) and len(rows[0]) == 1 and rows[0][0].strip('"').isidentifier()
-        return np.array(rows[has_heading:], float)
+    return _array(path, what, read_torch_file(path, limits.MAX_BYTES))

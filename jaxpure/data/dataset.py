@@ -63,6 +63,8 @@ class Dataset:
     """For a source with one folder for each class, the folder of each label."""
     by_class: Int[np.ndarray, " n"] | None = None
     """For a whole source of picture files, the rows in order of class and then of file name."""
+    files: Shaped[np.ndarray, " n"] | None = None
+    """Each picture's file name below the source's folder, where the source has file names."""
 
     @classmethod
     def from_arrays(
@@ -101,7 +103,10 @@ class Dataset:
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Dataset":
         labels = None if self.labels is None else self.labels[rows]
-        return dataclasses.replace(self, images=self.images[rows], labels=labels, ids=self.ids[rows], by_class=None)
+        files = None if self.files is None else self.files[rows]
+        return dataclasses.replace(
+            self, images=self.images[rows], labels=labels, ids=self.ids[rows], by_class=None, files=files
+        )
 
     @property
     def image_size(self) -> int:

@@ -1,8 +1,9 @@
 """Picture files as RGB arrays."""
 
 import contextlib
+import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -10,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image, ImageOps
 
+from jaxpure.data.limits import check_expansion, check_side
 from jaxpure.errors import InputError
 
 MAX_PIXELS = 64_000_000
@@ -17,6 +19,17 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", "
 """The suffixes of the files that torchvision's ImageFolder reads."""
 FORMAT_NAMES = "PNG, JPEG, BMP, WebP, TIFF, PPM or PGM"
 _FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "PPM")
+
+
+class EncodedPicture(io.BytesIO):
+    """The content of a picture file, and what a message calls it."""
+
+    def __init__(self, content: bytes, description: str) -> None:
+        super().__init__(content)
+        self._description = description
+
+    def __repr__(self) -> str:
+        return self._description
 
 
 @contextlib.contextmanager
@@ -46,6 +59,25 @@ def read_picture(path: Path | IO[bytes], size: int | None = None) -> UInt8[np.nd
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
     return np.asarray(ImageOps.fit(picture, (size, size), Image.Resampling.BICUBIC) if size else picture)
+
+
+def stack_pictures(
+    source: object, count: int, file_of: Callable[[int], Path | IO[bytes]], advice: str = "Give --crop."
+) -> UInt8[np.ndarray, "count h w 3"]:
+    """Read pictures of one size into an array. The size of the first decides whether all are within the limits."""
+    first = read_picture(file_of(0))
+    check_side(source, max(first.shape[:2]))
+    check_expansion(source, first.nbytes * count)
+    images = np.empty((count, *first.shape), np.uint8)
+    for row in range(count):
+        picture = read_picture(file_of(row))
+        if picture.shape != first.shape:
+            sizes = [f"{pixels.shape[1]}x{pixels.shape[0]}" for pixels in (picture, first)]
+            raise InputError(
+                f"{file_of(row)} is {sizes[0]} but {file_of(0)} is {sizes[1]}; a data set has one size. {advice}"
+            )
+        images[row] = picture
+    return images
 
 
 def as_picture(pixels: UInt8[np.ndarray, "h w channels"]) -> Image.Image:

@@ -117,6 +117,10 @@ def read_cifar_named(name: str, split: str) -> Dataset:
     return Dataset.from_arrays(name, images, labels)
 
 
+def _imagenet_files(count: int) -> list[str]:
+    return [f"ILSVRC2012_val_{number:08d}.JPEG" for number in range(1, count + 1)]
+
+
 def _check_imagenet(count: int) -> None:
     archive = _imagenet_archive()
     if not archive.is_file():
@@ -126,7 +130,7 @@ def _check_imagenet(count: int) -> None:
             names = sorted(opened.getnames())
     except tarfile.TarError:
         names = []
-    if names != [f"ILSVRC2012_val_{number:08d}.JPEG" for number in range(1, count + 1)]:
+    if names != _imagenet_files(count):
         raise InputError(f"{archive} is truncated, or not ImageNet's validation archive. Download it again.")
 
 
@@ -138,6 +142,5 @@ def read_imagenet(split: str, size: int) -> Dataset:
     source = _data_source(JaxpureImagenet, "validation", lambda: _check_imagenet(len(synsets)))
     images = Cropped(lambda row: read_picture(io.BytesIO(source[row]["jpeg"])), len(source), size, IMAGENET_ARCHIVE)
     labels = np.searchsorted(sorted(_synsets("labels")), synsets)
-    return dataclasses.replace(
-        Dataset.on_demand("imagenet", images, labels), by_class=np.argsort(labels, kind="stable")
-    )
+    data, files = Dataset.on_demand("imagenet", images, labels), np.array(_imagenet_files(len(labels)), object)
+    return dataclasses.replace(data, by_class=np.argsort(labels, kind="stable"), files=files)

@@ -11,7 +11,9 @@ from jaxpure.training.settings import AdamTraining, Training
 
 def training_data(settings: Training, size: int | None = None, size_multiple: int = 1) -> Dataset:
     """Load the training images, at `size` if given, and refuse those that the network or the batch cannot take."""
-    data = load_data(settings.data, "train", size, settings.labels).select(settings.images, classes=settings.classes)
+    label_flags = settings.labels, settings.label_column, settings.first_label
+    source = load_data(settings.data, "train", size, *label_flags, labels_optional=True)
+    data = source.select(settings.images, classes=settings.classes)
     if settings.grey:
         if not is_grey(data.images):
             raise InputError(f"{data.name} has colour images. Leave out --grey.")

@@ -15,6 +15,8 @@ class Training(Settings):
 
     data: str = same_as(InputSettings, "data", help="The images; of a named data set, the training split.")
     labels: str | None = same_as(InputSettings, "labels")
+    label_column: str | None = same_as(InputSettings, "label_column")
+    first_label: int | None = same_as(InputSettings, "first_label")
     classes: tuple[int, ...] | None = same_as(InputSettings, "classes")
     images: int | None = setting(None, "Train on the first N images only.", within=Range(1))
     grey: bool = setting(False, "Train on one channel, for grey images that are stored in three, or as pictures.")

@@ -108,11 +108,9 @@ def test_labels_in_a_file_of_their_own(name, save, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("".join(f"{index},{label}\n" for index, label in enumerate(LABELS)), "2 columns, but are not one-hot"),
-        ("cat\ndog\n" * 6, "text of class numbers"),
         ("0.5\n" * 12, "whole class numbers"),
-        ("inf\n" * 13, "whole class numbers"),
-        ("", "12 images but 0 labels"),
+        ("inf\n" * 12, "whole class numbers"),
+        ("", "holds no labels"),
     ],
 )
 def test_labels_that_are_unclear(text, message, tmp_path):

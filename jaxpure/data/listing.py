@@ -1,0 +1,60 @@
+"""Finding the files below a folder."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from jaxpure.data.pictures import FORMAT_NAMES, SUFFIXES
+from jaxpure.errors import InputError
+
+_log = logging.getLogger("jaxpure")
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini", "icon\r"}
+
+
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """The paths with 2 before 10, in any letter case."""
+
+    def key(path: Path) -> list[int | str]:
+        return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.as_posix().casefold())]
+
+    return sorted(paths, key=key)
+
+
+def is_picture(path: Path) -> bool:
+    """Whether the path has the suffix of a picture file."""
+    return path.suffix.lower() in SUFFIXES
+
+
+def entries(folder: Path) -> list[Path]:
+    """A folder's entries, without hidden files and those that archivers and file managers leave behind."""
+    found = [path for path in folder.iterdir() if not (path.name[0] == "." or path.name.casefold() in _LITTER)]
+    for path in found:
+        if not path.exists():
+            raise InputError(f"{path} is a link to {path.readlink()}, which does not exist.")
+    return sorted(found)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """The entries that are folders."""
+    return [path for path in entries(folder) if path.is_dir()]
+
+
+def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files below a folder and its links. `above` holds the folders that led here."""
+    if folder.resolve() in above:
+        raise InputError(f"{folder} is a link back to {folder.resolve()}, which holds it.")
+    for path in entries(folder):
+        yield from files_below(path, above | {folder.resolve()}) if path.is_dir() else [path]
+
+
+def picture_files(folder: Path, is_expected: Callable[[Path], bool] = lambda path: False) -> list[Path]:
+    """The pictures below a folder, in natural order. Other files are counted in a warning, unless they are expected."""
+    found = list(files_below(folder))
+    pictures = in_natural_order(filter(is_picture, found))
+    if not pictures:
+        raise InputError(f"{folder} holds no {FORMAT_NAMES} images.")
+    if others := [path for path in found if not (is_picture(path) or is_expected(path))]:
+        count = f"{len(others):,} file{'s' * (len(others) > 1)}"
+        _log.warning("Passed over %s, such as %s: only %s images are read.", count, others[0], FORMAT_NAMES)
+    return pictures

@@ -1,0 +1,77 @@
+"""Pairing pictures with the names that a label table, or another folder, has for them."""
+
+import collections
+import itertools
+import os
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxpure.data.pictures import SUFFIXES
+from jaxpure.data.splits import split_called
+from jaxpure.errors import InputError
+
+
+class _Name(NamedTuple):
+    """A path's folders from the innermost, and its file name in four spellings from the strictest."""
+
+    folders: tuple[str, ...]
+    spellings: tuple[str, str, str, str]
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()  # macOS stores accents decomposed.
+
+
+def _parse(path: str) -> _Name:
+    *folders, name = path.replace("\\", "/").split("/")
+    stem = name
+    while os.path.splitext(stem)[1].lower() in SUFFIXES:
+        stem = os.path.splitext(stem)[0]
+    inner_first = tuple(_folded(folder) for folder in reversed(folders) if folder not in ("", "."))
+    return _Name(inner_first, (name, _folded(name), stem, _folded(stem)))
+
+
+def bare_name(path: str) -> str:
+    """The file name without its folders and its picture suffix, in lower case."""
+    return _parse(path).spellings[-1]
+
+
+def _in_different_splits(first: _Name, second: _Name) -> bool:
+    splits = {split_called(name.folders[0]) for name in (first, second) if name.folders}
+    return len(splits - {None}) > 1
+
+
+def _grouped(names: dict[int, _Name], depth: int, spelling: int) -> dict[tuple[str, ...], list[int]]:
+    groups = collections.defaultdict(list)
+    for index, name in names.items():
+        if len(name.folders) >= depth:
+            groups[(name.spellings[spelling], *name.folders[:depth])].append(index)
+    return groups
+
+
+def pair_by_name(pictures: Sequence[str], names: Sequence[str], source: object) -> list[list[int]]:
+    """For each picture, the indices of the `names` that fit it best. The list is empty if no name fits.
+
+    A name may differ from the picture's path in its suffix, its letter case and its leading folders. The pairs that
+    share the most folders are made first, and among them those that are spelt alike. A name that fits two pictures
+    equally well is refused. `source` is where the names come from, for that message.
+    """
+    free_pictures, free_names = (dict(enumerate(map(_parse, paths))) for paths in (pictures, names))
+    deepest = min(max((len(name.folders) for name in side.values()), default=0) for side in (free_pictures, free_names))
+    pairs: list[list[int]] = [[] for _ in pictures]
+    for depth, spelling in itertools.product(range(deepest, -1, -1), range(4)):
+        named = _grouped(free_names, depth, spelling)
+        for key, (row, *rivals) in _grouped(free_pictures, depth, spelling).items():
+            found = [at for at in named.get(key, ()) if not _in_different_splits(free_pictures[row], free_names[at])]
+            if found and rivals:
+                raise InputError(
+                    f"The name {names[found[0]]} in {source} fits both {pictures[row]} and {pictures[rivals[0]]}. "
+                    "Give each name with its subfolder and its suffix."
+                )
+            if found:
+                pairs[row] = found
+                del free_pictures[row]
+                for at in found:
+                    del free_names[at]
+    return pairs
