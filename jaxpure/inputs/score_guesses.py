@@ -6,6 +6,7 @@ A reading of the network is rated by the mean squared error of the noise that it
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxpure.checkpoints.attention_options import usual_attention, with_attention
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.schedule_options import with_schedule
 from jaxpure.checkpoints.settings import PREDICTIONS
@@ -23,11 +25,15 @@ from jaxpure.input_warnings import report_misfit
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.models.noise_prediction import predict_noise
 from jaxpure.models.schedules import Schedule
+from jaxpure.models.tuning import tuned
+from jaxpure.models.unet import UNet, apply_block
 
+SCORE_SETTINGS = {"schedule", "prediction", "attention_order", "heads"}
 _TIMES = np.array([0.02, 0.1, 0.3, 0.6])
 """At the last of them, an undertrained network that predicts the noise cannot pass for one that predicts v or x₀."""
 _MOST_IMAGES, _MOST_PIXELS = 4, 64 * 64
-_SHARE_OF_PRESENT_ERROR, _SHARE_OF_ZERO_ERROR = 0.7, 0.8
+_CLEARLY = 0.8
+"""An error is clearly lower than another if it is below this share of it."""
 _USUAL_SCHEDULES = (
     "linear",
     "cosine:steps=1000",
@@ -36,7 +42,12 @@ _USUAL_SCHEDULES = (
 )
 _USUAL_SCHEDULES_OF = {"ncsnpp": ("sub-vp", "ve")}
 
-_network_output = jax.jit(lambda network, x, t: network(x, t))
+_compiled_block = jax.jit(apply_block)
+
+
+def _network_output(network: UNet, x: Array, t: Array) -> Array:
+    """Each block is compiled by itself, so that other heads recompile nothing but the attention."""
+    return network(x, t, apply=_compiled_block)
 
 
 def images_to_test(image_size: int) -> int:
@@ -96,7 +107,7 @@ class _ScoreTest:
     def has_learned(self, reading: _Reading) -> bool:
         """Whether at every time it clearly beats a network of zero output that is read in the same way."""
         zero = _Remembering(self.score.network, lambda network, x, t: jnp.zeros_like(x))
-        return bool((self.errors(reading) < _SHARE_OF_ZERO_ERROR * self.errors(reading._replace(network=zero))).all())
+        return bool((self.errors(reading) < _CLEARLY * self.errors(reading._replace(network=zero))).all())
 
     def with_other_schedules(self, reading: _Reading, varied: Collection[str]) -> Iterator[_Reading]:
         """The reading under each usual schedule and prediction that its family can have."""
@@ -110,18 +121,37 @@ class _ScoreTest:
                     flags = {key: value for key, value in (("schedule", text), ("prediction", prediction)) if value}
                     yield _Reading(reading.network, schedule, reading.flags | flags)
 
+    def with_other_attention(self, varied: Collection[str]) -> Iterator[_Reading]:
+        """The present reading under each usual order and number of heads."""
+        model, config = Model(self.score.network, assumed=tuple(varied)), vars(self.score.network.config)
+        own = {key: config.get(key) for key in ("attention_order", "head_width")}
+        own["heads"] = None if own["head_width"] else config.get("heads", 1)
+        for overrides in usual_attention(model):
+            flags = {key: value for key, value in overrides.items() if value != own[key]}
+            if {key.replace("head_width", "heads") for key in flags} <= set(varied):
+                other = with_attention(model, *map(overrides.get, ("attention_order", "heads", "head_width")))
+                yield _Reading(_Remembering(tuned(other.network)), self.score.schedule, flags)
+
     def clearly_better(self, varied: Collection[str]) -> _Reading | None:
-        """The best reading that differs in the `varied` settings alone, if it is clearly better than the present."""
-        readings = filter(self.has_learned, self.with_other_schedules(self.present, varied))
-        best = min(readings, key=self.error, default=self.present)
-        return best if self.error(best) < _SHARE_OF_PRESENT_ERROR * self.error(self.present) else None
+        """The best reading that differs in the `varied` settings alone, if it is clearly better than the present.
+
+        Trying every pair would be expensive, so the attention is chosen under the present and the best schedule alone.
+        """
+        schedules = {self.score.schedule, min(self.with_other_schedules(self.present, varied), key=self.error).schedule}
+        attention = min(
+            itertools.chain([self.present], self.with_other_attention(varied)),
+            key=lambda reading: min(self.error(reading._replace(schedule=schedule)) for schedule in schedules),
+        )
+        readings = [each for base in (self.present, attention) for each in self.with_other_schedules(base, varied)]
+        best = min(filter(self.has_learned, readings), key=self.error, default=self.present)
+        return best if self.error(best) < _CLEARLY * self.error(self.present) else None
 
 
 def contest_score(name: str, score: ScoreModel, images: Float[np.ndarray, "n h w c"]) -> None:
     """Stop if the images contradict a guessed setting of the score model, and warn if they contradict a stated one."""
     test = _ScoreTest(score, images)
-    for varied, is_stated in ((score.guessed, False), ((*score.guessed, *score.stated), True)):
-        if better := test.clearly_better(varied):
+    for doubted, is_stated in ((score.guessed, False), (score.stated, True)):
+        if SCORE_SETTINGS & set(doubted) and (better := test.clearly_better({*score.guessed, *doubted})):
             flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in better.flags.items())
             finding = (
                 f"{name} predicts the noise in these images with a mean squared error of "

@@ -41,8 +41,8 @@ def folders(root, classes, each=4):
     return root
 
 
-def opened(root, classes, **flags):
-    settings = Settings(classifier=Named("net", by_brightness(classes)), data=str(root), **flags)
+def opened(root, outputs, **flags):
+    settings = Settings(classifier=Named("net", by_brightness(outputs)), data=str(root), **flags)
     return open_inputs(settings, ["classifier"])
 
 
