@@ -23,6 +23,8 @@ from jaxpure.diffusion.schedule import integrated_beta
 from jaxpure.errors import InputError
 from jaxpure.input_warnings import report_misfit
 from jaxpure.models.adapters import ScoreModel
+from jaxpure.models.adm import ADM
+from jaxpure.models.ddpm import DDPM
 from jaxpure.models.noise_prediction import predict_noise
 from jaxpure.models.schedules import Schedule
 from jaxpure.models.tuning import tuned
@@ -42,12 +44,14 @@ _USUAL_SCHEDULES = (
 )
 _USUAL_SCHEDULES_OF = {"ncsnpp": ("sub-vp", "ve")}
 
-_compiled_block = jax.jit(apply_block)
+_compiled_block, _compiled_network = jax.jit(apply_block), jax.jit(lambda network, x, t: network(x, t))
 
 
 def _network_output(network: UNet, x: Array, t: Array) -> Array:
-    """Each block is compiled by itself, so that other heads recompile nothing but the attention."""
-    return network(x, t, apply=_compiled_block)
+    """Where the heads can differ, each block is compiled by itself, so that they recompile only the attention."""
+    if isinstance(network, ADM | DDPM):
+        return network.through_blocks(_compiled_block, x, t)
+    return _compiled_network(network, x, t)
 
 
 def images_to_test(image_size: int) -> int:

@@ -1,5 +1,6 @@
 """The U-Net skeleton: a flat list of blocks, and where skips are pushed and popped."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -73,6 +74,13 @@ class Layout:
         self.conv(conv_name, channels)
 
 
+def apply_block(block: Any, h: Features, embedding: Embedding, skip: Features | None) -> Features:
+    """The output of any one of a U-Net's blocks."""
+    if isinstance(block, Conv):
+        return block.fused(h.values)
+    return block(h, embedding, skip) if isinstance(block, ResBlock) else block(h)
+
+
 class UNet(nnx.Module):
     """Runs a `Layout`. A family supplies the layout, its time features and its own time scale."""
 
@@ -107,6 +115,10 @@ class UNet(nnx.Module):
 
     def __call__(self, x: Images, t: Times, tap: Tap = untapped) -> Images:
         """The network's raw output, in the type of `x`. One time for the whole batch is embedded once."""
+        return self.through_blocks(apply_block, x, t, tap)
+
+    def through_blocks(self, apply: Callable[..., Features], x: Images, t: Times, tap: Tap = untapped) -> Images:
+        """The output of the blocks, each of which is called through `apply`, which is like `apply_block`."""
         embedding = self.time(self.features(t), tap)
         *body, norm, conv = self.blocks
         h = pyramid = Features.of(x)
@@ -115,16 +127,10 @@ class UNet(nnx.Module):
             if isinstance(block, PyramidDown):
                 h = pyramid = Features.of((h.values + tap(block, block(pyramid.values))) * self.style.residual_scale)
             else:
-                h = _apply_block(block, h, embedding, skips.pop() if index in self.pops else None)
+                h = apply(block, h, embedding, skips.pop() if index in self.pops else None)
                 tap(block, h.values)
             if index in self.pushes:
                 skips.append(h)
         normalized = norm(h)
         tap(norm, normalized.values)
         return tap(conv, conv(normalized)).astype(x.dtype)
-
-
-def _apply_block(block: Any, h: Features, embedding: Embedding, skip: Features | None) -> Features:
-    if isinstance(block, Conv):
-        return block.fused(h.values)
-    return block(h, embedding, skip) if isinstance(block, ResBlock) else block(h)
