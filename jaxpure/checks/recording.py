@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from jaxpure.checkpoints.model import Model
+from jaxpure.checks.settings import MODULE_IMAGE_SIZE
 from jaxpure.checks.torch_chain import TorchChain, noised, output_tensor
 from jaxpure.errors import InputError
 
@@ -19,7 +20,8 @@ _BATCH = 2
 def record(module: torch.nn.Module, model: Model, layers: set[str], horizon: int, seed: int) -> dict[str, np.ndarray]:
     """Run the reference on the CPU, on seeded random inputs. `layers` names the modules whose outputs to keep."""
     config, generator = model.network.config, torch.Generator().manual_seed(seed)
-    shape = (_BATCH, getattr(config, "channels", 3), config.image_size, config.image_size)
+    side = config.image_size or MODULE_IMAGE_SIZE
+    shape = (_BATCH, getattr(config, "channels", 3), side, side)
     found = {"x": torch.rand(shape, generator=generator)}
     if model.schedule:
         fourier = getattr(config, "fourier", False)

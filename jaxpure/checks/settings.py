@@ -11,7 +11,7 @@ from jaxpure.settings import Range, Settings, same_as, setting
 
 TASKS = ("sample", "gradient", "latency", "injection")
 MODULE_IMAGE_SIZE = 32
-"""The image size for a PyTorch module, unless --image-size is given."""
+"""The image size for a PyTorch module or a diffusers U-Net that states none, unless --image-size is given."""
 
 
 @dataclasses.dataclass(kw_only=True)

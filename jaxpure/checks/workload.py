@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpure.checkpoints.assumptions import warn_of_assumptions
+from jaxpure.checkpoints.foreign import reconfigured
 from jaxpure.checkpoints.loading import locate
 from jaxpure.checkpoints.model import Model
 from jaxpure.checks.settings import MODULE_IMAGE_SIZE
@@ -88,7 +89,7 @@ def bench_model(source: str, image_size: int | None = None, in_torch: bool = Fal
     as_score(model, "float32", kernels=())
     if isinstance(model, TorchModel):
         return dataclasses.replace(model, image_size=image_size or MODULE_IMAGE_SIZE), None
-    return model, locate(source)[0]
+    return reconfigured(model, image_size=model.network.config.image_size or MODULE_IMAGE_SIZE), locate(source)[0]
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -15,7 +15,7 @@ from jaxpure.settings import declared
 @with_flags(declared(Overrides).values())
 def convert(
     file: Annotated[
-        str, typer.Argument(help="A PyTorch, safetensors, EDM or Flax file, a diffusers folder, or a name.")
+        str, typer.Argument(help="A PyTorch, safetensors, EDM or Flax file, a library's saved folder, or a name.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The new folder.")],
     **flags: Any,

@@ -15,6 +15,7 @@ import torch
 from jaxpure.checkpoints import diffusers_config, schedulers
 from jaxpure.checkpoints.attention_options import usual_attention, with_attention
 from jaxpure.checkpoints.loading import open_model
+from jaxpure.checks.workload import bench_model
 from jaxpure.errors import InputError
 from jaxpure.models.ddpm import DDPMConfig
 from jaxpure.models.schedules import Schedule
@@ -248,6 +249,13 @@ def test_a_training_checkpoint_has_its_scheduler_and_its_average(part, ema, seed
     assert (model.schedule, model.assumed) == (Schedule("cosine", prediction="x0"), ())
     assert model.origin.get("moving_average", False) == (seed == 2)
     assert ("took the moving average" if seed == 2 else "which --ema or ema=True takes") in caplog.text
+
+
+@pytest.mark.slow
+def test_a_unet_without_a_sample_size_can_be_checked_and_timed(tmp_path, cli):
+    unet(sample_size=None).save_pretrained(tmp_path)
+    assert bench_model(str(tmp_path))[0].network.config.image_size == 32
+    assert cli("parity", "--score", tmp_path, "--horizon", 2).status == 0
 
 
 @pytest.mark.slow

@@ -78,6 +78,17 @@ def test_the_real_model_against_diffusers(cli, hub_weights):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("reference", ["diffusers", "tiny_ddim.npz"])
+def test_the_ddim_layout(reference, cli):
+    reference = golden(reference) if reference.endswith(".npz") else reference
+    result = cli(
+        "parity", "--score", golden("tiny_ddim.pt"), "--image-size", 16, "--reference", reference, "--horizon", 2
+    )
+    assert result.status == 0, result.out + result.err
+    assert "assuming schedule" in result.err
+
+
+@pytest.mark.slow
 def test_a_classifier_against_a_golden(cli):
     assert cli("parity", "--classifier", golden("tiny_wrn.pt"), "--reference", golden("tiny_wrn.npz")).status == 0
     assert cli("parity", "--classifier", golden("tiny_wrn.pt")).status == 2
