@@ -76,7 +76,9 @@ def _listed(folder: Path, table: LabelFile | None) -> _Listed:
     turns = [(turn, path) for group in groups.values() for turn, path in enumerate(group)]
     paths = [path for _, path in sorted(turns, key=lambda row: row[0])]
     names = [path.absolute().as_posix() for path in paths]
-    return _Listed(paths, table.for_pictures(names) if table else tiny_imagenet.labels_of(folder, names) or Labels())
+    if table and (table.column or table.path.name != tiny_imagenet.ANNOTATIONS):
+        return _Listed(paths, table.for_pictures(names))
+    return _Listed(paths, tiny_imagenet.labels_of(table.path.parent if table else folder, names) or Labels())
 
 
 def read_folder(

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import os
 import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,18 +22,22 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()  # macOS stores accents decomposed.
 
 
+def _without_suffixes(name: str) -> str:
+    while name.lower().endswith(SUFFIXES):
+        name = name.rpartition(".")[0]
+    return name
+
+
 def _parse(path: str) -> _Name:
     *folders, name = path.replace("\\", "/").split("/")
-    stem = name
-    while os.path.splitext(stem)[1].lower() in SUFFIXES:
-        stem = os.path.splitext(stem)[0]
+    stem = _without_suffixes(name)
     inner_first = tuple(_folded(folder) for folder in reversed(folders) if folder not in ("", "."))
     return _Name(inner_first, (name, _folded(name), stem, _folded(stem)))
 
 
 def bare_name(path: str) -> str:
     """The file name without its folders and its picture suffix, in lower case."""
-    return _parse(path).spellings[-1]
+    return _folded(_without_suffixes(path.replace("\\", "/").rpartition("/")[2]))
 
 
 def _in_different_splits(first: _Name, second: _Name) -> bool:
@@ -58,7 +61,11 @@ def pair_by_name(pictures: Sequence[str], names: Sequence[str], source: object) 
     equally well is refused. `source` is where the names come from, for that message.
     """
     free_pictures, free_names = (dict(enumerate(map(_parse, paths))) for paths in (pictures, names))
-    deepest = min(max((len(name.folders) for name in side.values()), default=0) for side in (free_pictures, free_names))
+    endings = (
+        {folders[:depth] for folders in {name.folders for name in side.values()} for depth in range(len(folders) + 1)}
+        for side in (free_pictures, free_names)
+    )
+    deepest = max(map(len, set.intersection(*endings)), default=0)
     pairs: list[list[int]] = [[] for _ in pictures]
     for depth, spelling in itertools.product(range(deepest, -1, -1), range(4)):
         named = _grouped(free_names, depth, spelling)

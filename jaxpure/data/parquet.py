@@ -36,9 +36,7 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         with pq.ParquetFile(path) as file:
             yield file
     except (pa.ArrowException, OSError) as error:
-        raise InputError(
-            f"{path} is truncated or not a parquet file, as a Git LFS pointer is not: {str(error).splitlines()[0]}"
-        ) from None
+        raise InputError(f"{path} is truncated or not a parquet file: {str(error).splitlines()[0]}") from None
 
 
 def _is_binary(kind: pa.DataType) -> bool:

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import functools
 import io
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from jaxpure.data.limits import check_expansion
 from jaxpure.errors import InputError
 
 _SEPARATORS = "\t;,|"
+_CONTENT = re.compile(rf'[^\s\0"{_SEPARATORS}]')
 _BYTES_PER_CHARACTER = 32  # A cell of one digit becomes a Python string.
 
 
@@ -72,7 +74,7 @@ def read_cells(path: Path) -> np.ndarray:
     check_expansion(path, _BYTES_PER_CHARACTER * path.stat().st_size)
     try:
         lines = path.read_text("utf-8-sig").split("\n")
-        filled = [line for line in lines if line.strip(f' "{_SEPARATORS}')]
+        filled = [line for line in lines if _CONTENT.search(line)]
         if not filled:
             raise InputError(f"{path} holds no labels.")
         separator = _separator(filled)
@@ -97,7 +99,7 @@ def read_cells(path: Path) -> np.ndarray:
     # A spreadsheet pads its title with empty cells.
     if len(cells) > 1 and (cells[0, 1:] == "").all() and (cells[1, 1:] != "").any():
         cells = cells[1:]
-    return cells[:, : np.flatnonzero((cells != "").any(0)).max() + 1]
+    return cells[:, : np.flatnonzero((cells != "").any(0)).max(initial=0) + 1]
 
 
 def columns_of(cells: np.ndarray, has_heading: bool) -> list[Column]:

@@ -10,17 +10,18 @@ from jaxpure.data.listing import subfolders
 from jaxpure.data.tables import read_cells
 from jaxpure.errors import InputError
 
-_ANNOTATIONS, _WNIDS = "val_annotations.txt", "wnids.txt"
+ANNOTATIONS = "val_annotations.txt"
+_WNIDS = "wnids.txt"
 
 
 def is_validation_folder(folder: Path) -> bool:
     """Whether the folder is Tiny-ImageNet's `val`. Its `test` has no labels."""
-    return (folder / _ANNOTATIONS).is_file()
+    return (folder / ANNOTATIONS).is_file()
 
 
 def is_annotation(path: Path) -> bool:
     """Whether the file is one of those that Tiny-ImageNet keeps among its pictures."""
-    return path.name in (_ANNOTATIONS, f"{path.parent.name}_boxes.txt")
+    return path.name in (ANNOTATIONS, f"{path.parent.name}_boxes.txt")
 
 
 def _wnids(root: Path) -> tuple[str, ...]:
@@ -38,9 +39,10 @@ def labels_of(folder: Path, pictures: Sequence[str]) -> Labels | None:
         return Labels(np.full(len(pictures), wnids.index(owner.name)), wnids)
     if not is_validation_folder(owner):
         return None
-    numbers, names = labels = LabelFile(owner / _ANNOTATIONS, "2").for_pictures(pictures)
+    labels = LabelFile(owner / ANNOTATIONS, column="2").for_pictures(pictures)
+    numbers, names = labels
     if not (names and (wnids := _wnids(owner.parent))):
         return labels
     for unknown in sorted(set(names) - set(wnids)):
-        raise InputError(f"{owner / _ANNOTATIONS} has the class {unknown}, which {owner.parent} does not list.")
+        raise InputError(f"{owner / ANNOTATIONS} has the class {unknown}, which {owner.parent} does not list.")
     return Labels(np.searchsorted(wnids, names)[numbers], wnids)

@@ -107,11 +107,7 @@ def test_labels_in_a_file_of_their_own(name, save, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [
-        ("0.5\n" * 12, "whole class numbers"),
-        ("inf\n" * 12, "whole class numbers"),
-        ("", "holds no labels"),
-    ],
+    [("0.5\n" * 12, "whole class numbers"), ("inf\n" * 12, "whole class numbers"), ("", "holds no labels")],
 )
 def test_labels_that_are_unclear(text, message, tmp_path):
     np.save(tmp_path / "x.npy", IMAGES)

@@ -174,6 +174,7 @@ REFUSED = [
     ("flat", rows("p{i}.png,{name}").replace("p4.png,bee", "p4.png,Bee"), {}, "classes 'Bee' and 'bee'"),
     ("flat", rows("p{i}.png,{y}").replace("p4.png", "p,4.png"), {}, "Expected 2 fields in line 5, saw 3"),
     ("flat", rows("p{i}.png,{y}").encode("utf-16"), {}, "UTF-8"),
+    ("array.npy", "\xa0\n,\n", {}, "holds no labels"),
     ("array.npy", rows("{y},{t}"), {}, "could hold the labels: 1, 2"),
     ("array.npy", rows("{i},{y}", order=range(6)), {}, "6 rows of labels for 12 images"),
     ("array.npy", rows("{name}", "label", range(11)), {}, "11 rows of labels for 12 images"),

@@ -59,6 +59,7 @@ def test_other_parts_of_tiny_imagenet(tiny):
     for given in (f"train/{WNIDS[2]}", f"train/{WNIDS[2]}/images"):
         assert list(load_data(str(tiny / given)).labels) == [2]
     assert load_data(str(tiny / "test")).labels is None
+    assert list(load_data(str(tiny), labels=str(tiny / "val" / "val_annotations.txt")).labels) == LABELS
     (tiny / "wnids.txt").write_text("\n".join(WNIDS[:3]))
     with pytest.raises(InputError, match=f"has the class {WNIDS[3]}"):
         load_data(str(tiny))
