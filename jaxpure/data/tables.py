@@ -20,7 +20,8 @@ _BYTES_PER_CHARACTER = 32  # A cell of one digit becomes a Python string.
 
 def as_numbers(cells: np.ndarray) -> np.ndarray:
     """The cells as floats, with NaN for each cell that is no number."""
-    return np.asarray(pd.to_numeric(cells.ravel(), errors="coerce"), float).reshape(cells.shape)
+    numbers = np.asarray(pd.to_numeric(cells.ravel(), errors="coerce"), float).reshape(cells.shape)
+    return numbers.clip(-1e300, 1e300)  # The difference of two infinite cells would be NaN, with a warning.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
