@@ -84,7 +84,7 @@ def _diffusers_model(path: Path, weights: Weights, hints: Mapping[str, Any]) -> 
 
 def _other_model(path: Path, weights: Weights, hints: Mapping[str, Any]) -> Model:
     """Any other network. The `hints` replace the file's buffers, and those what a library's folder states."""
-    config, stated, names = saved_classifier(path, weights.tensors) or ({}, {}, None)
+    config, stated, names, cropping = saved_classifier(path, weights.tensors) or ({}, {}, None, None)
     model = from_tensors(str(path), weights.tensors, {**stated, **weights.normalisation, **hints, "saved": config})
     if model.mean is None:
         return model
@@ -93,7 +93,8 @@ def _other_model(path: Path, weights: Weights, hints: Mapping[str, Any]) -> Mode
             model = with_statistic(model, key, weights.normalisation[key], f" among the buffers of {path}")
         elif key in stated and key not in hints:
             model = with_statistic(model, key, stated[key], f" in the configuration of {path}")
-    return dataclasses.replace(model, origin=class_origin(names, model.network.config.classes))
+    origin = class_origin(names, model.network.config.classes) | ({"cropping": cropping} if cropping else {})
+    return dataclasses.replace(model, origin=origin)
 
 
 def from_file(path: Path, hints: Mapping[str, Any], ema: bool | None = None) -> tuple[Model, str | None]:

@@ -1,7 +1,6 @@
 """Reading the checkpoint that a name, a file or a folder stands for, and converting it to a model folder."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,12 +19,12 @@ from jaxpure.checkpoints.schedule_options import with_schedule
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.checkpoints.store import DESCRIPTION, restore_model, save_assumed, save_model
 from jaxpure.errors import InputError
+from jaxpure.input_warnings import warn_of_input
 from jaxpure.names import is_import_path
 from jaxpure.storage import files
 
 Source = str | os.PathLike[str]
 
-_log = logging.getLogger("jaxpure")
 SCORE_OVERRIDES = ("schedule", "prediction", "attention_order", "heads", "head_width")
 CLASSIFIER_OVERRIDES = ("mean", "std")
 _SAVED_FILES = [*(f"{part}/{name}" for part in (".", UNET, AVERAGED_UNET) for name in UNET_WEIGHTS), *LIBRARY_WEIGHTS]
@@ -96,11 +95,12 @@ def read_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
     model, remark = (restore_model(path), None) if path.is_dir() else from_file(path, hints, ema)
     assumed = () if is_registered(origin) else model.assumed
     model = dataclasses.replace(model, origin=model.origin | origin, assumed=assumed, source=os.fspath(source))
-    model = _with_overrides(model, hints)
+    stated = tuple("heads" if key == "head_width" else key for key in hints)
+    model = dataclasses.replace(_with_overrides(model, hints), stated=stated)
     if remark:
-        _log.warning("%s: %s", path.name, remark)
+        warn_of_input(f"{path.name}: {remark}")
     elif ema and not model.origin.get("moving_average"):
-        _log.warning("%s has one set of weights, so ema is unused for it.", source)
+        warn_of_input(f"{source} has one set of weights, so ema is unused for it.")
     return model
 
 

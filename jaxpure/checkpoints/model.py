@@ -38,6 +38,8 @@ class Model:
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     assumed: tuple[str, ...] = ()
     """The settings that were guessed. "heads" stands for the number of attention heads or for their width."""
+    stated: tuple[str, ...] = ()
+    """The settings that the user gave when the model was opened, under the same names."""
     source: str = "The model"
     """The model's name in messages: the name or path that the user gave."""
     schedule: Schedule | None = None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 _CONVNEXT_SQUASHES_FROM = 384
@@ -11,7 +12,7 @@ _CONVNEXT_SQUASHES_FROM = 384
 
 def timm_cropping(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The cropping of a timm `pretrained_cfg`, with timm's defaults for what it lacks."""
-    size = saved.get("input_size", (3, 224, 224))[-1]
+    size = int(np.ravel(saved.get("input_size", 224))[-1])
     return {
         "size": size,
         "scaled": math.floor(size / (saved.get("crop_pct") or 0.875)),

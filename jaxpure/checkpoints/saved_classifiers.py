@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxpure.checkpoints.libraries import library_of
+from jaxpure.checkpoints.published_crops import processor_cropping, timm_cropping
 from jaxpure.errors import InputError
 from jaxpure.storage import files
 
@@ -27,11 +28,12 @@ _VIT_PROCESSORS = (None, "ViTImageProcessor", "ViTImageProcessorFast", "ViTFeatu
 
 
 class SavedClassifier(NamedTuple):
-    """The content of `config.json`, the `mean`, `std` and `image_size` that the folder states, and the class names."""
+    """The content of `config.json`, the `mean`, `std` and `image_size` that the folder states, class names and crop."""
 
     config: dict[str, Any]
     settings: dict[str, Any]
     classes: Any
+    cropping: dict[str, Any] | None
 
 
 class _NoPortError(InputError):
@@ -65,7 +67,7 @@ def _timm(config: dict[str, Any]) -> SavedClassifier:
         settings["image_size"] = int(np.ravel(saved["input_size"])[-1])
     names = config.get("label_names") or saved.get("label_names") or saved.get("labels")
     is_imagenet = config.get("num_classes", saved.get("num_classes")) == 1000
-    return SavedClassifier(config, settings, names or ("imagenet" if is_imagenet else None))
+    return SavedClassifier(config, settings, names or ("imagenet" if is_imagenet else None), timm_cropping(saved))
 
 
 def _processor_settings(processor: Mapping[str, Any], image_size: int) -> dict[str, Any]:
@@ -92,8 +94,11 @@ def _transformers(config: dict[str, Any], folder: Path) -> SavedClassifier:
         raise _NoPortError(f"a SwinV2 with {min(foreign)}")
     processor = folder / "preprocessor_config.json"
     size = config.get("image_size", 224)
-    settings = _processor_settings(files.read_json(processor), size) if processor.is_file() else {}
-    return SavedClassifier(config | {"image_size": int(size)}, settings, config.get("id2label"))
+    settings, cropping = {}, None
+    if processor.is_file():
+        saved = files.read_json(processor)
+        settings, cropping = _processor_settings(saved, size), processor_cropping({"size": size} | saved)
+    return SavedClassifier(config | {"image_size": int(size)}, settings, config.get("id2label"), cropping)
 
 
 def saved_classifier(weights: Path, keys: Collection[str] = ()) -> SavedClassifier | None:

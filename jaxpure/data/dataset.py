@@ -18,7 +18,8 @@ _MOST_CHANNELS = 4
 """An axis that is this short is more likely the channels of a single or a flattened image than a side."""
 
 
-def _class_numbers(name: str, labels: np.ndarray, count: int) -> Int[np.ndarray, " n"]:
+def class_numbers(name: str, labels: np.ndarray, count: int) -> Int[np.ndarray, " n"]:
+    """Check that the labels of `count` images are class numbers or one-hot rows, and return the numbers."""
     if labels.dtype.kind not in "uifb":
         raise InputError(f"The labels of {name} must be whole class numbers from 0, not of type {labels.dtype}.")
     if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
@@ -85,7 +86,7 @@ class Dataset:
         low, high = float(images.min()), float(images.max())
         if not (low >= -_ROUNDING and high <= top + _ROUNDING):
             raise InputError(f"{name} holds {kind} from {low:g} to {high:g}; {kind} must lie in [0, {top}].")
-        labels = None if labels is None else _class_numbers(name, labels, len(images))
+        labels = None if labels is None else class_numbers(name, labels, len(images))
         images = images.astype(np.float32 if top == 1 else np.uint8, copy=False)
         images = images.clip(0, top) if low < 0 or high > top else images
         return cls(name, images, labels, np.arange(len(images), dtype=np.int32), class_names)
@@ -146,7 +147,9 @@ class Dataset:
     def require_labels(self) -> Int[np.ndarray, " n"]:
         """The labels, or an error that says how to give them."""
         if self.labels is None:
-            raise InputError(f"{self.name} has no labels. Give --labels, a 'labels' array, or one subfolder per class.")
+            raise InputError(
+                f"{self.name} has no labels. Give --labels, --label-column, a 'labels' array, or class folders."
+            )
         return self.labels
 
     def select(

@@ -1,7 +1,6 @@
 """A folder of pictures, labelled by its class folders or by a table."""
 
 import dataclasses
-import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +13,7 @@ from jaxpure.data.labels import LabelFile, Labels
 from jaxpure.data.listing import picture_files, subfolders
 from jaxpure.data.pictures import FORMAT_NAMES, read_picture, stack_pictures
 from jaxpure.errors import InputError
-
-_log = logging.getLogger("jaxpure")
+from jaxpure.input_warnings import warn_of_input
 
 
 class _Classes(NamedTuple):
@@ -38,7 +36,7 @@ def _classes(folder: Path, with_pictures: set[str]) -> _Classes:
     empty = [folder / name for name in names if name not in with_pictures]
     if all(name.isdecimal() for name in with_pictures):
         for path in empty:
-            _log.warning("%s holds no images.", path)
+            warn_of_input(f"{path} holds no images.")
         return _Classes({name: int(name) for name in with_pictures}, None)
     for path in empty:
         raise InputError(

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpure.data import arrays, label_columns
-from jaxpure.data.dataset import Dataset, _class_numbers
+from jaxpure.data.dataset import Dataset, class_numbers
 from jaxpure.data.pairing import bare_name, pair_by_name
 from jaxpure.data.tables import Column, as_numbers, columns_of, read_cells
 from jaxpure.errors import InputError
+from jaxpure.input_warnings import warn_of_input
 
 _log = logging.getLogger("jaxpure")
 _NO_CLASS_NAME = re.compile(r"|nan|n/?a|null|\?|-|(tensor)?[\[(']*-?\d+([.,]\d*)?[\])']*", re.IGNORECASE)
@@ -32,7 +33,7 @@ class Labels(NamedTuple):
 
     def checked(self, source: object, count: int) -> "Labels":
         """The same labels, which must be a class number or a one-hot row for each of `count` images."""
-        return self if self.numbers is None else self._replace(numbers=_class_numbers(str(source), self.numbers, count))
+        return self if self.numbers is None else self._replace(numbers=class_numbers(str(source), self.numbers, count))
 
 
 def numbered(source: object, values: np.ndarray | None) -> Labels:
@@ -152,7 +153,7 @@ class LabelFile:
                 )
         if spare := sorted(set(range(len(names.cells))).difference(*pairs)):
             counts = f"{len(spare):,} of the {len(names.cells):,}"
-            _log.warning("%s rows of %s have no picture, such as %s.", counts, self.path, names.cells[spare[0]])
+            warn_of_input(f"{counts} rows of {self.path} have no picture, such as {names.cells[spare[0]]}.")
         return labels.of_rows(np.array([rows[0] for rows in pairs])).checked(self.path, len(pictures))
 
     def _named_rows(self, pictures: Sequence[str]) -> tuple[Column, Labels]:

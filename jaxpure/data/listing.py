@@ -1,14 +1,13 @@
 """Finding the files below a folder."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from jaxpure.data.pictures import FORMAT_NAMES, SUFFIXES
 from jaxpure.errors import InputError
+from jaxpure.input_warnings import warn_of_input
 
-_log = logging.getLogger("jaxpure")
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini", "icon\r"}
 
 
@@ -56,5 +55,5 @@ def picture_files(folder: Path, is_expected: Callable[[Path], bool] = lambda pat
         raise InputError(f"{folder} holds no {FORMAT_NAMES} images.")
     if others := [path for path in found if not (is_picture(path) or is_expected(path))]:
         count = f"{len(others):,} file{'s' * (len(others) > 1)}"
-        _log.warning("Passed over %s, such as %s: only %s images are read.", count, others[0], FORMAT_NAMES)
+        warn_of_input(f"Passed over {count}, such as {others[0]}: only {FORMAT_NAMES} images are read.")
     return pictures

@@ -86,7 +86,7 @@ def load_data(
     else:
         data = _load(source, request)
     data = counted_from_one(data) if first_label == 1 else data
-    return data if size is None or data.image_shape[:2] == (size, size) else _cropped(data, size)
+    return data if size is None or data.sides == (size, size) else _cropped(data, size)
 
 
 def _cropped(data: Dataset, size: int) -> Dataset:

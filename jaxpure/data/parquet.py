@@ -23,6 +23,7 @@ from jaxpure.data.pictures import EncodedPicture, read_picture, stack_pictures
 from jaxpure.data.splits import files_of_split
 from jaxpure.data.tables import Column
 from jaxpure.errors import InputError
+from jaxpure.input_warnings import warn_of_input
 
 _log = logging.getLogger("jaxpure")
 _CACHED_BYTES = 2**30
@@ -196,7 +197,7 @@ def _shards_of_split(folder: Path, files: Sequence[Path], split: str, column: st
     shards = _one_set(folder, names)
     _log.info("%s has parquet files; taking %s.", folder, _SHARD.sub("*.parquet", names[0]))
     if (match := _SHARD.search(names[0])) and match["total"] and int(match["total"]) != len(names):
-        _log.warning("%s holds %s of the %s shards of its split.", folder, len(names), int(match["total"]))
+        warn_of_input(f"{folder} holds {len(names)} of the {int(match['total'])} shards of its split.")
     return shards
 
 

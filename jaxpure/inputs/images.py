@@ -2,8 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -22,6 +21,13 @@ class FittedSource(NamedTuple):
     order: str
 
 
+class Begun(NamedTuple):
+    """The `digest` of the data that a folder was begun with, and whether the user stated the order of its classes."""
+
+    digest: str
+    was_order_stated: bool
+
+
 def _with_own_crop(source: Dataset, classifier: Opened) -> Dataset:
     cropping = None if isinstance(classifier, UserFunction) else classifier.origin.get("cropping")
     if not (cropping and isinstance(source.images, Cropped)) or Cropping(**cropping) == source.images.cropping:
@@ -30,19 +36,17 @@ def _with_own_crop(source: Dataset, classifier: Opened) -> Dataset:
     return dataclasses.replace(source, images=cast(np.ndarray, images))
 
 
-def _as_begun(
-    source: Dataset, orders: ClassOrders, stated_order: str | None, stored: Mapping[str, Any]
-) -> FittedSource | None:
-    """The source under the crop and the order that give it the digest in a `stored` description, if any do."""
+def _as_begun(source: Dataset, orders: ClassOrders, stated_order: str | None, begun: Begun) -> FittedSource | None:
+    """The source under the crop and the order that give it the digest that a folder stored, if any do."""
     possible_orders = [orders.chosen(stated_order)] if stated_order else orders.numberings
     for images, order in itertools.product((orders.source.images, source.images), possible_orders):
         candidate = dataclasses.replace(orders.numbered(order), images=images)
-        if candidate.digest() != stored["inputs"]["data"]["sha256"]:
+        if candidate.digest() != begun.digest:
             continue
         if images is not orders.source.images:
             warn_of_input("This run was begun with ImageNet's usual crop, and keeps it. The classifier has another.")
         is_default = not orders.doubt and orders.numberings[order] == orders.numberings[orders.chosen(None)]
-        if not (is_default or stated_order or stored["settings"].get("class_order")):
+        if not (is_default or stated_order or begun.was_order_stated):
             warn_of_input(
                 f"This run was begun with the classes of {source.name} numbered from 0 in their own order, and keeps "
                 "those labels. They may not be the classifier's: a run in a new folder matches the classes by name."
@@ -52,15 +56,15 @@ def _as_begun(
 
 
 def fitted_to(
-    classifier: Opened, classes: int, source: Dataset, stated_order: str | None, stored: Mapping[str, Any] | None
+    classifier: Opened, classes: int, source: Dataset, stated_order: str | None, begun: Begun | None
 ) -> FittedSource:
     """Crop and label a whole source as a classifier of that many `classes` needs it.
 
-    A run that has a `stored` description keeps the crop that it began with, and its order unless another is stated.
+    A folder that is `begun` keeps the crop that it began with, and its order unless another is stated.
     """
     orders = ClassOrders.of(_with_own_crop(source, classifier), classifier, classes)
     has_choice = orders.source is not source or len(orders.numberings) > 1 or orders.doubt
-    if stored and has_choice and (begun := _as_begun(source, orders, stated_order, stored)):
-        return begun
+    if begun and has_choice and (as_begun := _as_begun(source, orders, stated_order, begun)):
+        return as_begun
     order = orders.chosen(stated_order)
     return FittedSource(orders.numbered(order), orders, order)

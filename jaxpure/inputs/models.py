@@ -4,7 +4,6 @@
 builds the network, in the precision asked for. `load_score` and `load_classifier` take both steps.
 """
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from jaxpure.checkpoints.registry import MODELS
 from jaxpure.checkpoints.saved_classifiers import library_folder
 from jaxpure.checkpoints.settings import DEFAULT_CLASSIFIER, DEFAULT_SCORE
 from jaxpure.errors import InputError
+from jaxpure.input_warnings import warn_of_input
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import Opened, UserFunction, import_model
 from jaxpure.models.adapters import Classifier, ScoreModel
@@ -31,9 +31,6 @@ if TYPE_CHECKING:
     import torch
 
 
-_log = logging.getLogger("jaxpure")
-
-
 def _torch_model(name: str, module: Any, in_torch: bool, overrides: Mapping[str, Any], **own: Any) -> TorchModel:
     """The overrides that are given replace the module's `own` normalisation and image size."""
     given = {key: overrides[key] for key in ("mean", "std", "image_size") if overrides.get(key) is not None}
@@ -43,7 +40,8 @@ def _torch_model(name: str, module: Any, in_torch: bool, overrides: Mapping[str,
 
 def _from_library(name: str, folder: Path, origin: dict[str, Any], in_torch: bool, overrides: Any) -> TorchModel:
     own = vars(open_classifier(name, folder))
-    origin = origin | {"library": library_of(folder), "classes": own.pop("classes")}
+    origin = origin | {"library": library_of(folder), "classes": own.pop("classes"), "cropping": own.pop("cropping")}
+    own["is_normalisation_told"] = all(overrides.get(key) is None for key in CLASSIFIER_OVERRIDES)
     return _torch_model(name, own.pop("module"), in_torch, overrides, origin=origin, **own)
 
 
@@ -56,7 +54,7 @@ def open_code(name: str, found: Any, in_torch: bool, **overrides: Any) -> UserFu
     if is_torch_module(found):
         return _torch_model(name, found, in_torch, overrides)
     if given := [key for key in CLASSIFIER_OVERRIDES if overrides.get(key) is not None]:
-        _log.warning("%s normalises its own input, so this is unused: %s.", name, ", ".join(given))
+        warn_of_input(f"{name} normalises its own input, so this is unused: {', '.join(given)}.")
     return UserFunction(name, as_pytree(found))
 
 
@@ -96,7 +94,7 @@ def as_score(model: Opened, precision: str, kernels: Sequence[str] | None = None
         return model.build("score", precision, kernels)
     if model.role != "score model":
         raise InputError(f"{model.source} is a {model.role} ({model.architecture}), not a score model.")
-    return ScoreModel(tuned(model.network, precision, kernels), model.schedule)
+    return ScoreModel(tuned(model.network, precision, kernels), model.schedule, model.assumed, model.stated)
 
 
 def as_classifier(model: Opened, precision: str = "float32", kernels: Sequence[str] | None = None) -> Classifier:
@@ -105,7 +103,7 @@ def as_classifier(model: Opened, precision: str = "float32", kernels: Sequence[s
         return model.build("classifier", precision, kernels)
     if model.mean is None or model.std is None:
         raise InputError(f"{model.source} is a {model.role} ({model.architecture}), not a classifier.")
-    return Classifier(tuned(model.network, precision, kernels), model.mean, model.std)
+    return Classifier(tuned(model.network, precision, kernels), model.mean, model.std, model.assumed, model.stated)
 
 
 def load_score(

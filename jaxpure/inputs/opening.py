@@ -89,7 +89,7 @@ def open_inputs(
     job = Opening(settings, purifiers, stored, scales)
     with collecting_input_warnings() as warnings:
         if images is None:
-            job.load_source()
+            job.load_source(needs_labels="classifier" in roles)
         elif isinstance(images, Dataset):
             job.source = images
         if "classifier" in roles:

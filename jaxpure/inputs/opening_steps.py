@@ -1,9 +1,12 @@
 """The steps from a job's settings to its checked data and models."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxpure.checkpoints.assumptions import describe_assumptions
 from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES
+from jaxpure.checkpoints.model import Model
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.loading import load_data
 from jaxpure.inputs.checks import (
@@ -17,7 +20,7 @@ from jaxpure.inputs.checks import (
 from jaxpure.inputs.classifier_guesses import ClassifierTest
 from jaxpure.inputs.grey import Part, with_agreed_channels
 from jaxpure.inputs.guesses import contest_labels, contest_normalisation, contest_scores
-from jaxpure.inputs.images import FittedSource, fitted_to
+from jaxpure.inputs.images import Begun, FittedSource, fitted_to
 from jaxpure.inputs.models import as_classifier, as_score, open_source
 from jaxpure.inputs.purifiers import PurifierSource
 from jaxpure.inputs.scaling import ScalingClassifier
@@ -25,6 +28,8 @@ from jaxpure.inputs.settings import InputSettings
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.kernels.choice import Kernels
 from jaxpure.protocols import HasImageSize, Purify, Role, Score
+
+_log = logging.getLogger("jaxpure")
 
 
 def _open_model(role: Role, settings: InputSettings) -> Opened:
@@ -68,12 +73,11 @@ class Opening:
         unscaled = (part.function for part in reversed(self.parts) if part.size is None)
         return next((each.image_size for each in unscaled if isinstance(each, HasImageSize) and each.image_size), None)
 
-    def load_source(self) -> None:
+    def load_source(self, *, needs_labels: bool) -> None:
         """Open the whole data set."""
         given = self.settings
-        self.source = load_data(
-            given.data.source, "test", given.crop, given.labels, given.label_column, given.first_label
-        )
+        label_flags = given.labels, given.label_column, given.first_label
+        self.source = load_data(given.data.source, "test", given.crop, *label_flags, labels_optional=not needs_labels)
 
     def _add_part(self, role: Role, built: Any, size: int | None = None) -> None:
         size = size_to_scale_to(self.models[role], built, self.source) if self.scales else size
@@ -90,7 +94,10 @@ class Opening:
         if self.source.class_names:
             check_size(model, part.function, part.sides_on(self.source), self.source.name)
             classes = count_classes(model, part.function, part.sides_on(self.source))
-        self.fitted = fitted_to(model, classes, self.source, self.settings.class_order, self.stored)
+        stored, begun = self.stored, None
+        if stored:
+            begun = Begun(stored["inputs"]["data"]["sha256"], bool(stored["settings"].get("class_order")))
+        self.fitted = fitted_to(model, classes, self.source, self.settings.class_order, begun)
         self.source = self.fitted.source
 
     def open_score(self, kernels: Mapping[str, Kernels]) -> None:
@@ -130,11 +137,13 @@ class Opening:
     def contest_guesses(self) -> None:
         """Test on the images each model that the run does not have yet, also inside a purifier that a caller built."""
         known = self.stored["inputs"] if self.stored else ()
+        for model in (model for model in self.models.values() if isinstance(model, Model) and model.assumed):
+            _log.info("%s: its shapes do not tell everything; assuming %s.", model.source, describe_assumptions(model))
         if self.fitted and "classifier" not in known:
-            model = self.models["classifier"]
-            test = ClassifierTest(model.source, self.logits, self.classes, self.source, self.data.channels)
+            classifier = self.models["classifier"]
+            test = ClassifierTest(classifier.source, self.logits, self.classes, self.source, self.data.channels)
             contest_labels(test, self.fitted, self.settings.class_order, self.settings.first_label)
-            contest_normalisation(test, model, self.parts[0].function)
+            contest_normalisation(test, classifier, self.parts[0].function)
         if self.score and "score" not in known:
             contest_scores(self.models["score"].source, self.score, self.data)
         for label, source in self.purifier_sources.items():

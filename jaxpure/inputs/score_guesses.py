@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.checkpoints.attention_options import usual_attention, with_attention
+from jaxpure.checkpoints.diffusers_config import UNTOLD_BY_SHAPES
+from jaxpure.checkpoints.foreign import reconfigured
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.schedule_options import with_schedule
 from jaxpure.checkpoints.settings import PREDICTIONS
@@ -30,12 +33,15 @@ from jaxpure.models.schedules import Schedule
 from jaxpure.models.tuning import tuned
 from jaxpure.models.unet import UNet, apply_block
 
-SCORE_SETTINGS = {"schedule", "prediction", "attention_order", "heads"}
+_log = logging.getLogger("jaxpure")
+_TESTED_SETTINGS = {"schedule", "prediction", "attention_order", "heads"}
 _TIMES = np.array([0.02, 0.1, 0.3, 0.6])
 """At the last of them, an undertrained network that predicts the noise cannot pass for one that predicts v or x₀."""
 _MOST_IMAGES, _MOST_PIXELS = 4, 64 * 64
 _CLEARLY = 0.8
 """An error is clearly lower than another if it is below this share of it."""
+_CLEARLY_AT_EACH_TIME = 0.95
+"""Wrong heads may add only a tenth to the error. But they add it at every time, which other images do not."""
 _USUAL_SCHEDULES = (
     "linear",
     "cosine:steps=1000",
@@ -78,11 +84,15 @@ class _Remembering:
 
 
 class _Reading(NamedTuple):
-    """One way to call a network. `flags` has the settings in which it differs from the present one."""
+    """One way to call a network. `changes` says in words how it differs from the present one."""
 
     network: _Remembering
     schedule: Schedule
-    flags: dict[str, Any]
+    changes: tuple[str, ...] = ()
+
+
+def _as_flags(**settings: Any) -> tuple[str, ...]:
+    return tuple(f"--{key.replace('_', '-')} {value}" for key, value in settings.items() if value)
 
 
 @dataclasses.dataclass
@@ -92,7 +102,7 @@ class _ScoreTest:
 
     @functools.cached_property
     def present(self) -> _Reading:
-        return _Reading(_Remembering(self.score.network), self.score.schedule, {})
+        return _Reading(_Remembering(self.score.network), self.score.schedule)
 
     def errors(self, reading: _Reading) -> Float[np.ndarray, " times"]:
         """The mean squared error of the predicted noise, at each time."""
@@ -109,9 +119,9 @@ class _ScoreTest:
         return float(np.nan_to_num(np.exp(np.log(self.errors(reading)).mean()), nan=np.inf))
 
     def has_learned(self, reading: _Reading) -> bool:
-        """Whether at every time it clearly beats a network of zero output that is read in the same way."""
+        """Whether it clearly beats a network of zero output that is read in the same way."""
         zero = _Remembering(self.score.network, lambda network, x, t: jnp.zeros_like(x))
-        return bool((self.errors(reading) < _CLEARLY * self.errors(reading._replace(network=zero))).all())
+        return self.error(reading) < _CLEARLY * self.error(reading._replace(network=zero))
 
     def with_other_schedules(self, reading: _Reading, varied: Collection[str]) -> Iterator[_Reading]:
         """The reading under each usual schedule and prediction that its family can have."""
@@ -122,11 +132,11 @@ class _ScoreTest:
                 with contextlib.suppress(InputError):
                     schedule = with_schedule(model, text, prediction).schedule
                     assert schedule is not None
-                    flags = {key: value for key, value in (("schedule", text), ("prediction", prediction)) if value}
-                    yield _Reading(reading.network, schedule, reading.flags | flags)
+                    flags = _as_flags(schedule=text, prediction=prediction)
+                    yield _Reading(reading.network, schedule, reading.changes + flags)
 
     def with_other_attention(self, varied: Collection[str]) -> Iterator[_Reading]:
-        """The present reading under each usual order and number of heads."""
+        """The present reading under each usual order and number of heads, or under diffusers' default layers."""
         model, config = Model(self.score.network, assumed=tuple(varied)), vars(self.score.network.config)
         own = {key: config.get(key) for key in ("attention_order", "head_width")}
         own["heads"] = None if own["head_width"] else config.get("heads", 1)
@@ -134,7 +144,11 @@ class _ScoreTest:
             flags = {key: value for key, value in overrides.items() if value != own[key]}
             if {key.replace("head_width", "heads") for key in flags} <= set(varied):
                 other = with_attention(model, *map(overrides.get, ("attention_order", "heads", "head_width")))
-                yield _Reading(_Remembering(tuned(other.network)), self.score.schedule, flags)
+                yield _Reading(_Remembering(tuned(other.network)), self.score.schedule, _as_flags(**flags))
+        if "cosine_first" in varied:  # The weights are diffusers', and came without their config.json.
+            defaults = {ours: default for ours, (_, default) in UNTOLD_BY_SHAPES.items()}
+            network = _Remembering(tuned(reconfigured(model, **defaults).network))
+            yield _Reading(network, self.score.schedule, ("diffusers' defaults in a config.json beside it",))
 
     def clearly_better(self, varied: Collection[str]) -> _Reading | None:
         """The best reading that differs in the `varied` settings alone, if it is clearly better than the present.
@@ -148,15 +162,20 @@ class _ScoreTest:
         )
         readings = [each for base in (self.present, attention) for each in self.with_other_schedules(base, varied)]
         best = min(filter(self.has_learned, readings), key=self.error, default=self.present)
-        return best if self.error(best) < _CLEARLY * self.error(self.present) else None
+        if self.error(best) < _CLEARLY * self.error(self.present):
+            return best
+        is_lower = (self.errors(attention) < _CLEARLY_AT_EACH_TIME * self.errors(self.present)).all()
+        return attention if is_lower and self.has_learned(attention) else None
 
 
 def contest_score(name: str, score: ScoreModel, images: Float[np.ndarray, "n h w c"]) -> None:
     """Stop if the images contradict a guessed setting of the score model, and warn if they contradict a stated one."""
     test = _ScoreTest(score, images)
+    if _TESTED_SETTINGS & {*score.guessed, *score.stated}:
+        _log.info("Testing on %d of the images the settings that the file of %s does not tell.", len(images), name)
     for doubted, is_stated in ((score.guessed, False), (score.stated, True)):
-        if SCORE_SETTINGS & set(doubted) and (better := test.clearly_better({*score.guessed, *doubted})):
-            flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in better.flags.items())
+        if _TESTED_SETTINGS & set(doubted) and (better := test.clearly_better({*score.guessed, *doubted})):
+            flags = " ".join(better.changes)
             finding = (
                 f"{name} predicts the noise in these images with a mean squared error of "
                 f"{test.error(test.present):.2g} as it is read now, and of {test.error(better):.2g} with {flags}."

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import UInt8
 
-from jaxpure.data.folders import picture_files
 from jaxpure.data.limits import check_expansion
+from jaxpure.data.listing import picture_files
 from jaxpure.data.pictures import FORMAT_NAMES, as_picture, read_picture
 from jaxpure.errors import InputError
 from jaxpure.storage import files

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxpure.checkpoints.assumptions import describe_assumptions
+from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.errors import InputError
 from jaxpure.inputs.environment import environment
@@ -131,6 +133,9 @@ class RunDescription:
         origins = {
             role: model.origin for role, model in self.inputs.models.items() if not isinstance(model, UserFunction)
         }
+        for role, model in self.inputs.models.items():
+            if isinstance(model, Model) and model.assumed:
+                origins[role] = model.origin | {"assumed": describe_assumptions(model)}
         return {
             "settings": self.settings,
             "precision": self.inputs.precisions,

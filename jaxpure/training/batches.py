@@ -18,9 +18,9 @@ def training_data(settings: Training, size: int | None = None, size_multiple: in
         if not is_grey(data.images):
             raise InputError(f"{data.name} has colour images. Leave out --grey.")
         data = data.with_channels(1)
-    if data.image_size % size_multiple:
+    for side in (side for side in data.sides if side % size_multiple):
         hint = " Give --size." if isinstance(settings, AdamTraining) else ""
-        raise InputError(f"This network needs an image size that {size_multiple} divides, not {data.image_size}.{hint}")
+        raise InputError(f"This network needs an image size that {size_multiple} divides, not {side}.{hint}")
     if settings.batch > len(data):
         raise InputError(f"Training needs a --batch from 1 to the {len(data)} images, not {settings.batch}.")
     return data

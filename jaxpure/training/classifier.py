@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -75,7 +75,13 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
         image_size=data.image_size,
         channels=data.channels,
     )
-    test = load_data(settings.test_data) if settings.test_data else None
+    if config.classes == 1:
+        raise InputError(f"{data.name} has one class, and a classifier needs two or more.")
+    label_flags: dict[str, Any] = {
+        "label_column": None if settings.labels else settings.label_column,
+        "first_label": settings.first_label,
+    }
+    test = load_data(settings.test_data, **label_flags) if settings.test_data else None
     if test is not None:
         if test.sides != data.sides or test.labels is None:
             height, width = data.sides

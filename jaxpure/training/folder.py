@@ -24,6 +24,12 @@ def _precision(training: Training, stored: Mapping[str, Any] | None) -> str:
     return stored["precision"] if stored else "float32" if jax.default_backend() == "cpu" else training.on_accelerators
 
 
+def begun_with(folder: Path) -> str | None:
+    """The digest of the data that the folder's training was begun with, or None for a new folder."""
+    stored = read_description(folder / "training.json", FORMAT, "training")
+    return stored["data"] if stored else None
+
+
 def trained_in(
     folder: Path, training: Training, recipe: Mapping[str, Any], data: Dataset, train: Callable[[str], Model]
 ) -> Model:

@@ -13,15 +13,20 @@ from jaxpure.contracts.channels import COLOUR
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level
 from jaxpure.inputs.checks import check_labels, check_size, finish_classifier
+from jaxpure.inputs.classifier_guesses import ClassifierTest
 from jaxpure.inputs.grey import Part, with_agreed_channels
+from jaxpure.inputs.guesses import contest_labels, contest_normalisation
 from jaxpure.inputs.identities import Gradients, identity_of
+from jaxpure.inputs.images import Begun, fitted_to
 from jaxpure.inputs.models import as_classifier, open_source
+from jaxpure.inputs.user_functions import Opened
 from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
 from jaxpure.protocols import Logits
 from jaxpure.runs.progress import Meter
 from jaxpure.runs.warnings import check_accuracy
 from jaxpure.training.adam import Task, train_with_adam
 from jaxpure.training.batches import mirrored, training_data
+from jaxpure.training.folder import begun_with
 from jaxpure.training.pairs import Pairs, make_pairs
 from jaxpure.training.settings import ADPTraining, DiscoTraining
 
@@ -51,17 +56,28 @@ def _draw_pairs(pairs: Pairs, horizon: int, rows: np.ndarray, rng: np.random.Gen
     return inputs, targets, rng.integers(0, horizon + 1, len(rows)), rng.standard_normal(inputs.shape, np.float32)
 
 
+def _classifier_and_data(settings: DiscoTraining, folder: Path) -> tuple[Opened, Logits, Dataset]:
+    """The classifier to attack, checked against the training images, and these with its labels."""
+    data, digest = training_data(settings, settings.size), begun_with(folder)
+    classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
+    built = as_classifier(classifier)
+    if data.channels == COLOUR:  # Images of one channel make a network of one, whatever the classifier takes.
+        data, _ = with_agreed_channels(data, [Part(classifier.source, built, "classifier")])
+    check_size(classifier, built, data.sides, data.name)
+    logits, classes = finish_classifier(classifier, built, data.image_shape)
+    fitted = fitted_to(classifier, classes, data, settings.class_order, Begun(digest, False) if digest else None)
+    check_labels(classifier, classes, fitted.source, is_whole_source=True)
+    if not digest:
+        test = ClassifierTest(classifier.source, logits, classes, fitted.source, data.channels)
+        contest_labels(test, fitted, settings.class_order, settings.first_label)
+        contest_normalisation(test, classifier, built)
+    check_accuracy(logits, classes, fitted.source)
+    return classifier, logits, fitted.source
+
+
 def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
     """Minimise the L1 error to the targets, under flips and transposes, from inputs noised up to the horizon."""
-    data = training_data(settings, settings.size)
-    classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
-    logits: Logits = as_classifier(classifier)
-    if data.channels == COLOUR:  # Images of one channel make a network of one, whatever the classifier takes.
-        data, _ = with_agreed_channels(data, [Part(classifier.source, logits, "classifier")])
-    check_size(classifier, logits, data.sides, data.name)
-    logits, classes = finish_classifier(classifier, logits, data.image_shape)
-    check_labels(classifier, classes, data, is_whole_source=True)
-    check_accuracy(logits, classes, data)
+    classifier, logits, data = _classifier_and_data(settings, folder)
     identity = identity_of(classifier, "classifier", data.sides, Gradients.FINITE)
     palettes = 0 if settings.purpose == "disco" else len(set(data.require_labels()))
     config = RestorerConfig(

@@ -86,6 +86,7 @@ class DiscoTraining(RestorerTraining):
     classifier: str = same_as(InputSettings, "classifier", help="The classifier to attack.")
     mean: tuple[float, ...] | None = same_as(Overrides, "mean")
     std: tuple[float, ...] | None = same_as(Overrides, "std")
+    class_order: str | None = same_as(InputSettings, "class_order")
     in_torch: bool = same_as(InputSettings, "in_torch")
     budget: float = same_as(PGDSettings, "budget", help="The L∞ radius of the training attack.")
     iterations: int = same_as(PGDSettings, "iterations", default=100, help="The steps of the training attack.")

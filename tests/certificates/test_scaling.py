@@ -65,4 +65,4 @@ def test_no_perturbation_within_the_radius_changes_the_class(score_size, tmp_pat
     records = jaxpure.run("certify", tmp_path / "run", data=(images, labels), batch=256, **flags).records("certify")
     normal = jax.grad(lambda x: (scaled(scaled(x, (score_size,) * 2), (8, 8)) * NORMAL).sum())(images[:1])
     distances = abs(((images - 0.5) * normal).sum((1, 2, 3))) / np.linalg.norm(normal)
-    assert (0 < records.radius).all() and (records.radius < distances).all()
+    assert (records.radius > 0).all() and (records.radius < distances).all()

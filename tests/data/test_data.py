@@ -121,7 +121,7 @@ def test_ordinary_arrays(arrays, tmp_path):
         ({"images": IMAGES / 127.5 - 1}, "floats from -1 to 1"),
         ({"images": IMAGES * np.nan}, "floats from nan"),
         ({"images": IMAGES[:0]}, "no images"),
-        ({"images": IMAGES[..., :2]}, "not square RGB or grey"),
+        ({"images": IMAGES[..., :2]}, "not a batch of RGB or grey"),
         ({"images": IMAGES, "labels": LABELS[:3]}, "24 images but 3 labels"),
         ({"images": IMAGES, "labels": LABELS - 1}, "whole class numbers"),
         ({"pictures": IMAGES}, "it has pictures"),
