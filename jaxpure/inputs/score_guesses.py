@@ -35,13 +35,14 @@ from jaxpure.models.unet import UNet, apply_block
 
 _log = logging.getLogger("jaxpure")
 _TESTED_SETTINGS = {"schedule", "prediction", "attention_order", "heads"}
-_TIMES = np.array([0.02, 0.1, 0.3, 0.6])
-"""At the last of them, an undertrained network that predicts the noise cannot pass for one that predicts v or x₀."""
+_TIMES = np.array([0.02, 0.1, 0.3, 0.6, 0.9])
+"""The last of them is nearly all noise. It tells only what the network predicts, and does not enter the mean error."""
 _MOST_IMAGES, _MOST_PIXELS = 4, 64 * 64
 _CLEARLY = 0.8
 """An error is clearly lower than another if it is below this share of it."""
-_CLEARLY_AT_EACH_TIME = 0.95
+_NOTICEABLY = 0.95
 """Wrong heads may add only a tenth to the error. But they add it at every time, which other images do not."""
+_LEVEL_IN_NOISE = 1.5
 _USUAL_SCHEDULES = (
     "linear",
     "cosine:steps=1000",
@@ -116,12 +117,16 @@ class _ScoreTest:
 
     def error(self, reading: _Reading) -> float:
         """The geometric mean over the times, whose errors differ a hundredfold."""
-        return float(np.nan_to_num(np.exp(np.log(self.errors(reading)).mean()), nan=np.inf))
+        return float(np.nan_to_num(np.exp(np.log(self.errors(reading)[:-1]).mean()), nan=np.inf))
 
     def has_learned(self, reading: _Reading) -> bool:
-        """Whether it clearly beats a network of zero output that is read in the same way."""
-        zero = _Remembering(self.score.network, lambda network, x, t: jnp.zeros_like(x))
-        return self.error(reading) < _CLEARLY * self.error(reading._replace(network=zero))
+        """Whether it clearly beats a network of zero output that is read in the same way.
+
+        An undertrained network that predicts a fraction of the noise can beat that as v. But in pure noise it is worse.
+        """
+        zero = reading._replace(network=_Remembering(self.score.network, lambda network, x, t: jnp.zeros_like(x)))
+        is_level_in_noise = self.errors(reading)[-1] < _LEVEL_IN_NOISE * self.errors(zero)[-1]
+        return is_level_in_noise and self.error(reading) < _CLEARLY * self.error(zero)
 
     def with_other_schedules(self, reading: _Reading, varied: Collection[str]) -> Iterator[_Reading]:
         """The reading under each usual schedule and prediction that its family can have."""
@@ -161,10 +166,13 @@ class _ScoreTest:
             key=lambda reading: min(self.error(reading._replace(schedule=schedule)) for schedule in schedules),
         )
         readings = [each for base in (self.present, attention) for each in self.with_other_schedules(base, varied)]
-        best = min(filter(self.has_learned, readings), key=self.error, default=self.present)
-        if self.error(best) < _CLEARLY * self.error(self.present):
-            return best
-        is_lower = (self.errors(attention) < _CLEARLY_AT_EACH_TIME * self.errors(self.present)).all()
+        bound = _CLEARLY * self.error(self.present)
+        if better := sorted(
+            (each for each in readings if self.error(each) < bound and self.has_learned(each)), key=self.error
+        ):
+            about_as_good = (each for each in better if _NOTICEABLY * self.error(each) < self.error(better[0]))
+            return min(about_as_good, key=lambda reading: len(reading.changes))
+        is_lower = (self.errors(attention) < _NOTICEABLY * self.errors(self.present))[:-1].all()
         return attention if is_lower and self.has_learned(attention) else None
 
 

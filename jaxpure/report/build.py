@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from jaxpure.protocols import Sides
 from jaxpure.report import certificates
 from jaxpure.report.accuracy_figures import damping_figures, horizon_figures
 from jaxpure.report.content import Content, read_run, settings_display
@@ -61,17 +62,19 @@ def _provenance(description: Mapping[str, Any], prefix: str = "") -> Iterator[li
             yield [prefix + key, f"{value:,.0f}" if key in ("evaluations", "seconds") else str(value)]
 
 
-def _sections(content: Content, records: Tables, figures_folder: Path) -> Iterator[tuple[Any, ...]]:
+def _sections(
+    content: Content, records: Tables, sides: Sides | None, figures_folder: Path
+) -> Iterator[tuple[Any, ...]]:
     tables = content.tables
     # These are generators, so an experiment that the run lacks draws nothing.
     drawings = {
-        "evaluate": robustness_figures(tables, records, content.horizons),
+        "evaluate": robustness_figures(tables, records, content.horizons, sides),
         "certify": certificates.figures(tables),
-        "trajectory": trajectory_figures(tables, records, content.paper),
+        "trajectory": trajectory_figures(tables, records, content.paper, sides),
         "injection": injection_figures(tables),
         "horizon": horizon_figures(tables, content.paper),
         "damping": damping_figures(tables),
-        "sensitivity": sensitivity_figures(tables, records),
+        "sensitivity": sensitivity_figures(tables, records, sides),
     }
     for name, drawn in drawings.items():
         if name in tables:
@@ -96,7 +99,7 @@ def build_report(path: Path) -> Report:
         files.write_text(path / "latex" / f"{display.name}.tex", display.latex())
     with styled(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # A name may use letters that the font lacks.
-        sections = list(_sections(content, records, path / "figures"))
+        sections = list(_sections(content, records, description.get("image_sides"), path / "figures"))
 
     summaries = [d for d in content.displays if command != "study" or d.name in ("trajectory", "injection", "horizon")]
     preview = description["settings"].get("preview", False)

@@ -14,6 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from jaxpure.protocols import Sides
 from jaxpure.storage import files
 
 WIDTH = 5.5
@@ -122,8 +123,13 @@ def heat_map(axis: Any, table: pd.DataFrame, text: Any, **options: Any) -> None:
             axis.text(column, row, text(value), ha="center", va="center", color=colour, fontsize=7)
 
 
-def picture(flat: np.ndarray) -> np.ndarray:
-    """Restore a flattened square image. It is grey if its length is a square, which three times a square never is."""
+def picture(flat: np.ndarray, sides: Sides | None = None) -> np.ndarray:
+    """Restore a flattened image, which is square unless its `sides` are given.
+
+    A square image is grey if its length is a square, which three times a square never is.
+    """
+    if sides:
+        return np.asarray(flat).reshape(*sides, -1)
     channels = 1 if math.isqrt(len(flat)) ** 2 == len(flat) else 3
     return np.asarray(flat).reshape(math.isqrt(len(flat) // channels), -1, channels)
 

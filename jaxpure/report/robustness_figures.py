@@ -11,6 +11,7 @@ from jaxpure.attacks.gradients import mode_named
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.names import Named
+from jaxpure.protocols import Sides
 from jaxpure.report import drawing
 from jaxpure.report.drawing import VERMILION, Drawn, curve, grid, legend_below, marks, picture, share_axis, show
 from jaxpure.report.robustness_findings import strongest_attack
@@ -108,7 +109,7 @@ def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
     yield Drawn("accuracy_by_iteration", caption + carried, figure)
 
 
-def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
+def _examples(table: pd.DataFrame, pictures: pd.DataFrame, sides: Sides | None) -> Iterator[Drawn]:
     shown: list[tuple[pd.Series, pd.DataFrame]] = []
     keys = ["purifier", "attack", "gradient", "budget"]
     at_last_horizon = dict(zip(table.series, table.purifier, strict=True))
@@ -129,7 +130,7 @@ def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
     figure, axes = grid(len(strips), _PICTURES_IN_A_ROW, 0.9, subplot_kw={"visible": False})
     for row_of_axes, (stage, heading, own) in zip(axes, strips, strict=True):
         for axis, (_, record) in zip(row_of_axes, own.iterrows(), strict=False):
-            show(axis, picture(record[stage]) / 255)
+            show(axis, picture(record[stage], sides) / 255)
             is_correct = record[f"{stage}_class"] == record.clean_class
             style = {"color": "black" if is_correct else VERMILION, "style": "normal" if is_correct else "italic"}
             axis.set_xlabel(record[f"{stage}_name"][:16], fontsize=7, labelpad=2, parse_math=False, **style)
@@ -141,7 +142,9 @@ def _examples(table: pd.DataFrame, pictures: pd.DataFrame) -> Iterator[Drawn]:
     yield Drawn("examples", caption, figure)
 
 
-def robustness_figures(tables: Tables, records: Tables, horizons: Mapping[str, Any]) -> Iterator[Drawn]:
+def robustness_figures(
+    tables: Tables, records: Tables, horizons: Mapping[str, Any], sides: Sides | None = None
+) -> Iterator[Drawn]:
     """Draw the figures that the run has results for. `horizons` maps each purifier's label to its horizon."""
     short = {"purifier": short_names(tables["evaluate_paper"].purifier)}
     table = tables["evaluate_paper"]
@@ -151,4 +154,4 @@ def robustness_figures(tables: Tables, records: Tables, horizons: Mapping[str, A
     yield from _by_horizon(table[table.attack == WORST_CASE])
     yield from _by_iteration(tables["evaluate_curve"].replace(short), table.norm.iloc[0])
     if (pictures := records.get("evaluate_pictures")) is not None:
-        yield from _examples(table, pictures.assign(purifier=pictures.purifier.map(short["purifier"])))
+        yield from _examples(table, pictures.assign(purifier=pictures.purifier.map(short["purifier"])), sides)

@@ -8,6 +8,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from jaxpure.protocols import Sides
 from jaxpure.report import drawing
 from jaxpure.report.drawing import LEVEL_LABEL, Drawn, curve, errors, grid, legend_below, picture, show
 from jaxpure.report.text import number
@@ -51,21 +52,21 @@ def _frequencies(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _directions(table: pd.DataFrame) -> Figure:
+def _directions(table: pd.DataFrame, sides: Sides | None) -> Figure:
     groups = list(table.groupby(["horizon", "image"], sort=False))
     figure, axes = grid(len(groups), 1 + 2 * max(len(group) for _, group in groups), 1.0)
     for row, ((horizon, image), group) in zip(axes, groups, strict=True):
-        show(row[0], picture(group.input.iloc[0]))
+        show(row[0], picture(group.input.iloc[0], sides))
         row[0].set_title(f"image {image}\nH = {horizon}", fontsize=7)
         for index, found in enumerate(group.sort_values("t", ascending=False).itertuples()):
             titles = (f"direction\nt = {found.t}", f"output\ngain {number(float(np.linalg.norm(found.effect)))}")
             for axis, flat, title in zip(row[1 + 2 * index :], (found.direction, found.effect), titles, strict=False):
-                show(axis, 0.5 + picture(flat) / max(2 * np.abs(flat).max(), 1e-30))
+                show(axis, 0.5 + picture(flat, sides) / max(2 * np.abs(flat).max(), 1e-30))
                 axis.set_title(title, fontsize=7)
     return figure
 
 
-def sensitivity_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
+def sensitivity_figures(tables: Tables, records: Tables, sides: Sides | None = None) -> Iterator[Drawn]:
     """Draw the gains by level and by frequency, and the worst directions if they were recorded."""
     caption = "The gain from each level to the output, with 95% intervals. Above the line at 1 a perturbation grows."
     yield Drawn("sensitivity_gains", caption, _gains(tables["sensitivity"]))
@@ -75,4 +76,4 @@ def sensitivity_figures(tables: Tables, records: Tables) -> Iterator[Drawn]:
         caption = (
             "The worst direction at each level, beside the change that it makes to the output; each at full contrast."
         )
-        yield Drawn("sensitivity_directions", caption, _directions(records["sensitivity_directions"]))
+        yield Drawn("sensitivity_directions", caption, _directions(records["sensitivity_directions"], sides))

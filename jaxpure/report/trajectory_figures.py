@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from jaxpure.protocols import Sides
 from jaxpure.report import drawing
 from jaxpure.report.drawing import COUPLING_COLOURS, Drawn, curve, errors, grid, legend_below, picture, show
 from jaxpure.report.published import Published
@@ -17,14 +18,14 @@ _PAIR = ["coupling", "horizon"]
 _THIN_BLACK = {"color": "black", "linewidth": 0.9}
 
 
-def _strips(states: pd.DataFrame) -> Figure:
+def _strips(states: pd.DataFrame, sides: Sides | None) -> Figure:
     groups = list(states.groupby(_PAIR))
     figure = Figure((drawing.WIDTH, 2.65 * len(groups)), layout="constrained")
     for panel, ((coupling, horizon), group) in zip(
         figure.subfigures(len(groups), squeeze=False).flat, groups, strict=True
     ):
         group = group.sort_values("t", ascending=False)
-        clean, attacked = (np.stack([picture(flat) for flat in group[name]]) for name in ("clean", "attacked"))
+        clean, attacked = (np.stack([picture(flat, sides) for flat in group[name]]) for name in ("clean", "attacked"))
         difference = np.abs(clean - attacked)
         gaps, scale = (np.sqrt(np.square(difference).sum((1, 2, 3))), max(np.percentile(difference, 99.5), 1e-12))
         axes = panel.subplots(3, len(group), squeeze=False)
@@ -95,7 +96,9 @@ def _distribution(tables: Tables, records: pd.DataFrame) -> Figure:
     return figure
 
 
-def trajectory_figures(tables: Tables, records: Tables, paper: Published) -> Iterator[Drawn]:
+def trajectory_figures(
+    tables: Tables, records: Tables, paper: Published, sides: Sides | None = None
+) -> Iterator[Drawn]:
     """Draw the mean distance, its distribution over pairs, and the chains of up to three images."""
     caption = "Figure 3. Mean distance between clean and attacked chains, with its 95% interval."
     yield Drawn("figure03_trajectory", caption, _mean_distance(tables, paper))
@@ -104,4 +107,4 @@ def trajectory_figures(tables: Tables, records: Tables, paper: Published) -> Ite
     examples = records["trajectory_states"].groupby("image", sort=False) if "trajectory_states" in records else []
     for index, (image, states) in zip((2, 8, 9), examples, strict=False):
         caption = f"Figure {index}. The two chains of image {image}. The box marks the largest gap shown."
-        yield Drawn(f"figure{index:02d}_example", caption, _strips(states))
+        yield Drawn(f"figure{index:02d}_example", caption, _strips(states, sides))

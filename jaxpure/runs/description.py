@@ -140,6 +140,7 @@ class RunDescription:
             "settings": self.settings,
             "precision": self.inputs.precisions,
             "inputs": self.identities,
+            "image_sides": self.inputs.data.sides,
             "origins": self.earlier_origins | origins,
             "unused": self.unused,
             "warnings": [warning._asdict() for warning in self.warnings],
