@@ -34,8 +34,12 @@ def _parse_evaluation(content: Table, flags: Table, out: Path) -> EvaluationSett
 
 
 def _parse_certificates(content: Table, flags: Table, out: Path) -> CertificateSettings:
-    flags = _with_one_purifier(flags, "A certification")
-    return CertificateSettings(**given_keys("certify", content, flags, CertificateSettings))
+    from jaxpure.runs.folder import RunFolder
+    from jaxpure.runs.older_formats import skip_as_begun
+
+    given = given_keys("certify", content, _with_one_purifier(flags, "A certification"), CertificateSettings)
+    given["default_skip"] = skip_as_begun(RunFolder(out, adopt=True).begun_under())
+    return CertificateSettings(**given)
 
 
 def _parse_study(content: Table, flags: Table, out: Path) -> Study:

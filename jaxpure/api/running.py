@@ -67,7 +67,7 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
     flags = {key: value for key, value in flags.items() if value is not None}
     if not isinstance(flags.get("data", ""), str | os.PathLike):
         flags["data"] = data = _as_dataset(flags["data"])
-        if not _states_images(content):
+        if not _states_images({**content, **dict.fromkeys(flags)}):
             flags.setdefault("images", len(data.select(None, flags.get("offset", 0), None, flags.get("classes"))))
 
     settings = kind.parse(content, label_objects(flags, [*PURIFIERS, *ATTACKS]), folder)
@@ -85,4 +85,4 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
 
 def _states_images(content: Mapping[str, Any]) -> bool:
     tables = [content, *(value for value in content.values() if isinstance(value, Mapping))]
-    return any(key.lower() == "images" for table in tables for key in table)
+    return any(key.lower() in ("images", "skip") for table in tables for key in table)

@@ -52,7 +52,7 @@ class Sampler:
     """A reverse process that visits every `stride`-th level from the horizon down to 0.
 
     `name` is one of `SAMPLERS`. `rounds` holds each round's depth as a share of the horizon. `damping` is (a, K),
-    as for `damped`.
+    as for `damped`. `strides`, if given, has each round's own stride in place of `stride`.
     """
 
     name: str = static("euler")
@@ -60,6 +60,7 @@ class Sampler:
     rounds: tuple[float, ...] = static((1.0,))
     damping: tuple[float, int] = static((1.0, 0))
     guide: Guide | None = None
+    strides: tuple[int, ...] = static(())
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", choose("sampler", self.name, SAMPLERS))
@@ -73,10 +74,20 @@ class Sampler:
     def _depths(self, horizon: int) -> list[int]:
         return [max(1, round(share * check_horizon(horizon))) for share in self.rounds]
 
+    def _round_strides(self) -> tuple[int, ...]:
+        return self.strides or (self.stride,) * len(self.rounds)
+
+    def merged(self, horizon: int, deepest_steps: int) -> "Sampler":
+        """The sampler with one round of each depth. The deepest takes `deepest_steps` steps, and each other one."""
+        depths = list(dict.fromkeys(self._depths(horizon)))
+        strides = tuple(math.ceil(depth / deepest_steps) if depth == max(depths) else depth for depth in depths)
+        return dataclasses.replace(self, rounds=tuple(depth / horizon for depth in depths), strides=strides)
+
     def levels(self, horizon: int) -> list[int]:
         """The values of t visited, down to 0. If the stride does not divide a round, its last step is short."""
         edges = [*itertools.accumulate(reversed(self._depths(horizon)), initial=0)][::-1]
-        return [t for top, bottom in itertools.pairwise(edges) for t in range(top, bottom, -self.stride)] + [0]
+        rounds = zip(itertools.pairwise(edges), self._round_strides(), strict=True)
+        return [t for (top, bottom), stride in rounds for t in range(top, bottom, -stride)] + [0]
 
     def level_at(self, horizon: int, q: float) -> int:
         """The visited level nearest to a fraction q of the way down that still has a step ahead of it."""
@@ -96,8 +107,8 @@ class Sampler:
         """The steps in the order they run; with `undoing`, as the adjoint method takes them off again."""
         step_between = self.solver.undoing if undoing else self.solver.step
         steps: list[Step] = []
-        for depth in self._depths(horizon):
-            levels = [*range(depth, 0, -self.stride), 0]
+        for depth, stride in zip(self._depths(horizon), self._round_strides(), strict=True):
+            levels = [*range(depth, 0, -stride), 0]
             first, *rest = (step_between(level, after, depth) for level, after in itertools.pairwise(levels))
             alpha, sigma = self.scales(depth) if steps else (1.0, 0.0)
             steps += [first._replace(renoise_alpha=alpha, renoise_sigma=sigma), *rest]

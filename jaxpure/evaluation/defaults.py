@@ -7,11 +7,12 @@ from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.settings import AttackSettings, step_within
 from jaxpure.evaluation import papers
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.settings import EvaluationOptions, EvaluationSettings
+from jaxpure.evaluation.settings import PROTOCOL_VERSION, EvaluationOptions, EvaluationSettings
 from jaxpure.inputs.unused import taken_by_none
 from jaxpure.names import Named
 from jaxpure.purifiers.catalogue import PURIFIERS
 from jaxpure.purifiers.options import PurifierOptions
+from jaxpure.runs.older_formats import protocol_options_as_begun
 from jaxpure.settings import as_text, declared, same_value
 
 _FLAGS = {"horizon": "horizons", "sampler": "sampler", "stride": "stride"}
@@ -22,7 +23,10 @@ def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], pl
     of_searches = {name for plan in plans for stage in plan.stages for name in stage.search.used_settings}
     is_used = {name: name in of_searches for name in ("step", "eot", "last_draw", "iterations")} | {
         "gradient": any(plan.attack.gradient is None for plan in plans),
-        "surrogate": any(plan.attacked_as.gradient == "surrogate" for plan in plans),
+        "surrogate": any(
+            plan.attacked_as.gradient == "surrogate" and not getattr(plan.defence.purify, "merges_rounds", False)
+            for plan in plans
+        ),
         "attack": bool(settings.attack),
         "draws": any(plan.random for plan in plans),
     }
@@ -39,7 +43,7 @@ def _purifier_departures(
             # A variant has published defaults of its own.
             variant = {name: identity[name] for name in ("distance",) if name in identity}
             variant |= {"rounds": identity["rounds"]} if isinstance(identity.get("rounds"), str) else {}
-            defaults = kind(**variant, **papers.stated_options(settings, identity["method"]))
+            defaults = kind(**papers.stated_options(settings, identity["method"]) | variant)
             for option in declared(kind):
                 default = getattr(defaults, option)
                 if identity.get(option, default) != default:
@@ -49,25 +53,39 @@ def _purifier_departures(
 def purifier_remarks(
     settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]], purifiers: Iterable[str]
 ) -> list[str]:
-    """A sentence for each of those purifiers that departs from its defaults in a way that its name does not show."""
+    """A sentence for each of those purifiers that departs from its defaults in a way that its name does not show.
+
+    `protocol_remark` speaks of the purifiers that the protocol covers.
+    """
     hidden: dict[Named, list[str]] = {Named.parse(label): [] for label in purifiers}
     for named, option, value, default in _purifier_departures(settings, inputs):
-        if named in hidden and option not in named.options:
+        if named in hidden and option not in named.options and not papers.stated_options(settings, named.name):
             hidden[named].append(f"{option} {as_text(value)} (default {as_text(default)})")
     by_method = ((named.label_without("horizon"), ", ".join(found)) for named, found in hidden.items() if found)
     return [f"{name} departs from its method: {found}." for name, found in dict.fromkeys(by_method)]
 
 
 def protocol_remark(description: Mapping[str, Any]) -> list[str]:
-    """A sentence on a run's protocol, if it has one."""
+    """Sentences on a run's protocol, if it has one."""
     settings, unused = description["settings"], description.get("unused", {})
     if not settings.get("protocol"):
         return []
     found = {
         key: value for key, value in papers.departures(settings, description["inputs"]).items() if key not in unused
     }
+    found |= dict(papers.option_departures(settings, description["inputs"]))
     listed = "; ".join(f"{key} (it has {value})" for key, value in found.items())
-    return [f"Protocol {settings['protocol']}" + (f", departing from it in {listed}." if found else ".")]
+    remarks = [f"Protocol {settings['protocol']}" + (f", departing from it in {listed}." if found else ".")]
+    if settings["protocol_version"] != PROTOCOL_VERSION:
+        remarks.append("An earlier release began this folder, which keeps that release's images and settings.")
+    return remarks
+
+
+def _options_given(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """Yield each of the run's methods to which its protocol gives options, with those."""
+    for method in dict.fromkeys(identity.get("method") for identity in inputs.values()):
+        if options := protocol_options_as_begun(papers.stated_options(settings, method), settings, method):
+            yield f"{method} " + ", ".join(f"{key} {str(value).lower()}" for key, value in options.items())
 
 
 def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
@@ -98,8 +116,8 @@ def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, An
     stated = papers.stated_settings(settings)
     marks = {key: mark for key, mark in marks.items() if key not in stated}
     marks |= {key: f"* protocol: {value}" for key, value in papers.departures(settings, inputs).items()}
-    if options := papers.stated_options(settings, "diffpure"):
-        marks["protocol"] = "gives diffpure " + ", ".join(
-            f"{key} {str(value).lower()}" for key, value in options.items()
-        )
+    if given := list(_options_given(settings, inputs)):
+        marks["protocol"] = f"gives {'; '.join(given)}"
+    if settings.get("protocol_version") not in (None, PROTOCOL_VERSION):
+        marks["protocol_version"] = f"* protocol: {PROTOCOL_VERSION}"
     return marks

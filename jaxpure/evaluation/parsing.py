@@ -9,12 +9,18 @@ from jaxpure.attacks.attacked_files import read_attacked
 from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.papers import stated_options, stated_settings
-from jaxpure.evaluation.settings import DEFAULT_ATTACK, EvaluationOptions, EvaluationSettings, with_default_attack
+from jaxpure.evaluation.settings import (
+    DEFAULT_ATTACK,
+    PROTOCOL_VERSION,
+    EvaluationOptions,
+    EvaluationSettings,
+    with_default_attack,
+)
 from jaxpure.inputs.attacks import distinct_attacks
 from jaxpure.inputs.purifiers import PurifierSource, method_of, open_purifier, purifier_options
 from jaxpure.names import Named
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.older_formats import default_attack_of_work
+from jaxpure.runs.older_formats import default_attack_of_work, protocol_options_as_begun, protocol_settings_as_begun
 from jaxpure.settings import declared, given_keys
 
 MAX_COMBINATIONS = 1000
@@ -24,7 +30,8 @@ _Options = TypeVar("_Options", bound=EvaluationOptions)
 def _offered_to(purifier: Named, settings: EvaluationSettings) -> dict[str, Any]:
     """The options that a purifier takes if it has them and leaves them open: the flags', and else the protocol's."""
     flags = {key: value for key, value in settings.purifier_defaults.items() if value is not None}
-    return stated_options(settings.as_stored(), method_of(purifier)) | flags
+    stored, method = settings.as_stored(), method_of(purifier)
+    return protocol_options_as_begun(stated_options(stored, method), stored, method) | flags
 
 
 def _rows_of(named: Named, settings: EvaluationSettings) -> Iterator[Named]:
@@ -63,9 +70,8 @@ def with_protocol(kind: type[_Options], given: Mapping[str, Any], **of_data: Any
     settings = kind(**given)
     if settings.protocol:
         attacks = [attack.label for attack in distinct_attacks(settings.attack)]
-        stated: dict[str, Any] = stated_settings(settings.as_stored() | of_data | {"attack": attacks}) | {
-            "purifier": "diffpure"
-        }
+        stored = settings.as_stored() | of_data | {"attack": attacks}
+        stated: dict[str, Any] = protocol_settings_as_begun(stated_settings(stored), stored) | {"purifier": "diffpure"}
         settings = kind(**{key: value for key, value in stated.items() if key in declared(kind)} | dict(given))
     gradients = choose_each("gradient", settings.gradient, GRADIENTS)
     return dataclasses.replace(settings, attack=distinct_attacks(settings.attack), gradient=gradients)
@@ -76,11 +82,15 @@ def parse_evaluation(
 ) -> EvaluationSettings:
     """Read a file's keys, at the top or under [evaluate], and the flags, which win.
 
-    The run folder `out`, if it has been begun, keeps its default attack.
+    The run folder `out`, if it has been begun, keeps its default attack, its version of the protocol and its subsets.
     """
     flags = {name: value for name, value in flags.items() if not (isinstance(value, str) and not value)}
     given = given_keys("evaluate", content, flags, EvaluationSettings)
     given = with_default_attack(given, default_attack_in(out) if out else DEFAULT_ATTACK)
     if "images" not in given and (attacked := EvaluationSettings(**given).attacked):
         given["images"] = min(len(read_attacked(source)[0]) for source in attacked)
+    begun = RunFolder(out, adopt=True).begun_under() if out else {}
+    if given.get("protocol") and begun.get("subset_size"):
+        given.setdefault("subset_size", begun["subset_size"])
+    given["protocol_version"] = (begun.get("protocol_version") or PROTOCOL_VERSION) if given.get("protocol") else None
     return with_protocol(EvaluationSettings, given)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
 from jaxpure.errors import InputError
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from jaxpure.data.dataset import Dataset
 
 DEFAULT_ATTACK = "auto"
+DEFAULT_IMAGES = 512
+PROTOCOL_VERSION = 2
+"""It rises when a protocol's values change, since a run folder keeps those that it began under."""
 IMAGENET_SIDE = 224
 SCORINGS, ENSEMBLE = ("mean", "majority", "worst"), "ensemble"
 PROTOCOLS = {"diffpure": "The evaluation of Nie et al. 2022", "lee-kim": "That of Lee and Kim 2023"}
@@ -23,6 +26,29 @@ PROTOCOLS = {"diffpure": "The evaluation of Nie et al. 2022", "lee-kim": "That o
 def is_imagenet(settings: Mapping[str, Any]) -> bool:
     """Whether a protocol takes its values for ImageNet, and not those for CIFAR-10."""
     return settings["data"].lower() == "imagenet" or (settings["crop"] or 0) >= IMAGENET_SIDE
+
+
+class Subsets(NamedTuple):
+    """The random subsets that one of DiffPure's figures is a mean over. Their seeds are 0, 1, 2 and so on."""
+
+    number: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.number} subsets of {self.size}"
+
+
+def diffpure_attacks(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those of the run's attacks that DiffPure's paper has, or else its first."""
+    attacks = tuple(name for name in settings["attack"] if name in ("autoattack-rand", "bpda-eot"))
+    return attacks or ("autoattack-rand",)
+
+
+def subsets_of(settings: Mapping[str, Any]) -> Subsets:
+    """DiffPure's subsets for the run's data and attacks. A run with both attacks takes AutoAttack's."""
+    if is_imagenet(settings):
+        return Subsets(32, 16)
+    return Subsets(5, 200) if diffpure_attacks(settings) == ("bpda-eot",) else Subsets(8, 64)
 
 
 def with_default_attack(given: Mapping[str, Any], default: str = DEFAULT_ATTACK) -> dict[str, Any]:
@@ -75,7 +101,15 @@ class EvaluationSettings(EvaluationOptions, InputSettings):  # type: ignore[misc
     """The flags of `jaxpure evaluate`, and the keys of a study file's [evaluate]."""
 
     purifier: tuple[Named, ...] = same_as(SharedOptions, "purifier", repeatable=True)
-    images: int = same_as(ImageCount, "images", default=512)
+    images: int | None = same_as(
+        ImageCount,
+        "images",
+        default=None,
+        help=f"How many images. A larger number extends a run. Default: {DEFAULT_IMAGES}, or the protocol's.",
+    )
+    subset_size: int | None = setting(
+        None, "Take random subsets of this size in turn, with the seeds from --subset-seed on.", within=Range(1)
+    )
     horizons: tuple[int, ...] | None = same_as(
         SharedOptions,
         "horizon",
@@ -86,6 +120,8 @@ class EvaluationSettings(EvaluationOptions, InputSettings):  # type: ignore[misc
     sampler: str | None = same_as(SharedOptions, "sampler", default=None)
     stride: int | None = same_as(SharedOptions, "stride", default=None)
     weights: str | None = same_as(SharedOptions, "weights")
+    protocol_version: int | None = None
+    """The version of the protocol that the run's folder began under. The folder sets it."""
 
     @property
     def purifier_defaults(self) -> dict[str, Any]:
@@ -93,10 +129,28 @@ class EvaluationSettings(EvaluationOptions, InputSettings):  # type: ignore[misc
         horizon = self.horizons[0] if self.horizons else None
         return {"horizon": horizon, "sampler": self.sampler, "stride": self.stride, "weights": self.weights}
 
+    def image_counts(self, source: "Dataset") -> dict[str, int]:
+        """The run's `images`. Under DiffPure's protocol, also the `protocol_images` that its subsets hold together."""
+        from jaxpure.data.subsets import union_size
+
+        if self.protocol != "diffpure":
+            return {"images": self.images or DEFAULT_IMAGES}
+        subsets = subsets_of(self.as_stored())
+        in_subsets = union_size(len(source), self.subset_seed or 0, subsets.size, subsets.number)
+        return {"images": self.images or in_subsets, "protocol_images": in_subsets}
+
     def select_images(self, source: "Dataset", by_class: bool = False) -> "Dataset":
+        from jaxpure.data.subsets import select_in_order, subsets_in_turn
+        from jaxpure.runs.older_formats import lists_by_class
+
         if self.protocol and source.image_size >= IMAGENET_SIDE and not is_imagenet(self.as_stored()):
             raise InputError(
                 f"{source.name} has images of ImageNet's size. Give --crop {source.image_size}, for the protocol's "
                 "values there."
             )
-        return super().select_images(source, by_class=self.protocol == "diffpure")
+        count = self.image_counts(source)["images"]
+        if self.subset_size:
+            order = subsets_in_turn(source, self.subset_seed or 0, self.subset_size)
+            return select_in_order(source, order, count, self.offset, self.classes)
+        by_class = lists_by_class(self.protocol, self.protocol_version)
+        return source.select(count, self.offset, self.subset_seed, self.classes, by_class=by_class)

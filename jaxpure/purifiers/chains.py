@@ -100,6 +100,12 @@ class MultiRoundOptions(DiffusionOptions):
     horizon: int = same_as(SharedOptions, "horizon", default=None)
     sampler: str = same_as(SharedOptions, "sampler", default="ddpm")
     rounds: str = setting("30x4+50x2+125x2", "Each round's level. A horizon scales them all.")
+    clip: bool = same_as(DiffPureOptions, "clip", help="Clip the result to [0, 1], which Lee and Kim do not.")
+    surrogate: str = setting(
+        "longer",
+        "The surrogate has longer steps, or one round of each level, as Lee and Kim's has.",
+        choices=("longer", "merged"),
+    )
 
     def fill_defaults(self) -> None:
         self.horizon = self.horizon or max(round_depths(self.rounds))
@@ -107,6 +113,11 @@ class MultiRoundOptions(DiffusionOptions):
     def make_sampler(self, network: Any) -> Sampler:
         depths = round_depths(self.rounds)
         return Sampler(self.sampler, self.stride, tuple(depth / max(depths) for depth in depths))
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        assert score is not None
+        sampler, merges = self.make_sampler(network), self.surrogate == "merged"
+        return DiffusionPurifier(score, sampler, self.horizon, self.size, clips=self.clip, merges_rounds=merges)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -25,6 +25,7 @@ from jaxpure.purifiers.cost import parameters
 from jaxpure.purifiers.settings import SharedOptions
 
 _log = logging.getLogger("jaxpure")
+_DEEPEST_STEPS = 5
 
 
 def _scaled(x: Images, sides: tuple[int, ...]) -> Images:
@@ -37,6 +38,7 @@ class DiffusionPurifier:
     """Any sampler as a purifier. With a `size`, the chain runs on the image scaled to it, and is scaled back.
 
     The gradient is exact, unless it is taken `by_adjoint` or in `long_steps`. The result is in [0, 1] if it `clips`.
+    If it `merges_rounds`, its surrogate is that of Lee and Kim 2023, which has one round of each depth.
     """
 
     score: Score
@@ -46,6 +48,7 @@ class DiffusionPurifier:
     by_adjoint: bool = static(False)
     long_steps: int | None = static(None)
     clips: bool = static(True)
+    merges_rounds: bool = static(False)
 
     random = True
 
@@ -85,7 +88,9 @@ class DiffusionPurifier:
         return purified, jnp.square(states - forward).mean((0, 2, 3, 4))
 
     def surrogate(self, factor: int) -> "DiffusionPurifier":
-        """The purifier at the same noise level, with steps `factor` times as long."""
+        """The purifier at the same noise level, with steps `factor` times as long, or else with its rounds merged."""
+        if self.merges_rounds:
+            return dataclasses.replace(self, sampler=self.sampler.merged(self.horizon, _DEEPEST_STEPS))
         stride = min(self.sampler.stride * factor, self.horizon)
         return dataclasses.replace(self, sampler=dataclasses.replace(self.sampler, stride=stride))
 

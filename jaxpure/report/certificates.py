@@ -1,6 +1,7 @@
 """A certification's table, findings and figure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -33,6 +34,13 @@ def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> ColumnTable:
     return ColumnTable(
         "certify", "Certified accuracy at each L2 radius", ["σ", *map("{:g}".format, radii)], rows, notes
     )
+
+
+def setting_remarks(settings: Mapping[str, Any], inputs: object) -> dict[str, str]:
+    """A remark on the `skip` of a run whose images are not spread over its data."""
+    if settings["skip"] > 1:
+        return {}
+    return {"skip": "the published runs take every 20th image of CIFAR-10, and every 100th of ImageNet"}
 
 
 def findings(tables: Tables, samples: int, alpha: float) -> list[str]:

@@ -120,7 +120,7 @@ _REPORTS: dict[str | None, tuple[Callable[..., Content], Callable[..., dict[str,
         defaults.departures,
         "Of the latest call; * marks a departure from a method's default or the protocol",
     ),
-    "certify": (certificate_content, lambda *_: {}, "Of the latest call"),
+    "certify": (certificate_content, certificates.setting_remarks, "Of the latest call"),
     None: (study_content, lambda settings, _: paper.departures(settings), "* marks a departure from the paper"),
 }
 """For each command: the function for its content, the function for the remarks on its settings, and their title."""

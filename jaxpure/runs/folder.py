@@ -16,7 +16,7 @@ import pandas as pd
 from jaxpure.errors import InputError
 from jaxpure.runs.description import is_lost, read_description, write_description
 from jaxpure.runs.job import Chunk, ChunkResult
-from jaxpure.runs.older_formats import WorkTranslation, upgraded_run
+from jaxpure.runs.older_formats import SELECTION_AT_FIRST, WorkTranslation, upgraded_run
 from jaxpure.runs.records import Records, joined
 from jaxpure.storage import files
 
@@ -66,6 +66,12 @@ class RunFolder:
     def description(self) -> dict[str, Any] | None:
         """The content of `run.json`, or None for a folder that is new, empty or being adopted."""
         return upgraded_run(stored) if (stored := self._stored()) else None
+
+    def begun_under(self) -> Mapping[str, Any]:
+        """The settings that selected the folder's images, if it is begun. Without `run.json`, a chunk tells them."""
+        if description := self.description():
+            return description["settings"]
+        return next((chunk.get("selection", SELECTION_AT_FIRST) for chunk in self._chunks().values()), {})
 
     @functools.cached_property
     def translation(self) -> WorkTranslation:
@@ -128,8 +134,8 @@ class RunFolder:
                 rows[self.translation.measurement(measurement)].update(range(*chunk["rows"]))
         return dict(rows)
 
-    def add_chunk(self, chunk: Chunk, result: ChunkResult, seconds: float, environment: Mapping[str, Any]) -> None:
-        """Store a chunk's tables, with their hashes and what they cost."""
+    def add_chunk(self, chunk: Chunk, result: ChunkResult, seconds: float, context: Mapping[str, Any]) -> None:
+        """Store a chunk's tables, with their hashes, what they cost and the `context` that they were made in."""
         with files.atomic(self.path / "records" / f"{chunk.rows.start:06d}-{uuid.uuid4().hex[:8]}") as partial:
             partial.mkdir()
             for name, table in result.records.items():
@@ -140,7 +146,7 @@ class RunFolder:
                 "evaluations": result.evaluations,
                 "seconds": round(seconds, 2),
                 "order": result.order,
-                **environment,
+                **context,
                 "tables": {name: files.sha256(partial / f"{name}.parquet") for name in result.records},
             }
             files.write_json(partial / "chunk.json", facts)

@@ -3,6 +3,9 @@
 An evaluation of format 1 had one budget and one seed, which only its settings state. From format 2, every record and
 the name of every measurement and attack has its own. From format 3, `default_attack` in `run.json` is the attack that
 the folder takes when none is named. Any other key that a folder lacks has the value that its work was done under.
+
+In version 1 of the protocols, `diffpure` took all its images from one subset. `lee-kim` took the source's first images,
+clipped, and stated nothing of `multi-round`. Before there was a `skip`, a certification took the source's first images.
 """
 
 import dataclasses
@@ -23,9 +26,13 @@ from jaxpure.attacks.stored import with_room_for_bytes
 from jaxpure.errors import InputError
 
 _FIRST_DEFAULT_ATTACK = "pgd"
-_OPTIONS_ADDED_LATER: dict[Any, dict[str, Any]] = {"diffpure": {"clip": True}} | dict.fromkeys(
-    ("gdmp", "ilvr", "dda", "oap-guided", "dual-path"), {"sampler": "ddpm"}
-)
+_OPTIONS_ADDED_LATER: dict[Any, dict[str, Any]] = {
+    "diffpure": {"clip": True},
+    "multi-round": {"clip": True, "surrogate": "longer"},
+    **{method: {"sampler": "ddpm"} for method in ("gdmp", "ilvr", "dda", "oap-guided", "dual-path")},
+}
+SELECTION_AT_FIRST = {"protocol_version": 1, "subset_size": None, "skip": 1}
+"""The settings by which a folder keeps its images, as they were for a chunk that does not state them."""
 _COLUMNS_ADDED_LATER = {"clean_ensemble": np.nan, "robust_ensemble": np.nan, "stride_warning": "", "projected": False}
 
 
@@ -46,8 +53,12 @@ def upgraded_run(stored: Mapping[str, Any]) -> dict[str, Any]:
     # Before the choice of kernels was recorded, only float32 had any, and `kernels` lists those that were taken.
     if taken := [name.split()[0] for name in stored.get("kernels", ())]:
         upgraded.setdefault("chosen_kernels", {"float32": taken})
+    if settings.get("command") == "certify":
+        settings.setdefault("skip", SELECTION_AT_FIRST["skip"])
     if settings.get("command") == "evaluate":
         settings.setdefault("quantize", False)
+        if settings.get("protocol"):
+            settings.setdefault("protocol_version", SELECTION_AT_FIRST["protocol_version"])
         if stored["format"] == 1:
             settings |= {"budget": [settings["budget"]], "seed": [settings["seed"]]}
         if stored["format"] < 3:
@@ -60,6 +71,34 @@ def default_attack_of_work(folder: Path, today: str) -> str:
     attacks = " ".join(path.name for path in folder.glob("attacked/*"))
     is_older = f"_{_FIRST_DEFAULT_ATTACK}_exact_" in attacks and f"_{today}_" not in attacks
     return _FIRST_DEFAULT_ATTACK if is_older else today
+
+
+def protocol_settings_as_begun(stated: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a run's version of its protocol gives, from those that are `stated` today."""
+    if settings.get("protocol_version") != 1:
+        return dict(stated)
+    if settings["protocol"] == "lee-kim":
+        return {**stated, "subset_seed": None, "scoring": "mean"}
+    return {**stated, "subset_size": None, "images": 200 if stated["attack"] == ("bpda-eot",) else 512}
+
+
+def protocol_options_as_begun(
+    stated: Mapping[str, Any], settings: Mapping[str, Any], method: str | None
+) -> dict[str, Any]:
+    """The options that a run's version of its protocol gives a purifier, from those that are `stated` today."""
+    if (settings.get("protocol"), settings.get("protocol_version")) != ("lee-kim", 1):
+        return dict(stated)
+    return {key: value for key, value in stated.items() if method == "diffpure" and key != "clip"}
+
+
+def lists_by_class(protocol: str | None, version: int | None) -> bool:
+    """Whether that version of a protocol indexes picture files as torchvision lists them."""
+    return protocol is not None and (protocol, version) != ("lee-kim", 1)
+
+
+def skip_as_begun(begun_under: Mapping[str, Any]) -> int | None:
+    """The default `skip` of a certification's folder that took the source's first images, and None for any other."""
+    return 1 if begun_under.get("skip") == SELECTION_AT_FIRST["skip"] else None
 
 
 def shipped_study_as_begun(tables: Mapping[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from jaxpure.devices.memory import halvings, with_first_that_fits
 from jaxpure.runs.description import RunDescription
 from jaxpure.runs.folder import RunFolder, Totals
 from jaxpure.runs.job import Begin, Chunk, ChunkResult, Done, Estimate, Job, run_chunks
+from jaxpure.runs.older_formats import SELECTION_AT_FIRST
 
 
 class Run:
@@ -60,7 +61,8 @@ class Run:
         return done
 
     def _store(self, chunk: Chunk, result: ChunkResult, seconds: float) -> None:
-        self.folder.add_chunk(chunk, result, seconds, self.description.environment)
+        selection = {key: value for key, value in self.description.settings.items() if key in SELECTION_AT_FIRST}
+        self.folder.add_chunk(chunk, result, seconds, {"selection": selection, **self.description.environment})
         self._totals = Totals(self._totals.evaluations + result.evaluations, self._totals.seconds + round(seconds, 2))
         if hosts.leads():  # The other hosts' chunks are added at the end.
             self.folder.update_totals(self.description.as_json(), self._totals)
