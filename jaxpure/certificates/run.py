@@ -20,7 +20,7 @@ def open_certificates(settings: CertificateSettings, out: Path) -> Run:
     inputs = open_inputs(settings, roles, works={"denoising": "chains"}, stored=folder.description())
     warning = check_accuracy(inputs.logits, inputs.classes, inputs.data)
     description = RunDescription(
-        {"command": "certify", **settings.as_stored(), "adopt": None},
+        {"command": "certify", **settings.as_stored(), **settings.selection(inputs.source), "adopt": None},
         inputs,
         inputs.identities(Gradients.NONE),
         unused={key: value for key, value in settings.as_stored().items() if key in inputs.unused},

@@ -41,6 +41,7 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     work = "derivatives" if any(mode_named(mode).differentiates_purifier for mode in modes) else "chains"
     inputs = open_inputs(settings, ["classifier"], purifiers, works={"evaluation": work}, stored=folder.description())
     inputs.warn_of_strides()
+    stored_settings |= settings.image_counts(inputs.source)
 
     identities, user_attacks = inputs.identities(Gradients.ANY), {}
     names = class_names(inputs.models["classifier"]) or inputs.source.class_names
