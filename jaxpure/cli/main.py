@@ -3,23 +3,19 @@
 import logging
 import os
 import re
-import signal
 import sys
 from typing import Annotated, NoReturn
 
 import typer
 
 from jaxpure.cli import checks, doctor, models, purify, studies, train
+from jaxpure.cli.signals import stopping_on_signals
 from jaxpure.devices.cluster import cluster, sign_off
 from jaxpure.errors import InputError, RunError, raised_by_user
 from jaxpure.storage.download import cache_folder
 
 _CALLED_BACK = re.compile(r"^RunError: (.*(?:\n  .*)?)", re.MULTILINE)
 """XLA passes on the error of a module that stays in PyTorch as text, after its traceback."""
-
-
-class _Stopped(SystemExit):
-    """Ctrl-C or SIGTERM. Typer would swallow a KeyboardInterrupt, and Orbax's event loop any other exception."""
 
 
 app = typer.Typer(
@@ -54,10 +50,6 @@ def _start(
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
 
 
-def _stop(*_: object) -> NoReturn:
-    raise _Stopped
-
-
 def _unraisable(event: "sys.UnraisableHookArgs") -> None:
     """After one write of Orbax's has failed, each of its others reports that nobody waits for it."""
     if "Event loop is closed" not in str(event.exc_value):
@@ -77,20 +69,20 @@ def main(arguments: list[str] | None = None) -> None:
     handler, log = logging.StreamHandler(), logging.getLogger("jaxpure")
     log.addHandler(handler)
     log.propagate = False
+    level = log.level
+    log.setLevel(logging.INFO)
     for name in ("absl", "jax._src.callback"):  # Orbax and JAX log, with a traceback, errors that they also raise.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unraisable
-    previous = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        app(arguments, prog_name="jaxpure")
+        with stopping_on_signals():
+            app(arguments, prog_name="jaxpure")
     except InputError as error:
         _fail(f"Error: {error}", 2)
     except RunError as error:
         _fail(f"Error: {error}", 1)
     except OSError as error:
         _fail(f"Error: {error}. Finished work is kept; the same command goes on from it.", 1)
-    except _Stopped:
-        _fail("Stopped. Finished work is kept; the same command goes on from it.", 1)
     except Exception as error:
         from jaxpure.devices.memory import out_of_memory
 
@@ -105,5 +97,4 @@ def main(arguments: list[str] | None = None) -> None:
         sign_off()
         log.removeHandler(handler)
         log.propagate = True
-        for number, action in previous.items():
-            signal.signal(number, action)
+        log.setLevel(level)

@@ -8,6 +8,7 @@ import typer
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import given, with_flags
 from jaxpure.devices.start import start
+from jaxpure.devices.stopping import stop_if_requested
 from jaxpure.pictures.settings import PurifySettings
 from jaxpure.runs.progress import meter
 from jaxpure.settings import declared
@@ -30,6 +31,7 @@ def purify(
     start(deterministic=settings.deterministic)
     with meter("images") as progress:
         result = purify_pictures(inputs, out, settings, progress.begin)
+    stop_if_requested()
     predictions = write_purified(out, result)
     if predictions is not None:
         title = f"Predicted classes of the first {_SHOWN}" if len(predictions) > _SHOWN else "Predicted classes"

@@ -13,6 +13,7 @@ from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import Command, given, with_flags
 from jaxpure.devices.start import start
+from jaxpure.devices.stopping import stop_if_requested
 from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.runs.progress import duration, meter
 from jaxpure.settings import Setting, declared
@@ -54,6 +55,7 @@ def _run(study: str, flags: Mapping[str, Any], out: Path | None, dry_run: bool, 
     if not started:
         start(deterministic=settings.deterministic, shared=True)
     run = kind.open(settings, out)
+    stop_if_requested()
     if hosts.leads():
         shown = settings_display(run.description.as_json())
         show_table("Settings", shown.header, shown.rows)
@@ -70,6 +72,7 @@ def _run(study: str, flags: Mapping[str, Any], out: Path | None, dry_run: bool, 
         return
     with meter(kind.unit_for(settings)) as progress:
         run.execute(progress.begin)
+    stop_if_requested()
     if hosts.leads():
         report(run.folder.path)
 

@@ -15,6 +15,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.search import SearchState, first_state
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
+from jaxpure.devices.stopping import Stopped, saving_before_a_stop, stop_request
 from jaxpure.diffusion.noise import Stream, addressed, image_keys, normal
 from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows
 from jaxpure.evaluation.cost import iteration_work
@@ -31,8 +32,8 @@ RANDOM_STEPS = 4
 class AttackLoop:
     """Runs a plan's attack on `data`.
 
-    `report` is told of network calls. `save` is given the progress every `seconds_between_saves`, which is the
-    only time within a stage that its state leaves the device.
+    `report` is told of network calls. `save` is given the progress every `seconds_between_saves` and before a
+    stop, which are the only times within a stage that its state leaves the device.
     """
 
     def __init__(
@@ -61,7 +62,8 @@ class AttackLoop:
 
     def run(self, progress: AttackProgress) -> AttackProgress:
         """Run the attack to its end, from stored progress or from the result of `begin`."""
-        self.plan.procedure.run(self, progress)
+        with saving_before_a_stop(self._seconds_between_saves < math.inf and not self.plan.attack.outside):
+            self.plan.procedure.run(self, progress)
         return progress
 
     def keys(self, name: str, rows: Rows) -> Keys:
@@ -98,11 +100,14 @@ class AttackLoop:
         return selector.rate(self.ids[rows], images, self.labels[rows], progress.spent)
 
     def save_if_due(self, progress: AttackProgress, running: RunningSearch | None = None) -> None:
-        """Store the progress, with the state of the search that is `running`."""
-        if time.perf_counter() - self._saved_at >= self._seconds_between_saves:
+        """Store the progress, with the state of the search that is `running`, and then stop if asked to."""
+        stops = stop_request.made
+        if stops or time.perf_counter() - self._saved_at >= self._seconds_between_saves:
             progress.search = running.on_host() if running else None
             self._save(progress)
             self._saved_at = time.perf_counter()
+        if stops:
+            raise Stopped
 
     def search(
         self, progress: AttackProgress, stage: Stage, view: Defence, state: SearchState, rows: Rows
@@ -119,6 +124,8 @@ class AttackLoop:
             spent.seconds += advance.seconds
             if spent.gradients_by_stage is not None:
                 spent.gradients_by_stage[progress.stage] += passes * search.gradient_passes
+            if stop_request.made:  # Reporting would stop without saving.
+                self.save_if_due(progress, running)
             self.report(advance.iterations * work)
             self.save_if_due(progress, running)
         last, progress.search = running.on_host(), None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from jaxpure.devices.memory import fitting_batch, halvings, with_first_that_fits
+from jaxpure.devices.stopping import saving_before_a_stop, stop_if_requested
 from jaxpure.protocols import Progress
 from jaxpure.runs.records import Records
 
@@ -103,6 +104,20 @@ def stretches(images: Mapping[str, int], done: Done) -> Iterator[tuple[list[str]
             yield needed, range(rows[0], rows[-1] + 1)
 
 
+def _stopping_within(chunk: Chunk, progress: Progress) -> Progress:
+    """Report as `progress` does, and stop there if asked to, unless the chunk is about to be stored."""
+    left = chunk.work
+
+    def report(work: int) -> None:
+        nonlocal left
+        progress(work)
+        left -= work
+        if left > 0:
+            stop_if_requested()
+
+    return report
+
+
 def run_chunks(
     job: Job[_Chunk],
     chunks: list[_Chunk],
@@ -121,9 +136,11 @@ def run_chunks(
         rest = chunks if batch == first_batch else job.plan(finished)
         progress = begin(sum(chunk.work for chunk in rest))
         for chunk in rest:
+            stop_if_requested()
             started = time.perf_counter()
-            result = job.run_chunk(chunk, progress)
-            store(chunk, result, time.perf_counter() - started)
+            result = job.run_chunk(chunk, _stopping_within(chunk, progress))
+            with saving_before_a_stop():
+                store(chunk, result, time.perf_counter() - started)
             for name in chunk.measurements:
                 finished.setdefault(name, set()).update(chunk.rows)
 

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from jaxpure.checkpoints.store import without_other_hosts
 from jaxpure.devices import hosts
+from jaxpure.devices.stopping import Stopped, saving_before_a_stop, stop_request
 from jaxpure.errors import InputError, RunError
 from jaxpure.runs.progress import Meter
 from jaxpure.storage import files
@@ -58,7 +59,9 @@ def fit(
     options = ocp.CheckpointManagerOptions(
         max_to_keep=2, create=False, enable_async_checkpointing=False, multiprocessing_options=without_other_hosts()
     )
-    with ocp.CheckpointManager(checkpoints, options=options) as manager:
+    # Hosts that are asked to stop notice it at different steps, and none can finish a step without the others.
+    is_alone = jax.process_count() == 1
+    with saving_before_a_stop(is_alone), ocp.CheckpointManager(checkpoints, options=options) as manager:
         done = manager.latest_step() or 0
         if done:
             try:
@@ -70,7 +73,8 @@ def fit(
         hosts.meet()
         updates = Updates(update, state)
         for step in range(done + 1, steps + 1):
-            saves = step % save_every == 0 or step == steps
+            stops = stop_request.made
+            saves = step % save_every == 0 or step == steps or (stops and is_alone)
             for value in updates.take(batch_at(step - 1), step) + (updates.finish() if saves else []):
                 losses.append(value)
                 if not math.isfinite(value):
@@ -82,6 +86,8 @@ def fit(
                 files.write_text(folder / "loss.csv", "step,loss\n" + "".join(rows))
                 with files.as_os_errors():
                     manager.save(step, args=ocp.args.StandardSave(_leaves(updates.state)))
+            if stops:
+                raise Stopped
     params, statistics, _, average = jax.tree.map(lambda x: jax.numpy.asarray(np.asarray(x)), updates.state)
     trained = nnx.merge(nnx.graphdef(network), average or params, statistics)
     trained.eval()

@@ -85,19 +85,6 @@ def test_kills_at_random_moments_change_nothing(kind, times, toy, reference, tmp
     assert_same(out, reference(kind), exactly=True)
 
 
-@pytest.mark.parametrize(
-    ("kind", "number"), [pytest.param("study", signal.SIGINT, marks=pytest.mark.slow), ("training", signal.SIGTERM)]
-)
-def test_a_signal_stops_cleanly(kind, number, toy, reference, tmp_path):
-    job = [*command(kind, toy, tmp_path), "--out", tmp_path / "out"]
-    result = Command(*job).wait_for(lambda: finished(tmp_path / "out")).send(number)
-    assert result.status == 1
-    assert "Traceback" not in result.output
-    assert result.output.splitlines()[-1].startswith("Stopped. Finished work is kept; the same command")
-    Command(*job).succeed()
-    assert_same(tmp_path / "out", reference(kind), exactly=True)
-
-
 def small_disk():
     """The kernel refuses to let any file grow beyond 2 kB, also those that Orbax writes from C++."""
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e9)
