@@ -19,6 +19,7 @@ from typing import Any, NoReturn, cast
 
 from jaxpure.devices.cluster import cluster, sign_off
 from jaxpure.devices.stopping import stop_request
+from jaxpure.storage import files
 
 STOPPED = "Stopped. Finished work is kept; the same command goes on from it."
 GRACE_SECONDS = 1.0
@@ -98,6 +99,7 @@ class _Watcher(threading.Thread):
                     os.killpg(cast(int, child.pid), signal.SIGKILL)  # It may lead a group of its own.
                 child.kill()
                 child.join(GRACE_SECONDS)
+            files.remove_unfinished_files()
             os.write(2, (f"{_SHOW_CURSOR}\n{STOPPED}\n" if os.isatty(2) else f"{STOPPED}\n").encode())
             sign_off()
             if cluster.joined:

@@ -17,6 +17,7 @@ from jaxpure.storage import locks
 
 _PARTIAL = ".partial-"
 _LOCK = ".lock"
+_unfinished: set[Path] = set()
 
 
 def _remove(path: Path) -> None:
@@ -31,6 +32,7 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yield a hidden path to create a file or folder at; it is flushed and takes `path`'s name on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
+    _unfinished.add(partial)
     try:
         yield partial
         for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
@@ -39,6 +41,14 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         _remove(partial)
+        _unfinished.discard(partial)
+
+
+def remove_unfinished_files() -> None:
+    """Remove the files that `atomic` has under way. A folder stays, since its writer could still publish the rest."""
+    for partial in list(_unfinished):
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from jaxpure.attacks import search
 from jaxpure.certificates import job as certificate_job
 from jaxpure.cli import models, signals, studies
 from jaxpure.devices.stopping import saving_before_a_stop, stop_request
+from jaxpure.storage import files
 from jaxpure.training import update
 from tests import support
 from tests.processes import Command, on_two_hosts
@@ -148,6 +149,19 @@ def test_a_loop_that_saves_has_longer_but_not_for_ever():
     result = Command("list", prepare=[functools.partial(in_place_of_listing, while_saving_never_ends)]).end()
     assert_stopped(result)
     assert "still saving" in result.output
+
+
+def while_writing(path):
+    with files.atomic(path) as partial:
+        partial.write_text("half")
+        terminate()
+        time.sleep(600)
+
+
+def test_a_half_written_file_is_removed(tmp_path):
+    work = functools.partial(while_writing, tmp_path / "download")
+    assert_stopped(Command("list", prepare=[functools.partial(in_place_of_listing, work)]).end())
+    assert list(tmp_path.iterdir()) == []
 
 
 def ending_a_forked_worker():
