@@ -43,6 +43,8 @@ _CLEARLY = 0.8
 _NOTICEABLY = 0.95
 """Wrong heads may add only a tenth to the error. But they add it at every time, which other images do not."""
 _LEVEL_IN_NOISE = 1.5
+_NEGLIGIBLE_ERROR = 0.005
+"""Only flat images give so low an error. On them even wrong heads can lower it."""
 _USUAL_SCHEDULES = (
     "linear",
     "cosine:steps=1000",
@@ -160,6 +162,8 @@ class _ScoreTest:
 
         Trying every pair would be expensive, so the attention is chosen under the present and the best schedule alone.
         """
+        if self.error(self.present) < _NEGLIGIBLE_ERROR:
+            return None
         schedules = {self.score.schedule, min(self.with_other_schedules(self.present, varied), key=self.error).schedule}
         attention = min(
             itertools.chain([self.present], self.with_other_attention(varied)),

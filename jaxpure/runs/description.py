@@ -16,7 +16,7 @@ from jaxpure.inputs.environment import environment
 from jaxpure.inputs.opening import Inputs
 from jaxpure.inputs.probes import probes_agree
 from jaxpure.inputs.user_functions import UserFunction
-from jaxpure.runs.older_formats import comparable_identity
+from jaxpure.runs.older_formats import comparable_identity, digest_as_begun
 from jaxpure.runs.warnings import TableWarning
 from jaxpure.settings import declared
 from jaxpure.storage import files
@@ -115,7 +115,11 @@ class RunDescription:
         """Refuse to differ from the `stored` description, and keep describing the inputs that only it names."""
         if stored is None:
             return self
-        now = {name: identity for name, identity in self.identities.items() if name in stored["inputs"]}
+        identities = dict(self.identities)
+        if "classifier" not in self.inputs.models and "classifier" not in stored["inputs"]:
+            digest = digest_as_begun(self.inputs.source, stored["inputs"]["data"]["sha256"])
+            identities["data"] = identities["data"] | {"sha256": digest}
+        now = {name: identity for name, identity in identities.items() if name in stored["inputs"]}
         before = {name: comparable_identity(stored["inputs"][name], now[name], self.attacks.get(name)) for name in now}
         # The folder's earlier work may have used a setting that this call does not.
         settings = self.settings | {key: stored["settings"].get(key) for key in self.unused if key in self.settings}
@@ -123,7 +127,7 @@ class RunDescription:
         return dataclasses.replace(
             self,
             settings=settings,
-            identities=stored["inputs"] | self.identities,
+            identities=stored["inputs"] | identities,
             earlier_origins=stored.get("origins", {}),
             earlier_input_warnings=stored.get("input_warnings", ()),
         )

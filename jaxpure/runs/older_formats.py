@@ -23,6 +23,7 @@ import pandas as pd
 
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.stored import with_room_for_bytes
+from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
 
 _FIRST_DEFAULT_ATTACK = "pgd"
@@ -99,6 +100,18 @@ def lists_by_class(protocol: str | None, version: int | None) -> bool:
 def skip_as_begun(begun_under: Mapping[str, Any]) -> int | None:
     """The default `skip` of a certification's folder that took the source's first images, and None for any other."""
     return 1 if begun_under.get("skip") == SELECTION_AT_FIRST["skip"] else None
+
+
+def digest_as_begun(data: Dataset, stored: str | None) -> str:
+    """The digest of data whose labels are not used. It is the `stored` one, if only the labels were read otherwise.
+
+    Pictures in a subfolder that is no class once had the label 0, and those of Tiny-ImageNet's `val/images` had none.
+    """
+    if stored and data.files is not None and data.class_folders is None:
+        for labels in (np.zeros(len(data), np.int32), None):
+            if dataclasses.replace(data, labels=labels).digest() == stored:
+                return stored
+    return data.digest()
 
 
 def shipped_study_as_begun(tables: Mapping[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:

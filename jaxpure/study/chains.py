@@ -43,6 +43,8 @@ def sampler_at(study: Study, horizon: int, guide: Guide | None = None) -> Sample
     options = _options_at(study, horizon)
     if options.values.get("horizon", horizon) != horizon or options.scaled_size:
         raise InputError("In an experiment, give --horizons and --crop in place of the purifier's horizon and size.")
+    if options.values.get("clip") is False and not isinstance(options, UserOptions):
+        raise InputError("The experiments clip each purified image. Leave out clip=false, or use 'jaxpure evaluate'.")
     if isinstance(options, UserOptions):
         return dataclasses.replace(planned_chain(options.name, options.factory).sampler, guide=guide)
     if not isinstance(options, ChainOptions) or isinstance(options, DualPathOptions):

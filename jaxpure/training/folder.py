@@ -12,7 +12,7 @@ from jaxpure.checkpoints.store import restore_model, save_model
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices import hosts
 from jaxpure.runs.description import read_description, refuse_changes, write_description
-from jaxpure.runs.older_formats import upgraded_training
+from jaxpure.runs.older_formats import digest_as_begun, upgraded_training
 from jaxpure.training.settings import Training
 
 FORMAT = 1
@@ -34,9 +34,9 @@ def trained_in(
     folder: Path, training: Training, recipe: Mapping[str, Any], data: Dataset, train: Callable[[str], Model]
 ) -> Model:
     """Return the folder's model, calling `train(precision)` if it has none. Another recipe or other data is refused."""
-    settings = {"format": FORMAT, **recipe, "images": len(data), "channels": data.channels, "data": data.digest()}
+    digest = digest_as_begun(data, begun_with(folder))  # This refuses a folder of other things, before it is locked.
+    settings = {"format": FORMAT, **recipe, "images": len(data), "channels": data.channels, "data": digest}
     record = folder / "training.json"
-    read_description(record, FORMAT, "training")  # Refuses a folder of other things, before locking it.
     with hosts.exclusive(folder):
         stored = read_description(record, FORMAT, "training")
         stored = stored and upgraded_training(stored)

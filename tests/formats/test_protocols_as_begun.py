@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import jaxpure
 from jaxpure.api.kinds import kind_of
 from jaxpure.data.loading import load_data
 from jaxpure.report.content import read_run, settings_display
 from jaxpure.runs.study_files import read_study
+from tests import support
 
 HERE = Path(__file__).parent
 DATA = HERE / "thousand.npz"
@@ -105,3 +107,16 @@ def test_a_folder_extends_as_its_release_would(name, without_checks, tmp_path):
     expected = pd.read_csv(HERE / f"{name}.csv", dtype=str)
     records = result.records("certify" if "wins" in expected else "evaluate")[expected.columns].astype(str)
     assert sorted(records.to_numpy().tolist()) == sorted(expected.to_numpy().tolist())
+
+
+def test_work_without_labels_goes_on_in_a_folder_whose_pictures_once_had_the_label_zero(tmp_path):
+    """A class folder called 0 gives the digest that `images/` had."""
+    for index in range(2):
+        (tmp_path / "data" / "0").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), (index, 9, 9)).save(tmp_path / "data" / "0" / f"{index}.png")
+    flags = {"score": support.score, "data": tmp_path / "data", "horizons": 2, "epsilons": 0.1, "positions": 0.5}
+    flags |= {"coupling": "shared", "control_images": 0}
+    jaxpure.run("injection", tmp_path / "run", images=1, **flags)
+    (tmp_path / "data" / "0").rename(tmp_path / "data" / "images")
+    (tmp_path / "data" / "labels.csv").touch()
+    assert jaxpure.run("injection", tmp_path / "run", images=2, **flags).records("injection").image.nunique() == 2
