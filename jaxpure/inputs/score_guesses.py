@@ -29,7 +29,7 @@ from jaxpure.models.adapters import ScoreModel
 from jaxpure.models.adm import ADM
 from jaxpure.models.ddpm import DDPM
 from jaxpure.models.noise_prediction import predict_noise
-from jaxpure.models.schedules import Schedule
+from jaxpure.models.schedules import CONTINUOUS, Schedule
 from jaxpure.models.tuning import tuned
 from jaxpure.models.unet import UNet, apply_block
 
@@ -74,6 +74,7 @@ class _Remembering:
 
     network: Any
     output: Callable[[Any, Array, Array], Array] = _network_output
+    errors: dict[Schedule, Float[np.ndarray, " times"]] = dataclasses.field(default_factory=dict)
     _outputs: dict[bytes, Array] = dataclasses.field(default_factory=dict)
 
     def __getattr__(self, name: str) -> Any:
@@ -87,15 +88,17 @@ class _Remembering:
 
 
 class _Reading(NamedTuple):
-    """One way to call a network. `changes` says in words how it differs from the present one."""
+    """One way to call a network. `changes` words each setting in which it differs from the present one."""
 
     network: _Remembering
     schedule: Schedule
-    changes: tuple[str, ...] = ()
+    changes: dict[str, str] = {}
 
 
-def _as_flags(**settings: Any) -> tuple[str, ...]:
-    return tuple(f"--{key.replace('_', '-')} {value}" for key, value in settings.items() if value)
+def _as_flags(**settings: Any) -> dict[str, str]:
+    """The flag for each value that is given, under its name among a model's guesses."""
+    given = {key: value for key, value in settings.items() if value}
+    return {key.replace("head_width", "heads"): f"--{key.replace('_', '-')} {value}" for key, value in given.items()}
 
 
 @dataclasses.dataclass
@@ -109,6 +112,11 @@ class _ScoreTest:
 
     def errors(self, reading: _Reading) -> Float[np.ndarray, " times"]:
         """The mean squared error of the predicted noise, at each time."""
+        if reading.schedule not in reading.network.errors:
+            reading.network.errors[reading.schedule] = self._measure(reading)
+        return reading.network.errors[reading.schedule]
+
+    def _measure(self, reading: _Reading) -> Float[np.ndarray, " times"]:
         s, clean = np.repeat(_TIMES, len(self.images)), np.tile(2 * self.images - 1, (len(_TIMES), 1, 1, 1))
         noise = np.random.RandomState(0).standard_normal(clean.shape)
         signal = np.exp([-integrated_beta(each) for each in s])[:, None, None, None]
@@ -140,7 +148,7 @@ class _ScoreTest:
                     schedule = with_schedule(model, text, prediction).schedule
                     assert schedule is not None
                     flags = _as_flags(schedule=text, prediction=prediction)
-                    yield _Reading(reading.network, schedule, reading.changes + flags)
+                    yield _Reading(reading.network, schedule, reading.changes | flags)
 
     def with_other_attention(self, varied: Collection[str]) -> Iterator[_Reading]:
         """The present reading under each usual order and number of heads, or under diffusers' default layers."""
@@ -148,14 +156,14 @@ class _ScoreTest:
         own = {key: config.get(key) for key in ("attention_order", "head_width")}
         own["heads"] = None if own["head_width"] else config.get("heads", 1)
         for overrides in usual_attention(model):
-            flags = {key: value for key, value in overrides.items() if value != own[key]}
-            if {key.replace("head_width", "heads") for key in flags} <= set(varied):
+            flags = _as_flags(**{key: value for key, value in overrides.items() if value != own[key]})
+            if flags.keys() <= set(varied):
                 other = with_attention(model, *map(overrides.get, ("attention_order", "heads", "head_width")))
-                yield _Reading(_Remembering(tuned(other.network)), self.score.schedule, _as_flags(**flags))
+                yield _Reading(_Remembering(tuned(other.network)), self.score.schedule, flags)
         if "cosine_first" in varied:  # The weights are diffusers', and came without their config.json.
             defaults = {ours: default for ours, (_, default) in UNTOLD_BY_SHAPES.items()}
             network = _Remembering(tuned(reconfigured(model, **defaults).network))
-            yield _Reading(network, self.score.schedule, ("diffusers' defaults in a config.json beside it",))
+            yield _Reading(network, self.score.schedule, {"cosine_first": "diffusers' default config.json beside it"})
 
     def clearly_better(self, varied: Collection[str]) -> _Reading | None:
         """The best reading that differs in the `varied` settings alone, if it is clearly better than the present.
@@ -171,9 +179,8 @@ class _ScoreTest:
         )
         readings = [each for base in (self.present, attention) for each in self.with_other_schedules(base, varied)]
         bound = _CLEARLY * self.error(self.present)
-        if better := sorted(
-            (each for each in readings if self.error(each) < bound and self.has_learned(each)), key=self.error
-        ):
+        if better := [each for each in readings if self.error(each) < bound and self.has_learned(each)]:
+            better.sort(key=self.error)
             about_as_good = (each for each in better if _NOTICEABLY * self.error(each) < self.error(better[0]))
             return min(about_as_good, key=lambda reading: len(reading.changes))
         is_lower = (self.errors(attention) < _NOTICEABLY * self.errors(self.present))[:-1].all()
@@ -182,15 +189,15 @@ class _ScoreTest:
 
 def contest_score(name: str, score: ScoreModel, images: Float[np.ndarray, "n h w c"]) -> None:
     """Stop if the images contradict a guessed setting of the score model, and warn if they contradict a stated one."""
+    varied = {*score.guessed, *score.stated}
+    if not varied & _TESTED_SETTINGS or score.network.usual_schedule().name in CONTINUOUS:
+        return
+    _log.info("Testing the settings that the file of %s does not tell on %d of the images.", name, len(images))
     test = _ScoreTest(score, images)
-    if _TESTED_SETTINGS & {*score.guessed, *score.stated}:
-        _log.info("Testing on %d of the images the settings that the file of %s does not tell.", len(images), name)
-    for doubted, is_stated in ((score.guessed, False), (score.stated, True)):
-        if _TESTED_SETTINGS & set(doubted) and (better := test.clearly_better({*score.guessed, *doubted})):
-            flags = " ".join(better.changes)
-            finding = (
-                f"{name} predicts the noise in these images with a mean squared error of "
-                f"{test.error(test.present):.2g} as it is read now, and of {test.error(better):.2g} with {flags}."
-            )
-            advice = "Its file does not tell these settings, so give the ones that it was trained with."
-            report_misfit(finding, advice, is_stated=is_stated)
+    if better := test.clearly_better(varied):
+        finding = (
+            f"{name} predicts the noise in these images with a mean squared error of {test.error(test.present):.2g} "
+            f"as it is read now, and of {test.error(better):.2g} with {' '.join(better.changes.values())}."
+        )
+        advice = "Its file does not tell these settings, so give the ones that it was trained with."
+        report_misfit(finding, advice, is_stated=better.changes.keys() <= set(score.stated))

@@ -108,6 +108,7 @@ def test_the_published_score_model_passes_on_unusual_images_too(bare_weights, ci
 )
 def test_the_published_score_model_contradicts_wrong_settings(wrong, remedy, bare_weights, cifar):
     score = jaxpure.load_score(bare_weights, **wrong)
+    assert f"with {remedy}. The run keeps" in warnings_of(score, cifar[:4])[0]
     guessing = ScoreModel(score.network, score.schedule, (*score.guessed, *score.stated))
     with pytest.raises(jaxpure.InputError, match=f"with {remedy}\\. "):
         warnings_of(guessing, cifar[:4])
@@ -228,3 +229,27 @@ def test_published_classifiers_pass_and_one_that_normalises_in_its_code_is_stopp
     cifar100 = str(support.shared("data/cifar100_test_2k.npz"))
     assert opened(str(support.shared("data/cifar100_resnet56-f2eff4c8.pt")), data=cifar100).warnings == []
     assert opened(str(support.golden("tiny_wrn.pt")), data=data).warnings == []
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_weights_that_were_trained_under_diffusers_defaults_need_their_configuration(small_images, tmp_path):
+    import diffusers
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
+    unet = diffusers.UNet2DModel(8, block_out_channels=(32, 32), layers_per_block=1, **blocks)
+    scheduler, optimizer = diffusers.DDPMScheduler(), torch.optim.Adam(unet.parameters(), 2e-3)
+    images = torch.tensor(2 * small_images - 1).movedim(3, 1)
+    for _ in range(200):
+        clean, noise, t = (
+            images[torch.randint(len(images), (16,))],
+            torch.randn(16, 3, 8, 8),
+            torch.randint(1000, (16,)),
+        )
+        optimizer.zero_grad()
+        (unet(scheduler.add_noise(clean, noise, t), t).sample - noise).square().mean().backward()
+        optimizer.step()
+    torch.save(unet.state_dict(), tmp_path / "unet.pt")
+    with pytest.raises(jaxpure.InputError, match="diffusers' default config.json"):
+        warnings_of(jaxpure.load_score(tmp_path / "unet.pt", image_size=8), small_images[:4])
