@@ -97,8 +97,6 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callabl
 def bytes_touched(compiled: Any) -> float:
     """The bytes that a program accesses: XLA's count, plus the operands and results of our own kernels."""
     calls = "\n".join(re.findall(r'.*custom_call_target="jaxpure_.*', compiled.as_text()))
-    # Of a convolution's last operand, the unpacked kernel, only a sample is read.
-    calls = re.sub(r'("jaxpure_(?:forward|backward)".*?)f32\[[\d,]+\]\{[\d,]+\}\}', r"\1", calls)
     floats = sum(math.prod(map(int, sides.split(","))) for sides in re.findall(r"f32\[([\d,]+)\]", calls))
     return compiled.cost_analysis()["bytes accessed"] + 4 * floats
 

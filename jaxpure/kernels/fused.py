@@ -59,7 +59,7 @@ _differentiable.defjvp(_jvp, symbolic_zeros=True)
 
 
 def takes_kernel(size: int, stride: int, padding: tuple[int, int] | None) -> bool:
-    """Whether a convolution of this form can run on a platform's kernel, once its weights are packed."""
+    """Whether a convolution of this form can run on a platform's kernel."""
     if stride == 2:
         return size == 3 and padding in (None, (1, 1), (0, 1))
     return stride == 1 and size in (1, 3) and padding is None
@@ -76,11 +76,12 @@ def _strided(operands: Operands, weights: Filter) -> Images:
 def fused_convolve(operands: Operands, weights: Filter) -> Features:
     """(convolve(activation(x · gain + shift)) · gain + bias + residual) · scale, and the next norm's sums.
 
-    Packed float32 weights take the platform's kernel. All others take `plain_fused.forward`.
+    In float32, weights on the "fused-cpu" path take the platform's kernel. All others take `plain_fused.forward`.
     """
     x = operands.input.x
     single = all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves((operands, weights)))
-    if weights.packed is None or not single or not x.size or (weights.stride > 1 and operands.residual is not None):
+    fast = weights.fast_path == "fused-cpu" and takes_kernel(len(weights.kernel), weights.stride, weights.padding)
+    if not fast or not single or not x.size or (weights.stride > 1 and operands.residual is not None):
         return plain_fused.forward(operands, weights)
     if weights.stride > 1:
         return Features.of(_strided(operands, weights))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxpure.kernels.convolution import convolve, exact
 from jaxpure.kernels.normalization import Features, Normalized, PerChannel
 from jaxpure.kernels.platforms import Passes
-from jaxpure.kernels.winograd import winograd_convolve
+from jaxpure.kernels.winograd import takes_winograd, winograd_convolve
 from jaxpure.protocols import Images, static
 
 
@@ -25,12 +25,11 @@ class Operands(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Filter:
-    """The weights. `spectrum` and `packed` are copies of the kernel, for XLA's Winograd and for the CPU kernel."""
+    """The weights. `fast_path` is "fused-cpu" or "winograd", which are taken where the convolution's form allows."""
 
     kernel: Float[Array, "k k cin cout"]
     gain: Float[Array, " cout"] | None = None
-    spectrum: Array | None = None
-    packed: Array | None = None
+    fast_path: str | None = static(None)
     stride: int = static(1)
     padding: tuple[int, int] | None = static(None)
     scale: float = static(1.0)
@@ -41,8 +40,8 @@ def forward(operands: Operands, weights: Filter) -> Features:
     """(convolve(input) · gain + bias + residual) · scale, then ReLU if asked, in the type of the kernel."""
     kernel = weights.kernel
     x = operands.input.values.astype(kernel.dtype)
-    if weights.spectrum is not None:
-        y = winograd_convolve(x, kernel, weights.spectrum)
+    if weights.fast_path == "winograd" and takes_winograd(kernel, weights.stride, weights.padding):
+        y = winograd_convolve(x, kernel)
     elif kernel.shape[0] == weights.stride == 1:
         y = jnp.matmul(x, kernel[0, 0], precision=exact(x))
     else:

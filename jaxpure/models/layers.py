@@ -36,7 +36,7 @@ def _filled(width: int, value: float, rngs: Rngs) -> Any:
 
 
 class Linear(nnx.Module):
-    """A kernel and perhaps a bias. `tuning.tuned` may add the kernel in the form that a fast path reads."""
+    """A kernel and perhaps a bias. `tuning.tuned` may set its `fast_path`, which reads this same kernel."""
 
     stride = 1
     padding: tuple[int, int] | None = None
@@ -44,8 +44,7 @@ class Linear(nnx.Module):
     def __init__(self, shape: tuple[int, ...], rngs: Rngs, bias: bool) -> None:
         self.kernel = random_weight(shape, rngs)
         self.bias = nnx.Param(_filled(shape[-1], 0, rngs)) if bias else None
-        self.spectrum: Array | None = nnx.data(None)
-        self.packed: Array | None = nnx.data(None)
+        self.fast_path: str | None = None
 
     @property
     def square_kernel(self) -> Float[Array, "k k cin cout"]:
@@ -67,7 +66,7 @@ class Linear(nnx.Module):
         if self.bias is not None:
             bias = self.bias.get_value()[None] if gain is None else self.bias.get_value()[None] * gain
             shift = bias if shift is None else bias + shift
-        weights = Filter(self.square_kernel, gain, self.spectrum, self.packed, self.stride, self.padding, scale, relu)
+        weights = Filter(self.square_kernel, gain, self.fast_path, self.stride, self.padding, scale, relu)
         x = x if isinstance(x, Normalized) else Normalized(x.astype(weights.kernel.dtype))
         return fused_convolve(Operands(x, shift, residual), weights)
 

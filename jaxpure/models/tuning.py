@@ -4,24 +4,19 @@ from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxpure.errors import choose
 from jaxpure.kernels.attention import attend_cudnn, attend_fused
 from jaxpure.kernels.cpu import library
-from jaxpure.kernels.cpu.convolution import pack
 from jaxpure.kernels.fused import takes_kernel
 from jaxpure.kernels.normalization import group_norm
 from jaxpure.kernels.winners import chosen_kernels
-from jaxpure.kernels.winograd import transform_kernel
+from jaxpure.kernels.winograd import takes_winograd, transform_kernel
 from jaxpure.models.blocks import Attention, ResBlock, TimeMLP
 from jaxpure.models.layers import Conv, GroupNorm, Linear
 from jaxpure.models.precisions import PRECISIONS
-
-# In narrower layers XLA's tile transforms cost more than the matrix products save.
-_WINOGRAD_MIN_WIDTH = 64
 
 _Tree = TypeVar("_Tree")
 _Network = TypeVar("_Network", bound=nnx.Module)
@@ -47,7 +42,8 @@ def cast_layers(network: nnx.Module, precision: str) -> None:
 def tuned(network: _Network, precision: str = "float32", kernels: Collection[str] | None = None) -> _Network:
     """A copy whose convolutions and dense layers run in `precision`, on the fastest path for this device.
 
-    Normalisation statistics and the time embedding stay float32. `kernels` replaces `chosen_kernels`.
+    Normalisation statistics and the time embedding stay float32. `kernels` replaces `chosen_kernels`. No array is
+    derived from the weights, so any later edit of them takes effect.
     """
     precision = choose("precision", precision, PRECISIONS)
     if kernels is None:
@@ -67,7 +63,7 @@ def tuned(network: _Network, precision: str = "float32", kernels: Collection[str
             layer.function = attend_fused
         if precision == "float32":
             for linear in _layers_on_images(layer):
-                _add_fast_weights(linear, kernels)
+                linear.fast_path = _fast_path(linear, kernels)
     return network
 
 
@@ -75,22 +71,22 @@ def _layers_on_images(layer: nnx.Module) -> list[Linear]:
     return [layer.qkv, layer.out] if isinstance(layer, Attention) else [layer] if isinstance(layer, Conv) else []
 
 
-def _add_fast_weights(layer: Linear, kernels: Collection[str]) -> None:
-    kernel = np.asarray(layer.square_kernel)
-    size, _, cin, cout = kernel.shape
-    if "fused-cpu" in kernels and takes_kernel(size, layer.stride, layer.padding):
-        layer.packed = jnp.asarray(pack(kernel))
-    elif "winograd" in kernels and (size, layer.stride, layer.padding) == (3, 1, None):
-        layer.spectrum = jnp.asarray(transform_kernel(kernel)) if min(cin, cout) >= _WINOGRAD_MIN_WIDTH else None
+def _fast_path(layer: Linear, kernels: Collection[str]) -> str | None:
+    kernel, form = layer.square_kernel, (layer.stride, layer.padding)
+    if "fused-cpu" in kernels and takes_kernel(len(kernel), *form):
+        return "fused-cpu"
+    return "winograd" if "winograd" in kernels and takes_winograd(kernel, *form) else None
 
 
 def without_cpu_kernel(networks: _Tree) -> _Tree:
-    """A copy of a pytree, with the arrays that its networks would hold had the CPU kernel not been built."""
+    """A copy of a pytree, with the arrays whose hash identifies it in a run folder.
+
+    These are its leaves, and the transformed kernel of each layer that takes Winograd without the CPU kernel.
+    """
     networks = jax.tree.map(lambda leaf: leaf, networks)
     for layer in _modules(networks):
-        if isinstance(layer, Linear) and layer.packed is not None:
-            layer.packed = None
-            _add_fast_weights(layer, ("winograd",))
+        if isinstance(layer, Linear) and layer.fast_path and _fast_path(layer, ("winograd",)):
+            layer.spectrum = nnx.data(transform_kernel(np.asarray(layer.square_kernel)))
     return networks
 
 
@@ -98,9 +94,9 @@ def kernels_in(networks: Any) -> list[str]:
     """The fast paths that the networks in a pytree take, under the names that `tuned` accepts."""
     found = set()
     for layer in _modules(networks):
-        if isinstance(layer, Linear) and layer.packed is not None:
+        if isinstance(layer, Linear) and layer.fast_path == "fused-cpu":
             found.add(f"fused-cpu ({library.load()})")
-        if isinstance(layer, Linear) and layer.spectrum is not None:
+        if isinstance(layer, Linear) and layer.fast_path == "winograd":
             found.add("winograd")
         if isinstance(layer, Attention) and layer.function is attend_cudnn:
             found.add("cudnn-attention")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import torch
+from flax import nnx
 from jaxtyping import Array, Float
 from torch import Tensor, nn
 
@@ -68,7 +69,8 @@ class Translator:
     def translated(self, precision: str, kernels: Collection[str] | None) -> "Translated":
         """The translated module as a pytree. Its weights stay float32, and are rounded to `precision` when used."""
         kernels = chosen_kernels(precision) if kernels is None else tuple(kernels)
-        return Translated(self._weights(kernels), self, precision)
+        # Each has layers of its own, so that an edit in place reaches neither another nor the comparison.
+        return Translated(nnx.clone(self._weights(kernels)), self, precision)
 
     def _translate(self, shape: Shape) -> Translation:
         try:

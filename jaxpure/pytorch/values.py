@@ -159,7 +159,7 @@ def _as_leaf(tensor: Tensor) -> Linear | nnx.Variable:
     if array.ndim < 2:
         return nnx.Param(jnp.array(array))
     cout, cin, *sides = array.shape
-    # A depthwise kernel has one input channel, and would gain nothing from being packed.
+    # A depthwise kernel has one input channel, and would gain nothing from a fast path.
     is_square = len(sides) == 2 and sides[0] == sides[1] and cin > 1
     layer = Conv(cin, cout, None, size=sides[0], bias=False) if is_square else Linear((*sides, cin, cout), None, False)
     layer.kernel.set_value(jnp.array(array.transpose(kernel_axes(array.ndim))))

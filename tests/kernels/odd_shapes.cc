@@ -22,29 +22,6 @@ Floats draw(Index size) {
   return values;
 }
 
-// `pack` of cpu/convolution.py, for a kernel of [taps, cin, cout].
-Floats pack(const Floats& kernel, Index cin, Index cout, bool winograd) {
-  const double points[5] = {0, 0.625, -0.625, 1.5, -1.5};
-  double g[6][3] = {};
-  g[5][2] = 1;
-  for (int i = 0; i < 5; ++i) {
-    double denominator = 1;
-    for (int j = 0; j < 5; ++j) denominator *= i == j ? 1 : points[i] - points[j];
-    for (int power = 0; power < 3; ++power) g[i][power] = std::pow(points[i], power) / denominator;
-  }
-  const Index planes = winograd ? 36 : 1;
-  Floats packed(planes * padded(cin) * padded(cout));
-  for (Index at = 0; at < planes * cin * cout; ++at) {
-    const Index plane = at / (cin * cout), c = at / cout % cin, k = at % cout;
-    double value = winograd ? 0 : kernel[at];
-    for (Index tap = 0; winograd && tap < 9; ++tap) {
-      value += g[plane / 6][tap / 3] * g[plane % 6][tap % 3] * kernel[(tap * cin + c) * cout + k];
-    }
-    packed[(plane * padded(cout) + k / kPanel * kPanel) * padded(cin) + c * kPanel + k % kPanel] = value;
-  }
-  return packed;
-}
-
 // The activation's value, or its slope.
 double activated(const Normalized& in, Index at, Index channel, bool slope) {
   const double x = in.gain ? double(in.x[at]) * in.gain[channel] + in.shift[channel] : in.x[at];
@@ -93,9 +70,13 @@ Floats by_kernel(Convolution p, int lanes, Index threads) {
   Floats output(p.images * p.height * p.width * p.channels_out, NAN), sums(2 * p.images * p.channels_out, NAN);
   Floats strip_sums(strip_sums_size(p, plan), NAN);
   p.output = output.data(), p.sums = sums.data();
+  Floats shared(plan.shared_size(), NAN);
+  for (Index unit = 0; plan.shares_weights() && unit < plan.units; ++unit) {
+    tasks_for(lanes).pack(p, plan.columns(unit, plan.units), plan.shared(shared.data()));
+  }
   for (Index task = plan.tasks(); task-- > 0;) {
     Floats scratch(Scratch(p, plan).size, NAN);  // Whatever is read before it is written spoils the result.
-    tasks_for(lanes).convolve(p, plan, task, scratch.data(), strip_sums.data());
+    tasks_for(lanes).convolve(p, plan, task, shared.data(), scratch.data(), strip_sums.data());
   }
   add_strip_sums(p, plan, strip_sums.data());
   output.insert(output.end(), sums.begin(), sums.end());
@@ -114,20 +95,19 @@ bool close(const Floats& ours, const std::vector<double>& expected, Index first,
 bool convolution_agrees() {
   Convolution p = {};
   p.images = pick({1, 2, 5}), p.height = pick({1, 2, 3, 4, 5, 9}), p.width = pick({1, 3, 4, 6, 13, 67});
-  p.channels_in = pick({1, 3, 8, 16, 17, 35}), p.channels_out = pick({1, 3, 7, 16, 33, 48, 70});
+  p.channels_in = pick({1, 3, 8, 16, 17, 35, 83}), p.channels_out = pick({1, 3, 7, 16, 33, 48, 70});
   p.winograd = pick({0, 1, 1}), p.backward = pick({0, 1}), p.relu = pick({0, 1}), p.scale = 0.7f;
   const Index in = p.channels_in, out = p.channels_out, pixels = p.images * p.height * p.width;
   const Floats x = draw(pixels * in), in_gain = draw(p.images * in), in_shift = draw(p.images * in);
   const Floats other = draw(pixels * out), out_gain = draw(p.images * out), bias = draw(p.images * out);
   const Floats kernel = draw((p.winograd ? 9 : 1) * in * out), gain = draw(out);
-  const Floats packed = p.backward ? pack(kernel, out, in, p.winograd) : pack(kernel, in, out, p.winograd);
   const auto normalized = [](const Floats& x, const Floats& gain, const Floats& shift) {
     const auto activation = Activation(pick({0, 1, 2}));
     return pick({0, 1}) ? Normalized{x.data(), gain.data(), shift.data(), activation}
                         : Normalized{x.data(), nullptr, nullptr, activation};
   };
   p.input = normalized(x, in_gain, in_shift), p.primal = normalized(other, out_gain, bias);
-  p.weights = packed.data(), p.gain = gain.data(), p.bias = bias.data(), p.residual = other.data();
+  p.kernel = kernel.data(), p.gain = gain.data(), p.bias = bias.data(), p.residual = other.data();
 
   const std::vector<double> expected = directly(p, kernel);
   for (int lanes : {4, 8, 16}) {

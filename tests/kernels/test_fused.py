@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch.nn import functional
 
-from jaxpure.kernels.cpu.convolution import pack
 from jaxpure.kernels.fused import fused_convolve
 from jaxpure.kernels.normalization import Normalized
 from jaxpure.kernels.plain_fused import Filter, Operands
@@ -24,15 +23,15 @@ def case(shape, cout, size=3, activation="silu", *, bare=False, **form):
         return random.standard_normal(shape, np.float32)
 
     kernel = draw(size, size, cin, cout) / np.float32(size * cin**0.5)
-    weights = Filter(kernel, None if bare else 1 + draw(cout) / 4, packed=pack(kernel), **form)
+    weights = Filter(kernel, None if bare else 1 + draw(cout) / 4, fast_path="fused-cpu", **form)
     if bare:
         return Operands(Normalized(draw(*shape), activation=activation)), weights
     residual = draw(n, h, w, cout) if weights.stride == 1 else None
     return Operands(Normalized(draw(*shape), draw(n, cin), draw(1, cin), activation), draw(n, cout), residual), weights
 
 
-def unpacked(weights):
-    return dataclasses.replace(weights, packed=None)
+def on_the_plain_path(weights):
+    return dataclasses.replace(weights, fast_path=None)
 
 
 def in_pytorch(operands, weights):
@@ -59,6 +58,7 @@ CASES = {
     "one pixel": ((1, 1, 1, 3), 1, {}),
     "wider than a strip": ((1, 5, 70, 3), 3, {"activation": "relu"}),
     "split by channels": ((1, 4, 4, 130), 200, {}),
+    "packed once for several blocks": ((3, 24, 24, 70), 35, {}),
     "1x1": ((2, 9, 7, 21), 40, {"size": 1, "activation": "none"}),
     "ReLU after": ((2, 8, 8, 16), 16, {"activation": "none", "relu": True}),
     "bare": ((2, 6, 6, 4), 8, {"activation": "none", "bare": True}),
@@ -78,7 +78,7 @@ def test_values_sums_and_gradients_match_pytorch(shape, cout, options):
     theirs = [y.detach().numpy() for y in expected] + [leaf.grad.numpy() for leaf in jax.tree.leaves(leaves)]
     program = pulled.lower(operands, weights, cotangents).as_text()
     assert "jaxpure_forward" in program and "jaxpure_backward" in program and "stablehlo.convolution" not in program
-    for version in (weights, unpacked(weights)):
+    for version in (weights, on_the_plain_path(weights)):
         ours = jax.tree.leaves(pulled(operands, version, cotangents))
         assert [a.shape for a in ours] == [a.shape for a in theirs]
         assert max(map(error, ours, theirs)) < 5e-6
@@ -126,7 +126,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_the_kernel_transforms_as_the_plain_version_does(transform):
-    fast, plain = (functools.partial(layer, weights) for weights in (WEIGHTS, unpacked(WEIGHTS)))
+    fast, plain = (functools.partial(layer, weights) for weights in (WEIGHTS, on_the_plain_path(WEIGHTS)))
     assert error(*jax.jit(lambda: (transform(fast), transform(plain)))()) < 1e-5
 
 
@@ -161,29 +161,12 @@ def test_what_is_not_finite_stays_so_and_in_its_own_image(activation):
 def test_silu_and_its_slope_hold_over_the_whole_range():
     x = np.concatenate([np.linspace(-30, 30, 4001), [-1e38, -1e4, -88.6, 88.6, 1e4, 1e18]]).astype(np.float32)
     one = np.ones((1, 1, 1, 1), np.float32)
-    weights, images = Filter(one, packed=pack(one)), x.reshape(1, 1, -1, 1)
+    weights, images = Filter(one, fast_path="fused-cpu"), x.reshape(1, 1, -1, 1)
     cotangents = (np.ones_like(images), np.zeros((1, 2, 1), np.float32))
     (y, _), to = pulled(Operands(Normalized(images, activation="silu")), weights, cotangents)
     sigmoid = torch.tensor(x).double().sigmoid().numpy()
     np.testing.assert_allclose(y.ravel(), x * sigmoid, rtol=1e-6, atol=1e-30)
     np.testing.assert_allclose(to.input.x.ravel(), sigmoid * (1 + x * (1 - sigmoid)), atol=2e-6)
-
-
-@pytest.mark.parametrize("size", [3, 1])
-@pytest.mark.parametrize("changed", [np.s_[:], np.s_[:, :, 20], np.s_[..., 18]], ids=["all", "an input", "an output"])
-def test_weights_changed_after_packing_count(size, changed):
-    operands, weights = case((2, 5, 6, 21), 19, size)
-    weights.kernel[changed] *= -2
-    cotangents = (operands.residual, np.ones((2, 2, 19), np.float32))
-    ours, expected = (jax.tree.leaves(pulled(operands, w, cotangents)) for w in (weights, unpacked(weights)))
-    assert max(map(error, ours, expected)) < 5e-6
-
-
-def test_unchanged_weights_are_not_packed_again():
-    """Only a packed copy that is wrong where nothing compares it can tell."""
-    operands, weights = case((2, 5, 6, 21), 19)
-    weights.packed[0] = np.nan
-    assert np.isnan(fused_convolve(operands, weights).values).any()
 
 
 def test_operands_that_do_not_fit_are_refused():

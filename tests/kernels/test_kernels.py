@@ -6,7 +6,7 @@ import torch
 
 from jaxpure.kernels.convolution import convolve
 from jaxpure.kernels.normalization import Features, group_norm
-from jaxpure.kernels.winograd import transform_kernel, winograd_convolve
+from jaxpure.kernels.winograd import winograd_convolve
 from tests.support import error, nhwc
 
 random = np.random.default_rng(0)
@@ -15,7 +15,7 @@ X = random.standard_normal((6, 8, 12, 5), np.float32)
 
 
 def fast(x, kernel=KERNEL):
-    return winograd_convolve(x, kernel, transform_kernel(KERNEL))
+    return winograd_convolve(x, kernel)
 
 
 def plain(x, kernel=KERNEL):

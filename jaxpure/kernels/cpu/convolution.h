@@ -2,6 +2,8 @@
 //
 // A value's arithmetic never depends on the division: a product adds its input channels in order, and an image's
 // sums add its strips in order. So neither the threads nor the other images of the batch change a bit of a result.
+//
+// Each call packs the layer's own kernel, once. No copy outlives the call, so none can miss an edit of the weights.
 
 #pragma once
 
@@ -30,7 +32,7 @@ struct Convolution {
   bool winograd;  // 3x3 with zero padding; otherwise 1x1.
   bool backward;
   Normalized input, primal;
-  const float* weights;  // As `pack` in convolution.py lays them out.
+  const float* kernel;  // As the layer holds it: [side, side, in, out] of the forward pass.
   const float* gain = nullptr;  // [channels_out]
   const float* bias = nullptr;  // [images, channels_out]
   const float* residual = nullptr;
@@ -45,14 +47,37 @@ struct Strip {
   Index image, y, x, rows;
 };
 
+// The output channels that slices are made of: a pair of panels, as the widest vectors take them.
+constexpr Index kUnit = 2 * kPanel;
+constexpr Index kAhead = 32, kD = 64, kLone = 96;
+
+// The weights from `depth` input channels to `columns` output channels. All four numbers are whole panels.
+struct Window {
+  Index first_in, depth, first_out, columns;
+};
+
+// A window's matrices, 36 of Winograd's or the one of a 1x1, each cut into panels of columns.
+struct Packed {
+  Window window;
+  float* data;
+
+  Index plane() const { return odd(window.depth * window.columns); }
+  float* at(Index in, Index out) const {
+    return data + (out - window.first_out) * window.depth + (in - window.first_in) * kPanel;
+  }
+};
+
 // Strips depend on the image's size alone. A task takes a block of strips and a slice of the output channels.
+//
+// Several blocks share weights that were all packed beforehand. With a single block, each task packs its own slice's,
+// a window at a time, and these never leave the cache.
 struct Plan {
   Index planes;      // Matrix products per block.
   Index strip_rows;  // At most.
   Index line_rows;   // Tiles across an image, or all its pixels.
   Index line_strips, image_strips, strips;
   Index blocks, slices;
-  Index units;  // What slices are made of: pairs of panels, as the widest vectors take them.
+  Index units, depth, width;  // Of all weights, with their padding.
 
   Plan(const Convolution& p, Index threads) {
     planes = p.winograd ? 36 : 1;
@@ -61,13 +86,14 @@ struct Plan {
     line_strips = divide_up(line_rows, strip_rows);
     image_strips = line_strips * (p.winograd ? divide_up(p.height, 4) : 1);
     strips = p.images * image_strips;
-    units = divide_up(p.channels_out, 2 * kPanel);
+    units = divide_up(p.channels_out, kUnit), depth = padded(p.channels_in), width = padded(p.channels_out);
 
     // Each block reads all weights, which favours large blocks; its own rows should stay in cache.
-    const Index in = padded(p.channels_in), out = padded(p.channels_out);
-    const Index block_rows = p.winograd ? std::clamp<Index>(3 * in * out / (4 * (in + out)), 24, 96) : 96;
+    const Index block_rows = p.winograd ? std::clamp<Index>(3 * depth * width / (4 * (depth + width)), 24, 96) : 96;
     blocks = divide_up(strips, divide_up(block_rows, strip_rows));
-    if (blocks >= threads) {
+    if (strips * strip_rows <= kLone && units >= threads) {
+      blocks = 1;
+    } else if (blocks >= threads) {
       blocks = std::min(strips, divide_up(blocks, threads) * threads);
     } else {
       blocks = std::clamp<Index>(4 * strips * strip_rows / block_rows, blocks, std::min(strips, threads));
@@ -77,7 +103,16 @@ struct Plan {
 
   Index tasks() const { return blocks * slices; }
   Index first_strip(Index block) const { return block * strips / blocks; }
-  Index first_channel(Index slice) const { return slice * units / slices * 2 * kPanel; }
+  bool shares_weights() const { return blocks > 1; }
+  Index window_depth() const { return std::min<Index>(depth, planes > 1 ? kD : 1024); }
+  Packed shared(float* data) const { return {{0, depth, 0, width}, data}; }
+  Index shared_size() const { return shares_weights() ? planes * shared(nullptr).plane() : 0; }
+
+  // The weights of one among so many slices.
+  Window columns(Index slice, Index among) const {
+    const Index first = slice * units / among * kUnit;
+    return {0, depth, first, std::min(width, (slice + 1) * units / among * kUnit) - first};
+  }
 
   Strip strip(Index index) const {
     const Index within = index % image_strips, start = within % line_strips * strip_rows;
@@ -92,11 +127,11 @@ struct Scratch {
 
   Scratch(const Convolution& p, const Plan& plan) {
     const Index rows = divide_up(plan.strips, plan.blocks) * plan.strip_rows;
-    const Index out = std::min(padded(p.channels_out), divide_up(plan.units, plan.slices) * 2 * kPanel);
+    const Index out = std::min(padded(p.channels_out), divide_up(plan.units, plan.slices) * kUnit);
     in_row = odd(p.channels_in), in_plane = odd(rows * in_row);
     out_row = odd(out), out_plane = odd(rows * out_row);
     pixels = p.winograd ? 6 * odd((4 * plan.strip_rows + 2) * std::max(in_row, out_row)) : 0;
-    panels = p.backward ? 2 * kPanel * padded(p.channels_in) : 0;
+    panels = plan.shares_weights() ? 0 : plan.planes * odd(plan.window_depth() * kUnit);
     size = plan.planes * (in_plane + out_plane) + pixels + panels;
   }
 };

@@ -5,28 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxpure.kernels.cpu.library import call
 from jaxpure.kernels.normalization import ACTIVATIONS, Features, Normalized
 from jaxpure.kernels.plain_fused import Filter, Operands, activation_tangent
 from jaxpure.kernels.platforms import Passes
-from jaxpure.kernels.winograd import POINTS, transform_kernel
 from jaxpure.protocols import Images
-
-_PANEL = 16
-# Lagrange's denominators go with the weights. That leaves the input transform of winograd.h exact in binary.
-_DENOMINATORS = np.append((POINTS[:, None] - POINTS + np.eye(5)).prod(1), 1)
-
-
-def pack(kernel: Float[np.ndarray, "k k cin cout"]) -> Float[np.ndarray, "planes panels depth 16"]:
-    """The kernel's matrices, 36 of Winograd's or the one of a 1x1, padded with zeros and cut into panels of columns."""
-    planes = kernel[0]
-    if len(kernel) == 3:
-        planes = transform_kernel(kernel.astype(np.float64))
-        planes /= np.kron(_DENOMINATORS, _DENOMINATORS)[:, None, None]
-    planes = np.pad(planes.astype(np.float32), [(0, 0), *((0, -channels % _PANEL) for channels in planes.shape[1:])])
-    return np.ascontiguousarray(planes.reshape(*planes.shape[:2], -1, _PANEL).swapaxes(1, 2))
 
 
 def _shapes(x: Images, channels: int) -> list[tuple[int, ...]]:
@@ -39,7 +24,7 @@ def _options(x: Normalized, weights: Filter) -> dict[str, Any]:
 
 def _forward(operands: Operands, weights: Filter) -> Features:
     x, bias, residual = operands
-    arrays = (x.x, weights.packed, x.gain, x.shift, weights.gain, bias, residual, weights.kernel)
+    arrays = (x.x, weights.kernel, x.gain, x.shift, weights.gain, bias, residual)
     shapes = _shapes(x.x, weights.kernel.shape[3])
     return Features(*call("jaxpure_forward", shapes, *arrays, **_options(x, weights), relu=weights.relu))
 
@@ -54,7 +39,7 @@ def _backward(images: tuple[Normalized, Images], weights: Filter) -> Normalized:
     gain: Array | None = None if weights.gain is None else jnp.tile(weights.gain, (len(cotangent), 1))
     shift = None if gain is None else jnp.zeros_like(gain)
     x = None if primal.gain is None and primal.activation == "none" else primal.x
-    arrays = (cotangent, weights.packed, gain, shift, x, primal.gain, primal.shift, weights.kernel)
+    arrays = (cotangent, weights.kernel, gain, shift, x, primal.gain, primal.shift)
     to_x, sums = call("jaxpure_backward", _shapes(cotangent, primal.x.shape[3]), *arrays, **_options(primal, weights))
     to_shift, to_gain = (None, None) if primal.gain is None else jnp.unstack(sums, axis=1)
     return Normalized(to_x, to_gain, to_shift, primal.activation)

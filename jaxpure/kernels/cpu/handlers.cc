@@ -1,7 +1,6 @@
 // The kernels as XLA custom calls. An operand without elements is left out.
 
 #include "job.h"
-#include "packing.h"
 #include "widths.h"
 
 namespace jaxpure {
@@ -20,22 +19,20 @@ ffi::Future misfit() { return failure(ffi::Error::InvalidArgument("The operands 
 // Collects a convolution's operands, and notes any of the wrong size.
 struct Call {
   Convolution p = {};
-  Kernel kernel;
   bool fits = true;
 
-  Call(Images input, Floats packed, Images taps, ffi::Result<Images> output, ffi::Result<Floats> sums, float scale) {
-    const auto sides = input.dimensions(), shape = taps.dimensions();
-    kernel = {taps.typed_data(), shape[0], shape[2], shape[3]};
+  Call(Images input, Images kernel, ffi::Result<Images> output, ffi::Result<Floats> sums, float scale) {
+    const auto sides = input.dimensions(), shape = kernel.dimensions();
     p.images = sides[0], p.height = sides[1], p.width = sides[2];
     p.channels_in = sides[3], p.channels_out = output->dimensions()[3];
-    p.winograd = kernel.side == 3;
+    p.winograd = shape[0] == 3;
     p.input.x = input.typed_data();
-    p.weights = operand(packed, kernel.packed_size());
+    p.kernel = operand(kernel, shape[0] * shape[0] * p.channels_in * p.channels_out);
     p.output = operand(*output, output_size());
     p.sums = operand(*sums, 2 * p.images * p.channels_out);
     p.scale = scale;
-    fits = fits && p.weights && p.output && p.sums && shape[0] == shape[1] && (p.winograd || kernel.side == 1);
-    fits = fits && std::minmax(kernel.in, kernel.out) == std::minmax(p.channels_in, p.channels_out);
+    fits = fits && p.kernel && p.output && p.sums && shape[0] == shape[1] && (p.winograd || shape[0] == 1);
+    fits = fits && std::minmax(shape[2], shape[3]) == std::minmax(p.channels_in, p.channels_out);
   }
 
   Index output_size() const { return p.images * p.height * p.width * p.channels_out; }
@@ -55,30 +52,33 @@ struct Call {
 
   ffi::Future run(ffi::ThreadPool pool) {
     if (!fits) return misfit();
-    std::shared_ptr<float[]> repacked;
-    if (!kernel.matches(p.weights)) {
-      repacked.reset(new (std::nothrow) float[kernel.packed_size()]);
-      if (!repacked) return failure(no_memory());
-      kernel.pack(repacked.get());
-      p.weights = repacked.get();
-    }
     const Index pixels = std::max<Index>(64, p.images * p.height * p.width);  // A lone tile still reads all weights.
     const Index threads = threads_for(pool, pixels * padded(p.channels_in) * padded(p.channels_out) * (1 + p.winograd));
     const Plan plan(p, threads);
-    const std::shared_ptr<float[]> sums(new (std::nothrow) float[strip_sums_size(p, plan)]);
-    if (!sums) return failure(no_memory());
-    const auto run = [p = p, plan, sums, repacked](Index task, float* scratch) {
-      tasks().convolve(p, plan, task, scratch, sums.get());
+    const std::shared_ptr<Memory> memory = borrow_memory();
+    float* const shared = memory->reserve(plan.shared_size() + strip_sums_size(p, plan));
+    if (!shared) return failure(no_memory());
+    float* const sums = shared + plan.shared_size();
+
+    const auto pack = [p = p, plan, shared](Index unit, float*) {
+      tasks().pack(p, plan.columns(unit, plan.units), plan.shared(shared));
     };
-    const auto finish = [p = p, plan, sums] { add_strip_sums(p, plan, sums.get()); };
-    return start({plan.tasks(), Scratch(p, plan).size, run, finish}, pool, threads);
+    const auto convolve = [p = p, plan, shared, sums](Index task, float* scratch) {
+      tasks().convolve(p, plan, task, shared, scratch, sums);
+    };
+    const auto add_sums = [p = p, plan, sums, memory](Index, float*) { add_strip_sums(p, plan, sums); };
+    std::vector<Job> jobs;
+    if (plan.shares_weights()) jobs.push_back({plan.units, threads_for(pool, 8 * plan.shared_size()), 0, pack});
+    jobs.push_back({plan.tasks(), threads, Scratch(p, plan).size, convolve});
+    jobs.push_back({1, 1, 0, add_sums});
+    return start(std::move(jobs), pool);
   }
 };
 
-ffi::Future forward(ffi::ThreadPool pool, Images x, Floats packed, Floats in_gain, Floats in_shift, Floats gain,
-                    Floats bias, Floats residual, Images kernel, ffi::Result<Images> output, ffi::Result<Floats> sums,
+ffi::Future forward(ffi::ThreadPool pool, Images x, Images kernel, Floats in_gain, Floats in_shift, Floats gain,
+                    Floats bias, Floats residual, ffi::Result<Images> output, ffi::Result<Floats> sums,
                     std::int32_t activation, float scale, bool relu) {
-  Call call(x, packed, kernel, output, sums, scale);
+  Call call(x, kernel, output, sums, scale);
   Convolution& p = call.p;
   p.input = call.normalized(p.input.x, in_gain, in_shift, p.channels_in, activation);
   p.gain = call.operand(gain, p.channels_out);
@@ -88,10 +88,10 @@ ffi::Future forward(ffi::ThreadPool pool, Images x, Floats packed, Floats in_gai
   return call.run(pool);
 }
 
-ffi::Future backward(ffi::ThreadPool pool, Images cotangent, Floats packed, Floats gain, Floats shift, Floats primal,
-                     Floats primal_gain, Floats primal_shift, Images kernel, ffi::Result<Images> output,
+ffi::Future backward(ffi::ThreadPool pool, Images cotangent, Images kernel, Floats gain, Floats shift, Floats primal,
+                     Floats primal_gain, Floats primal_shift, ffi::Result<Images> output,
                      ffi::Result<Floats> sums, std::int32_t activation, float scale) {
-  Call call(cotangent, packed, kernel, output, sums, scale);
+  Call call(cotangent, kernel, output, sums, scale);
   Convolution& p = call.p;
   p.backward = true;
   p.input = call.normalized(p.input.x, gain, shift, p.channels_in, 0);
@@ -114,7 +114,7 @@ ffi::Future attention(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 5> qkv, Floats
   const Index threads = threads_for(pool, 2 * size * p.positions);
   p.divide_among(threads);
   const auto run = [=](Index task, float* scratch) { tasks().attend(p, task, scratch); };
-  return start({p.tasks(), p.scratch_size(), run, [] {}}, pool, threads);
+  return start({{p.tasks(), threads, p.scratch_size(), run}}, pool);
 }
 
 auto attention_binding() {
@@ -130,13 +130,12 @@ auto convolution_binding() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
       .Arg<Images>()
-      .Arg<Floats>()
-      .Arg<Floats>()
-      .Arg<Floats>()
-      .Arg<Floats>()
-      .Arg<Floats>()
-      .Arg<Floats>()
       .Arg<Images>()
+      .Arg<Floats>()
+      .Arg<Floats>()
+      .Arg<Floats>()
+      .Arg<Floats>()
+      .Arg<Floats>()
       .Ret<Images>()
       .Ret<Floats>()
       .Attr<std::int32_t>("activation")

@@ -1,55 +1,82 @@
-// Weights that a user has changed since they were packed, as by fine-tuning or pruning a loaded network.
+// From a layer's kernel to the panels that the matrix products read.
 
-#pragma once
+// G g at the points of winograd.h. Each row is over its Lagrange denominator, which leaves Bᵀ exact in binary.
+JAXPURE_INLINE void weights_to_points(const Vector (&g)[3], Vector (&u)[6]) {
+  constexpr double a2 = kA * kA, b2 = kB * kB, over_a = 0.5 / (a2 * (a2 - b2)), over_b = 0.5 / (b2 * (b2 - a2));
+  const Vector even_a = float(over_a) * g[0] + float(over_a * a2) * g[2];
+  const Vector even_b = float(over_b) * g[0] + float(over_b * b2) * g[2];
+  u[0] = float(1 / (a2 * b2)) * g[0];
+  u[1] = even_a + float(over_a * kA) * g[1], u[2] = even_a - float(over_a * kA) * g[1];
+  u[3] = even_b + float(over_b * kB) * g[1], u[4] = even_b - float(over_b * kB) * g[1];
+  u[5] = g[2];
+}
 
-#include "sizes.h"
+// Where the kernel's first tap keeps the weights from 16 input channels to 16 output channels, or to those that exist.
+struct Square {
+  Index start, step, rows, columns;
 
-namespace jaxpure {
-
-// A kernel as its layer holds it, and the layout that `pack` in convolution.py gives it.
-struct Kernel {
-  const float* taps;  // [side, side, in, out]
-  Index side, in, out;
-
-  Index planes() const { return side == 3 ? 36 : 1; }
-  Index packed_size() const { return planes() * padded(in) * padded(out); }
-
-  Index packed_at(Index plane, Index i, Index o) const {
-    return (plane * padded(out) + o / kPanel * kPanel) * padded(in) + i * kPanel + o % kPanel;
-  }
-
-  // The last plane is the last tap unchanged. Reading all of it would take too long, so this compares one weight of
-  // each input and each output channel.
-  bool matches(const float* packed) const {
-    const float* last = taps + (side * side - 1) * in * out;
-    bool same = true;
-    for (Index n = 0; n < std::max(in, out); ++n) {
-      same &= packed[packed_at(planes() - 1, n % in, n % out)] == last[n % in * out + n % out];
-    }
-    return same;
-  }
-
-  // G g Gᵀ at the points of winograd.h, each row of G over its Lagrange denominator.
-  void pack(float* packed) const {
-    constexpr double points[5] = {0, 5. / 8, -5. / 8, 3. / 2, -3. / 2};
-    double g[6][3] = {};
-    for (int row = 0; row < 5; ++row) {
-      double denominator = 1;
-      for (int other = 0; other < 5; ++other) denominator *= other == row ? 1 : points[row] - points[other];
-      for (int power = 0; power < 3; ++power) g[row][power] = std::pow(points[row], power) / denominator;
-    }
-    g[5][2] = 1;
-    std::fill_n(packed, packed_size(), 0.f);
-    for (Index plane = 0; plane < planes(); ++plane) {
-      for (Index pair = 0; pair < in * out; ++pair) {
-        double sum = 0;
-        for (Index tap = 0; tap < side * side; ++tap) {
-          sum += (side == 3 ? g[plane / 6][tap / 3] * g[plane % 6][tap % 3] : 1) * taps[tap * in * out + pair];
-        }
-        packed[packed_at(plane, pair / out, pair % out)] = sum;
-      }
-    }
+  Square(const Convolution& p, Index in, Index out) {
+    const Index top = p.backward ? out : in, left = p.backward ? in : out;
+    step = p.backward ? p.channels_in : p.channels_out;
+    start = top * step + left;
+    rows = std::min(kPanel, (p.backward ? p.channels_out : p.channels_in) - top);
+    columns = std::min(kPanel, step - left);
   }
 };
 
-}  // namespace jaxpure
+// Copy one tap's square with a row for each input channel, and zeros past the last channels.
+JAXPURE_INLINE void read_square(const Convolution& p, const Square& square, Index tap, float* to) {
+  const float* from = p.kernel + tap * p.channels_in * p.channels_out + square.start;
+  Index step = square.step;
+  alignas(64) float edge[kPanel * kPanel];
+  if (square.rows < kPanel || square.columns < kPanel) {
+    std::fill_n(edge, kPanel * kPanel, 0.f);
+    for (Index row = 0; row < square.rows; ++row) std::copy_n(from + row * step, square.columns, edge + row * kPanel);
+    from = edge, step = kPanel;
+  }
+  if (p.backward) return transpose_square(from, step, to, kPanel);
+  for (Index row = 0; row < kPanel; ++row) {
+    for (Index c = 0; c < kPanel; c += kLanes) store(to + row * kPanel + c, load(from + row * step + c));
+  }
+}
+
+// G g Gᵀ for each weight of a square, or for 1x1 the square itself. Meanwhile a `later` square comes from memory.
+void pack_square(const Convolution& p, const Square& square, const Square& later, float* to, Index plane) {
+  const auto fetch = [&](Index tap, Index row) {
+    __builtin_prefetch(p.kernel + tap * p.channels_in * p.channels_out + later.start + row * later.step, 0, 2);
+  };
+  if (!p.winograd) {
+    for (Index row = 0; row < kPanel; ++row) fetch(0, row);
+    return read_square(p, square, 0, to);
+  }
+  alignas(64) float taps[9][kPanel * kPanel];
+  for (Index tap = 0; tap < 9; ++tap) read_square(p, square, tap, taps[tap]);
+  for (Index row = 0; row < kPanel; ++row) {
+    for (Index tap = 0; tap < 9; ++tap) fetch(tap, row);
+    for (Index at = row * kPanel; at < (row + 1) * kPanel; at += kLanes) {
+      Vector half[6][3], g[3], u[6];
+      for (int j = 0; j < 3; ++j) {
+        for (int i = 0; i < 3; ++i) g[i] = load(taps[3 * i + j] + at);
+        weights_to_points(g, u);
+        for (int i = 0; i < 6; ++i) half[i][j] = u[i];
+      }
+      for (int i = 0; i < 6; ++i) {
+        weights_to_points(half[i], u);
+        for (int j = 0; j < 6; ++j) store(to + (6 * i + j) * plane + at, u[j]);
+      }
+    }
+  }
+}
+
+// Fill a part of `packed`. A unit's columns are packed from the first input channel to the last, and then the next's.
+void pack(const Convolution& p, const Window& part, const Packed& packed) {
+  const Index depth = padded(p.channels_in), end = part.first_out + part.columns;
+  for (Index unit = part.first_out; unit < end; unit += kUnit) {
+    for (Index in = part.first_in; in < part.first_in + part.depth; in += kPanel) {
+      for (Index out = unit; out < std::min(end, unit + kUnit); out += kPanel) {
+        const Square later(p, (in + kAhead) % depth, out + (in + kAhead) / depth * kUnit);
+        pack_square(p, Square(p, in, out), later, packed.at(in, out), packed.plane());
+      }
+    }
+  }
+}

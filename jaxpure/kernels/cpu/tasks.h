@@ -4,5 +4,6 @@
 #include "product.h"
 #include "pixels.h"
 #include "winograd.h"
+#include "packing.h"
 #include "convolution_task.h"
 #include "attention_task.h"

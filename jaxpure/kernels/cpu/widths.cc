@@ -48,9 +48,9 @@ int widest_lanes() {
 }
 
 Tasks tasks_for(int lanes) {
-  if (lanes == 16) return {sixteen::convolve, sixteen::attend};
-  if (lanes == 8) return {eight::convolve, eight::attend};
-  return {four::convolve, four::attend};
+  if (lanes == 16) return {sixteen::pack, sixteen::convolve, sixteen::attend};
+  if (lanes == 8) return {eight::pack, eight::convolve, eight::attend};
+  return {four::pack, four::convolve, four::attend};
 }
 
 }  // namespace jaxpure

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpure.kernels.convolution import exact
-from jaxpure.kernels.fused import takes_kernel
 from jaxpure.kernels.general_convolution import Geometry, convolve_generally
 from jaxpure.kernels.normalization import Features, Normalized, group_norm
 from jaxpure.kernels.plain_fused import Filter, Operands
@@ -35,10 +34,7 @@ def _kernel(weight: Value) -> Array:
 def _our_convolution(x: Value, weight: Value, bias: Value | None, stride: int, padding: int) -> Convolving:
     kernel = _kernel(weight)
     sides = None if padding == len(kernel) // 2 else (padding, padding)
-    weights = Filter(kernel, stride=stride, padding=sides)
-    if isinstance(weight, Weight) and takes_kernel(len(kernel), stride, sides):
-        spectrum = weight.layer.spectrum if stride == 1 else None
-        weights = dataclasses.replace(weights, packed=weight.layer.packed, spectrum=spectrum)
+    weights = Filter(kernel, None, weight.layer.fast_path if isinstance(weight, Weight) else None, stride, sides)
     read = x.input if isinstance(x, Normalizing) else Normalized(channels_last(x))
     return Convolving(Operands(read, None if bias is None else plain(bias)[None]), weights)
 
