@@ -1,6 +1,7 @@
 """An exported module as a list of operator calls, and running that list in JAX."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +12,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxpure.protocols import Images
-from jaxpure.pytorch.operators.table import OPERATORS, RANDOM
+from jaxpure.pytorch.operators.elementwise import EXACT_ROWS
+from jaxpure.pytorch.operators.exact import ARITHMETIC, STEPS, sealed
+from jaxpure.pytorch.operators.table import LAYERS, OPERATORS, RANDOM
 from jaxpure.pytorch.values import ChannelsLast, Convolving, Stored, Value, Weight, channels_last, plain, shape_of
 
 Draw = Callable[[int, Callable[[Array], Array]], Array]
@@ -48,17 +51,22 @@ class Call(NamedTuple):
     results: dict[int, Result]
 
 
+def _converted(x: Array, dtype: np.dtype) -> Array:
+    """A float beyond the range of a narrow integer wraps around in PyTorch, where XLA would clip it."""
+    wraps = jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4
+    return (x.astype(jnp.int32) if wraps else x).astype(dtype)
+
+
 def _cast(value: Value, dtype: np.dtype) -> Value:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if isinstance(value, ChannelsLast):
-        return value if value.outline.dtype == dtype else Stored(value.array.astype(dtype))
-    return value if isinstance(value, Weight) and dtype == np.float32 else jnp.asarray(plain(value)).astype(dtype)
+        return value if value.outline.dtype == dtype else Stored(_converted(value.array, dtype))
+    return value if isinstance(value, Weight) and dtype == np.float32 else _converted(jnp.asarray(plain(value)), dtype)
 
 
-def _evaluate(
-    operator: str, arguments: list[Any], options: dict[str, Any], results: dict[int, Result], draw: Callable[..., Array]
-) -> list[Value]:
-    function = OPERATORS[operator]
+def _evaluate(call: Call, is_exact: bool, draw: Callable[..., Array]) -> list[Value]:
+    operator, arguments, options, results = call
+    function = EXACT_ROWS[operator] if is_exact and operator in EXACT_ROWS else OPERATORS[operator]
     if operator in RANDOM:
         found: Any = draw(lambda key: function(key, results[0].shape, *arguments))
     else:
@@ -67,7 +75,7 @@ def _evaluate(
     values = [_cast(found[place], result.dtype) for place, result in results.items()]
     if [shape_of(value) for value in values] != [result.shape for result in results.values()]:
         raise ValueError("its result would have another shape.")
-    return values
+    return list(map(sealed, values)) if is_exact else values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,16 +93,33 @@ class Program:
         """The number of the program's calls of random operators."""
         return sum(call.operator in RANDOM for call in self.calls)
 
+    @functools.cached_property
+    def _exact_arithmetic(self) -> set[str]:
+        """The results of arithmetic that can equal PyTorch's bit for bit, since no layer's rounding is in them."""
+        inexact: set[str] = set()
+        found: set[str] = set()
+        for operator, *given, results in self.calls:
+            kind, read = operator.split(".")[0], {a.name for a in jax.tree.leaves(given) if isinstance(a, Named)}
+            floats = {result.name for result in results.values() if jnp.issubdtype(result.dtype, jnp.floating)}
+            if operator in LAYERS or (read & inexact and kind not in STEPS):
+                inexact |= floats
+            elif kind in ARITHMETIC:
+                found |= floats
+        return found
+
     def __call__(self, weights: Mapping[str, Value], draw: Draw, x: Images, *times: Array) -> Array:
         """The module's output for NHWC images. If that is images, they are NHWC too."""
         values: dict[str, Value] = {name: jnp.asarray(constant) for name, constant in self.constants.items()}
         values |= {name: weights[own] for name, own in self.weights.items()}
-        values |= zip(self.inputs, [Stored(x), *times], strict=True)
+        values |= zip(self.inputs, [sealed(Stored(x)), *times], strict=True)
         indices = itertools.count()
         for operator, *given, results in self.calls:
             arguments, options = jax.tree.map(lambda a: values[a.name] if isinstance(a, Named) else a, given)
+            is_exact = any(result.name in self._exact_arithmetic for result in results.values())
             try:
-                outputs = _evaluate(operator, arguments, options, results, lambda sample: draw(next(indices), sample))
+                outputs = _evaluate(
+                    Call(operator, arguments, options, results), is_exact, lambda sample: draw(next(indices), sample)
+                )
             except (TypeError, ValueError, IndexError, NotImplementedError) as error:
                 cause = str(error).partition("\n")[0]
                 raise Untranslatable(

@@ -16,7 +16,7 @@ from jaxpure.errors import InputError, cause_of
 from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Images, Keys, Role, static
-from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE, Agreement, compare, record
+from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE, NOISE, Agreement, compare, record, record_ties
 from jaxpure.pytorch.exporting import export
 from jaxpure.pytorch.gradients import no_gradient
 from jaxpure.pytorch.guards import Guard, guarded
@@ -27,6 +27,11 @@ from jaxpure.pytorch.values import Weights
 
 _FLIPPED_RELUS = 0.1
 """In a network as deep as ResNet-152, rounding flips enough ReLUs to move a gradient by 2%. Float64 then decides."""
+_OUTPUT_AT_TIES = (
+    " Rounding or thresholding a sum, as after a blur, depends on its last bit, and sorting on how ties break."
+)
+_GRADIENT_AT_TIES = "PyTorch breaks a tie in its own way, as topk and sort do, or has another derivative at a bound."
+_OWN_BACKWARD = "A torch.autograd.Function's own backward pass, or a hook, is not exported."
 
 
 class Translation(NamedTuple):
@@ -41,18 +46,19 @@ def _translation(trial: Trial, shape: Shape, tensors: Mapping[str, Tensor], weig
     program = export(trial.caller, examples(trial.caller.role, shape)[0], tensors)
     if trial.batches == "differ":
         raise Untranslatable("gives an image an output that depends on the other images in its batch.")
+    recorded += record_ties(trial, shape)
     precision = str(trial.caller.dtype).removeprefix("torch.")
     return Translation(program, compare(program, weights, precision, recorded))
 
 
-def _gradient_error_in_float64(trial: Trial, shape: Shape) -> float | None:
-    """The translation's gradient error in float64 on the CPU, or None if the module or JAX cannot run so."""
+def _agreement_in_float64(trial: Trial, shape: Shape) -> Agreement | None:
+    """The translation's agreement in float64 on the CPU, or None if the module or JAX cannot run so."""
     caller = trial.caller
     try:
         with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
             wide = try_module(caller.name, private_copy(caller.module, torch.float64), caller.role, shape)
             tensors = float_tensors(wide.caller.module)
-            return _translation(wide, shape, tensors, Weights(tensors)).agreement.gradient
+            return _translation(wide, shape, tensors, Weights(tensors)).agreement
     except (InputError, Untranslatable, RuntimeError):
         return None
 
@@ -82,11 +88,11 @@ class Translator:
         if others := sorted(trial.draws_from - {"torch"}):
             raise Untranslatable(f"draws from {', '.join(others)}, and exporting would fix those draws for good.")
         weights = self._weights(chosen_kernels("float32"))
-        program, (output, gradient) = _translation(trial, shape, self._tensors, weights)
-        if gradient is not None and GRADIENT_TOLERANCE < gradient < _FLIPPED_RELUS:
-            without_rounding = _gradient_error_in_float64(trial, shape)
-            gradient = gradient if without_rounding is None else without_rounding
-        return Translation(program, Agreement(output, gradient))
+        program, agreement = _translation(trial, shape, self._tensors, weights)
+        if agreement.gradient is not None and GRADIENT_TOLERANCE < agreement.gradient < _FLIPPED_RELUS:
+            wide = _agreement_in_float64(trial, shape) or agreement
+            agreement = agreement._replace(gradient=wide.gradient, gradient_on=wide.gradient_on)
+        return Translation(program, agreement)
 
     def _refusal(self, reason: object) -> InputError:
         return InputError(
@@ -105,15 +111,16 @@ class Translator:
     def checked(self, shape: Shape) -> Translation:
         """The translation for images of that shape. It is refused if it does not agree with the module."""
         translation = self.unchecked(shape)
-        output, gradient = translation.agreement
+        output, gradient, output_on, gradient_on = translation.agreement
         if not output <= OUTPUT_TOLERANCE:
             raise self._refusal(
-                f"and its translation differ in their outputs, by {output:.1e}; the bound is {OUTPUT_TOLERANCE:.0e}."
+                f"and its translation differ in their outputs, by {output:.1e} on {output_on}; the bound is "
+                f"{OUTPUT_TOLERANCE:.0e}.{'' if output_on == NOISE else _OUTPUT_AT_TIES}"
             )
         if gradient is not None and not gradient <= GRADIENT_TOLERANCE:
             raise self._refusal(
-                f"and its translation differ in their gradients, by {gradient:.1e} in relative L2; the bound is "
-                f"{GRADIENT_TOLERANCE:.0e}. A torch.autograd.Function's own backward pass, or a hook, is not exported."
+                f"and its translation differ in their gradients, by {gradient:.1e} in relative L2 on {gradient_on}; "
+                f"the bound is {GRADIENT_TOLERANCE:.0e}. {_OWN_BACKWARD if gradient_on == NOISE else _GRADIENT_AT_TIES}"
             )
         return translation
 

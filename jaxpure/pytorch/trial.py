@@ -95,7 +95,11 @@ def examples(role: Role, shape: Shape) -> list[tuple[Tensor, ...]]:
     """The arguments of a call for each of three images of noise, which differ in brightness and contrast."""
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, (len(_TIMES), 1, shape[2], *shape[:2]))
     levels = zip(_BRIGHTNESS, _CONTRAST, noise, strict=True)
-    images = [torch.from_numpy(brightness + contrast * own).float() for brightness, contrast, own in levels]
+    return as_arguments(role, [torch.from_numpy(mean + contrast * own).float() for mean, contrast, own in levels])
+
+
+def as_arguments(role: Role, images: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    """The arguments of a call for each of three images in [0, 1]. A score gets states, each at another time."""
     if role != "score":
         return [(x,) for x in images]
     return [(2 * x - 1, torch.from_numpy(np.array(s, np.float32))) for x, s in zip(images, _TIMES, strict=True)]

@@ -42,7 +42,7 @@ def elementwise_cases():
     inside = (
         "acos asin atan atanh asinh cos cosh exp exp2 expm1 log log10 log1p log2 reciprocal rsqrt sin sinh sqrt tan"
     )
-    kinked = "abs ceil floor round trunc sign neg erf erfc tanh sigmoid isinf isnan logical_not square"
+    kinked = "abs ceil floor round trunc sign neg erf erfc tanh sigmoid sinc isinf isnan logical_not square"
     activations = "ReLU ReLU6 LeakyReLU PReLU RReLU ELU SELU CELU GELU SiLU Mish Softplus Softsign Hardswish "
     activations += "Hardsigmoid Hardtanh LogSigmoid Tanhshrink Softshrink Hardshrink"
     compare = [torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge]
@@ -62,6 +62,9 @@ def elementwise_cases():
         lambda x: x.add(x.flip(1), alpha=3) * x.sub(x[:, :1], alpha=2) * (1 - x),
         lambda x: x**2 + (x + 1) ** -1.5 + 2**x + (x + 1) ** x + (x - 2) ** 3,
         lambda x: torch.atan2(x, 1 + x.flip(1)) + torch.acosh(x + 2) + ~whole(x) + whole(x) / 3,
+        lambda x: torch.atan2(x - 0.5, x.flip(1) - 0.5) + torch.atan2(0.5 - x, -(x.flip(1) - 0.5)),
+        lambda x: (x - 0.5).abs() ** (8 * (x.flip(1) - 0.5).abs()) + torch.maximum(x - 0.55, torch.zeros(())).sqrt(),
+        lambda x: (256 * x).byte().float() + (256 * x).char(),
         lambda x: x.clamp(0, 1) + x.clamp(min=0.5) * x.clamp(x.flip(1) - 0.01, x.flip(1) + 0.26),
         lambda x: x.clamp(min=x.flip(1)) + 2 * x.clamp(max=x.flip(2)) + whole(x).clamp(2, 5),
         lambda x: torch.where(x > 0.5, x, 2 * x.detach()) + x.data,
@@ -119,6 +122,8 @@ def reductions_cases():
         *(lambda x, f=f: torch.stack([f(image[0, :2, :3]) for image in x]) for f in each),
         lambda x: x.var((2, 3)) + x.var((2, 3), correction=0),
         lambda x: x.std(1, keepdim=True),
+        lambda x: torch.mul(*torch.std_mean(x, 1)) + (x[:, :1] / 7).expand(-1, 3, -1, -1).std(1),
+        lambda x: torch.add(*x.sort(dim=2, descending=True, stable=True)),
         lambda x: torch.mul(*torch.var_mean(x, (1, 2), keepdim=True)),
         *(centred(lambda x, p=p: torch.linalg.vector_norm(x, p, 1)) for p in orders),
         lambda x: F.normalize(x + 0.1, dim=1) + x.logsumexp(1, True),

@@ -13,6 +13,7 @@ import torch
 from jaxtyping import Array
 
 from jaxpure.kernels.normalization import ACTIVATIONS, Normalized
+from jaxpure.pytorch.operators.exact import true_divide
 from jaxpure.pytorch.values import ChannelsLast, Convolving, Layout, Normalizing, Value, channels_last, shape_of
 
 
@@ -92,13 +93,30 @@ def _hardtanh(x: Array, low: float, high: float) -> Array:
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
-def _divide(a: Array, b: Array, *, rounding_mode: str | None = None) -> Array:
+def _divide(divide: Callable[..., Array], a: Array, b: Array, *, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return jnp.floor_divide(a, b)
-    return jnp.trunc(jnp.divide(a, b)) if rounding_mode == "trunc" else jnp.divide(a, b)
+    return jnp.trunc(divide(a, b)) if rounding_mode == "trunc" else divide(a, b)
+
+
+def _angle(y: Array, x: Array) -> Array:
+    """atan2, whose derivative at the origin is 0."""
+    at_origin = (y == 0) & (x == 0)
+    of_zeros = jnp.copysign(jnp.where(jnp.signbit(x), math.pi, 0), jnp.where(jnp.signbit(y), -1, 1))
+    return jnp.where(at_origin, of_zeros, jnp.atan2(y, jnp.where(at_origin, 1, x)))
+
+
+def _extreme(is_beyond: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """The maximum or minimum. Equal operands share the gradient, and the loser gets none even of an infinite one."""
+    winner = jnp.where(is_beyond(b, a) | jnp.isnan(b), b, a)
+    if not jnp.issubdtype(winner.dtype, jnp.floating):
+        return winner
+    return jnp.where(a == b, a / 2 + b / 2, winner)
 
 
 def _power(x: Array, exponent: Any) -> Array:
+    if isinstance(exponent, jax.Array):  # The derivatives of 0 ** 0 are 0.
+        return jnp.power(jnp.where((x == 0) & (exponent == 0), 1, x), exponent)
     is_whole = isinstance(exponent, int | float) and float(exponent).is_integer() and exponent >= 0
     return jnp.power(x, int(exponent) if is_whole else exponent)
 
@@ -118,9 +136,10 @@ def _softplus(x: Array, beta: float, threshold: float) -> Array:
     return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
 
 
+_DIVISIONS = "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode"
 _NAMED_ALIKE = (
-    "acos acosh asin asinh atan atan2 atanh ceil cos cosh exp exp2 expm1 floor isinf isnan log log10 log1p log2 "
-    "logical_and logical_not logical_or logical_xor maximum minimum reciprocal round sign sin sinh sqrt tan tanh trunc"
+    "acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor isinf isnan log log10 log1p log2 "
+    "logical_and logical_not logical_or logical_xor reciprocal round sign sin sinc sinh sqrt tan tanh trunc"
 )
 _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in _NAMED_ALIKE.split()},
@@ -132,10 +151,13 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "add.Scalar": lambda a, b, alpha: a + alpha * b,
     "sub.Tensor sub.Scalar": _subtract,
     "mul.Tensor mul.Scalar": jnp.multiply,
-    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
+    _DIVISIONS: functools.partial(_divide, jnp.divide),
     "fmod.Tensor fmod.Scalar": jnp.fmod,
     "remainder.Tensor remainder.Scalar": jnp.remainder,
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": _power,
+    "atan2": _angle,
+    "maximum": functools.partial(_extreme, operator.gt),
+    "minimum": functools.partial(_extreme, operator.lt),
     "neg": jnp.negative,
     "abs": absolute,
     "rsqrt": lambda x: jax.lax.rsqrt(1.0 * x),
@@ -162,3 +184,5 @@ ROWS: dict[str, Callable[..., Value]] = {
     "relu": _activation("relu"),
     "silu": _activation("silu"),
 }
+EXACT_ROWS = dict.fromkeys(_DIVISIONS.split(), _elementwise(functools.partial(_divide, true_divide)))
+"""The slower rows for operands that are PyTorch's to the last bit."""

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxpure.pytorch.operators.elementwise import absolute
+from jaxpure.pytorch.operators.exact import true_divide
 from jaxpure.pytorch.values import Layout, Value, plain, shape_of
 
 Dims = int | Sequence[int] | None
@@ -23,6 +24,11 @@ def _reduce(function: Callable[..., Array], x: Value, dims: Dims = None, keepdim
     reduced = sorted(dim % len(shape) for dim in named or range(len(shape)))
     kept = layout.value(function(layout.array(x), axis=tuple(map(layout.axis, reduced)), keepdims=True))
     return kept if keepdim else jnp.squeeze(plain(kept), tuple(reduced))
+
+
+def _mean(x: Array, *, axis: Sequence[int], keepdims: bool) -> Array:
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    return true_divide(x.sum(axis, wide, keepdims=keepdims), float(math.prod(x.shape[each] for each in axis)))
 
 
 def _root(x: Array, degree: float) -> Array:
@@ -45,14 +51,16 @@ def _norm(x: Value, order: float, dims: Dims, keepdim: bool) -> Value:
 
 def _variance(x: Value, dims: Dims, *, correction: float | None, keepdim: bool, root: bool = False) -> Value:
     def spread(x: Array, **over: Any) -> Array:
-        variance = jnp.var(x, correction=1 if correction is None else correction, **over)
+        # Equal values have a variance of exactly 0, which their rounded mean would miss.
+        first = x[tuple(slice(1 if axis in over["axis"] else None) for axis in range(x.ndim))]
+        variance = jnp.var(x - first, correction=1 if correction is None else correction, **over)
         return _root(variance, 2) if root else variance
 
     return _reduce(spread, x, dims, keepdim)
 
 
-def _variance_and_mean(x: Value, dims: Dims, *, correction: float | None, keepdim: bool) -> tuple[Value, Value]:
-    return _variance(x, dims, correction=correction, keepdim=keepdim), _reduce(jnp.mean, x, dims, keepdim)
+def _variance_and_mean(x: Value, dims: Dims, *, keepdim: bool, **options: Any) -> tuple[Value, Value]:
+    return _variance(x, dims, keepdim=keepdim, **options), _reduce(_mean, x, dims, keepdim)
 
 
 def _extreme(where: Callable[..., Array], x: Value, dim: int, keepdim: bool) -> tuple[Array, Array]:
@@ -74,7 +82,7 @@ def _along(function: Callable[..., Array], x: Value, dim: int, half_to_float: bo
 
 ROWS: dict[str, Callable[..., Value]] = {
     "sum.dim_IntList": functools.partial(_reduce, jnp.sum),
-    "mean mean.dim": functools.partial(_reduce, jnp.mean),
+    "mean mean.dim": functools.partial(_reduce, _mean),
     "prod prod.dim_int": functools.partial(_reduce, jnp.prod),
     "amax max": functools.partial(_reduce, jnp.max),
     "amin min": functools.partial(_reduce, jnp.min),
@@ -82,12 +90,14 @@ ROWS: dict[str, Callable[..., Value]] = {
     "var.correction": _variance,
     "std.correction": functools.partial(_variance, root=True),
     "var_mean.correction": _variance_and_mean,
+    "std_mean.correction": functools.partial(_variance_and_mean, root=True),
     "linalg_vector_norm": _norm,
     "max.dim": functools.partial(_extreme, jnp.argmax),
     "min.dim": functools.partial(_extreme, jnp.argmin),
     "argmax": lambda x, dim, keepdim: jnp.argmax(plain(x), dim, keepdims=keepdim),
     "argmin": lambda x, dim, keepdim: jnp.argmin(plain(x), dim, keepdims=keepdim),
     "sort": _sort,
+    "sort.stable": lambda x, *, stable, dim, descending: _sort(x, dim, descending),
     "topk": lambda x, count, dim, largest, in_order: _sort(x, dim, largest, count),
     "cumsum": functools.partial(_along, jnp.cumsum),
     "cumprod": functools.partial(_along, jnp.cumprod),

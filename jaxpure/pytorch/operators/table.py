@@ -18,3 +18,5 @@ OPERATORS: dict[str, Callable[..., Value]] = {
 }
 RANDOM = {name for name, function in OPERATORS.items() if function in sampling.ROWS.values()}
 """The names of the random operators, whose functions take a key and the result's shape first."""
+LAYERS = {name for name, function in OPERATORS.items() if function in layers.ROWS.values()}
+"""The names of the convolutions, norms and matrix products, whose last bits are never PyTorch's."""
