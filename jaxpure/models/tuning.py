@@ -86,7 +86,7 @@ def without_cpu_kernel(networks: _Tree) -> _Tree:
     networks = jax.tree.map(lambda leaf: leaf, networks)
     for layer in _modules(networks):
         if isinstance(layer, Linear) and layer.fast_path and _fast_path(layer, ("winograd",)):
-            layer.spectrum = nnx.data(transform_kernel(np.asarray(layer.square_kernel)))
+            layer.spectrum = nnx.data(transform_kernel(np.asarray(layer.square_kernel)))  # type: ignore[attr-defined]
     return networks
 
 

@@ -49,28 +49,26 @@ struct Strip {
 
 // The output channels that slices are made of: a pair of panels, as the widest vectors take them.
 constexpr Index kUnit = 2 * kPanel;
-constexpr Index kAhead = 32, kD = 64, kLone = 96;
 
-// The weights from `depth` input channels to `columns` output channels. All four numbers are whole panels.
-struct Window {
-  Index first_in, depth, first_out, columns;
+// A range of output channels, in whole panels.
+struct Columns {
+  Index first, count;
 };
 
-// A window's matrices, 36 of Winograd's or the one of a 1x1, each cut into panels of columns.
+// Some columns of the weights' matrices, 36 of Winograd's or the one of a 1x1, each cut into panels.
 struct Packed {
-  Window window;
+  Columns columns;
+  Index depth;
   float* data;
 
-  Index plane() const { return odd(window.depth * window.columns); }
-  float* at(Index in, Index out) const {
-    return data + (out - window.first_out) * window.depth + (in - window.first_in) * kPanel;
-  }
+  Index plane() const { return odd(depth * columns.count); }
+  float* panel(Index column) const { return data + (column - columns.first) * depth; }
 };
 
 // Strips depend on the image's size alone. A task takes a block of strips and a slice of the output channels.
 //
 // Several blocks share weights that were all packed beforehand. With a single block, each task packs its own slice's,
-// a window at a time, and these never leave the cache.
+// a unit at a time, and multiplies by them while they are in cache.
 struct Plan {
   Index planes;      // Matrix products per block.
   Index strip_rows;  // At most.
@@ -89,9 +87,11 @@ struct Plan {
     units = divide_up(p.channels_out, kUnit), depth = padded(p.channels_in), width = padded(p.channels_out);
 
     // Each block reads all weights, which favours large blocks; its own rows should stay in cache.
-    const Index block_rows = p.winograd ? std::clamp<Index>(3 * depth * width / (4 * (depth + width)), 24, 96) : 96;
+    constexpr Index kMostRows = 96;
+    const Index balanced = 3 * depth * width / (4 * (depth + width));
+    const Index block_rows = p.winograd ? std::clamp<Index>(balanced, 24, kMostRows) : kMostRows;
     blocks = divide_up(strips, divide_up(block_rows, strip_rows));
-    if (strips * strip_rows <= kLone && units >= threads) {
+    if (strips * strip_rows <= kMostRows && units >= threads) {
       blocks = 1;
     } else if (blocks >= threads) {
       blocks = std::min(strips, divide_up(blocks, threads) * threads);
@@ -104,14 +104,13 @@ struct Plan {
   Index tasks() const { return blocks * slices; }
   Index first_strip(Index block) const { return block * strips / blocks; }
   bool shares_weights() const { return blocks > 1; }
-  Index window_depth() const { return std::min<Index>(depth, planes > 1 ? kD : 1024); }
-  Packed shared(float* data) const { return {{0, depth, 0, width}, data}; }
+  Packed shared(float* data) const { return {{0, width}, depth, data}; }
   Index shared_size() const { return shares_weights() ? planes * shared(nullptr).plane() : 0; }
 
-  // The weights of one among so many slices.
-  Window columns(Index slice, Index among) const {
+  // The columns of one among so many slices.
+  Columns columns(Index slice, Index among) const {
     const Index first = slice * units / among * kUnit;
-    return {0, depth, first, std::min(width, (slice + 1) * units / among * kUnit) - first};
+    return {first, std::min(width, (slice + 1) * units / among * kUnit) - first};
   }
 
   Strip strip(Index index) const {
@@ -131,7 +130,7 @@ struct Scratch {
     in_row = odd(p.channels_in), in_plane = odd(rows * in_row);
     out_row = odd(out), out_plane = odd(rows * out_row);
     pixels = p.winograd ? 6 * odd((4 * plan.strip_rows + 2) * std::max(in_row, out_row)) : 0;
-    panels = plan.shares_weights() ? 0 : plan.planes * odd(plan.window_depth() * kUnit);
+    panels = plan.shares_weights() ? 0 : plan.planes * odd(plan.depth * kUnit);
     size = plan.planes * (in_plane + out_plane) + pixels + panels;
   }
 };

@@ -1,31 +1,17 @@
 // One task of a convolution: read a block of strips into cache, multiply, and write it out.
 
-// Every plane's `rows` rows of `in`, times a part of that plane's weights. `out` starts at the part's first column.
-void multiply_planes(const Plan& plan, const Scratch& sizes, const Packed& packed, const Window& part, Index rows,
+// Every plane's `rows` rows of `in`, times some columns of that plane's weights. `out` starts at the first of them.
+void multiply_planes(const Plan& plan, const Scratch& sizes, const Packed& packed, Columns columns, Index rows,
                      const float* in, float* out) {
   for (Index plane = 0; plane < plan.planes; ++plane, in += sizes.in_plane, out += sizes.out_plane) {
-    const float* weights = packed.at(part.first_in, part.first_out) + plane * packed.plane();
-    for (Index column = 0; column < part.columns; column += kWide) {
-      const Index wide = std::min(kWide, part.columns - column);
-      const float* panels = weights + column * part.depth;
-      const float* next = column + wide < part.columns ? panels + wide * part.depth : weights + packed.plane();
-      Product at = {in + part.first_in, sizes.in_row, part.depth, panels, out + column, sizes.out_row, next,
-                    kLinesAhead * kPanel};
-      at.continues = part.first_in > 0, at.fetches_rows = column == 0;
-      multiply_panels(at, rows, wide, kLinesAhead * part.depth);
-    }
-  }
-}
-
-// The same for weights that are yet to be packed, a window at a time, into `panels`.
-void pack_and_multiply(const Convolution& p, const Plan& plan, const Scratch& sizes, const Window& part, Index rows,
-                       const float* in, float* out, float* panels) {
-  for (Index column = 0; column < part.columns; column += kUnit) {
-    for (Index first_in = 0; first_in < part.depth; first_in += plan.window_depth()) {
-      const Window window = {first_in, std::min(plan.window_depth(), part.depth - first_in), part.first_out + column,
-                             std::min(kUnit, part.columns - column)};
-      pack(p, window, {window, panels});
-      multiply_planes(plan, sizes, {window, panels}, window, rows, in, out + column);
+    const float* weights = packed.panel(columns.first) + plane * packed.plane();
+    for (Index column = 0; column < columns.count; column += kWide) {
+      const Index wide = std::min(kWide, columns.count - column);
+      const float* panels = weights + column * plan.depth;
+      const float* next = column + wide < columns.count ? panels + wide * plan.depth : weights + packed.plane();
+      Product at = {in, sizes.in_row, plan.depth, panels, out + column, sizes.out_row, next, kLinesAhead * kPanel};
+      if (column == 0 && plane + 1 < plan.planes) at.rows_ahead = sizes.in_plane;
+      multiply_panels(at, rows, wide, kLinesAhead * plan.depth);
     }
   }
 }
@@ -35,10 +21,10 @@ void convolve(const Convolution& p, const Plan& plan, Index task, float* shared,
   float *in = scratch, *out = in + plan.planes * sizes.in_plane;
   float *pixels = out + plan.planes * sizes.out_plane, *panels = pixels + sizes.pixels;
   const Index block = task / plan.slices, first = plan.first_strip(block), last = plan.first_strip(block + 1);
-  const Window weights = plan.columns(task % plan.slices, plan.slices);
+  const Columns columns = plan.columns(task % plan.slices, plan.slices);
   Slice slice = {};
-  slice.first = weights.first_out;
-  slice.channels = std::min(weights.columns, p.channels_out - slice.first);
+  slice.first = columns.first;
+  slice.channels = std::min(columns.count, p.channels_out - slice.first);
 
   Lines lines;
   for (Index i = 0; i < 6; ++i) lines[i] = pixels + i * sizes.pixels / 6;
@@ -55,9 +41,13 @@ void convolve(const Convolution& p, const Plan& plan, Index task, float* shared,
   }
 
   if (plan.shares_weights()) {
-    multiply_planes(plan, sizes, plan.shared(shared), weights, rows, in, out);
+    multiply_planes(plan, sizes, plan.shared(shared), columns, rows, in, out);
   } else {
-    pack_and_multiply(p, plan, sizes, weights, rows, in, out, panels);
+    for (Index column = 0; column < columns.count; column += kUnit) {
+      const Packed unit = {{columns.first + column, std::min(kUnit, columns.count - column)}, plan.depth, panels};
+      pack(p, unit.columns, unit);
+      multiply_planes(plan, sizes, unit, unit.columns, rows, in, out + column);
+    }
   }
 
   for (Index index = first; index < last; ++index) {

@@ -62,21 +62,19 @@ void pack_square(const Convolution& p, const Square& square, const Square& later
       }
       for (int i = 0; i < 6; ++i) {
         weights_to_points(half[i], u);
-        for (int j = 0; j < 6; ++j) store(to + (6 * i + j) * plane + at, u[j]);
+        for (int j = 0; j < 6; ++j) store_in_plane(to + (6 * i + j) * plane + at, u[j]);
       }
     }
   }
 }
 
-// Fill a part of `packed`. A unit's columns are packed from the first input channel to the last, and then the next's.
-void pack(const Convolution& p, const Window& part, const Packed& packed) {
-  const Index depth = padded(p.channels_in), end = part.first_out + part.columns;
-  for (Index unit = part.first_out; unit < end; unit += kUnit) {
-    for (Index in = part.first_in; in < part.first_in + part.depth; in += kPanel) {
-      for (Index out = unit; out < std::min(end, unit + kUnit); out += kPanel) {
-        const Square later(p, (in + kAhead) % depth, out + (in + kAhead) / depth * kUnit);
-        pack_square(p, Square(p, in, out), later, packed.at(in, out), packed.plane());
-      }
+// Fill a unit's columns of `packed`. Memory is asked for the squares two rows further on, or in the next unit.
+void pack(const Convolution& p, Columns unit, const Packed& packed) {
+  for (Index in = 0; in < packed.depth; in += kPanel) {
+    for (Index out = unit.first; out < unit.first + unit.count; out += kPanel) {
+      const Index ahead = in + 2 * kPanel;
+      const Square later(p, ahead % packed.depth, out + ahead / packed.depth * kUnit);
+      pack_square(p, Square(p, in, out), later, packed.panel(out) + in * kPanel, packed.plane());
     }
   }
 }

@@ -26,6 +26,17 @@ JAXPURE_INLINE void store(float* to, Vector value, Index count = kLanes) {
   }
 }
 
+// Load and store for loops that step through all 36 planes at once, which are too many for the processor to foresee.
+JAXPURE_INLINE Vector load_from_plane(const float* from) {
+  __builtin_prefetch(from + 2 * kPanel);
+  return load(from);
+}
+
+JAXPURE_INLINE void store_in_plane(float* to, Vector value) {
+  __builtin_prefetch(to + 2 * kPanel, 1);
+  store(to, value);
+}
+
 // exp(t) = 2^n exp(t - n ln 2), by seven Taylor terms: within 2e-7. It overflows to infinity, and stops at exp(-80).
 JAXPURE_INLINE Vector exponential(Vector t) {
   constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves the biased exponent of 2^n in the lowest bits.

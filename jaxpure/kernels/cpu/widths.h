@@ -9,7 +9,7 @@ namespace jaxpure {
 
 // `scratch` is the thread's own working memory, and `shared` holds the packed weights if the plan shares them.
 struct Tasks {
-  void (*pack)(const Convolution&, const Window& part, const Packed&);
+  void (*pack)(const Convolution&, Columns unit, const Packed&);
   void (*convolve)(const Convolution&, const Plan&, Index task, float* shared, float* scratch, float* strip_sums);
   void (*attend)(const Attention&, Index task, float* scratch);
 };

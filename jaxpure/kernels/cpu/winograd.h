@@ -38,7 +38,7 @@ void transform_tile(const Lines lines, Index corner, Index across, Index channel
     }
     for (int i = 0; i < 6; ++i) {
       to_points(half[i], v);
-      for (int j = 0; j < 6; ++j) store(row + (6 * i + j) * plane + c, v[j]);
+      for (int j = 0; j < 6; ++j) store_in_plane(row + (6 * i + j) * plane + c, v[j]);
     }
   }
 }
@@ -48,7 +48,7 @@ void restore_tile(const float* row, Index plane, Index channels, float* tile, In
   for (Index c = 0; c < channels; c += kLanes) {
     Vector half[4][6], m[6], y[4];
     for (int j = 0; j < 6; ++j) {
-      for (int i = 0; i < 6; ++i) m[i] = load(row + (6 * i + j) * plane + c);
+      for (int i = 0; i < 6; ++i) m[i] = load_from_plane(row + (6 * i + j) * plane + c);
       from_points(m, y);
       for (int i = 0; i < 4; ++i) half[i][j] = y[i];
     }
