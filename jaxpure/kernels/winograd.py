@@ -20,8 +20,8 @@ from jaxpure.kernels.convolution import convolve, merging_batches
 
 # Toom-Cook points, besides infinity. These round less in float32 than the usual 0, ±1, ±2.
 POINTS = np.array([0, 5 / 8, -5 / 8, 3 / 2, -3 / 2])
-# With fewer tiles, reading weights four times as large costs more than the saved multiplications.
-_MIN_TILES = 16
+# With fewer tiles, transforming the kernel costs more than the saved multiplications.
+_MIN_TILES = 32
 # In narrower layers the tile transforms cost more than the matrix products save.
 _MIN_WIDTH = 64
 
@@ -36,7 +36,7 @@ _BT = np.linalg.inv(_evaluation(6)).T.round(12)
 
 
 def transform_kernel(kernel: Float[np.ndarray, "3 3 cin cout"]) -> Float[np.ndarray, "36 cin cout"]:
-    """G g Gᵀ for every channel pair, computed in float64 and rounded once."""
+    """G g Gᵀ for every channel pair, computed in float64 and rounded once. Run folders store its hash."""
     spectrum = np.kron(_G, _G) @ kernel.reshape(9, -1).astype(np.float64)
     return spectrum.astype(kernel.dtype).reshape(36, *kernel.shape[2:])
 
@@ -45,6 +45,12 @@ def _mix(matrix: np.ndarray, terms: Sequence[Array], axis: int) -> Array:
     """A small constant matrix times a list of arrays, written out so that XLA fuses it into one loop."""
     rows = [[float(c) * term for c, term in zip(row, terms, strict=True) if c] for row in matrix]
     return jnp.stack([sum(row[1:], row[0]) for row in rows], axis)
+
+
+def _spectrum(kernel: Array, x: Array) -> Array:
+    """G g Gᵀ. It seems to depend on x, or XLA would compute every layer's at the start and hold them all in memory."""
+    late = jnp.where(jnp.isnan(x[0, 0, 0, 0]) & jnp.isnan(kernel), jnp.nan, kernel)
+    return (np.kron(_G, _G).astype(kernel.dtype) @ late.reshape(9, -1)).reshape(36, *kernel.shape[2:])
 
 
 def _plain(x: Array, kernel: Array, *, transposed: bool) -> Array:
@@ -57,10 +63,10 @@ def _tiled(x: Array, kernel: Array, *, transposed: bool) -> Array:
         return _plain(x, kernel, transposed=transposed)
     # Mirroring the kernel equals mirroring each tile going in and coming out, so one spectrum serves both.
     bt, at = (_BT[:, ::-1], _AT[::-1]) if transposed else (_BT, _AT)
+    spectrum = _spectrum(kernel, x)
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
     x = _mix(bt, [lax.slice_in_dim(x, i, i + h - 3, 4, axis=1) for i in range(6)], 0)
     x = _mix(bt, [lax.slice_in_dim(x, i, i + w - 3, 4, axis=3) for i in range(6)], 1)
-    spectrum = _mix(_G, list(_mix(_G, list(kernel), 1)), 1).reshape(36, *kernel.shape[2:])
     y = jnp.einsum("atk,ack->atc" if transposed else "atc,ack->atk", x.reshape(36, -1, c), spectrum)
     y = y.reshape(6, 6, n, h // 4, w // 4, -1)
     y = _mix(at, [y[:, j] for j in range(6)], 4)

@@ -20,7 +20,7 @@ from tests import support
 from tests.pytorch.modules import errors, shaken
 from tests.support import error
 
-X, CHANGE = np.random.default_rng(0).standard_normal((2, 1, 16, 16, 64), np.float32)
+X, CHANGE = np.random.default_rng(0).standard_normal((2, 2, 16, 16, 64), np.float32)
 
 
 class Block(nnx.Module):
@@ -73,7 +73,7 @@ def test_an_edit_gives_what_the_plain_path_gives(kernel, edit):
 @pytest.mark.parametrize("kernel", ["fused-cpu", "winograd"])
 def test_an_edit_inside_a_program_reaches_every_layer_of_a_chain(kernel):
     network = with_random_weights(DDPM(DDPMConfig(image_size=16, widths=(64,), blocks=1, attention_levels=(0,))))
-    keys, x = jaxpure.image_keys(0, [0]), (X[..., :3] / 8 + 0.5).clip(0, 1)
+    keys, x = jaxpure.image_keys(0, [0, 1]), (X[..., :3] / 8 + 0.5).clip(0, 1)
 
     @jax.jit
     def purified(score, factor):
