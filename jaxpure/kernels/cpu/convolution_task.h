@@ -1,39 +1,30 @@
 // One task of a convolution: read a block of strips into cache, multiply, and write it out.
 
-// Every plane's `rows` rows of `in`, times the slice's columns of that plane's weights. These are stored as the
-// forward pass's panels. A panel of the backward pass is made of one square from each of them.
-void multiply_planes(const Convolution& p, const Plan& plan, const Scratch& sizes, const Slice& slice, Index rows,
-                     const float* in, float* out, float* transposed) {
-  const Index depth = padded(p.channels_in), width = padded(p.channels_out), columns = padded(slice.channels);
-  const Index per_channel = p.backward ? kPanel : depth;  // How far apart the weights of output channels start.
+// Every plane's `rows` rows of `in`, times some columns of that plane's weights. `out` starts at the first of them.
+void multiply_planes(const Plan& plan, const Scratch& sizes, const Packed& packed, Columns columns, Index rows,
+                     const float* in, float* out) {
   for (Index plane = 0; plane < plan.planes; ++plane, in += sizes.in_plane, out += sizes.out_plane) {
-    const float* weights = p.weights + plane * depth * width + slice.first * per_channel;
-    for (Index column = 0; column < columns; column += kWide) {
-      const Index wide = std::min(kWide, columns - column);
-      const float* panels = weights + column * per_channel;
-      const float* next = column + wide < columns ? panels + wide * per_channel : weights + depth * width;
-      Product at = {in, sizes.in_row, depth, panels, out + column, sizes.out_row, next, kLinesAhead * kPanel};
-      if (p.backward) {
-        for (Index c = 0; c < wide; c += kPanel) {
-          for (Index d = 0; d < depth; d += kPanel) {
-            transpose_square(panels + d * width + c * kPanel, kPanel, transposed + c * depth + d * kPanel, kPanel);
-          }
-        }
-        at.columns = transposed, at.ahead_step = width * kPanel;
-      }
-      multiply_panels(at, rows, wide, kLinesAhead * per_channel);
+    const float* weights = packed.panel(columns.first) + plane * packed.plane();
+    for (Index column = 0; column < columns.count; column += kWide) {
+      const Index wide = std::min(kWide, columns.count - column);
+      const float* panels = weights + column * plan.depth;
+      const float* next = column + wide < columns.count ? panels + wide * plan.depth : weights + packed.plane();
+      Product at = {in, sizes.in_row, plan.depth, panels, out + column, sizes.out_row, next, kLinesAhead * kPanel};
+      if (column == 0 && plane + 1 < plan.planes) at.rows_ahead = sizes.in_plane;
+      multiply_panels(at, rows, wide, kLinesAhead * plan.depth);
     }
   }
 }
 
-void convolve(const Convolution& p, const Plan& plan, Index task, float* scratch, float* strip_sums) {
+void convolve(const Convolution& p, const Plan& plan, Index task, float* shared, float* scratch, float* strip_sums) {
   const Scratch sizes(p, plan);
   float *in = scratch, *out = in + plan.planes * sizes.in_plane;
   float *pixels = out + plan.planes * sizes.out_plane, *panels = pixels + sizes.pixels;
   const Index block = task / plan.slices, first = plan.first_strip(block), last = plan.first_strip(block + 1);
+  const Columns columns = plan.columns(task % plan.slices, plan.slices);
   Slice slice = {};
-  slice.first = plan.first_channel(task % plan.slices);
-  slice.channels = std::min(p.channels_out, plan.first_channel(task % plan.slices + 1)) - slice.first;
+  slice.first = columns.first;
+  slice.channels = std::min(columns.count, p.channels_out - slice.first);
 
   Lines lines;
   for (Index i = 0; i < 6; ++i) lines[i] = pixels + i * sizes.pixels / 6;
@@ -49,7 +40,15 @@ void convolve(const Convolution& p, const Plan& plan, Index task, float* scratch
     rows += strip.rows;
   }
 
-  multiply_planes(p, plan, sizes, slice, rows, in, out, panels);
+  if (plan.shares_weights()) {
+    multiply_planes(plan, sizes, plan.shared(shared), columns, rows, in, out);
+  } else {
+    for (Index column = 0; column < columns.count; column += kUnit) {
+      const Packed unit = {{columns.first + column, std::min(kUnit, columns.count - column)}, plan.depth, panels};
+      pack(p, unit.columns, unit);
+      multiply_planes(plan, sizes, unit, unit.columns, rows, in, out + column);
+    }
+  }
 
   for (Index index = first; index < last; ++index) {
     const Strip strip = plan.strip(index);

@@ -17,6 +17,7 @@ struct Product {
   // Meanwhile it fetches a share of the next panels from memory: `kLinesAhead` cache lines a square, so far apart.
   const float* ahead;
   Index ahead_step;
+  Index rows_ahead = 0;  // If not 0, it also fetches the rows that lie so far ahead.
 };
 
 template <int kHeight, int kVectors>
@@ -27,6 +28,7 @@ void multiply(const Product& at) {
   for (const float* end = rows + at.depth; rows < end; rows += kPanel, columns += kPanel * kPanel) {
     for (int line = 0; line < kLinesAhead; ++line) __builtin_prefetch(ahead + line * kPanel, 0, 2);
     ahead += at.ahead_step;
+    for (int r = 0; at.rows_ahead && r < kHeight; ++r) __builtin_prefetch(rows + at.rows_ahead + r * row_step, 0, 2);
 #pragma GCC unroll 4
     for (int step = 0; step < kPanel; ++step) {
       Vector weights[kVectors];
