@@ -32,7 +32,8 @@ from jaxpure.study.experiments import injection
 
 
 def _image_shape(score: ScoreModel) -> tuple[int, ...]:
-    return score.image_size, score.image_size, usual_channels(score, "score", score.image_size)
+    sides = score.image_size, score.image_size
+    return *sides, usual_channels(score, "score", sides)
 
 
 def survey(model: Opened, precision: str) -> dict[str, Any]:
