@@ -21,7 +21,7 @@ from jaxpure.kernels.convolution import convolve, merging_batches
 # Toom-Cook points, besides infinity. These round less in float32 than the usual 0, ±1, ±2.
 POINTS = np.array([0, 5 / 8, -5 / 8, 3 / 2, -3 / 2])
 # With fewer tiles, transforming the kernel costs more than the saved multiplications.
-_MIN_TILES = 32
+_MIN_TILES = 16
 # In narrower layers the tile transforms cost more than the matrix products save.
 _MIN_WIDTH = 64
 

@@ -54,7 +54,7 @@ def test_the_build_goes_on_without_a_compiler(tmp_path):
     ("state", "message"), [("absent", "C++17 compiler"), ("damaged", "this system"), ("newer", "API version")]
 )
 def test_without_a_usable_library_a_run_says_so_and_gives_the_same(state, message, tmp_path, monkeypatch, caplog):
-    conv, x = Conv(64, 64, nnx.Rngs(0)), np.random.default_rng(0).standard_normal((2, 16, 16, 64), np.float32)
+    conv, x = Conv(64, 64, nnx.Rngs(0)), np.random.default_rng(0).standard_normal((1, 16, 16, 64), np.float32)
     fast = tuning.tuned(conv)
     assert [name.split()[0] for name in tuning.kernels_in(fast)] == ["fused-cpu"]
     expected = fast(x)

@@ -55,23 +55,20 @@ struct Call {
     const Index pixels = std::max<Index>(64, p.images * p.height * p.width);  // A lone tile still reads all weights.
     const Index threads = threads_for(pool, pixels * padded(p.channels_in) * padded(p.channels_out) * (1 + p.winograd));
     const Plan plan(p, threads);
-    const std::shared_ptr<Memory> memory = borrow_memory();
+    std::shared_ptr<Memory> memory = borrow_memory();
     float* const shared = memory->reserve(plan.shared_size() + strip_sums_size(p, plan));
     if (!shared) return failure(no_memory());
     float* const sums = shared + plan.shared_size();
 
-    const auto pack = [p = p, plan, shared](Index unit, float*) {
+    const auto pack = [p = p, plan, shared](Index unit) {
       tasks().pack(p, plan.columns(unit, plan.units), plan.shared(shared));
     };
     const auto convolve = [p = p, plan, shared, sums](Index task, float* scratch) {
       tasks().convolve(p, plan, task, shared, scratch, sums);
     };
-    const auto add_sums = [p = p, plan, sums, memory](Index, float*) { add_strip_sums(p, plan, sums); };
-    std::vector<Job> jobs;
-    if (plan.shares_weights()) jobs.push_back({plan.units, threads_for(pool, 8 * plan.shared_size()), 0, pack});
-    jobs.push_back({plan.tasks(), threads, Scratch(p, plan).size, convolve});
-    jobs.push_back({1, 1, 0, add_sums});
-    return start(std::move(jobs), pool);
+    auto finish = [p = p, plan, sums, memory = std::move(memory)] { add_strip_sums(p, plan, sums); };
+    const Index units = plan.shares_weights() ? plan.units : 0;
+    return start({plan.tasks(), Scratch(p, plan).size, convolve, std::move(finish), units, pack}, pool, threads);
   }
 };
 
@@ -114,7 +111,7 @@ ffi::Future attention(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 5> qkv, Floats
   const Index threads = threads_for(pool, 2 * size * p.positions);
   p.divide_among(threads);
   const auto run = [=](Index task, float* scratch) { tasks().attend(p, task, scratch); };
-  return start({{p.tasks(), threads, p.scratch_size(), run}}, pool);
+  return start({p.tasks(), p.scratch_size(), run, [] {}}, pool, threads);
 }
 
 auto attention_binding() {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <new>
+#include <thread>
 #include <vector>
 
 #include "sizes.h"
@@ -65,61 +66,49 @@ inline ffi::Future failure(ffi::Error error) {
   return future;
 }
 
+// All `preparations` are done before any of the `tasks` starts.
 struct Job {
-  Index tasks, threads, scratch_size;
+  Index tasks, scratch_size;
   std::function<void(Index task, float* scratch)> run;
+  std::function<void()> finish;
+  Index preparations = 0;
+  std::function<void(Index preparation)> prepare = nullptr;
 };
 
-// One call's jobs, which run one after the other. Threads take a job's tasks until none is left. Whichever finishes
-// the last task starts the next job, or tells XLA. None waits for another.
-class Progress : public std::enable_shared_from_this<Progress> {
- public:
-  Progress(std::vector<Job> jobs, ffi::ThreadPool pool) : jobs_(std::move(jobs)), counts_(jobs_.size()), pool_(pool) {}
+// Threads take preparations and then tasks until none is left, and whichever finishes the last tells XLA. A thread
+// waits only for preparations that another is working on. Letting it go and waking it again leaves a core idle.
+inline ffi::Future start(Job job, ffi::ThreadPool pool, Index threads) {
+  struct Progress {
+    Job job;
+    ffi::Promise promise;
+    std::atomic<Index> preparing{0}, prepared{0}, started{0}, finished{0};
+    std::atomic<bool> out_of_memory{false};
 
-  ffi::Future start() {
-    ffi::Future future(promise_);
-    begin(0);
-    return future;
-  }
-
- private:
-  struct Counts {
-    std::atomic<Index> started{0}, finished{0};
-  };
-
-  void begin(std::size_t index) {
-    if (out_of_memory_ || index == jobs_.size()) {
-      jobs_.clear();  // What they hold is free before XLA makes its next call.
-      return out_of_memory_ ? promise_.SetError(no_memory()) : promise_.SetAvailable();
-    }
-    const Index tasks = jobs_[index].tasks, threads = std::min(jobs_[index].threads, tasks);
-    for (Index helper = 1; helper < threads; ++helper) {
-      pool_.Schedule([self = shared_from_this(), index, tasks] { self->work(index, tasks); });
-    }
-    work(index, tasks);
-  }
-
-  void work(std::size_t index, Index tasks) {
-    thread_local Memory memory;
-    for (Index task; (task = counts_[index].started++) < tasks;) {
-      if (float* scratch = memory.reserve(jobs_[index].scratch_size)) {
-        jobs_[index].run(task, scratch);
-      } else {
-        out_of_memory_ = true;
+    void work() {
+      thread_local Memory memory;
+      for (Index preparation; (preparation = preparing++) < job.preparations; ++prepared) job.prepare(preparation);
+      while (prepared < job.preparations) std::this_thread::yield();
+      for (Index task; (task = started++) < job.tasks;) {
+        if (float* scratch = memory.reserve(job.scratch_size)) {
+          job.run(task, scratch);
+        } else {
+          out_of_memory = true;
+        }
+        if (++finished < job.tasks) continue;
+        if (out_of_memory) return promise.SetError(no_memory());
+        std::exchange(job.finish, nullptr)();  // What it holds is free before XLA makes its next call.
+        promise.SetAvailable();
       }
-      if (++counts_[index].finished == tasks) begin(index + 1);
     }
+  };
+  const auto progress = std::make_shared<Progress>();
+  progress->job = std::move(job);
+  ffi::Future future(progress->promise);
+  for (Index helper = 1; helper < std::min(threads, progress->job.tasks); ++helper) {
+    pool.Schedule([progress] { progress->work(); });
   }
-
-  std::vector<Job> jobs_;
-  std::vector<Counts> counts_;
-  ffi::ThreadPool pool_;
-  ffi::Promise promise_;
-  std::atomic<bool> out_of_memory_{false};
-};
-
-inline ffi::Future start(std::vector<Job> jobs, ffi::ThreadPool pool) {
-  return std::make_shared<Progress>(std::move(jobs), pool)->start();
+  progress->work();
+  return future;
 }
 
 }  // namespace jaxpure
