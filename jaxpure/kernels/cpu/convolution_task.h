@@ -7,11 +7,13 @@ void multiply_planes(const Plan& plan, const Scratch& sizes, const Packed& packe
     const float* weights = packed.panel(columns.first) + plane * packed.plane();
     for (Index column = 0; column < columns.count; column += kWide) {
       const Index wide = std::min(kWide, columns.count - column);
-      const float* panels = weights + column * plan.depth;
-      const float* next = column + wide < columns.count ? panels + wide * plan.depth : weights + packed.plane();
-      Product at = {in, sizes.in_row, plan.depth, panels, out + column, sizes.out_row, next, kLinesAhead * kPanel};
+      const float* panels = weights + column * packed.depth;
+      const float* next = column + wide < columns.count ? panels + wide * packed.depth : weights + packed.plane();
+      Product at = {in + packed.first_in, sizes.in_row, packed.depth, panels, out + column, sizes.out_row, next,
+                    kLinesAhead * kPanel};
+      at.continues = packed.first_in > 0;
       if (column == 0 && plane + 1 < plan.planes) at.rows_ahead = sizes.in_plane;
-      multiply_panels(at, rows, wide, kLinesAhead * plan.depth);
+      multiply_panels(at, rows, wide, kLinesAhead * packed.depth);
     }
   }
 }
@@ -44,9 +46,12 @@ void convolve(const Convolution& p, const Plan& plan, Index task, float* shared,
     multiply_planes(plan, sizes, plan.shared(shared), columns, rows, in, out);
   } else {
     for (Index column = 0; column < columns.count; column += kUnit) {
-      const Packed unit = {{columns.first + column, std::min(kUnit, columns.count - column)}, plan.depth, panels};
-      pack(p, unit.columns, unit);
-      multiply_planes(plan, sizes, unit, unit.columns, rows, in, out + column);
+      const Columns unit = {columns.first + column, std::min(kUnit, columns.count - column)};
+      for (Index first_in = 0; first_in < plan.depth; first_in += plan.step()) {
+        const Packed part = {unit, first_in, std::min(plan.step(), plan.depth - first_in), panels};
+        pack(p, unit, part);
+        multiply_planes(plan, sizes, part, unit, rows, in, out + column);
+      }
     }
   }
 

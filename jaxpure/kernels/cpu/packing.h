@@ -70,11 +70,12 @@ void pack_square(const Convolution& p, const Square& square, const Square& later
 
 // Fill a unit's columns of `packed`. Memory is asked for the squares two rows further on, or in the next unit.
 void pack(const Convolution& p, Columns unit, const Packed& packed) {
-  for (Index in = 0; in < packed.depth; in += kPanel) {
+  const Index depth = padded(p.channels_in);
+  for (Index row = 0; row < packed.depth; row += kPanel) {
     for (Index out = unit.first; out < unit.first + unit.count; out += kPanel) {
-      const Index ahead = in + 2 * kPanel;
-      const Square later(p, ahead % packed.depth, out + ahead / packed.depth * kUnit);
-      pack_square(p, Square(p, in, out), later, packed.panel(out) + in * kPanel, packed.plane());
+      const Index in = packed.first_in + row, ahead = in + 2 * kPanel;
+      const Square later(p, ahead % depth, out + ahead / depth * kUnit);
+      pack_square(p, Square(p, in, out), later, packed.panel(out) + row * kPanel, packed.plane());
     }
   }
 }

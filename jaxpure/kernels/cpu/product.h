@@ -18,11 +18,17 @@ struct Product {
   const float* ahead;
   Index ahead_step;
   Index rows_ahead = 0;  // If not 0, it also fetches the rows that lie so far ahead.
+  bool continues = false;  // Whether `out` holds the sums along the depth so far.
 };
 
 template <int kHeight, int kVectors>
 void multiply(const Product& at) {
-  Vector sums[kHeight][kVectors] = {};
+  Vector sums[kHeight][kVectors];
+#pragma GCC unroll 8
+  for (int r = 0; r < kHeight; ++r) {
+    const float* so_far = at.out + r * at.out_step;
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = at.continues ? load(so_far + v * kLanes) : Vector{};
+  }
   const float *rows = at.rows, *columns = at.columns, *ahead = at.ahead;
   const Index row_step = at.row_step, second = kLanes < kPanel ? kLanes : at.depth * kPanel;
   for (const float* end = rows + at.depth; rows < end; rows += kPanel, columns += kPanel * kPanel) {
