@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxpure.contracts.channels import declared_channels, grey_like, repeated
 from jaxpure.errors import InputError
@@ -28,7 +29,7 @@ def as_images(x: Any) -> Images:
     """Convert a batch of NHWC floats in [0, 1], or of uint8, to floats, and refuse anything else."""
     x = as_batch(x)
     if x.dtype == jnp.uint8:
-        return x / jnp.float32(255)
+        return jnp.asarray(np.arange(256, dtype=np.float32) / 255)[x]  # XLA would multiply by a rounded 1 / 255.
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise InputError(f"Images are floats in [0, 1] or uint8, not {x.dtype}.")
     if not isinstance(x, jax.core.Tracer) and x.is_fully_addressable:

@@ -110,6 +110,8 @@ class ClassifierTest:
         self, own: Normalisation, x: Float[np.ndarray, "n h w c"], labels: Labels, correct: Correct
     ) -> Iterator[tuple[float, Normalisation]]:
         """Yield those that fit clearly better, with their accuracy. Most drop out on the misclassified images."""
+        if (~correct).sum() < _FEWEST_GAINED:
+            return
         others = [other for other in _USUAL[x.shape[3]] if other != own]
         misclassified = np.concatenate([_renormalised(x[~correct], own, other) for other in others])
         gained = self._predict_in_pieces(misclassified, len(x)).reshape(len(others), -1) == labels[~correct]
@@ -125,11 +127,10 @@ class ClassifierTest:
             return
         x, labels = self._images(rows), self.source.require_labels()[rows]
         x = np.repeat(x, max(1, len(own[0]) // x.shape[3]), 3)
-        correct = predict_all(self.logits, x, self.source.ids[rows]) == labels
-        if (~correct).sum() < _FEWEST_GAINED:
-            return
         better = []
-        with contextlib.suppress(Exception):  # A user's module may fail in any way on values outside [0, 1].
+        # A user's module may fail in any way on values outside [0, 1]. A failure on its own images stops the run.
+        with contextlib.suppress(Exception):
+            correct = predict_all(self.logits, x) == labels
             better = list(self._better_normalisations(own, x, labels, correct))
         if better:
             (accuracy, best), *others = sorted(better, reverse=True)

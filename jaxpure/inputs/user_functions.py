@@ -20,7 +20,7 @@ from jaxpure.checkpoints.model import Model
 from jaxpure.contracts.outputs import described
 from jaxpure.errors import InputError, cause_of, raised_by_user
 from jaxpure.inputs.torch_models import TorchModel
-from jaxpure.models.tuning import without_cpu_kernel
+from jaxpure.models.tuning import with_hashed_arrays
 from jaxpure.names import Named, is_import_path
 from jaxpure.protocols import Role, is_torch_module
 
@@ -111,8 +111,8 @@ class UserFunction:
         return self.function
 
     def identity(self) -> dict[str, Any]:
-        """The function's name, and a hash of its arrays that leaves out the CPU kernel's copies of the weights."""
-        arrays = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(without_cpu_kernel(self.function)))
+        """The function's name, and a hash of its arrays that is the same with and without the CPU kernel."""
+        arrays = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(with_hashed_arrays(self.function)))
         return {"sha256": hashlib.sha256(arrays).hexdigest(), "architecture": self.source}
 
 

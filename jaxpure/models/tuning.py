@@ -78,7 +78,7 @@ def _fast_path(layer: Linear, kernels: Collection[str]) -> str | None:
     return "winograd" if "winograd" in kernels and takes_winograd(kernel, *form) else None
 
 
-def without_cpu_kernel(networks: _Tree) -> _Tree:
+def with_hashed_arrays(networks: _Tree) -> _Tree:
     """A copy of a pytree, with the arrays whose hash identifies it in a run folder.
 
     These are its leaves, and the transformed kernel of each layer that takes Winograd without the CPU kernel.

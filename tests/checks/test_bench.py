@@ -105,7 +105,7 @@ def test_the_bytes_of_our_own_kernels_are_counted():
         4 / 3 * qkv.nbytes, abs=9
     )
     operands, weights = case((2, 8, 8, 16), 16, bare=True)
-    expected = 2 * operands.input.x.nbytes + weights.packed.nbytes + 2 * 2 * 16 * 4
+    expected = 2 * operands.input.x.nbytes + weights.kernel.nbytes + 2 * 2 * 16 * 4
     assert time_jax.bytes_touched(fused_convolve.lower(operands, weights).compile()) == pytest.approx(expected, abs=99)
 
 

@@ -13,7 +13,7 @@ import scipy.io
 from PIL import Image
 
 from jaxpure.data import idx, limits, parquet
-from jaxpure.data.cropping import centre_crop
+from jaxpure.data.cropping import Cropping
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
 from jaxpure.storage.files import sha256
@@ -97,7 +97,7 @@ def test_pictures_of_mixed_sizes_are_cropped_and_only_the_selected_are_decoded(t
     decoded, read = [], parquet.read_picture
     monkeypatch.setattr(parquet, "read_picture", lambda file: decoded.append(file) or read(file))
     data = load_data(path, size=16)[np.array([11, 4, 5])]
-    assert_holds(data, [centre_crop(images[row], 16) for row in (11, 4, 5)], LABELS[[11, 4, 5]])
+    assert_holds(data, [Cropping()(images[row], 16) for row in (11, 4, 5)], LABELS[[11, 4, 5]])
     assert (len(decoded), data.class_names, list(data.files)) == (3, NAMES, ["p11.png", "p4.png", "p5.png"])
 
 

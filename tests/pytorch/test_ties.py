@@ -35,6 +35,7 @@ def rounded_in_many_ways(_, x):
 def test_rounding_gives_pytorchs_bits_alone_and_inside_a_larger_program():
     logits = jaxpure.load_classifier(Of(rounded_in_many_ways))
     np.testing.assert_array_equal(logits(X), arrays(rounded_in_many_ways(None, nchw(X))))
+    np.testing.assert_array_equal(jax.jit(lambda levels: logits(levels))(BYTES), logits(X))
 
     @jax.jit
     def among_other_arithmetic(levels):
