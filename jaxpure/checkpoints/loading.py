@@ -1,6 +1,7 @@
 """Reading the checkpoint that a name, a file or a folder stands for, and converting it to a model folder."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ from jaxpure.storage import files
 
 Source = str | os.PathLike[str]
 
+_log = logging.getLogger("jaxpure")
 SCORE_OVERRIDES = ("schedule", "prediction", "attention_order", "heads", "head_width")
 CLASSIFIER_OVERRIDES = ("mean", "std")
 _SAVED_FILES = [*(f"{part}/{name}" for part in (".", UNET, AVERAGED_UNET) for name in UNET_WEIGHTS), *LIBRARY_WEIGHTS]
@@ -97,7 +99,9 @@ def read_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
     model = dataclasses.replace(model, origin=model.origin | origin, assumed=assumed, source=os.fspath(source))
     stated = tuple("heads" if key == "head_width" else key for key in hints)
     model = dataclasses.replace(_with_overrides(model, hints), stated=stated)
-    if remark:
+    if remark and model.origin.get("moving_average"):
+        _log.info("%s: %s", path.name, remark)
+    elif remark:
         warn_of_input(f"{path.name}: {remark}")
     elif ema and not model.origin.get("moving_average"):
         warn_of_input(f"{source} has one set of weights, so ema is unused for it.")

@@ -1,4 +1,4 @@
-"""Testing on the images what a classifier's file does not tell: its normalisation, and the order of its classes."""
+"""Testing on the images what a classifier's file does not tell: its normalisation, its size and its classes' order."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxpure.data.dataset import Dataset
+from jaxpure.errors import InputError
 from jaxpure.input_warnings import report_misfit, warn_of_input
 from jaxpure.intervals import mcnemar, wilson
 from jaxpure.models.adapters import predict_all
@@ -100,6 +101,22 @@ class ClassifierTest:
             report_misfit(finding, "Give that flag, or the value of it that does hold.", is_stated=is_stated)
         elif must_be_settled and not self._is_clearly_better(correct, correct_otherwise, own):
             warn_of_input(f"{finding} That does not settle which numbering the classifier has. Give --class-order.")
+
+    def contest_scaling(self, unscaled: Logits) -> None:
+        """Stop if the images are scaled to a guessed size, and the `unscaled` classifier fits them clearly better."""
+        rows = _rows_to_test(self.source, np.arange(len(self.source)))
+        x, labels = self._images(rows), self.source.require_labels()[rows]
+        try:
+            correct_unscaled = predict_all(unscaled, x) == labels
+        except InputError:  # The network cannot take these sides.
+            return
+        correct = predict_all(self.logits, x) == labels
+        if self._is_clearly_better(correct_unscaled, correct, labels):
+            raise InputError(
+                f"{self.name} has an accuracy of {correct.mean():.0%} on {len(rows)} images of {self.source.name} that "
+                f"are scaled to its family's size, and of {correct_unscaled.mean():.0%} with --image-size "
+                f"{self.source.image_size}. Its file does not tell its size, so give the one that it was trained at."
+            )
 
     def _predict_in_pieces(self, x: Float[np.ndarray, "n h w c"], piece: int) -> Labels:
         """Predict `piece` images at a time, so that the program for that many is the only one to be compiled."""

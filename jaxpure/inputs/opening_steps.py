@@ -27,6 +27,7 @@ from jaxpure.inputs.scaling import ScalingClassifier
 from jaxpure.inputs.settings import InputSettings
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.kernels.choice import Kernels
+from jaxpure.models.adapters import Classifier
 from jaxpure.protocols import HasImageSize, Purify, Role, Score
 
 _log = logging.getLogger("jaxpure")
@@ -142,8 +143,11 @@ class Opening:
         if self.fitted and "classifier" not in known:
             classifier = self.models["classifier"]
             test = ClassifierTest(classifier.source, self.logits, self.classes, self.source, self.data.channels)
+            built = self.parts[0].function
+            if self.parts[0].size and isinstance(built, Classifier) and "image_size" in built.guessed:
+                test.contest_scaling(built)
             contest_labels(test, self.fitted, self.settings.class_order, self.settings.first_label)
-            contest_normalisation(test, classifier, self.parts[0].function)
+            contest_normalisation(test, classifier, built)
         if self.score and "score" not in known:
             contest_scores(self.models["score"].source, self.score, self.data)
         for label, source in self.purifier_sources.items():

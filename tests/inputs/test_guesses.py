@@ -253,3 +253,13 @@ def test_weights_that_were_trained_under_diffusers_defaults_need_their_configura
     torch.save(unet.state_dict(), tmp_path / "unet.pt")
     with pytest.raises(jaxpure.InputError, match="diffusers' default config.json"):
         warnings_of(jaxpure.load_score(tmp_path / "unet.pt", image_size=8), small_images[:4])
+
+
+@pytest.mark.slow
+def test_images_are_not_scaled_to_a_guessed_size_that_they_contradict(demo, tmp_path):
+    network = nnx.clone(demo.network)
+    network.config = dataclasses.replace(network.config, image_size=8)
+    save_model(Model(network, demo.mean, demo.std, assumed=("image_size",)), tmp_path / "model")
+    settings = Settings(classifier=str(tmp_path / "model"), data="demo-images")
+    with pytest.raises(jaxpure.InputError, match="with --image-size 32"):
+        open_inputs(settings, ["classifier"], scales=True)
