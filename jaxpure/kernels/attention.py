@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxpure.kernels.convolution import exact
 from jaxpure.kernels.cpu import attention as cpu
-from jaxpure.kernels.platforms import Passes, per_platform, with_plain_derivatives
+from jaxpure.kernels.platforms import with_kernels, with_plain_derivatives
 
 Heads = Float[Array, "batch positions heads width"]
 QKV = Float[Array, "batch positions heads 3 width"]
@@ -35,16 +35,9 @@ def _heads(qkv: Any, _: None) -> Any:
     return qkv.update(shape=(*qkv.shape[:3], qkv.shape[4]))
 
 
-_PLAIN = Passes(
-    lambda qkv, _: attend(qkv),
-    lambda images, _: jax.jvp(attend, images[:1], images[1:])[1],
-    lambda images, _: jax.vjp(attend, images[0])[1](images[1])[0],
-)
-_passes = per_platform("attention", _PLAIN, {"cpu": cpu.PASSES}, _heads, _heads)
-_in_float32 = jax.custom_jvp(lambda qkv: _passes.forward(qkv, None))
-_in_float32.defjvps(lambda change, _, qkv: _passes.tangent((qkv, change), None))
+_with_kernels = with_kernels("attention", lambda qkv, _: attend(qkv), {"cpu": cpu.PASSES}, _heads)
 
 
 def attend_fused(qkv: QKV) -> Heads:
     """Equal to `attend`. In float32 on a CPU, values and first derivatives take the compiled kernel."""
-    return jax.jit(_in_float32)(qkv) if qkv.dtype == jnp.float32 and qkv.size else attend(qkv)
+    return _with_kernels(qkv, None)

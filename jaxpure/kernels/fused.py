@@ -9,13 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from jaxpure.kernels import plain_fused
 from jaxpure.kernels.cpu import convolution as cpu
 from jaxpure.kernels.normalization import Features
 from jaxpure.kernels.plain_fused import Filter, Operands, add_terms
-from jaxpure.kernels.platforms import per_platform
+from jaxpure.kernels.platforms import per_platform, with_zeros
 from jaxpure.protocols import Images
 
 _KERNELS = {"cpu": cpu.PASSES}
@@ -43,8 +42,7 @@ def _differentiable(operands: Operands, weights: Filter) -> Features:
 
 def _jvp(primals: tuple[Operands, Filter], tangents: tuple[Operands, Filter]) -> tuple[Features, Features]:
     operands, weights = primals
-    weights_move = not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents[1]))
-    tangents = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype) if isinstance(t, SymbolicZero) else t, tangents)
+    tangents, weights_move = with_zeros(tangents, tangents[1])
     if weights_move:
         return jax.jvp(plain_fused.forward, primals, tangents)
     y, change = _differentiable(operands, weights), tangents[0]

@@ -13,7 +13,12 @@ from jaxpure.protocols import Images, static
 
 PerChannel = Float[Array, "#batch c"]
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"none": lambda x: x, "silu": jax.nn.silu, "relu": jax.nn.relu}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "none": lambda x: x,
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+}
 """The activations, in the order of `Activation` in cpu/convolution.h."""
 
 

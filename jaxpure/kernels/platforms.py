@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
@@ -128,6 +129,42 @@ def per_platform(
         lambda change, images, weights: (images[0], tangent((images[0], change), weights)),
     )
     return Passes(make("forward", results), tangent, backward)
+
+
+def with_zeros(tangents: Any, weights: Any) -> tuple[Any, bool]:
+    """The tangents with arrays in place of symbolic zeros, and whether any of the `weights` among them moves."""
+    weights_move = not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(weights))
+    filled = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype) if isinstance(t, SymbolicZero) else t, tangents)
+    return filled, weights_move
+
+
+def with_kernels(name: str, plain: Function, kernels: Mapping[str, Passes], output: Function) -> Function:
+    """`plain(x, weights)`, from one array to another, whose abstract value `output` gives.
+
+    In float32, values and first derivatives along x take the platform's kernel.
+    """
+    plain_passes = Passes(
+        plain,
+        lambda images, weights: jax.jvp(lambda x: plain(x, weights), images[:1], images[1:])[1],
+        lambda images, weights: jax.vjp(lambda x: plain(x, weights), images[0])[1](images[1])[0],
+    )
+    passes = per_platform(name, plain_passes, kernels, output, output)
+    differentiable = jax.custom_jvp(lambda x, weights: passes.forward(x, weights))
+
+    def jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> Any:
+        (x, weights), (tangents, weights_move) = primals, with_zeros(tangents, tangents[1])
+        if weights_move:
+            return jax.jvp(plain, primals, tangents)
+        return differentiable(x, weights), passes.tangent((x, tangents[0]), weights)
+
+    differentiable.defjvp(jvp, symbolic_zeros=True)
+
+    def function(x: jax.Array, weights: Any) -> Any:
+        single = all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves((x, weights)))
+        return (differentiable if single and x.size else plain)(x, weights)
+
+    function.__name__ = name
+    return jax.jit(function)
 
 
 def with_plain_derivatives(fast: Callable[..., jax.Array], plain: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

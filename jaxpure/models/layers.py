@@ -97,6 +97,10 @@ class Dense(Linear):
         return y if self.bias is None else y + self.bias.get_value()
 
 
+class TokenMatrix(Linear):
+    """A matrix of a translated module. Over tokens it is a 1x1 convolution, and takes that one's fast path."""
+
+
 class Conv(Linear):
     """A square convolution."""
 

@@ -15,7 +15,7 @@ from jaxpure.kernels.normalization import group_norm
 from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.kernels.winograd import takes_winograd, transform_kernel
 from jaxpure.models.blocks import Attention, ResBlock, TimeMLP
-from jaxpure.models.layers import Conv, GroupNorm, Linear
+from jaxpure.models.layers import Conv, GroupNorm, Linear, TokenMatrix
 from jaxpure.models.precisions import PRECISIONS
 
 _Tree = TypeVar("_Tree")
@@ -68,7 +68,9 @@ def tuned(network: _Network, precision: str = "float32", kernels: Collection[str
 
 
 def _layers_on_images(layer: nnx.Module) -> list[Linear]:
-    return [layer.qkv, layer.out] if isinstance(layer, Attention) else [layer] if isinstance(layer, Conv) else []
+    if isinstance(layer, Attention):
+        return [layer.qkv, layer.out]
+    return [layer] if isinstance(layer, Conv | TokenMatrix) else []
 
 
 def _fast_path(layer: Linear, kernels: Collection[str]) -> str | None:

@@ -18,8 +18,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from jaxpure.errors import cause_of, raised_by_user
+from jaxpure.pytorch.calls import Call, Named, Result
 from jaxpure.pytorch.operators.table import OPERATORS
-from jaxpure.pytorch.program import Call, Named, Program, Result, Untranslatable
+from jaxpure.pytorch.program import Program, Untranslatable
 
 _aten = torch.ops.aten
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxpure.protocols import Images
+from jaxpure.pytorch.calls import Call, Named
+from jaxpure.pytorch.fusing.operators import FUSED_OPERATORS
+from jaxpure.pytorch.fusing.rewriting import fused
 from jaxpure.pytorch.operators.elementwise import EXACT_ROWS
 from jaxpure.pytorch.operators.exact import ARITHMETIC, STEPS, sealed
 from jaxpure.pytorch.operators.table import LAYERS, OPERATORS, RANDOM
@@ -23,32 +26,6 @@ Draw = Callable[[int, Callable[[Array], Array]], Array]
 
 class Untranslatable(Exception):
     """The reason why a module cannot be translated, as the rest of a sentence that starts with the module's name."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Named:
-    """A reference to an input, a weight or an earlier result, among the arguments of a call."""
-
-    name: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """A tensor that a call gives, with its shape and type in PyTorch. It is `shared` if several calls read it."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    shared: bool
-
-
-class Call(NamedTuple):
-    """One operator call. `results` holds the outputs that something reads, by their position."""
-
-    operator: str
-    arguments: list[Any]
-    options: dict[str, Any]
-    results: dict[int, Result]
 
 
 def _converted(x: Array, dtype: np.dtype) -> Array:
@@ -66,7 +43,7 @@ def _cast(value: Value, dtype: np.dtype) -> Value:
 
 def _evaluate(call: Call, is_exact: bool, draw: Callable[..., Array]) -> list[Value]:
     operator, arguments, options, results = call
-    function = EXACT_ROWS[operator] if is_exact and operator in EXACT_ROWS else OPERATORS[operator]
+    function = (EXACT_ROWS if is_exact else FUSED_OPERATORS).get(operator) or OPERATORS[operator]
     if operator in RANDOM:
         found: Any = draw(lambda key: function(key, results[0].shape, *arguments))
     else:
@@ -98,10 +75,10 @@ class Program:
         """The results of arithmetic that can equal PyTorch's bit for bit, since no layer's rounding is in them."""
         inexact: set[str] = set()
         found: set[str] = set()
-        for operator, *given, results in self.calls:
-            kind, read = operator.split(".")[0], {a.name for a in jax.tree.leaves(given) if isinstance(a, Named)}
-            floats = {result.name for result in results.values() if jnp.issubdtype(result.dtype, jnp.floating)}
-            if operator in LAYERS or (read & inexact and kind not in STEPS):
+        for call in self.calls:
+            kind = call.operator.split(".")[0]
+            floats = {result.name for result in call.results.values() if jnp.issubdtype(result.dtype, jnp.floating)}
+            if call.operator in LAYERS or (call.operands & inexact and kind not in STEPS):
                 inexact |= floats
             elif kind in ARITHMETIC:
                 found |= floats
@@ -112,8 +89,10 @@ class Program:
         values: dict[str, Value] = {name: jnp.asarray(constant) for name, constant in self.constants.items()}
         values |= {name: weights[own] for name, own in self.weights.items()}
         values |= zip(self.inputs, [sealed(Stored(x)), *times], strict=True)
-        indices = itertools.count()
-        for operator, *given, results in self.calls:
+        calls, indices = self.calls, itertools.count()
+        if any(isinstance(weight, Weight) and weight.takes_the_cpu_kernel for weight in weights.values()):
+            calls = fused(calls, {name: shape_of(value) for name, value in values.items()}, self.output)
+        for operator, *given, results in calls:
             arguments, options = jax.tree.map(lambda a: values[a.name] if isinstance(a, Named) else a, given)
             is_exact = any(result.name in self._exact_arithmetic for result in results.values())
             try:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from jaxpure.kernels.fused import fused_convolve
 from jaxpure.kernels.normalization import Normalized
 from jaxpure.kernels.plain_fused import Filter, Operands
-from jaxpure.models.layers import Conv, Linear
+from jaxpure.models.layers import Conv, Linear, TokenMatrix
 
 
 class ChannelsLast:
@@ -86,6 +86,11 @@ class Weight:
 
     layer: Linear
     precision: str
+
+    @property
+    def takes_the_cpu_kernel(self) -> bool:
+        """Whether the network was tuned for the CPU kernel, and runs in its precision."""
+        return self.layer.fast_path == "fused-cpu" and self.precision == "float32"
 
 
 Value = Any
@@ -159,9 +164,13 @@ def _as_leaf(tensor: Tensor) -> Linear | nnx.Variable:
     if array.ndim < 2:
         return nnx.Param(jnp.array(array))
     cout, cin, *sides = array.shape
-    # A depthwise kernel has one input channel, and would gain nothing from a fast path.
+    # A depthwise kernel has one input channel, and is no `Conv`.
     is_square = len(sides) == 2 and sides[0] == sides[1] and cin > 1
-    layer = Conv(cin, cout, None, size=sides[0], bias=False) if is_square else Linear((*sides, cin, cout), None, False)
+    layer: Linear
+    if is_square:
+        layer = Conv(cin, cout, None, size=sides[0], bias=False)
+    else:
+        layer = (Linear if sides else TokenMatrix)((*sides, cin, cout), None, False)
     layer.kernel.set_value(jnp.array(array.transpose(kernel_axes(array.ndim))))
     return layer
 

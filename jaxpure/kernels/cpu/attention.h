@@ -1,4 +1,4 @@
-// What the attention kernel computes, and how the work is divided. attention.py has the same in plain JAX.
+// What the attention kernel computes, and how the work is divided. ../attention.py has the same in plain JAX.
 
 #pragma once
 
@@ -6,18 +6,18 @@
 
 namespace jaxpure {
 
-enum class Pass : std::int32_t { kForward, kTangent, kBackward };
-
-// `qkv` is [images, positions, heads, 3, width], and softmax(q kᵀ / √width) v is [images, positions, heads, width].
-// The tangent pass takes a `change` of the first to one of the second, and the backward pass the other way.
+// softmax(q kᵀ * scale + bias) v, which is [images, positions, heads, width]. A query whose bias hides every key gives
+// zeros. The tangent pass takes a `change` of `qkv` to one of the result, and the backward pass the other way.
 struct Attention {
   Index images, positions, heads, width;
   Pass pass;
   const float *qkv, *change;
   float* output;
+  bool heads_first = true;  // Whether `qkv` is [images, positions, heads, 3, width], and not [..., 3, heads, width].
+  float scale = 1;
+  const float* bias = nullptr;  // [biases, positions, positions]. The heads of all images take them in turn.
+  Index biases = 0;
   Index queries = 0;  // Of one task, which lie in one image and head. No sum runs across tasks.
-
-  static constexpr Index kBlock = 48;  // The rows that a product takes at a time.
 
   void divide_among(Index threads) {
     const Index parts = divide_up(threads, images * heads);
@@ -27,11 +27,14 @@ struct Attention {
   Index parts() const { return divide_up(positions, queries); }
   Index tasks() const { return images * heads * parts(); }
 
-  // Working memory: two matrices of queries by keys, and a product's panels, rows and results.
+  // Where a head's part begins in `qkv`: 0 for q, 1 for k and 2 for v.
+  Index start(Index image, Index head, Index part) const {
+    return (3 * image * positions * heads + (heads_first ? 3 * head + part : part * heads + head)) * width;
+  }
+
+  // Working memory: two matrices of queries by keys, and a product's panels.
   Index weights_size() const { return queries * odd(positions); }
-  Index panels_size() const { return padded(positions) * padded(width); }
-  Index block_size() const { return kBlock * odd(std::max(positions, width)); }
-  Index scratch_size() const { return 2 * weights_size() + panels_size() + 2 * block_size(); }
+  Index scratch_size() const { return 2 * weights_size() + padded(positions) * padded(width); }
 };
 
 }  // namespace jaxpure

@@ -11,7 +11,7 @@
 
 namespace jaxpure {
 
-enum class Activation : std::int32_t { kNone, kSilu, kRelu };
+enum class Activation : std::int32_t { kNone, kSilu, kRelu, kGelu };
 
 // activation(x * gain + shift), with a gain and a shift for each image and channel. Both may be null.
 struct Normalized {

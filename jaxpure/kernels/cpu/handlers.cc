@@ -1,6 +1,7 @@
 // The kernels as XLA custom calls. An operand without elements is left out.
 
 #include "job.h"
+#include "pages.h"
 #include "widths.h"
 
 namespace jaxpure {
@@ -55,6 +56,7 @@ struct Call {
     const Index pixels = std::max<Index>(64, p.images * p.height * p.width);  // A lone tile still reads all weights.
     const Index threads = threads_for(pool, pixels * padded(p.channels_in) * padded(p.channels_out) * (1 + p.winograd));
     const Plan plan(p, threads);
+    prefer_large_pages(p.output, output_size());
     std::shared_ptr<Memory> memory = borrow_memory();
     float* const shared = memory->reserve(plan.shared_size() + strip_sums_size(p, plan));
     if (!shared) return failure(no_memory());
@@ -97,31 +99,74 @@ ffi::Future backward(ffi::ThreadPool pool, Images cotangent, Images kernel, Floa
   return call.run(pool);
 }
 
-ffi::Future attention(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 5> qkv, Floats change, ffi::Result<Floats> output,
-                      std::int32_t which) {
+// Run the tasks of a problem that needs no preparation.
+template <typename Problem>
+ffi::Future run(void (*each)(const Problem&, Index, float*), const Problem& p, ffi::Result<Floats> output,
+                ffi::ThreadPool pool, Index threads) {
+  prefer_large_pages(output->typed_data(), output->element_count());
+  const auto task = [=](Index task, float* scratch) { each(p, task, scratch); };
+  return start({p.tasks(), p.scratch_size(), task, [] {}}, pool, threads);
+}
+
+Index size_of(Floats buffer) { return buffer.element_count(); }
+const float* or_null(Floats buffer) { return size_of(buffer) ? buffer.typed_data() : nullptr; }
+
+ffi::Future attention(ffi::ThreadPool pool, Floats qkv, Floats change, Floats bias, ffi::Result<Floats> output,
+                      std::int32_t which, bool heads_first, float scale) {
   const auto sides = qkv.dimensions();
-  Attention p = {sides[0], sides[1], sides[2], sides[4], Pass{which},
-                 qkv.typed_data(), change.typed_data(), output->typed_data()};
+  if (sides.size() != 5 || !size_of(qkv) || sides[2 + heads_first] != 3) return misfit();
+  Attention p = {sides[0], sides[1], sides[3 - heads_first], sides[4], Pass{which},
+                 qkv.typed_data(), change.typed_data(), output->typed_data(), heads_first, scale, or_null(bias)};
+  p.biases = size_of(bias) / (p.positions * p.positions);
   const Index size = p.images * p.positions * p.heads * p.width;
   const Index given = p.pass == Pass::kForward ? 0 : p.pass == Pass::kTangent ? 3 * size : size;
   const Index made = p.pass == Pass::kBackward ? 3 * size : size;
-  if (!size || sides[3] != 3 || Index(change.element_count()) != given || Index(output->element_count()) != made) {
+  if (size_of(change) != given || size_of(*output) != made || size_of(bias) != p.biases * p.positions * p.positions) {
     return misfit();
   }
   const Index threads = threads_for(pool, 2 * size * p.positions);
   p.divide_among(threads);
-  const auto run = [=](Index task, float* scratch) { tasks().attend(p, task, scratch); };
-  return start({p.tasks(), p.scratch_size(), run, [] {}}, pool, threads);
+  return run(tasks().attend, p, output, pool, threads);
 }
 
-auto attention_binding() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .Arg<ffi::Buffer<ffi::F32, 5>>()
-      .Arg<Floats>()
-      .Ret<Floats>()
-      .Attr<std::int32_t>("which");
+ffi::Future layer_norm(ffi::ThreadPool pool, Floats x, Floats change, Floats scale, Floats bias,
+                       ffi::Result<Floats> output, std::int32_t which, float epsilon) {
+  const Index size = size_of(x), width = size_of(scale);
+  const bool fits = size && width && x.dimensions().size() && x.dimensions().back() == width && size_of(bias) == width;
+  if (!fits || size_of(*output) != size || size_of(change) != (Pass{which} == Pass::kForward ? 0 : size)) {
+    return misfit();
+  }
+  const LayerNorm p = {size / width,        width,              Pass{which},       epsilon, x.typed_data(),
+                       change.typed_data(), scale.typed_data(), bias.typed_data(), output->typed_data()};
+  return run(tasks().normalize, p, output, pool, threads_for(pool, 32 * size));
 }
+
+// `geometry` holds the stride, padding, spread and dilation, each for both axes.
+ffi::Future depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, ffi::Result<Floats> output,
+                      ffi::Span<const std::int64_t> geometry) {
+  const auto in = x.dimensions(), out = output->dimensions(), taps = kernel.dimensions();
+  if (in.size() != 4 || out.size() != 4 || taps.size() != 4 || geometry.size() != 8) return misfit();
+  const auto axis = [&](int i) {
+    return Axis{in[1 + i], out[1 + i], taps[i], geometry[i], geometry[2 + i], geometry[4 + i], geometry[6 + i]};
+  };
+  const Depthwise p = {in[0], in[3], axis(0), axis(1), x.typed_data(), kernel.typed_data(), or_null(bias),
+                       output->typed_data()};
+  const bool fits = out[0] == p.images && out[3] == p.channels && size_of(kernel) == p.taps() * p.channels;
+  if (!fits || !size_of(*output) || (p.bias && size_of(bias) != p.channels)) return misfit();
+  return run(tasks().convolve_depthwise, p, output, pool, threads_for(pool, size_of(*output) * (16 + p.taps())));
+}
+
+auto three_operands() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>(); }
+
+auto attention_binding() {
+  return three_operands().Ret<Floats>().Attr<std::int32_t>("which").Attr<bool>("heads_first").Attr<float>("scale");
+}
+
+auto layer_norm_binding() {
+  return three_operands().Arg<Floats>().Ret<Floats>().Attr<std::int32_t>("which").Attr<float>("epsilon");
+}
+
+auto depthwise_binding() { return three_operands().Ret<Floats>().Attr<ffi::Span<const std::int64_t>>("geometry"); }
 
 auto convolution_binding() {
   return ffi::Ffi::Bind()
@@ -146,5 +191,7 @@ auto convolution_binding() {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_forward, jaxpure::forward, jaxpure::convolution_binding().Attr<bool>("relu"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_backward, jaxpure::backward, jaxpure::convolution_binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_attention, jaxpure::attention, jaxpure::attention_binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_layer_norm, jaxpure::layer_norm, jaxpure::layer_norm_binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_depthwise, jaxpure::depthwise, jaxpure::depthwise_binding());
 extern "C" int jaxpure_lanes() { return jaxpure::widest_lanes(); }
 #pragma GCC visibility pop

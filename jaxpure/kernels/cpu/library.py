@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-_HANDLERS = ("jaxpure_forward", "jaxpure_backward", "jaxpure_attention")
+from jaxpure.kernels.platforms import Passes
+
+_HANDLERS = ("jaxpure_forward", "jaxpure_backward", "jaxpure_attention", "jaxpure_layer_norm", "jaxpure_depthwise")
+FORWARD, TANGENT, BACKWARD = np.arange(3, dtype=np.int32)
+"""The values of `Pass` in sizes.h."""
+
 _VECTORS = {4: "128-bit", 8: "AVX2", 16: "AVX-512"}
 
 
@@ -30,7 +35,7 @@ def load() -> str:
         library = ctypes.CDLL(found.origin)
         for name in _HANDLERS:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    except (OSError, jax.errors.JaxRuntimeError) as error:
+    except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
         raise Unavailable(f"its build does not fit this system or this jaxlib ({error})") from error
     return _VECTORS[library.jaxpure_lanes()]
 
@@ -40,3 +45,12 @@ def call(handler: str, shapes: Sequence[tuple[int, ...]], *operands: Array | Non
     load()
     function = jax.ffi.ffi_call(handler, [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes])
     return function(*(np.zeros(0, np.float32) if operand is None else operand for operand in operands), **options)
+
+
+def passes_of(run: Callable[[np.int32, Array, Array | None, Any], Array]) -> Passes:
+    """The passes of a handler that does all three, as `run(which, x, change, weights)`."""
+    return Passes(
+        lambda x, weights: run(FORWARD, x, None, weights),
+        lambda images, weights: run(TANGENT, images[0], images[1], weights),
+        lambda images, weights: run(BACKWARD, images[0], images[1], weights),
+    )

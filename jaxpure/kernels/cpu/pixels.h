@@ -22,6 +22,7 @@ void read_as(const Normalized in, Index channels, Index image, Index first, Inde
 void read_pixels(const Convolution& p, Index image, Index first, Index pixels, float* to, Index stride) {
   const auto read = p.input.activation == Activation::kSilu   ? read_as<Activation::kSilu>
                     : p.input.activation == Activation::kRelu ? read_as<Activation::kRelu>
+                    : p.input.activation == Activation::kGelu ? read_as<Activation::kGelu>
                                                               : read_as<Activation::kNone>;
   read(p.input, p.channels_in, image, image * p.height * p.width + first, pixels, to, stride);
 }
@@ -76,6 +77,7 @@ void write_pixels(const Convolution& p, const Slice& slice, Index image, Index f
   const auto forward = p.relu ? write_as<false, Activation::kRelu> : write_as<false, Activation::kNone>;
   const auto backward = p.primal.activation == Activation::kSilu   ? write_as<true, Activation::kSilu>
                         : p.primal.activation == Activation::kRelu ? write_as<true, Activation::kRelu>
+                        : p.primal.activation == Activation::kGelu ? write_as<true, Activation::kGelu>
                                                                    : write_as<true, Activation::kNone>;
   (p.backward ? backward : forward)(p, slice, image, image * p.height * p.width + first, pixels, from, stride);
 }

@@ -14,6 +14,9 @@ using Index = std::int64_t;
 
 constexpr Index kPanel = 16;
 
+// An operation, its derivative along a change of its input, and that derivative's transpose.
+enum class Pass : std::int32_t { kForward, kTangent, kBackward };
+
 constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index padded(Index floats) { return divide_up(floats, kPanel) * kPanel; }
 

@@ -6,4 +6,9 @@
 #include "winograd.h"
 #include "packing.h"
 #include "convolution_task.h"
+#include "small_product.h"
 #include "attention_task.h"
+#include "layer_norm_task.h"
+#include "depthwise_task.h"
+
+constexpr Tasks kTasks = {pack, convolve, attend, normalize, convolve_depthwise};

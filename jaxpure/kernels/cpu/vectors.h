@@ -26,6 +26,34 @@ JAXPURE_INLINE void store(float* to, Vector value, Index count = kLanes) {
   }
 }
 
+// The value in its first `count` lanes, and `rest` in the others.
+JAXPURE_INLINE Vector first_lanes(Vector value, Index count, float rest = 0) {
+  static constexpr float kPlaces[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return count == kLanes ? value : load(kPlaces) < splat(count) ? value : splat(rest);
+}
+
+// Each lane's value in the lane whose number differs by the bit `kBit`.
+template <int kBit, int... kLane>
+JAXPURE_INLINE Vector exchange(Vector value, std::integer_sequence<int, kLane...>) {
+  return Vector{value[kLane ^ kBit]...};
+}
+
+// The sum of the lanes, by halves.
+template <int kBit = kLanes / 2>
+JAXPURE_INLINE float total(Vector values) {
+  values += exchange<kBit>(values, std::make_integer_sequence<int, kLanes>());
+  if constexpr (kBit > 1) return total<kBit / 2>(values);
+  return values[0];
+}
+
+template <int kBit = kLanes / 2>
+JAXPURE_INLINE float largest(Vector values) {
+  const Vector others = exchange<kBit>(values, std::make_integer_sequence<int, kLanes>());
+  values = others > values ? others : values;
+  if constexpr (kBit > 1) return largest<kBit / 2>(values);
+  return values[0];
+}
+
 // Load and store for loops that step through all 36 planes at once, which are too many for the processor to foresee.
 JAXPURE_INLINE Vector load_from_plane(const float* from) {
   __builtin_prefetch(from + 2 * kPanel);
@@ -48,11 +76,29 @@ JAXPURE_INLINE Vector exponential(Vector t) {
   return (1 + r * (1 + r * (1.f / 2 + r * tail))) * (Vector)((Bits)rounded << 23);
 }
 
+// The standard normal distribution at a distance |x| from its mean: the density, and the mass beyond. The mass is
+// within 1e-7, by formula 26.2.17 of Abramowitz and Stegun. The distance stops where `exponential` would.
+struct NormalTail {
+  Vector distance, density, mass;
+};
+
+JAXPURE_INLINE NormalTail normal_tail(Vector x) {
+  Vector distance = (Vector)((Bits)x & 0x7fffffff);
+  distance = distance > splat(12.5f) ? splat(12.5f) : distance;
+  const Vector density = 0.398942280f * exponential(-0.5f * distance * distance), t = 1 / (1 + 0.2316419f * distance);
+  const Vector high = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
+  return {distance, density, density * t * (0.319381530f + t * (-0.356563782f + t * high))};
+}
+
 // A NaN stays one: runs stop on it.
 template <Activation kActivation>
 JAXPURE_INLINE Vector activate(Vector x) {
   if (kActivation == Activation::kSilu) return x / (1 + exponential(-x));
   if (kActivation == Activation::kRelu) return x < Vector{} ? Vector{} : x;
+  if (kActivation == Activation::kGelu) {
+    const NormalTail tail = normal_tail(x);
+    return (x < Vector{} ? Vector{} : x) - tail.distance * tail.mass;
+  }
   return x;
 }
 
@@ -64,6 +110,11 @@ JAXPURE_INLINE Vector slope(Vector x, Vector change) {
     return change * sigmoid * (1 + x * (1 - sigmoid));
   }
   if (kActivation == Activation::kRelu) return x > Vector{} ? change : Vector{};
+  if (kActivation == Activation::kGelu) {
+    const NormalTail tail = normal_tail(x);
+    const Vector on_the_left = tail.mass - tail.distance * tail.density;
+    return change * (x < Vector{} ? on_the_left : 1 - on_the_left);
+  }
   return change;
 }
 

@@ -47,10 +47,6 @@ int widest_lanes() {
   return 4;
 }
 
-Tasks tasks_for(int lanes) {
-  if (lanes == 16) return {sixteen::pack, sixteen::convolve, sixteen::attend};
-  if (lanes == 8) return {eight::pack, eight::convolve, eight::attend};
-  return {four::pack, four::convolve, four::attend};
-}
+Tasks tasks_for(int lanes) { return lanes == 16 ? sixteen::kTasks : lanes == 8 ? eight::kTasks : four::kTasks; }
 
 }  // namespace jaxpure

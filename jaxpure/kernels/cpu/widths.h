@@ -4,6 +4,8 @@
 
 #include "attention.h"
 #include "convolution.h"
+#include "depthwise.h"
+#include "layer_norm.h"
 
 namespace jaxpure {
 
@@ -12,6 +14,8 @@ struct Tasks {
   void (*pack)(const Convolution&, Columns unit, const Packed&);
   void (*convolve)(const Convolution&, const Plan&, Index task, float* shared, float* scratch, float* strip_sums);
   void (*attend)(const Attention&, Index task, float* scratch);
+  void (*normalize)(const LayerNorm&, Index task, float* scratch);
+  void (*convolve_depthwise)(const Depthwise&, Index task, float* scratch);
 };
 
 // The floats in this processor's widest vectors.

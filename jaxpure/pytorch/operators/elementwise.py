@@ -174,7 +174,6 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "rrelu_with_noise_functional": _random_leaky_relu,
     "elu": _elu,
     "celu": lambda x, alpha: _elu(x, alpha, input_scale=1 / alpha),
-    "gelu": lambda x, *, approximate: jax.nn.gelu(x, approximate == "tanh"),
     "softplus": _softplus,
     "mish": lambda x: x * jnp.tanh(_softplus(x, 1, math.inf)),
 }
@@ -183,6 +182,7 @@ ROWS: dict[str, Callable[..., Value]] = {
     "add.Tensor": _add,
     "relu": _activation("relu"),
     "silu": _activation("silu"),
+    "gelu": lambda x, *, approximate: (_elementwise(jax.nn.gelu) if approximate == "tanh" else _activation("gelu"))(x),
 }
 EXACT_ROWS = dict.fromkeys(_DIVISIONS.split(), _elementwise(functools.partial(_divide, true_divide)))
 """The slower rows for operands that are PyTorch's to the last bit."""

@@ -24,7 +24,7 @@ from jaxpure.pytorch.values import (
 )
 
 
-def _kernel(weight: Value) -> Array:
+def kernel_of(weight: Value) -> Array:
     """The weight as (..., in, out). A parameter is rounded to its precision; a fixed or computed filter is not."""
     if isinstance(weight, Weight):
         return weight.layer.kernel.get_value().astype(weight.precision)
@@ -32,7 +32,7 @@ def _kernel(weight: Value) -> Array:
 
 
 def _our_convolution(x: Value, weight: Value, bias: Value | None, stride: int, padding: int) -> Convolving:
-    kernel = _kernel(weight)
+    kernel = kernel_of(weight)
     sides = None if padding == len(kernel) // 2 else (padding, padding)
     weights = Filter(kernel, None, weight.layer.fast_path if isinstance(weight, Weight) else None, stride, sides)
     read = x.input if isinstance(x, Normalizing) else Normalized(channels_last(x))
@@ -55,7 +55,7 @@ def _convolution(
     stride, padding, dilation, output_padding = (
         tuple(each) * (rank // len(each)) for each in (stride, padding, dilation, output_padding)
     )
-    geometry, kernel = Geometry(stride, tuple((pad, pad) for pad in padding), (1,) * rank, dilation), _kernel(weight)
+    geometry, kernel = Geometry(stride, tuple((pad, pad) for pad in padding), (1,) * rank, dilation), kernel_of(weight)
     if geometry.is_plain and not transposed and groups == 1 and padding[0] < sides[0] == sides[1]:
         return _our_convolution(x, weight, bias, stride[0], padding[0])
     if transposed:
@@ -132,7 +132,7 @@ def _product(a: Value, b: Value) -> Array:
 def _linear(x: Value, weight: Value, bias: Value | None) -> Array:
     """A linear layer. It is rounded only over tokens, since over one vector it costs next to nothing."""
     x = plain(x)
-    kernel = _kernel(weight) if x.ndim > 2 and len(shape_of(weight)) == 2 else plain(weight).T
+    kernel = kernel_of(weight) if x.ndim > 2 and len(shape_of(weight)) == 2 else plain(weight).T
     return _affine(jnp.matmul(x.astype(kernel.dtype), kernel, precision=exact(kernel)).astype(x.dtype), None, bias)
 
 
