@@ -27,6 +27,10 @@ double activated(const Normalized& in, Index at, Index channel, bool slope) {
   const double x = in.gain ? double(in.x[at]) * in.gain[channel] + in.shift[channel] : in.x[at];
   const double sigmoid = 1 / (1 + std::exp(-x));
   if (in.activation == Activation::kSilu) return slope ? sigmoid * (1 + x * (1 - sigmoid)) : x * sigmoid;
+  if (in.activation == Activation::kGelu) {
+    const double below = std::erfc(-x / std::sqrt(2.)) / 2;
+    return slope ? below + x * std::exp(-x * x / 2) / std::sqrt(2 * M_PI) : x * below;
+  }
   if (in.activation == Activation::kRelu && x <= 0) return 0;
   return slope ? 1 : x;
 }
@@ -102,7 +106,7 @@ bool convolution_agrees() {
   const Floats other = draw(pixels * out), out_gain = draw(p.images * out), bias = draw(p.images * out);
   const Floats kernel = draw((p.winograd ? 9 : 1) * in * out), gain = draw(out);
   const auto normalized = [](const Floats& x, const Floats& gain, const Floats& shift) {
-    const auto activation = Activation(pick({0, 1, 2}));
+    const auto activation = Activation(pick({0, 1, 2, 3}));
     return pick({0, 1}) ? Normalized{x.data(), gain.data(), shift.data(), activation}
                         : Normalized{x.data(), nullptr, nullptr, activation};
   };
@@ -132,6 +136,9 @@ bool attention_agrees() {
   const Index size = p.images * p.positions * p.heads * p.width;
   const Floats qkv = draw(3 * size), change = draw(p.pass == Pass::kTangent ? 3 * size : size);
   p.qkv = qkv.data(), p.change = change.data();
+  p.heads_first = pick({0, 1}), p.scale = 1 / std::sqrt(float(p.width)), p.biases = pick({0, 1, p.heads});
+  const Floats bias = draw(p.biases * p.positions * p.positions);
+  p.bias = p.biases ? bias.data() : nullptr;
   const Floats narrowest = by_kernel(p, 4, 1);
   for (int lanes : {4, 8, 16}) {
     const Floats ours = by_kernel(p, lanes, 1);
@@ -141,11 +148,46 @@ bool attention_agrees() {
   return true;
 }
 
+// Whether all widths give the same. test_token_layers.py compares one of them with PyTorch.
+template <typename Problem, typename Run>
+bool widths_agree(Problem p, Run Tasks::*run, Index size) {
+  std::vector<double> narrowest;
+  for (int lanes : {4, 8, 16}) {
+    Floats output(size, NAN);
+    p.output = output.data();
+    for (Index task = p.tasks(); task-- > 0;) (tasks_for(lanes).*run)(p, task, Floats(p.scratch_size(), NAN).data());
+    if (lanes == 4) narrowest.assign(output.begin(), output.end());
+    if (!close(output, narrowest, 0, size)) return false;
+  }
+  return true;
+}
+
+bool layer_norm_agrees() {
+  LayerNorm p = {pick({1, 3, 65}), pick({1, 5, 16, 37}), Pass(pick({0, 1, 2})), 0.1f};
+  const Floats x = draw(p.rows * p.width), change = draw(x.size()), scale = draw(p.width), bias = draw(p.width);
+  p.x = x.data(), p.change = change.data(), p.scale = scale.data(), p.bias = bias.data();
+  return widths_agree(p, &Tasks::normalize, x.size());
+}
+
+bool depthwise_agrees() {
+  const auto axis = [] {
+    return Axis{pick({1, 4, 19}), pick({1, 8, 18}), pick({1, 2, 3}), pick({1, 2}),
+                pick({-1, 0, 3}), pick({1, 3}),     pick({1, 2})};
+  };
+  Depthwise p = {pick({1, 2}), pick({1, 7, 16, 101}), axis(), axis()};
+  const Floats x = draw(p.images * p.down.size * p.across.size * p.channels);
+  const Floats kernel = draw(p.taps() * p.channels), bias = draw(p.channels);
+  p.x = x.data(), p.kernel = kernel.data(), p.bias = pick({0, 1}) ? bias.data() : nullptr;
+  return widths_agree(p, &Tasks::convolve_depthwise, p.images * p.down.out_size * p.across.out_size * p.channels);
+}
+
 int main(int, char** arguments) {
   const int cases = std::atoi(arguments[1]);
   for (int index = 0; index < cases; ++index) {
     if (!convolution_agrees()) return std::printf("convolution %d differs\n", index), 1;
     if (!attention_agrees()) return std::printf("attention %d differs\n", index), 1;
+    if (!layer_norm_agrees()) return std::printf("layer norm %d differs\n", index), 1;
+    if (!depthwise_agrees()) return std::printf("depthwise convolution %d differs\n", index), 1;
   }
   std::printf("%d cases agree\n", cases);
 }

@@ -37,7 +37,7 @@ def on_the_plain_path(weights):
 def in_pytorch(operands, weights):
     x, bias, residual = operands
     u = x.x if x.gain is None else x.x * x.gain[:, None, None] + x.shift[:, None, None]
-    u = {"silu": functional.silu, "relu": functional.relu, "none": torch.clone}[x.activation](u).permute(0, 3, 1, 2)
+    u = (u if x.activation == "none" else getattr(functional, x.activation)(u)).permute(0, 3, 1, 2)
     u = functional.pad(u, 2 * (weights.padding or 2 * (len(weights.kernel) // 2,)))
     y = torch.conv2d(u, torch.tensor(weights.kernel).double().permute(3, 2, 0, 1), stride=weights.stride)
     y = y.permute(0, 2, 3, 1) * (1 if weights.gain is None else torch.tensor(weights.gain))
@@ -60,6 +60,7 @@ CASES = {
     "split by channels": ((1, 4, 4, 130), 200, {}),
     "packed once for several blocks": ((3, 24, 24, 70), 35, {}),
     "1x1": ((2, 9, 7, 21), 40, {"size": 1, "activation": "none"}),
+    "GELU before a 1x1": ((1, 1, 70, 21), 40, {"size": 1, "activation": "gelu"}),
     "ReLU after": ((2, 8, 8, 16), 16, {"activation": "none", "relu": True}),
     "bare": ((2, 6, 6, 4), 8, {"activation": "none", "bare": True}),
     "activation alone": ((2, 6, 6, 4), 8, {"bare": True}),
@@ -139,7 +140,7 @@ def test_other_platforms_take_the_plain_version(platform, fused):
 
 @pytest.mark.parametrize("size", [3, 1])
 def test_no_bit_of_an_image_depends_on_the_batch(size):
-    """Alone, an image is divided among the threads by its channels; in the batch, by blocks of other images too."""
+    """Alone, an image is divided among the threads by its channels, and its weights are never packed."""
     operands, weights = case((37, 8, 8, 128), 128, size)
     operands = jax.tree.map(lambda a: np.broadcast_to(a, (37, *a.shape[1:])), operands)
     cotangents = (operands.residual, np.zeros((37, 2, 128), np.float32))
@@ -151,22 +152,24 @@ def test_no_bit_of_an_image_depends_on_the_batch(size):
             np.testing.assert_array_equal(ours, expected)
 
 
-@pytest.mark.parametrize("activation", ["silu", "relu"])
+@pytest.mark.parametrize("activation", ["silu", "relu", "gelu"])
 def test_what_is_not_finite_stays_so_and_in_its_own_image(activation):
     operands, weights = case((3, 4, 4, 2), 2, activation=activation, bare=True, relu=True)
     operands.input.x[0, 1, 1, 0], operands.input.x[2, 2, 2, 1] = np.nan, np.inf
     assert np.isfinite(fused_convolve(operands, weights).values).all((1, 2, 3)).tolist() == [False, True, False]
 
 
-def test_silu_and_its_slope_hold_over_the_whole_range():
+@pytest.mark.parametrize(("activation", "near_zero"), [("silu", 1e-30), ("gelu", 5e-7)])
+def test_an_activation_and_its_slope_hold_over_the_whole_range(activation, near_zero):
     x = np.concatenate([np.linspace(-30, 30, 4001), [-1e38, -1e4, -88.6, 88.6, 1e4, 1e18]]).astype(np.float32)
     one = np.ones((1, 1, 1, 1), np.float32)
     weights, images = Filter(one, fast_path="fused-cpu"), x.reshape(1, 1, -1, 1)
     cotangents = (np.ones_like(images), np.zeros((1, 2, 1), np.float32))
-    (y, _), to = pulled(Operands(Normalized(images, activation="silu")), weights, cotangents)
-    sigmoid = torch.tensor(x).double().sigmoid().numpy()
-    np.testing.assert_allclose(y.ravel(), x * sigmoid, rtol=1e-6, atol=1e-30)
-    np.testing.assert_allclose(to.input.x.ravel(), sigmoid * (1 + x * (1 - sigmoid)), atol=2e-6)
+    (y, _), to = pulled(Operands(Normalized(images, activation=activation)), weights, cotangents)
+    leaf = torch.tensor(x).double().requires_grad_()
+    values = getattr(functional, activation)(leaf)
+    np.testing.assert_allclose(y.ravel(), values.detach(), rtol=1e-6, atol=near_zero)
+    np.testing.assert_allclose(to.input.x.ravel(), torch.autograd.grad(values.sum(), leaf)[0], atol=2e-6)
 
 
 def test_operands_that_do_not_fit_are_refused():

@@ -6,7 +6,7 @@
 
 namespace jaxpure {
 
-// softmax(q kᵀ * scale + bias) v, which is [images, positions, heads, width]. A query whose bias hides every key gives
+// softmax(q kᵀ * scale + bias) v, which is [images, positions, heads, width]. A query whose bias hides all keys gives
 // zeros. The tangent pass takes a `change` of `qkv` to one of the result, and the backward pass the other way.
 struct Attention {
   Index images, positions, heads, width;

@@ -44,9 +44,9 @@ void attend(const Attention& p, Index task, float* scratch) {
   const Matrix q = part(p.qkv, 0).from_row(first, queries), k = part(p.qkv, 1), v = part(p.qkv, 2);
 
   product(q, k.transposed(), {weights, row}, keys);
+  const Index bias_row = p.bias ? (image * p.heads + head) % p.biases * p.positions + first : 0;
   for (Index i = 0; i < queries; ++i) {
-    const float* bias = p.bias ? p.bias + (task / p.parts() % p.biases * p.positions + first + i) * p.positions : nullptr;
-    softmax(weights + i * row, p.positions, p.scale, bias);
+    softmax(weights + i * row, p.positions, p.scale, p.bias ? p.bias + (bias_row + i) * p.positions : nullptr);
   }
   if (p.pass == Pass::kForward) return product(a, v, {p.output + start + first * step, step}, p.width);
 

@@ -55,11 +55,10 @@ struct Columns {
   Index first, count;
 };
 
-// Some columns of the weights' matrices, 36 of Winograd's or the one of a 1x1, each cut into panels. They hold `depth`
-// input channels, from `first_in` on.
+// Some columns of the weights' matrices, 36 of Winograd's or the one of a 1x1, each cut into panels.
 struct Packed {
   Columns columns;
-  Index first_in, depth;
+  Index depth;
   float* data;
 
   Index plane() const { return odd(depth * columns.count); }
@@ -105,12 +104,11 @@ struct Plan {
   Index tasks() const { return blocks * slices; }
   Index first_strip(Index block) const { return block * strips / blocks; }
   bool shares_weights() const { return blocks > 1; }
-  Packed shared(float* data) const { return {{0, width}, 0, depth, data}; }
+  Packed shared(float* data) const { return {{0, width}, depth, data}; }
   Index shared_size() const { return shares_weights() ? planes * shared(nullptr).plane() : 0; }
 
-  // How many input channels of a unit a single block packs at a time. With few rows the weights are most of the work,
-  // and have to fit the second-level cache.
-  Index step() const { return planes > 1 && strips * strip_rows <= 16 ? std::min<Index>(depth, 64) : depth; }
+  // Whether the weights are not packed at all, as few_tiles.h explains.
+  bool has_few_tiles() const { return planes > 1 && blocks == 1 && strips * strip_rows <= 16; }
 
   // The columns of one among so many slices.
   Columns columns(Index slice, Index among) const {
@@ -135,7 +133,7 @@ struct Scratch {
     in_row = odd(p.channels_in), in_plane = odd(rows * in_row);
     out_row = odd(out), out_plane = odd(rows * out_row);
     pixels = p.winograd ? 6 * odd((4 * plan.strip_rows + 2) * std::max(in_row, out_row)) : 0;
-    panels = plan.shares_weights() ? 0 : plan.planes * odd(plan.step() * kUnit);
+    panels = plan.shares_weights() ? 0 : plan.planes * odd(plan.depth * (plan.has_few_tiles() ? rows : kUnit));
     size = plan.planes * (in_plane + out_plane) + pixels + panels;
   }
 };

@@ -9,9 +9,7 @@ void multiply_planes(const Plan& plan, const Scratch& sizes, const Packed& packe
       const Index wide = std::min(kWide, columns.count - column);
       const float* panels = weights + column * packed.depth;
       const float* next = column + wide < columns.count ? panels + wide * packed.depth : weights + packed.plane();
-      Product at = {in + packed.first_in, sizes.in_row, packed.depth, panels, out + column, sizes.out_row, next,
-                    kLinesAhead * kPanel};
-      at.continues = packed.first_in > 0;
+      Product at = {in, sizes.in_row, packed.depth, panels, out + column, sizes.out_row, next};
       if (column == 0 && plane + 1 < plan.planes) at.rows_ahead = sizes.in_plane;
       multiply_panels(at, rows, wide, kLinesAhead * packed.depth);
     }
@@ -44,14 +42,14 @@ void convolve(const Convolution& p, const Plan& plan, Index task, float* shared,
 
   if (plan.shares_weights()) {
     multiply_planes(plan, sizes, plan.shared(shared), columns, rows, in, out);
+  } else if (plan.has_few_tiles()) {
+    multiply_few_tiles(p, sizes, columns, rows, in, panels, out);
   } else {
     for (Index column = 0; column < columns.count; column += kUnit) {
       const Columns unit = {columns.first + column, std::min(kUnit, columns.count - column)};
-      for (Index first_in = 0; first_in < plan.depth; first_in += plan.step()) {
-        const Packed part = {unit, first_in, std::min(plan.step(), plan.depth - first_in), panels};
-        pack(p, unit, part);
-        multiply_planes(plan, sizes, part, unit, rows, in, out + column);
-      }
+      const Packed part = {unit, plan.depth, panels};
+      pack(p, unit, part);
+      multiply_planes(plan, sizes, part, unit, rows, in, out + column);
     }
   }
 

@@ -1,13 +1,12 @@
 // From a layer's kernel to the panels that the matrix products read.
 
-// G g at the points of winograd.h. Each row is over its Lagrange denominator, which leaves Bᵀ exact in binary.
+// G g, which is the polynomial g at the points of winograd.h. `from_points` divides by the Lagrange denominators.
+// No sum has two products, so a compiler has one way to fuse it, and this gives the same bits wherever it is inlined.
 JAXPURE_INLINE void weights_to_points(const Vector (&g)[3], Vector (&u)[6]) {
-  constexpr double a2 = kA * kA, b2 = kB * kB, over_a = 0.5 / (a2 * (a2 - b2)), over_b = 0.5 / (b2 * (b2 - a2));
-  const Vector even_a = float(over_a) * g[0] + float(over_a * a2) * g[2];
-  const Vector even_b = float(over_b) * g[0] + float(over_b * b2) * g[2];
-  u[0] = float(1 / (a2 * b2)) * g[0];
-  u[1] = even_a + float(over_a * kA) * g[1], u[2] = even_a - float(over_a * kA) * g[1];
-  u[3] = even_b + float(over_b * kB) * g[1], u[4] = even_b - float(over_b * kB) * g[1];
+  const Vector even_a = g[0] + kA * kA * g[2], even_b = g[0] + kB * kB * g[2];
+  u[0] = g[0];
+  u[1] = even_a + kA * g[1], u[2] = even_a - kA * g[1];
+  u[3] = even_b + kB * g[1], u[4] = even_b - kB * g[1];
   u[5] = g[2];
 }
 
@@ -22,6 +21,26 @@ struct Square {
     rows = std::min(kPanel, (p.backward ? p.channels_out : p.channels_in) - top);
     columns = std::min(kPanel, step - left);
   }
+};
+
+// Asks memory for a square's nine taps, a few rows at a time, between other work.
+class Fetcher {
+ public:
+  Fetcher(const Convolution& p, const Square& square)
+      : row_(p.kernel + square.start),
+        rows_(square.rows),
+        row_step_(square.step),
+        tap_step_(p.channels_in * p.channels_out) {}
+
+  JAXPURE_INLINE void fetch_some() {
+    if (!rows_) return;
+    for (Index tap = third_; tap < third_ + 3; ++tap) __builtin_prefetch(row_ + tap * tap_step_, 0, 2);
+    if ((third_ += 3) == 9) third_ = 0, row_ += row_step_, --rows_;
+  }
+
+ private:
+  const float* row_;
+  Index rows_, row_step_, tap_step_, third_ = 0;
 };
 
 // Copy one tap's square with a row for each input channel, and zeros past the last channels.
@@ -70,12 +89,12 @@ void pack_square(const Convolution& p, const Square& square, const Square& later
 
 // Fill a unit's columns of `packed`. Memory is asked for the squares two rows further on, or in the next unit.
 void pack(const Convolution& p, Columns unit, const Packed& packed) {
-  const Index depth = padded(p.channels_in);
-  for (Index row = 0; row < packed.depth; row += kPanel) {
+  const Index depth = packed.depth;
+  for (Index in = 0; in < depth; in += kPanel) {
     for (Index out = unit.first; out < unit.first + unit.count; out += kPanel) {
-      const Index in = packed.first_in + row, ahead = in + 2 * kPanel;
+      const Index ahead = in + 2 * kPanel;
       const Square later(p, ahead % depth, out + ahead / depth * kUnit);
-      pack_square(p, Square(p, in, out), later, packed.panel(out) + row * kPanel, packed.plane());
+      pack_square(p, Square(p, in, out), later, packed.panel(out) + in * kPanel, packed.plane());
     }
   }
 }

@@ -14,26 +14,19 @@ struct Product {
   const float* columns;
   float* out;
   Index out_step;
-  // Meanwhile it fetches a share of the next panels from memory: `kLinesAhead` cache lines a square, so far apart.
+  // Meanwhile it fetches a share of the next panels from memory: `kLinesAhead` cache lines a square.
   const float* ahead;
-  Index ahead_step;
   Index rows_ahead = 0;  // If not 0, it also fetches the rows that lie so far ahead.
-  bool continues = false;  // Whether `out` holds the sums along the depth so far.
 };
 
 template <int kHeight, int kVectors>
 void multiply(const Product& at) {
-  Vector sums[kHeight][kVectors];
-#pragma GCC unroll 8
-  for (int r = 0; r < kHeight; ++r) {
-    const float* so_far = at.out + r * at.out_step;
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = at.continues ? load(so_far + v * kLanes) : Vector{};
-  }
+  Vector sums[kHeight][kVectors] = {};
   const float *rows = at.rows, *columns = at.columns, *ahead = at.ahead;
   const Index row_step = at.row_step, second = kLanes < kPanel ? kLanes : at.depth * kPanel;
   for (const float* end = rows + at.depth; rows < end; rows += kPanel, columns += kPanel * kPanel) {
     for (int line = 0; line < kLinesAhead; ++line) __builtin_prefetch(ahead + line * kPanel, 0, 2);
-    ahead += at.ahead_step;
+    ahead += kLinesAhead * kPanel;
     for (int r = 0; at.rows_ahead && r < kHeight; ++r) __builtin_prefetch(rows + at.rows_ahead + r * row_step, 0, 2);
 #pragma GCC unroll 4
     for (int step = 0; step < kPanel; ++step) {

@@ -5,6 +5,7 @@
 #include "pixels.h"
 #include "winograd.h"
 #include "packing.h"
+#include "few_tiles.h"
 #include "convolution_task.h"
 #include "small_product.h"
 #include "attention_task.h"

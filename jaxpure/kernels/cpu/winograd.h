@@ -15,13 +15,14 @@ JAXPURE_INLINE void to_points(const Vector (&d)[6], Vector (&v)[6]) {
   v[5] = d[5] - (kA * kA + kB * kB) * d[3] + kA * kA * kB * kB * d[1];
 }
 
-// Aᵀ m.
+// Aᵀ m, with each point over its Lagrange denominator. That leaves Bᵀ and G exact in binary.
 JAXPURE_INLINE void from_points(const Vector (&m)[6], Vector (&y)[4]) {
   const Vector even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
-  y[0] = m[0] + even_a + even_b;
-  y[1] = kA * odd_a + kB * odd_b;
-  y[2] = kA * kA * even_a + kB * kB * even_b;
-  y[3] = m[5] + kA * kA * kA * odd_a + kB * kB * kB * odd_b;
+  constexpr double a2 = kA * kA, b2 = kB * kB, over_a = 0.5 / (a2 * (a2 - b2)), over_b = 0.5 / (b2 * (b2 - a2));
+  y[0] = float(1 / (a2 * b2)) * m[0] + float(over_a) * even_a + float(over_b) * even_b;
+  y[1] = float(over_a * kA) * odd_a + float(over_b * kB) * odd_b;
+  y[2] = float(over_a * a2) * even_a + float(over_b * b2) * even_b;
+  y[3] = m[5] + float(over_a * a2 * kA) * odd_a + float(over_b * b2 * kB) * odd_b;
 }
 
 // The six lines of pixels under a strip, with the zeros around the image.
