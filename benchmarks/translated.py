@@ -1,4 +1,4 @@
-"""The input gradient of a ResNet that is translated from PyTorch, beside our own port of it and the module in torch."""
+"""The input gradient of classifiers that are translated from PyTorch, beside eager PyTorch and our own ports."""
 
 import argparse
 import statistics
@@ -13,9 +13,12 @@ import torch
 from torch import Tensor, nn
 
 import jaxpure
+from benchmarks.first_call import MODELS, timm_model
 from jaxpure.checks.workload import seconds
 
 ROUNDS = 9
+RESNETS = ("ResNet-56", "ResNet-50")
+MEAN, STD = 0.5, 0.25
 
 
 class Block(nn.Module):
@@ -67,33 +70,47 @@ def gradient(logits: Callable[..., Any], x: jax.Array) -> jax.Array:
     return jax.grad(lambda x: jax.nn.log_softmax(logits(x))[:, 0].sum())(x)
 
 
+def eager_gradient(module: nn.Module, x: Tensor) -> np.ndarray:
+    leaf = x.detach().requires_grad_()
+    (found,) = torch.autograd.grad(module((leaf - MEAN) / STD).log_softmax(1)[:, 0].sum(), leaf)
+    return found.movedim(1, 3).cpu().numpy()
+
+
 def compare(name: str, module: nn.Module, shape: tuple[int, ...]) -> None:
     """The sides take turns, so that a slow spell of the machine meets all of them."""
-    normalisation: dict[str, Any] = {"mean": [0.5], "std": [0.25]}
-    with tempfile.TemporaryDirectory() as folder:
-        torch.save(module.state_dict(), Path(folder, "weights.pt"))
-        sides = {"our port": jaxpure.load_classifier(Path(folder, "weights.pt"), **normalisation)}
-    sides["translated"] = jaxpure.load_classifier(module, **normalisation)
-    on_device = module.cuda() if jax.default_backend() == "gpu" and torch.cuda.is_available() else module
-    sides["in torch"] = jaxpure.load_classifier(on_device, in_torch=True, **normalisation)
+    module.eval().requires_grad_(False)
+    normalisation: dict[str, Any] = {"mean": [MEAN], "std": [STD]}
+    sides = {"translated": jaxpure.load_classifier(module, **normalisation)}
+    if isinstance(module, ResNet):
+        with tempfile.TemporaryDirectory() as folder:
+            torch.save(module.state_dict(), Path(folder, "weights.pt"))
+            sides["our port"] = jaxpure.load_classifier(Path(folder, "weights.pt"), **normalisation)
+    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+    sides["--in-torch"] = jaxpure.load_classifier(module.to(device), in_torch=True, **normalisation)
     x = jax.random.uniform(jax.random.key(0), shape)
-    work = {side: lambda logits=logits: np.asarray(gradient(logits, x)) for side, logits in sides.items()}
-    first = {side: seconds(run) for side, run in work.items()}
+    images = torch.tensor(np.asarray(x), device=device).movedim(3, 1).contiguous()
+    work = {"eager PyTorch": lambda: eager_gradient(module, images)}
+    work |= {side: lambda logits=logits: np.asarray(gradient(logits, x)) for side, logits in sides.items()}
+    results = [run() for run in work.values()]
     times = np.array([[seconds(run) for run in work.values()] for _ in range(ROUNDS)])
-    ours = work["our port"]()
     print(f"{name}, batch {len(x)}, on {jax.devices()[0].device_kind}")
-    for (side, run), own in zip(work.items(), times.T, strict=True):
-        ratio, error = statistics.median(own / times[:, 0]), np.linalg.norm(run() - ours) / np.linalg.norm(ours)
-        timing = f"{1000 * statistics.median(own):.0f} ms, {ratio:.2f} of the port's, first call {first[side]:.0f} s"
-        print(f"  {side}: {timing}, relative L2 from the port's gradient {error:.0e}", flush=True)
+    for side, result, own in zip(work, results, times.T, strict=True):
+        ratios, error = times[:, 0] / own, np.linalg.norm(result - results[0]) / np.linalg.norm(results[0])
+        speed = f"{statistics.median(ratios):.2f} times as fast as eager ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"  {side}: {1000 * statistics.median(own):.0f} ms, {speed}, relative L2 {error:.0e}", flush=True)
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    torch.manual_seed(0)
-    more = 1 if jax.default_backend() == "cpu" else 8
-    compare("ResNet-56", ResNet(imagenet=False), (64 * more, 32, 32, 3))
-    compare("ResNet-50", ResNet(imagenet=True), (8 * more, 224, 224, 3))
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = "ResNet-56, ResNet-50, or names in timm of models that take 224x224 images."
+    parser.add_argument("models", nargs="*", default=(*RESNETS, *MODELS), help=names)
+    parser.add_argument("--batch", type=int, help="The default is 8 on a CPU, or 64. ResNet-56 takes 8 times as many.")
+    arguments = parser.parse_args()
+    batch = arguments.batch or (8 if jax.default_backend() == "cpu" else 64)
+    for name in arguments.models:
+        torch.manual_seed(0)
+        module = ResNet(imagenet=name == "ResNet-50") if name in RESNETS else timm_model(name)
+        compare(name, module, (8 * batch, 32, 32, 3) if name == "ResNet-56" else (batch, 224, 224, 3))
 
 
 if __name__ == "__main__":
