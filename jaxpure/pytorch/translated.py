@@ -18,10 +18,12 @@ from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Images, Keys, Role, static
 from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE, NOISE, Agreement, compare, record, record_ties
 from jaxpure.pytorch.exporting import export
+from jaxpure.pytorch.fingerprint import fingerprint
 from jaxpure.pytorch.gradients import no_gradient
 from jaxpure.pytorch.guards import Guard, guarded
 from jaxpure.pytorch.modules import float_tensors, private_copy
 from jaxpure.pytorch.program import Program, Untranslatable
+from jaxpure.pytorch.translation_cache import Entry
 from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, Shape, Trial, examples, on_new_thread, try_module
 from jaxpure.pytorch.values import Weights
 
@@ -63,6 +65,30 @@ def _agreement_in_float64(trial: Trial, shape: Shape) -> Agreement | None:
         return None
 
 
+def _fresh_translation(trial: Trial, shape: Shape, tensors: Mapping[str, Tensor], weights: Weights) -> Translation:
+    program, agreement = _translation(trial, shape, tensors, weights)
+    if agreement.gradient is not None and GRADIENT_TOLERANCE < agreement.gradient < _FLIPPED_RELUS:
+        wide = _agreement_in_float64(trial, shape) or agreement
+        agreement = agreement._replace(gradient=wide.gradient, gradient_on=wide.gradient_on)
+    return Translation(program, agreement)
+
+
+def _mismatch(agreement: Agreement) -> str | None:
+    """Why a translation is refused, as the rest of a sentence that starts with the module's name, or None."""
+    output, gradient, output_on, gradient_on = agreement
+    if not output <= OUTPUT_TOLERANCE:
+        return (
+            f"and its translation differ in their outputs, by {output:.1e} on {output_on}; the bound is "
+            f"{OUTPUT_TOLERANCE:.0e}.{'' if output_on == NOISE else _OUTPUT_AT_TIES}"
+        )
+    if gradient is not None and not gradient <= GRADIENT_TOLERANCE:
+        return (
+            f"and its translation differ in their gradients, by {gradient:.1e} in relative L2 on {gradient_on}; "
+            f"the bound is {GRADIENT_TOLERANCE:.0e}. {_OWN_BACKWARD if gradient_on == NOISE else _GRADIENT_AT_TIES}"
+        )
+    return None
+
+
 class Translator:
     """Translates a module in one role, once for each image size. It compares in float32, on this device's kernels."""
 
@@ -78,7 +104,7 @@ class Translator:
         # Each has layers of its own, so that an edit in place reaches neither another nor the comparison.
         return Translated(nnx.clone(self._weights(kernels)), self, precision)
 
-    def _translate(self, shape: Shape) -> Translation:
+    def _translate(self, shape: Shape, reuse: bool) -> Translation:
         try:
             trial = try_module(self.name, self._module, self._role, shape)
         except InputError as error:
@@ -87,41 +113,36 @@ class Translator:
             raise
         if others := sorted(trial.draws_from - {"torch"}):
             raise Untranslatable(f"draws from {', '.join(others)}, and exporting would fix those draws for good.")
-        weights = self._weights(chosen_kernels("float32"))
-        program, agreement = _translation(trial, shape, self._tensors, weights)
-        if agreement.gradient is not None and GRADIENT_TOLERANCE < agreement.gradient < _FLIPPED_RELUS:
-            wide = _agreement_in_float64(trial, shape) or agreement
-            agreement = agreement._replace(gradient=wide.gradient, gradient_on=wide.gradient_on)
-        return Translation(program, agreement)
+        kernels = chosen_kernels("float32")
+        weights = self._weights(kernels)
+        found = fingerprint(trial, shape, self._tensors) if reuse else None
+        entry = Entry(found, weights, kernels) if found else None
+        if entry and (kept := entry.read()):
+            return Translation(*kept)
+        translation = _fresh_translation(trial, shape, self._tensors, weights)
+        if entry and not _mismatch(translation.agreement):
+            entry.write(*translation)
+        return translation
 
     def _refusal(self, reason: object) -> InputError:
         return InputError(
             f"{self.name} {reason}\nWith --in-torch, or in_torch=True, it stays in PyTorch and is called back."
         )
 
-    def unchecked(self, shape: Shape) -> Translation:
-        """The translation for images of that shape, however well it agrees with the module."""
+    def unchecked(self, shape: Shape, *, reuse: bool = False) -> Translation:
+        """The translation for images of that shape, however well it agrees. With `reuse`, the cache may supply it."""
         if shape not in self._translations:
             try:
-                self._translations[shape] = on_new_thread(lambda: self._translate(shape))
+                self._translations[shape] = on_new_thread(lambda: self._translate(shape, reuse))
             except Untranslatable as reason:
                 raise self._refusal(reason) from reason.__cause__
         return self._translations[shape]
 
     def checked(self, shape: Shape) -> Translation:
         """The translation for images of that shape. It is refused if it does not agree with the module."""
-        translation = self.unchecked(shape)
-        output, gradient, output_on, gradient_on = translation.agreement
-        if not output <= OUTPUT_TOLERANCE:
-            raise self._refusal(
-                f"and its translation differ in their outputs, by {output:.1e} on {output_on}; the bound is "
-                f"{OUTPUT_TOLERANCE:.0e}.{'' if output_on == NOISE else _OUTPUT_AT_TIES}"
-            )
-        if gradient is not None and not gradient <= GRADIENT_TOLERANCE:
-            raise self._refusal(
-                f"and its translation differ in their gradients, by {gradient:.1e} in relative L2 on {gradient_on}; "
-                f"the bound is {GRADIENT_TOLERANCE:.0e}. {_OWN_BACKWARD if gradient_on == NOISE else _GRADIENT_AT_TIES}"
-            )
+        translation = self.unchecked(shape, reuse=True)
+        if reason := _mismatch(translation.agreement):
+            raise self._refusal(reason)
         return translation
 
 
