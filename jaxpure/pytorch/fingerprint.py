@@ -117,8 +117,13 @@ class _Functions(TorchFunctionMode):
 @contextlib.contextmanager
 def _observed(trial: Trial, operators: _Operators, with_autograd: bool) -> Iterator[None]:
     """Parts under `torch.compile` run eagerly here. There can be none unless Dynamo has been imported."""
-    eagerly = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
-    with eagerly, seeded(trial.generators, 0), torch.set_grad_enabled(with_autograd), operators, _Functions(operators):
+    with (
+        seeded(trial.generators, 0),
+        torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext(),
+        torch.set_grad_enabled(with_autograd),
+        operators,
+        _Functions(operators),
+    ):
         yield
 
 

@@ -160,11 +160,16 @@ def test_a_module_that_one_run_does_not_describe_has_no_fingerprint(forward):
     assert fingerprint_of(forward) is None
 
 
+@pytest.mark.slow
 def test_a_compiled_part_is_seen_and_the_observer_is_not_compiled():
     graphs = []
 
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
     def make(limit):
-        inner = torch.compile(lambda x: x.clamp(max=limit), backend=lambda graph, _: graphs.append(graph) or graph)
+        inner = torch.compile(lambda x: x.clamp(max=limit), backend=backend)
         return try_module("It", Of(lambda _, x: inner(x)), "purifier", SHAPE)
 
     trials = [make(2), make(3)]
