@@ -63,7 +63,7 @@ def with_backward_hook(hook):
 def wired(first):
     def forward(_, x):
         results = [x.clamp(max=2), x.clamp(max=3)]
-        return 1 * results[first]
+        return x + results[first].detach()
 
     return forward
 
