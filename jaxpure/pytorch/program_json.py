@@ -49,7 +49,7 @@ class ProgramJson:
         if kind is dict:
             return {"dict": self.encoded([list(item) for item in value.items()])}
         if kind in _RECORDS.values():
-            names = value._fields if isinstance(value, tuple) else [field.name for field in dataclasses.fields(value)]
+            names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(value)]
             return {kind.__name__: [self.encoded(getattr(value, name)) for name in names]}
         if kind is np.ndarray and (digest := _digest(value)) in self._arrays:
             return {"constant": [digest]}

@@ -58,7 +58,7 @@ class Entry:
         key = hashlib.sha256(repr([module.sha256, _environment(kernels)]).encode())
         # They were copied on loading, so they are not the module's own if its first call changed those.
         for leaf in jax.tree.leaves(weights):
-            key.update(np.ascontiguousarray(leaf))
+            key.update(np.ascontiguousarray(leaf).data)
         self._key = key.hexdigest()
         self._path = cache_folder() / "translations" / f"{self._key}.json.gz"
         self._json = ProgramJson(module.constants)
