@@ -2,11 +2,12 @@
 
 import bisect
 import functools
+import statistics
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # Its parts load on first use. `scipy.stats` takes most of a second, and many runs never need it.
 from jaxtyping import Bool, Float, Real
-from scipy import optimize, special, stats
 
 SIGNIFICANCE = 0.05
 FEWEST_IMAGES = 6
@@ -18,7 +19,7 @@ _CLEARLY_NOT_SIGNIFICANT = 0.2
 _MOST_SIGNS = 512
 _SIGNS_AT_ONCE = 2**18
 _POWER = 0.8
-_Z = stats.norm.ppf(0.975)
+_Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 class Interval(NamedTuple):
@@ -37,7 +38,7 @@ def _student_half_width(values: np.ndarray) -> Any:
     """Half the width of Student's interval of the mean over the first axis; NaN for a single image."""
     if (images := len(values)) < 2:
         return np.nan * values.mean(0)
-    return special.stdtrit(images - 1, 0.975) * values.std(0, ddof=1) / images**0.5
+    return scipy.special.stdtrit(images - 1, 0.975) * values.std(0, ddof=1) / images**0.5
 
 
 def student(values: Float[np.ndarray, " images"]) -> Interval:
@@ -101,9 +102,8 @@ def wilson(successes: Bool[np.ndarray, " images"]) -> Interval:
     """A share with Wilson's interval; NaN if there is nothing to count."""
     if len(successes) == 0:
         return Interval(np.nan, np.nan, np.nan)
-    return Interval(
-        successes.mean(), *stats.binomtest(int(successes.sum()), len(successes)).proportion_ci(method="wilson")
-    )
+    shares = np.asarray(successes, np.float64)
+    return Interval(shares.mean(), _share_low(shares), 1 - _share_low(1 - shares))
 
 
 def _share_low(shares: np.ndarray) -> float:
@@ -142,7 +142,7 @@ def _tango_low(gained: int, lost: int, images: int) -> float:
         variance = images * (2 * chance + difference * (1 - difference))
         return 1 if gained - lost - images * difference > _Z * max(variance, 0) ** 0.5 else -1
 
-    return -1.0 if lost == images else optimize.bisect(rejected, -1, 1)
+    return -1.0 if lost == images else scipy.optimize.bisect(rejected, -1, 1)
 
 
 def tango(differences: Float[np.ndarray, " images"]) -> Interval:
@@ -171,7 +171,7 @@ def share_difference(differences: Float[np.ndarray, " images"]) -> Interval:
 def mcnemar(first: Bool[np.ndarray, " images"], second: Bool[np.ndarray, " images"]) -> float:
     """The exact two-sided p-value that two paired shares are equal: the sign-flip test in closed form."""
     gained, changed = int((first & ~second).sum()), int((first != second).sum())
-    return float(stats.binomtest(gained, changed).pvalue) if changed else 1.0
+    return float(scipy.stats.binomtest(gained, changed).pvalue) if changed else 1.0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -186,11 +186,12 @@ def mcnemar_images(difference: float, discordant: float) -> int:
     against = (1 - difference / discordant) / 2
     # The normal formula, corrected for continuity, stays below 7.9 discordant / difference² + 2 / difference.
     enough = int(10 * discordant / difference**2 + 4 / difference)
-    changed = np.arange(stats.binom.isf(1e-12, enough, discordant) + 1)
-    most_against = stats.binom.ppf(0.025, changed, 0.5) - 1
-    found = stats.binom.cdf(most_against, changed, against) + stats.binom.cdf(most_against, changed, 1 - against)
+    binomial = scipy.stats.binom
+    changed = np.arange(binomial.isf(1e-12, enough, discordant) + 1)
+    most_against = binomial.ppf(0.025, changed, 0.5) - 1
+    found = binomial.cdf(most_against, changed, against) + binomial.cdf(most_against, changed, 1 - against)
     return bisect.bisect_left(
-        range(enough), _POWER, key=lambda images: stats.binom.pmf(changed, images, discordant) @ found
+        range(enough), _POWER, key=lambda images: binomial.pmf(changed, images, discordant) @ found
     )
 
 
@@ -204,7 +205,7 @@ def _chernoff_bound(differences: np.ndarray) -> float:
 
 def _sign_flip_p(differences: np.ndarray, flips: int) -> float:
     """SciPy's test, which is exact if `flips` covers every pattern of signs and is seeded otherwise."""
-    result = stats.permutation_test(
+    result = scipy.stats.permutation_test(
         [differences],
         # Sums of shares often tie, and the rounding keeps floating-point error from breaking those ties.
         lambda flipped, axis: np.abs(flipped.sum(axis)).round(9),

@@ -3,8 +3,8 @@
 import bisect
 
 import numpy as np
+import scipy
 from jaxtyping import ArrayLike, Float, Int
-from scipy import stats
 
 ABSTAINS = -1
 
@@ -12,7 +12,7 @@ ABSTAINS = -1
 def lower_bound(wins: Int[ArrayLike, "..."], samples: int, alpha: float) -> Float[np.ndarray, "..."]:
     """The one-sided Clopper-Pearson bound on the top class's probability, which fails with probability `alpha`."""
     wins = np.asarray(wins)
-    return np.where(wins > 0, stats.beta.ppf(alpha, np.maximum(wins, 1), samples - wins + 1), 0.0)
+    return np.where(wins > 0, scipy.stats.beta.ppf(alpha, np.maximum(wins, 1), samples - wins + 1), 0.0)
 
 
 def fewest_wins(samples: int, alpha: float) -> int:
@@ -22,4 +22,4 @@ def fewest_wins(samples: int, alpha: float) -> int:
 
 def radius(sigma: float, wins: Int[ArrayLike, "..."], samples: int, alpha: float) -> Float[np.ndarray, "..."]:
     """The certified radius σ Φ⁻¹(`lower_bound`), which is 0 for an abstention."""
-    return sigma * stats.norm.ppf(np.maximum(lower_bound(wins, samples, alpha), 0.5))
+    return sigma * scipy.stats.norm.ppf(np.maximum(lower_bound(wins, samples, alpha), 0.5))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from flax import nnx
 
@@ -141,7 +141,7 @@ def fill(network: Any, table: KeyTable, tensors: Tensors) -> None:
         if not np.isfinite(tensors[key]).all():
             raise InputError(f"{key} holds values that are not finite.")
     for entry in entries:
-        entry.variable.set_value(jnp.asarray(entry.gather(tensors)))
+        entry.variable.set_value(jax.device_put(entry.gather(tensors)))  # `jnp.asarray` compiles for each shape.
 
 
 def export(network: Any, table: KeyTable) -> Tensors:

@@ -39,11 +39,11 @@ def read_state_dicts(path: Path) -> dict[str, Tensors]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
-    import safetensors.flax  # The NumPy reader has no bfloat16.
+    import safetensors.numpy  # It reads bfloat16 too, since importing JAX has given NumPy that type.
 
     refuse_oversized(path, path.stat().st_size, MAX_BYTES)
     try:
-        return {key: np.asarray(value, np.float32) for key, value in safetensors.flax.load_file(path).items()}
+        return {key: np.asarray(value, np.float32) for key, value in safetensors.numpy.load_file(path).items()}
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is a truncated or damaged safetensors file ({error}). Download it again.") from None
 

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-import scipy.io
+import scipy
 
 from jaxpure.data.arrays import Arrays
 from jaxpure.data.limits import check_expansion

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float
 from PIL import Image
-from scipy.fft import dct
 
 from jaxpure.contracts.arguments import checks_arguments
 from jaxpure.protocols import Images, Keys, Purify, Score, static
@@ -19,7 +19,6 @@ from jaxpure.settings import Range, setting
 _LUMA = np.array([0.299, 0.587, 0.114])
 _TO_YCBCR = np.stack([_LUMA, (np.eye(3)[2] - _LUMA) / 1.772, (np.eye(3)[0] - _LUMA) / 1.402], axis=1)
 _OFFSET = np.array([0, 128, 128])
-_COSINES = dct(np.eye(8), norm="ortho", axis=0)
 _EXACT = jax.lax.Precision.HIGHEST
 
 
@@ -35,7 +34,8 @@ def _bytes(x: Array, biases: tuple[float, ...] = (0.5,)) -> Array:
 
 
 def _quantised(planes: Float[Array, "batch h w c"], steps: np.ndarray) -> Float[Array, "batch h w c"]:
-    (count, height, width, channels), cosines = planes.shape, _COSINES.astype(planes.dtype)
+    count, height, width, channels = planes.shape
+    cosines = scipy.fft.dct(np.eye(8), norm="ortho", axis=0).astype(planes.dtype)
     blocks = planes.reshape(count, height // 8, 8, width // 8, 8, channels) - 128
     eighths = (8 * jnp.einsum("ui,vj,nyixjc->nyuxvc", cosines, cosines, blocks, precision=_EXACT)).round()
     # Ties round away from zero. A product with `sign` would spoil the straight-through gradient.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
-from scipy.signal import find_peaks
+import scipy
 
 from jaxpure.intervals import FEWEST_IMAGES, SIGNIFICANCE
 from jaxpure.report.published import Published
@@ -63,7 +63,7 @@ def _describe_course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
     else:
         course = "is largest at the last step" if rises else "has no peak"
     if first_t > row.horizon:
-        humps = len(find_peaks(means, prominence=(_RISE - 1) * row.peak)[0])
+        humps = len(scipy.signal.find_peaks(means, prominence=(_RISE - 1) * row.peak)[0])
         on_the_way = f", with {count_of(humps, 'hump')} on the way" if humps else ""
         course += f" (t counts down from {first_t} through all rounds{on_the_way})"
     return course, peaks

@@ -139,3 +139,34 @@ def show(axis: Any, image: np.ndarray) -> None:
     axis.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1)
     axis.set(xticks=[], yticks=[], visible=True)
     axis.spines[:].set_visible(False)
+
+
+class PictureSheet:
+    """A full-width figure of captioned pictures, in rows with headings. It measures in inches from the top left.
+
+    All pictures share one axis and have fixed places, since an axis for each takes a second to make and to lay out.
+    """
+
+    _HEADINGS, _GAP, _CAPTION = 1.05, 0.07, 0.17
+
+    def __init__(self, rows: int, columns: int) -> None:
+        self._side = (WIDTH - self._HEADINGS) / columns - self._GAP
+        height = rows * (self._side + self._CAPTION) + self._GAP
+        self.figure = Figure((WIDTH, height))
+        self._axis = self.figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(height, 0))
+        self._axis.set_axis_off()
+
+    def _middle(self, row: int) -> float:
+        return self._GAP + row * (self._side + self._CAPTION) + self._side / 2
+
+    def name_row(self, row: int, heading: str) -> None:
+        """Write a heading to the left of a row."""
+        self._axis.text(self._HEADINGS - self._GAP, self._middle(row), heading, ha="right", va="center", fontsize=7)
+
+    def add(self, row: int, column: int, image: np.ndarray, caption: str, **style: Any) -> None:
+        """Draw an image in [0, 1], with a caption in that `style` below it."""
+        x, y = self._HEADINGS + column * (self._side + self._GAP) + self._side / 2, self._middle(row)
+        down, across = (self._side / 2 * side / max(image.shape[:2]) for side in image.shape[:2])
+        extent = (x - across, x + across, y + down, y - down)
+        self._axis.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1, extent=extent, aspect="auto")
+        self._axis.text(x, y + down + 0.025, caption, ha="center", va="top", fontsize=7, parse_math=False, **style)

@@ -13,7 +13,7 @@ from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.names import Named
 from jaxpure.protocols import Sides
 from jaxpure.report import drawing
-from jaxpure.report.drawing import VERMILION, Drawn, curve, grid, legend_below, marks, picture, share_axis, show
+from jaxpure.report.drawing import VERMILION, Drawn, PictureSheet, curve, grid, legend_below, marks, picture, share_axis
 from jaxpure.report.robustness_findings import strongest_attack
 from jaxpure.report.text import short_names, threat
 from jaxpure.runs.records import Tables
@@ -97,6 +97,8 @@ def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
         at_budget = f"\n{threat(norm, rows.budget.iloc[0])}" if has_smaller else ""
         axis.set(title=_label(name, 72 // columns, 3) + at_budget, xlabel="Attack iteration")
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        if not rows.iteration.any():  # Around a single point the ticks would be fractions of an iteration.
+            axis.set_xlim(-0.05, 1.05)
     for axis in axes[:, 0]:
         share_axis(axis, "In-loop accuracy")
     legend_below(figure, 3)
@@ -127,19 +129,18 @@ def _examples(table: pd.DataFrame, pictures: pd.DataFrame, sides: Sides | None) 
             ("attacked", f"attacked by\n{_label(row.attack, 16)}", own),
             ("purified", f"purified by\n{_label(row.purifier, 16, 4)}", own),
         ]
-    figure, axes = grid(len(strips), _PICTURES_IN_A_ROW, 0.9, subplot_kw={"visible": False})
-    for row_of_axes, (stage, heading, own) in zip(axes, strips, strict=True):
-        for axis, (_, record) in zip(row_of_axes, own.iterrows(), strict=False):
-            show(axis, picture(record[stage], sides) / 255)
+    sheet = PictureSheet(len(strips), _PICTURES_IN_A_ROW)
+    for place, (stage, heading, own) in enumerate(strips):
+        sheet.name_row(place, heading)
+        for column, (_, record) in zip(range(_PICTURES_IN_A_ROW), own.iterrows(), strict=False):
             is_correct = record[f"{stage}_class"] == record.clean_class
             style = {"color": "black" if is_correct else VERMILION, "style": "normal" if is_correct else "italic"}
-            axis.set_xlabel(record[f"{stage}_name"][:16], fontsize=7, labelpad=2, parse_math=False, **style)
-        row_of_axes[0].set_ylabel(heading, rotation=0, ha="right", va="center", fontsize=7)
+            sheet.add(place, column, picture(record[stage], sides) / 255, record[f"{stage}_name"][:16], **style)
     caption = (
         "The run's first images with their labels, then under a purifier's strongest attack with the bare "
         "classifier's class, and purified by one draw, for up to four purifiers. Wrong classes are in orange italics."
     )
-    yield Drawn("examples", caption, figure)
+    yield Drawn("examples", caption, sheet.figure)
 
 
 def robustness_figures(

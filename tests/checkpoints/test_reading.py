@@ -165,3 +165,11 @@ def test_a_damaged_folder_is_refused(cli, tmp_path):
     largest.write_bytes(largest.read_bytes()[:1000])
     with pytest.raises(InputError, match="is damaged"):
         jaxpure.load_classifier(tmp_path / "m")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_safetensors_in_half_precision_are_read_as_pytorch_reads_them(tmp_path, dtype):
+    weight = torch.linspace(-3, 3, 12).reshape(3, 4).to(getattr(torch, dtype))
+    safetensors.torch.save_file({"weight": weight}, tmp_path / "half.safetensors")
+    (state,) = reading.read_state_dicts(tmp_path / "half.safetensors").values()
+    np.testing.assert_array_equal(state["weight"], weight.float().numpy(), strict=True)

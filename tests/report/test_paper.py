@@ -74,20 +74,17 @@ def test_the_figures_show_the_tables_values_and_the_records_images(toy, tmp_path
         [[2, 1], [4, 1]],
         [[2, 0], [4, 0]],
     ]
-    clean, attacked, purified = np.reshape(figures["examples"].axes, (-1, 6))[:3, 1]
+    (sheet,) = figures["examples"].axes
+    clean, attacked, purified = (image.get_array() for image in sheet.images[1:18:6])
     x = jaxpure.load_data(toy["data"])[0][1]
-    np.testing.assert_allclose(clean.images[0].get_array(), x, atol=0.5 / 255 + 1e-6)
-    np.testing.assert_allclose(abs(attacked.images[0].get_array() - x), 0.03, atol=0.5 / 255 + 1e-6)
-    np.testing.assert_allclose(purified.images[0].get_array(), attacked.images[0].get_array() / 4, atol=1 / 255)
+    np.testing.assert_allclose(clean, x, atol=0.5 / 255 + 1e-6)
+    np.testing.assert_allclose(abs(attacked - x), 0.03, atol=0.5 / 255 + 1e-6)
+    np.testing.assert_allclose(purified, attacked / 4, atol=1 / 255)
     (wrong,) = (
         records["evaluate"].query("purifier == 'darker:horizon=4' and budget == 0.03 and image == 1").robust.item()
     )
     assert wrong != 1
-    assert [axis.get_xlabel() for axis in (clean, attacked, purified)] == [
-        "class 1",
-        f"class {wrong}",
-        f"class {wrong}",
-    ]
+    assert [text.get_text() for text in sheet.texts[2:21:7]] == ["class 1", f"class {wrong}", f"class {wrong}"]
     page = (tmp_path / "report.html").read_text()
     assert page.index("worst case") < page.index('id="findings"') < page.index('id="evaluate"')
 
