@@ -1,5 +1,5 @@
 """`python -m jaxpure`, for a checkout that is not installed."""
 
-from jaxpure.cli.main import main
+from jaxpure.cli.process import run
 
-main()
+run()

@@ -1,7 +1,12 @@
 """A purifier, attack, model or data set as the user gave it, parsed once."""
 
 import dataclasses
+import importlib.machinery
+import importlib.util
+import os
 import re
+import sys
+from pathlib import Path
 from typing import Any
 
 from jaxpure.errors import InputError
@@ -12,6 +17,19 @@ _IMPORT_PATH = re.compile(r"(?:[A-Za-z_][\w.]+|[^=]+\.py):[A-Za-z_][\w.]*")
 def is_import_path(name: str) -> bool:
     """Whether the name has the form "package.module:name" or "file.py:name"."""
     return bool(_IMPORT_PATH.fullmatch(name))
+
+
+def refuse_missing_code(path: str) -> None:
+    """Refuse an import path whose file or package does not exist. Nothing is imported, so no code of theirs runs."""
+    module = path.rpartition(":")[0]
+    if module.endswith(".py"):
+        if not Path(module).expanduser().is_file():
+            raise InputError(f"There is no file {module}.")
+        return
+    package = module.partition(".")[0]
+    is_here = importlib.machinery.PathFinder.find_spec(package, [os.getcwd()])
+    if not (package in sys.modules or is_here or importlib.util.find_spec(package)):
+        raise InputError(f"Cannot import {path}: No module named {package!r}.")
 
 
 @dataclasses.dataclass(frozen=True)

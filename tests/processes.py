@@ -37,7 +37,7 @@ def without_report():
     """Drawing takes longer than a toy run, and has tests of its own."""
     from jaxpure.cli import studies, train
 
-    studies.report = train._finish = lambda folder: None
+    studies._written_report = train._plot_losses = lambda folder: None
 
 
 class Command:

@@ -27,7 +27,7 @@ LAYERS = [
     {"kernels"},
     {"devices", "contracts", "torch_files"},
     {"storage", "settings", "protocols", "intervals"},
-    {"names", "input_warnings"},
+    {"names", "input_warnings", "activity"},
     {"errors"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
@@ -66,7 +66,16 @@ def test_each_form_of_import_is_seen(source):
 
 
 def test_help_does_not_import_jax():
-    program = "import sys; sys.modules['jax'] = None; from jaxpure.cli.main import main; main(['injection', '--help'])"
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
+    program = "import sys; sys.modules['jax'] = None; import jaxpure.__main__"
+    result = subprocess.run(
+        [sys.executable, "-c", program, "injection", "--help"], capture_output=True, text=True, cwd=ROOT
+    )
     assert result.returncode == 0, result.stderr
     assert "epsilons" in result.stdout
+
+
+def test_an_evaluation_and_its_report_import_no_slow_part_of_scipy():
+    modules = "import sys, numpy, jaxpure.cli.process, jaxpure.evaluation.run, jaxpure.report.build, jaxpure.intervals"
+    program = f"{modules}; jaxpure.intervals.mean_share(numpy.arange(2)); print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT, check=True)
+    assert {"scipy.stats", "scipy.special", "scipy.sparse", "scipy.fft"}.isdisjoint(result.stdout.split())

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from jaxpure.activity import doing
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.errors import InputError, choose
@@ -68,7 +69,9 @@ class RunKind(NamedTuple):
 
     def open(self, settings: InputSettings, out: Path) -> "Run":
         """Load and check everything that the settings name."""
-        return pkgutil.resolve_name(f"jaxpure.{self.opener}")(settings, out)
+        opener = pkgutil.resolve_name(f"jaxpure.{self.opener}")
+        with doing("Preparing the run"):
+            return opener(settings, out)
 
     def unit_for(self, settings: InputSettings) -> str:
         """What the run's progress counts."""

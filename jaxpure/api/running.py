@@ -19,6 +19,7 @@ from jaxpure.purifiers.catalogue import PURIFIERS
 from jaxpure.report.build import build_report
 from jaxpure.runs.job import Estimate
 from jaxpure.runs.progress import meter
+from jaxpure.storage.files import refuse_unwritable
 from jaxpure.study.settings import EXPERIMENTS
 
 Study = str | os.PathLike[str] | Mapping[str, Any]
@@ -60,6 +61,8 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
     else:
         raise InputError(f"A study is a name, a file or a dict, not a {type(study).__name__}.")
     folder = Path(out).expanduser() if out else Path("runs", name)
+    if not dry_run:
+        refuse_unwritable(folder)
     content = study if isinstance(study, Mapping) else read_tables(os.fspath(study), flags, folder)
     kind = kind_of(content)
     if flags.get("purifier", ()) is None and kind is not KINDS["study"]:
@@ -78,8 +81,8 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
         return opened.estimate()
     with meter(kind.unit_for(settings)) as progress:
         opened.execute(progress.begin)
-    if hosts.leads():
-        build_report(folder)
+        if hosts.leads():
+            build_report(folder)
     return load_run(folder)
 
 

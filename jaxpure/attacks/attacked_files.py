@@ -128,6 +128,14 @@ def read_attacked(source: Named) -> tuple[Dataset | PictureFolder, Int[np.ndarra
     return Dataset.from_arrays(source.label, read.images, read.labels), read.ids
 
 
+def read_enough(source: Named, images: int) -> tuple[Dataset | PictureFolder, Int[np.ndarray, " n"] | None]:
+    """`read_attacked`, which refuses an array of fewer images. Pictures are paired by name instead."""
+    whole, ids = read_attacked(source)
+    if isinstance(whole, Dataset) and len(whole) < images:
+        raise InputError(f"{source} holds {len(whole):,} images, not {images:,}. Lower --images.")
+    return whole, ids
+
+
 class AttackedFile(NamedTuple):
     """`data` has an attacked image for each image of a job, under the same id. `sha256` covers the whole file."""
 
@@ -138,13 +146,8 @@ class AttackedFile(NamedTuple):
     @classmethod
     def open(cls, source: Named, clean: Dataset) -> "AttackedFile":
         """Read an attacked image for each clean one, and refuse those that cannot be attacks on the clean images."""
-        whole, ids = read_attacked(source)
-        if isinstance(whole, PictureFolder):
-            data = whole.paired_with(clean)
-        elif len(whole) < len(clean):
-            raise InputError(f"{source} holds {len(whole):,} images, not {len(clean):,}. Lower --images.")
-        else:
-            data = whole[: len(clean)]
+        whole, ids = read_enough(source, len(clean))
+        data = whole.paired_with(clean) if isinstance(whole, PictureFolder) else whole[: len(clean)]
         if len(whole) > len(clean):
             scored = len(clean) if isinstance(whole, PictureFolder) else f"the first {len(clean)}"
             _log.warning("%s holds %s images, of which %s are scored.", source, len(whole), scored)

@@ -18,6 +18,7 @@ from jaxpure.attacks.ball import Ball, per_image
 from jaxpure.attacks.defence import Defence, Draws
 from jaxpure.attacks.losses import Classes, Values
 from jaxpure.devices.sharding import Sharded
+from jaxpure.devices.stored_programs import StoredJit
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, static
 
@@ -132,7 +133,7 @@ def where(chosen: Bool[Array, " batch"], first: Array, second: Array) -> Array:
     return jnp.where(per_image(chosen) if jnp.ndim(first) == 4 else chosen, first, second)
 
 
-@jax.jit
+@StoredJit
 def first_state(search: Search, keys: Keys, x: Images, labels: Array, targets: Array) -> SearchState:
     """Return the search's state before its first iteration."""
     zeros = jnp.zeros(len(x), jnp.int32)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
+from jaxpure.activity import doing
 from jaxpure.certificates.radius import ABSTAINS, fewest_wins, radius
 from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.certificates.votes import BaseClassifier, count_votes, vote_batches
@@ -97,6 +98,7 @@ class CertificateJob(Job[CertificateChunk]):
         evaluations = 0 if self._score is None else noise_samples
         return Estimate(evaluations, self.memory(chunks), seconds * noise_samples / (_TIMED_STEPS * self._lanes))
 
+    @doing("Counting votes under noise", compiles="the smoothed classifier")
     def run_chunk(self, chunk: CertificateChunk, progress: Progress) -> ChunkResult:
         settings, data, inputs = self.settings, self.data[chunk.rows.start : chunk.rows.stop], self._inputs(chunk)
         count, all_steps = len(data), 0

@@ -37,6 +37,12 @@ def _head_fields(model: Model, heads: int | None, head_width: int | None) -> dic
     return {"head_width": head_width}
 
 
+def refuse_heads_with_width(heads: int | None, head_width: int | None) -> None:
+    """Refuse to be given both."""
+    if heads and head_width:
+        raise InputError("A model has a fixed number of heads or a fixed width of them. Give --heads or --head-width.")
+
+
 def with_attention(model: Model, order: str | None, heads: int | None, head_width: int | None) -> Model:
     """The score model as its checkpoint reads with that attention order and those heads. None keeps the model's own.
 
@@ -44,8 +50,7 @@ def with_attention(model: Model, order: str | None, heads: int | None, head_widt
     """
     given = Overrides(attention_order=order, heads=heads, head_width=head_width)
     name, fields, known = f"{model.source} ({model.architecture})", {}, []
-    if given.heads and given.head_width:
-        raise InputError("A model has a fixed number of heads or a fixed width of them. Give --heads or --head-width.")
+    refuse_heads_with_width(given.heads, given.head_width)
     if given.attention_order:
         if not isinstance(model.network, ADM):
             raise InputError(f"--attention-order cannot be set on {name}: only guided-diffusion has two orders.")

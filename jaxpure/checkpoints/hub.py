@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from jaxpure.activity import doing
 from jaxpure.checkpoints.pipelines import refuse_latent
 from jaxpure.errors import InputError, RunError
 
@@ -28,6 +29,7 @@ def is_hub_id(name: str) -> bool:
     return bool(_ID.fullmatch(name)) and not looks_like_a_path
 
 
+@doing("Downloading from huggingface.co")
 def _snapshot(
     repository: str,
     names: Sequence[str],

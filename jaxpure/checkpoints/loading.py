@@ -7,19 +7,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxpure.activity import doing
 from jaxpure.checkpoints.assumptions import warn_of_assumptions
-from jaxpure.checkpoints.attention_options import with_attention
+from jaxpure.checkpoints.attention_options import refuse_heads_with_width, with_attention
 from jaxpure.checkpoints.foreign import from_file, reconfigured
 from jaxpure.checkpoints.hub import download, is_hub_id
 from jaxpure.checkpoints.model import Model
-from jaxpure.checkpoints.normalisation import with_statistic
+from jaxpure.checkpoints.normalisation import per_channel, with_statistic
 from jaxpure.checkpoints.pipelines import AVERAGED_UNET, UNET, UNET_WEIGHTS, average_beside, refuse_latent
 from jaxpure.checkpoints.registry import CLASSES, MODELS, is_registered
 from jaxpure.checkpoints.saved_classifiers import LIBRARY_WEIGHTS
-from jaxpure.checkpoints.schedule_options import with_schedule
-from jaxpure.checkpoints.settings import Overrides
+from jaxpure.checkpoints.schedule_options import parse_schedule, refuse_fixed_prediction, with_schedule
+from jaxpure.checkpoints.settings import PREDICTIONS, Overrides
 from jaxpure.checkpoints.store import DESCRIPTION, restore_model, save_assumed, save_model
-from jaxpure.errors import InputError
+from jaxpure.contracts.channels import COLOUR
+from jaxpure.errors import InputError, choose
 from jaxpure.input_warnings import warn_of_input
 from jaxpure.names import is_import_path
 from jaxpure.storage import files
@@ -68,6 +70,23 @@ def _locate(source: Source) -> tuple[Path, dict[str, str]]:
     )
 
 
+def check_overrides(overrides: Mapping[str, Any]) -> None:
+    """Refuse the settings that no model could take, so that none is loaded to find that out."""
+    for key in CLASSIFIER_OVERRIDES:
+        if overrides.get(key) is not None:
+            per_channel(key, overrides[key], COLOUR)
+    refuse_heads_with_width(overrides.get("heads"), overrides.get("head_width"))
+    if overrides.get("schedule") is not None:
+        prediction = choose("prediction", overrides.get("prediction") or "noise", PREDICTIONS)
+        refuse_fixed_prediction(parse_schedule(overrides["schedule"]), prediction)
+
+
+def refuse_missing(source: str) -> None:
+    """Refuse a source that stands for no checkpoint, as far as that shows without a download."""
+    if source.lower() not in MODELS and not is_hub_id(source):
+        locate(source)
+
+
 def _with_overrides(model: Model, overrides: Mapping[str, Any]) -> Model:
     """The model with each setting that is given, or a refusal if the model has no such setting."""
     rest = dict(overrides)
@@ -93,6 +112,7 @@ def read_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
     What is guessed is listed in the model's `assumed`, for the caller to test or to warn of.
     """
     hints = {key: value for key, value in overrides.items() if value is not None}
+    check_overrides(hints)
     path, origin = locate(source, ema)
     model, remark = (restore_model(path), None) if path.is_dir() else from_file(path, hints, ema)
     assumed = () if is_registered(origin) else model.assumed
@@ -115,6 +135,7 @@ def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
     return model
 
 
+@doing("Converting the model")
 def convert(source: Source, out: Path, settings: Overrides) -> Model:
     """Write the model to `out`, which must be new, empty or hold the same model."""
     occupied = InputError(f"{out} exists and does not hold this model. Choose another --out.")

@@ -56,21 +56,30 @@ def schedule_named(name: str, options: Mapping[str, Any]) -> Schedule:
     return require_growing_noise(schedule)
 
 
+def parse_schedule(text: str, steps: int = 1000) -> Schedule:
+    """The schedule that a user wrote. A curve that does not give its length has so many `steps`."""
+    named = Named.parse(text)
+    name, options = named.source, named.options
+    return schedule_named(name, {"steps": steps} | options if name.lower() in CURVES else options)
+
+
+def refuse_fixed_prediction(schedule: Schedule, prediction: str) -> None:
+    """Refuse another prediction than the noise under a continuous schedule."""
+    if schedule.name in CONTINUOUS and prediction != "noise":
+        raise InputError(f"The schedule {schedule} fixes what its network predicts. Leave out --prediction.")
+
+
 def with_schedule(model: Model, text: str | None, prediction: str | None) -> Model:
     """The score model with its schedule, its prediction or both replaced. None keeps the model's own."""
     assert model.schedule is not None
-    own = schedule = model.schedule
-    if text is not None:
-        named = Named.parse(text)
-        name, options = named.source, named.options
-        schedule = schedule_named(name, {"steps": own.steps} | options if name.lower() in CURVES else options)
+    own = model.schedule
+    schedule = own if text is None else parse_schedule(text, own.steps)
     schedule = dataclasses.replace(schedule, prediction=choose("prediction", prediction or own.prediction, PREDICTIONS))
     usual = model.network.usual_schedule().name
     if usual in CONTINUOUS and schedule.name != usual:
         raise InputError(f"{model.source} takes a noise level as its time, so its schedule is {usual}, not {schedule}.")
     if {"edm": "edm", "ve": "ncsnpp"}.get(schedule.name, model.architecture) != model.architecture:
         raise InputError(f"The schedule {schedule} cannot be set on {model.source} ({model.architecture}).")
-    if schedule.name in CONTINUOUS and schedule.prediction != "noise":
-        raise InputError(f"The schedule {schedule} fixes what its network predicts. Leave out --prediction.")
+    refuse_fixed_prediction(schedule, schedule.prediction)
     given = [key for key, value in {"schedule": text, "prediction": prediction}.items() if value is not None]
     return model.with_known(*given, schedule=schedule)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxpure.activity import doing
 from jaxpure.checkpoints.families import FAMILIES
 from jaxpure.checkpoints.model import Model, config_fields, variables
 from jaxpure.checkpoints.registry import is_registered
@@ -36,6 +36,7 @@ def _checkpointer() -> Any:
     return ocp.StandardCheckpointer(multiprocessing_options=without_other_hosts())
 
 
+@doing("Saving the model")
 def save_model(model: Model, folder: Path) -> None:
     """Write a new model folder, whole or not at all."""
     weights = {path: np.asarray(variable.get_value()) for path, variable in variables(model.network).items()}
@@ -79,7 +80,7 @@ def restore_model(folder: Path) -> Model:
         with _checkpointer() as checkpointer:
             empty = {path: np.empty(slot.shape, np.float32) for path, slot in slots.items()}
             for path, array in checkpointer.restore(folder.absolute() / "weights", empty).items():
-                slots[path].set_value(jnp.asarray(array))
+                slots[path].set_value(jax.device_put(array))
     except Exception as error:  # Orbax raises bare Exceptions for unreadable arrays.
         raise InputError(f"{folder} is damaged ({str(error)[:120]!r}). Convert or copy it again.") from error
     mean, std = _list_as_tuple(description["mean"]), _list_as_tuple(description["std"])

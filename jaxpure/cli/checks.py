@@ -6,11 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxpure.activity import doing
+from jaxpure.checks.reference_names import refuse_missing_reference
 from jaxpure.checks.settings import BenchSettings, ParitySettings
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import given, with_flags
 from jaxpure.devices.start import start
 from jaxpure.settings import declared
+from jaxpure.storage.files import refuse_unwritable
 
 
 @with_flags(declared(ParitySettings).values())
@@ -19,8 +22,10 @@ def parity(**flags: Any) -> None:
     from jaxpure.checks.parity_run import run_parity
 
     settings = ParitySettings(**given(flags))
+    refuse_missing_reference(settings.reference, takes_golden=True)
     start()
-    source, reference, precision, (checks, layers) = run_parity(settings)
+    with doing("Comparing the model with its reference"):
+        source, reference, precision, (checks, layers) = run_parity(settings)
     if precision != "float32":
         say(f"The tolerances are for float32, so {precision} is expected to fail: the errors show its rounding.")
     rows = [(c.quantity, f"{c.error:.1e}", f"{c.tolerance:.0e}", "pass" if c.passed else "FAIL") for c in checks]
@@ -46,9 +51,14 @@ def bench(
     from jaxpure.checks.bench import run_bench
     from jaxpure.report.bench import bench_display, write_bench
 
-    for table, facts in run_bench(BenchSettings(**given(flags)), say):
-        if out:
-            write_bench(out, table, facts)
+    settings = BenchSettings(**given(flags))
+    refuse_missing_reference(settings.reference, takes_golden=False)
+    if out:
+        refuse_unwritable(out)
+    with doing("Compiling and timing in another process"):
+        for table, facts in run_bench(settings, say):
+            if out:
+                write_bench(out, table, facts)
     display = bench_display(table)
     show_table(display.title, display.header, display.rows)
     flops = facts["flops_per_evaluation"] / 1e9

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from jaxpure.activity import doing
 from jaxpure.cli.console import say
 from jaxpure.errors import RunError
+from jaxpure.storage.files import refuse_unwritable
 
 if TYPE_CHECKING:
     from jaxpure.checks.doctor import Trial
@@ -40,7 +42,9 @@ def doctor(out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write
     """Check this device against the CPU and find its fastest kernels, offline and within three minutes."""
     from jaxpure.checks.doctor import diagnose
 
-    found = diagnose(out, _show_survey, _show_trial)
+    refuse_unwritable(out)
+    with doing("Compiling and trying the kernels"):
+        found = diagnose(out, _show_survey, _show_trial)
     if found.winners is None:
         say("\nThe trials did not decide, so the choice of kernels stays as it was.")
     else:

@@ -36,6 +36,11 @@ app.command("list")(models.list_names)
 app.add_typer(train.train, name="train")
 
 
+def compile_cache() -> str:
+    """Where compiled programs are kept."""
+    return os.environ.get("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
+
+
 @app.callback()
 def _start(
     coordinator: Annotated[
@@ -47,7 +52,7 @@ def _start(
 ) -> None:
     cluster.coordinator, cluster.hosts, cluster.index, cluster.timeout = coordinator, hosts, host_index, host_timeout
     # Set before JAX is imported, and here alone: the library never changes its callers' JAX settings.
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = compile_cache()
 
 
 def _unraisable(event: "sys.UnraisableHookArgs") -> None:

@@ -10,6 +10,7 @@ from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import given, with_flags
 from jaxpure.devices.start import open_devices
 from jaxpure.settings import declared
+from jaxpure.storage.files import refuse_unwritable
 
 
 @with_flags(declared(Overrides).values())
@@ -23,8 +24,10 @@ def convert(
     """Convert a checkpoint to an Orbax folder, which keeps the flags that it was read with."""
     from jaxpure.checkpoints.loading import convert
 
+    overrides = Overrides(**given(flags))
+    refuse_unwritable(out)
     open_devices()
-    model = convert(file, out, Overrides(**given(flags)))
+    model = convert(file, out, overrides)
     rows = {"parameters": f"{model.parameters:,}", **model.identity()}
     if model.schedule:
         rows |= {"schedule": model.schedule.in_words(), "prediction": None}

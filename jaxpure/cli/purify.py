@@ -12,6 +12,7 @@ from jaxpure.devices.stopping import stop_if_requested
 from jaxpure.pictures.settings import PurifySettings
 from jaxpure.runs.progress import meter
 from jaxpure.settings import declared
+from jaxpure.storage.files import refuse_unwritable
 
 _SHOWN = 20
 
@@ -27,12 +28,13 @@ def purify(
     from jaxpure.pictures.purify import purify_pictures
     from jaxpure.report.sheet import write_purified
 
+    refuse_unwritable(out)
     settings = PurifySettings(**given(flags))
     start(deterministic=settings.deterministic)
     with meter("images") as progress:
         result = purify_pictures(inputs, out, settings, progress.begin)
-    stop_if_requested()
-    predictions = write_purified(out, result)
+        stop_if_requested()
+        predictions = write_purified(out, result)
     if predictions is not None:
         title = f"Predicted classes of the first {_SHOWN}" if len(predictions) > _SHOWN else "Predicted classes"
         show_table(title, predictions.columns, predictions.head(_SHOWN).itertuples(index=False))

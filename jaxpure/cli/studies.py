@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,7 +17,11 @@ from jaxpure.devices.stopping import stop_if_requested
 from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.runs.progress import duration, meter
 from jaxpure.settings import Setting, declared
+from jaxpure.storage.files import refuse_unwritable
 from jaxpure.study.settings import CLASSIFIER_SETTINGS, EXPERIMENTS, Experiment, Study
+
+if TYPE_CHECKING:
+    from jaxpure.report.build import Report
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/ and the study's name.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Give evaluations, memory and time, and write nothing.")]
@@ -50,6 +54,8 @@ def _run(study: str, flags: Mapping[str, Any], out: Path | None, dry_run: bool, 
     from jaxpure.report.content import settings_display
 
     out = out or Path("runs", Path(study).stem)
+    if not dry_run:
+        refuse_unwritable(out)
     kind = kind_of(content := read_tables(study, flags, out))
     settings = kind.parse(content, given(flags), out)
     if not started:
@@ -72,9 +78,10 @@ def _run(study: str, flags: Mapping[str, Any], out: Path | None, dry_run: bool, 
         return
     with meter(kind.unit_for(settings)) as progress:
         run.execute(progress.begin)
-    stop_if_requested()
-    if hosts.leads():
-        report(run.folder.path)
+        stop_if_requested()
+        built = _written_report(run.folder.path) if hosts.leads() else None
+    if built:
+        _show_report(built)
 
 
 def experiment_command(name: str) -> Command:
@@ -126,9 +133,16 @@ def demo(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
 
 def report(folder: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
     """Make the tables, figures and page again from a run's records."""
+    _show_report(_written_report(folder))
+
+
+def _written_report(folder: Path) -> "Report":
     from jaxpure.report.build import build_report
 
-    built = build_report(folder)
+    return build_report(folder)
+
+
+def _show_report(built: "Report") -> None:
     for finding in built.findings:
         say(f"- {finding}")
     for table in built.summaries:

@@ -6,11 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxpure.activity import doing
 from jaxpure.cli.console import say
 from jaxpure.cli.flags import given, with_flags
 from jaxpure.devices.start import start
 from jaxpure.runs.progress import meter
 from jaxpure.settings import declared
+from jaxpure.storage.files import refuse_unwritable
 from jaxpure.training import settings
 
 train = typer.Typer(help="Train a model.", no_args_is_help=True)
@@ -29,27 +31,30 @@ _COMMANDS: dict[str, tuple[type[settings.Training], str]] = {
 }
 
 
-def _finish(out: Path) -> None:
+def _plot_losses(out: Path) -> None:
     from jaxpure.devices import hosts
     from jaxpure.report.loss import write_loss_plot
     from jaxpure.training.loop import read_losses
 
     if hosts.leads() and len(losses := read_losses(out)):
         write_loss_plot(out, losses)
-    say(f"Model: {(out / 'model').absolute()}")
 
 
 def _add_command(name: str, kind: type[settings.Training], function: str) -> None:
     @train.command(name, help=kind.__doc__)
     @with_flags(declared(kind).values())
     def command(out: Out, **flags: Any) -> None:
+        refuse_unwritable(out)
         training = kind(**given(flags))
         start(deterministic=training.deterministic, shared=True)
         with meter("steps") as progress:
-            accuracy = pkgutil.resolve_name(f"jaxpure.training.{function}")(training, out, progress)
+            train_in = pkgutil.resolve_name(f"jaxpure.training.{function}")
+            with doing("Preparing the network and the images"):
+                accuracy = train_in(training, out, progress)
+            _plot_losses(out)
         if accuracy:
             say("Accuracy: {:.2%} [{:.2%}, {:.2%}] on {:,} images.".format(*accuracy.share, accuracy.images))
-        _finish(out)
+        say(f"Model: {(out / 'model').absolute()}")
 
 
 for _name, _row in _COMMANDS.items():

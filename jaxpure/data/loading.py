@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxpure.activity import doing
 from jaxpure.data import arrays, idx
 from jaxpure.data.cifar import batch_files, read_cifar
 from jaxpure.data.cropping import Cropped
@@ -60,6 +61,7 @@ class _Request:
         return dataclasses.replace(data, labels=numbers, class_names=names, class_folders=None)
 
 
+@doing("Reading the images")
 def load_data(
     source: str | Dataset,
     split: str = "test",

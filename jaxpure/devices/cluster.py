@@ -5,6 +5,7 @@ import re
 import subprocess
 from typing import Any
 
+from jaxpure.activity import doing
 from jaxpure.devices import launchers
 from jaxpure.errors import HOST_LOST, InputError, RunError
 
@@ -67,6 +68,7 @@ def peers() -> dict[str, Any] | None:
     return {} if launchers.has_tpu_peers() else None
 
 
+@doing("Waiting for the other hosts")
 def join(options: dict[str, Any]) -> None:
     """Join the other hosts. This must come before JAX computes anything."""
     import jax

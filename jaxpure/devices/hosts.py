@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxpure.activity import doing
 from jaxpure.errors import HOST_LOST, InputError, RunError
 from jaxpure.storage import files
 
@@ -65,6 +66,7 @@ def _listing(folder: Path) -> str:
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()
 
 
+@doing("Waiting for the other hosts")
 def meet(folder: Path | None = None) -> None:
     """Wait until every host is here, and sees the same files in `folder`."""
     exchanged(None)

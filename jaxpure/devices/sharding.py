@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxpure.devices.memory import memory_of
+from jaxpure.devices.stored_programs import StoredJit, may_be_stored, signature, stored_program
 
 _Tree = TypeVar("_Tree")
 _fewest_images = contextvars.ContextVar("fewest_images", default=0)
@@ -80,6 +81,7 @@ class Sharded:
     def __init__(self, function: Callable[..., Any], in_axes: tuple[Any, ...], out_axes: Any, donate: Any = ()) -> None:
         self._function, self._in_axes, self._out_axes, self._donate = function, in_axes, out_axes, donate
         self._compiled: dict[Any, Any] = {}
+        self._stored = StoredJit(function, donate)
 
     @functools.cached_property
     def program(self) -> Any:
@@ -107,13 +109,13 @@ class Sharded:
 
     def __call__(self, *arguments: Any) -> Any:
         arguments, count = self._padded(arguments)
-        results = self.program(*arguments)
+        results = (self._stored if may_be_stored(arguments) else self.program)(*arguments)
         return results if count == padded_count(count) else _resized(self._out_axes, results, count)
 
     def _executable(self, arguments: tuple[Any, ...]) -> Any:
-        leaves, structure = jax.tree.flatten(arguments)
-        if (key := (structure, *map(jax.typeof, leaves))) not in self._compiled:
-            self._compiled[key] = self.program.lower(*arguments).compile()
+        if (key := signature(arguments)) not in self._compiled:
+            stored = stored_program(self._function, self._donate, arguments)
+            self._compiled[key] = stored or self.program.lower(*arguments).compile()
         return self._compiled[key]
 
     def timed(self, *arguments: Any) -> tuple[Any, float]:

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 
-from jaxpure.devices import cluster
+from jaxpure.devices import cluster, compiling
 from jaxpure.devices.accelerators import has_tpu, jax_build
 from jaxpure.errors import RunError
 
@@ -74,3 +74,4 @@ def start(*, deterministic: bool = False, shared: bool = False, with_cpu: bool =
         cluster.check_hosts()
     if warning := unseen_accelerator():
         _log.warning("%s", warning)
+    compiling.follow_compilations()

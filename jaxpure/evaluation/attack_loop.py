@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxpure.attacks.catalogue import Stage
@@ -16,9 +15,10 @@ from jaxpure.attacks.search import SearchState, first_state
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
 from jaxpure.devices.stopping import Stopped, saving_before_a_stop, stop_request
-from jaxpure.diffusion.noise import Stream, addressed, image_keys, normal
+from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows
 from jaxpure.evaluation.cost import iteration_work
+from jaxpure.evaluation.noise import keys_at, random_gradient
 from jaxpure.evaluation.running_search import RunningSearch
 from jaxpure.evaluation.selection import Rating, Selector
 from jaxpure.protocols import Keys, Progress
@@ -68,8 +68,7 @@ class AttackLoop:
 
     def keys(self, name: str, rows: Rows) -> Keys:
         """The keys of those rows, for the part of the attack that has this name."""
-        own = image_keys(self.plan.combination.seed, self.ids[rows])
-        return addressed(own, Stream.ATTACK, zlib.crc32(name.encode()) >> 1)
+        return keys_at(self.plan.combination.seed, self.ids[rows], Stream.ATTACK, zlib.crc32(name.encode()) >> 1)
 
     def first_state(self, stage: Stage, rows: Rows, **memory: Any) -> SearchState:
         """The state of those rows before any iteration, with the given fields of its memory replaced."""
@@ -92,7 +91,7 @@ class AttackLoop:
     def random_steps(self, name: str, rows: Rows, start: HostImages, length: float) -> Iterator[HostImages]:
         """Yield the images after each of a few steps from `start`, along a gradient of pure noise."""
         for index in range(RANDOM_STEPS):
-            noise = normal(self.keys(f"{name} {index}", rows), Stream.DIRECTION, 0, jnp.asarray(start))
+            noise = random_gradient(self.keys(f"{name} {index}", rows), start)
             yield self.allowed(start + length * self.plan.ball.direction(noise), rows)
 
     def rate(self, selector: Selector, progress: AttackProgress, rows: Rows, images: HostImages) -> Rating:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxpure.activity import doing
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.attacks.search import SearchState
@@ -21,11 +22,12 @@ from jaxpure.diffusion.noise import Stream
 from jaxpure.errors import RunError, cause_of
 from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows, RowValues, Spent
-from jaxpure.evaluation.cost import Counter, attack_calls, calls_or_passes, gradient_calls, iteration_work
+from jaxpure.evaluation.cost import Counter, attack_calls, calls_or_passes, gradient_calls, iteration_work, scoring_work
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
 from jaxpure.evaluation.selection import SELECTION_DRAWS, Rating, Selector
 from jaxpure.evaluation.verdicts import applicable_checks
+from jaxpure.protocols import Progress
 from jaxpure.purifiers.cost import all_calls, score_calls
 
 _log = logging.getLogger("jaxpure")
@@ -64,14 +66,30 @@ class _Planned(NamedTuple):
     run: Callable[[Rows], _PerImage]
 
 
+def most_work(plan: AttackPlan, images: int) -> int:
+    """About the most work that the checks of a run on so many images take, in the unit of its progress."""
+    if not applicable_checks(*plan.combination[1:4], random=plan.random):
+        return 0
+    sizes = _COUNTED if all_calls(plan.defence.purify) > 0 else _CHEAP
+    return int(max(_SHARE_OF_ATTACK * plan.procedure.most_work * images, sizes.minimum))
+
+
 class Checker:
     """Checks the attack that `progress` ends, on its surviving `rows` of `data`. `images` is the whole run's count.
 
-    `calls` has the purifier's calls so far, by the function that counts them.
+    `calls` has the purifier's calls so far, by the function that counts them. `report` is told of the work.
     """
 
-    def __init__(self, plan: AttackPlan, data: Dataset, progress: AttackProgress, rows: Rows, images: int) -> None:
-        self._plan, self._loop, self._attacked = plan, AttackLoop(plan, data[rows]), progress.images[rows]
+    def __init__(
+        self,
+        plan: AttackPlan,
+        data: Dataset,
+        progress: AttackProgress,
+        rows: Rows,
+        images: int,
+        report: Progress = lambda work: None,
+    ) -> None:
+        self._plan, self._loop, self._attacked = plan, AttackLoop(plan, data[rows], report), progress.images[rows]
         self._gradient, self._images = plan.procedure.gradient_to_check(progress, rows), images
         is_counted = not math.isnan(all_calls(plan.defence.purify))
         self._sizes = _CHEAP if plan.tried.is_cheap else _COUNTED if is_counted else _UNCOUNTED
@@ -114,7 +132,8 @@ class Checker:
     def _unless_it_fails(self, name: str, run: Callable[[Rows], _PerImage], rows: Rows) -> _PerImage | None:
         """A check tries inputs and budgets that the user never asked for, so their failure must not end the run."""
         try:
-            return run(rows)
+            with doing(f"Running the {name} check on {self._plan.combination.purifier}", compiles=f"the {name} check"):
+                return run(rows)
         except Exception as error:  # A user's attack may raise anything.
             if out_of_memory(error) or not (isinstance(error, RunError) or self._plan.attack.outside):
                 raise
@@ -147,6 +166,7 @@ class Checker:
         selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
         rating = selector.rate(loop.ids[rows], images, loop.labels[rows], spent)
         self._charge(lambda calls_of: spent.selections * calls_of(plan.defence.purify, False))
+        loop.report(int(spent.selections) * scoring_work(plan))
         return rating
 
     def _search(self, stage: Stage, state: SearchState, rows: Rows) -> HostImages:
@@ -200,7 +220,7 @@ class Checker:
         )
 
         def run(rows: Rows) -> _PerImage:
-            loop = AttackLoop(wide, self._loop.data[rows])
+            loop = AttackLoop(wide, self._loop.data[rows], self._loop.report)
             progress = loop.run(loop.begin())
             self._charge(lambda calls_of: attack_calls(wide, progress.spent, calls_of))
             return _PerImage(self._rate(rows, progress.images, self._few_draws).correct, np.ones(len(rows)))

@@ -77,6 +77,20 @@ def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str |
     return None
 
 
+def refuse_if_none_applies(
+    purifiers: Mapping[str, Purify], attacks: Mapping[str, Attack], gradients: Iterable[str]
+) -> None:
+    """Refuse an evaluation in which every attack and gradient mode needs what its purifier lacks."""
+    obstacles = [
+        _obstacle(Combination(name, label, attack.gradient or gradient, 0, 0), attack, purify)
+        for (name, purify), (label, attack), gradient in itertools.product(
+            purifiers.items(), attacks.items(), gradients
+        )
+    ]
+    if all(obstacles):
+        raise InputError(next(iter(obstacles), "Give at least one purifier, attack and gradient mode."))
+
+
 def _budgets_for(attack: Attack, options: EvaluationOptions, data: Dataset) -> tuple[float, ...]:
     """The budgets at which the attack runs. A file is left out at those it exceeds, and refused if it exceeds all."""
     if not isinstance(attack.outside, AttackedFile):
@@ -97,14 +111,14 @@ def applicable(
 ) -> list[Combination]:
     """Every combination that makes sense, budgets last and rising. The others are left out with a message."""
     budgets = {name: _budgets_for(attack, options, data) for name, attack in attacks.items()}
-    asked = itertools.product(purifiers, options.seed, attacks, choose_each("gradient", options.gradient, GRADIENTS))
+    gradients = choose_each("gradient", options.gradient, GRADIENTS)
+    refuse_if_none_applies(purifiers, attacks, gradients)
+    asked = itertools.product(purifiers, options.seed, attacks, gradients)
     obstacles = {}
     for name, seed, attack, gradient in asked:
         for budget in budgets[attack]:
             combination = Combination(name, attack, attacks[attack].gradient or gradient, budget, seed)
             obstacles[combination] = _obstacle(combination, attacks[attack], purifiers[name])
-    if all(obstacles.values()):
-        raise InputError(next(iter(obstacles.values()), "Give at least one purifier, attack and gradient mode."))
     for obstacle in dict.fromkeys(filter(None, obstacles.values())):
         _log.warning("Left out: %s", obstacle)
     return [combination for combination, obstacle in obstacles.items() if obstacle is None]

@@ -18,6 +18,12 @@ from jaxpure.settings import as_text, declared, same_value
 _FLAGS = {"horizon": "horizons", "sampler": "sampler", "stride": "stride"}
 
 
+def perhaps_unused(settings: EvaluationSettings) -> list[str]:
+    """The attacks' settings that `unused_in` may name, once the defence has been loaded and tried."""
+    is_all_built_in = not settings.attacked and all(attack.label in ATTACKS for attack in settings.attack)
+    return ["step", "eot", "last_draw", "surrogate", "draws", *([] if is_all_built_in else ["iterations"])]
+
+
 def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], plans: list[AttackPlan]) -> set[str]:
     """The names of the purifiers' and the attacks' settings that do nothing in this evaluation."""
     of_searches = {name for plan in plans for stage in plan.stages for name in stage.search.used_settings}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxpure.activity import doing
 from jaxpure.attacks.catalogue import Order
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.probabilities import refuse_saturated
@@ -18,7 +19,7 @@ from jaxpure.devices.sharding import replicated
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackFiles
-from jaxpure.evaluation.combinations import Combination, applicable, rated_name, rivals_among
+from jaxpure.evaluation.combinations import Combination, applicable, attack_label, rated_name, rivals_among
 from jaxpure.evaluation.cost import cosine_evaluations, upper_bound
 from jaxpure.evaluation.forecast import memory_needed, seconds_per_image
 from jaxpure.evaluation.judge import Judge
@@ -40,7 +41,7 @@ _log = logging.getLogger("jaxpure")
 
 
 class EvaluationChunk(NamedTuple):
-    """`plans` differ in their budgets alone, which rise. `work` bounds the network calls.
+    """`plans` differ in their budgets alone, which rise. `work` bounds the network calls, with those of the checks.
 
     `to_rate` has, for each plan whose attack has rivals, the finished rivals that are still to be rated with it.
     """
@@ -135,7 +136,10 @@ class EvaluationJob(Job[EvaluationChunk]):
                 for rows in self._divide(plans, missing):
                     to_rate = self._to_rate(needed, rows, done, all_names)
                     rated = [rated_name(combination.measurement) for combination in to_rate]
-                    chunks.append(EvaluationChunk(needed, [*names, *rated], rows, len(rows) * work, to_rate))
+                    of_checks = sum(self._judge.most_check_work(plan, rows) for plan in needed)
+                    chunks.append(
+                        EvaluationChunk(needed, [*names, *rated], rows, len(rows) * work + of_checks, to_rate)
+                    )
         return sorted(chunks, key=lambda chunk: chunk.rows.start)
 
     def _to_rate(
@@ -178,7 +182,9 @@ class EvaluationJob(Job[EvaluationChunk]):
 
         results = []
         for plan in chunk.plans:
-            attack = self._attack(plan, chunk.rows, report)
+            purifier, name, gradient = plan.combination[:3]
+            with doing(f"Running the attack {attack_label(name, gradient)} on {purifier}", compiles="the attack"):
+                attack = self._attack(plan, chunk.rows, report)
             results.append(self._judge.score(plan, chunk.rows, attack, report))
             if plan.combination in chunk.to_rate:
                 results.append(self._judge.rate(plan, chunk.rows, attack, chunk.to_rate[plan.combination], self.store))

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from jaxpure.activity import doing
 from jaxpure.attacks.gradients import mode_named
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.sharding import padded_count
 from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
 from jaxpure.evaluation.attack_store import AttackFiles
-from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker
+from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker, most_work
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.cost import Counter, attack_calls, cosine_evaluations, scoring_work
 from jaxpure.evaluation.gradient_check import adjoint_records, cosine_records
@@ -46,6 +47,7 @@ class Judge:
         self._survivors: dict[Combination, dict[int, int]] = collections.defaultdict(dict)
         """The number of survivors that each chunk has offered to the checks, by the chunk's first row."""
 
+    @doing("Scoring the images", compiles="the scoring")
     def score(self, plan: AttackPlan, rows: range, attack: AttackProgress, report: Progress) -> ChunkResult:
         """Score the attacked and the clean images, and check the attack on the first survivors."""
         data, seed = self._data[rows.start : rows.stop], plan.combination.seed
@@ -70,7 +72,7 @@ class Judge:
         self._survivors[plan.combination][rows.start] = len(survivors)
         check_calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0 * all_calls(plan.defence.purify)}
         if len(survivors) and seed == self._first_seed:
-            checker = Checker(plan, data, attack, survivors, len(self._data))
+            checker = Checker(plan, data, attack, survivors, len(self._data), report)
             found = checker.records(before)
             records |= {} if found is None else {"evaluate_checks": found}
             check_calls = checker.calls
@@ -78,6 +80,7 @@ class Judge:
         evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * score_calls(plan.defence.purify)
         return ChunkResult(records, int(evaluations + check_calls[score_calls]))
 
+    @doing("Rating the attack against its rivals")
     def rate(
         self, plan: AttackPlan, rows: range, attack: AttackProgress, rivals: Sequence[Combination], store: AttackFiles
     ) -> ChunkResult:
@@ -91,12 +94,18 @@ class Judge:
         evaluations = int(spent.selections) * score_calls(plan.defence.purify)
         return ChunkResult({"evaluate_ratings": pd.concat(tables, ignore_index=True)}, evaluations)
 
+    def most_check_work(self, plan: AttackPlan, rows: range) -> int:
+        """The work that progress sets aside for the checks. The run's first chunk has it all, as it usually does."""
+        is_checked = rows.start == 0 and plan.combination.seed == self._first_seed
+        return most_work(plan, len(self._data)) if is_checked else 0
+
     def cosine_images(self, plan: AttackPlan, rows: range) -> int:
         """Count the rows that get a cosine: those among the run's first, if the attack's gradient is approximate."""
         is_approximate = mode_named(plan.combination.gradient).approximate and not plan.attack.black_box
         is_checked = is_approximate and plan.combination.seed == self._first_seed
         return len(range(rows.start, min(rows.stop, _COSINE_IMAGES))) if is_checked else 0
 
+    @doing("Comparing the gradient with the exact one", compiles="the exact gradient")
     def compare_gradients(self, plan: AttackPlan, rows: range) -> ChunkResult:
         """Compare an approximate gradient with the exact one at the clean images, once for all budgets."""
         data, records, images = self._data[rows.start : rows.stop], {}, 0

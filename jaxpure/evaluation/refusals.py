@@ -1,20 +1,41 @@
 """Refusing an evaluation whose images, defence, attack and threat model do not go together."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from jaxpure.attacks.attacked_files import read_enough
 from jaxpure.attacks.catalogue import Attack
 from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.attacks.stored import exceeds_budget
 from jaxpure.attacks.straight_through import straight_through
 from jaxpure.contracts.outputs import Shape
-from jaxpure.data.dataset import Dataset
+from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import norms
 from jaxpure.errors import InputError
-from jaxpure.evaluation.combinations import Combination
+from jaxpure.evaluation.combinations import Combination, refuse_if_none_applies
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import why_not_differentiable
+from jaxpure.inputs.attacks import attacks_by_label
+from jaxpure.inputs.purifiers import PurifierSource
 from jaxpure.protocols import Purify
+
+
+def check_attacks(options: EvaluationOptions, purifiers: Sequence[PurifierSource]) -> None:
+    """Before any model is loaded, refuse an attack that cannot be called, or that none of the purifiers admits."""
+    attacks = attacks_by_label(options.attack, options.attacked or (), options.target)
+    outlines = {source.named.label: outline for source in purifiers if (outline := source.outline) is not None}
+    if len(outlines) == len(purifiers):
+        refuse_if_none_applies(outlines, attacks, options.gradient)
+
+
+def check_selection(options: EvaluationOptions, selected: Dataset) -> None:
+    """Before any model is loaded, refuse attacked images that are missing or too few, and images that 8 bits spoil."""
+    for source in options.attacked or ():
+        read_enough(source, len(selected))
+    if not is_grey(selected.images):  # The models decide how many channels grey images have.
+        check_rounding(options, selected)
 
 
 def check_target(target: int | None, classes: int, data: Dataset) -> None:

@@ -1,6 +1,7 @@
 """An evaluation from its settings, in a run folder. It resumes at a finished chunk, or inside an attack."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 from jaxpure.attacks.attacked_files import AttackedFile
@@ -9,14 +10,15 @@ from jaxpure.attacks.gradients import mode_named
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.data.cifar import CIFAR10_TEST
 from jaxpure.evaluation.attack_store import AttackFiles
-from jaxpure.evaluation.defaults import unused_in
+from jaxpure.evaluation.defaults import perhaps_unused, unused_in
 from jaxpure.evaluation.job import EvaluationJob
 from jaxpure.evaluation.parsing import default_attack_in, open_purifiers
+from jaxpure.evaluation.refusals import check_attacks, check_selection
 from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.inputs.class_names import CIFAR10, class_names
 from jaxpure.inputs.identities import Gradients, attack_identity
 from jaxpure.inputs.opening import open_inputs
-from jaxpure.runs.description import RunDescription
+from jaxpure.runs.description import RunDescription, refuse_other_settings
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.run import Run
 from jaxpure.runs.warnings import TableWarning, check_accuracy
@@ -34,12 +36,21 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     settings = dataclasses.replace(settings, purifier=tuple(purifier.named for purifier in purifiers))
     stored_settings = {"command": "evaluate", **settings.as_stored(), "adopt": None}
     folder = RunFolder(out, settings.adopt, stored_settings)
+    check_attacks(settings, purifiers)
+    refuse_other_settings(out, folder.description(), stored_settings, [*_ADDED_FREELY, *perhaps_unused(settings)])
     store = AttackFiles(folder)
     modes = [
         ATTACKS.get(attack.label, OUTSIDE).gradient or mode for attack in settings.attack for mode in settings.gradient
     ]
     work = "derivatives" if any(mode_named(mode).differentiates_purifier for mode in modes) else "chains"
-    inputs = open_inputs(settings, ["classifier"], purifiers, works={"evaluation": work}, stored=folder.description())
+    inputs = open_inputs(
+        settings,
+        ["classifier"],
+        purifiers,
+        works={"evaluation": work},
+        stored=folder.description(),
+        check_selection=functools.partial(check_selection, settings),
+    )
     inputs.warn_of_strides()
     stored_settings |= settings.image_counts(inputs.source)
 

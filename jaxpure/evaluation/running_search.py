@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.search import Search, SearchState, run_search
 from jaxpure.devices.sharding import divided, gathered
+from jaxpure.devices.stored_programs import StoredJit
 from jaxpure.evaluation.scoring import width_for
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.cost import all_calls
@@ -27,12 +28,12 @@ class Advance(NamedTuple):
     seconds: float
 
 
-@jax.jit
+@StoredJit
 def _take(state: SearchState, rows: Int[Array, " width"]) -> SearchState:
     return jax.tree.map(lambda array: array[rows], state)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(StoredJit, donate=0)
 def _put(state: SearchState, rows: Int[Array, " width"], new: SearchState) -> SearchState:
     """Write `new` into those rows of the state. Rows beyond the state's last are dropped."""
     return jax.tree.map(lambda array, values: array.at[rows].set(values, mode="drop"), state, new)

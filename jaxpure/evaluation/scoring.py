@@ -12,7 +12,8 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.contracts.outputs import require_finite
 from jaxpure.devices.sharding import Sharded, padded_count
 from jaxpure.diffusion.lanes import NonFiniteError
-from jaxpure.diffusion.noise import Stream, addressed, image_keys
+from jaxpure.diffusion.noise import Stream
+from jaxpure.evaluation.noise import keys_at
 from jaxpure.protocols import Images, Keys, NamesFailedStep, Progress
 
 _RANGE_SLACK = 1e-4
@@ -76,7 +77,7 @@ class Scorer:
             width = width_for(total - start, self.width) if self.narrows else self.width
             # The last call is filled up with its last purification, so that few shapes are compiled.
             draws, rows = np.divmod(np.arange(start, start + width).clip(max=total - 1), len(ids))
-            keys, x = addressed(image_keys(self.seed, ids[rows]), stream, self.first_draw + draws), images[rows]
+            keys, x = keys_at(self.seed, ids[rows], stream, self.first_draw + draws), images[rows]
             (*results, purified), spent = run_defence.timed(self.defence, keys, x)
             logits, overshoot = jax.device_get(results)
             if start < pictured:

@@ -1,7 +1,7 @@
 """Opening attacks: the built-in ones, the user's functions, and images that were attacked elsewhere."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack, Order
@@ -34,14 +34,21 @@ def _user_attack(named: Named, target: int | None) -> Attack:
     return OUTSIDE._replace(outside=UserAttack(named.name, function, keywords))
 
 
-def open_attacks(
-    attacks: Iterable[Named], attacked: Iterable[Named], data: Dataset, target: int | None
-) -> dict[str, Attack]:
-    """The attacks and the sources of attacked images, by label. With a `target`, a user's attack must take one."""
+def attacks_by_label(attacks: Iterable[Named], attacked: Iterable[Named], target: int | None) -> dict[str, Attack]:
+    """The attacks and the sources of attacked images, which are not read yet. A user's attack must take a `target`."""
     opened = {named.label: ATTACKS.get(named.label) or _user_attack(named, target) for named in attacks}
     for named in attacked:
         if named.label in ATTACKS or named.label in opened and opened[named.label].order is not Order.FILE:
             raise InputError(f"{named} is the name of an attack. For a folder of that name, write ./{named}.")
-        images = AttackedFile.open(named, data)
-        opened[named.label] = OUTSIDE._replace(order=Order.FILE, outside=images, gradient=FROM_A_FILE)
+        opened[named.label] = OUTSIDE._replace(order=Order.FILE, gradient=FROM_A_FILE)
+    return opened
+
+
+def open_attacks(
+    attacks: Iterable[Named], attacked: Collection[Named], data: Dataset, target: int | None
+) -> dict[str, Attack]:
+    """`attacks_by_label`, with the attacked images that belong to `data`."""
+    opened = attacks_by_label(attacks, attacked, target)
+    for named in attacked:
+        opened[named.label] = opened[named.label]._replace(outside=AttackedFile.open(named, data))
     return opened

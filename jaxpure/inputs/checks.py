@@ -1,11 +1,13 @@
 """Checking a job's models against its images, before any work."""
 
+import functools
 from typing import Any
 
 from jaxpure.checkpoints.model import Model
 from jaxpure.contracts.channels import GREY, channels_needed, repeat_grey_channels, usual_channels
 from jaxpure.contracts.outputs import Shape, check_function, check_outputs
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices.stored_programs import remembered
 from jaxpure.errors import InputError
 from jaxpure.input_warnings import warn_of_input
 from jaxpure.inputs.torch_models import TorchModel
@@ -35,8 +37,11 @@ def size_to_scale_to(model: Opened, built: object, data: Dataset) -> int | None:
 
 
 def _checked_output(model: Opened, built: Any, role: Role, shape: Shape) -> Shape:
-    """The shape of one image's output. Our own networks are traced only once, since that takes seconds."""
-    return check_function(model.source, built, role, shape, batch=1 if isinstance(model, Model) else 0)
+    """The shape of one image's output. Our own networks are traced once at most, since that takes seconds."""
+    if not isinstance(model, Model):
+        return check_function(model.source, built, role, shape)
+    check = functools.partial(check_function, model.source, built, role, shape, batch=1)
+    return remembered(("output shape", role, shape), (built,), check)
 
 
 def check_score(model: Opened, score: Score, shape: Shape) -> int:

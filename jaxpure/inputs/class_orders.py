@@ -36,6 +36,17 @@ def _matches(names: Sequence[str], classes: Aliases) -> Numbering:
     return {label: min(numbers) for label, numbers in found.items() if len(numbers) == 1}
 
 
+def _lacking(source: Dataset, order: str | None) -> InputError:
+    lacks = "class folders" if order == "torchvision" else "class names that are all known"
+    return InputError(f"--class-order {order} needs {lacks}, which {source.name} does not have.")
+
+
+def check_class_order(source: Dataset, stated: str | None) -> None:
+    """Refuse an order that the source cannot have for any classifier."""
+    if (stated == "torchvision" and not source.class_folders) or (stated == "names" and not source.class_names):
+        raise _lacking(source, stated)
+
+
 @dataclasses.dataclass(frozen=True)
 class ClassOrders:
     """The `numberings` of a source's classes, by their value of --class-order.
@@ -84,8 +95,7 @@ class ClassOrders:
                 "in their order, give --class-order natural or torchvision."
             )
         if stated not in (None, *self.numberings):
-            lacks = "class folders" if stated == "torchvision" else "class names that are all known"
-            raise InputError(f"--class-order {stated} needs {lacks}, which {self.source.name} does not have.")
+            raise _lacking(self.source, stated)
         return stated or next(iter(self.numberings))
 
     def labels(self, order: str) -> Int[np.ndarray, " n"]:

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
 from jaxpure.input_warnings import report_misfit, warn_of_input
+from jaxpure.inputs.passed_tests import PassRecord
 from jaxpure.intervals import mcnemar, wilson
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import Logits
@@ -144,11 +145,15 @@ class ClassifierTest:
             return
         x, labels = self._images(rows), self.source.require_labels()[rows]
         x = np.repeat(x, max(1, len(own[0]) // x.shape[3]), 3)
-        better = []
+        better, record = [], PassRecord(("normalisation", own, self.classes), (self.logits, x, labels))
+        if record.exists:
+            return
         # A user's module may fail in any way on values outside [0, 1]. A failure on its own images stops the run.
         with contextlib.suppress(Exception):
             correct = predict_all(self.logits, x) == labels
             better = list(self._better_normalisations(own, x, labels, correct))
+            if not better:
+                record.keep()
         if better:
             (accuracy, best), *others = sorted(better, reverse=True)
             finding = (

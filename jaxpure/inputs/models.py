@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any
 from jaxpure.checkpoints.assumptions import warn_of_assumptions
 from jaxpure.checkpoints.hub import download, is_hub_id
 from jaxpure.checkpoints.libraries import library_of, open_classifier
-from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES, Source, read_model
+from jaxpure.checkpoints.loading import (
+    CLASSIFIER_OVERRIDES,
+    SCORE_OVERRIDES,
+    Source,
+    check_overrides,
+    read_model,
+    refuse_missing,
+)
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.normalisation import per_channel
 from jaxpure.checkpoints.registry import MODELS
@@ -24,7 +31,7 @@ from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import Opened, UserFunction, import_model
 from jaxpure.models.adapters import Classifier, ScoreModel
 from jaxpure.models.tuning import tuned
-from jaxpure.names import Named
+from jaxpure.names import Named, refuse_missing_code
 from jaxpure.protocols import as_pytree, is_torch_module
 
 if TYPE_CHECKING:
@@ -45,17 +52,36 @@ def _from_library(name: str, folder: Path, origin: dict[str, Any], in_torch: boo
     return _torch_model(name, own.pop("module"), in_torch, overrides, origin=origin, **own)
 
 
-def open_code(name: str, found: Any, in_torch: bool, **overrides: Any) -> UserFunction | TorchModel:
-    """Open the user's own function or PyTorch module, which messages call by that name."""
+def _refuse_score_overrides(name: str, overrides: Mapping[str, Any]) -> None:
     for key in SCORE_OVERRIDES:
         if overrides.get(key) is not None:
             flag = key.replace("_", "-")
             raise InputError(f"{name} is your own code, which must return the score itself. Leave out --{flag}.")
+
+
+def open_code(name: str, found: Any, in_torch: bool, **overrides: Any) -> UserFunction | TorchModel:
+    """Open the user's own function or PyTorch module, which messages call by that name."""
+    _refuse_score_overrides(name, overrides)
     if is_torch_module(found):
         return _torch_model(name, found, in_torch, overrides)
     if given := [key for key in CLASSIFIER_OVERRIDES if overrides.get(key) is not None]:
         warn_of_input(f"{name} normalises its own input, so this is unused: {', '.join(given)}.")
     return UserFunction(name, as_pytree(found))
+
+
+def is_users_code(source: Named) -> bool:
+    """Whether the source is the user's code. A file wins over an import path that is spelt like it."""
+    return source.is_code and not (isinstance(source.source, str) and os.path.exists(source.name))
+
+
+def check_source(source: Named, **overrides: Any) -> None:
+    """Refuse what `open_source` would, as far as that shows without importing, downloading or reading a model."""
+    if is_users_code(source):
+        _refuse_score_overrides(source.name, overrides)
+        if isinstance(source.source, str):
+            refuse_missing_code(source.source)
+    elif not library_folder(Path(source.name).expanduser()):
+        refuse_missing(source.name)
 
 
 def open_source(source: "Named | Source | torch.nn.Module", *, in_torch: bool = False, **overrides: Any) -> Opened:
@@ -70,7 +96,9 @@ def open_source(source: "Named | Source | torch.nn.Module", *, in_torch: bool = 
     elif not isinstance(source, Named):
         raise InputError(f"A model is a name, a path or a torch.nn.Module, not a {type(source).__name__}.")
     name = source.name
-    if source.is_code and not (isinstance(source.source, str) and os.path.exists(name)):
+    check_overrides(overrides)
+    if is_users_code(source):
+        _refuse_score_overrides(name, overrides)
         return open_code(name, import_model(source), in_torch, **overrides)
     if is_hub_id(name):
         folder, origin = download(name)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxpure.activity import doing
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.memory import default_batch
 from jaxpure.input_warnings import collecting_input_warnings
@@ -20,6 +21,8 @@ from jaxpure.inputs.user_functions import Opened
 from jaxpure.kernels.choice import Kernels
 from jaxpure.protocols import Purify, Role, Score, Sides
 from jaxpure.purifiers.diffusion import warned_of_stride
+
+_ROLES: tuple[Role, ...] = ("classifier", "score")
 
 ReadImages = Callable[[int | None], Dataset]
 """Reads unlabelled images, given the size that the models take if they tell one."""
@@ -54,6 +57,7 @@ class Inputs:
         """The names of the settings that do nothing with these models."""
         return unused_with(self.models, self.purifier_sources)
 
+    @doing("Identifying the models and the images")
     def identities(self, gradients: Gradients) -> dict[str, dict[str, Any]]:
         """What must stay the same in the models and the data, for a folder's work to go on."""
         models = {role: identity_of(model, role, self.sides[role], gradients) for role, model in self.models.items()}
@@ -66,6 +70,7 @@ class Inputs:
                 warned_of_stride(self.purifiers[source.named.label])
 
 
+@doing("Opening the images and the models")
 def open_inputs(
     settings: InputSettings,
     roles: Collection[Role],
@@ -75,6 +80,7 @@ def open_inputs(
     stored: Mapping[str, Any] | None = None,
     images: Dataset | ReadImages | None = None,
     scales: bool = False,
+    check_selection: Callable[[Dataset], None] = lambda selected: None,
 ) -> Inputs:
     """Load the models of those `roles`, and the score if a purifier needs it, and check them against the images.
 
@@ -82,16 +88,22 @@ def open_inputs(
     precisions and kernels of its `stored` description, and its guessed settings are not tested again. The `images` are
     by default those that the settings select. A caller's own `Dataset` may have any size that the networks can take,
     and any few of the classes. A job that `scales` its images takes models of any size.
+
+    What can be refused without a model is refused before the first is loaded. `check_selection` may add to that.
     """
     precisions = {key: resolve(settings.precision, work, jax.default_backend()) for key, work in works.items()}
     precisions |= (stored or {}).get("precision", {})
     kernels = kernels_by_precision(precisions.values(), stored or {})
     job = Opening(settings, purifiers, stored, scales)
+    loaded = [role for role in _ROLES if role in roles or (role == "score" and job.chains)]
     with collecting_input_warnings() as warnings:
+        job.check_flags(loaded)
         if images is None:
             job.load_source(needs_labels="classifier" in roles)
+            check_selection(job.trial_selection(needs_labels="classifier" in roles))
         elif isinstance(images, Dataset):
             job.source = images
+        job.open_own_parts(loaded)
         if "classifier" in roles:
             job.open_classifier(kernels["float32"])
             if not callable(images):

@@ -1,12 +1,17 @@
 """The steps from a job's settings to its checked data and models."""
 
+import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from jaxpure.activity import doing
 from jaxpure.checkpoints.assumptions import describe_assumptions
-from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES
+from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES, check_overrides
 from jaxpure.checkpoints.model import Model
+from jaxpure.data.cropping import Cropped
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.loading import load_data
 from jaxpure.inputs.checks import (
@@ -17,15 +22,16 @@ from jaxpure.inputs.checks import (
     finish_classifier,
     size_to_scale_to,
 )
+from jaxpure.inputs.class_orders import check_class_order
 from jaxpure.inputs.classifier_guesses import ClassifierTest
 from jaxpure.inputs.grey import Part, with_agreed_channels
 from jaxpure.inputs.guesses import contest_labels, contest_normalisation, contest_scores
 from jaxpure.inputs.images import Begun, FittedSource, fitted_to
-from jaxpure.inputs.models import as_classifier, as_score, open_source
+from jaxpure.inputs.models import as_classifier, as_score, check_source, is_users_code, open_source
 from jaxpure.inputs.purifiers import PurifierSource
 from jaxpure.inputs.scaling import ScalingClassifier
 from jaxpure.inputs.settings import InputSettings
-from jaxpure.inputs.user_functions import Opened
+from jaxpure.inputs.user_functions import Opened, import_object
 from jaxpure.kernels.choice import Kernels
 from jaxpure.models.adapters import Classifier
 from jaxpure.protocols import HasImageSize, Purify, Role, Score
@@ -33,9 +39,13 @@ from jaxpure.protocols import HasImageSize, Purify, Role, Score
 _log = logging.getLogger("jaxpure")
 
 
-def _open_model(role: Role, settings: InputSettings) -> Opened:
+def _flags_of(role: Role, settings: InputSettings) -> dict[str, Any]:
     flags = ("image_size", "ema", "in_torch", *(SCORE_OVERRIDES if role == "score" else CLASSIFIER_OVERRIDES))
-    return open_source(getattr(settings, role), **{flag: getattr(settings, flag) for flag in flags})
+    return {flag: getattr(settings, flag) for flag in flags}
+
+
+def _open_model(role: Role, settings: InputSettings) -> Opened:
+    return open_source(getattr(settings, role), **_flags_of(role, settings))
 
 
 class Opening:
@@ -74,16 +84,48 @@ class Opening:
         unscaled = (part.function for part in reversed(self.parts) if part.size is None)
         return next((each.image_size for each in unscaled if isinstance(each, HasImageSize) and each.image_size), None)
 
+    def check_flags(self, roles: Collection[Role]) -> None:
+        """Refuse a model that does not exist, and settings that none could take."""
+        check_overrides(vars(self.settings))
+        for role in roles:
+            check_source(getattr(self.settings, role), **_flags_of(role, self.settings))
+
     def load_source(self, *, needs_labels: bool) -> None:
         """Open the whole data set."""
         given = self.settings
         label_flags = given.labels, given.label_column, given.first_label
         self.source = load_data(given.data.source, "test", given.crop, *label_flags, labels_optional=not needs_labels)
 
+    def trial_selection(self, *, needs_labels: bool) -> Dataset:
+        """Select the images before the classifier has had its say, to refuse a selection that cannot be made.
+
+        The classifier may choose the crop, so pictures that are read on demand are left without channels. It may
+        number named classes, so those are not selected by.
+        """
+        source, settings = self.source, self.settings
+        if needs_labels:
+            source.require_labels()
+            check_class_order(source, settings.class_order)
+            if settings.classes and (source.class_names or source.class_folders):
+                settings = dataclasses.replace(settings, classes=None)
+        if isinstance(source.images, Cropped):
+            source = dataclasses.replace(source, images=np.empty((len(source), *source.sides, 0), np.uint8))
+        return settings.select_images(source)
+
+    @doing("Importing your code and loading trained purifiers")
+    def open_own_parts(self, roles: Collection[Role]) -> None:
+        """Import the user's models, and then read the purifiers' small networks. A mistake in them shows soonest."""
+        for source in (getattr(self.settings, role) for role in roles):
+            if is_users_code(source):
+                import_object(source)
+        for purifier in self.purifier_sources.values():
+            purifier.trained  # noqa: B018  # It is read on first use.
+
     def _add_part(self, role: Role, built: Any, size: int | None = None) -> None:
         size = size_to_scale_to(self.models[role], built, self.source) if self.scales else size
         self.parts.append(Part(self.models[role].source, built, role, size))
 
+    @doing("Loading the classifier")
     def open_classifier(self, kernels: Kernels) -> None:
         """Read and build the classifier."""
         self.models["classifier"] = _open_model("classifier", self.settings)
@@ -101,6 +143,7 @@ class Opening:
         self.fitted = fitted_to(model, classes, self.source, self.settings.class_order, begun)
         self.source = self.fitted.source
 
+    @doing("Loading the score model")
     def open_score(self, kernels: Mapping[str, Kernels]) -> None:
         """Read the score model, and build it in each precision that `kernels` has."""
         model = self.models["score"] = _open_model("score", self.settings)
@@ -108,12 +151,14 @@ class Opening:
         for size in {chain.options.scaled_size for chain in self.chains} or {None}:
             self._add_part("score", self.score, size)
 
+    @doing("Building the purifiers")
     def build_purifiers(self, kernels: Kernels) -> None:
         """Build the purifiers, and give grey images the channels that they and the models agree on."""
         self.purifiers = {label: source.build(self.score, kernels) for label, source in self.purifier_sources.items()}
         parts = [*self.parts, *(Part(label, purify, "purifier") for label, purify in self.purifiers.items())]
         self.data, self.repeated_for = with_agreed_channels(self.data, parts)
 
+    @doing("Checking the models")
     def check_models(self, *, has_callers_images: bool) -> None:
         """Refuse models that do not take the images or their labels, and make the classifier take the images."""
         for part in self.parts:
@@ -130,11 +175,13 @@ class Opening:
         if self.fitted:
             check_labels(self.models["classifier"], self.classes, self.source, is_whole_source=not has_callers_images)
 
+    @doing("Checking the purifiers")
     def finish_purifiers(self) -> None:
         """Check the purifiers, and make them take the images."""
         for label, source in self.purifier_sources.items():
             self.purifiers[label] = source.finish(self.purifiers[label], self.score, self.data.image_shape)
 
+    @doing("Testing the guessed settings on the images")
     def contest_guesses(self) -> None:
         """Test on the images each model that the run does not have yet, also inside a purifier that a caller built."""
         known = self.stored["inputs"] if self.stored else ()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from jaxpure.checkpoints.loading import Source, open_model
+from jaxpure.checkpoints.loading import Source, open_model, refuse_missing
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import DEFAULT_SCORE
 from jaxpure.contracts.channels import declared_channels, repeat_grey_channels
@@ -25,6 +25,7 @@ from jaxpure.protocols import Purify, Score, Sides, as_pytree, is_torch_module
 from jaxpure.purifiers.catalogue import PURIFIERS, options_of
 from jaxpure.purifiers.counting import stand_in_score, with_counted_calls
 from jaxpure.purifiers.diffusion import warned_of_stride
+from jaxpure.purifiers.dual_path import DualPathOptions
 from jaxpure.purifiers.options import PurifierOptions, TrainedOptions
 
 if TYPE_CHECKING:
@@ -74,7 +75,18 @@ class PurifierSource:
 
     named: Named
     options: PurifierOptions
-    trained: Model | None = None
+
+    @functools.cached_property
+    def trained(self) -> Model | None:
+        """The trained model, which is read on first use, after the other settings have been checked."""
+        return _trained_model(self.named.name, self.options) if isinstance(self.options, TrainedOptions) else None
+
+    @property
+    def outline(self) -> Purify | None:
+        """The purifier without its networks, which tells the protocols that it follows. None if that needs them."""
+        return (
+            None if isinstance(self.options, UserOptions | DualPathOptions) else self.options.make(stand_in_score, None)
+        )
 
     @property
     def imported(self) -> UserFunction | TorchModel | None:
@@ -114,14 +126,23 @@ class PurifierSource:
         return {"method": method_of(self.named), **options, **weights}
 
 
-def _trained_model(name: str, options: TrainedOptions) -> Model:
-    """Read a trained purifier's weights. A purifier never runs on random ones."""
-    weights, command = options.weights, f"'jaxpure train {options.trained_by[0]} --out DIR'"
+def _training_command(options: TrainedOptions) -> str:
+    return f"'jaxpure train {options.trained_by[0]} --out DIR'"
+
+
+def _weights_of(name: str, options: TrainedOptions) -> str:
+    """The path of a trained purifier's weights. A purifier never runs on random ones."""
+    weights, command = options.weights, _training_command(options)
     if not (weights and Path(weights).expanduser().exists()):
         missing = f", and {weights} does not exist" if weights else ""
         raise InputError(
             f"{name} needs trained weights{missing}. Make them with {command}, then give {name}:weights=DIR."
         )
+    return weights
+
+
+def _trained_model(name: str, options: TrainedOptions) -> Model:
+    weights, command = _weights_of(name, options), _training_command(options)
     model = open_model(weights)
     if model.role not in options.trained_by:
         raise InputError(f"{weights} holds a {model.role} network, which {name} cannot use. Make one with {command}.")
@@ -140,10 +161,11 @@ def purifier_options(named: Named, offered: Mapping[str, Any], in_torch: bool = 
 
 
 def open_purifier(named: Named, offered: Mapping[str, Any], in_torch: bool = False, **given: Any) -> PurifierSource:
-    """Read a purifier's options, and its weights if it is a trained one."""
+    """Read a purifier's options, and refuse a trained one whose weights do not exist."""
     options = purifier_options(named, offered, in_torch, **given)
-    trained = _trained_model(named.name, options) if isinstance(options, TrainedOptions) else None
-    return PurifierSource(named, options, trained)
+    if isinstance(options, TrainedOptions):
+        refuse_missing(_weights_of(named.name, options))
+    return PurifierSource(named, options)
 
 
 def load_purifier(

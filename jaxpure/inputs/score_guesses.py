@@ -25,6 +25,7 @@ from jaxpure.checkpoints.settings import PREDICTIONS
 from jaxpure.diffusion.schedule import integrated_beta
 from jaxpure.errors import InputError
 from jaxpure.input_warnings import report_misfit
+from jaxpure.inputs.passed_tests import PassRecord
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.models.adm import ADM
 from jaxpure.models.ddpm import DDPM
@@ -192,6 +193,8 @@ def contest_score(name: str, score: ScoreModel, images: Float[np.ndarray, "n h w
     varied = {*score.guessed, *score.stated}
     if not varied & _TESTED_SETTINGS or score.network.usual_schedule().name in CONTINUOUS:
         return
+    if (record := PassRecord("score", (score, images))).exists:
+        return
     _log.info("Testing the settings that the file of %s does not tell on %d of the images.", name, len(images))
     test = _ScoreTest(score, images)
     if better := test.clearly_better(varied):
@@ -201,3 +204,5 @@ def contest_score(name: str, score: ScoreModel, images: Float[np.ndarray, "n h w
         )
         advice = "Its file does not tell these settings, so give the ones that it was trained with."
         report_misfit(finding, advice, is_stated=better.changes.keys() <= set(score.stated))
+    else:
+        record.keep()

@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxpure.checkpoints.model import Model
 from jaxpure.contracts.outputs import described
+from jaxpure.devices.program_folder import program_folder
 from jaxpure.errors import InputError, cause_of, raised_by_user
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.models.tuning import with_hashed_arrays
@@ -41,6 +42,7 @@ def _import_file(path: Path) -> types.ModuleType:
 
 
 def _import(module: str) -> types.ModuleType:
+    program_folder.close()
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     if not module.endswith(".py"):

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxpure.contracts.channels import repeated
 from jaxpure.contracts.outputs import require_finite
 from jaxpure.devices.memory import LARGEST_BATCH, equal_parts, fitting_batch, halvings, memory_of, with_first_that_fits
+from jaxpure.devices.stored_programs import StoredJit
 from jaxpure.diffusion.schedule import sigma
 from jaxpure.errors import InputError
 from jaxpure.models.noise_prediction import predict_noise
@@ -93,7 +94,7 @@ class Classifier(nnx.Module):
         return self.network((x - jnp.asarray(self.mean, x.dtype)) / jnp.asarray(self.std, x.dtype))
 
 
-@jax.jit
+@StoredJit
 def _predict(logits: Logits, images: Images) -> jax.Array:
     values = logits(images)
     return values.astype(jnp.promote_types(values.dtype, jnp.float32))

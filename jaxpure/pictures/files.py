@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,8 +63,8 @@ def _pixels(paths: list[Path], size: int | None, resize: bool) -> UInt8[np.ndarr
     return np.stack(pixels)
 
 
-def gather(inputs: Sequence[Path], out: Path, size: int | None, resize: bool) -> Pictures:
-    """Read every input and settle its output's name, so that bad input is refused before any work."""
+def outputs_by_input(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
+    """Find every input file and settle its output's name, so that bad paths are refused before any work."""
     if out.is_file() or (files.visible(out) and not (out / SHEET).exists()):
         raise InputError(f"{out} is not empty and holds no earlier results of purify. Choose another --out.")
     named = _named(inputs, out)
@@ -76,8 +76,12 @@ def gather(inputs: Sequence[Path], out: Path, size: int | None, resize: bool) ->
         target = target if stems[str(target).casefold()] == 1 else name.with_name(f"{name.name}.png")
         if (other := outputs.setdefault(str(target).casefold(), (path, out / target))[0]) != path:
             raise InputError(f"{other} and {path} would both be written as {target}. Give their common folder instead.")
+    return dict(outputs.values())
 
-    return Pictures(list(named), [target for _, target in outputs.values()], _pixels(list(named), size, resize))
+
+def read_pictures(outputs: Mapping[Path, Path], size: int | None, resize: bool) -> Pictures:
+    """Read the inputs that `outputs_by_input` found, for models that take that `size`."""
+    return Pictures(list(outputs), list(outputs.values()), _pixels(list(outputs), size, resize))
 
 
 def save_pictures(pictures: Pictures, purified: np.ndarray) -> None:

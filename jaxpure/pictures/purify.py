@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, UInt8
 
+from jaxpure.activity import doing
 from jaxpure.contracts.outputs import require_finite
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
@@ -22,7 +23,7 @@ from jaxpure.inputs.purifiers import open_purifier
 from jaxpure.inputs.settings import InputSettings
 from jaxpure.inputs.unused import taken_by_none
 from jaxpure.models.adapters import predict_all
-from jaxpure.pictures.files import Pictures, gather
+from jaxpure.pictures.files import Pictures, outputs_by_input, read_pictures
 from jaxpure.pictures.settings import PurifySettings
 from jaxpure.protocols import Keys, Progress, Purify, Role
 from jaxpure.purifiers.dual_path import DualPath, Round
@@ -51,6 +52,7 @@ def noise_ids(pixels: UInt8[np.ndarray, "n h w c"]) -> np.ndarray:
     return np.array([zlib.crc32(picture.tobytes()) >> 1 for picture in pixels])
 
 
+@doing("Purifying the images", compiles="the purifier")
 def _in_batches(purify: Purify, pictures: Pictures, seed: int, batch: int | None, done: Progress) -> np.ndarray:
     ids, purify, devices = noise_ids(pictures.pixels), replicated(purify), jax.local_device_count()
     results, finished = np.empty_like(pictures.pixels), 0
@@ -85,12 +87,14 @@ def _announce(pictures: Pictures, settings: PurifySettings, unused: set[str]) ->
         _log.warning("Unused in this command: %s.", ", ".join(f"--{name.replace('_', '-')}" for name in flags))
 
 
+@doing("Running the models on the images")
 def purify_pictures(paths: Sequence[Path], out: Path, settings: PurifySettings, begin: Begin) -> PurifiedPictures:
     """Purify files and folders whose results are to go to `out`. Nothing is written."""
+    outputs = outputs_by_input(paths, out)
     gathered: list[Pictures] = []
 
     def read(size: int | None) -> Dataset:
-        gathered.append(gather(paths, out, size, settings.resize))
+        gathered.append(read_pictures(outputs, size, settings.resize))
         return Dataset.from_arrays("The input", gathered[0].pixels)
 
     source = open_purifier(settings.purifier, settings.purifier_defaults, settings.in_torch)

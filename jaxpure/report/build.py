@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from jaxpure.activity import doing
 from jaxpure.protocols import Sides
 from jaxpure.report import certificates
 from jaxpure.report.accuracy_figures import damping_figures, horizon_figures
@@ -89,6 +90,7 @@ def _sections(
             yield name, introduction, displays, figures, details
 
 
+@doing("Writing the report")
 def build_report(path: Path) -> Report:
     """Make everything that is derived from a run folder's records; an unfinished run gives what it has."""
     description, records, content = read_run(path)

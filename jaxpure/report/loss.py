@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxpure.activity import doing
 from jaxpure.report.drawing import BLUE, SKY, Drawn, grid, styled
 
 
+@doing("Plotting the loss")
 def write_loss_plot(folder: Path, losses: Float[np.ndarray, " steps"]) -> None:
     """Write `loss.png` and `loss.pdf`. The first steps may leave the frame, so that the later ones can be read."""
     window, series = max(1, len(losses) // 50), pd.Series(losses, np.arange(1, len(losses) + 1))

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from jaxpure.activity import doing
 from jaxpure.pictures.files import ROUNDS, SHEET, save_pictures
 from jaxpure.pictures.purify import PurifiedPictures
 from jaxpure.purifiers.dual_path import Round
@@ -51,6 +52,7 @@ def write_rounds(path: Path, image: np.ndarray, rounds: Round) -> None:
         save_figure(figure, path)
 
 
+@doing("Writing the purified images")
 def write_purified(out: Path, result: PurifiedPictures) -> pd.DataFrame | None:
     """Write the purified images, their sheet and the predictions. Returns the table of predictions, if any."""
     pictures, classes = result.pictures, result.classes

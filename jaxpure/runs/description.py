@@ -79,6 +79,24 @@ def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
         raise InputError(f"{folder} was started with other settings: {'; '.join(changes)}. Choose another --out.")
 
 
+def _fixed_settings(settings: Mapping[str, Any], also_free: Collection[str]) -> dict[str, Any]:
+    """The settings that may not change while a run goes on. Image counts may: they only say how far to go."""
+    free = {*_FREE_TO_CHANGE, *also_free}
+    return {key: value for key, value in settings.items() if key not in free and not key.endswith("images")}
+
+
+def refuse_other_settings(
+    folder: Path, stored: Mapping[str, Any] | None, settings: Mapping[str, Any], passed_over: Collection[str]
+) -> None:
+    """The part of `RunDescription.continuing` that needs no model.
+
+    The settings that are `passed_over` are free to change, or may turn out to be unused, as the precision may.
+    """
+    if stored:
+        free = ("precision", *passed_over)
+        refuse_changes(folder, _fixed_settings(stored["settings"], free), _fixed_settings(settings, free))
+
+
 @dataclasses.dataclass(frozen=True)
 class RunDescription:
     """What `run.json` says of a run. `identities` has an entry for each model, purifier and attack, and for the data.
@@ -104,9 +122,8 @@ class RunDescription:
         return environment((self.inputs.scores, self.inputs.logits, self.inputs.purifiers))
 
     def _fixed(self, settings: Mapping[str, Any], identities: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-        """The values that may not change while a run goes on. Image counts may: they only say how far to go."""
-        free = {*_FREE_TO_CHANGE, *self.also_free_to_change}
-        fixed = {key: value for key, value in settings.items() if key not in free and not key.endswith("images")}
+        """The values that may not change while a run goes on."""
+        fixed = _fixed_settings(settings, self.also_free_to_change)
         for name, own in identities.items():
             fixed |= {f"{name} {key}": value[:12] if key.endswith("sha256") else value for key, value in own.items()}
         return fixed

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from jaxpure.activity import doing
 from jaxpure.devices.memory import fitting_batch, halvings, with_first_that_fits
 from jaxpure.devices.stopping import saving_before_a_stop, stop_if_requested
 from jaxpure.protocols import Progress
@@ -78,6 +79,7 @@ class Job(abc.ABC, Generic[_Chunk]):
     def run_chunk(self, chunk: _Chunk, progress: Progress) -> ChunkResult:
         """Compute one chunk."""
 
+    @doing("Finding the batch that fits the device")
     def fit_batch(self) -> None:
         """Take the batch that fills the device. What is done plays no part, so a resumed run takes the same."""
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxpure.activity import doing
 from jaxpure.devices import hosts
 from jaxpure.devices.memory import halvings, with_first_that_fits
 from jaxpure.runs.description import RunDescription
@@ -24,6 +25,7 @@ class Run:
         """The chunks that the folder lacks."""
         return self.job.plan(self.folder.done())
 
+    @doing("Timing a few steps", compiles="a few steps, to time them")
     def estimate(self) -> Estimate:
         """The cost of the remaining chunks, at the batch that `execute` would come down to."""
 
@@ -33,6 +35,7 @@ class Run:
 
         return with_first_that_fits(estimate_at, halvings(self.job.batch))
 
+    @doing("Planning and storing the work")
     def execute(self, begin: Begin) -> None:
         """Run the remaining chunks, and store each."""
         with hosts.exclusive(self.folder.path):

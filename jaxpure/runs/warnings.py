@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from jaxpure.activity import doing
 from jaxpure.data.dataset import Dataset
 from jaxpure.inputs.classifier_guesses import is_near_chance
 from jaxpure.models.adapters import predict_all
@@ -53,6 +54,7 @@ def near_chance(subject: str, accuracy: float, images: int, classes: int) -> str
     )
 
 
+@doing("Classifying the clean images", compiles="the classifier")
 def check_accuracy(logits: Logits, classes: int, data: Dataset) -> str | None:
     """Log and return `near_chance` for the bare classifier on the first images, before the long work begins."""
     first = data[:_CHECKED_IMAGES]

@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+from jaxpure.activity import doing
 from jaxpure.errors import RunError
 from jaxpure.storage import files
 
@@ -20,6 +21,7 @@ def cache_folder() -> Path:
     return Path(platformdirs.user_cache_dir("jaxpure"))
 
 
+@doing("Downloading a file")
 def fetch(url: str, sha256_prefix: str) -> Path:
     """The cached copy of a file whose SHA-256 starts with the given digits."""
     path = cache_folder() / "downloads" / url.rsplit("/", 1)[1]

@@ -64,6 +64,17 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
 
 
+def refuse_unwritable(folder: Path) -> None:
+    """Refuse a folder for results that can be neither made nor written to. Nothing is created."""
+    whole = folder.absolute()
+    nearest = next(path for path in (whole, *whole.parents) if os.path.lexists(path))
+    # A file in the folder's own place is refused by each command, which knows what it expects there.
+    if nearest != whole and not nearest.is_dir():
+        raise InputError(f"{folder} cannot be made, since {nearest} is not a folder. Choose another --out.")
+    if nearest.is_dir() and not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"{nearest} cannot be written to. Choose another --out.")
+
+
 def marked(folder: Path) -> contextlib.AbstractContextManager[object]:
     """Keep a hidden file in `folder` whose name no other folder has."""
     return tempfile.NamedTemporaryFile(prefix=_PARTIAL, dir=folder)

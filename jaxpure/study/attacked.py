@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+from jaxpure.activity import doing
 from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.on_classifier import ClassifierAttack
 from jaxpure.attacks.stored import AttackedStore
@@ -53,6 +54,7 @@ class AttackedImages:
                 self.store.path(own).unlink(missing_ok=True)
         return found
 
+    @doing("Running the attack", compiles="the attack")
     def _make(self, rows: range) -> np.ndarray:
         images = self._attack(self._data[rows.start : rows.stop])
         self.store.write(rows, {"images": images})

@@ -8,6 +8,7 @@ from typing import cast
 import jax
 import numpy as np
 
+from jaxpure.activity import doing
 from jaxpure.devices import hosts
 from jaxpure.devices.memory import halvings, with_first_that_fits
 from jaxpure.devices.sharding import padded_to
@@ -95,7 +96,8 @@ class StudyJob(Job[StudyChunk]):
         self.attacked.find_files()
 
     def run_chunk(self, chunk: StudyChunk, progress: Progress) -> ChunkResult:
-        with padded_to(chunk.width):
+        names = " and ".join(dict.fromkeys(each.experiment for each in chunk.computation.measurements))
+        with padded_to(chunk.width), doing(f"Running the chains of {names}", compiles=f"the chains of {names}"):
             return self._measure(chunk, progress)
 
     def _measure(self, chunk: StudyChunk, progress: Progress) -> ChunkResult:

@@ -10,7 +10,7 @@ from jaxpure.inputs.identities import Gradients, identity_of
 from jaxpure.inputs.opening import Inputs, open_inputs
 from jaxpure.inputs.precision import too_coarse
 from jaxpure.protocols import Role
-from jaxpure.runs.description import RunDescription
+from jaxpure.runs.description import RunDescription, refuse_other_settings
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.run import Run
 from jaxpure.runs.warnings import TableWarning, check_accuracy
@@ -52,6 +52,7 @@ def open_study(study: Study, out: Path) -> Run:
     folder, chain = RunFolder(out, study.adopt), open_chain(study)
     if chain.imported:
         check_chains(study)
+    refuse_other_settings(out, folder.description(), study.flat(), study.unused | unused_chain_settings(study))
     works = {measurement.work: measurement.work for measurement in measurements_of(study)}
     roles: list[Role] = ["classifier"] if study.attacks else []
     inputs = open_inputs(study, roles, [chain], works=works, stored=folder.description())

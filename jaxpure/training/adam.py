@@ -19,6 +19,7 @@ from jaxpure.training.loop import fit, shown_on
 from jaxpure.training.settings import AdamTraining
 from jaxpure.training.update import Loss
 
+OF_ADAM = ("steps", "batch", "learning_rate", "ema", "seed")
 _MOST_STEPS_BETWEEN_SAVES = 1000
 
 Draw = Callable[[Int[np.ndarray, " batch"], np.random.Generator], Any]
@@ -56,5 +57,5 @@ def train_with_adam(
         )
         return Model(task.saved(network))
 
-    of_adam = {key: getattr(settings, key) for key in ("steps", "batch", "learning_rate", "ema", "seed")}
+    of_adam = {key: getattr(settings, key) for key in OF_ADAM}
     trained_in(out, settings, dataclasses.asdict(config) | of_adam | more, data, train)

@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
+from jaxpure.activity import doing
 from jaxpure.checkpoints.model import Model
 from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.loading import load_data
@@ -116,5 +117,6 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
     model = trained_in(folder, settings, recipe | {"seed": settings.seed}, data, train)
     if test is None:
         return None
-    correct = np.equal(predict_all(as_classifier(model), test.floats(), test.ids), test.require_labels())
+    with doing("Classifying the test images"):
+        correct = np.equal(predict_all(as_classifier(model), test.floats(), test.ids), test.require_labels())
     return TestAccuracy(wilson(correct), len(test))

@@ -1,7 +1,7 @@
 """A training run on disk: `training.json`, `checkpoints/`, `loss.csv` and, once it is finished, `model/`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,13 @@ def begun_with(folder: Path) -> str | None:
     """The digest of the data that the folder's training was begun with, or None for a new folder."""
     stored = read_description(folder / "training.json", FORMAT, "training")
     return stored["data"] if stored else None
+
+
+def refuse_other_flags(folder: Path, training: Training, names: Collection[str]) -> None:
+    """Refuse a folder that was begun with other values of those settings, which it stores under the same names."""
+    if stored := read_description(folder / "training.json", FORMAT, "training"):
+        before = {name: value for name, value in upgraded_training(stored).items() if name in names}
+        refuse_changes(folder, before, {name: getattr(training, name) for name in before})
 
 
 def trained_in(

@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 from flax import nnx
 from jaxtyping import Float
 
+from jaxpure.activity import doing
 from jaxpure.checkpoints.store import without_other_hosts
 from jaxpure.devices import hosts
 from jaxpure.devices.stopping import Stopped, saving_before_a_stop, stop_request
@@ -35,6 +36,7 @@ def shown_on(meter: Meter, steps: int) -> Callable[[int, float], None]:
     return lambda step, loss: meter.reach(step, f"loss {loss:.4g}")
 
 
+@doing("Training", compiles="the training step")
 def fit(
     network: _Network,
     loss: Loss,

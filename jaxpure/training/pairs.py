@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import UInt8
 
+from jaxpure.activity import doing
 from jaxpure.attacks.on_classifier import ClassifierAttack
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.data.dataset import Dataset
@@ -43,6 +44,7 @@ def _cached(data: Dataset, facts: Mapping[str, Any], make: ClassifierAttack, don
     return np.concatenate(pieces)
 
 
+@doing("Attacking the training images", compiles="the attack")
 def make_pairs(
     logits: Logits, identity: Mapping[str, Any], data: Dataset, settings: DiscoTraining, done: Progress
 ) -> Pairs:

@@ -9,10 +9,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from jaxpure.activity import doing
 from jaxpure.contracts.channels import COLOUR
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level
 from jaxpure.inputs.checks import check_labels, check_size, finish_classifier
+from jaxpure.inputs.class_orders import check_class_order
 from jaxpure.inputs.classifier_guesses import ClassifierTest
 from jaxpure.inputs.grey import Part, with_agreed_channels
 from jaxpure.inputs.guesses import contest_labels, contest_normalisation
@@ -24,13 +26,14 @@ from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
 from jaxpure.protocols import Logits
 from jaxpure.runs.progress import Meter
 from jaxpure.runs.warnings import check_accuracy
-from jaxpure.training.adam import Task, train_with_adam
+from jaxpure.training.adam import OF_ADAM, Task, train_with_adam
 from jaxpure.training.batches import mirrored, training_data
-from jaxpure.training.folder import begun_with
+from jaxpure.training.folder import begun_with, refuse_other_flags
 from jaxpure.training.pairs import Pairs, make_pairs
 from jaxpure.training.settings import ADPTraining, DiscoTraining
 
 _ADP_LEVELS = 232
+_OF_PAIRS = ("budget", "iterations", "opposite_steps", "horizon")
 
 
 def _palettes(data: Dataset, seed: int) -> Array:
@@ -56,9 +59,13 @@ def _draw_pairs(pairs: Pairs, horizon: int, rows: np.ndarray, rng: np.random.Gen
     return inputs, targets, rng.integers(0, horizon + 1, len(rows)), rng.standard_normal(inputs.shape, np.float32)
 
 
+@doing("Loading and testing the classifier")
 def _classifier_and_data(settings: DiscoTraining, folder: Path) -> tuple[Opened, Logits, Dataset]:
     """The classifier to attack, checked against the training images, and these with its labels."""
     data, digest = training_data(settings, settings.size), begun_with(folder)
+    data.require_labels()
+    check_class_order(data, settings.class_order)
+    refuse_other_flags(folder, settings, [*_OF_PAIRS, *OF_ADAM, "width", "blocks", "hidden", "purpose"])
     classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
     built = as_classifier(classifier)
     if data.channels == COLOUR:  # Images of one channel make a network of one, whatever the classifier takes.
@@ -92,7 +99,7 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
             network.palettes.set_value(_palettes(data, settings.seed))
         return Task(network, _restoring_loss, functools.partial(_draw_pairs, pairs, settings.horizon))
 
-    of_pairs = {key: getattr(settings, key) for key in ("budget", "iterations", "opposite_steps", "horizon")}
+    of_pairs = {key: getattr(settings, key) for key in _OF_PAIRS}
     of_pairs |= {"classifier": classifier.identity(), "classifier probe": identity.get("probe")}
     of_pairs |= {f"classifier {key}": identity[key] for key in identity.keys() & {"gradient probe"}}
     train_with_adam(start, config, data, settings, folder, meter, **of_pairs)

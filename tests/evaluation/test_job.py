@@ -101,8 +101,8 @@ def test_progress_weighs_each_pass_by_its_network_calls(toy, tmp_path):
     """Else the time left would be told from cheap gradients, with the dear ones still to come."""
     options = {"gradient": "classifier,exact", "horizons": 10, "images": 2, "iterations": 3, "eot": 1, "draws": 2}
     run = open_evaluation(parse_evaluation(toy | options, {}), tmp_path / "run")
-    scoring = 2 * (10 + 1)
-    assert [chunk.work for chunk in run.remaining()] == [2 * (3 + scoring), 2 * (3 * (3 * 10 + 1) + scoring)]
+    scoring, checks = 2 * (10 + 1), 2000
+    assert [chunk.work - checks for chunk in run.remaining()] == [2 * (3 + scoring), 2 * (3 * (3 * 10 + 1) + scoring)]
 
 
 PROGRESS_KEYS = (

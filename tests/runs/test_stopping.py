@@ -196,7 +196,7 @@ def test_a_child_process_ends_too():
 def with_report():
     from jaxpure.report.build import build_report
 
-    studies.report = lambda folder: (print("reporting", flush=True), build_report(folder))
+    studies._written_report = lambda folder: print("reporting", flush=True) or build_report(folder)
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ def demo(cli, toy, tmp_path, monkeypatch):
                 samplers.update({own.experiment: computation.study.sampler for own in computation.measurements})
 
         monkeypatch.setattr(Run, "execute", execute)
-        monkeypatch.setattr("jaxpure.cli.studies.report", lambda folder: None)
+        monkeypatch.setattr("jaxpure.cli.studies._written_report", lambda folder: None)
         result = cli("run", "demo", *flags(toy), "--out", tmp_path, *more)
         assert result.status == 0, result.err
         return [samplers[name] for name in ("trajectory", "injection", "horizon", "damping")], result.err
