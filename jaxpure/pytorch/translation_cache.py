@@ -7,7 +7,6 @@ import json
 import os
 import platform
 import zlib
-from pathlib import Path
 
 import flax
 import jax
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from jax.extend.backend import get_backend
 
+from jaxpure.devices.program_folder import source_digest
 from jaxpure.kernels.choice import Kernels
 from jaxpure.pytorch.comparison import Agreement
 from jaxpure.pytorch.fingerprint import Fingerprint
@@ -28,17 +28,7 @@ from jaxpure.storage.download import cache_folder
 _MOST_BYTES = 2**20
 _DAMAGE = (OSError, EOFError, zlib.error, ValueError, TypeError, LookupError, RecursionError)
 _JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_numpy_dtype_promotion")
-
-
-def _source_digest(package: Path) -> str:
-    """A hash of the package's Python files and of its compiled kernel."""
-    paths = sorted(path for path in package.rglob("[!.]*") if path.suffix in (".py", ".pyc", ".so", ".pyd"))
-    paths = [path for path in paths if path.parent.name != "__pycache__" and path.is_file()]
-    listing = [(path.relative_to(package).as_posix(), files.sha256(path)) for path in paths]
-    return hashlib.sha256(repr(listing).encode()).hexdigest()
-
-
-_SOURCE = _source_digest(Path(__file__).parents[1])
+_SOURCE = source_digest()
 """It is taken on import, since the files may change while the process runs."""
 
 

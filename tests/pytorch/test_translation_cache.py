@@ -244,15 +244,6 @@ def test_other_software_and_parity_compare_again(exports, monkeypatch):
         assert len(exports) == count
 
 
-def test_any_source_file_and_the_kernel_count_as_the_software(tmp_path):
-    (tmp_path / "folder").mkdir()
-    digests = {translation_cache._source_digest(tmp_path)}
-    for name, text in [("folder/a.py", "1"), ("folder/a.py", "2"), ("folder/_built.abi3.so", "")]:
-        (tmp_path / name).write_text(text)
-        digests.add(translation_cache._source_digest(tmp_path))
-    assert len(digests) == 4
-
-
 def test_a_damaged_entry_is_a_miss_and_is_replaced(exports, monkeypatch):
     expected = translate(doubling())
     monkeypatch.setattr(translated, "_fresh_translation", lambda *_: exports.append(None) or expected)
