@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike, Int
 
 from jaxpure.contracts.arguments import as_batch, check_keys
+from jaxpure.diffusion.activations import recomputing
 from jaxpure.diffusion.levels import STEPS, check_horizon
 from jaxpure.diffusion.noise import Stream, addressed, normal
 from jaxpure.diffusion.sampler import Sampler
@@ -30,7 +31,7 @@ from jaxpure.purifiers.options import MAX_ROUNDS
 from jaxpure.purifiers.user_guide import Step, UserGuide
 from jaxpure.settings import require
 
-__all__ = ["Step", "chain", "noise", "noised", "reverse_step"]
+__all__ = ["Step", "chain", "noise", "noised", "recomputing", "reverse_step"]
 
 
 def noise(keys: Keys, like: Images, step: Int[ArrayLike, ""] = 0, stream: Int[ArrayLike, ""] = 0) -> Images:
@@ -82,7 +83,7 @@ def chain(
     """Return `purify(keys, x)`: noise the images to level `horizon` and go down `stride` levels a step, `rounds` times.
 
     `guide(x, step)` returns the state after each `Step`, in place of `step.take(x)[0]`. It treats each image by itself.
-    The steps are one checkpointed scan, and the result is clipped to [0, 1]. Every gradient mode, DiffAttack and the
+    The steps are one scan, and the result is clipped to [0, 1]. Every gradient mode, DiffAttack and the
     experiments apply. Some of them call the guide with longer steps, so scale its push by `step.level - step.after`.
     """
     require(rounds in range(1, MAX_ROUNDS + 1), "rounds", rounds, f"a whole number from 1 to {MAX_ROUNDS}")

@@ -101,6 +101,15 @@ class DeclaresCost(Protocol):
 
 
 @runtime_checkable
+class KeepsActivations(Protocol):
+    """A purifier that declares its cost, and whose gradient can keep activations in place of recomputing them."""
+
+    @property
+    def steps_to_keep(self) -> int:
+        """The steps that a gradient goes back over for each image, or 0 unless it can keep all of them."""
+
+
+@runtime_checkable
 class HasSurrogate(Protocol):
     """A purifier that the surrogate gradient applies to."""
 

@@ -149,3 +149,30 @@ class Steps(list):
         if step == self.stop_at:
             raise KeyboardInterrupt
         self.append(step)
+
+
+class CountedScore:
+    """The score -tanh(4 x), which counts the images of the forward and backward passes that really run."""
+
+    def __init__(self):
+        self._images = [[], []]
+
+        def on_host(which, function, *arrays):
+            def run(*arrays):
+                self._images[which].append(len(arrays[0]))
+                return function(*map(np.asarray, arrays))
+
+            return jax.pure_callback(run, jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype), *arrays)
+
+        self._score = jax.custom_vjp(lambda x: on_host(0, lambda x: -np.tanh(4 * x), x))
+        self._score.defvjp(
+            lambda x: (self._score(x),) * 2, lambda y, u: (on_host(1, lambda y, u: -4 * (1 - y * y) * u, y, u),)
+        )
+
+    def __call__(self, x, s):
+        return self._score(x)
+
+    def take(self):
+        """The two counts since they were last taken."""
+        counts, self._images = tuple(map(sum, self._images)), [[], []]
+        return counts

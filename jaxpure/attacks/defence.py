@@ -1,6 +1,8 @@
 """A purifier before a classifier, and its gradient in expectation over the purifier's noise."""
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,8 +13,9 @@ from jaxtyping import Array, Float
 from jaxpure.attacks.losses import Scores, Values
 from jaxpure.attacks.spsa import RandomDifferences, purify_with_estimate
 from jaxpure.attacks.straight_through import straight_through
+from jaxpure.diffusion.activations import MOST_KEPT_STEPS, keeping, kept_bytes, recomputing
 from jaxpure.diffusion.noise import Stream, addressed
-from jaxpure.protocols import HasDeviation, Images, Keys, Logits, Purify, static
+from jaxpure.protocols import HasDeviation, Images, KeepsActivations, Keys, Logits, Purify, parts_in_torch, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,16 +62,40 @@ class Defence:
     differences: RandomDifferences | None = None
     """The estimator of the purifier's pull-back, if the purifier is not differentiated."""
     rounding: Callable[[Images], Images] | None = None
+    keeps: bool = static(False)
+    """Whether the gradient keeps the purifier's activations. Otherwise it recomputes them, whatever would fit."""
 
     def __call__(self, keys: Keys, x: Images) -> Float[Array, "batch classes"]:
-        if self.unmasked:
-            return straight_through(self.classify)(straight_through(self.purify)(keys, x))
-        if self.differences:
-            return self.classify(purify_with_estimate(self.differences, self.purify, keys, x))
-        if self.bpda:
-            fixed = jax.lax.stop_gradient(x)
-            return self.classify(self.purify(keys, fixed) + (x - fixed))
-        return self.classify(self.purify(keys, x))
+        return (straight_through(self.classify) if self.unmasked else self.classify)(self._purified(keys, x))
+
+    def _activations(self) -> contextlib.AbstractContextManager[Any]:
+        return keeping() if self.keeps else recomputing()
+
+    def _purified(self, keys: Keys, x: Images) -> Images:
+        with self._activations():
+            if self.unmasked:
+                return straight_through(self.purify)(keys, x)
+            if self.differences:
+                return purify_with_estimate(self.differences, self.purify, keys, x)
+            if self.bpda:
+                fixed = jax.lax.stop_gradient(x)
+                return self.purify(keys, fixed) + (x - fixed)
+            return self.purify(keys, x)
+
+    def bytes_to_keep(self, shape: tuple[int, ...]) -> float:
+        """The memory that `keeps` would take for a batch of this shape. It is infinite where nothing can be kept.
+
+        A module that stays in PyTorch repeats its forward pass in any case.
+        """
+        steps = self.purify.steps_to_keep if isinstance(self.purify, KeepsActivations) else 0
+        if self.bpda or self.differences or not 0 < steps <= MOST_KEPT_STEPS or parts_in_torch(self.purify):
+            return math.inf
+        keys, x = jax.ShapeDtypeStruct(shape[:1], jax.random.key(0).dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
+
+        def purified(given: tuple[Purify, Keys], x: Images) -> Images:
+            return dataclasses.replace(self, purify=given[0], keeps=True)._purified(given[1], x)
+
+        return kept_bytes(purified, (self.purify, keys), x)
 
     def submitted(self, x: Images) -> Images:
         """Round a search's iterates, if there is a `rounding`. The gradient there is taken as the iterates' own."""
@@ -87,7 +114,8 @@ class Defence:
         def total(x: Images, keys: Keys) -> tuple[Array, tuple[Array, Array]]:
             if deviation:
                 assert isinstance(self.purify, HasDeviation)
-                purified, gaps = self.purify.with_deviation(keys, draws.copies(x))
+                with self._activations():
+                    purified, gaps = self.purify.with_deviation(keys, draws.copies(x))
                 logits = self.classify(purified)
             else:
                 logits, gaps = self(keys, draws.copies(x)), jnp.zeros(len(keys))

@@ -49,7 +49,7 @@ def _by_random_differences(purify: Any, logits: Logits, settings: AttackSettings
 
 GRADIENTS = {
     "exact": GradientMode(
-        "Backpropagation through the purifier, recomputing each step",
+        "Backpropagation through the purifier",
         lambda purify, logits, settings: Defence(purify, logits),
         keeps_states=True,
     ),

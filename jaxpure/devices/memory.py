@@ -1,9 +1,11 @@
 """A device's memory: the batch that fits it, and going on when one does not."""
 
+import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -17,11 +19,37 @@ _Result = TypeVar("_Result")
 LARGEST_BATCH = 256
 _USABLE = 0.75
 """The share of the memory that a batch may fill. The rest is for other weights, waiting results and gaps."""
+_STATE_BYTES = 2**28
+"""The memory that batches are sized for, for each image of 32x32 pixels."""
 
 
 def device_bytes() -> int | None:
     """The bytes that JAX may use on one device. A CPU states no limit."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def _control_group_limits(own: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """The limits on this process's memory that a container or a scheduler has set on Linux."""
+    for line in own.read_text(encoding="utf-8").splitlines() if own.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):  # Version 2 has no names of controllers.
+            path, name = Path(group.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (path, *path.parents):
+                with contextlib.suppress(OSError, ValueError):  # A group without a limit has "max", or no file.
+                    yield int((root / controllers / folder / name).read_bytes())
+
+
+def total_bytes() -> int:
+    """The memory of one device, whether it is free or not. The devices of a CPU divide the process's among them."""
+    if limit := device_bytes():
+        return limit
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *_control_group_limits()]) // jax.local_device_count()
+
+
+def activation_bytes(shape: tuple[int, ...]) -> float:
+    """The bytes that a gradient may keep for a batch of this NHWC shape. The rest is for the step that is running."""
+    return _USABLE * _STATE_BYTES * shape[0] * max(1, shape[1] * shape[2] / 32**2)
 
 
 def memory_of(compiled: jax.stages.Compiled) -> int:
@@ -96,5 +124,5 @@ def default_batch(image_size: int) -> int:
     There it is a first guess, which `fitting_batch` corrects. It allows each CIFAR image 256 MiB.
     """
     limit = device_bytes()
-    states = min(64, max(16, 4 * (os.cpu_count() or 1))) if limit is None else min(LARGEST_BATCH, limit // 2**28)
+    states = min(64, max(16, 4 * (os.cpu_count() or 1))) if limit is None else min(LARGEST_BATCH, limit // _STATE_BYTES)
     return max(1, int(states * min(1, (32 / image_size) ** 2)))

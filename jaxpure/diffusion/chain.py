@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxpure.diffusion.activations import scan_steps
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.sampler import Anchor, Sampler
 from jaxpure.diffusion.step import Step
@@ -41,11 +41,11 @@ def denoise(
 ) -> tuple[Images, Float[Array, "steps batch h w c"]]:
     """Run stacked `steps` from x. Returns the last state, and the state before each step.
 
-    The gradient is exact. It stores one state a step and evaluates the network again on the way back. When
-    neither the gradient nor the earlier states are used, nothing is stored.
+    The gradient is exact. It keeps the activations if they fit, and otherwise stores one state a step and evaluates
+    the network again on the way back. When neither the gradient nor the earlier states are used, nothing is stored.
     """
 
     def body(x: Images, step: Step) -> tuple[Images, Images]:
         return sampler.advance(score, x, step, noise(step), anchor), x
 
-    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), x, steps)
+    return scan_steps(body, x, steps)

@@ -39,6 +39,9 @@ class Anchor(NamedTuple):
     image: Images
 
 
+Evaluation = tuple[Images, Images | None]
+"""The score, and the network's code for the step's variance if the solver uses one."""
+
 Rule = Callable[[Images], tuple[Images, Images]]
 """One step at fixed noise: from the state, the next state and the estimate of x₀."""
 
@@ -127,21 +130,36 @@ class Sampler:
 
     def advance(self, score: Score, x: Images, step: Step, z: Images, anchor: Anchor | None = None) -> Images:
         """Take one step, with one evaluation of `score`. A guide and later rounds need the `anchor`."""
-        if len(self.rounds) > 1:
-            assert anchor is not None
-            fresh_noise = normal(anchor.keys, Stream.ROUND, step.t, x)
-            x = (step.renoise_alpha * x + step.renoise_sigma * fresh_noise).astype(x.dtype)
-        if self.guide is None:
-            return self.rule(score, x, step, z)[0]
-        assert anchor is not None
-        return self.guide(lambda x: self.rule(score, x, step, z), x, step, anchor).astype(x.dtype)
+        return self.guided(lambda x: self.rule(score, x, step, z), self.renoised(x, step, anchor), step, anchor)
 
-    def rule(self, score: Score, x: Images, step: Step, z: Images) -> tuple[Images, Images]:
-        """The unguided step: the next state, and the estimate of x₀."""
-        step = jax.tree.map(lambda value: jnp.asarray(value, x.dtype), step)
-        psi, code = self.solver.evaluate(score, x, step.s)
+    def renoised(self, x: Images, step: Step, anchor: Anchor | None) -> Images:
+        """The state that the step starts from. It differs from x at the first step of a later round."""
+        if len(self.rounds) == 1:
+            return x
+        assert anchor is not None
+        fresh_noise = normal(anchor.keys, Stream.ROUND, step.t, x)
+        return (step.renoise_alpha * x + step.renoise_sigma * fresh_noise).astype(x.dtype)
+
+    def guided(self, rule: Rule, x: Images, step: Step, anchor: Anchor | None) -> Images:
+        """The next state under the guide, or else under the rule itself."""
+        if self.guide is None:
+            return rule(x)[0]
+        assert anchor is not None
+        return self.guide(rule, x, step, anchor).astype(x.dtype)
+
+    def evaluate(self, score: Score, x: Images, step: Step) -> Evaluation:
+        """Evaluate the network at the step's time."""
+        psi, code = self.solver.evaluate(score, x, jnp.asarray(step.s, x.dtype))
         if getattr(psi, "shape", None) != x.shape:
             raise InputError(f"The score returns {described(psi)}, but must return one array of shape {x.shape}.")
+        return psi, code
+
+    def rule(
+        self, score: Score, x: Images, step: Step, z: Images, known: Evaluation | None = None
+    ) -> tuple[Images, Images]:
+        """The unguided step: the next state, and the estimate of x₀. The evaluation at x may be `known` already."""
+        psi, code = known or self.evaluate(score, x, step)
+        step = jax.tree.map(lambda value: jnp.asarray(value, x.dtype), step)
         estimate = self.solver.limit(step.from_state * x + step.from_score * psi.astype(x.dtype))
         noise = step.noise
         if code is not None:

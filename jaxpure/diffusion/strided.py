@@ -10,8 +10,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Int
 
+from jaxpure.diffusion.activations import scan_steps
 from jaxpure.diffusion.chain import denoise, reverse_noise
 from jaxpure.diffusion.sampler import Anchor, Sampler
 from jaxpure.diffusion.step import Solver, Step, stack
@@ -56,7 +57,10 @@ def way_back(sampler: Sampler, horizon: int, long_steps: int) -> WayBack:
 
 @jax.custom_vjp
 def denoise_strided(score: Score, sampler: Sampler, steps: Step, back: WayBack, x: Images, anchor: Anchor) -> Images:
-    """The last state of `denoise`, differentiable in x and the anchor's image by the long steps of `back`."""
+    """The last state of `denoise`, differentiable in x and the anchor's image by the long steps of `back`.
+
+    The gradient stores states alone, and evaluates the network again for each long step.
+    """
     return _forward(score, sampler, steps, back, x, anchor)[0]
 
 
@@ -81,3 +85,49 @@ def _backward(kept: tuple, cotangent: Images) -> tuple:
 
 
 denoise_strided.defvjp(_forward, _backward)
+
+
+def _step_at(steps: Step, index: Array) -> Step:
+    return jax.tree.map(lambda column: jnp.asarray(column)[index], steps)
+
+
+@jax.custom_jvp
+def _rest_of_long_step(chain: tuple[Score, Sampler, Step, Anchor], span: Array, x: Images, stand_in: Images) -> Images:
+    """The state after the real steps in `span`, from x. Its derivative is that of `stand_in`."""
+    score, sampler, steps, anchor = chain
+
+    def advance(index: Array, x: Images) -> Images:
+        step = _step_at(steps, index)
+        return sampler.advance(score, x, step, reverse_noise(anchor.keys, x)(step), anchor)
+
+    return jax.lax.fori_loop(span[0], span[1], advance, x)
+
+
+_rest_of_long_step.defjvp(lambda primals, tangents: (_rest_of_long_step(*primals), tangents[-1]))
+
+
+def denoise_strided_keeping(
+    score: Score, sampler: Sampler, steps: Step, back: WayBack, x: Images, anchor: Anchor
+) -> Images:
+    """Equal to `denoise_strided`, but its gradient can keep activations.
+
+    A long step and the first real step in it evaluate the network at the same state and time, and here they share
+    that evaluation. A guide shares it if it calls its rule on the very state that it is given.
+    """
+
+    def body(x: Images, entry: tuple[Step, Array]) -> tuple[Images, None]:
+        long_step, span = entry
+        x, z = sampler.renoised(x, long_step, anchor), reverse_noise(anchor.keys, x)(long_step)
+        shared = sampler.evaluate(score, x, long_step)
+
+        def take(step: Step) -> Images:
+            def rule(y: Images) -> tuple[Images, Images]:
+                return sampler.rule(score, y, step, z, shared if y is x else None)
+
+            return sampler.guided(rule, x, step, anchor)
+
+        after_first, chain = take(_step_at(steps, span[0] - 1)), (score, sampler, steps, anchor)
+        return _rest_of_long_step(chain, span, after_first, take(long_step)), None
+
+    spans = np.stack([back.starts + 1, [*back.starts[1:], len(steps.t)]], axis=1)
+    return scan_steps(body, x, (back.steps, spans))[0]

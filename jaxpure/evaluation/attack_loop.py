@@ -18,10 +18,11 @@ from jaxpure.data.pictures import to_bytes
 from jaxpure.devices.stopping import Stopped, saving_before_a_stop, stop_request
 from jaxpure.diffusion.noise import Stream, addressed, image_keys, normal
 from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows
-from jaxpure.evaluation.cost import iteration_work
+from jaxpure.evaluation.cost import iteration_work, spared_calls
 from jaxpure.evaluation.running_search import RunningSearch
 from jaxpure.evaluation.selection import Rating, Selector
 from jaxpure.protocols import Keys, Progress
+from jaxpure.purifiers.cost import all_calls, score_calls
 
 if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
@@ -114,13 +115,15 @@ class AttackLoop:
     ) -> SearchState:
         """Run the stage on those rows from `state` to its end, and return its last state."""
         search, spent, count = stage.search, progress.spent, len(self.ids)
+        work, view = iteration_work(view, search), self.plan.as_run(stage, count, view)
         running = RunningSearch(view, search, state, self.plan.widest(stage, count), count)
-        work = iteration_work(view, search)
         while not running.finished:
             advance = running.advance()
             passes = advance.padded_iterations * search.draws.count
             spent.gradients += passes * search.gradient_passes
             spent.forwards += passes * search.forward_passes
+            spent.spared_calls += passes * search.gradient_passes * spared_calls(view, all_calls)
+            spent.spared_score_calls += passes * search.gradient_passes * spared_calls(view, score_calls)
             spent.seconds += advance.seconds
             if spent.gradients_by_stage is not None:
                 spent.gradients_by_stage[progress.stage] += passes * search.gradient_passes

@@ -26,6 +26,9 @@ class Spent:
     selections: float = 0.0
     gradients_by_stage: Float[np.ndarray, " stages"] | None = None
     """The gradients of each stage, recorded only if the stages' gradients differ in cost."""
+    spared_calls: float = 0.0
+    """The recomputations that kept activations have spared, of all the purifier's networks."""
+    spared_score_calls: float = 0.0
 
 
 @dataclasses.dataclass(kw_only=True)

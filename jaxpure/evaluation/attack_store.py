@@ -45,6 +45,7 @@ def _from_arrays(arrays: Mapping[str, Any], plan: AttackPlan) -> AttackProgress:
         memory = memory_type(*(arrays[f"search.{field}"] for field in memory_type._fields))
         search = SearchState(memory=memory, **{field: arrays[f"search.{key}"] for field, key in _SEARCH_KEYS.items()})
     totals = {name: float(arrays[name]) for name in ("seconds", "gradients", "forwards", "selections")}
+    totals |= {name: float(arrays.get(name, 0)) for name in ("spared_calls", "spared_score_calls")}
     spent = Spent(**totals, gradients_by_stage=arrays.get("gradients_by_stage"))
     per_image = {field: arrays[key] for field, key in _PROGRESS_KEYS.items() if key in arrays}
     of_race = {key.removeprefix("race."): value for key, value in arrays.items() if key.startswith("race.")}

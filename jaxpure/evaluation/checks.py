@@ -21,7 +21,15 @@ from jaxpure.diffusion.noise import Stream
 from jaxpure.errors import RunError, cause_of
 from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows, RowValues, Spent
-from jaxpure.evaluation.cost import Counter, attack_calls, calls_or_passes, gradient_calls, iteration_work
+from jaxpure.evaluation.cost import (
+    Counter,
+    attack_calls,
+    calls_or_passes,
+    gradient_calls,
+    iteration_work,
+    nominal_calls,
+    spared_in,
+)
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
 from jaxpure.evaluation.selection import SELECTION_DRAWS, Rating, Selector
@@ -77,7 +85,7 @@ class Checker:
         self._sizes = _CHEAP if plan.tried.is_cheap else _COUNTED if is_counted else _UNCOUNTED
         self._few_draws, self._draws = (self._sizes.draws, SELECTION_DRAWS) if plan.random else (1, 1)
         spent = progress.spent
-        attack = attack_calls(plan, spent, self._counted_calls) + spent.gradients + spent.forwards + spent.selections
+        attack = nominal_calls(plan, spent, self._counted_calls) + spent.gradients + spent.forwards + spent.selections
         self._allowance = max(_SHARE_OF_ATTACK * attack * images / len(data), self._sizes.minimum)
         self.calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0.0}
 
@@ -155,6 +163,7 @@ class Checker:
         progress = AttackProgress.at(loop.ids, loop.labels, loop.clean)
         last, spent = loop.search(progress, stage, view, state, rows), progress.spent
         self._charge(lambda of: spent.gradients * gradient_calls(view, of) + spent.forwards * of(view.purify, False))
+        self._charge(lambda of: -spared_in(spent, of))
         return loop.allowed(last.memory.z, rows)
 
     def _ascent(self, check: str, iterations: int, eot: int) -> Stage:

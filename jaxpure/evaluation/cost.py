@@ -1,8 +1,13 @@
-"""What an attack costs: counted from what it spent, and bounded before it runs."""
+"""What an attack costs: counted from what it spent, and bounded before it runs.
 
+Nominal calls count every gradient as one that recomputes its steps. They are the same on every device and at every
+batch, so they alone may decide what runs. Records and forecasts give the calls that are really made.
+"""
+
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.search import Search
@@ -27,7 +32,14 @@ def gradient_calls(view: Defence, calls_of: Counter) -> float:
     """The calls that one gradient takes, for one image and one EOT sample."""
     if view.differences:
         return (1 + view.differences.probes) * calls_of(view.purify, False)
-    return calls_of(view.purify, not view.bpda)
+    calls = calls_of(view.purify, not view.bpda)
+    # Half of what a gradient adds to the forward pass is recomputation.
+    return (calls + calls_of(view.purify, False)) / 2 if view.keeps else calls
+
+
+def spared_calls(view: Defence, calls_of: Counter) -> float:
+    """The calls that one gradient spares by keeping activations, for one image and one EOT sample."""
+    return calls_of(view.purify, True) - gradient_calls(view, calls_of) if view.keeps else 0
 
 
 def iteration_calls(view: Defence, search: Search, calls_of: Counter) -> float:
@@ -41,23 +53,44 @@ def iteration_work(view: Defence, search: Search, calls_of: Counter = score_call
     return int(iteration_calls(view, search, calls_of)) + search.draws.count
 
 
-class Bound(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Bound:
     """The cost of an image that no search breaks, without verification, selection samples and checks."""
 
-    work: int
-    """The score network's calls, plus one classifier call per pass through the defence. Progress counts these."""
-    evaluations: int
-    """The calls of the score network."""
+    plan: "AttackPlan"
+
+    @property
+    def work(self) -> int:
+        """The score network's nominal calls, plus one classifier call per pass. Progress counts these."""
+        return self.plan.procedure.most_work + self.plan.draws * scoring_work(self.plan)
+
+    def evaluations(self, images: int) -> int:
+        """The calls of the score network that are really made, in a chunk of so many images."""
+        plan = self.plan
+        searches = plan.procedure.most_per_image(
+            lambda stage: iteration_calls(plan.as_run(stage, images), stage.search, score_calls)
+        )
+        return int(searches) + plan.draws * score_calls(plan.defence.purify)
 
 
-def attack_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
-    """The network calls behind what was spent, as `all_calls` or `score_calls` counts them."""
+def nominal_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
+    """The network calls behind what was spent, had every gradient recomputed its steps. Budgets are set in these."""
     if spent.gradients_by_stage is None:
         gradients = spent.gradients * gradient_calls(plan.view, calls_of)
     else:
         gradients = spent.gradients_by_stage @ [gradient_calls(plan.view_in(stage), calls_of) for stage in plan.stages]
     selecting = spent.selections * calls_of(plan.defence.purify, False) if plan.adaptive else 0
     return float(gradients + spent.forwards * calls_of(plan.view.purify, False) + selecting)
+
+
+def spared_in(spent: Spent, calls_of: Counter) -> float:
+    """The calls that kept activations have spared, as `all_calls` or `score_calls` counts them."""
+    return {all_calls: spent.spared_calls, score_calls: spent.spared_score_calls}[calls_of]
+
+
+def attack_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
+    """The network calls that were really made for what was spent, as `all_calls` or `score_calls` counts them."""
+    return nominal_calls(plan, spent, calls_of) - spared_in(spent, calls_of)
 
 
 def cosine_evaluations(plan: "AttackPlan") -> int:
@@ -72,10 +105,4 @@ def scoring_work(plan: "AttackPlan") -> int:
 
 def upper_bound(plan: "AttackPlan") -> Bound:
     """The highest cost of one image, scoring included."""
-    evaluations = plan.procedure.most_per_image(
-        lambda stage: iteration_calls(plan.view_in(stage), stage.search, score_calls)
-    )
-    return Bound(
-        work=plan.procedure.most_work + plan.draws * scoring_work(plan),
-        evaluations=int(evaluations) + plan.draws * score_calls(plan.defence.purify),
-    )
+    return Bound(plan)

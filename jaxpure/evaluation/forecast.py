@@ -12,10 +12,11 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import run_search
 from jaxpure.data.dataset import Dataset
+from jaxpure.devices.memory import activation_bytes, device_bytes, total_bytes
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.cost import iteration_calls
-from jaxpure.evaluation.plan import AttackPlan
+from jaxpure.evaluation.plan import KEPT_SHARE, AttackPlan
 from jaxpure.evaluation.scoring import run_defence
 from jaxpure.protocols import HasStrided, HasSurrogate, Purify
 from jaxpure.purifiers.cost import score_calls
@@ -45,12 +46,30 @@ def _search_calls(plan: AttackPlan, stages: list[Stage], data: Dataset) -> Itera
     loop = AttackLoop(plan, data)
     for stage in {_kind(stage): stage for stage in reversed(stages)}.values():
         rows = np.arange(plan.widest(stage, len(data))) % len(data)
-        yield stage, (plan.view_in(stage), stage.search, np.int32(1), loop.first_state(stage, rows))
+        yield stage, (plan.as_run(stage, len(data)), stage.search, np.int32(1), loop.first_state(stage, rows))
+
+
+def _states(plan: AttackPlan, stage: Stage, data: Dataset) -> int:
+    return plan.widest(stage, len(data)) * stage.search.draws.group
+
+
+def has_room_to_keep(plan: AttackPlan, data: Dataset) -> bool:
+    """Whether a CPU holds what the gradients keep for a full batch. It would kill a process that found out by trying.
+
+    An accelerator's batch is fitted to its compiled programs, and halved if one of them fails.
+    """
+    room = KEPT_SHARE * total_bytes()
+    if device_bytes() or activation_bytes((plan.batch, *data.image_shape)) <= room:
+        return True
+    return all(plan.batch * plan.kept_per_state(stage, len(data)) <= room for stage in plan.stages)
 
 
 def memory_needed(plan: AttackPlan, data: Dataset) -> int:
     """The most bytes that the scoring or any search on `data` needs on a device."""
-    searches = [run_search.memory(*call) for _, call in _search_calls(plan, plan.procedure.largest_stages, data)]
+    keeping = [stage for stage in plan.stages if plan.kept_per_state(stage, len(data))]
+    keeping.sort(key=lambda stage: plan.kept_per_state(stage, len(data)) * _states(plan, stage, data))
+    stages = [*plan.procedure.largest_stages, *keeping[-1:]]
+    searches = [run_search.memory(*call) for _, call in _search_calls(plan, stages, data)]
     return max([run_defence.memory(plan.defence, *_scoring_arguments(plan, data)), *searches])
 
 
@@ -88,7 +107,7 @@ def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
     pace = _pace(plan, data)
 
     def seconds(stage: Stage, call: tuple[Any, ...]) -> float:
-        view = plan.view_in(stage)
+        view = call[0]
         if score_calls(view.purify) > (0 if view.differences else pace.timed_calls):
             return pace.seconds * iteration_calls(view, stage.search, score_calls) / score_calls(plan.defence.purify)
         return run_search.timed(*call)[1] / len(call[-1].clean)

@@ -20,7 +20,7 @@ from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.combinations import Combination, applicable, rated_name, rivals_among
 from jaxpure.evaluation.cost import cosine_evaluations, upper_bound
-from jaxpure.evaluation.forecast import memory_needed, seconds_per_image
+from jaxpure.evaluation.forecast import has_room_to_keep, memory_needed, seconds_per_image
 from jaxpure.evaluation.judge import Judge
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.refusals import check_derivative, check_rounding, check_target
@@ -89,6 +89,10 @@ class EvaluationJob(Job[EvaluationChunk]):
         is_raced = any(attack.order is Order.RACE for attack in self.attacks.values())
         if is_raced and next(iter(self._tried.values())).returns_probabilities:
             refuse_saturated(logits_all(self._logits, data.floats(), data.ids))
+        while self.batch > 1 and not all(has_room_to_keep(plan, data) for plan in self.plans):
+            self.batch //= 2
+        if self.batch < inputs.batch:
+            _log.warning("So that the gradients' activations fit the memory, this run takes --batch %d.", self.batch)
 
     def _by_rising_budget(self) -> list[list[AttackPlan]]:
         """The plans at the present batch, by attack. They are kept, since each counts its networks' calls once."""
@@ -162,7 +166,7 @@ class EvaluationJob(Job[EvaluationChunk]):
         evaluations, seconds = 0, 0.0
         for chunk in chunks:
             attacks = len(chunk.rows) * len(chunk.plans)
-            evaluations += attacks * upper_bound(chunk.plan).evaluations
+            evaluations += attacks * upper_bound(chunk.plan).evaluations(len(chunk.rows))
             evaluations += self._judge.cosine_images(chunk.plan, chunk.rows) * cosine_evaluations(chunk.plan)
             seconds += attacks * per_image[chunk.plan.combination[:3]]
         return Estimate(evaluations, self.memory(chunks), seconds)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 
@@ -10,6 +11,7 @@ from jaxpure.attacks.catalogue import Attack, Order, Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View, mode_named
 from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
+from jaxpure.devices.memory import activation_bytes, total_bytes
 from jaxpure.devices.sharding import padded_count
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.procedures.base import Procedure
@@ -20,6 +22,9 @@ from jaxpure.evaluation.scoring import Scorer
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Selector
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import TriedDefence
+
+KEPT_SHARE = 0.5
+"""The share of a device's memory that kept activations may fill."""
 
 _PROCEDURES: dict[Order, type[Procedure]] = {
     Order.LAST_ITERATE: LastIterate,
@@ -43,6 +48,7 @@ class AttackPlan:
     batch: int
     smaller: "AttackPlan | None" = None
     _views: dict[tuple[View | None, int], Defence] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _kept: dict[tuple[Any, int], float] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @property
     def defence(self) -> Defence:
@@ -108,10 +114,32 @@ class AttackPlan:
         return self.seen_through(None, self.eot)
 
     def view_in(self, stage: Stage) -> Defence:
-        """The defence as a stage sees it."""
+        """The defence as a stage sees it. Its calls are those of a gradient that recomputes, on any device."""
         if (kind := (stage.view, stage.search.draws.count)) not in self._views:
             self._views[kind] = self.seen_through(*kind)
         return self._views[kind]
+
+    def kept_per_state(self, stage: Stage, images: int, view: Defence | None = None) -> float:
+        """The bytes that the stage's gradient keeps for each state, in a search on so many images. At 0 it recomputes.
+
+        It keeps them if they are within what batches are sized for. The batch then gives way to the device's memory,
+        which matters here only if a single state would not fit.
+        """
+        view = view or self.view_in(stage)
+        if not stage.search.gradient_passes:
+            return 0
+        # At the search's own width, most of the trace serves again when the search is compiled.
+        states = self.widest(stage, images) // jax.local_device_count() * stage.search.draws.group
+        if (key := (jax.tree.structure(view), states)) not in self._kept:
+            needed = view.bytes_to_keep((states, *self.tried.image_shape)) / states
+            fits = needed <= min(activation_bytes((1, *self.tried.image_shape)), KEPT_SHARE * total_bytes())
+            self._kept[key] = needed if fits else 0
+        return self._kept[key]
+
+    def as_run(self, stage: Stage, images: int, view: Defence | None = None) -> Defence:
+        """The stage's view as it runs on so many images. Its calls are reported, but must never decide anything."""
+        view = view or self.view_in(stage)
+        return dataclasses.replace(view, keeps=True) if self.kept_per_state(stage, images, view) else view
 
     @property
     def draws(self) -> int:

@@ -63,7 +63,7 @@ class TriedDefence:
     """The real `defence`, with its properties on the run's `data`. Each trial runs when its result is first needed."""
 
     def __init__(self, defence: Defence, data: Dataset) -> None:
-        self.defence, self._data = defence, data
+        self.defence, self._data, self.image_shape = defence, data, data.image_shape
         self.random = is_random(defence.purify, data.image_shape)
 
     @functools.cached_property

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.diffusion.activations import scan_steps
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
@@ -31,7 +32,7 @@ class ADP(TrainedPurifier):
     @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
-        def step(carry: tuple[Images, Array], _: None) -> tuple[tuple[Images, Array], None]:
+        def step(carry: tuple[Images, Array], _: Array) -> tuple[tuple[Images, Array], None]:
             x, going = carry
             d = self.network(2 * x - 1)
             square = jnp.square(d).sum((1, 2, 3))
@@ -43,7 +44,12 @@ class ADP(TrainedPurifier):
             return (jnp.where(going[:, None, None, None], moved, x), going), None
 
         start = (x + self.sigma * normal(keys, Stream.FORWARD, 0, x)).clip(0, 1), jnp.ones(len(x), bool)
-        return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, length=self.steps)[0][0]
+        return scan_steps(step, start, jnp.arange(self.steps))[0][0]
+
+    @property
+    def steps_to_keep(self) -> int:
+        """A gradient goes back over every step."""
+        return self.steps
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:

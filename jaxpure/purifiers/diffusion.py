@@ -12,13 +12,14 @@ from jaxtyping import Array, Float
 
 from jaxpure.contracts.arguments import checks_arguments
 from jaxpure.contracts.channels import declared_channels, for_score, grey_like, repeated
+from jaxpure.diffusion.activations import is_keeping
 from jaxpure.diffusion.adjoint import denoise_adjoint
 from jaxpure.diffusion.chain import denoise, noised, reverse_noise, to_images
 from jaxpure.diffusion.levels import check_horizon
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.sampler import Anchor, Sampler
 from jaxpure.diffusion.step import stack
-from jaxpure.diffusion.strided import denoise_strided, way_back
+from jaxpure.diffusion.strided import denoise_strided, denoise_strided_keeping, way_back
 from jaxpure.diffusion.sweeps import stored_chain
 from jaxpure.protocols import ChecksStride, HasGuideCost, Images, Keys, NetworkCalls, Purify, Score, as_pytree, static
 from jaxpure.purifiers.cost import parameters
@@ -63,9 +64,10 @@ class DiffusionPurifier:
         if self.by_adjoint:
             undoing = stack(self.sampler.steps(self.horizon, undoing=True))
             final = denoise_adjoint(self.score, self.sampler, steps, undoing, start, anchor)
-        elif self.long_steps:
+        elif self.long_steps and not (is_keeping() and self._steps_back == self._steps):
             back = way_back(self.sampler, self.horizon, self.long_steps)
-            final = denoise_strided(self.score, self.sampler, steps, back, start, anchor)
+            run = denoise_strided_keeping if is_keeping() and self.steps_to_keep else denoise_strided
+            final = run(self.score, self.sampler, steps, back, start, anchor)
         else:
             final, states = denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start), anchor)
         final = _scaled(final, x.shape[1:3])
@@ -125,12 +127,25 @@ class DiffusionPurifier:
         """The channels that the score declares, or else those that the guide's network declares."""
         return declared_channels(self.score) or declared_channels(self._guide_calls()[1])
 
+    @property
+    def _steps(self) -> int:
+        return len(self.sampler.levels(self.horizon)) - 1
+
+    @functools.cached_property
+    def _steps_back(self) -> int:
+        return len(way_back(self.sampler, self.horizon, self.long_steps).starts) if self.long_steps else self._steps
+
+    @property
+    def steps_to_keep(self) -> int:
+        """The adjoint goes back over other states, and a long step shares no work with a guide's network calls."""
+        is_unshared = self._steps_back < self._steps and isinstance(self.sampler.guide, HasGuideCost)
+        return 0 if self.by_adjoint or is_unshared else self._steps_back
+
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:
         """The calls of the score network, and of the guide's own network if it has one."""
-        steps = len(self.sampler.levels(self.horizon)) - 1
+        steps, share = self._steps, self._steps_back / self._steps
         derivative_passes, guide_network = self._guide_calls()
-        share = len(way_back(self.sampler, self.horizon, self.long_steps).starts) / steps if self.long_steps else 1.0
         of_score = NetworkCalls(steps * (1 + derivative_passes), parameters(self.score), steps, share)
         if guide_network is None:
             return [of_score]

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxpure.contracts.arguments import checks_arguments
 from jaxpure.contracts.channels import grey_like, repeated
+from jaxpure.diffusion.activations import sharing
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.chains import OAPGuidedOptions, round_depths
@@ -84,7 +85,8 @@ class DualPath:
         # Rounds of one depth run as one scan, so that the network is compiled once.
         for _, group in itertools.groupby(enumerate(self.rounds), lambda pair: jax.tree.structure(pair[1])):
             indices, (purify, *_) = zip(*group, strict=True)
-            x, result = jax.lax.scan(jax.tree_util.Partial(run, purify), x, jnp.array(indices))
+            with sharing(2 * len(self.rounds)):
+                x, result = jax.lax.scan(jax.tree_util.Partial(run, purify), x, jnp.array(indices))
             results.append(result)
         rounds, gaps = jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
         return rounds, gaps.mean(0)
@@ -93,6 +95,12 @@ class DualPath:
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return self.trace(keys, x)[0].merged[-1]
+
+    @property
+    def steps_to_keep(self) -> int:
+        """The steps of both paths in every round, if each round can keep its own."""
+        steps = [purify.steps_to_keep for purify in self.rounds]
+        return 2 * sum(steps) if all(steps) else 0
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:

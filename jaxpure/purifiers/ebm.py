@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.diffusion.activations import scan_steps
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
@@ -27,7 +28,7 @@ def langevin(energy: Potential, keys: Keys, u: Images, steps: int) -> Images:
     def step(u: Images, index: Array) -> tuple[Images, None]:
         return u - jax.grad(lambda u: energy(u).sum())(u) + TAU * normal(keys, Stream.REVERSE, index, u), None
 
-    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), u, jnp.arange(steps))[0]
+    return scan_steps(step, u, jnp.arange(steps))[0]
 
 
 @jax.tree_util.register_dataclass
@@ -43,6 +44,11 @@ class EBM(TrainedPurifier):
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return to_images(langevin(self.network, keys, 2 * x - 1, self.steps))
+
+    @property
+    def steps_to_keep(self) -> int:
+        """A gradient goes back over every step."""
+        return self.steps
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:

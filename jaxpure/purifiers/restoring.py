@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.diffusion.activations import scan_steps
 from jaxpure.diffusion.chain import to_images
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
@@ -27,8 +28,15 @@ class Restoring(TrainedPurifier):
     @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
-        once = jax.checkpoint(lambda x, _: (to_images(self.network(2 * x - 1)), None), prevent_cse=False)
-        return jax.lax.scan(once, jnp.asarray(x), length=self.cascade)[0]
+        def once(x: Images, _: jax.Array) -> tuple[Images, None]:
+            return to_images(self.network(2 * x - 1)), None
+
+        return scan_steps(once, jnp.asarray(x), jnp.arange(self.cascade))[0]
+
+    @property
+    def steps_to_keep(self) -> int:
+        """A gradient goes back over every stage of the cascade."""
+        return self.cascade
 
     @functools.cached_property
     def network_calls(self) -> list[NetworkCalls]:

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Array
 from torch import Tensor, nn
 
+from jaxpure.diffusion.activations import recomputing
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
 from jaxpure.errors import InputError
 from jaxpure.protocols import Logits, Purify
@@ -45,7 +46,8 @@ _backward = jax.jit(lambda pull, cotangent: pull(cotangent)[0])
 
 @jax.jit
 def _with_pullback(arguments: tuple[Any, ...], x: Array) -> tuple[Array, Any]:
-    return jax.vjp(functools.partial(_defended, *arguments), x)
+    with recomputing():  # PyTorch may hold the pullbacks of any number of calls.
+        return jax.vjp(functools.partial(_defended, *arguments), x)
 
 
 class _ThroughJax(torch.autograd.Function):

@@ -151,3 +151,17 @@ def test_a_dry_run_comes_down_to_the_batch_that_fits(name, cli, toy, fits_at_mos
     result = cli(name, *flags(toy), *attack, "--horizons", 5, "--images", 8, "--batch", 8, "--dry-run")
     assert result.status == 0, result.err
     assert "going on with --batch" in result.err
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max\n", "job/memory.max": "5000\n", "other/memory.max": "1\n"}),
+        ("5:cpu:/a\n4:memory:/not/mounted\n0::/", {"memory/memory.limit_in_bytes": "5000\n"}),
+    ],
+)
+def test_a_control_group_limits_the_memory_of_a_cpu(own, files, tmp_path):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(memory._control_group_limits(tmp_path / "own", tmp_path)) == [5000]
