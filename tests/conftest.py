@@ -96,6 +96,12 @@ def without_checks(monkeypatch):
 
 
 @pytest.fixture
+def without_keeping(monkeypatch):
+    """For tests in which a short chain stands for a long one, whose exact gradient recomputes its steps."""
+    monkeypatch.setattr("jaxpure.attacks.defence.MOST_KEPT_STEPS", 0)
+
+
+@pytest.fixture
 def cli(capsys):
     def run(*arguments):
         capsys.readouterr()

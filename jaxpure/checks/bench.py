@@ -106,7 +106,7 @@ def workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Worklo
             length = max(length, 10)  # A step for each position.
         named = {name: getattr(settings, name) for name in ("reference", "purifier", "image_size", "in_torch")}
         for implementation, used in sides:
-            yield Workload(implementation, settings.score, task, used, chosen, length, **named)
+            yield Workload(implementation, settings.score, task, used, chosen, length, keeps=length <= 10, **named)
 
 
 class BenchTable:

@@ -1,5 +1,6 @@
 """Timing our side: the same functions that the commands run."""
 
+import contextlib
 import math
 import re
 import tempfile
@@ -13,6 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
 from jaxpure.contracts.channels import usual_channels
 from jaxpure.devices.memory import default_batch
+from jaxpure.diffusion.activations import keeping, recomputing
 from jaxpure.diffusion.lanes import run_segment, run_tree, segment_at
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.diffusion.packing import Packing, pack
@@ -87,9 +89,10 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callabl
         )
 
     def task(purify: Any, keys: jax.Array, x: jax.Array) -> jax.Array:
-        return (
-            jax.grad(lambda x: jnp.square(purify(keys, x)).sum())(x) if workload.task == "gradient" else purify(keys, x)
-        )
+        if workload.task != "gradient":
+            return purify(keys, x)
+        with contextlib.nullcontext() if workload.purifier else keeping() if workload.keeps else recomputing():
+            return jax.grad(lambda x: jnp.square(purify(keys, x)).sum())(x)
 
     program, arguments = jax.jit(task), (_purifier(workload, score), keys, images)
     return lambda: program.lower(*arguments).compile(), lambda: program(*arguments).block_until_ready()

@@ -66,11 +66,12 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
         return x.sum().item()
 
     def gradient() -> float:
-        """The gradient is checkpointed at every step, as ours is: no device holds the activations of 100 steps."""
+        """A long chain is checkpointed at every step, as ours is: no device holds the activations of 100 steps."""
         leaf = images.clone().requires_grad_()
         x = start(leaf)
+        take = step if workload.keeps else functools.partial(checkpoint, step, use_reentrant=True)
         for t in range(horizon, 0, -1):
-            x = checkpoint(step, x, times[t], torch.randn_like(x), use_reentrant=True)
+            x = take(x, times[t], torch.randn_like(x))
         x.square().sum().backward()
         return leaf.grad.sum().item()  # type: ignore[union-attr]
 

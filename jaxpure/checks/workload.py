@@ -53,6 +53,8 @@ class Workload:
     purifier: str | None = None
     image_size: int | None = None
     in_torch: bool = False
+    keeps: bool = False
+    """Whether the plain chain's gradient keeps its activations, on both sides. Otherwise both recompute each step."""
 
     def open_model(self) -> tuple[Any, Path | None]:
         """The workload's score model, and its checkpoint file if it has one."""

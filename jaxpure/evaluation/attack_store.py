@@ -23,11 +23,14 @@ _PROGRESS_KEYS |= {"velocity": "velocity", "projected": "projected", "correct": 
 _PROGRESS_KEYS |= {"gradients": "ticks", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
 _SEARCH_KEYS = {name: name for name in ("label", "target", "finished", "curve")} | {"iteration": "tick"}
 _SEARCH_KEYS |= {"key_data": "key", "clean": "x", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
+_SPARED = ("spared_calls", "spared_score_calls")
+"""The fields of `Spent` that are left out where they are 0."""
 
 
 def _to_arrays(progress: AttackProgress, plan: AttackPlan) -> dict[str, Any]:
     arrays = {key: getattr(progress, field) for field, key in _PROGRESS_KEYS.items()}
     arrays |= dataclasses.asdict(progress.spent) | {"member": progress.stage}
+    arrays |= {name: arrays[name] or None for name in _SPARED}
     if progress.race is not None:
         arrays |= {f"race.{field}": value for field, value in vars(progress.race).items()}
     if progress.search is not None:
@@ -45,7 +48,7 @@ def _from_arrays(arrays: Mapping[str, Any], plan: AttackPlan) -> AttackProgress:
         memory = memory_type(*(arrays[f"search.{field}"] for field in memory_type._fields))
         search = SearchState(memory=memory, **{field: arrays[f"search.{key}"] for field, key in _SEARCH_KEYS.items()})
     totals = {name: float(arrays[name]) for name in ("seconds", "gradients", "forwards", "selections")}
-    totals |= {name: float(arrays.get(name, 0)) for name in ("spared_calls", "spared_score_calls")}
+    totals |= {name: float(arrays.get(name, 0)) for name in _SPARED}
     spent = Spent(**totals, gradients_by_stage=arrays.get("gradients_by_stage"))
     per_image = {field: arrays[key] for field, key in _PROGRESS_KEYS.items() if key in arrays}
     of_race = {key.removeprefix("race."): value for key, value in arrays.items() if key.startswith("race.")}

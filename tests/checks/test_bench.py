@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
+from jaxpure import diffusion_purifier
 from jaxpure.checks import bench, time_jax, time_torch
 from jaxpure.checks.settings import TASKS, BenchSettings
 from jaxpure.checks.workload import Workload
@@ -15,7 +16,7 @@ from jaxpure.inputs.environment import environment
 from jaxpure.kernels.attention import attend_fused
 from jaxpure.kernels.fused import fused_convolve
 from tests.kernels.test_fused import case
-from tests.support import flags, tiny_score_file
+from tests.support import CountedScore, flags, tiny_score_file
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -25,6 +26,17 @@ def test_pytorch_does_the_work_that_it_is_credited_with(task):
     time_torch._task(workload, lambda x, s, z: calls.append(len(x)) or x + z, torch.rand(2, 3, 4, 4))()
     assert workload.evaluations(2) == (220 if task == "injection" else 40)
     assert sum(calls) == workload.evaluations(2) * (2 if task == "gradient" else 1)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_both_sides_of_the_gradient_recompute_or_neither(keeps, monkeypatch):
+    calls, score = [], CountedScore()
+    workload = Workload("torch-eager", "model", "gradient", "float32", (2,), 3, keeps=keeps)
+    time_torch._task(workload, lambda x, s, z: calls.append(len(x)) or x + z, torch.rand(2, 3, 4, 4))()
+    monkeypatch.setattr(time_jax, "_image_shape", lambda score: (4, 4, 3))
+    monkeypatch.setattr(time_jax, "_purifier", lambda workload, score: diffusion_purifier(score, workload.steps))
+    time_jax._program(workload, score, 2)[1]()
+    assert score.take()[0] == sum(calls) == (6 if keeps else 12)
 
 
 @pytest.mark.draws

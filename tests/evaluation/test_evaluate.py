@@ -65,7 +65,7 @@ def test_every_gradient_mode_in_one_table():
     assert 0 < result.adjoint.error[0] < 0.01
     calls = result.cost.query("purifier == 'chain'").set_index("gradient")
     assert set(calls.defence_calls) == {10}
-    assert list(calls.attack_calls) == [0, 4 * 2 * 10, 4 * 2 * 30, 4 * 2 * 6, 4 * 2 * 30]
+    assert list(calls.attack_calls) == [0, 4 * 2 * 10, 4 * 2 * 20, 4 * 2 * 4, 4 * 2 * 30]
     large_chain = types.SimpleNamespace(network_calls=[NetworkCalls(100, 10**8, 100)])
     assert modelled_ratio(large_chain, 1, 20) == pytest.approx(132.88, abs=0.005)
 

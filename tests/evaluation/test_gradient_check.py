@@ -64,4 +64,4 @@ def test_the_command_stores_it_once_for_each_approximate_mode(cli, toy, tmp_path
     assert list(table) == ["purifier", "gradient", "images", "cosine"]
     assert table.values.tolist() == [["diffusion", "strided", 4, pytest.approx(1, abs=1e-4)]]
     assert "median cosine" in (tmp_path / "report.html").read_text()
-    assert list(pd.read_csv(tmp_path / "evaluate_cost.csv").attack_calls) == [20 + 2 * 10, 3 * 20]
+    assert list(pd.read_csv(tmp_path / "evaluate_cost.csv").attack_calls) == [20 + 10, 2 * 20]

@@ -47,7 +47,7 @@ def test_its_loss_does_not_saturate():
     assert jax.grad(lambda f: log_odds_against(f, np.array([0, 0]))[1])(logits)[1].tolist() == [-1, 0.5, 0.5]
 
 
-def test_each_stage_takes_over_the_images_that_stand_and_its_calls_are_counted(monkeypatch):
+def test_each_stage_takes_over_the_images_that_stand_and_its_calls_are_counted(without_keeping, monkeypatch):
     """Image 0 falls to the first stage, and nothing can break image 1."""
     first, last, timed = {}, {}, search.run_search.timed
 
@@ -101,7 +101,7 @@ def assert_as_strong_as_exact_pgd_for_half_the_calls(purify, logits, images, lab
     assert result.cost.attack_calls[0] <= result.cost.attack_calls[1] / 2
 
 
-def test_it_leaves_no_more_than_exact_pgd_on_a_small_network():
+def test_it_leaves_no_more_than_exact_pgd_on_a_small_network(without_keeping):
     purify, x = jaxpure.diffusion_purifier(support.score, 20, sampler="posterior"), support.images(32)
     labels = np.asarray(support.curved_logits(x).argmax(1))
     assert_as_strong_as_exact_pgd_for_half_the_calls(purify, support.curved_logits, x, labels, 0.01)
@@ -109,7 +109,7 @@ def test_it_leaves_no_more_than_exact_pgd_on_a_small_network():
 
 @pytest.mark.slow
 @pytest.mark.optimised
-def test_it_leaves_no_more_than_exact_pgd_for_half_the_calls():
+def test_it_leaves_no_more_than_exact_pgd_for_half_the_calls(without_keeping):
     """On real images and ResNet-20, behind the exact score of a Gaussian with those images' spectrum."""
     data, basis = np.load(shared("data/cifar10_test.npz")), np.float32(fft.dct(np.eye(32), norm="ortho", axis=0))
     spectrum = jax.jit(lambda x, basis: jnp.einsum("ah,bw,nhwc->nabc", basis, basis, x))
