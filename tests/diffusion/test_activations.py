@@ -10,9 +10,11 @@ import pytest
 import jaxpure
 from jaxpure import blocks
 from jaxpure.attacks.defence import Defence
+from jaxpure.checks.workload import bench_model
 from jaxpure.devices import memory
 from jaxpure.diffusion import activations
 from jaxpure.diffusion.activations import keeping, kept_bytes, recomputing
+from jaxpure.inputs.models import as_score
 from jaxpure.names import Named
 from jaxpure.protocols import as_pytree
 from jaxpure.purifiers.catalogue import options_of
@@ -132,3 +134,9 @@ def test_the_gradient_in_weights_that_a_compiled_function_has_closed_over():
 
     with jax.enable_x64():
         np.testing.assert_allclose(jax.grad(loss)(0.5), (loss(0.5 + 1e-6) - loss(0.5 - 1e-6)) / 2e-6, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_ten_steps_of_the_default_network_fit():
+    purify = jaxpure.diffusion_purifier(as_score(bench_model("random-ddpm-cifar10")[0], "float32"), 10)
+    assert Defence(purify, support.logits).bytes_to_keep((16, 32, 32, 3)) <= memory.activation_bytes((16, 32, 32, 3))
