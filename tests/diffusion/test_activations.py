@@ -79,7 +79,7 @@ def test_every_purifier_has_the_same_gradient_either_way(name):
             with context():
                 return jax.jit(jax.grad(lambda x: jnp.vdot(purify(KEYS, x), WEIGHTS)))(x)
 
-        np.testing.assert_allclose(gradient(keeping), gradient(recomputing), rtol=1e-9, atol=1e-12)
+        assert error(gradient(keeping), gradient(recomputing)) < 1e-7  # The noise is drawn, and rounded, in float32.
 
 
 def wide_score(x, s):

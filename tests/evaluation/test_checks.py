@@ -131,7 +131,7 @@ def test_a_check_that_costs_too_much_is_not_run_and_the_others_stay_within_the_m
 
 
 @slow
-def test_a_long_attacks_checks_take_a_tenth_of_its_calls_at_most():
+def test_a_long_attacks_checks_take_a_tenth_of_its_calls_at_most(without_keeping):
     chain, x = jaxpure.diffusion_purifier(support.score, 10), reddish([0.3] * 32)
     result = jaxpure.evaluate(chain, support.logits, x, [0] * 32, attack="pgd", iterations=100, eot=2)
     assert set(result.checks.result) == {"passed"}
