@@ -85,7 +85,8 @@ def nominal_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
 
 def spared_in(spent: Spent, calls_of: Counter) -> float:
     """The calls that kept activations have spared, as `all_calls` or `score_calls` counts them."""
-    return {all_calls: spent.spared_calls, score_calls: spent.spared_score_calls}[calls_of]
+    spared: dict[Counter, float] = {all_calls: spent.spared_calls, score_calls: spent.spared_score_calls}
+    return spared[calls_of]
 
 
 def attack_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
