@@ -10,8 +10,11 @@ import pytest
 import jaxpure
 from jaxpure.devices import memory
 from jaxpure.evaluation import forecast
+from jaxpure.evaluation.attack_progress import AttackProgress, Spent
 from jaxpure.evaluation.attack_store import AttackFiles
+from jaxpure.evaluation.checks import Checker
 from jaxpure.evaluation.parsing import parse_evaluation
+from jaxpure.evaluation.procedures.lineup import Lineup
 from jaxpure.evaluation.run import open_evaluation
 from tests import support
 from tests.diffusion.test_activations import MIB
@@ -97,6 +100,23 @@ def test_the_batch_gives_way_to_a_small_machine(mebibytes, batch, keeps, toy, tm
 def test_the_forecast_has_the_memory_of_a_cheap_stage_that_keeps_more_than_the_exact_one(toy, tmp_path):
     job = wide_run(toy, tmp_path, attack="auto", horizons=40, images=1, batch=2, iterations=10).job
     assert 2 * 5 * 24 * MIB < forecast.memory_needed(job.plans[0], job.data) < 2 * 256 * MIB
+
+
+def test_no_budget_depends_on_the_memory(toy, tmp_path, monkeypatch):
+    def budgets(limit):
+        monkeypatch.setattr(memory, "_control_group_limits", lambda: [limit])
+        job = opened(toy | {"attack": "auto", "horizons": 3, "images": 2, "iterations": 20}, tmp_path).job
+        (plan,), data = job.plans, job.data
+        lineup, keeps = Lineup(plan), plan.as_run(plan.stages[0], 2).keeps
+        progress = AttackProgress.at(data.ids, data.labels, data.floats())
+        progress.spent = Spent(gradients=10**5, spared_calls=3e5 * keeps, spared_score_calls=3e5 * keeps)
+        monkeypatch.setattr(plan.procedure, "gradient_to_check", lambda progress, rows: None)
+        allowance = Checker(plan, data, progress, np.arange(2), 2)._allowance
+        return keeps, (lineup.cap, list(map(lineup.calls_of, lineup.stages)), plan.procedure.most_work, allowance)
+
+    (keeps, roomy), (keeps_too, tight) = budgets(2**40), budgets(1)
+    assert (keeps, keeps_too) == (True, False)
+    assert roomy == tight
 
 
 @pytest.mark.slow
