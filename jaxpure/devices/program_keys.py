@@ -20,6 +20,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpure.devices.memory import total_bytes
+
 _KNOWN_PACKAGES = ("jaxpure", "flax", "builtins")
 _LIBRARIES = ("jax", "flax", "optax", "ott", "opt_einsum", "ml_dtypes", "numpy", "scipy", "pillow")
 _VARIABLES = ("JAX", "XLA", "TF_", "FLAX", "DNNL", "ONEDNN")
@@ -45,9 +47,8 @@ def _processor() -> list[str]:
 @functools.cache
 def _machine() -> str:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    memory = os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
     software = sys.version, jax.__version__, jax.local_devices()[0].client.platform_version, _installed()
-    return repr((software, platform.machine(), _processor(), os.cpu_count(), cores, memory))
+    return repr((software, platform.machine(), _processor(), os.cpu_count(), cores, total_bytes()))
 
 
 def _name(thing: Any) -> str:
