@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import importlib.util
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import pandas as pd
 
 from jaxpure.checks import time_jax
 from jaxpure.checks.isolation import ProcessFailed, isolated
-from jaxpure.checks.settings import TASKS, BenchSettings
+from jaxpure.checks.settings import RUNTIMES, TASKS, BenchSettings
 from jaxpure.checks.workload import Timer, Workload, bench_model, median_seconds
 from jaxpure.devices.start import start
 from jaxpure.errors import InputError, RunError
@@ -29,22 +30,37 @@ _ACCELERATOR_SIZES = {
     "latency": ((1,), 100),
     "injection": ((16,), 50),
 }
+_SIZED_FOR = 32
+"""The image size that those batches are for. Larger images get batches of as many pixels."""
+
+
+def _runtime_versions(runtimes: list[str]) -> dict[str, str]:
+    """The versions of the runtimes, which are not imported for that. Refuse any that cannot be timed here."""
+    if runtimes and (platform := jax.default_backend()) != "cpu":
+        raise InputError(
+            f"{runtimes[0]} is timed on a CPU only, and JAX has a {platform.upper()}. Set JAX_PLATFORMS=cpu."
+        )
+    for package in (*runtimes, "onnxscript") if runtimes else ():
+        if not importlib.util.find_spec(package):
+            raise InputError(f"--against {','.join(runtimes)} needs {package}: install jaxpure's 'runtimes' extra.")
+    return {name: importlib.metadata.version(name) for name in runtimes}
 
 
 def survey(settings: BenchSettings) -> dict[str, Any]:
     """Describe the device and the model. The reference is built too, so that a bad one is refused before timing."""
     start(with_cpu=True)
+    versions = _runtime_versions(settings.runtimes)
     if settings.purifier:
         open_purifier(Named.parse(settings.purifier), {}, settings.in_torch)
     model, path = bench_model(settings.score, settings.image_size, settings.in_torch)
-    if not settings.against_torch:
+    if not settings.against:
         return time_jax.survey(model, settings.precision)
     try:
         import torch
 
         from jaxpure.checks.references import reference_module
     except ImportError:
-        raise InputError("--against torch needs PyTorch: install jaxpure's 'reference' extra.") from None
+        raise InputError("--against needs PyTorch: install jaxpure's 'reference' extra.") from None
     reference = reference_module(model, path, settings.reference)[1]
     platform = jax.default_backend()
     if platform != "cpu" and not (platform == "gpu" and torch.cuda.is_available()):
@@ -52,7 +68,7 @@ def survey(settings: BenchSettings) -> dict[str, Any]:
     # Emulated bfloat16 is many times slower than float32, and would make a weak baseline.
     half = platform == "gpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
     facts = time_jax.survey(model, settings.precision)
-    facts["versions"]["torch"] = importlib.metadata.version("torch")
+    facts["versions"] |= {"torch": importlib.metadata.version("torch"), **versions}
     # From Ampere on, PyTorch by default rounds the operands of a float32 convolution to TF32.
     tf32 = platform == "gpu" and torch.cuda.is_tf32_supported()
     return facts | {
@@ -71,6 +87,10 @@ def measure(
         from jaxpure.checks import time_torch
 
         measured = time_torch.measure(workload, "cpu" if platform == "cpu" else "cuda", timer)
+    elif workload.implementation in RUNTIMES:
+        from jaxpure.checks import time_runtimes
+
+        measured = time_runtimes.measure(workload, timer)
     else:
         # One device, as PyTorch has: the injection task would spread over all of them.
         for option, one in (("num_cpu_devices", 1), ("cuda_visible_devices", "0"), ("rocm_visible_devices", "0")):
@@ -90,6 +110,8 @@ def workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Worklo
     precision = resolve(settings.precision, "chains", platform)
     for task in settings.tasks:
         batches, steps = (_CPU_SIZES if platform == "cpu" else _ACCELERATOR_SIZES)[task]
+        share = min(1, (_SIZED_FOR / facts["image_size"]) ** 2)
+        batches = tuple(dict.fromkeys(max(1, int(batch * share)) for batch in batches))
         sides = [("jaxpure", precision)]
         if platform == "gpu" and task == "sample" and precision != "float32":
             others = [kernel for kernel in candidates(platform, precision) if kernel not in facts["kernels"]]
@@ -100,6 +122,7 @@ def workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Worklo
             sides += [("torch-eager", facts["torch_eager_precision"]), ("torch-best", facts["torch_best_precision"])]
             if task == "sample" and facts["torch_eager_precision"] != "float32":
                 sides += [("torch-eager-float32", "float32")]
+        sides += [(name, "float32") for name in settings.runtimes if task != "gradient"]
         chosen = settings.batch if settings.batch and task != "latency" else batches
         length = settings.steps or (0 if settings.purifier else steps)
         if task == "injection":
@@ -123,19 +146,23 @@ class BenchTable:
         names |= {"purifier": workload.purifier} if workload.purifier else {}
         self.facts["every_batch"] += [names | row for row in measured]
         best = max(measured, key=lambda row: row["images_per_s" if workload.purifier else "evals_per_s"])
-        self.rows.append(names | best | {"steps": workload.steps})
+        row = names | best | {"steps": workload.steps}
+        # Only our own programs are counted. The others convolve directly, and their gradient takes three passes.
+        passes = 3 if workload.task == "gradient" else 1
+        row.setdefault("matrix_flops_per_evaluation", passes * self.facts["flops_per_evaluation"])
+        self.rows.append(row)
 
     def frame(self) -> pd.DataFrame:
         """The table, with each row's speed relative to jaxpure's and to the device's measured ceilings."""
         table = pd.DataFrame(self.rows).sort_values("task", key=lambda tasks: tasks.map(TASKS.index), kind="stable")
         ours = table.task.map(table[table.implementation == "jaxpure"].set_index("task").evals_per_s)
-        passes = table.task.map({"gradient": 3}).fillna(1)  # Forward, forward again, and backward.
         if "purifier" in table:
             return table  # The shares are those of the score model's arithmetic alone.
         facts = self.facts
+        matrix_share = table.evals_per_s * table.matrix_flops_per_evaluation / facts["matrix_flops_per_s"]
         return table.assign(
             jaxpure_speedup=ours / table.evals_per_s,
-            matrix_share=passes * table.evals_per_s * facts["flops_per_evaluation"] / facts["matrix_flops_per_s"],
+            matrix_share=matrix_share.where(table.precision == facts["matrix_precision"]),
             copy_share=table.evals_per_s * table.bytes_per_evaluation / facts["copy_bytes_per_s"],
         )
 

@@ -20,7 +20,7 @@ from jaxpure.inputs.user_functions import import_object
 from jaxpure.names import Named
 from jaxpure.pytorch.trial import try_module, usual_shape
 
-_BUILT_IN_REFERENCES = {"ddpm": "diffusers", "ncsnpp": "twin"}
+BUILT_IN_REFERENCES = {"ddpm": "diffusers", "ncsnpp": "twin"}
 
 
 def _diffusers(model: Model, path: Path | None) -> Any:
@@ -46,6 +46,15 @@ class _PredictsNoise(nn.Module):
         return -self.module(x, s if self.form.time_per_image else s[0]) * deviation_at(s[0])
 
 
+def state_shape(model: Model | TorchModel) -> tuple[int, int, int]:
+    """The channels, height and width of a state that the score model takes."""
+    if isinstance(model, TorchModel):
+        height, width, channels = usual_shape(model.source, model.module, "score", model.image_size or 0)
+        return channels, height, width
+    config = model.network.config
+    return config.channels, config.image_size, config.image_size
+
+
 def reference_module(model: Model | TorchModel, path: Path | None, name: str | None) -> tuple[nn.Module, str]:
     """The reference and its name: the user's "package.module:name", or the family's own.
 
@@ -55,8 +64,8 @@ def reference_module(model: Model | TorchModel, path: Path | None, name: str | N
         if name:
             raise InputError(f"{model.source} is its own reference. Leave out --reference.")
         return _PredictsNoise(model), model.source
-    own = _BUILT_IN_REFERENCES.get(model.architecture)
-    if name and name.lower() not in _BUILT_IN_REFERENCES.values():
+    own = BUILT_IN_REFERENCES.get(model.architecture)
+    if name and name.lower() not in BUILT_IN_REFERENCES.values():
         module = import_object(Named(name, name))()
         if not isinstance(module, nn.Module):
             raise InputError(f"{name} returned a {type(module).__name__}, not a torch.nn.Module.")

@@ -10,6 +10,8 @@ from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import Range, Settings, same_as, setting
 
 TASKS = ("sample", "gradient", "latency", "injection")
+RUNTIMES = ("onnxruntime", "openvino")
+"""The inference runtimes that can be timed. They take no gradient."""
 MODULE_IMAGE_SIZE = 32
 """The image size for a PyTorch module or a diffusers U-Net that states none, unless --image-size is given."""
 
@@ -34,9 +36,16 @@ class ParitySettings(Overrides):
 class BenchSettings(Settings):
     """What to time."""
 
-    score: str = same_as(InputSettings, "score", help="A model, or random-ddpmpp-deep or random-ddpm-cifar10.")
-    against: str | None = setting(
-        None, "Also time PyTorch, eager and at its best.", choices=("torch",), metavar="torch"
+    score: str = same_as(
+        InputSettings,
+        "score",
+        help="A model, or random weights: random-ddpmpp-deep, random-ddpm-cifar10, random-ddpm-256 or random-adm-256.",
+    )
+    against: tuple[str, ...] | None = setting(
+        None,
+        "Also time these. PyTorch is timed eager and at its best.",
+        choices=("torch", *RUNTIMES),
+        may_be_empty=True,
     )
     reference: str | None = setting(None, "package.module:name, a function that returns a torch module.")
     purifier: str | None = setting(None, "Time this purifier, on images of the score model's size.")
@@ -51,14 +60,23 @@ class BenchSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.reference and not self.against:
+            self.against = ("torch",)
+        if self.runtimes and self.tasks == ("gradient",):
+            raise InputError(f"{self.runtimes[0]} takes no gradient. Give another task, or leave it out of --against.")
         if self.purifier:
             self.tasks = tuple(task for task in self.tasks if task != "injection")
-            if self.against_torch:
+            if self.against:
                 raise InputError("Only the plain chain is timed in PyTorch. Give --purifier or --against, not both.")
             if not self.tasks:
                 raise InputError("The injection task times the plain chain. Give --purifier another task.")
 
     @property
     def against_torch(self) -> bool:
-        """Whether PyTorch is timed too, which --reference implies."""
-        return bool(self.against or self.reference)
+        """Whether PyTorch is timed too, which --reference alone implies."""
+        return "torch" in (self.against or ())
+
+    @property
+    def runtimes(self) -> list[str]:
+        """The inference runtimes that are timed too."""
+        return [name for name in self.against or () if name in RUNTIMES]

@@ -4,12 +4,13 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxpure.checks.arithmetic import matrix_flops
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
 from jaxpure.contracts.channels import usual_channels
 from jaxpure.devices.memory import default_batch
@@ -54,6 +55,8 @@ def survey(model: Opened, precision: str) -> dict[str, Any]:
     side, length = (2048, 2**26) if cpu else (8192, 2**28)
     matrix = jax.random.normal(jax.random.key(0), (side, side), "float32" if cpu else "bfloat16") / side**0.5
     return facts | {
+        "image_size": score.image_size,
+        "matrix_precision": matrix.dtype.name,
         "flops_per_evaluation": math.nan if parts_in_torch(score) else cost["flops"],
         "matrix_flops_per_s": rate(2 * side**3, jnp.matmul, matrix),
         "copy_bytes_per_s": rate(8 * length, lambda b, _: b + 1, jnp.zeros(length, jnp.float32)),
@@ -73,17 +76,28 @@ def injection_packing(steps: int, lanes: int) -> Packing:
     return pack(tree, lanes)
 
 
-def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
-    """Return a function that compiles the task, and a function that runs it."""
+class _Program(NamedTuple):
+    """`run` does a task by making so many `calls` of the program that `lower` gives."""
+
+    lower: Callable[[], jax.stages.Lowered]
+    run: Callable[[], object]
+    calls: int = 1
+
+    def compile(self) -> jax.stages.Compiled:
+        return self.lower().compile()
+
+
+def _program(workload: Workload, score: ScoreModel, batch: int) -> _Program:
     keys = image_keys(0, jnp.arange(batch))
     images = jax.random.uniform(jax.random.key(0), (batch, *_image_shape(score)))
     if workload.task == "injection":
         sampler = Sampler()
         packing = injection_packing(workload.steps, max(1, default_batch(score.image_size) // batch))
         slots = jnp.zeros((packing.slots, *images.shape))
-        return (
-            lambda: run_segment.lower(score, sampler, keys, slots, segment_at(packing, 0)).compile(),
+        return _Program(
+            lambda: run_segment.lower(score, sampler, keys, slots, segment_at(packing, 0)),
             lambda: run_tree(score, sampler, packing, keys, {"clean": images}),
+            len(packing.table.source) // packing.segment,
         )
 
     def task(purify: Any, keys: jax.Array, x: jax.Array) -> jax.Array:
@@ -92,7 +106,7 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> tuple[Callabl
         )
 
     program, arguments = jax.jit(task), (_purifier(workload, score), keys, images)
-    return lambda: program.lower(*arguments).compile(), lambda: program(*arguments).block_until_ready()
+    return _Program(lambda: program.lower(*arguments), lambda: program(*arguments).block_until_ready())
 
 
 def bytes_touched(compiled: Any) -> float:
@@ -111,11 +125,12 @@ def measure(workload: Workload, timer: Timer = median_seconds) -> Iterator[dict[
         jax.config.update("jax_compilation_cache_dir", cache)
         compilation_cache.reset_cache()
         for batch in workload.batches:
-            compile_task, run = _program(workload, score, batch)
-            cold = seconds(compile_task)
+            program = _program(workload, score, batch)
+            cold = seconds(program.compile)
             jax.clear_caches()
-            cached, compiled = seconds(compile_task), compile_task()
-            elapsed = timer(run)
+            cached, compiled = seconds(program.compile), program.compile()
+            flops = program.calls * matrix_flops(program.lower())
+            elapsed = timer(program.run)
             # XLA counts a loop's body once, so this is the traffic of one step.
             traffic = bytes_touched(compiled) / batch if workload.task != "injection" else float("nan")
             calls = batch * all_calls(_purifier(workload, score)) if workload.purifier else workload.evaluations(batch)
@@ -128,4 +143,5 @@ def measure(workload: Workload, timer: Timer = median_seconds) -> Iterator[dict[
                 "cached_compile_s": cached,
                 "peak_bytes": (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", resident_peak()),
                 "bytes_per_evaluation": traffic,
+                "matrix_flops_per_evaluation": flops / calls if calls else math.nan,
             }

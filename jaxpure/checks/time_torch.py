@@ -10,11 +10,9 @@ import torch._inductor.config
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from jaxpure.checks.references import reference_module
+from jaxpure.checks.references import BUILT_IN_REFERENCES, reference_module, state_shape
 from jaxpure.checks.torch_chain import TorchChain, noised, output_tensor
 from jaxpure.checks.workload import EPSILON, POSITIONS, Timer, Workload, median_seconds, resident_peak, seconds
-from jaxpure.inputs.torch_models import TorchModel
-from jaxpure.pytorch.trial import usual_shape
 
 TorchStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -51,7 +49,8 @@ def _compiled_step(
     return run
 
 
-def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], object]:
+def chain_task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], object]:
+    """A function that does the workload's task once on NCHW images, and waits for the device."""
     horizon = workload.steps
     times = [torch.tensor(t / 1000, device=images.device) for t in range(horizon + 1)]
 
@@ -95,13 +94,10 @@ def _task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[[], o
 def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> Iterator[dict[str, float]]:
     """Yield a row per batch size that fits. Compile time is what the first call takes beyond a later call."""
     model, path = workload.open_model()
-    module = reference_module(model, path, workload.reference)[0].to(device)
-    is_users_module = isinstance(model, TorchModel)
-    if isinstance(model, TorchModel):
-        size, _, channels = usual_shape(model.source, model.module, "score", model.image_size or 0)
-    else:
-        size, channels = model.network.config.image_size, model.network.config.channels
-    chain = TorchChain(model, device)
+    module, name = reference_module(model, path, workload.reference)
+    module = module.to(device)
+    is_users_module = name.lower() not in BUILT_IN_REFERENCES.values()
+    shape, chain = state_shape(model), TorchChain(model, device)
     del model
     torch.backends.cudnn.allow_tf32 = workload.precision != "float32"
     with tempfile.TemporaryDirectory() as cache:
@@ -111,7 +107,7 @@ def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> I
         if not eager:
             step = _compiled_step(module, chain, workload, device, autocast=is_users_module)
         for batch in workload.batches:
-            run = _task(workload, step, torch.rand(batch, channels, size, size, device=device))
+            run = chain_task(workload, step, torch.rand(batch, *shape, device=device))
             first = 0.0 if eager else seconds(run)
             elapsed = timer(run)
             yield {

@@ -22,6 +22,7 @@ from jaxpure.errors import InputError
 from jaxpure.inputs.models import as_score, open_source
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import UserFunction
+from jaxpure.models.adm import ADM, ADMConfig
 from jaxpure.models.ddpm import DDPM, DDPMConfig
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
 
@@ -30,6 +31,9 @@ EPSILON = 1e-3
 RANDOM_MODELS: dict[str, Callable[[], Any]] = {
     "random-ddpmpp-deep": lambda: NCSNpp(NCSNppConfig()),
     "random-ddpm-cifar10": lambda: DDPM(DDPMConfig()),
+    # Ho et al.'s U-Net for LSUN and CelebA-HQ, and guided-diffusion's unconditional one for ImageNet.
+    "random-ddpm-256": lambda: DDPM(DDPMConfig(256, widths=(128, 128, 256, 256, 512, 512), attention_levels=(4,))),
+    "random-adm-256": lambda: ADM(ADMConfig()),
 }
 _REPEATS, _ENOUGH_SECONDS = 5, 8
 Timer = Callable[[Callable[[], object]], float]

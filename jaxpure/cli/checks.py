@@ -1,6 +1,5 @@
 """The commands that compare with PyTorch."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,18 +43,13 @@ def bench(
 ) -> None:
     """Measure evaluations per second, compile time and memory."""
     from jaxpure.checks.bench import run_bench
-    from jaxpure.report.bench import bench_display, write_bench
+    from jaxpure.report.bench import bench_display, ceilings_note, write_bench
 
     for table, facts in run_bench(BenchSettings(**given(flags)), say):
         if out:
             write_bench(out, table, facts)
     display = bench_display(table)
     show_table(display.title, display.header, display.rows)
-    flops = facts["flops_per_evaluation"] / 1e9
-    say(
-        f"Ceilings measured on {facts['device']['kind']}: {facts['matrix_flops_per_s'] / 1e9:,.0f} GFLOP/s of matrix "
-        f"products and {facts['copy_bytes_per_s'] / 1e9:,.0f} GB/s of copying. "
-        + ("XLA cannot count PyTorch's arithmetic." if math.isnan(flops) else f"One evaluation is {flops:.3g} GFLOP.")
-    )
+    say(ceilings_note(facts))
     if out:
         say(f"Results: {out.absolute()}")

@@ -1,5 +1,6 @@
 """A benchmark's table and plot."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ def bench_display(table: pd.DataFrame) -> Display:
         headings = {"images_per_s": "images/s", "evals_per_s": "network calls/s", "compile_s": "compile s"}
         columns |= {heading: map(number, table[name]) for name, heading in headings.items()}
         return Display.of_columns("bench", table.purifier[0], columns)
+    # A table without this column has its shares in the arithmetic of a direct convolution, which can pass 100%.
+    is_counted = "matrix_flops_per_evaluation" in table
     columns |= {
         "evals/s": map(number, table.evals_per_s),
         "jaxpure is": [
@@ -26,17 +29,32 @@ def bench_display(table: pd.DataFrame) -> Display:
         "compile s": map(number, table.compile_s),
         "cached s": map(number, table.cached_compile_s),
         "peak GiB": map(number, table.peak_bytes / 2**30),
-        "of matrix": map(percent, table.matrix_share),
+        **({"GFLOP": map(number, table.matrix_flops_per_evaluation / 1e9)} if is_counted else {}),
+        "of matrix" if is_counted else "of matrix, as if direct": map(percent, table.matrix_share),
         "of copy": map(percent, table.copy_share),
     }
     return Display.of_columns("bench", f"{table.model.iloc[0]}, each implementation at its best batch", columns)
+
+
+def ceilings_note(facts: Mapping[str, Any]) -> str:
+    """What a table's shares are shares of."""
+    ceilings = (
+        f"Ceilings measured on {facts['device']['kind']}: {facts['matrix_flops_per_s'] / 1e9:,.0f} GFLOP/s of matrix "
+        f"products in {facts['matrix_precision']}, and {facts['copy_bytes_per_s'] / 1e9:,.0f} GB/s of copying."
+    )
+    if math.isnan(direct := facts["flops_per_evaluation"]):
+        return f"{ceilings} XLA cannot count PyTorch's arithmetic."
+    return (
+        f"{ceilings} A forward pass is {direct / 1e9:.3g} GFLOP by direct convolution. The shares count the GFLOP that "
+        "each row really computes for an evaluation."
+    )
 
 
 def write_bench(folder: Path, table: pd.DataFrame, facts: Mapping[str, Any]) -> None:
     """Write `bench.csv`, `bench.json` and the plot."""
     write_csv(folder / "bench.csv", table)
     every_batch = [{key: value for key, value in row.items() if pd.notna(value)} for row in facts["every_batch"]]
-    files.write_json(folder / "bench.json", {"format": 1, **facts, "every_batch": every_batch})
+    files.write_json(folder / "bench.json", {"format": 2, **facts, "every_batch": every_batch})
     rate, what = ("images_per_s", "Images") if "purifier" in table else ("evals_per_s", "Network evaluations")
     with styled():
         figure, axes = grid(table.task.nunique(), 1, 0.45 + 0.2 * table.implementation.nunique())

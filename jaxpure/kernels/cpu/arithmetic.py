@@ -1,0 +1,32 @@
+"""The multiplications in the matrix products of the CPU kernel's calls, padding included. It follows the C++."""
+
+import math
+from collections.abc import Sequence
+
+Shapes = Sequence[Sequence[int]]
+
+_PANEL = 16
+_TILE, _WINOGRAD_PLANES = 4, 36
+
+
+def _padded(floats: int) -> int:
+    return math.ceil(floats / _PANEL) * _PANEL
+
+
+def _convolution(operands: Shapes, results: Shapes) -> int:
+    """A 3x3 kernel takes a row in each of Winograd's products for every tile, and a 1x1 a row for every pixel."""
+    (images, height, width, channels_in), kernel, *_ = operands
+    tiles = math.ceil(height / _TILE) * math.ceil(width / _TILE)
+    rows = _WINOGRAD_PLANES * tiles if kernel[0] == 3 else height * width
+    return images * rows * _padded(channels_in) * _padded(results[0][3])
+
+
+def _attention(operands: Shapes, results: Shapes) -> int:
+    """The forward pass has two products. A derivative computes the softmax's input again, and has four more."""
+    (images, positions, heads, _, width), change = operands
+    products = 5 if math.prod(change) else 2
+    return products * images * heads * positions * _padded(positions) * _padded(width)
+
+
+MULTIPLICATIONS = {"jaxpure_forward": _convolution, "jaxpure_backward": _convolution, "jaxpure_attention": _attention}
+"""For each handler, its count from the shapes of its operands and of its results."""
