@@ -4,16 +4,20 @@ Unlike `jaxpure parity`, it takes random weights.
 """
 
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 
 from benchmarks.common import parser
+from benchmarks.tables import write_tables
 from jaxpure.checkpoints.model import Model
-from jaxpure.checks.parity import Golden, compare, layer_names
+from jaxpure.checks.parity import Check, Golden, compare, layer_names
 from jaxpure.checks.workload import bench_model
 from jaxpure.devices.start import open_devices
 from jaxpure.errors import InputError
+from jaxpure.report.text import Display
 
 
 def on_the_cpu(model: Model) -> Golden:
@@ -31,9 +35,21 @@ def on_the_cpu(model: Model) -> Golden:
     return {name: np.moveaxis(np.asarray(value), -1, 1) for name, value in found.items()} | {"t": t}
 
 
+def write_parity(out: Path, checks: list[Check], model: str, reference: str) -> None:
+    device = jax.local_devices()[0].device_kind
+    table = pd.DataFrame(checks).assign(passed=[check.passed for check in checks])
+    rows = [[c.quantity, f"{c.error:.1e}", f"{c.tolerance:.0e}", "pass" if c.passed else "FAIL"] for c in checks]
+    title = f"{model} in float32 on {device}, against {reference} on the CPU"
+    display = Display("parity", title, ["quantity", "relative error", "tolerance", "verdict"], rows)
+    write_tables(out, {"parity": table.assign(model=model, device=device, reference=reference)}, [display])
+
+
 def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--out", type=Path, help="A folder for the table.")
+    arguments = options.parse_args()
     open_devices(with_cpu=True)
-    model, path = bench_model(parser(__doc__).parse_args().score)
+    model, path = bench_model(arguments.score)
     try:
         from jaxpure.checks.recording import record
         from jaxpure.checks.references import reference_module
@@ -41,12 +57,14 @@ def main() -> None:
         module = reference_module(model, path, None)[0]
     except (ImportError, InputError) as error:
         print(f"No PyTorch reference ({error}). Comparing with our own plain network on the CPU.")
-        golden = on_the_cpu(model)
+        golden, reference = on_the_cpu(model), "our plain network"
     else:
-        golden = record(module, model, layer_names(model), horizon=3, seed=0)
+        golden, reference = record(module, model, layer_names(model), horizon=3, seed=0), "PyTorch"
     checks = compare(model, golden).checks
     for check in checks:
         print(f"{check.quantity}: {check.error:.1e} of {check.tolerance:.0e} allowed")
+    if arguments.out:
+        write_parity(arguments.out, checks, arguments.score, reference)
     sys.exit(not all(check.passed for check in checks))
 
 

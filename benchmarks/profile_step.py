@@ -10,9 +10,14 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import pandas as pd
 
 from benchmarks.common import default_setting, parser
+from benchmarks.scripts import run_script
+from benchmarks.tables import write_tables
+from jaxpure.errors import RunError
 from jaxpure.models.adapters import ScoreModel
+from jaxpure.report.text import Display, percent
 
 # The first pattern to match an instruction's name and source operation gives its kind.
 KINDS = {
@@ -28,7 +33,10 @@ KINDS = {
 }
 
 
-def profile(function: Callable[[ScoreModel, jax.Array], jax.Array], score: ScoreModel, x: jax.Array) -> None:
+def profile(
+    function: Callable[[ScoreModel, jax.Array], jax.Array], score: ScoreModel, x: jax.Array
+) -> dict[str, float]:
+    """The share of each kind of operation in the time of one call, the largest first."""
     compiled = jax.jit(function).lower(score, x).compile()
     text = compiled.as_text()
     sources = dict(re.findall(r'%(\S+) = .*op_name="([^"]*)"', text))
@@ -48,17 +56,34 @@ def profile(function: Callable[[ScoreModel, jax.Array], jax.Array], score: Score
                 kind for kind, pattern in KINDS.items() if re.search(pattern, f"{name} {sources.get(name, '')}")
             )
             totals[kind] += ends[name] - event["ts"] if name in ends else event["dur"]
-    for kind, spent in totals.most_common():
-        print(f"{spent / totals.total():6.1%}  {kind}")
+    if not totals.total():
+        raise RunError("XLA's trace shows no operation of this device.")
+    return {kind: spent / totals.total() for kind, spent in totals.most_common()}
+
+
+PROGRAMS = {
+    "evaluation": lambda score, x: score(x, 0.1),
+    "gradient": lambda score, x: jax.grad(lambda x: jnp.square(score(x, 0.1)).sum())(x),
+}
 
 
 def main() -> None:
-    score, x = default_setting(parser(__doc__).parse_args().score)
-    print(f"One evaluation, batch {len(x)}")
-    profile(lambda score, x: score(x, 0.1), score, x)
-    print("One gradient")
-    profile(lambda score, x: jax.grad(lambda x: jnp.square(score(x, 0.1)).sum())(x), score, x)
+    options = parser(__doc__)
+    options.add_argument("--out", type=Path, help="A folder for the table.")
+    arguments = options.parse_args()
+    (score, x), device = default_setting(arguments.score), jax.local_devices()[0].device_kind
+    shares = {}
+    for name, function in PROGRAMS.items():
+        shares[name] = profile(function, score, x)
+        print(f"One {name}, batch {len(x)}")
+        print(*(f"{share:6.1%}  {kind}" for kind, share in shares[name].items()), sep="\n")
+        if arguments.out:
+            table = pd.DataFrame(shares).fillna(0).rename_axis("work").reset_index()
+            columns = {"work": table.work} | {program: map(percent, table[program]) for program in shares}
+            title = f"Shares of the time of {arguments.score} on {device}, at batch {len(x)}"
+            table = table.assign(model=arguments.score, device=device, batch=len(x))
+            write_tables(arguments.out, {"profile": table}, [Display.of_columns("profile", title, columns)])
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

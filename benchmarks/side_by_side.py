@@ -11,16 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import parser
+from benchmarks.scripts import run_script
+from benchmarks.tables import write_tables
 from benchmarks.turns import in_turns
 from jaxpure.checks import bench
 from jaxpure.checks.isolation import isolated
 from jaxpure.checks.settings import TASKS, BenchSettings
 from jaxpure.checks.workload import Workload
 from jaxpure.cli.console import show_table
+from jaxpure.cli.signals import stopping_on_signals
 from jaxpure.errors import InputError
-from jaxpure.report.bench import bench_display, write_bench
+from jaxpure.report.bench import bench_display, ceilings_note, write_bench
 
 _GPU_BATCHES = {"sample": 256, "gradient": 128}
+_BUSY = "All rows were compiled at once, so the compile times are those of a busy machine."
 
 
 def _sized(workload: Workload, platform: str) -> Workload:
@@ -62,11 +66,16 @@ def main() -> None:
         if rows:
             table.add(workload, rows)
             write_bench(arguments.out, table.frame(), facts)
+        if table.rows:
+            notes = [ceilings_note(facts), _BUSY, *[f"Not measured: {', '.join(failed)}."] * bool(failed)]
+            title = f"{arguments.score} at one batch a task"
+            display = dataclasses.replace(bench_display(table.frame()), title=title, notes=notes)
+            write_tables(arguments.out, {}, [display])
     if table.rows:
-        display = bench_display(table.frame())
         show_table(display.title, display.header, display.rows)
     sys.exit(f"Not measured: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":
-    main()
+    with stopping_on_signals():  # Otherwise the rows' processes would outlive this one, and hold the device.
+        run_script(main)

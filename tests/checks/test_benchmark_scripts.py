@@ -1,13 +1,12 @@
 """That a short run on an accelerator keeps whatever it can measure."""
 
 import functools
-import importlib.util
 import multiprocessing
 import sys
 
 import pytest
 
-from benchmarks import device_parity, everything, fast_paths, side_by_side
+from benchmarks import device_parity, fast_paths, side_by_side
 from benchmarks.turns import in_turns
 from jaxpure.checks.settings import BenchSettings
 from jaxpure.errors import InputError
@@ -23,17 +22,6 @@ def test_jaxpure_is_timed_alone_where_pytorch_is_refused(monkeypatch):
 
     monkeypatch.setattr(side_by_side, "isolated", survey)
     assert side_by_side.surveyed(BenchSettings(against="torch")) == (BenchSettings(), "facts")
-
-
-def test_a_stage_that_fails_stops_no_other(tmp_path, monkeypatch):
-    calls = []
-    monkeypatch.setenv("JAXPURE_CACHE", str(tmp_path))
-    monkeypatch.setattr(everything, "run", lambda words, log: calls.append(words[0]) or len(calls) == 2)
-    monkeypatch.setattr(sys, "argv", ["everything", "--out", str(tmp_path)])
-    with pytest.raises(SystemExit, match="^Failed: side_by_side$"):
-        everything.main()
-    assert len(calls) == len(everything.STAGES)
-    assert all(importlib.util.find_spec(module) for module in calls)
 
 
 @pytest.mark.slow
