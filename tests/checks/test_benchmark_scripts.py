@@ -6,10 +6,12 @@ import sys
 
 import pytest
 
-from benchmarks import device_parity, fast_paths, side_by_side
+from benchmarks import adm_step, device_parity, fast_paths, side_by_side
 from benchmarks.turns import in_turns
 from jaxpure.checks.settings import BenchSettings
+from jaxpure.checks.workload import RANDOM_MODELS
 from jaxpure.errors import InputError
+from jaxpure.models.adm import ADM, ADMConfig
 from tests.checks import jobs_in_turns
 from tests.support import tiny_score_file
 
@@ -62,3 +64,13 @@ def test_a_path_that_fails_costs_no_other_row(monkeypatch, capsys):
         fast_paths.main()
     rows = capsys.readouterr().out.splitlines()
     assert [row.split()[:2] for row in rows] == [["plain", "float32:"], ["broken:", "not"], ["sound:", "accuracy"]]
+
+
+@pytest.mark.slow
+def test_a_step_of_a_small_adm_is_timed_and_its_gradient_checked(monkeypatch, capsys):
+    monkeypatch.setitem(RANDOM_MODELS, "random-adm-256", lambda: ADM(ADMConfig(16, 3, (32, 64), 1, (1,), 32)))
+    monkeypatch.setattr(sys, "argv", ["adm_step"])
+    adm_step.main()
+    output = capsys.readouterr().out
+    assert "Forward and backward" in output
+    assert float(output.split()[-1].rstrip(".")) < 0.01

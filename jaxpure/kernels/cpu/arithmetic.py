@@ -23,7 +23,8 @@ def _convolution(operands: Shapes, results: Shapes) -> int:
 
 def _attention(operands: Shapes, results: Shapes) -> int:
     """The forward pass has two products. A derivative computes the softmax's input again, and has four more."""
-    (images, positions, heads, _, width), change = operands
+    (images, positions, *parts, width), change, *_ = operands
+    heads = math.prod(parts) // 3
     products = 5 if math.prod(change) else 2
     return products * images * heads * positions * _padded(positions) * _padded(width)
 
