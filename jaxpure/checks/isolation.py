@@ -28,7 +28,9 @@ def _child(parent: Connection, log: Path | None, pauses: bool, call: bytes) -> N
 
     try:
         function, arguments = pickle.loads(call)  # This imports JAX, which may itself fail or write to the log.
-        parent.send((function(pause, *arguments) if pauses else function(*arguments), None))
+        result = function(pause, *arguments) if pauses else function(*arguments)
+        # `send` would leave a tensor's memory to be fetched from this process, which may have ended by then.
+        parent.send_bytes(pickle.dumps((result, None)))
     except (InputError, RunError) as error:
         parent.send((None, error))
     except Exception as error:  # Not every exception can be pickled.

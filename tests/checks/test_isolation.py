@@ -27,3 +27,9 @@ def test_a_librarys_error_is_named():
 def test_a_process_that_hangs_is_ended():
     with pytest.raises(TimeoutError):
         isolated(time.sleep, 3600, seconds=0.5)
+
+
+@pytest.mark.slow
+def test_a_tensor_comes_back_as_a_copy_that_needs_no_living_sender():
+    tensor = isolated(eval, "__import__('torch').arange(3)")
+    assert (tensor.tolist(), tensor.is_shared()) == ([0, 1, 2], False)
