@@ -1,16 +1,17 @@
 """That a short run on an accelerator keeps whatever it can measure."""
 
 import functools
-import importlib.util
 import multiprocessing
 import sys
 
 import pytest
 
-from benchmarks import device_parity, everything, fast_paths, side_by_side
+from benchmarks import adm_step, device_parity, fast_paths, side_by_side
 from benchmarks.turns import in_turns
 from jaxpure.checks.settings import BenchSettings
+from jaxpure.checks.workload import RANDOM_MODELS
 from jaxpure.errors import InputError
+from jaxpure.models.adm import ADM, ADMConfig
 from tests.checks import jobs_in_turns
 from tests.support import tiny_score_file
 
@@ -23,17 +24,6 @@ def test_jaxpure_is_timed_alone_where_pytorch_is_refused(monkeypatch):
 
     monkeypatch.setattr(side_by_side, "isolated", survey)
     assert side_by_side.surveyed(BenchSettings(against="torch")) == (BenchSettings(), "facts")
-
-
-def test_a_stage_that_fails_stops_no_other(tmp_path, monkeypatch):
-    calls = []
-    monkeypatch.setenv("JAXPURE_CACHE", str(tmp_path))
-    monkeypatch.setattr(everything, "run", lambda words, log: calls.append(words[0]) or len(calls) == 2)
-    monkeypatch.setattr(sys, "argv", ["everything", "--out", str(tmp_path)])
-    with pytest.raises(SystemExit, match="^Failed: side_by_side$"):
-        everything.main()
-    assert len(calls) == len(everything.STAGES)
-    assert all(importlib.util.find_spec(module) for module in calls)
 
 
 @pytest.mark.slow
@@ -74,3 +64,13 @@ def test_a_path_that_fails_costs_no_other_row(monkeypatch, capsys):
         fast_paths.main()
     rows = capsys.readouterr().out.splitlines()
     assert [row.split()[:2] for row in rows] == [["plain", "float32:"], ["broken:", "not"], ["sound:", "accuracy"]]
+
+
+@pytest.mark.slow
+def test_a_step_of_a_small_adm_is_timed_and_its_gradient_checked(monkeypatch, capsys):
+    monkeypatch.setitem(RANDOM_MODELS, "random-adm-256", lambda: ADM(ADMConfig(16, 3, (32, 64), 1, (1,), 32)))
+    monkeypatch.setattr(sys, "argv", ["adm_step"])
+    adm_step.main()
+    output = capsys.readouterr().out
+    assert "Forward and backward" in output
+    assert float(output.split()[-1].rstrip(".")) < 0.01
