@@ -36,7 +36,7 @@ def test_pytorch_does_the_work_that_it_is_credited_with(task):
 def test_both_sides_of_the_gradient_recompute_or_neither(keeps, monkeypatch):
     calls, score = [], CountedScore()
     workload = Workload("torch-eager", "model", "gradient", "float32", (2,), 3, keeps=keeps)
-    time_torch._task(workload, lambda x, s, z: calls.append(len(x)) or x + z, torch.rand(2, 3, 4, 4))()
+    time_torch.chain_task(workload, lambda x, s, z: calls.append(len(x)) or x + z, torch.rand(2, 3, 4, 4))()
     monkeypatch.setattr(time_jax, "_image_shape", lambda score: (4, 4, 3))
     monkeypatch.setattr(time_jax, "_purifier", lambda workload, score: diffusion_purifier(score, workload.steps))
     time_jax._program(workload, score, 2)[1]()

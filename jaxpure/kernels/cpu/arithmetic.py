@@ -22,12 +22,22 @@ def _convolution(operands: Shapes, results: Shapes) -> int:
 
 
 def _attention(operands: Shapes, results: Shapes) -> int:
-    """The forward pass has two products. A derivative computes the softmax's input again, and has four more."""
+    """Products whose columns are the keys, and products whose columns are a head's width. Only columns are padded.
+
+    The forward pass has one of each. A derivative computes the softmax's input again, and has four more products.
+    """
     (images, positions, *parts, width), change, *_ = operands
     heads = math.prod(parts) // 3
-    products = 5 if math.prod(change) else 2
-    return products * images * heads * positions * _padded(positions) * _padded(width)
+    is_tangent = math.prod(change) == math.prod(operands[0])
+    by_keys, by_width = (3, 2) if is_tangent else (2, 3) if math.prod(change) else (1, 1)
+    return images * heads * positions * (by_keys * width * _padded(positions) + by_width * positions * _padded(width))
 
 
-MULTIPLICATIONS = {"jaxpure_forward": _convolution, "jaxpure_backward": _convolution, "jaxpure_attention": _attention}
+MULTIPLICATIONS = {
+    "jaxpure_forward": _convolution,
+    "jaxpure_backward": _convolution,
+    "jaxpure_attention": _attention,
+    "jaxpure_layer_norm": lambda operands, results: 0,
+    "jaxpure_depthwise": lambda operands, results: 0,
+}
 """For each handler, its count from the shapes of its operands and of its results."""
