@@ -3,6 +3,7 @@
 import functools
 import os
 import resource
+import types
 from pathlib import Path
 
 import jax
@@ -24,6 +25,13 @@ def show_gpus(monkeypatch, folder, *lines, status=0):
     """`lines` are nvidia-smi's answer, one for each GPU."""
     program(folder / "bin/nvidia-smi", "".join(f"echo '{line}'\n" for line in lines) + f"exit {status}")
     monkeypatch.setenv("PATH", f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}")
+
+
+def use_gpu(monkeypatch, architecture, number=0):
+    """JAX says that it computes on such a GPU."""
+    facts = {"platform": "gpu", "device_kind": "GPU", "compute_capability": architecture, "local_hardware_id": number}
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: [types.SimpleNamespace(**facts)])
 
 
 def show_pci_device(monkeypatch, folder, vendor, device):

@@ -1,5 +1,7 @@
 """Which build of JAX this machine's hardware needs. `./run` calls this file before anything is installed."""
 
+from __future__ import annotations  # With too old a Python, `./run` must get as far as saying so.
+
 import shutil
 import subprocess
 from pathlib import Path
