@@ -32,7 +32,7 @@ def on_the_cpu(model: Model) -> Golden:
 
 
 def main() -> None:
-    open_devices(with_cpu=True)
+    open_devices()
     model, path = bench_model(parser(__doc__).parse_args().score)
     try:
         from jaxpure.checks.recording import record

@@ -3,9 +3,10 @@
 A plain function is enough everywhere. Code asks for a further ability with `isinstance` and one of the protocols here.
 """
 
+import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 import jax
@@ -193,10 +194,31 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-def as_pytree(function: _Function) -> _Function:
-    """Make any callable a valid argument of `jax.jit`.
+@contextlib.contextmanager
+def true_float32() -> Iterator[None]:
+    """A context, or decorator, under which users' code is traced.
 
-    A callable pytree passes through, so that its weights are arguments and not compiled-in constants.
+    Without it, a float32 product or convolution that states no precision rounds its operands: to TF32 on NVIDIA's GPUs
+    from Ampere on, and to bfloat16 on a TPU.
+    """
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class _InTrueFloat32:
+    __wrapped__: Callable[..., Any]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        with true_float32():
+            return self.__wrapped__(*arguments, **keywords)
+
+
+def as_pytree(function: _Function) -> _Function:
+    """Make any callable a valid argument of `jax.jit`. A plain function then computes in true float32 in any program.
+
+    A callable pytree passes through, so that its weights are arguments and not compiled-in constants, and it keeps its
+    type and abilities. Its float32 is true in the commands, and in the public functions under `true_float32`.
     """
     if is_torch_module(function):
         raise InputError(
@@ -204,5 +226,5 @@ def as_pytree(function: _Function) -> _Function:
             "load_purifier first, and use what that returns."
         )
     if jax.tree_util.all_leaves([function]):
-        return cast(_Function, jax.tree_util.Partial(function))
+        return cast(_Function, jax.tree_util.Partial(_InTrueFloat32(function)))
     return function

@@ -55,6 +55,13 @@ def _private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPURE_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def _default_precision():
+    """A command sets it for its whole process, where it would hide a later test's product that states none."""
+    yield
+    jax.config.update("jax_default_matmul_precision", None)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _forget_programs():
     """JAX keeps every program that it has compiled, and the weights that it has seen with them."""

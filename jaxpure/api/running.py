@@ -12,9 +12,10 @@ from jaxpure.api.results import Result, load_run
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices import hosts
-from jaxpure.devices.start import DETERMINISTIC_FLAGS
+from jaxpure.devices.start import DETERMINISTIC_FLAGS, open_devices
 from jaxpure.errors import InputError
 from jaxpure.inputs.labels import label_objects
+from jaxpure.protocols import true_float32
 from jaxpure.purifiers.catalogue import PURIFIERS
 from jaxpure.report.build import build_report
 from jaxpure.runs.job import Estimate
@@ -35,6 +36,7 @@ def _as_dataset(data: Any) -> Dataset:
 def run(study: Study, out: Out = None, *, dry_run: Literal[False] = False, **flags: Any) -> Result: ...
 @overload
 def run(study: Study, out: Out = None, *, dry_run: Literal[True], **flags: Any) -> Estimate: ...
+@true_float32()
 def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -> Result | Estimate:
     """Run a study in the folder `out`, write its report, and return it as `load_run` does. The same call resumes.
 
@@ -73,6 +75,7 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
     settings = kind.parse(content, label_objects(flags, [*PURIFIERS, *ATTACKS]), folder)
     if settings.deterministic and DETERMINISTIC_FLAGS not in os.environ.get("XLA_FLAGS", ""):
         raise InputError(f"For deterministic=True, put {DETERMINISTIC_FLAGS} in XLA_FLAGS before JAX starts.")
+    open_devices(in_torch=settings.in_torch)
     opened = kind.open(settings, folder)
     if dry_run:
         return opened.estimate()

@@ -15,7 +15,7 @@ from jaxpure.attacks.settings import PGDSettings
 from jaxpure.contracts.arguments import as_images, check_keys
 from jaxpure.contracts.outputs import check_function
 from jaxpure.diffusion.noise import Stream, addressed, direction, image_keys
-from jaxpure.protocols import Images, Keys, Logits, as_pytree, static
+from jaxpure.protocols import Images, Keys, Logits, as_pytree, static, true_float32
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.settings import with_keywords
 
@@ -92,6 +92,7 @@ def attack_classifier(
 
 
 @with_keywords(PGDSettings)
+@true_float32()
 def pgd(
     logits: Logits, images: Images, labels: Int[ArrayLike, " batch"], keys: Keys | None = None, **settings: Any
 ) -> Images:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpure.diffusion.noise import norms, unit
 from jaxpure.errors import InputError
-from jaxpure.protocols import Images
+from jaxpure.protocols import Images, true_float32
 
 _TOLERANCE = 0.03
 
@@ -86,6 +86,7 @@ def _gradient_error(function: Callable[[Images], Images], x: Images, v: Images, 
     return min(error(epsilon * factor) for factor in (1, 10, 100))
 
 
+@true_float32()
 def audit(purify: Callable[[Any, Images], Images], keys: jax.Array, images: Images, *, epsilon: float = 1e-3) -> Audit:
     """Test `purify(keys, images)` on NHWC images. `keys` is whatever it takes: one key, or one per image.
 

@@ -13,6 +13,7 @@ from jaxpure.checks import time_jax
 from jaxpure.checks.isolation import ProcessFailed, isolated
 from jaxpure.checks.settings import TASKS, BenchSettings
 from jaxpure.checks.workload import Timer, Workload, bench_model, median_seconds
+from jaxpure.devices.architectures import fastest_precision, local_architecture
 from jaxpure.devices.start import start
 from jaxpure.errors import InputError, RunError
 from jaxpure.inputs.precision import resolve
@@ -33,7 +34,7 @@ _ACCELERATOR_SIZES = {
 
 def survey(settings: BenchSettings) -> dict[str, Any]:
     """Describe the device and the model. The reference is built too, so that a bad one is refused before timing."""
-    start(with_cpu=True)
+    start(in_torch=settings.in_torch)
     if settings.purifier:
         open_purifier(Named.parse(settings.purifier), {}, settings.in_torch)
     model, path = bench_model(settings.score, settings.image_size, settings.in_torch)
@@ -58,7 +59,7 @@ def survey(settings: BenchSettings) -> dict[str, Any]:
     return facts | {
         "reference": reference,
         "torch_eager_precision": "tf32" if tf32 else "float32",
-        "torch_best_precision": "bfloat16" if half else "float32",
+        "torch_best_precision": fastest_precision(local_architecture()) if half else "float32",
     }
 
 
@@ -87,7 +88,7 @@ def measure(
 def workloads(settings: BenchSettings, facts: dict[str, Any]) -> Iterator[Workload]:
     """Yield a workload for each task and implementation. `facts` is the result of `survey`."""
     platform = facts["device"]["platform"]
-    precision = resolve(settings.precision, "chains", platform)
+    precision = resolve(settings.precision, "chains", platform, facts["device"].get("architecture"))
     for task in settings.tasks:
         batches, steps = (_CPU_SIZES if platform == "cpu" else _ACCELERATOR_SIZES)[task]
         sides = [("jaxpure", precision)]

@@ -25,6 +25,7 @@ from jaxpure.inputs.purifiers import open_purifier
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models.adapters import ScoreModel
+from jaxpure.models.tuning import refuse_idle_cudnn
 from jaxpure.names import Named
 from jaxpure.protocols import parts_in_torch
 from jaxpure.purifiers.cost import all_calls
@@ -52,7 +53,8 @@ def survey(model: Opened, precision: str) -> dict[str, Any]:
 
     cpu = jax.default_backend() == "cpu"
     side, length = (2048, 2**26) if cpu else (8192, 2**28)
-    matrix = jax.random.normal(jax.random.key(0), (side, side), "float32" if cpu else "bfloat16") / side**0.5
+    fastest = resolve("auto", "chains", jax.default_backend())
+    matrix = jax.random.normal(jax.random.key(0), (side, side), fastest) / side**0.5
     return facts | {
         "flops_per_evaluation": math.nan if parts_in_torch(score) else cost["flops"],
         "matrix_flops_per_s": rate(2 * side**3, jnp.matmul, matrix),
@@ -107,6 +109,7 @@ def measure(workload: Workload, timer: Timer = median_seconds) -> Iterator[dict[
     name, *added = workload.implementation.split("+")
     kernels = () if name == "jaxpure-plain" else (*chosen_kernels(workload.precision), *added)
     score = as_score(workload.open_model()[0], workload.precision, kernels)
+    refuse_idle_cudnn(score, added)
     with tempfile.TemporaryDirectory() as cache:
         jax.config.update("jax_compilation_cache_dir", cache)
         compilation_cache.reset_cache()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpure.checks.workload import seconds, with_random_weights
+from jaxpure.devices.cuda_packages import two_cudnns
 from jaxpure.devices.memory import device_bytes
 from jaxpure.devices.start import open_devices, unseen_accelerator
 from jaxpure.diffusion.noise import image_keys
@@ -17,7 +18,7 @@ from jaxpure.inputs.precision import resolve
 from jaxpure.kernels.choice import Kernels, default_kernels
 from jaxpure.models.adapters import ScoreModel
 from jaxpure.models.ncsnpp import NCSNpp, NCSNppConfig
-from jaxpure.models.tuning import tuned
+from jaxpure.models.tuning import refuse_idle_cudnn, tuned
 from jaxpure.purifiers.diffusion import diffusion_purifier
 
 # The deep model's two largest levels, so that kernels meet the shapes that they will be used on.
@@ -53,7 +54,9 @@ def survey() -> Survey:
     runtime = {"runtime": " ".join(device.client.platform_version.split()), "memory_bytes": memory}
     precision = resolve("auto", "chains", device.platform)
     kernels = default_kernels(device.platform, precision)
-    return Survey(found["versions"], found["device"] | runtime, precision, kernels, unseen_accelerator())
+    return Survey(
+        found["versions"], found["device"] | runtime, precision, kernels, two_cudnns() or unseen_accelerator()
+    )
 
 
 @jax.jit
@@ -65,6 +68,7 @@ def _network_and_gradient(score: ScoreModel, x: jax.Array, cotangent: jax.Array)
 def run_trial(precision: str, kernels: Kernels) -> tuple[Outputs, float]:
     """Run the reduced DDPM++. Return its outputs, and the chain's network evaluations per second."""
     score = ScoreModel(tuned(with_random_weights(NCSNpp(CONFIG)), precision, kernels))
+    refuse_idle_cudnn(score, kernels)
     batch = _COMPARED_IMAGES if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH
     shape = (batch, CONFIG.image_size, CONFIG.image_size, CONFIG.channels)
     x = jnp.asarray(np.random.default_rng(1).random(shape, np.float32))

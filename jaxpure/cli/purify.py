@@ -28,7 +28,7 @@ def purify(
     from jaxpure.report.sheet import write_purified
 
     settings = PurifySettings(**given(flags))
-    start(deterministic=settings.deterministic)
+    start(deterministic=settings.deterministic, in_torch=settings.in_torch)
     with meter("images") as progress:
         result = purify_pictures(inputs, out, settings, progress.begin)
     stop_if_requested()

@@ -53,7 +53,7 @@ def _run(study: str, flags: Mapping[str, Any], out: Path | None, dry_run: bool, 
     kind = kind_of(content := read_tables(study, flags, out))
     settings = kind.parse(content, given(flags), out)
     if not started:
-        start(deterministic=settings.deterministic, shared=True)
+        start(deterministic=settings.deterministic, shared=True, in_torch=settings.in_torch)
     run = kind.open(settings, out)
     stop_if_requested()
     if hosts.leads():

@@ -44,7 +44,7 @@ def _add_command(name: str, kind: type[settings.Training], function: str) -> Non
     @with_flags(declared(kind).values())
     def command(out: Out, **flags: Any) -> None:
         training = kind(**given(flags))
-        start(deterministic=training.deterministic, shared=True)
+        start(deterministic=training.deterministic, shared=True, in_torch=getattr(training, "in_torch", False))
         with meter("steps") as progress:
             accuracy = pkgutil.resolve_name(f"jaxpure.training.{function}")(training, out, progress)
         if accuracy:

@@ -2,12 +2,11 @@
 
 import logging
 import os
-import shlex
-import sys
 
 from jaxpure.devices import cluster
 from jaxpure.devices.accelerators import has_tpu, jax_build
-from jaxpure.errors import RunError
+from jaxpure.devices.cuda_packages import commands_to_install, two_cudnns
+from jaxpure.errors import InputError, RunError
 
 _log = logging.getLogger("jaxpure")
 DETERMINISTIC_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
@@ -19,31 +18,43 @@ def _add_gpu_flags(flags: str) -> None:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
 
 
-def open_devices(*, with_cpu: bool = False) -> None:
-    """Start JAX. `with_cpu` adds the CPU where JAX_PLATFORMS leaves it out, but never in place of what that names."""
+def open_devices(*, in_torch: bool = False) -> None:
+    """Start JAX. Callbacks need the CPU, so it is added to what JAX_PLATFORMS names, but never takes its place.
+
+    With `in_torch`, JAX takes a GPU's memory as it needs it, and not three quarters at once, to leave some for PyTorch.
+    """
     import jax
 
+    if in_torch:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     asked = jax.config.values["jax_platforms"]
     excludes_cpu = bool(asked) and "cpu" not in asked.split(",")
-    if with_cpu and excludes_cpu:
+    if excludes_cpu:
         jax.config.update("jax_platforms", f"{asked},cpu")
     try:
         found = jax.default_backend()
     except RuntimeError as error:
         raise RunError(f"JAX could not start. {error}\n{_how_to_install() or ''}".strip()) from None
-    except AssertionError:  # JAX passes over cuda where there is no GPU, and is then left with nothing.
-        found = None
-    if found is None or (found == "cpu" and excludes_cpu):
+    finally:
+        if excludes_cpu:
+            jax.config.update("jax_platforms", asked)
+    if found == "cpu" and excludes_cpu:  # JAX passes over cuda where there is no GPU.
         raise RunError(f"JAX_PLATFORMS is {asked}, but this machine shows no such device.")
+    if in_torch and excludes_cpu:
+        try:
+            jax.local_devices(backend="cpu")
+        except RuntimeError:
+            raise InputError(
+                "A module that stays in PyTorch is called back through JAX's CPU device, but JAX has already started "
+                f"without one. Set JAX_PLATFORMS={asked},cpu."
+            ) from None
 
 
 def _how_to_install() -> str | None:
-    import jax
-
     if (build := jax_build()) == "cpu":
         return None
-    line = f"{shlex.quote(sys.executable)} -m pip install 'jax[{build}]=={jax.__version__}'"
-    return f"This machine has {'a TPU' if build == 'tpu' else 'a GPU'}. To install JAX's build for it:\n  {line}"
+    lines = "\n  ".join(commands_to_install(build))
+    return f"This machine has {'a TPU' if build == 'tpu' else 'a GPU'}. To install JAX's build for it:\n  {lines}"
 
 
 def unseen_accelerator() -> str | None:
@@ -58,10 +69,13 @@ def unseen_accelerator() -> str | None:
     )
 
 
-def start(*, deterministic: bool = False, shared: bool = False, with_cpu: bool = False) -> None:
+def start(*, deterministic: bool = False, shared: bool = False, in_torch: bool = False) -> None:
     """Set XLA's flags, and say if the accelerator goes unused. Work that can be `shared` joins the other hosts."""
     import jax
 
+    jax.config.update("jax_default_matmul_precision", "highest")  # As `true_float32`, for every thread of a command.
+    if jax.config.values["jax_platforms"] != "cpu" and (warning := two_cudnns()):
+        _log.warning("%s", warning)
     if deterministic:
         _add_gpu_flags(DETERMINISTIC_FLAGS)
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # They hold other runs' autotuning.
@@ -69,7 +83,7 @@ def start(*, deterministic: bool = False, shared: bool = False, with_cpu: bool =
         # Hosts would divide the autotuning of a program among them, and wait for those that never compile it.
         _add_gpu_flags("--xla_gpu_shard_autotuning=false")
         cluster.join(options)
-    open_devices(with_cpu=with_cpu)
+    open_devices(in_torch=in_torch)
     if shared:
         cluster.check_hosts()
     if warning := unseen_accelerator():

@@ -28,7 +28,7 @@ from jaxpure.inputs.opening import open_inputs
 from jaxpure.inputs.purifiers import open_purifier
 from jaxpure.inputs.settings import InputSettings
 from jaxpure.names import Named
-from jaxpure.protocols import Logits, Purify
+from jaxpure.protocols import Logits, Purify, true_float32
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.job import ChunkResult, run_chunks
 from jaxpure.runs.records import joined
@@ -57,6 +57,7 @@ class Evaluation:
 
 
 @with_keywords(EvaluationOptions)
+@true_float32()
 def evaluate(
     purifier: Purify | Mapping[str, Purify | None] | None,
     logits: Logits,

@@ -15,6 +15,7 @@ from jaxpure.inputs.opening_steps import Opening
 from jaxpure.inputs.precision import resolve
 from jaxpure.inputs.purifiers import PurifierSource
 from jaxpure.inputs.settings import InputSettings
+from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.unused import unused_with
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.kernels.choice import Kernels
@@ -100,6 +101,9 @@ def open_inputs(
             job.data = settings.select_images(job.source)
         if job.chains or "score" in roles:
             job.open_score({precisions[key]: kernels[precisions[key]] for key in works})
+            if isinstance(score := job.models["score"], TorchModel) and (own := score.own_precision):
+                precisions = dict.fromkeys(works, own) | (stored or {}).get("precision", {})
+                job.scores = dict.fromkeys(precisions.values(), job.score)  # type: ignore[arg-type]
         if images is not None:
             job.source = job.data = images(job.size_taken) if callable(images) else job.source
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from jaxpure.devices.start import open_devices
 from jaxpure.errors import choose
 from jaxpure.models.precisions import PRECISIONS
 from jaxpure.protocols import Role
@@ -38,16 +39,29 @@ class TorchModel:
         origin: dict[str, Any] | None = None,
         is_normalisation_told: bool = False,
     ) -> "TorchModel":
-        """Copy the user's module, which is left unchanged."""
+        """Copy the user's module, which is left unchanged. A library's classifier in PyTorch moves to JAX's GPU."""
         import torch
 
+        from jaxpure.pytorch.callback import device_beside_jax
         from jaxpure.pytorch.modules import Normalised, private_copy
 
         own = private_copy(module, None if in_torch else torch.float32)
         normalisation = tuple(mean or (0.0,)), tuple(std or (1.0,))
         if mean is not None or std is not None:
             own = Normalised(own, *normalisation, reverses)
+        if in_torch:
+            open_devices(in_torch=True)
+        if in_torch and "library" in (origin or {}):
+            own = own.to(device_beside_jax(source))
         return cls(source, own, in_torch, image_size, origin or {}, None if is_normalisation_told else normalisation)
+
+    @property
+    def own_precision(self) -> str | None:
+        """The coarsest format among the parameters of a module that stays in PyTorch. None for a translated module."""
+        if not self.in_torch:
+            return None
+        formats = {str(parameter.dtype).removeprefix("torch.") for parameter in self.module.parameters()}
+        return next((name for name in ("bfloat16", "float16") if name in formats), "float32")
 
     def identity(self) -> dict[str, Any]:
         """A hash of the module's weights."""

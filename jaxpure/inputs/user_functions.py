@@ -101,7 +101,7 @@ def import_model(named: Named) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class UserFunction:
-    """A user's JAX function in the place of a `Model`. It is a pytree, and decides its precision itself."""
+    """A user's JAX function in the place of a `Model`. It is a pytree, and chooses its arrays' formats itself."""
 
     source: str
     function: Any

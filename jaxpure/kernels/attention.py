@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxpure.devices.architectures import is_nvidia_before, local_architecture
 from jaxpure.kernels.convolution import exact
 from jaxpure.kernels.cpu import attention as cpu
 from jaxpure.kernels.platforms import Passes, per_platform, with_plain_derivatives
@@ -21,6 +22,13 @@ def attend(qkv: QKV) -> Heads:
     logits = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision=exact(q), preferred_element_type=wide)
     weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5).astype(v.dtype)
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision=exact(v))
+
+
+def takes_cudnn(head_width: int) -> bool:
+    """Whether cuDNN has attention for such heads on this device: up to 128 wide from Ampere on, and 256 from Hopper."""
+    architecture = local_architecture()
+    widest = 0 if is_nvidia_before(8, architecture) else 128 if is_nvidia_before(9, architecture) else 256
+    return head_width <= widest and head_width % 8 == 0
 
 
 def _cudnn(qkv: QKV) -> Heads:

@@ -51,7 +51,7 @@ def default_kernels(platform: str, precision: str) -> Kernels:
     """The default kernels. The CPU's was measured to be fastest; the GPU's moves fewer bytes by XLA's own count."""
     if (platform, precision) == ("cpu", "float32"):
         return (_best_on_the_cpu(),)
-    return ("split-products",) if (platform, precision) == ("gpu", "bfloat16") else ()
+    return ("split-products",) if "split-products" in candidates(platform, precision) else ()
 
 
 def usable(kernels: Collection[str], platform: str, precision: str) -> bool:

@@ -19,9 +19,9 @@ from jaxtyping import Array, Float
 Padding = tuple[tuple[int, int], ...]
 
 
-def exact(x: Array) -> lax.Precision | None:
+def exact(x: Array) -> lax.Precision:
     """The matrix precision that keeps float32 true: GPUs default to TF32 and TPUs to bfloat16."""
-    return lax.Precision.HIGHEST if x.dtype.itemsize >= 4 else None
+    return lax.Precision.HIGHEST if x.dtype.itemsize >= 4 else lax.Precision.DEFAULT
 
 
 def _plain(x: Array, kernel: Array, *, stride: int, dilation: int, padding: Padding) -> Array:

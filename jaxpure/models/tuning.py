@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxpure.errors import choose
-from jaxpure.kernels.attention import attend_cudnn, attend_fused
+from jaxpure.kernels.attention import attend_cudnn, attend_fused, takes_cudnn
 from jaxpure.kernels.cpu import library
 from jaxpure.kernels.fused import takes_kernel
 from jaxpure.kernels.normalization import group_norm
@@ -56,7 +56,8 @@ def tuned(network: _Network, precision: str = "float32", kernels: Collection[str
 
             layer.function = pallas_group_norm
         if isinstance(layer, Attention) and "cudnn-attention" in kernels and precision != "float32":
-            layer.function = attend_cudnn
+            head_width = layer.out.kernel.shape[0] // layer.heads
+            layer.function = attend_cudnn if takes_cudnn(head_width) else layer.function
         if isinstance(layer, Attention | ResBlock):
             layer.splits_products = "split-products" in kernels
         if isinstance(layer, Attention) and "fused-cpu" in kernels and precision == "float32":
@@ -105,3 +106,9 @@ def kernels_in(networks: Any) -> list[str]:
         if isinstance(layer, Attention | ResBlock) and layer.splits_products:
             found.add("split-products")
     return sorted(found)
+
+
+def refuse_idle_cudnn(networks: Any, kernels: Collection[str]) -> None:
+    """Refuse to time cuDNN's attention on networks in which no layer took it. It could otherwise win untried."""
+    if "cudnn-attention" in kernels and "cudnn-attention" not in kernels_in(networks):
+        raise NotImplementedError("on this GPU, cuDNN takes none of this network's attention heads")

@@ -20,6 +20,7 @@ from jaxpure.protocols import Images, Keys, Role, static
 from jaxpure.pytorch.generators import seed_all, seeded
 from jaxpure.pytorch.gradients import no_gradient, pull_back
 from jaxpure.pytorch.guards import Guard, guarded, without_derivative
+from jaxpure.pytorch.precision import without_tf32
 from jaxpure.pytorch.straight_through import StraightThrough
 from jaxpure.pytorch.trial import Shape, Trial, examples, on_new_thread, output_error, output_tolerance, try_module
 
@@ -63,10 +64,12 @@ class _Pass:
         """Run the pass. Return its outputs, and whether it sampled any noise."""
         caller = self.trial.caller
         try:
-            with seeded(self.generators, seed) as drawn_from, torch.inference_mode(False):
+            with seeded(self.generators, seed) as drawn_from, torch.inference_mode(False), without_tf32():
                 with torch.set_grad_enabled(caller.form.needs_autograd):
                     outputs = self.in_torch(times, seed, *inputs)
                 return [output.detach().cpu().numpy().copy() for output in outputs], bool(drawn_from())
+        except torch.OutOfMemoryError as error:  # With XLA's word for it, the job goes on at half the batch.
+            raise MemoryError(f"RESOURCE_EXHAUSTED: {caller.name} ran out of memory. {cause_of(error)}") from None
         except Exception as error:  # The user's code may raise anything.
             raise RunError(f"{caller.name} failed in PyTorch. {cause_of(error)}") from None
 
@@ -139,7 +142,7 @@ def _output_and_gradient(work: _Pass, seed: int, x: Tensor, *times: Tensor) -> t
         outputs[:] = work.in_torch(times, seed, x)
         return outputs
 
-    with seeded(work.generators, seed):
+    with seeded(work.generators, seed), without_tf32():
         (gradient,) = pull_back(forward, [x.movedim(1, -1)], [cotangent])
     return outputs[0].detach().cpu(), gradient
 
@@ -174,6 +177,15 @@ def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
     return _StraightThroughTrial(None if is_connected else f"{refusal}: {cause}", differs)
 
 
+def device_beside_jax(name: str) -> torch.device:
+    """The device for a module that jaxpure has loaded itself: JAX's GPU if PyTorch can use it, and else the CPU."""
+    if jax.default_backend() == "gpu":
+        if torch.cuda.is_available():
+            return torch.device("cuda", jax.local_devices()[0].local_hardware_id)
+        _log.warning("This PyTorch cannot use the GPU, so %s runs on the CPU, many times slower.", name)
+    return torch.device("cpu")
+
+
 class Host:
     """Holds a module in one role, and caches the result of its trial at each image size."""
 
@@ -183,7 +195,8 @@ class Host:
         self.guard = functools.cache(self._guard)
 
     def _forward_pass(self, shape: Shape) -> _Pass:
-        trial = try_module(self.name, self.module, self._role, shape)
+        with without_tf32():
+            trial = try_module(self.name, self.module, self._role, shape)
         if trial.batches == "differ":
             _log.warning("%s mixes the images of a batch, so it is run on one image at a time.", self.name)
         return _Pass(trial)

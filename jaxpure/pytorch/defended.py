@@ -13,17 +13,30 @@ from torch import Tensor, nn
 
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
 from jaxpure.errors import InputError
-from jaxpure.protocols import Logits, Purify
+from jaxpure.protocols import Logits, Purify, true_float32
 
 
 def _is_shared(device: torch.device) -> bool:
-    return (device.type, jax.default_backend()) in (("cpu", "cpu"), ("cuda", "gpu"))
+    """Whether JAX computes on that device. It may see fewer of a machine's GPUs than PyTorch does."""
+    if (device.type, jax.default_backend()) == ("cuda", "gpu"):
+        return any(own.local_hardware_id == device.index for own in jax.local_devices())
+    return device.type == jax.default_backend() == "cpu"
 
 
 def to_jax(tensor: Tensor) -> Array:
-    """Convert a tensor to an array, without a copy if the tensor is on the kind of device that JAX uses."""
+    """Convert a tensor to an array, without a copy if the tensor is on a device that JAX uses."""
     tensor = tensor.detach().contiguous()
-    return jax.dlpack.from_dlpack(tensor) if _is_shared(tensor.device) else jnp.asarray(tensor.cpu().numpy())
+    if not _is_shared(tensor.device) or tensor.is_pinned():  # JAX asks its CUDA back end for pinned memory.
+        return jnp.asarray(tensor.cpu().numpy())
+    with torch.cuda.device_of(tensor):  # PyTorch exports only the tensors of its current GPU.
+        return jax.dlpack.from_dlpack(tensor)
+
+
+def _on_one_device(arguments: tuple[Any, ...], x: Tensor) -> tuple[tuple[Any, ...], Array]:
+    """The arguments and the images as arrays. The weights follow images that are on another GPU than the first."""
+    images = to_jax(x)
+    (device,) = images.devices()
+    return arguments if device == jax.local_devices()[0] else jax.device_put(arguments, device), images
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
@@ -31,6 +44,7 @@ def to_tensor(array: Array, device: torch.device) -> Tensor:
     return (torch.from_dlpack(array) if _is_shared(device) else torch.from_numpy(np.array(array))).to(device)
 
 
+@true_float32()
 def _defended(purify: Purify | None, logits: Logits | None, seed: int, call: Array, x: Array) -> Array:
     """Purify and classify NCHW images, with noise that the seed and the number of the call determine."""
     x = jnp.moveaxis(x, 1, -1)
@@ -40,10 +54,16 @@ def _defended(purify: Purify | None, logits: Logits | None, seed: int, call: Arr
 
 
 _forward = jax.jit(_defended)
-_backward = jax.jit(lambda pull, cotangent: pull(cotangent)[0])
 
 
 @jax.jit
+@true_float32()
+def _backward(pull: Any, cotangent: Array) -> Array:
+    return pull(cotangent)[0]
+
+
+@jax.jit
+@true_float32()
 def _with_pullback(arguments: tuple[Any, ...], x: Array) -> tuple[Array, Any]:
     return jax.vjp(functools.partial(_defended, *arguments), x)
 
@@ -53,7 +73,7 @@ class _ThroughJax(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
-        output, context.pull = _with_pullback(arguments, to_jax(x))
+        output, context.pull = _with_pullback(*_on_one_device(arguments, x))
         return to_tensor(output, x.device)
 
     @staticmethod
@@ -102,5 +122,6 @@ class Defended(nn.Module):
         if padded.requires_grad and torch.is_grad_enabled():
             output = _ThroughJax.apply(padded, arguments)
         else:
-            output = to_tensor(_forward(*arguments, to_jax(padded)), x.device)
+            placed, images = _on_one_device(arguments, padded)
+            output = to_tensor(_forward(*placed, images), x.device)
         return (output[: len(x)] if missing else output).to(x.dtype)

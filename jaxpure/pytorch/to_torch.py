@@ -15,7 +15,7 @@ def to_torch(purify: Purify | None, logits: Logits | None = None, seed: int = 0)
     """Return a `torch.nn.Module` from NCHW images in [0, 1] to their logits or, without `logits`, to purified images.
 
     Each call draws fresh noise, from `seed`, the number of the call and the image's place in the batch. Its backward
-    pass is JAX's gradient at that call's noise. Tensors on the device that JAX uses are shared, and not copied.
+    pass is JAX's gradient at that call's noise. Tensors on a device that JAX uses are shared, and not copied.
     `purify` may be None, for the classifier alone.
 
     >>> import jaxpure, torch

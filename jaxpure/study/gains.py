@@ -22,7 +22,7 @@ from jaxpure.diffusion.noise import Stream, direction, norms, unit
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.sweeps import StoredChain, stored_chain, sweep_evaluations, sweep_program
 from jaxpure.errors import InputError
-from jaxpure.protocols import Images, Keys, Logits, Progress, Score, as_pytree
+from jaxpure.protocols import Images, Keys, Logits, Progress, Score, as_pytree, true_float32
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import declared
 from jaxpure.study.lanczos import Singular, largest_singular, largest_singular_within, warm_start
@@ -161,6 +161,7 @@ def _worst_directions_within(
     return Singular(*map(np.stack, zip(*(found[entry] for entry in entries), strict=True)))
 
 
+@true_float32()
 def gains(
     score: Score,
     keys: Keys,

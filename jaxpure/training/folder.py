@@ -11,6 +11,7 @@ from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.store import restore_model, save_model
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices import hosts
+from jaxpure.inputs.precision import resolve
 from jaxpure.runs.description import read_description, refuse_changes, write_description
 from jaxpure.runs.older_formats import digest_as_begun, upgraded_training
 from jaxpure.training.settings import Training
@@ -21,7 +22,9 @@ FORMAT = 1
 def _precision(training: Training, stored: Mapping[str, Any] | None) -> str:
     if training.precision != "auto":
         return training.precision
-    return stored["precision"] if stored else "float32" if jax.default_backend() == "cpu" else training.on_accelerators
+    if stored:
+        return stored["precision"]
+    return "float32" if resolve("auto", "derivatives", jax.default_backend()) == "float32" else training.on_accelerators
 
 
 def begun_with(folder: Path) -> str | None:

@@ -12,6 +12,7 @@ from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models import tuning
 from jaxpure.models.ncsnpp import NCSNppConfig
 from jaxpure.storage.download import cache_folder
+from tests.hardware import use_gpu
 
 SPLIT, CUDNN, PALLAS = "split-products", "cudnn-attention", "pallas-norm"
 EXPECTED = trials.Outputs(*np.random.default_rng(0).standard_normal((3, 2, 4, 4, 3)))
@@ -101,3 +102,10 @@ def test_this_machine_is_right(cli, tmp_path, monkeypatch):
     assert [trial["verdict"] for trial in report["trials"]] == ["reference"] + ["right"] * 4
     assert report["versions"]["jax"] == jax.__version__
     assert list(chosen_kernels("float32")) == report["winners"]
+
+
+def test_cudnn_cannot_win_a_trial_in_which_no_layer_takes_it(monkeypatch):
+    use_gpu(monkeypatch, "8.0")
+    monkeypatch.setattr(trials, "CONFIG", NCSNppConfig(widths=(160,), blocks=1, image_size=8, attention_levels=()))
+    with pytest.raises(NotImplementedError, match="takes none of this network's"):
+        trials.run_trial("bfloat16", (CUDNN,))

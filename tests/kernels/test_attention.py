@@ -5,8 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from jaxpure.kernels.attention import attend, attend_cudnn, attend_fused
+from jaxpure.models.blocks import Attention, Style
+from jaxpure.models.tuning import kernels_in, tuned
+from tests.hardware import use_gpu
 from tests.kernels.test_kernels import loss
 from tests.support import error
 
@@ -84,3 +88,18 @@ def test_the_plain_attention_takes_over_every_derivative(monkeypatch):
         lambda f: jax.jvp(jax.grad(loss(f)), (x,), (x,))[1],
     ):
         assert error(*(jax.jit(functools.partial(transform, f))() for f in (attend_cudnn, attend))) < 1e-5
+
+
+@pytest.mark.parametrize("capability", ["7.5", "8.0", "9.0", "10.0"])
+def test_cudnn_gets_the_heads_that_jax_accepts_for_it_and_no_others(capability, monkeypatch):
+    use_gpu(monkeypatch, capability)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda least: float(capability) >= float(least))
+    for width, heads in ((32, 8), (96, 8), (128, 1), (256, 1), (512, 1), (512, 8)):
+        q = jax.ShapeDtypeStruct((1, 64, heads, width // heads), jnp.bfloat16)
+        try:
+            cudnn.check_is_flash_attention(q, q, q, cudnn.AttentionLayout.BTNH.value, 91000, False, False)
+            expected = ["cudnn-attention"] if float(capability) >= 8 else []
+        except NotImplementedError:
+            expected = []
+        layer = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), Attention(width, Style(), None, heads))
+        assert kernels_in(tuned(layer, "float16", ["cudnn-attention"])) == expected, (width, heads)

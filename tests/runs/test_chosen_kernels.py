@@ -10,6 +10,7 @@ from jaxpure.errors import InputError
 from jaxpure.inputs.kernels import kernels_by_precision
 from jaxpure.kernels.choice import default_kernels
 from jaxpure.kernels.winners import chosen_kernels, keep_winners
+from jaxpure.models.precisions import PRECISIONS
 from jaxpure.models.tuning import kernels_in
 from jaxpure.runs.older_formats import upgraded_run
 from jaxpure.storage.download import cache_folder
@@ -21,10 +22,11 @@ DEFAULT = ("fused-cpu",)
 
 
 def test_the_default_follows_from_the_platform_alone():
-    found = {(p, f): default_kernels(p, f) for p in ("cpu", "gpu", "tpu") for f in ("float32", "bfloat16")}
+    found = {(p, f): default_kernels(p, f) for p in ("cpu", "gpu", "tpu") for f in PRECISIONS}
     assert {key: kernels for key, kernels in found.items() if kernels} == {
         ("cpu", "float32"): DEFAULT,
         ("gpu", "bfloat16"): ("split-products",),
+        ("gpu", "float16"): ("split-products",),
     }
 
 

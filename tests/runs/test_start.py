@@ -5,13 +5,18 @@ import os
 import shutil
 
 import jax
+import jax.extend
+import numpy as np
 import pytest
 
+import jaxpure
 from jaxpure.devices.start import DETERMINISTIC_FLAGS, open_devices
 from tests.hardware import H100, show_gpus
 from tests.processes import Command
 from tests.runs.jobs import assert_same, command, finished
 from tests.support import ROOT, flags, tiny_score_file
+
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 class Platforms(str):
@@ -50,18 +55,71 @@ def test_the_benchmark_never_times_the_cpu_in_place_of_an_absent_gpu(cli, monkey
     assert "cuda" in result.err
 
 
-def beside_a_plugin():
+def only_a_plugin():
+    """As JAX_PLATFORMS=cuda does. CUDA's plugin reads the variable for its memory when it starts."""
     from jax._src import xla_bridge
 
-    xla_bridge.register_backend_factory("plugin", xla_bridge.make_cpu_client)
+    def client():
+        print("preallocates", os.environ.get(PREALLOCATE, "true"), flush=True)
+        return xla_bridge.make_cpu_client()
+
+    os.environ.pop(PREALLOCATE, None)
+    xla_bridge.register_backend_factory("plugin", client)
     Platforms("plugin")()
-    xla_bridge.default_backend = jax.default_backend = lambda: xla_bridge.backends() and "plugin"
-    open_devices(with_cpu=True)
-    print("back ends", *xla_bridge.backends(), flush=True)
+    jax.default_backend = lambda: xla_bridge.backends() and "plugin"
 
 
-def test_the_benchmark_gets_the_cpu_beside_the_platform_that_was_asked_for():
-    assert "back ends plugin cpu" in Command("--help", prepare=[beside_a_plugin]).succeed()
+def beside_a_plugin():
+    only_a_plugin()
+    open_devices()
+    print("back ends", *jax.extend.backend.backends(), "of", jax.config.jax_platforms, flush=True)
+
+
+def test_callbacks_get_the_cpu_beside_the_platform_that_was_asked_for():
+    assert "back ends plugin cpu of plugin\n" in Command("--help", prepare=[beside_a_plugin]).succeed()
+
+
+@pytest.mark.parametrize(("flag", "preallocates"), [(["--in-torch"], "false"), ([], "true")])
+def test_in_torch_leaves_memory_for_pytorch(flag, preallocates, toy, tmp_path):
+    job = flags(toy | {"data": "absent.npz", "out": tmp_path / "out"})
+    assert f"preallocates {preallocates}" in Command("horizon", *job, *flag, prepare=[only_a_plugin]).end().output
+
+
+def classify_in_torch():
+    import torch
+
+    logits = jaxpure.load_classifier(torch.nn.Flatten(), in_torch=True)
+    print("logits", logits(np.zeros((1, 2, 2, 3), np.float32)).shape, flush=True)
+
+
+def classify_too_late():
+    jax.devices()
+    with pytest.raises(jaxpure.InputError, match="Set JAX_PLATFORMS=plugin,cpu"):
+        classify_in_torch()
+
+
+@pytest.mark.slow
+def test_loading_a_module_in_torch_prepares_jax_or_says_that_it_is_too_late():
+    output = Command("--help", prepare=[only_a_plugin, classify_in_torch]).succeed()
+    assert "preallocates false\nlogits (1, 12)" in output
+    Command("--help", prepare=[only_a_plugin, classify_too_late]).succeed()
+
+
+def images_on_the_second_device():
+    import torch
+
+    from jaxpure.pytorch import defended
+
+    first, second = jax.devices()
+    defended.to_jax = lambda tensor: jax.device_put(tensor.detach().numpy(), second)
+    tripled = jax.tree_util.Partial(lambda factor, keys, x: factor * x, jax.device_put(np.float32(3), first))
+    module, x = jaxpure.to_torch(tripled), torch.ones(1, 3, 2, 2, requires_grad=True)
+    print(module(x.detach()).mean().item(), torch.autograd.grad(module(x).sum(), x)[0].mean().item(), flush=True)
+
+
+@pytest.mark.slow
+def test_the_weights_of_to_torch_follow_its_images_to_another_device():
+    assert "3.0 3.0" in Command("--help", devices=2, prepare=[images_on_the_second_device]).succeed()
 
 
 def tell_flags_when_jax_starts():
