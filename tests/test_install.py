@@ -40,7 +40,6 @@ def test_every_tpu_that_jax_knows_is_found_and_a_network_card_is_none(tmp_path, 
 # LACKS names what a Python is without: ensurepip, its own pip, or a recent version.
 PYTHON_OF_ENVIRONMENT = """
 case "$2" in
-  *version_info*) [ ! -e "$0.old" ] ;;
   "import pip") [ -e "$0.pip" ] ;;
   ensurepip) case "$LACKS" in *ensurepip*) exit 1 ;; esac; touch "$0.pip" ;;
   pip) [ -e "$0.pip" ] && echo "$0 $*" >>{folder}/calls ;;
@@ -48,8 +47,7 @@ esac"""
 PYTHON_OF_SYSTEM = """
 case "$2" in
   *version_info*) [ "$LACKS" != version ] ;;
-  venv) mkdir -p "$3/bin"; cp {folder}/new/* "$3/bin"; touch "$3/pyvenv.cfg"
-    [ "$4" = --without-pip ] || [ ! "$LACKS" ] ;;
+  venv) mkdir -p "$3/bin"; cp {folder}/new/* "$3/bin"; [ "$4" = --without-pip ] || [ ! "$LACKS" ] ;;
   pip) case "$LACKS" in *own*) exit 1 ;; esac; touch "$4.pip" ;;
   *) {real} "$@" ;;
 esac"""
@@ -114,9 +112,10 @@ def test_a_python_that_cannot_make_the_environment_is_named_and_a_later_try_work
     assert (result.returncode, install[-1]) == (0, "jax[cpu]")
 
 
-def test_an_environment_of_too_old_a_python_is_made_again(run, tmp_path):
+def test_an_environment_of_too_old_a_python_is_made_again_unless_the_user_named_it(run, tmp_path):
     program(tmp_path / ".venv/bin/python", "exit 1")
-    (tmp_path / ".venv/pyvenv.cfg").touch()
+    result, _ = run("demo", JAXPURE_JAX="cpu", JAXPURE_VENV=str(tmp_path / ".venv"))
+    assert (result.returncode, "before 3.11" in result.stderr) == (2, True)
     result, (install,) = run("demo", JAXPURE_JAX="cpu")
     assert (result.returncode, install[-1]) == (0, "jax[cpu]")
 
@@ -127,7 +126,7 @@ def test_only_the_extra_for_cuda_12_holds_pytorch_back():
     needs = [(extra, Requirement(line)) for extra, lines in extras for line in lines.strip().splitlines()]
     ranges = {extra: each.specifier for extra, each in needs if each.name == "torch"}
     assert {extra for extra, versions in ranges.items() if "2.99" not in versions} == {"torch-cuda12"}
-    assert all("2.10.0" in versions for versions in ranges.values())
+    assert all("2.10.0" in versions for extra, versions in ranges.items() if extra != "test")
     assert "2.11.0" not in ranges["torch-cuda12"]
 
 

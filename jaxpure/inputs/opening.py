@@ -101,9 +101,9 @@ def open_inputs(
             job.data = settings.select_images(job.source)
         if job.chains or "score" in roles:
             job.open_score({precisions[key]: kernels[precisions[key]] for key in works})
-            if isinstance(score := job.models["score"], TorchModel) and (own := score.own_precision):
+            if isinstance(model := job.models["score"], TorchModel) and (own := model.own_precision) and job.score:
                 precisions = dict.fromkeys(works, own) | (stored or {}).get("precision", {})
-                job.scores = dict.fromkeys(precisions.values(), job.score)  # type: ignore[arg-type]
+                job.scores = dict.fromkeys(precisions.values(), job.score)
         if images is not None:
             job.source = job.data = images(job.size_taken) if callable(images) else job.source
 

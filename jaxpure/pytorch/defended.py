@@ -63,7 +63,6 @@ def _backward(pull: Any, cotangent: Array) -> Array:
 
 
 @jax.jit
-@true_float32()
 def _with_pullback(arguments: tuple[Any, ...], x: Array) -> tuple[Array, Any]:
     return jax.vjp(functools.partial(_defended, *arguments), x)
 
