@@ -48,7 +48,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--out", type=Path, help="A folder for the table.")
     arguments = options.parse_args()
-    open_devices(with_cpu=True)
+    open_devices()
     model, path = bench_model(arguments.score)
     try:
         from jaxpure.checks.recording import record

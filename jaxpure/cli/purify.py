@@ -30,7 +30,7 @@ def purify(
 
     refuse_unwritable(out)
     settings = PurifySettings(**given(flags))
-    start(deterministic=settings.deterministic)
+    start(deterministic=settings.deterministic, in_torch=settings.in_torch)
     with meter("images") as progress:
         result = purify_pictures(inputs, out, settings, progress.begin)
         stop_if_requested()

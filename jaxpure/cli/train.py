@@ -46,7 +46,7 @@ def _add_command(name: str, kind: type[settings.Training], function: str) -> Non
     def command(out: Out, **flags: Any) -> None:
         refuse_unwritable(out)
         training = kind(**given(flags))
-        start(deterministic=training.deterministic, shared=True)
+        start(deterministic=training.deterministic, shared=True, in_torch=getattr(training, "in_torch", False))
         with meter("steps") as progress:
             train_in = pkgutil.resolve_name(f"jaxpure.training.{function}")
             with doing("Preparing the network and the images"):

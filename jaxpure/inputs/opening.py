@@ -16,6 +16,7 @@ from jaxpure.inputs.opening_steps import Opening
 from jaxpure.inputs.precision import resolve
 from jaxpure.inputs.purifiers import PurifierSource
 from jaxpure.inputs.settings import InputSettings
+from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.unused import unused_with
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.kernels.choice import Kernels
@@ -112,6 +113,9 @@ def open_inputs(
             job.data = settings.select_images(job.source)
         if job.chains or "score" in roles:
             job.open_score({precisions[key]: kernels[precisions[key]] for key in works})
+            if isinstance(model := job.models["score"], TorchModel) and (own := model.own_precision) and job.score:
+                precisions = dict.fromkeys(works, own) | (stored or {}).get("precision", {})
+                job.scores = dict.fromkeys(precisions.values(), job.score)
         if images is not None:
             job.source = job.data = images(job.size_taken) if callable(images) else job.source
 

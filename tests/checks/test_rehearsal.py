@@ -1,4 +1,4 @@
-"""All of `benchmarks.everything` at a tiny size, as a lent machine runs it: offline, from a checkout and a pack."""
+"""All of `benchmarks.everything` at a tiny size, as a bare machine runs it: offline, from a checkout and a pack."""
 
 import io
 import os
@@ -21,7 +21,7 @@ from tests.support import ROOT, tiny_score_file
 
 pytestmark = pytest.mark.slow
 
-LENT_MACHINE = """
+BARE_MACHINE = """
 import sys
 
 sys.modules.update(dict.fromkeys(["tensorflow_datasets", "diffusers", "ott", "platformdirs", "importlib_resources"]))
@@ -55,7 +55,7 @@ def start_on_a_bare_machine(folder, *flags):
     left_out = shutil.ignore_patterns("*.so", "__pycache__", "demo_*")
     for part in ("jaxpure", "benchmarks"):
         shutil.copytree(ROOT / part, folder / part, ignore=left_out)
-    (folder / "sitecustomize.py").write_text(LENT_MACHINE)
+    (folder / "sitecustomize.py").write_text(BARE_MACHINE)
     for name, line in TINY_DOCTOR.items():
         with (folder / "jaxpure" / "checks" / name).open("a") as source:
             print(line, file=source)
