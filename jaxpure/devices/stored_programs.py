@@ -115,13 +115,13 @@ class StoredJit:
     """`jax.jit`, whose programs a command takes from `stored_program` where it can."""
 
     def __init__(self, function: Callable[..., Any], donate: Any = ()) -> None:
-        self._function, self._donate, self._jitted = function, donate, jax.jit(function, donate_argnums=donate)
+        self._function, self._donate, self.program = function, donate, jax.jit(function, donate_argnums=donate)
         self._programs: dict[Any, Callable[..., Any]] = {}
-        self.lower = self._jitted.lower
+        self.lower = self.program.lower
 
     def __call__(self, *arguments: Any) -> Any:
         if not may_be_stored(arguments):
-            return self._jitted(*arguments)
+            return self.program(*arguments)
         if (key := signature(arguments)) not in self._programs:
-            self._programs[key] = stored_program(self._function, self._donate, arguments) or self._jitted
+            self._programs[key] = stored_program(self._function, self._donate, arguments) or self.program
         return self._programs[key](*arguments)

@@ -243,6 +243,7 @@ def trained(tmp_path_factory):
     ],
 )
 def test_a_training_checkpoint_has_its_scheduler_and_its_average(part, ema, seed, trained, caplog, monkeypatch):
+    caplog.set_level("INFO", "jaxpure")
     monkeypatch.chdir(trained / "checkpoint-500")
     model = open_model(f"./{part}", ema=ema)
     np.testing.assert_array_equal(model.network.blocks[0].bias.get_value(), unet(seed).conv_in.bias.detach())
