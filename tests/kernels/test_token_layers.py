@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jaxpure.kernels.depthwise import Depthwise, convolve_depthwise
 from jaxpure.kernels.general_convolution import Geometry
@@ -39,7 +40,8 @@ def depthwise_in_pytorch(x, weights):
 def attention_in_pytorch(qkv, scoring):
     q, k, v = qkv.permute(2, 0, 3, 1, 4).flatten(1, 2)
     mask = None if scoring.bias is None else wide(scoring.bias).repeat(len(q) // len(scoring.bias), 1, 1)
-    heads = functional.scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale)
+    with sdpa_kernel(SDPBackend.MATH):  # The fused kernel has no second derivative, which `jvp` takes.
+        heads = functional.scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale)
     return heads.unflatten(0, (len(qkv), -1)).transpose(1, 2)
 
 
