@@ -148,8 +148,8 @@ class BenchTable:
         self.facts["every_batch"] += [names | row for row in measured]
         best = max(measured, key=lambda row: row["images_per_s" if workload.purifier else "evals_per_s"])
         row = names | best | {"steps": workload.steps}
-        # Only our own programs are counted. The others convolve directly, and their gradient takes three passes.
-        passes = 3 if workload.task == "gradient" else 1
+        # Only our own programs are counted. The others convolve directly, forward, backward and perhaps again.
+        passes = 1 if workload.task != "gradient" else 2 if workload.keeps else 3
         row.setdefault("matrix_flops_per_evaluation", passes * self.facts["flops_per_evaluation"])
         self.rows.append(row)
 

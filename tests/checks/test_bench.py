@@ -68,6 +68,13 @@ def test_the_table_and_plot_of_given_timings(cli, tmp_path, monkeypatch):
     assert (tmp_path / "bench.png").exists()
 
 
+@pytest.mark.parametrize(("keeps", "passes"), [(True, 2), (False, 3)])
+def test_pytorchs_gradient_is_credited_with_the_passes_that_it_makes(keeps, passes):
+    table = bench.BenchTable({"flops_per_evaluation": 5})
+    table.add(Workload("torch-eager", "model", "gradient", "float32", (2,), 3, keeps=keeps), [{"evals_per_s": 1}])
+    assert table.rows[0]["matrix_flops_per_evaluation"] == 5 * passes
+
+
 def test_a_table_of_an_earlier_release_opens_and_says_what_its_shares_count():
     stored = (
         "implementation,model,task,precision,batch,devices,evals_per_s,images_per_s,compile_s,cached_compile_s,"
