@@ -67,7 +67,8 @@ def survey(settings: BenchSettings) -> dict[str, Any]:
     if platform != "cpu" and not (platform == "gpu" and torch.cuda.is_available()):
         raise InputError(f"This PyTorch cannot use the {platform.upper()}, so both sides cannot share one device.")
     # Emulated bfloat16 is many times slower than float32, and would make a weak baseline.
-    half = platform == "gpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
+    has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
+    half = platform == "gpu" or (has_bfloat16 and settings.precision != "float32")
     facts = time_jax.survey(model, settings.precision)
     facts["versions"] |= {"torch": importlib.metadata.version("torch"), **versions}
     # From Ampere on, PyTorch by default rounds the operands of a float32 convolution to TF32.

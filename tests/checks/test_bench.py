@@ -75,6 +75,16 @@ def test_pytorchs_gradient_is_credited_with_the_passes_that_it_makes(keeps, pass
     assert table.rows[0]["matrix_flops_per_evaluation"] == 5 * passes
 
 
+@pytest.mark.parametrize(("precision", "theirs"), [("auto", "bfloat16"), ("float32", "float32")])
+def test_on_a_cpu_a_stated_float32_holds_for_pytorch_too(precision, theirs, monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(time_jax, "survey", lambda *_: {"versions": {}})
+    monkeypatch.setattr(bench, "start", lambda **_: None)
+    settings = BenchSettings(score=str(tiny_score_file()), against="torch", precision=precision)
+    assert bench.survey(settings)["torch_best_precision"] == theirs
+
+
 def test_a_table_of_an_earlier_release_opens_and_says_what_its_shares_count():
     stored = (
         "implementation,model,task,precision,batch,devices,evals_per_s,images_per_s,compile_s,cached_compile_s,"
