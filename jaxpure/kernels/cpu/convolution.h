@@ -76,6 +76,7 @@ struct Plan {
   Index line_strips, image_strips, strips;
   Index blocks, slices;
   Index units, depth, width;  // Of all weights, with their padding.
+  bool reads_in_place;        // Whether the products take their rows straight from the images.
 
   Plan(const Convolution& p, Index threads) {
     planes = p.winograd ? 36 : 1;
@@ -85,6 +86,9 @@ struct Plan {
     image_strips = line_strips * (p.winograd ? divide_up(p.height, 4) : 1);
     strips = p.images * image_strips;
     units = divide_up(p.channels_out, kUnit), depth = padded(p.channels_in), width = padded(p.channels_out);
+    // Rows that lie a multiple of 4 KiB apart would compete for the same cache sets.
+    const bool is_plain = !p.winograd && !p.input.gain && p.input.activation == Activation::kNone;
+    reads_in_place = is_plain && depth == p.channels_in && depth % 1024 != 0;
 
     // Each block reads all weights, which favours large blocks; its own rows should stay in cache.
     constexpr Index kMostRows = 96;
@@ -130,7 +134,8 @@ struct Scratch {
   Scratch(const Convolution& p, const Plan& plan) {
     const Index rows = divide_up(plan.strips, plan.blocks) * plan.strip_rows;
     const Index out = std::min(padded(p.channels_out), divide_up(plan.units, plan.slices) * kUnit);
-    in_row = odd(p.channels_in), in_plane = odd(rows * in_row);
+    in_row = plan.reads_in_place ? p.channels_in : odd(p.channels_in);
+    in_plane = plan.reads_in_place ? 0 : odd(rows * in_row);
     out_row = odd(out), out_plane = odd(rows * out_row);
     pixels = p.winograd ? 6 * odd((4 * plan.strip_rows + 2) * std::max(in_row, out_row)) : 0;
     panels = plan.shares_weights() ? 0 : plan.planes * odd(plan.depth * (plan.has_few_tiles() ? rows : kUnit));

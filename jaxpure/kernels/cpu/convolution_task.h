@@ -11,6 +11,7 @@ void multiply_planes(const Plan& plan, const Scratch& sizes, const Packed& packe
       const float* next = column + wide < columns.count ? panels + wide * packed.depth : weights + packed.plane();
       Product at = {in, sizes.in_row, packed.depth, panels, out + column, sizes.out_row, next};
       if (column == 0 && plane + 1 < plan.planes) at.rows_ahead = sizes.in_plane;
+      if (column == 0 && plan.reads_in_place) at.rows_ahead = kRows * sizes.in_row;
       multiply_panels(at, rows, wide, kLinesAhead * packed.depth);
     }
   }
@@ -18,7 +19,7 @@ void multiply_planes(const Plan& plan, const Scratch& sizes, const Packed& packe
 
 void convolve(const Convolution& p, const Plan& plan, Index task, float* shared, float* scratch, float* strip_sums) {
   const Scratch sizes(p, plan);
-  float *in = scratch, *out = in + plan.planes * sizes.in_plane;
+  float* out = scratch + plan.planes * sizes.in_plane;
   float *pixels = out + plan.planes * sizes.out_plane, *panels = pixels + sizes.pixels;
   const Index block = task / plan.slices, first = plan.first_strip(block), last = plan.first_strip(block + 1);
   const Columns columns = plan.columns(task % plan.slices, plan.slices);
@@ -33,12 +34,14 @@ void convolve(const Convolution& p, const Plan& plan, Index task, float* shared,
     const Strip strip = plan.strip(index);
     if (p.winograd) {
       const bool follows = index > first && plan.line_strips == 1 && strip.y > 0;
-      read_tiles(p, sizes, strip, follows, lines, in + rows * sizes.in_row);
-    } else {
-      read_pixels(p, strip.image, strip.x, strip.rows, in + rows * sizes.in_row, sizes.in_row);
+      read_tiles(p, sizes, strip, follows, lines, scratch + rows * sizes.in_row);
+    } else if (!plan.reads_in_place) {
+      read_pixels(p, strip.image, strip.x, strip.rows, scratch + rows * sizes.in_row, sizes.in_row);
     }
     rows += strip.rows;
   }
+  const Index first_pixel = plan.strip(first).image * p.height * p.width + plan.strip(first).x;
+  const float* in = plan.reads_in_place ? p.input.x + first_pixel * p.channels_in : scratch;
 
   if (plan.shares_weights()) {
     multiply_planes(plan, sizes, plan.shared(shared), columns, rows, in, out);
