@@ -79,7 +79,9 @@ def test_every_purifier_has_the_same_gradient_either_way(name):
             with context():
                 return jax.jit(jax.grad(lambda x: jnp.vdot(purify(KEYS, x), WEIGHTS)))(x)
 
-        assert error(gradient(keeping), gradient(recomputing)) < 1e-7  # The noise is drawn, and rounded, in float32.
+        kept, recomputed = gradient(keeping), gradient(recomputing)
+        # The noise is drawn, and rounded, in float32. JPEG's gradient is zero.
+        np.testing.assert_allclose(kept, recomputed, rtol=0, atol=1e-7 * np.abs(recomputed).max(), equal_nan=False)
 
 
 def wide_score(x, s):
