@@ -52,7 +52,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXPURE_CACHE", str(tmp_path / "cache"))
+    """It lies beside the test's folder, which many tests give as --out."""
+    monkeypatch.setenv("JAXPURE_CACHE", f"{tmp_path}-cache")
 
 
 @pytest.fixture(autouse=True)

@@ -111,11 +111,16 @@ def test_bad_factories(command, purifier, message, cli, toy, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("factory", "passes"), [("dda", 2 * 6), ("asks_twice_more", 3 * 6), ("by_hand", 3)])
-def test_a_dry_run_counts_every_pass_through_the_score(factory, passes, cli, toy, tmp_path):
+@pytest.mark.parametrize(
+    ("factory", "passes", "per_gradient"), [("dda", 2 * 6, 2), ("asks_twice_more", 3 * 6, 2), ("by_hand", 3, 3)]
+)
+def test_a_dry_run_counts_every_pass_through_the_score(factory, passes, per_gradient, cli, toy, tmp_path):
+    """A short `blocks.chain` keeps its activations."""
     settings = {"attack": "pgd", "images": 2, "horizons": 6, "iterations": 4, "eot": 1, "draws": 5}
     planned = cli("evaluate", *flags(toy | settings), "--purifier", f"{OWN}:{factory}", "--dry-run", "--out", tmp_path)
-    assert f"up to {2 * (4 * 3 + 5) * passes:,} network evaluations" in planned.out, planned.out + planned.err
+    assert f"up to {2 * (4 * per_gradient + 5) * passes:,} network evaluations" in planned.out, (
+        planned.out + planned.err
+    )
 
 
 @pytest.mark.slow
