@@ -46,6 +46,8 @@ _NOTICEABLY = 0.95
 _LEVEL_IN_NOISE = 1.5
 _NEGLIGIBLE_ERROR = 0.005
 """Only flat images give so low an error. On them even wrong heads can lower it."""
+_LEAST_CORRELATION, _NEARLY_THE_BEST = 0.2, 1.1
+"""Images whose neighbouring pixels correlate less are noise, on which a reading must be near the best possible one."""
 _USUAL_SCHEDULES = (
     "linear",
     "cosine:steps=1000",
@@ -102,6 +104,11 @@ def _as_flags(**settings: Any) -> dict[str, str]:
     return {key.replace("head_width", "heads"): f"--{key.replace('_', '-')} {value}" for key, value in given.items()}
 
 
+def _mean_over_times(errors: Float[np.ndarray, " times"]) -> float:
+    """The mean is geometric, since the errors differ a hundredfold."""
+    return float(np.nan_to_num(np.exp(np.log(errors[:-1]).mean()), nan=np.inf))
+
+
 @dataclasses.dataclass
 class _ScoreTest:
     score: ScoreModel
@@ -117,18 +124,38 @@ class _ScoreTest:
             reading.network.errors[reading.schedule] = self._measure(reading)
         return reading.network.errors[reading.schedule]
 
-    def _measure(self, reading: _Reading) -> Float[np.ndarray, " times"]:
+    @functools.cached_property
+    def _noised(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The time, ᾱ, the noise and the state, for each image at each time."""
         s, clean = np.repeat(_TIMES, len(self.images)), np.tile(2 * self.images - 1, (len(_TIMES), 1, 1, 1))
         noise = np.random.RandomState(0).standard_normal(clean.shape)
         signal = np.exp([-integrated_beta(each) for each in s])[:, None, None, None]
-        x = jnp.asarray(np.sqrt(signal) * clean + np.sqrt(1 - signal) * noise, jnp.float32)
-        network = reading.network
-        predicted, _ = predict_noise(network, reading.schedule, x, jnp.asarray(s, jnp.float32), network.timestep)
-        return np.square(np.asarray(predicted) - noise).reshape(len(_TIMES), -1).mean(1)
+        return s, signal, noise, np.sqrt(signal) * clean + np.sqrt(1 - signal) * noise
+
+    def _errors_of(self, predicted: np.ndarray) -> Float[np.ndarray, " times"]:
+        return np.square(predicted - self._noised[2]).reshape(len(_TIMES), -1).mean(1)
+
+    def _measure(self, reading: _Reading) -> Float[np.ndarray, " times"]:
+        s, _, _, x = (jnp.asarray(each, jnp.float32) for each in self._noised)
+        predicted, _ = predict_noise(reading.network, reading.schedule, x, s, reading.network.timestep)
+        return self._errors_of(np.asarray(predicted))
+
+    @functools.cached_property
+    def _most_error(self) -> float:
+        """The error above which a reading shows nothing. Only images that are themselves noise have such a bound.
+
+        A model of natural images takes them for noisier states than they are, so a misreading can lower its error. But
+        it stays above that of the Wiener filter, which is the best linear prediction for independent pixels.
+        """
+        clean, (_, signal, _, x) = 2 * self.images - 1, self._noised
+        if np.square(np.diff(clean, axis=2)).mean() <= 2 * (1 - _LEAST_CORRELATION) * clean.var():
+            return np.inf
+        wiener = np.sqrt(1 - signal) * (x - np.sqrt(signal) * clean.mean()) / (signal * clean.var() + 1 - signal)
+        return _NEARLY_THE_BEST * _mean_over_times(self._errors_of(wiener))
 
     def error(self, reading: _Reading) -> float:
-        """The geometric mean over the times, whose errors differ a hundredfold."""
-        return float(np.nan_to_num(np.exp(np.log(self.errors(reading)[:-1]).mean()), nan=np.inf))
+        """The reading's mean error over the times."""
+        return _mean_over_times(self.errors(reading))
 
     def has_learned(self, reading: _Reading) -> bool:
         """Whether it clearly beats a network of zero output that is read in the same way.
@@ -137,7 +164,7 @@ class _ScoreTest:
         """
         zero = reading._replace(network=_Remembering(self.score.network, lambda network, x, t: jnp.zeros_like(x)))
         is_level_in_noise = self.errors(reading)[-1] < _LEVEL_IN_NOISE * self.errors(zero)[-1]
-        return is_level_in_noise and self.error(reading) < _CLEARLY * self.error(zero)
+        return is_level_in_noise and self.error(reading) < min(_CLEARLY * self.error(zero), self._most_error)
 
     def with_other_schedules(self, reading: _Reading, varied: Collection[str]) -> Iterator[_Reading]:
         """The reading under each usual schedule and prediction that its family can have."""

@@ -53,7 +53,9 @@ def test_colour_models_give_the_numbers_of_the_repeated_images(cli, toy, tmp_pat
         options = toy | TRAJECTORY | {"data": saved(tmp_path / f"{name}.npz", images), "out": tmp_path / name}
         result = succeeds(cli, "trajectory", *flags(options))
         tables.append(pd.read_csv(tmp_path / name / "trajectory.csv"))
+    three, one = (table.pop("warning") for table in tables)
     pd.testing.assert_frame_equal(*tables)
+    assert three.isna().all() and one.str.contains("in three channels").all()
     assert "in three channels" in " ".join(result.err.split())
 
 

@@ -111,5 +111,5 @@ def test_what_only_rounding_decides_on_a_flat_image_is_no_reason_to_refuse(make)
 
 @pytest.mark.slow
 def test_an_index_that_only_a_white_pixel_takes_out_of_range_is_not_clipped():
-    with pytest.raises(jaxpure.InputError, match="fails in PyTorch on an 8-bit image"):
+    with pytest.raises(jaxpure.InputError, match="fails in PyTorch on an image with flat and saturated parts"):
         jaxpure.load_purifier(Of(lambda _, x: torch.linspace(0, 1, 16)[(16 * x).long()]))(KEYS, X)
