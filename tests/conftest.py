@@ -2,6 +2,7 @@ import functools
 import gc
 import http.server
 import os
+import sys
 import threading
 import types
 
@@ -13,6 +14,7 @@ from jax._src import compiler
 
 from jaxpure.checkpoints.loading import locate
 from jaxpure.cli.main import main
+from jaxpure.devices.sharding import Sharded
 from jaxpure.errors import RunError
 from jaxpure.evaluation import judge
 from jaxpure.report.drawing import Drawn
@@ -65,9 +67,15 @@ def _default_precision():
 
 @pytest.fixture(autouse=True, scope="module")
 def _forget_programs():
-    """JAX keeps every program that it has compiled, and the weights that it has seen with them."""
+    """JAX keeps every program that it has compiled, and the weights that it has seen with them. So does `Sharded`.
+
+    Each program takes hundreds of memory mappings, and XLA crashes once a process has Linux's limit of 65,530.
+    """
     yield
     jax.clear_caches()
+    modules = [module for name, module in sys.modules.items() if name.startswith("jaxpure.") and module]
+    for value in [value for module in modules for value in vars(module).values() if type(value) is Sharded]:
+        value._compiled.clear()
     gc.collect()
 
 
