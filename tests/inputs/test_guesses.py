@@ -238,7 +238,8 @@ def test_weights_that_were_trained_under_diffusers_defaults_need_their_configura
 
     torch.manual_seed(0)
     blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
-    unet = diffusers.UNet2DModel(8, block_out_channels=(32, 32), layers_per_block=1, **blocks)
+    # With one channel in each of the 32 groups, the norm would remove the time embedding.
+    unet = diffusers.UNet2DModel(8, block_out_channels=(64, 64), layers_per_block=1, **blocks)
     scheduler, optimizer = diffusers.DDPMScheduler(), torch.optim.Adam(unet.parameters(), 2e-3)
     images = torch.tensor(2 * small_images - 1).movedim(3, 1)
     for _ in range(200):
