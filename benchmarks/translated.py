@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from jaxpure.checks.workload import seconds
 ROUNDS = 9
 RESNETS = ("ResNet-56", "ResNet-50")
 MEAN, STD = 0.5, 0.25
+PAUSE = 0.3
+"""The seconds before each timed call. PyTorch's threads spin for a while after their work, and would slow the next side."""
 
 
 class Block(nn.Module):
@@ -76,6 +79,11 @@ def eager_gradient(module: nn.Module, x: Tensor) -> np.ndarray:
     return found.movedim(1, 3).cpu().numpy()
 
 
+def seconds_after_pause(run: Callable[[], object]) -> float:
+    time.sleep(PAUSE)
+    return seconds(run)
+
+
 def compare(name: str, module: nn.Module, shape: tuple[int, ...]) -> None:
     """The sides take turns, so that a slow spell of the machine meets all of them."""
     module.eval().requires_grad_(False)
@@ -92,7 +100,7 @@ def compare(name: str, module: nn.Module, shape: tuple[int, ...]) -> None:
     work = {"eager PyTorch": lambda: eager_gradient(module, images)}
     work |= {side: lambda logits=logits: np.asarray(gradient(logits, x)) for side, logits in sides.items()}
     results = [run() for run in work.values()]
-    times = np.array([[seconds(run) for run in work.values()] for _ in range(ROUNDS)])
+    times = np.array([[seconds_after_pause(run) for run in work.values()] for _ in range(ROUNDS)])
     print(f"{name}, batch {len(x)}, on {jax.devices()[0].device_kind}")
     for side, result, own in zip(work, results, times.T, strict=True):
         ratios, error = times[:, 0] / own, np.linalg.norm(result - results[0]) / np.linalg.norm(results[0])
