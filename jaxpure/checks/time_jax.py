@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxpure.checks.arithmetic import matrix_flops
@@ -58,12 +59,17 @@ def survey(model: Opened, precision: str) -> dict[str, Any]:
     side, length = (2048, 2**26) if cpu else (8192, 2**28)
     fastest = resolve("auto", "chains", jax.default_backend())
     matrix = jax.random.normal(jax.random.key(0), (side, side), fastest) / side**0.5
+    copy_rate = rate(8 * length, lambda b, _: b + 1, jnp.zeros(length, jnp.float32))
+    matrix_rate = rate(2 * side**3, jnp.matmul, matrix)
+    if cpu:  # XLA's products can be slower there than PyTorch's whole network.
+        on_host = np.asarray(matrix)
+        matrix_rate = max(matrix_rate, 2 * side**3 / min(seconds(lambda: on_host @ on_host) for _ in range(10)))
     return facts | {
         "image_size": score.image_size,
         "matrix_precision": matrix.dtype.name,
         "flops_per_evaluation": math.nan if parts_in_torch(score) else cost["flops"],
-        "matrix_flops_per_s": rate(2 * side**3, jnp.matmul, matrix),
-        "copy_bytes_per_s": rate(8 * length, lambda b, _: b + 1, jnp.zeros(length, jnp.float32)),
+        "matrix_flops_per_s": matrix_rate,
+        "copy_bytes_per_s": copy_rate,
     }
 
 
