@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import importlib
 import os
 import sys
 import tempfile
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from jaxpure.checks.isolation import isolated
@@ -24,17 +26,28 @@ class Timing(NamedTuple):
     processor: float
 
 
-def timm_model(name: str) -> Any:
-    """The model with random weights. `./run test --slow` installs timm in a folder of its own."""
+def import_timm() -> ModuleType:
+    """Import timm. `./run test --slow` installs it in a folder of its own, which later imports do not see."""
     import torch
 
-    sys.path.append(str(Path(sys.prefix, "timm")))
+    folder = Path(sys.prefix, "timm")
     # Beside a CPU build of torch, torchvision's compiled part may not load. It then needs these to be declared.
-    for operator in ("nms", "qnms") if torch.version.cuda is None and Path(sys.path[-1]).is_dir() else ():
+    is_needed = torch.version.cuda is None and folder.is_dir() and "torchvision" not in sys.modules
+    for operator in ("nms", "qnms") if is_needed else ():
         with contextlib.suppress(RuntimeError):
             torch.library.define(f"torchvision::{operator}", "(Tensor dets, Tensor scores, float iou) -> Tensor")
-    import timm
+    sys.path.append(str(folder))
+    try:
+        return importlib.import_module("timm")
+    finally:
+        sys.path.remove(str(folder))
 
+
+def timm_model(name: str) -> Any:
+    """The model with random weights."""
+    import torch
+
+    timm = import_timm()
     torch.manual_seed(0)
     return timm.create_model(name)
 

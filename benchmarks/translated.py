@@ -21,7 +21,7 @@ ROUNDS = 9
 RESNETS = ("ResNet-56", "ResNet-50")
 MEAN, STD = 0.5, 0.25
 PAUSE = 0.3
-"""The seconds before each timed call. PyTorch's threads spin for a while after their work, and would slow the next side."""
+"""The seconds before each timed call. PyTorch's threads spin after their work, and would slow the next side."""
 
 
 class Block(nn.Module):

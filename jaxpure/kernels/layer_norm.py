@@ -3,11 +3,11 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.kernels.cpu.library import call, passes_of
+from jaxpure.kernels.normalization import standardized
 from jaxpure.kernels.platforms import with_kernels
 from jaxpure.protocols import static
 
@@ -23,9 +23,7 @@ class Affine:
 
 
 def _plain(x: Float[Array, "batch *tokens width"], weights: Affine) -> Float[Array, "batch *tokens width"]:
-    centred = x - x.mean(-1, keepdims=True)
-    inverse = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + weights.epsilon)
-    return centred * inverse * weights.scale + weights.bias
+    return standardized(x, (-1,), weights.epsilon) * weights.scale + weights.bias
 
 
 def _on_the_cpu(which: np.int32, x: Array, change: Array | None, weights: Affine) -> Array:

@@ -1,7 +1,7 @@
 """Normalisation as per-channel sums followed by one multiply-add, which the next convolution applies as it reads."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -77,6 +77,12 @@ class Normalized:
         if self.gain is not None and self.shift is not None:
             y = y * self.gain[:, None, None] + self.shift[:, None, None]
         return ACTIVATIONS[self.activation](y).astype(self.x.dtype)
+
+
+def standardized(x: Array, axes: Sequence[int], epsilon: float) -> Array:
+    """(x - mean) / √(variance + epsilon), with the mean and the variance taken over those axes."""
+    centred = x - x.mean(tuple(axes), keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(tuple(axes), keepdims=True) + epsilon)
 
 
 def group_norm(

@@ -1,10 +1,8 @@
 """Models of timm, transformers and diffusers: from folders, by hub id, and as modules."""
 
-import contextlib
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import huggingface_hub
 import jax
@@ -15,6 +13,7 @@ import transformers
 from PIL import Image
 
 import jaxpure
+from benchmarks.first_call import import_timm
 from jaxpure.checkpoints.hub import download, is_hub_id
 from jaxpure.inputs.class_names import class_names
 from jaxpure.inputs.models import as_classifier, open_source
@@ -24,18 +23,10 @@ from tests.pytorch.modules import Of, arrays, errors, shaken
 
 @pytest.fixture(scope="module")
 def timm():
-    """`./run test --slow` installs it apart, since a torchvision that does not fit torch would break transformers."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(sys.prefix, "timm"))
-        # Beside a CPU build of torch, torchvision's compiled part does not load. It then needs these to be declared.
-        for name in ("nms", "qnms") if torch.version.cuda is None and "torchvision" not in sys.modules else ():
-            with contextlib.suppress(RuntimeError):
-                torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou) -> Tensor")
-        try:
-            import timm
-        except ImportError:
-            support.unavailable("needs timm")
-    return timm
+    try:
+        return import_timm()
+    except ImportError:
+        support.unavailable("needs timm")
 
 
 def on_the_hub(name):

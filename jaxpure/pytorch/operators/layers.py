@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxpure.kernels.convolution import exact
 from jaxpure.kernels.general_convolution import Geometry, convolve_generally
-from jaxpure.kernels.normalization import Features, Normalized, group_norm
+from jaxpure.kernels.normalization import Features, Normalized, group_norm, standardized
 from jaxpure.kernels.plain_fused import Filter, Operands
 from jaxpure.pytorch.values import (
     Convolving,
@@ -85,11 +85,6 @@ def _affine(x: Array, weight: Value | None, bias: Value | None) -> Array:
     return x if bias is None else x + plain(bias)
 
 
-def _standardized(x: Array, axes: Sequence[int], epsilon: float) -> Array:
-    centred = x - x.mean(tuple(axes), keepdims=True)
-    return centred * jax.lax.rsqrt(jnp.square(centred).mean(tuple(axes), keepdims=True) + epsilon)
-
-
 def _batch_norm(
     x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, momentum: float, epsilon: float
 ) -> tuple[Value]:
@@ -102,7 +97,7 @@ def _instance_norm(
 ) -> tuple[Value]:
     """Instance norm, which PyTorch writes as a batch norm without stored statistics, with the images as channels."""
     x = channels_last(x)
-    return (Stored(_affine(_standardized(x, range(x.ndim - 1), epsilon), weight, bias)),)
+    return (Stored(_affine(standardized(x, range(x.ndim - 1), epsilon), weight, bias)),)
 
 
 def _group_norm(
@@ -115,14 +110,14 @@ def _group_norm(
         features = Features(x.array, x.sums)
         return (Normalizing(group_norm(features, scale, shift, groups=groups, epsilon=epsilon, silu=False)),)
     x = channels_last(x)
-    normal = _standardized(x.reshape(n, pixels, groups, -1), (1, 3), epsilon).reshape(x.shape)
+    normal = standardized(x.reshape(n, pixels, groups, -1), (1, 3), epsilon).reshape(x.shape)
     return (Stored(_affine(normal, weight, bias)),)
 
 
 def _layer_norm(
     x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, epsilon: float
 ) -> tuple[Array]:
-    return (_affine(_standardized(plain(x), range(-len(shape), 0), epsilon), weight, bias),)
+    return (_affine(standardized(plain(x), range(-len(shape), 0), epsilon), weight, bias),)
 
 
 def _product(a: Value, b: Value) -> Array:
