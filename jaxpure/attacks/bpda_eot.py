@@ -42,11 +42,18 @@ class BPDAEOT(Search):
         old: BPDAEOT.Memory = state.memory
         z, labels, iteration = old.z, state.label, old.iteration
         submitted = defence.submitted(z)
-        copies = self.draws.map(lambda keys: defence.purify(keys, self.draws.copies(submitted)), keys)
+
+        def purified(keys: Keys) -> tuple[Keys, Images]:
+            return defence.each_member(lambda own: (own, defence.purify(own, self.draws.copies(submitted))), keys)
+
+        # The leading axis runs over the groups of EOT samples, and within each over the members of an ensemble.
+        copy_keys, copies = (each.reshape(-1, *each.shape[2:]) for each in self.draws.map(purified, keys))
 
         def loss(copies: Array) -> tuple[Array, Array]:
-            logits = jax.lax.map(jax.checkpoint(lambda group: defence.classify(group), prevent_cse=False), copies)
-            mean_logits = logits.reshape(self.draws.count, len(z), -1).mean(0)
+            classified = jax.checkpoint(lambda group: defence.classified(*group), prevent_cse=False)
+            logits = jax.lax.map(classified, (copy_keys, copies))
+            by_member = logits.reshape(-1, defence.members, *logits.shape[1:]).swapaxes(0, 1)
+            mean_logits = defence.combined(by_member).reshape(self.draws.count, len(z), -1).mean(0)
             return self.signed(cross_entropy(mean_logits, labels)).sum(), mean_logits
 
         gradients, mean_logits = jax.grad(loss, has_aux=True)(copies)

@@ -1,4 +1,4 @@
-"""A purifier before a classifier, and its gradient in expectation over the purifier's noise."""
+"""A purifier before a classifier, and its gradient in expectation over their noise."""
 
 import contextlib
 import dataclasses
@@ -8,19 +8,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxpure.attacks.losses import Scores, Values
+from jaxpure.attacks.probabilities import LogProbabilities
 from jaxpure.attacks.spsa import RandomDifferences, purify_with_estimate
 from jaxpure.attacks.straight_through import straight_through
 from jaxpure.diffusion.activations import MOST_KEPT_STEPS, keeping, kept_bytes, recomputing
 from jaxpure.diffusion.noise import Stream, addressed
+from jaxpure.models.random_classifier import with_keys
 from jaxpure.protocols import HasDeviation, Images, KeepsActivations, Keys, Logits, Purify, parts_in_torch, static
+
+_WITHOUT_GRADIENT = "purified without a gradient"
 
 
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """`count` EOT samples of the purifier's noise per image, `group` of them in a batch. `group` divides `count`."""
+    """`count` EOT samples of the defence's noise per image, `group` of them in a batch. `group` divides `count`."""
 
     count: int
     group: int
@@ -64,9 +69,35 @@ class Defence:
     rounding: Callable[[Images], Images] | None = None
     keeps: bool = static(False)
     """Whether the gradient keeps the purifier's activations. Otherwise it recomputes them, whatever would fit."""
+    members: int = static(1)
+    """The size of the ensemble. The defence's output is the mean over so many runs, each with its own noise."""
 
     def __call__(self, keys: Keys, x: Images) -> Float[Array, "batch classes"]:
-        return (straight_through(self.classify) if self.unmasked else self.classify)(self._purified(keys, x))
+        return self.combined(self.each_member(lambda own: self.classified(own, self._purified(own, x)), keys))
+
+    def each_member(self, function: Callable[[Keys], Any], keys: Keys) -> Any:
+        """Apply `function` to each member's keys, and stack its results.
+
+        The members run in turn, and a gradient runs each once more, so that the ensemble needs the memory of one.
+        """
+        if self.members == 1:
+            return jax.tree.map(lambda result: result[None], function(keys))
+        drawn = jax.vmap(lambda member: addressed(keys, Stream.ENSEMBLE, member))(jnp.arange(self.members))
+        policy = jax.checkpoint_policies.save_only_these_names(_WITHOUT_GRADIENT)
+        return jax.lax.map(jax.checkpoint(function, prevent_cse=False, policy=policy), drawn)
+
+    def classified(self, keys: Keys, purified: Images) -> Float[Array, "batch classes"]:
+        """One member's logits for its purified images."""
+        classify = with_keys(self.classify, keys)
+        return (straight_through(classify) if self.unmasked else classify)(purified)
+
+    def combined(self, logits: Float[Array, "members *batch classes"]) -> Float[Array, "*batch classes"]:
+        """The mean of the members' outputs. If those are probabilities, the logarithm is taken of their mean."""
+        if self.members == 1:
+            return logits[0]
+        if isinstance(self.classify, LogProbabilities):
+            return jax.nn.logsumexp(logits, 0) - math.log(self.members)
+        return logits.mean(0)
 
     def _activations(self) -> contextlib.AbstractContextManager[Any]:
         return keeping() if self.keeps else recomputing()
@@ -79,7 +110,7 @@ class Defence:
                 return purify_with_estimate(self.differences, self.purify, keys, x)
             if self.bpda:
                 fixed = jax.lax.stop_gradient(x)
-                return self.purify(keys, fixed) + (x - fixed)
+                return checkpoint_name(self.purify(keys, fixed), _WITHOUT_GRADIENT) + (x - fixed)
             return self.purify(keys, x)
 
     def bytes_to_keep(self, shape: tuple[int, ...]) -> float:
@@ -111,12 +142,16 @@ class Defence:
     ) -> Gradient:
         """The loss's mean gradient over the EOT samples. `deviation` adds DiffAttack's loss on the chain's states."""
 
+        def with_gaps(keys: Keys, x: Images) -> tuple[Array, Array]:
+            assert isinstance(self.purify, HasDeviation)
+            with self._activations():
+                purified, gaps = self.purify.with_deviation(keys, x)
+            return self.classified(keys, purified), gaps
+
         def total(x: Images, keys: Keys) -> tuple[Array, tuple[Array, Array]]:
             if deviation:
-                assert isinstance(self.purify, HasDeviation)
-                with self._activations():
-                    purified, gaps = self.purify.with_deviation(keys, draws.copies(x))
-                logits = self.classify(purified)
+                logits, gaps = self.each_member(lambda own: with_gaps(own, draws.copies(x)), keys)
+                logits, gaps = self.combined(logits), gaps.mean(0)
             else:
                 logits, gaps = self(keys, draws.copies(x)), jnp.zeros(len(keys))
             logits = logits.reshape(draws.group, len(x), -1)

@@ -86,9 +86,15 @@ class _ColourPurifier:
         return grey_like(self.purify(keys, repeated(x, COLOUR)), x)
 
 
+def shape_taken(name: str, function: Callable[..., Any], role: Role, shape: outputs.Shape) -> outputs.Shape:
+    """The shape in which images of that shape reach a function: in colour, if it takes no grey ones."""
+    is_repeated = shape[2] == GREY and channels_needed(name, function, role, shape[:2]) == COLOUR
+    return (*shape[:2], COLOUR) if is_repeated else shape
+
+
 def repeat_grey_channels(name: str, function: _Function, role: Role, shape: outputs.Shape) -> _Function:
     """Make a colour classifier or purifier take grey images. One that declares its channels already does."""
-    if shape[2] != GREY or declared_channels(function) or channels_needed(name, function, role, shape[:2]) != COLOUR:
+    if declared_channels(function) or shape_taken(name, function, role, shape) == shape:
         return function
     wrapper: Any = _ColourClassifier if role == "classifier" else _ColourPurifier
     return wrapper(function)

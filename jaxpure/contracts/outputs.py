@@ -3,6 +3,7 @@
 The checks also refuse noise that does not come from the keys.
 """
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,6 +19,11 @@ from jaxpure.protocols import Role, parts_in_torch
 Shape = tuple[int, ...]
 
 _CALLS = {"score": "score(x, s)", "classifier": "logits(x)", "purifier": "purify(keys, x)"}
+_NOISE_ADVICE = {
+    "score": "A score has no keys, so move the noise to a purifier, and draw it from `keys` with jax.random.",
+    "classifier": "Write it as logits(keys, x), and draw each image's noise from `keys` with jax.random.",
+    "purifier": "Draw each image's noise from `keys` with jax.random, in the purifier or its guide.",
+}
 _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.ConcretizationTypeError,
@@ -31,6 +37,26 @@ def described(output: Any) -> str:
     if hasattr(output, "shape") and hasattr(output, "dtype"):
         return f"{output.dtype} of shape {tuple(output.shape)}"
     return "None" if output is None else f"a {type(output).__name__}"
+
+
+def takes_keys(logits: Callable[..., Any]) -> bool:
+    """Whether a classifier has two required parameters, and so is random: `logits(keys, x)`."""
+    try:
+        parameters = inspect.signature(logits).parameters.values()
+        by_position = (each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))
+        if sum(each.default is each.empty for each in by_position) == 2:
+            logits(None)  # A decorator may show the parameters of the function that it wraps, and supply one itself.
+    except Exception as error:  # The function is the user's, and may raise anything.
+        return isinstance(error, TypeError) and "required positional argument" in str(error)
+    return False
+
+
+def needs_keys(name: str, cause: str) -> InputError:
+    """The refusal of a random classifier where a deterministic one is needed."""
+    return InputError(
+        f"{name} is random: {cause}. A random classifier is called as logits(keys, x), and only evaluate and to_torch "
+        "take one."
+    )
 
 
 def _batches(shape: Shape) -> list[Shape]:
@@ -73,8 +99,10 @@ def _arguments(role: Role, batch: Shape) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 
 def _output_shape(name: str, function: Callable[..., Any], role: Role, batch: Shape) -> Shape:
+    if role == "classifier" and takes_keys(function):
+        raise needs_keys(name, "it has two required parameters")
     wanted = (batch[0], -1) if role == "classifier" else batch
-    shape = _check(name, _CALLS[role], function, _arguments(role, batch), wanted)
+    shape = _check(name, getattr(function, "called_as", _CALLS[role]), function, _arguments(role, batch), wanted)
     if role == "classifier" and shape[1] < 2:
         raise InputError(f"{name} returns one value per image; it needs a logit for each of two or more classes.")
     return shape
@@ -93,9 +121,7 @@ def check_function(name: str, function: Callable[..., Any], role: Role, shape: S
     traced = (batch, *shape) if batch else _batches(shape)[0]
     output = _output_shape(name, function, role, traced)[1:] if batch else check_outputs(name, function, role, shape)
     if cause := cause_of_frozen_noise(function, _arguments(role, traced)):
-        advice = "Draw each image's noise from `keys` with jax.random, which only a purifier or its guide can do."
-        if role != "purifier":
-            advice = f"A {role} has no keys, so move the noise to a purifier, and draw it from `keys` with jax.random."
+        advice = _NOISE_ADVICE[role]
         raise InputError(
             f"{name} {cause}. JAX runs that code only while it compiles, so a single noise sample would be frozen, and "
             f"the {role} would be taken as deterministic. {advice}"

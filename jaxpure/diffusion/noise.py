@@ -27,6 +27,8 @@ class Stream(enum.IntEnum):
     BLOCKS = 12
     WORST_CASE = 13
     CHECKS = 14
+    CLASSIFIER = 15
+    ENSEMBLE = 16
 
 
 def image_keys(seed: int, ids: Int[ArrayLike, " batch"]) -> Keys:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from jaxpure.checkpoints.model import Model
-from jaxpure.contracts.channels import GREY, channels_needed, repeat_grey_channels, usual_channels
+from jaxpure.contracts.channels import GREY, channels_needed, repeat_grey_channels, shape_taken, usual_channels
 from jaxpure.contracts.outputs import Shape, check_function, check_outputs
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.stored_programs import remembered
@@ -13,7 +13,9 @@ from jaxpure.input_warnings import warn_of_input
 from jaxpure.inputs.torch_models import TorchModel
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.models.adapters import Classifier
+from jaxpure.models.random_classifier import RandomClassifier
 from jaxpure.protocols import Logits, Role, Score, Sides, other_size
+from jaxpure.pytorch.adapters import TorchClassifier
 
 
 def _is_size_guessed(model: Opened) -> bool:
@@ -53,6 +55,8 @@ def check_score(model: Opened, score: Score, shape: Shape) -> int:
 
 def finish_classifier(model: Opened, logits: Logits, shape: Shape) -> tuple[Logits, int]:
     """The classifier, checked and made to take images of that shape, and its number of classes."""
+    if isinstance(logits, RandomClassifier) and isinstance(module := logits.logits, TorchClassifier):
+        logits = logits if module.is_random(shape_taken(model.source, logits, "classifier", shape)) else module
     logits = repeat_grey_channels(model.source, logits, "classifier", shape)
     return logits, _checked_output(model, logits, "classifier", shape)[0]
 

@@ -28,6 +28,7 @@ from jaxpure.diffusion.noise import Stream, image_keys, normal
 from jaxpure.inputs.probes import as_probe, gradient_probe, probe, probe_images, probes_agree
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.protocols import Images, Keys, Role, Sides
+from jaxpure.pytorch.adapters import ready_for_keys
 
 _HIDDEN_UNITS = 16
 _BRIGHTNESS = np.array([0, 0.1, 0.3, 0.5], np.float32)
@@ -47,7 +48,7 @@ def identity_of(model: Opened, role: Role, sides: Sides, gradients: Gradients) -
     """The model's own identity, and for a user's code its probes on images of that size."""
     if isinstance(model, Model):
         return model.identity()
-    function = model.build(role)
+    function = ready_for_keys(model.build(role)) if role == "classifier" else model.build(role)
     identity = model.identity() | {"probe": probe(function, role, sides)}
     if gradients is not Gradients.NONE and has_user_code(function, in_modules=True):
         found = gradient_probe(function, role, sides)

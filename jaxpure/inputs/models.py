@@ -186,7 +186,8 @@ def load_classifier(
 
     `source`, `precision`, `ema` and `in_torch` are as for `load_score`, and a hub id is one of timm or transformers.
     `mean` and `std` default to those among the checkpoint's buffers or in a folder, and else to those of its family.
-    A `torch.nn.Module` gets NCHW images in [0, 1], unless they are given.
+    A `torch.nn.Module` gets NCHW images in [0, 1], unless they are given. A random module is called as
+    `logits(keys, x)`, with one key per image.
 
     >>> import jaxpure, jax.numpy as jnp, torch
     >>> module = torch.nn.Sequential(torch.nn.Conv2d(3, 10, 8), torch.nn.Flatten())

@@ -81,6 +81,7 @@ def open_inputs(
     stored: Mapping[str, Any] | None = None,
     images: Dataset | ReadImages | None = None,
     scales: bool = False,
+    takes_random_classifier: bool = False,
     check_selection: Callable[[Dataset], None] = lambda selected: None,
 ) -> Inputs:
     """Load the models of those `roles`, and the score if a purifier needs it, and check them against the images.
@@ -88,7 +89,8 @@ def open_inputs(
     `works` has the score's kinds of work, each under the key by which a run stores its precision. A run keeps the
     precisions and kernels of its `stored` description, and its guessed settings are not tested again. The `images` are
     by default those that the settings select. A caller's own `Dataset` may have any size that the networks can take,
-    and any few of the classes. A job that `scales` its images takes models of any size.
+    and any few of the classes. A job that `scales` its images takes models of any size. Only a job that
+    gives the classifier fresh keys `takes_random_classifier`.
 
     What can be refused without a model is refused before the first is loaded. `check_selection` may add to that.
     """
@@ -106,7 +108,7 @@ def open_inputs(
             job.source = images
         job.open_own_parts(loaded)
         if "classifier" in roles:
-            job.open_classifier(kernels["float32"])
+            job.open_classifier(kernels["float32"], may_be_random=takes_random_classifier)
             if not callable(images):
                 job.fit_source_to_classifier()
         if images is None:

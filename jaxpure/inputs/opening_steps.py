@@ -35,6 +35,7 @@ from jaxpure.inputs.user_functions import Opened, import_object
 from jaxpure.kernels.choice import Kernels
 from jaxpure.models.adapters import Classifier
 from jaxpure.protocols import HasImageSize, Purify, Role, Score
+from jaxpure.pytorch.adapters import ready_for_keys
 
 _log = logging.getLogger("jaxpure")
 
@@ -126,10 +127,11 @@ class Opening:
         self.parts.append(Part(self.models[role].source, built, role, size))
 
     @doing("Loading the classifier")
-    def open_classifier(self, kernels: Kernels) -> None:
-        """Read and build the classifier."""
+    def open_classifier(self, kernels: Kernels, *, may_be_random: bool) -> None:
+        """Read and build the classifier. Unless it `may_be_random`, the checks refuse a random one."""
         self.models["classifier"] = _open_model("classifier", self.settings)
-        self._add_part("classifier", as_classifier(self.models["classifier"], "float32", kernels))
+        built = as_classifier(self.models["classifier"], "float32", kernels)
+        self._add_part("classifier", ready_for_keys(built) if may_be_random else built)
 
     def fit_source_to_classifier(self) -> None:
         """Give the source the classifier's crop and its numbers for the classes."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from jaxpure.checkpoints.loading import Source, open_model, refuse_missing
 from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.settings import DEFAULT_SCORE
-from jaxpure.contracts.channels import declared_channels, repeat_grey_channels
+from jaxpure.contracts.channels import declared_channels, repeat_grey_channels, shape_taken
 from jaxpure.contracts.outputs import Shape, check_function
 from jaxpure.errors import InputError
 from jaxpure.inputs.factories import Factory, is_factory
@@ -23,10 +23,11 @@ from jaxpure.models.tuning import tuned
 from jaxpure.names import Named
 from jaxpure.protocols import Purify, Score, Sides, as_pytree, is_torch_module
 from jaxpure.purifiers.catalogue import PURIFIERS, options_of
-from jaxpure.purifiers.counting import stand_in_score, with_counted_calls
+from jaxpure.purifiers.counting import CountedModule, stand_in_score, with_counted_calls
 from jaxpure.purifiers.diffusion import warned_of_stride
 from jaxpure.purifiers.dual_path import DualPathOptions
 from jaxpure.purifiers.options import PurifierOptions, TrainedOptions
+from jaxpure.pytorch.adapters import TorchPurifier
 
 if TYPE_CHECKING:
     import torch
@@ -101,13 +102,15 @@ class PurifierSource:
         return self.options.make(score, self.trained and tuned(self.trained.network, "float32", kernels))
 
     def finish(self, purify: Purify, score: Score | None, shape: Shape) -> Purify:
-        """Check what `build` gave, make it take images of that shape, and count its calls of the score."""
+        """Check what `build` gave, make it take images of that shape, and count the calls of its network."""
         label, trained = self.named.label, self.trained
         if trained and trained.role == "ebm" and shape[:2] != (size := trained.network.config.image_size, size):
             raise InputError(f"The images are {shape[1]}x{shape[0]}, but the energy was trained on {size}x{size}.")
-        purify = repeat_grey_channels(label, purify, "purifier", shape)
-        if isinstance(self.imported, TorchModel):
+        built, purify = purify, repeat_grey_channels(label, purify, "purifier", shape)
+        if isinstance(built, TorchPurifier):
             check_function(label, purify, "purifier", shape)
+            passes = built.network.trial(shape_taken(label, built, "purifier", shape)).network_passes
+            return CountedModule.of(purify, passes) if passes else purify
         on_stand_in = self.imported.build("purifier") if self.options.diffuses and self.imported else None
         return with_counted_calls(label, purify, shape, on_stand_in, score)
 

@@ -11,7 +11,7 @@ import jax
 from jaxpure.contracts.channels import usual_channels
 from jaxpure.contracts.frozen_noise import has_user_code
 from jaxpure.contracts.outputs import Shape, check_function
-from jaxpure.protocols import DeclaresCost, Images, Keys, NetworkCalls, Purify, static
+from jaxpure.protocols import DeclaresCost, Images, Keys, NetworkCalls, Purify, parts_in_torch, static
 from jaxpure.purifiers.cost import parameters
 from jaxpure.purifiers.diffusion import DiffusionPurifier
 from jaxpure.purifiers.user_guide import user_guide_of
@@ -84,6 +84,22 @@ class _Counted:
     @property
     def network_calls(self) -> list[NetworkCalls]:
         return [self.calls]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CountedModule(_Counted):
+    """A PyTorch purifier with the passes through its network, which may be as small as one filter."""
+
+    @classmethod
+    def of(cls, purify: Purify, passes: int) -> "CountedModule":
+        """Count the passes as those of a score network, which a module's U-Net usually is."""
+        return cls(purify, NetworkCalls(passes, parameters(purify), passes))
+
+    @property
+    def always_keeps(self) -> bool:
+        """Whether a gradient keeps all activations, as that of a translated module does."""
+        return not parts_in_torch(self.purify)
 
 
 def with_counted_calls(name: str, purify: Purify, shape: Shape, on_stand_in: Purify | None, score: Any) -> Purify:

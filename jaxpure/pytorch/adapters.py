@@ -2,13 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.contracts.arguments import as_batch, as_images, check_keys
-from jaxpure.protocols import Images, Keys, static
+from jaxpure.contracts.outputs import Shape, needs_keys, takes_keys
+from jaxpure.models.random_classifier import RandomClassifier
+from jaxpure.protocols import Images, Keys, Logits, static
+
+if TYPE_CHECKING:
+    from jaxpure.pytorch.callback import TorchCallback
+    from jaxpure.pytorch.translated import Translated
 
 
 @jax.tree_util.register_dataclass
@@ -29,13 +36,31 @@ class TorchScore:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TorchClassifier:
-    """The module `network(keys, x)` as a classifier. `image_size` is None unless it takes only one size."""
+    """The module `network(keys, x)` as `logits(x)`, or as `logits(keys, x)`, which a random module needs.
 
-    network: Callable[..., Array]
+    `image_size` is None unless the module takes only one size.
+    """
+
+    network: "Translated | TorchCallback"
     image_size: int | None = static(None)
 
-    def __call__(self, x: Images) -> Float[Array, "batch classes"]:
-        return self.network(None, as_images(x).astype(jnp.float32))
+    def is_random(self, shape: Shape) -> bool:
+        """Whether the module draws noise for images of that shape."""
+        return bool(self.network.trial(shape).draws_from)
+
+    def __call__(self, x_or_keys: Images | Keys, x: Images | None = None) -> Float[Array, "batch classes"]:
+        keys, x = (None, as_images(x_or_keys)) if x is None else (x_or_keys, as_images(x))
+        trial = self.network.trial(x.shape[1:])
+        if trial.draws_from:
+            if keys is None:
+                raise needs_keys(trial.caller.name, f"it draws from {', '.join(sorted(trial.draws_from))}")
+            check_keys(keys, x)
+        return self.network(keys if trial.draws_from else None, x.astype(jnp.float32))
+
+
+def ready_for_keys(logits: Callable[..., Any]) -> Logits:
+    """A classifier that may be random as a `RandomClassifier`. Whether a module is random shows only on images."""
+    return RandomClassifier(logits) if isinstance(logits, TorchClassifier) or takes_keys(logits) else logits
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +68,7 @@ class TorchClassifier:
 class TorchPurifier:
     """The module `network(keys, x)` as a purifier."""
 
-    network: Callable[..., Array]
+    network: "Translated | TorchCallback"
 
     def __call__(self, keys: Keys, x: Images) -> Images:
         x = as_images(x)

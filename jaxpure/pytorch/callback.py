@@ -48,7 +48,7 @@ class _Pass:
     @property
     def generators(self) -> list[Generator]:
         """The generators to seed. A purifier may be random for only some images, so it is always seeded."""
-        return self.trial.generators if self.trial.caller.role == "purifier" else []
+        return self.trial.generators if self.trial.draws_from or self.trial.caller.role == "purifier" else []
 
     def in_torch(self, times: Sequence[Tensor], seed: int, *inputs: Tensor) -> list[Tensor]:
         if self.of is None:
@@ -231,6 +231,10 @@ class TorchCallback:
     def torch_parameters(self) -> int:
         """The number of the module's parameters."""
         return sum(parameter.numel() for parameter in self.host.module.parameters())
+
+    def trial(self, shape: Shape) -> Trial:
+        """How the module behaves on images of that shape."""
+        return self.host.forward_pass(shape).trial
 
     @jax.jit
     def __call__(self, keys: Keys | None, x: Images, *times: Float[Array, ""]) -> Array:

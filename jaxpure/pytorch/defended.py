@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from jaxpure.diffusion.activations import recomputing
 from jaxpure.diffusion.noise import Stream, addressed, image_keys
 from jaxpure.errors import InputError
+from jaxpure.models.random_classifier import with_keys
 from jaxpure.protocols import Logits, Purify, true_float32
 
 
@@ -48,10 +49,10 @@ def to_tensor(array: Array, device: torch.device) -> Tensor:
 @true_float32()
 def _defended(purify: Purify | None, logits: Logits | None, seed: int, call: Array, x: Array) -> Array:
     """Purify and classify NCHW images, with noise that the seed and the number of the call determine."""
-    x = jnp.moveaxis(x, 1, -1)
+    x, keys = jnp.moveaxis(x, 1, -1), addressed(image_keys(seed, jnp.arange(len(x))), Stream.CALL, call)
     if purify is not None:
-        x = purify(addressed(image_keys(seed, jnp.arange(len(x))), Stream.CALL, call), x)
-    return (jnp.moveaxis(x, -1, 1) if logits is None else logits(x)).astype(jnp.float32)
+        x = purify(keys, x)
+    return (jnp.moveaxis(x, -1, 1) if logits is None else with_keys(logits, keys)(x)).astype(jnp.float32)
 
 
 _forward = jax.jit(_defended)

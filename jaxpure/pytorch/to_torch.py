@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from jaxpure.errors import InputError
 from jaxpure.protocols import Logits, Purify, as_pytree
+from jaxpure.pytorch.adapters import ready_for_keys
 from jaxpure.settings import require
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ def to_torch(purify: Purify | None, logits: Logits | None = None, seed: int = 0)
 
     Each call draws fresh noise, from `seed`, the number of the call and the image's place in the batch. Its backward
     pass is JAX's gradient at that call's noise. Tensors on a device that JAX uses are shared, and not copied.
-    `purify` may be None, for the classifier alone.
+    `purify` may be None, for the classifier alone, and `logits` may be random, as `logits(keys, x)`.
 
     >>> import jaxpure, torch
     >>> model = jaxpure.to_torch(jaxpure.diffusion_purifier(lambda x, s: -x, 10), lambda x: x.mean((1, 2)))
@@ -34,4 +35,5 @@ def to_torch(purify: Purify | None, logits: Logits | None = None, seed: int = 0)
         from jaxpure.pytorch.defended import Defended
     except ImportError:
         raise InputError("to_torch needs PyTorch: install jaxpure's 'torch' extra.") from None
-    return Defended(None if purify is None else as_pytree(purify), None if logits is None else as_pytree(logits), seed)
+    classify = None if logits is None else ready_for_keys(as_pytree(logits))
+    return Defended(None if purify is None else as_pytree(purify), classify, seed)

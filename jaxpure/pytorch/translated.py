@@ -96,6 +96,7 @@ class Translator:
         self.name, self._module, self._role = name, module, role
         self._tensors = float_tensors(module)
         self._translations: dict[Shape, Translation] = {}
+        self._trials: dict[Shape, Trial] = {}
         self._weights = functools.cache(functools.partial(tuned, Weights(self._tensors), "float32"))
 
     def translated(self, precision: str, kernels: Collection[str] | None) -> "Translated":
@@ -106,7 +107,7 @@ class Translator:
 
     def _translate(self, shape: Shape, reuse: bool) -> Translation:
         try:
-            trial = try_module(self.name, self._module, self._role, shape)
+            trial = self._trials[shape] = try_module(self.name, self._module, self._role, shape)
         except InputError as error:
             if error.__cause__ and re.search("cuda|nvidia", str(error.__cause__), re.IGNORECASE):
                 raise Untranslatable(f"is exported on the CPU, and fails there. {cause_of(error.__cause__)}") from error
@@ -145,6 +146,11 @@ class Translator:
             raise self._refusal(reason)
         return translation
 
+    def trial(self, shape: Shape) -> Trial:
+        """How the module behaves on images of that shape, for which it must translate."""
+        self.checked(shape)
+        return self._trials[shape]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -154,6 +160,10 @@ class Translated:
     weights: Weights
     translator: Translator = static()
     precision: str = static()
+
+    def trial(self, shape: Shape) -> Trial:
+        """How the module behaves on images of that shape."""
+        return self.translator.trial(shape)
 
     @jax.jit
     def __call__(self, keys: Keys | None, x: Images, *times: Float[Array, ""]) -> Array:

@@ -16,6 +16,7 @@ from jaxpure.contracts.outputs import described
 from jaxpure.errors import InputError, cause_of
 from jaxpure.protocols import Role
 from jaxpure.pytorch.generators import generators_of, seeded
+from jaxpure.pytorch.network_passes import counting_passes
 
 OUTPUT_TOLERANCE = 1e-4
 CALLS = {"score": "module(x, s)", "classifier": "module(x)", "purifier": "module(x)"}
@@ -107,12 +108,16 @@ def as_arguments(role: Role, images: list[Tensor]) -> list[tuple[Tensor, ...]]:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`draws_from` names the generators that the module uses. `batches` compares a batch with its images run alone."""
+    """`draws_from` names the generators that the module uses. `batches` compares a batch with its images run alone.
+
+    `network_passes` counts how often an image goes through the module's network, and is 0 if it has none.
+    """
 
     caller: Caller
     generators: list[Generator]
     output_shape: tuple[int, ...]
     draws_from: set[str]
+    network_passes: int
     batches: Literal["agree", "differ", "fail"]
 
 
@@ -149,7 +154,9 @@ def _run_trial(caller: Caller, shape: Shape) -> Trial:
     if not np.isfinite(alone).all():
         raise InputError(f"The output of {caller.name} is not finite, for images of noise.")
     tolerance = output_tolerance(caller)
-    if not output_error(run(first, *times), alone[:1]) <= tolerance:
+    with counting_passes(caller.form.fewest_images) as passes:
+        again = run(first, *times)
+    if not output_error(again, alone[:1]) <= tolerance:
         raise InputError(
             f"{caller.name} gives another output when it is called again with the same seeds, so no gradient would "
             "belong to its forward pass. It may draw from torch, numpy.random, Python's random, or a generator that is "
@@ -160,9 +167,9 @@ def _run_trial(caller: Caller, shape: Shape) -> Trial:
         # A random module draws other noise for a batch, so its first image is compared across two batches.
         theirs = run(torch.cat([first] * len(images)), *times)[:1] if draws_from else alone
     except Exception:  # The user's code may raise anything.
-        return Trial(caller, generators, alone.shape[1:], draws_from, "fail")
+        return Trial(caller, generators, alone.shape[1:], draws_from, passes(), "fail")
     agree = output_error(together[: len(theirs)], theirs) <= tolerance
-    return Trial(caller, generators, alone.shape[1:], draws_from, "agree" if agree else "differ")
+    return Trial(caller, generators, alone.shape[1:], draws_from, passes(), "agree" if agree else "differ")
 
 
 def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
@@ -187,9 +194,9 @@ def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
             f"{name} fails as {CALLS[role]} on x of shape (1, {channels}, {height}, {width}). {cause_of(errors[0])}"
         ) from errors[0]
     trial = trials[-1] if trials[-1].batches == "agree" else trials[0]
-    if trial.draws_from and role != "purifier":
+    if trial.draws_from and role == "score":
         raise InputError(
-            f"{name} is random: it draws from {', '.join(sorted(trial.draws_from))}. A {role} has no key to fix its "
+            f"{name} is random: it draws from {', '.join(sorted(trial.draws_from))}. A score has no key to fix its "
             "noise, so give the random part as a purifier."
         )
     return trial
