@@ -23,7 +23,8 @@ from jaxpure.cli.signals import stopping_on_signals
 from jaxpure.devices.memory import LARGEST_BATCH
 from jaxpure.devices.start import start
 from jaxpure.evaluation.settings import DEFAULT_IMAGES
-from jaxpure.report.content import evaluation_content, study_content
+from jaxpure.report.content import content_of
+from jaxpure.report.joining.folders import StoredRun
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.progress import meter
 from jaxpure.runs.records import joined
@@ -87,15 +88,14 @@ def write_stage_tables(out: Path, manifest: Mapping[str, Any], warnings: list[st
     description = descriptions[0]
     # The pack has the first images of its source, so the paper's values apply as they would to the source.
     description["inputs"]["data"]["sha256"] = manifest["data_sha256"]
-    summarise = evaluation_content if description["settings"].get("command") else study_content
-    content = summarise(description, joined([folder.records() for folder in folders]))
+    content = content_of([StoredRun(out, description, joined([folder.records() for folder in folders]), out.name)])
     devices = dict.fromkeys(each["device"]["kind"] for each in descriptions)
     precisions = dict.fromkeys(f"{work} in {name}" for each in descriptions for work, name in each["precision"].items())
     origin = "{score} and {classifier} on {data}. ".format_map(manifest["names"])
     origin += f"On {' and '.join(devices)}: {', '.join(precisions)}."
     displays = [
         dataclasses.replace(each, notes=[*each.notes, origin], warnings=[*dict.fromkeys([*warnings, *each.warnings])])
-        for each in filter(None, (content.lead, content.checks, *content.displays))
+        for each in (*content.leads, *content.displays)
     ]
     tables = {
         name: table if "warning" in table else table.assign(warning=" ".join(warnings))

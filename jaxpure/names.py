@@ -3,6 +3,8 @@
 import dataclasses
 import importlib.machinery
 import importlib.util
+import itertools
+import math
 import os
 import re
 import sys
@@ -12,6 +14,14 @@ from typing import Any
 from jaxpure.errors import InputError
 
 _IMPORT_PATH = re.compile(r"(?:[A-Za-z_][\w.]+|[^=]+\.py):[A-Za-z_][\w.]*")
+_BEFORE_AN_OPTION = re.compile(r":(?=\s*[\w-]+\s*=)")
+_LABEL = r"[^,:=]*="
+_NUMBER = r"\s*[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?:\s*/\s*\d+\.?\d*)?\s*"
+_NUMBERS = rf"{_NUMBER}(?:,{_NUMBER})*"
+_NAME_OR_FILE = r"\s*[\w.-]*\s*(?:[:,]|$)|[^,=]*\.py:"
+_MOST_VARIANTS = 1000
+AN_OBJECT = "<object>"
+"""What a run folder stores as the source of a label that a caller gave to an object."""
 
 
 def is_import_path(name: str) -> bool:
@@ -32,6 +42,45 @@ def refuse_missing_code(path: str) -> None:
         raise InputError(f"Cannot import {path}: No module named {package!r}.")
 
 
+def split_names(text: str, *, may_have_labels: bool = False) -> list[str]:
+    """Split a list at its commas, except at those within a path and those between the numbers of one option.
+
+    >>> split_names("none, Ours=blur:sigma=0.5,0.7, jpeg", may_have_labels=True)
+    ['none', 'Ours=blur:sigma=0.5,0.7', 'jpeg']
+    """
+    names: list[str] = []
+    starts = f"{_NAME_OR_FILE}|{_LABEL}" if may_have_labels else _NAME_OR_FILE
+    for piece in re.split(f",(?={starts})", text):
+        follows_numbers = names and re.search(rf":[\w\s-]+={_NUMBERS}$", names[-1])
+        if follows_numbers and re.fullmatch(_NUMBERS, name_in(piece)):
+            names[-1] += f",{piece.strip()}"
+        elif piece.strip():
+            names.append(piece.strip())
+    return names
+
+
+def name_in(label: str) -> str:
+    """The label without its options."""
+    return _BEFORE_AN_OPTION.split(label)[0]
+
+
+def options_in(label: str) -> dict[str, str]:
+    """The options that a label shows."""
+    pairs = (pair.partition("=") for pair in _BEFORE_AN_OPTION.split(label)[1:])
+    return {key.strip().lower(): value.strip() for key, _, value in pairs}
+
+
+def without_option(label: str, option: str) -> str:
+    """The label that a row shares with the rows that differ from it in that option alone."""
+    others = (f"{key}={value}" for key, value in options_in(label).items() if key.replace("-", "_") != option)
+    return ":".join([name_in(label), *others])
+
+
+def short_name(name: str) -> str:
+    """Shorten a name such as "defences/mine.py:make" to "mine:make"."""
+    return re.sub(r"^(?:[^=]*/)?([^/=]*)\.py:", r"\1:", name)
+
+
 @dataclasses.dataclass(frozen=True)
 class Named:
     """Tables, messages and run folders use the `label`. The `source` is a name, a path or a caller's object."""
@@ -39,23 +88,54 @@ class Named:
     label: str
     source: Any = dataclasses.field(compare=False, repr=False)
     options: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    own_label: str | None = dataclasses.field(default=None, compare=False)
+    """The label as the user chose it, if they did. `label` may show options after it."""
 
     @classmethod
     def parse(cls, text: str) -> "Named":
         """Read "name:key=value:key=value"."""
-        name, *pairs = re.split(r":(?=\s*[\w-]+\s*=)", text.strip())
-        options = {key.strip().lower(): value.strip() for key, _, value in (pair.partition("=") for pair in pairs)}
-        if len(options) < len(pairs):
+        options = options_in(text.strip())
+        if len(options) < len(_BEFORE_AN_OPTION.findall(text)):
             raise InputError(f"{text} gives an option twice.")
-        return cls(text, name, options)
+        return cls(text, name_in(text.strip()), options)
+
+    @classmethod
+    def labelled(cls, label: object, source: Any, *, has_options: bool) -> "Named":
+        """A name, a path or an object under a label of the user's choice, which may be any text."""
+        if not isinstance(label, str) or not label.strip():
+            raise InputError(f"A label must be some text, not {label!r}.")
+        source = os.fspath(source) if isinstance(source, os.PathLike) else source
+        if isinstance(source, str) and not source.strip():
+            raise InputError(f"The label {label!r} has no name or path after it.")
+        plain = cls.parse(source) if has_options and isinstance(source, str) else cls(label, source)
+        return cls(label.strip(), plain.source, plain.options, label.strip())
+
+    @classmethod
+    def parse_labelled(cls, text: str, *, has_options: bool) -> "Named":
+        """Read a name or a path that may have "LABEL=" before it. An existing path that is spelt like that wins."""
+        if re.match(_LABEL, text) and not os.path.exists(os.path.expanduser(text)):
+            label, _, source = text.partition("=")
+            return cls.labelled(label, source.strip(), has_options=has_options)
+        return cls.parse(text) if has_options else cls(text, text)
 
     def __str__(self) -> str:
         return self.label
 
     @property
     def name(self) -> str:
-        """The label without its options."""
-        return self.source if isinstance(self.source, str) else self.label.partition(":")[0]
+        """The name or the path without its options. For an object, it is the label without them."""
+        return self.source if isinstance(self.source, str) else self.own_label or name_in(self.label)
+
+    @property
+    def unlabelled(self) -> str:
+        """The source with its options, as it is written after a label."""
+        source = "none" if self.source is None else self.source if isinstance(self.source, str) else AN_OBJECT
+        return ":".join([source, *map("=".join, self.options.items())])
+
+    @property
+    def text(self) -> str:
+        """What a run folder stores among its settings: the label, and its source if the user chose the label."""
+        return f"{self.own_label}={self.unlabelled}" if self.own_label else self.label
 
     @property
     def is_code(self) -> bool:
@@ -64,8 +144,25 @@ class Named:
 
     def with_option(self, key: str, value: object) -> "Named":
         """The same source with one more option, which the label shows."""
-        return Named(f"{self.label}:{key}={value}", self.source, self.options | {key: str(value)})
+        return dataclasses.replace(self, label=f"{self.label}:{key}={value}", options=self.options | {key: str(value)})
 
-    def label_without(self, option: str) -> str:
-        """The label that this row shares with the rows that differ from it in that option alone."""
-        return ":".join([self.name, *(f"{key}={value}" for key, value in self.options.items() if key != option)])
+    def variants(self) -> list["Named"]:
+        """A name for each combination of the values of those options that list several numbers."""
+        lists = {
+            key: list(dict.fromkeys(value.replace(" ", "").split(",")))
+            for key, value in self.options.items()
+            if "," in value and re.fullmatch(_NUMBERS, value)
+        }
+        if not lists:
+            return [self]
+        if (count := math.prod(map(len, lists.values()))) > _MOST_VARIANTS:
+            raise InputError(
+                f"The options of {self.name} have {count:,} combinations; the limit is {_MOST_VARIANTS:,}."
+            )
+        variants = []
+        for values in itertools.product(*lists.values()):
+            options = self.options | dict(zip(lists, values, strict=True))
+            shown = [f"{key}={options[key]}" for key in (lists if self.own_label else options)]
+            label = ":".join([self.own_label or self.name, *shown])
+            variants.append(dataclasses.replace(self, label=label, options=options))
+        return variants

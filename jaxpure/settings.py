@@ -10,6 +10,7 @@ Neither this module nor one that declares a command's settings imports JAX, so t
 import dataclasses
 import inspect
 import math
+import os
 import re
 import types
 import typing
@@ -17,11 +18,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from jaxpure.errors import InputError, choose
-from jaxpure.names import Named
+from jaxpure.names import Named, split_names
 
 _Settings = TypeVar("_Settings", bound="Settings")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_COMMA_OUTSIDE_A_PATH = re.compile(r",(?=\s*[\w.-]*\s*(?:[:,]|$)|[^,=]*\.py:)")
 
 
 def require(holds: bool, key: str, value: Any, rule: str) -> None:
@@ -61,14 +61,10 @@ def same_value(first: Any, second: Any) -> bool:
     return items(first) == items(second)
 
 
-def _names_in(text: str) -> list[str]:
-    return [name.strip() for name in _COMMA_OUTSIDE_A_PATH.split(text) if name.strip()]
-
-
-def _with_labels(value: Any) -> Any:
+def _as_stored(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(_with_labels, value))
-    return value.as_stored() if isinstance(value, Settings) else value.label if isinstance(value, Named) else value
+        return tuple(map(_as_stored, value))
+    return value.as_stored() if isinstance(value, Settings) else value.text if isinstance(value, Named) else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +105,9 @@ class Declaration(NamedTuple):
     repeatable: bool = False
     """For a list of names that may hold options and paths. Its flag may be given several times."""
     has_options: bool = False
-    """For a `Named` value that is written as name:key=value."""
+    """For a `Named` value that is written as name:key=value. In a list, an option may list several numbers."""
+    may_have_label: bool = False
+    """For a `Named` value that may be written as LABEL=name, or as a mapping from its label."""
     other_flag: str | None = None
 
 
@@ -151,6 +149,8 @@ class Setting:
         if not self.is_list:
             return self._read_item(key, value, self.kind)
         items = [self._read_item(key, item, typing.get_args(self.kind)[0]) for item in self._split(value)]
+        if declaration.has_options:
+            items = [variant for item in items for variant in item.variants()]
         require(bool(items) or declaration.may_be_empty, key, "empty", "a list of at least one")
         if declaration.keep_order or declaration.repeatable:
             return tuple(items)
@@ -163,10 +163,30 @@ class Setting:
         )
         given = [value] if is_single else list(value)
         if self.declaration.repeatable:
-            return [name for item in given for name in (_names_in(item) if isinstance(item, str) else [item])]
+            return [name for item in given for name in self._names_in(item)]
         if isinstance(value, str):
             return [] if value.strip().lower() == "none" else re.sub(r"\s*/\s*", "/", value).replace(",", " ").split()
         return given
+
+    def _names_in(self, item: Any) -> list[Any]:
+        if isinstance(item, str):
+            return split_names(item, may_have_labels=self.declaration.may_have_label)
+        return [{label: source} for label, source in item.items()] if isinstance(item, Mapping) else [item]
+
+    def _read_name(self, key: str, value: Any) -> Named:
+        has_options, may_have_label = self.declaration.has_options, self.declaration.may_have_label
+        if isinstance(value, Named):
+            return value
+        if may_have_label and isinstance(value, Mapping):
+            require(len(value) == 1, key, f"{len(value)} of them", "one model with its label")
+            ((label, source),) = value.items()
+            is_source = source is None or callable(source) or isinstance(source, str | os.PathLike)
+            require(is_source, f"The {key} {label!r}", repr(source), "a name, a path or a function")
+            return Named.labelled(label, source, has_options=has_options)
+        require(isinstance(value, str), key, repr(value), "text in quotes")
+        if may_have_label:
+            return Named.parse_labelled(value, has_options=has_options)
+        return Named.parse(value) if has_options else Named(value, value)
 
     def _read_item(self, key: str, value: Any, kind: type) -> Any:
         declaration = self.declaration
@@ -176,12 +196,10 @@ class Setting:
             )
             require(value in (True, False), key, repr(value), "true or false")
             return bool(value)
-        if kind is Named and isinstance(value, Named):
-            return value
-        if kind in (str, Named):
+        if kind is Named:
+            return self._read_name(key, value)
+        if kind is str:
             require(isinstance(value, str), key, repr(value), "text in quotes")
-            if kind is Named:
-                return Named.parse(value) if declaration.has_options else Named(value, value)
             return choose(self.name, value, declaration.choices) if declaration.choices else value
         found = number(key, value)
         if declaration.check:
@@ -216,8 +234,8 @@ class Settings:
             setattr(self, name, own.read(getattr(self, name)))
 
     def as_stored(self) -> dict[str, Any]:
-        """The values as a run folder stores them, with a label in place of each `Named`."""
-        return {name: _with_labels(value) for name, value in vars(self).items()}
+        """The values as a run folder stores them, with text in place of each `Named`."""
+        return {name: _as_stored(value) for name, value in vars(self).items()}
 
     @classmethod
     def taken_from(cls: type[_Settings], values: Mapping[str, Any]) -> _Settings:

@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from jaxpure.api.kinds import KINDS, kind_of, read_tables
+from jaxpure.api.parts import build_study_report, check_later_parts, parse_parts
 from jaxpure.api.results import Result, load_run
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.data.dataset import Dataset
@@ -44,6 +45,7 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
     `study` is a command ("evaluate", "certify", "injection" and so on), a study's name or file, or a dict with a file's
     tables. The keywords are the command's flags. `score` and `classifier` may be functions or PyTorch modules, and
     `data` a pair of images and labels. `purifier`, `attack` and `attacked` may hold objects too, which a mapping names.
+    A list of tables under "evaluate" runs each into a subfolder, and returns them joined.
     In an evaluation or a certification, `purifier=None` is the bare classifier.
     With `dry_run`, nothing is written, and the result has the `evaluations`, `memory` and `seconds` that are left.
     Where images can stop early, as under an attack or with `residual`, evaluations and seconds are upper bounds.
@@ -75,20 +77,28 @@ def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -
         if not _states_images({**content, **dict.fromkeys(flags)}):
             flags.setdefault("images", len(data.select(None, flags.get("offset", 0), None, flags.get("classes"))))
 
-    settings = kind.parse(content, label_objects(flags, [*PURIFIERS, *ATTACKS]), folder)
-    if settings.deterministic and DETERMINISTIC_FLAGS not in os.environ.get("XLA_FLAGS", ""):
+    parts = parse_parts(content, label_objects(flags, [*PURIFIERS, *ATTACKS], kind.settings), folder)
+    is_deterministic = any(part.settings.deterministic for part in parts)
+    if is_deterministic and DETERMINISTIC_FLAGS not in os.environ.get("XLA_FLAGS", ""):
         raise InputError(f"For deterministic=True, put {DETERMINISTIC_FLAGS} in XLA_FLAGS before JAX starts.")
-    open_devices(in_torch=settings.in_torch)
-    opened = kind.open(settings, folder)
+    open_devices(in_torch=any(part.settings.in_torch for part in parts))
     if dry_run:
-        return opened.estimate()
-    with meter(kind.unit_for(settings)) as progress:
-        opened.execute(progress.begin)
+        return Estimate.of_all([part.open().estimate() for part in parts])
+    check_later_parts(parts)
+    for part in parts:
+        opened = part.open()
+        with meter(kind.unit_for(part.settings)) as progress:
+            opened.execute(progress.begin)
+            if hosts.leads():
+                build_report(part.folder)
+    if parts[0].name:
         if hosts.leads():
-            build_report(folder)
+            build_study_report(parts, folder)
+        hosts.meet(folder)
     return load_run(folder)
 
 
 def _states_images(content: Mapping[str, Any]) -> bool:
-    tables = [content, *(value for value in content.values() if isinstance(value, Mapping))]
+    values = (each for value in content.values() for each in (value if isinstance(value, list) else [value]))
+    tables = [content, *(value for value in values if isinstance(value, Mapping))]
     return any(key.lower() in ("images", "skip") for table in tables for key in table)

@@ -19,6 +19,7 @@ from jaxpure.attacks.search import Search
 from jaxpure.attacks.settings import AttackSettings, step_within
 from jaxpure.attacks.square import Square
 from jaxpure.attacks.user_attack import UserAttack
+from jaxpure.names import name_in
 
 MOST_TARGETS = 9
 
@@ -83,6 +84,8 @@ class Attack(NamedTuple):
     """The components to use instead on a purifier that is no diffusion chain."""
     outside: UserAttack | AttackedFile | None = None
     """The user's function or the file that gives the attacked images, in place of components."""
+    own_settings: Mapping[str, Any] = {}
+    """The settings that the attack's name gives, as in pgd:eot=4. They replace the run's."""
 
     @property
     def black_box(self) -> bool:
@@ -198,3 +201,8 @@ ATTACKS = {
 
 OUTSIDE = Attack("A function of the user's, or images that were attacked elsewhere", (), order=Order.FUNCTION)
 """The attack that stands for any name in a run's records that is not in `ATTACKS`."""
+
+
+def attack_named(label: str) -> Attack:
+    """The built-in attack that a label stands for, whatever its options, or else `OUTSIDE`."""
+    return ATTACKS.get(name_in(label), OUTSIDE)

@@ -15,6 +15,11 @@ def _check_scale(norm: str, budgets: Iterable[float], step: float | None) -> Non
             raise InputError(f"An L∞ {name} of {size:g} spans the whole pixel range [0, 1]. Did you mean {size:g}/255?")
 
 
+def standard_budget(norm: str, *, imagenet: bool = False) -> float:
+    """RobustBench's budget: 8/255 under L∞, or 4/255 on ImageNet, and 0.5 under L2."""
+    return 0.5 if norm == "l2" else 4 / 255 if imagenet else 8 / 255
+
+
 def step_within(budget: float, step: float | None) -> float:
     """Return the step size that was asked for, or by default a quarter of the budget."""
     return budget / 4 if step is None else step
@@ -59,5 +64,5 @@ class AttackSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.budget is None:
-            self.budget = (PGDSettings.budget if self.norm == "linf" else 0.5,)
+            self.budget = (standard_budget(self.norm),)
         _check_scale(self.norm, self.budget, self.step)

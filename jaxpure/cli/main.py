@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from jaxpure.cli import checks, doctor, models, purify, studies, train
+from jaxpure.cli import checks, doctor, models, purify, report, studies, train
 from jaxpure.cli.signals import stopping_on_signals
 from jaxpure.devices.cluster import cluster, sign_off
 from jaxpure.errors import InputError, RunError, raised_by_user
@@ -30,7 +30,7 @@ app.command()(studies.evaluate)
 app.command()(studies.certify)
 for _name, _command in studies.EXPERIMENT_COMMANDS.items():
     app.command(_name)(_command)
-for _function in (studies.report, purify.purify, models.convert, checks.parity, checks.bench, doctor.doctor):
+for _function in (report.report, purify.purify, models.convert, checks.parity, checks.bench, doctor.doctor):
     app.command()(_function)
 app.command("list")(models.list_names)
 app.add_typer(train.train, name="train")

@@ -1,17 +1,19 @@
 """The commands that fill a run folder: an experiment, an evaluation, certificates, a study file or the demo."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxpure.api.kinds import kind_of, read_tables
+from jaxpure.api.kinds import read_tables
+from jaxpure.api.parts import Part, build_study_report, check_later_parts, parse_parts
 from jaxpure.attacks.settings import PGDSettings
 from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.cli.console import say, show_table
 from jaxpure.cli.flags import Command, given, with_flags
+from jaxpure.cli.report import show_report
 from jaxpure.devices.start import start
 from jaxpure.devices.stopping import stop_if_requested
 from jaxpure.evaluation.settings import EvaluationSettings
@@ -21,7 +23,8 @@ from jaxpure.storage.files import refuse_unwritable
 from jaxpure.study.settings import CLASSIFIER_SETTINGS, EXPERIMENTS, Experiment, Study
 
 if TYPE_CHECKING:
-    from jaxpure.report.build import Report
+    from jaxpure.report.pages import Report
+    from jaxpure.runs.run import Run
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/ and the study's name.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Give evaluations, memory and time, and write nothing.")]
@@ -49,39 +52,61 @@ _DEMO_FLAGS = ("score", "images", "stride", "seed", "precision", "batch", "deter
 _EVALUATION_FLAGS, _CERTIFICATE_FLAGS = declared(EvaluationSettings), declared(CertificateSettings)
 
 
-def _run(study: str, flags: Mapping[str, Any], out: Path | None, dry_run: bool, *, started: bool = False) -> None:
+def _opened(part: Part) -> "Run":
+    """Open a run, and show its settings."""
     from jaxpure.devices import hosts
     from jaxpure.report.content import settings_display
 
-    out = out or Path("runs", Path(study).stem)
-    if not dry_run:
-        refuse_unwritable(out)
-    kind = kind_of(content := read_tables(study, flags, out))
-    settings = kind.parse(content, given(flags), out)
-    if not started:
-        start(deterministic=settings.deterministic, shared=True, in_torch=settings.in_torch)
-    run = kind.open(settings, out)
+    run = part.open()
     stop_if_requested()
     if hosts.leads():
         shown = settings_display(run.description.as_json())
-        show_table("Settings", shown.header, shown.rows)
+        show_table(f"Settings of {part.name}" if part.name else "Settings", shown.header, shown.rows)
     precisions = ", ".join(f"{work} in {name}" for work, name in run.description.inputs.precisions.items())
     device = run.description.environment["device"]
     devices = f"{device['count']} x {device['kind']}" if device["count"] > 1 else device["kind"]
     say(f"On {devices}, {run.job.batch} states at a time: {precisions}.")
-    if dry_run:
-        cost, bound = run.estimate(), "up to " if settings.stops_early else ""
-        memory = f"in about {cost.memory / 2**30:.2f} GiB of memory"
-        say(f"Still to run: {bound}{cost.evaluations:,} network evaluations, {memory}.")
-        time = duration(cost.seconds / device["hosts"])
-        say(f"Expected time on this device: {bound}{time}, besides {kind.not_timed}.")
-        return
-    with meter(kind.unit_for(settings)) as progress:
+    return run
+
+
+def _show_cost(parts: Sequence[Part]) -> None:
+    import jax
+
+    from jaxpure.runs.job import Estimate
+
+    cost = Estimate.of_all([_opened(part).estimate() for part in parts])
+    bound, memory = "up to " * parts[0].settings.stops_early, f"in about {cost.memory / 2**30:.2f} GiB of memory"
+    say(f"Still to run: {bound}{cost.evaluations:,} network evaluations, {memory}.")
+    time = duration(cost.seconds / jax.process_count())
+    say(f"Expected time on this device: {bound}{time}, besides {parts[0].kind.not_timed}.")
+
+
+def _execute(part: Part) -> "Report | None":
+    """Finish a run. The leading host writes its report."""
+    from jaxpure.devices import hosts
+
+    run = _opened(part)
+    with meter(part.kind.unit_for(part.settings)) as progress:
         run.execute(progress.begin)
         stop_if_requested()
-        built = _written_report(run.folder.path) if hosts.leads() else None
+        return _written_report(part.folder) if hosts.leads() else None
+
+
+def _run(study: str, flags: Mapping[str, Any], out: Path | None, dry_run: bool, *, started: bool = False) -> None:
+    out = out or Path("runs", Path(study).stem)
+    if not dry_run:
+        refuse_unwritable(out)
+    parts = parse_parts(read_tables(study, flags, out), given(flags), out)
+    if not started:
+        deterministic = any(part.settings.deterministic for part in parts)
+        start(deterministic=deterministic, shared=True, in_torch=any(part.settings.in_torch for part in parts))
+    if dry_run:
+        _show_cost(parts)
+        return
+    check_later_parts(parts)
+    *_, built = map(_execute, parts)
     if built:
-        _show_report(built)
+        show_report(build_study_report(parts, out) if parts[0].name else built)
 
 
 def experiment_command(name: str) -> Command:
@@ -131,26 +156,7 @@ def demo(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
     _run(name, flags, out or Path("runs", "demo"), dry_run, started=True)
 
 
-def report(folder: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
-    """Make the tables, figures and page again from a run's records."""
-    _show_report(_written_report(folder))
-
-
 def _written_report(folder: Path) -> "Report":
     from jaxpure.report.build import build_report
 
     return build_report(folder)
-
-
-def _show_report(built: "Report") -> None:
-    for finding in built.findings:
-        say(f"- {finding}")
-    for table in built.summaries:
-        show_table(table.title, table.header, table.rows)
-        if table is built.summaries[0] and table.notes:
-            say(" ".join(table.notes))
-    for warning in built.warnings:
-        say(f"Warning: {warning}")
-    if built.preview:
-        say("This is a preview: few images and long steps. 'jaxpure run paper' is the whole study.")
-    say(f"Report: {built.page.absolute()}")

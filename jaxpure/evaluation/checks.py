@@ -26,6 +26,7 @@ from jaxpure.evaluation.cost import (
     Counter,
     attack_calls,
     calls_or_passes,
+    forward_calls,
     gradient_calls,
     iteration_work,
     nominal_calls,
@@ -35,6 +36,7 @@ from jaxpure.evaluation.cost import (
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
 from jaxpure.evaluation.selection import SELECTION_DRAWS, Rating, Selector
+from jaxpure.evaluation.settings import STANDARD
 from jaxpure.evaluation.verdicts import applicable_checks
 from jaxpure.protocols import Progress
 from jaxpure.purifiers.cost import all_calls, score_calls
@@ -80,7 +82,7 @@ def most_work(plan: AttackPlan, images: int) -> int:
     if not applicable_checks(*plan.combination[1:4], random=plan.random):
         return 0
     sizes = _COUNTED if all_calls(plan.defence.purify) > 0 else _CHEAP
-    return int(max(_SHARE_OF_ATTACK * plan.procedure.most_work * images, sizes.minimum))
+    return int(max(_SHARE_OF_ATTACK * plan.procedure.most_work * images, sizes.minimum * plan.defence.members))
 
 
 class Checker:
@@ -103,15 +105,17 @@ class Checker:
         is_counted = not math.isnan(all_calls(plan.defence.purify))
         self._sizes = _CHEAP if plan.tried.is_cheap else _COUNTED if is_counted else _UNCOUNTED
         self._few_draws, self._draws = (self._sizes.draws, SELECTION_DRAWS) if plan.random else (1, 1)
-        spent = progress.spent
-        attack = nominal_calls(plan, spent, self._counted_calls) + spent.gradients + spent.forwards + spent.selections
-        self._allowance = max(_SHARE_OF_ATTACK * attack * images / len(data), self._sizes.minimum)
+        spent, members = progress.spent, plan.defence.members
+        passes = spent.gradients + spent.forwards + spent.selections
+        attack = nominal_calls(plan, spent, self._counted_calls) + passes * members
+        self._allowance = max(_SHARE_OF_ATTACK * attack * images / len(data), self._sizes.minimum * members)
         self.calls: dict[Counter, float] = {score_calls: 0.0, all_calls: 0.0}
 
     def records(self, checked_before: int) -> pd.DataFrame | None:
         """Run the checks and return a row for each check and image. Earlier chunks had `checked_before` survivors.
 
         The cheapest check goes first, and each takes as many images as its share of the calls that are left affords.
+        Under the standard protocol, a check that they do not afford still takes one image.
         """
         combination = self._plan.combination
         planners = {
@@ -127,7 +131,7 @@ class Checker:
         planned = sorted(((name, planners[name]()) for name in names), key=lambda each: each[1].calls)
         tables, left = [], self._allowance
         for index, (name, (calls, run)) in enumerate(planned):
-            if calls > left:
+            if calls > left and self._plan.options.protocol != STANDARD:
                 break
             affordable = int(np.clip(left / (len(planned) - index) // max(calls, 1), 1, CHECKED_IMAGES))
             left -= calls * affordable
@@ -158,7 +162,8 @@ class Checker:
 
     def _calls_of(self, *stages: Stage, purifications: int) -> float:
         """The calls per image that those stages take, with so many purifications for ratings."""
-        calls = purifications * (self._counted_calls(self._plan.defence.purify, False) + 1)
+        defence = self._plan.defence
+        calls = purifications * (forward_calls(defence, self._counted_calls) + defence.members)
         for stage in stages:
             work = iteration_work(self._view_in(stage), stage.search, self._counted_calls)
             calls += stage.search.iterate_count * work
@@ -174,7 +179,7 @@ class Checker:
         scorer = dataclasses.replace(plan.scorer(len(loop.ids), draws, plan.tried.with_logits), narrows=True)
         selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
         rating = selector.rate(loop.ids[rows], images, loop.labels[rows], spent)
-        self._charge(lambda calls_of: spent.selections * calls_of(plan.defence.purify, False))
+        self._charge(lambda calls_of: spent.selections * forward_calls(plan.defence, calls_of))
         loop.report(int(spent.selections) * scoring_work(plan))
         return rating
 
@@ -183,7 +188,7 @@ class Checker:
         loop, view = self._loop, self._view_in(stage)
         progress = AttackProgress.at(loop.ids, loop.labels, loop.clean)
         last, spent = loop.search(progress, stage, view, state, rows), progress.spent
-        self._charge(lambda of: spent.gradients * gradient_calls(view, of) + spent.forwards * of(view.purify, False))
+        self._charge(lambda of: spent.gradients * gradient_calls(view, of) + spent.forwards * forward_calls(view, of))
         self._charge(lambda of: -spared_in(spent, of))
         return loop.allowed(last.memory.z, rows)
 

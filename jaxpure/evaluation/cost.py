@@ -28,29 +28,40 @@ def calls_or_passes(purify: Purify, gradient: bool = False) -> float:
     return (3 if gradient else 1) if math.isnan(calls) else calls
 
 
+def forward_calls(view: Defence, calls_of: Counter = score_calls) -> float:
+    """The calls that one pass through the defence takes, for one image and one noise sample."""
+    return view.members * calls_of(view.purify, False)
+
+
 def gradient_calls(view: Defence, calls_of: Counter) -> float:
     """The calls that one gradient takes, for one image and one EOT sample."""
+    forward = forward_calls(view, calls_of)
+    if view.bpda:
+        return forward
+    for_mean_logits = forward if view.members > 1 else 0
     if view.differences:
-        return (1 + view.differences.probes) * calls_of(view.purify, False)
-    calls = calls_of(view.purify, not view.bpda)
+        return for_mean_logits + (1 + view.differences.probes) * forward
+    calls = view.members * calls_of(view.purify, True)
     # Half of what a gradient adds to the forward pass is recomputation.
-    return (calls + calls_of(view.purify, False)) / 2 if view.keeps else calls
+    return for_mean_logits + ((calls + forward) / 2 if view.keeps else calls)
 
 
 def spared_calls(view: Defence, calls_of: Counter) -> float:
     """The calls that one gradient spares by keeping activations, for one image and one EOT sample."""
-    return calls_of(view.purify, True) - gradient_calls(view, calls_of) if view.keeps else 0
+    if not view.keeps:
+        return 0
+    return gradient_calls(dataclasses.replace(view, keeps=False), calls_of) - gradient_calls(view, calls_of)
 
 
 def iteration_calls(view: Defence, search: Search, calls_of: Counter) -> float:
     """The calls that one iteration of the search takes, for one image."""
-    forward = search.forward_passes * calls_of(view.purify, False)
+    forward = search.forward_passes * forward_calls(view, calls_of)
     return search.draws.count * (search.gradient_passes * gradient_calls(view, calls_of) + forward)
 
 
 def iteration_work(view: Defence, search: Search, calls_of: Counter = score_calls) -> int:
-    """The purifier's calls in one iteration, and one call of the classifier for each EOT sample."""
-    return int(iteration_calls(view, search, calls_of)) + search.draws.count
+    """The purifier's calls in one iteration, and one call of the classifier for each EOT sample and member."""
+    return int(iteration_calls(view, search, calls_of)) + search.draws.count * view.members
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +81,7 @@ class Bound:
         searches = plan.procedure.most_per_image(
             lambda stage: iteration_calls(plan.as_run(stage, images), stage.search, score_calls)
         )
-        return int(searches) + plan.draws * score_calls(plan.defence.purify)
+        return int(searches + plan.draws * forward_calls(plan.defence))
 
 
 def nominal_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
@@ -79,8 +90,8 @@ def nominal_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
         gradients = spent.gradients * gradient_calls(plan.view, calls_of)
     else:
         gradients = spent.gradients_by_stage @ [gradient_calls(plan.view_in(stage), calls_of) for stage in plan.stages]
-    selecting = spent.selections * calls_of(plan.defence.purify, False) if plan.adaptive else 0
-    return float(gradients + spent.forwards * calls_of(plan.view.purify, False) + selecting)
+    selecting = spent.selections * forward_calls(plan.defence, calls_of) if plan.adaptive else 0
+    return float(gradients + spent.forwards * forward_calls(plan.view, calls_of) + selecting)
 
 
 def spared_in(spent: Spent, calls_of: Counter) -> float:
@@ -94,6 +105,13 @@ def attack_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
     return nominal_calls(plan, spent, calls_of) - spared_in(spent, calls_of)
 
 
+def classifier_calls(plan: "AttackPlan", spent: Spent) -> float:
+    """The classifier's forward and backward passes behind what was spent. An ensemble's gradient repeats the first."""
+    members = plan.view.members
+    searches = ((2 if members == 1 else 3) * spent.gradients + spent.forwards) * members
+    return searches + spent.selections * (plan.defence.members if plan.adaptive else members)
+
+
 def cosine_evaluations(plan: "AttackPlan") -> int:
     """The score network's calls to compare the attack's gradient with the exact one, on one image."""
     return int(sum(gradient_calls(defence, score_calls) for defence in (plan.defence, plan.view)))
@@ -101,9 +119,4 @@ def cosine_evaluations(plan: "AttackPlan") -> int:
 
 def scoring_work(plan: "AttackPlan") -> int:
     """The calls of the score network and the classifier that score one image on one noise sample."""
-    return score_calls(plan.defence.purify) + 1
-
-
-def upper_bound(plan: "AttackPlan") -> Bound:
-    """The highest cost of one image, scoring included."""
-    return Bound(plan)
+    return int(forward_calls(plan.defence)) + plan.defence.members

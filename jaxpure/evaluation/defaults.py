@@ -7,9 +7,9 @@ from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.settings import AttackSettings, step_within
 from jaxpure.evaluation import papers
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.settings import PROTOCOL_VERSION, EvaluationOptions, EvaluationSettings
+from jaxpure.evaluation.settings import PROTOCOL_VERSIONS, STANDARD, EvaluationOptions, EvaluationSettings
 from jaxpure.inputs.unused import taken_by_none
-from jaxpure.names import Named
+from jaxpure.names import name_in, options_in, without_option
 from jaxpure.purifiers.catalogue import PURIFIERS
 from jaxpure.purifiers.options import PurifierOptions
 from jaxpure.runs.older_formats import protocol_options_as_begun
@@ -20,13 +20,19 @@ _FLAGS = {"horizon": "horizons", "sampler": "sampler", "stride": "stride"}
 
 def perhaps_unused(settings: EvaluationSettings) -> list[str]:
     """The attacks' settings that `unused_in` may name, once the defence has been loaded and tried."""
-    is_all_built_in = not settings.attacked and all(attack.label in ATTACKS for attack in settings.attack)
-    return ["step", "eot", "last_draw", "surrogate", "draws", *([] if is_all_built_in else ["iterations"])]
+    is_all_built_in = not settings.attacked and not any(attack.is_code or attack.options for attack in settings.attack)
+    return ["step", "eot", "last_draw", "surrogate", "draws", "ensemble", *([] if is_all_built_in else ["iterations"])]
 
 
 def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], plans: list[AttackPlan]) -> set[str]:
     """The names of the purifiers' and the attacks' settings that do nothing in this evaluation."""
-    of_searches = {name for plan in plans for stage in plan.stages for name in stage.search.used_settings}
+    of_searches = {
+        name
+        for plan in plans
+        for stage in plan.stages
+        for name in stage.search.used_settings
+        if name not in plan.attack.own_settings
+    }
     is_used = {name: name in of_searches for name in ("step", "eot", "last_draw", "iterations")} | {
         "gradient": any(plan.attack.gradient is None for plan in plans),
         "surrogate": any(
@@ -34,7 +40,7 @@ def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], pl
             for plan in plans
         ),
         "attack": bool(settings.attack),
-        "draws": any(plan.random for plan in plans),
+        **dict.fromkeys(("draws", "ensemble"), any(plan.random for plan in plans)),
     }
     unused = {_FLAGS.get(name, name) for name in taken_by_none(purifiers, settings.purifier_defaults)}
     return unused | {name for name, used in is_used.items() if not used}
@@ -42,8 +48,8 @@ def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], pl
 
 def _purifier_departures(
     settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]
-) -> Iterator[tuple[Named, str, Any, Any]]:
-    """Yield (purifier, option, value, default) for each option of a built-in purifier that is not at its default."""
+) -> Iterator[tuple[str, str, Any, Any]]:
+    """Yield (label, option, value, default) for each option of a built-in purifier that is not at its default."""
     for key, identity in inputs.items():
         if key.startswith("purifier ") and (kind := PURIFIERS.get(identity.get("method", ""))):
             # A variant has published defaults of its own.
@@ -53,7 +59,7 @@ def _purifier_departures(
             for option in declared(kind):
                 default = getattr(defaults, option)
                 if identity.get(option, default) != default:
-                    yield Named.parse(key.removeprefix("purifier ")), option, identity[option], default
+                    yield key.removeprefix("purifier "), option, identity[option], default
 
 
 def purifier_remarks(
@@ -63,11 +69,12 @@ def purifier_remarks(
 
     `protocol_remark` speaks of the purifiers that the protocol covers.
     """
-    hidden: dict[Named, list[str]] = {Named.parse(label): [] for label in purifiers}
-    for named, option, value, default in _purifier_departures(settings, inputs):
-        if named in hidden and option not in named.options and not papers.stated_options(settings, named.name):
-            hidden[named].append(f"{option} {as_text(value)} (default {as_text(default)})")
-    by_method = ((named.label_without("horizon"), ", ".join(found)) for named, found in hidden.items() if found)
+    hidden: dict[str, list[str]] = {label: [] for label in purifiers}
+    for label, option, value, default in _purifier_departures(settings, inputs):
+        is_stated = papers.stated_options(settings, inputs[f"purifier {label}"]["method"])
+        if label in hidden and option not in options_in(label) and not is_stated:
+            hidden[label].append(f"{option} {as_text(value)} (default {as_text(default)})")
+    by_method = ((without_option(label, "horizon"), ", ".join(found)) for label, found in hidden.items() if found)
     return [f"{name} departs from its method: {found}." for name, found in dict.fromkeys(by_method)]
 
 
@@ -81,8 +88,9 @@ def protocol_remark(description: Mapping[str, Any]) -> list[str]:
     }
     found |= dict(papers.option_departures(settings, description["inputs"]))
     listed = "; ".join(f"{key} (it has {value})" for key, value in found.items())
-    remarks = [f"Protocol {settings['protocol']}" + (f", departing from it in {listed}." if found else ".")]
-    if settings["protocol_version"] != PROTOCOL_VERSION:
+    version = f", version {settings['protocol_version']}" * (settings["protocol"] == STANDARD)
+    remarks = [f"Protocol {settings['protocol']}{version}" + (f", departing from it in {listed}." if found else ".")]
+    if settings["protocol_version"] != PROTOCOL_VERSIONS[settings["protocol"]]:
         remarks.append("An earlier release began this folder, which keeps that release's images and settings.")
     return remarks
 
@@ -97,9 +105,9 @@ def _options_given(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str
 def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     """A remark for each setting of a run's latest call that departs from a default or from the protocol."""
     found: dict[str, list[str]] = {}
-    for named, option, value, default in _purifier_departures(settings, inputs):
-        if named.label in settings["purifier"]:
-            flag, method = _FLAGS.get(option, ""), named.name
+    for label, option, value, default in _purifier_departures(settings, inputs):
+        if any(text == label or text.startswith(f"{name_in(label)}=") for text in settings["purifier"]):
+            flag, method = _FLAGS.get(option, ""), inputs[f"purifier {label}"]["method"]
             offered = (settings["horizons"] or ()) if option == "horizon" else [settings.get(flag)]
             if flag and any(same_value(value, each) for each in offered):
                 found.setdefault(flag, []).append(f"{as_text(default)} for {method}")
@@ -124,6 +132,6 @@ def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, An
     marks |= {key: f"* protocol: {value}" for key, value in papers.departures(settings, inputs).items()}
     if given := list(_options_given(settings, inputs)):
         marks["protocol"] = f"gives {'; '.join(given)}"
-    if settings.get("protocol_version") not in (None, PROTOCOL_VERSION):
-        marks["protocol_version"] = f"* protocol: {PROTOCOL_VERSION}"
+    if settings.get("protocol_version") != (latest := PROTOCOL_VERSIONS.get(settings.get("protocol", ""))):
+        marks["protocol_version"] = f"* protocol: {latest}"
     return marks

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,14 @@ from jaxpure.evaluation.job import EvaluationChunk, EvaluationJob
 from jaxpure.evaluation.papers import has_ensemble
 from jaxpure.evaluation.parsing import with_protocol
 from jaxpure.evaluation.settings import EvaluationOptions, with_default_attack
-from jaxpure.evaluation.summaries import summarize_evaluation
+from jaxpure.evaluation.summaries import summarize_evaluation, with_attack_options_as_columns
 from jaxpure.evaluation.warnings import find_warnings
 from jaxpure.inputs.labels import label_objects
 from jaxpure.inputs.opening import open_inputs
-from jaxpure.inputs.purifiers import open_purifier
+from jaxpure.inputs.purifiers import method_of, open_purifier
 from jaxpure.inputs.settings import InputSettings
 from jaxpure.names import Named
-from jaxpure.protocols import Logits, Purify, true_float32
+from jaxpure.protocols import Images, Keys, Logits, Purify, true_float32
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.job import ChunkResult, run_chunks
 from jaxpure.runs.records import joined
@@ -60,7 +60,7 @@ class Evaluation:
 @true_float32()
 def evaluate(
     purifier: Purify | Mapping[str, Purify | None] | None,
-    logits: Logits,
+    logits: Logits | Callable[[Keys, Images], ArrayLike],
     images: Shaped[ArrayLike, "batch h w c"],
     labels: Int[ArrayLike, " batch"],
     **keywords: Any,
@@ -69,7 +69,8 @@ def evaluate(
 
     `purifier` is a callable, None for the bare classifier, or a mapping from names to either. Every purifier
     meets every `attack` under every `gradient` mode. The default is the auto attack, which chooses its own gradients; a
-    `gradient` without an `attack` means PGD. `checks` says whether each result can be trusted.
+    `gradient` without an `attack` means PGD. `checks` says whether each result can be trusted. A random classifier
+    is given as `logits(keys, x)`, and with `ensemble=K` the model is the mean logits of K purifications.
 
     Images are uint8 or in [0, 1], as NHWC or NCHW, and grey ones are repeated for colour models. The budget defaults
     to 8/255 for "linf" and 0.5 for "l2". The keywords are the flags of `jaxpure evaluate`. As there, images go through
@@ -83,16 +84,18 @@ def evaluate(
     ['mean', np.float64(1.0), np.float64(0.0)]
     """
     data = Dataset.from_arrays("The input", np.asarray(images), np.asarray(labels))
-    given = with_default_attack(label_objects(keywords, ATTACKS))
+    given = with_default_attack(label_objects(keywords, ATTACKS, EvaluationOptions))
     options = with_protocol(EvaluationOptions, given, data=data.name, crop=data.image_size)
     by_label = purifier if isinstance(purifier, Mapping) else {"none" if purifier is None else "purifier": purifier}
-    purifiers = [open_purifier(Named(label, purify), {}) for label, purify in by_label.items()]
+    rows = [Named.labelled(label, purify, has_options=True) for label, purify in by_label.items()]
+    purifiers = [open_purifier(variant, {}) for named in rows for variant in named.variants()]
+    bare = [each.named.label for each in purifiers if method_of(each.named) == "none"]
     if unloaded := [each.named for each in purifiers if each.options.diffuses]:
         raise InputError(
             f"{unloaded[0]} needs a score model. Give it to jaxpure.load_purifier, and evaluate the result."
         )
     settings = InputSettings(classifier=Named("The classifier", logits), batch=options.batch)
-    inputs = open_inputs(settings, ["classifier"], purifiers, images=data)
+    inputs = open_inputs(settings, ["classifier"], purifiers, images=data, takes_random_classifier=True)
 
     results: list[ChunkResult] = []
     attacked: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.empty(inputs.data.images.shape, np.float32))
@@ -111,13 +114,15 @@ def evaluate(
             job.fit_batch()
         run_chunks(job, job.plan({}), {}, keep)
     records = joined([result.records for result in results])
-    tables = summarize_evaluation(records, options.scoring, ensemble=has_ensemble(options.as_stored()))
-    table_warnings = find_warnings(records["evaluate"], tables)
+    tables = summarize_evaluation(records, options.scoring, ensemble=has_ensemble(options.as_stored()), bare=bare)
+    table_warnings = find_warnings(records["evaluate"], tables, bare)
     for warning in warning_texts(table_warnings):
         _log.warning("%s", warning)
     table_warnings = [*map(TableWarning, inputs.warnings), *table_warnings]
+    tables["evaluate"] = with_warnings("evaluate", tables["evaluate"], table_warnings, WORST_CASE)
+    tables = {name: with_attack_options_as_columns(table) for name, table in tables.items()}
     return Evaluation(
-        table=with_warnings("evaluate", tables["evaluate"], table_warnings, WORST_CASE),
+        table=tables["evaluate"],
         curve=tables["evaluate_curve"],
         cost=tables["evaluate_cost"],
         adjoint=tables.get("evaluate_adjoint"),

@@ -1,5 +1,6 @@
 """The memory and the time that an attack will take, from compiling its programs and timing a little of them."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,14 +9,13 @@ import jax
 import numpy as np
 
 from jaxpure.attacks.catalogue import Stage
-from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import run_search
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.memory import activation_bytes, device_bytes, total_bytes
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.evaluation.attack_loop import AttackLoop
-from jaxpure.evaluation.cost import iteration_calls
+from jaxpure.evaluation.cost import forward_calls, iteration_calls
 from jaxpure.evaluation.plan import KEPT_SHARE, AttackPlan
 from jaxpure.evaluation.scoring import run_defence
 from jaxpure.protocols import HasStrided, HasSurrogate, Purify
@@ -25,7 +25,7 @@ _TIMED_STEPS = 4
 
 
 class _Pace(NamedTuple):
-    """The `seconds` of one purification, and the score calls of the longest purifier that was run to learn them."""
+    """The `seconds` of one pass through the defence, and the score calls of the longest purifier that was timed."""
 
     seconds: float
     timed_calls: float
@@ -87,7 +87,7 @@ def _pace(plan: AttackPlan, data: Dataset) -> _Pace:
     keys, x = _scoring_arguments(plan, data)
 
     def seconds(purify: Purify) -> float:
-        return run_defence.timed(Defence(purify, plan.defence.classify), keys, x)[1] / len(x)
+        return run_defence.timed(dataclasses.replace(plan.defence, purify=purify), keys, x)[1] / len(x)
 
     whole = plan.defence.purify
     if not (shortened := _shortened(whole)):
@@ -109,7 +109,7 @@ def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
     def seconds(stage: Stage, call: tuple[Any, ...]) -> float:
         view = call[0]
         if score_calls(view.purify) > (0 if view.differences else pace.timed_calls):
-            return pace.seconds * iteration_calls(view, stage.search, score_calls) / score_calls(plan.defence.purify)
+            return pace.seconds * iteration_calls(view, stage.search, score_calls) / forward_calls(plan.defence)
         return run_search.timed(*call)[1] / len(call[-1].clean)
 
     by_kind = {_kind(stage): seconds(stage, call) for stage, call in _search_calls(plan, plan.stages, data)}

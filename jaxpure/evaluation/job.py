@@ -1,5 +1,6 @@
 """An evaluation as a job. A chunk is one attack on some images, at each budget in turn: attacked, then scored."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -20,7 +21,7 @@ from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.combinations import Combination, applicable, attack_label, rated_name, rivals_among
-from jaxpure.evaluation.cost import cosine_evaluations, upper_bound
+from jaxpure.evaluation.cost import Bound, cosine_evaluations
 from jaxpure.evaluation.forecast import has_room_to_keep, memory_needed, seconds_per_image
 from jaxpure.evaluation.judge import Judge
 from jaxpure.evaluation.plan import AttackPlan
@@ -30,6 +31,7 @@ from jaxpure.evaluation.trials import TriedDefence
 from jaxpure.inputs.attacks import open_attacks
 from jaxpure.inputs.opening import Inputs
 from jaxpure.models.adapters import logits_all
+from jaxpure.names import without_option
 from jaxpure.protocols import Progress
 from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
 from jaxpure.runs.records import joined
@@ -78,10 +80,12 @@ class EvaluationJob(Job[EvaluationChunk]):
             class_names = [f"class {number}" for number in range(self.classes)]
         self._judge = Judge(data, options.seed[0], class_names)
         self.attacks = open_attacks(options.attack, options.attacked or (), data, options.target)
-        self.combinations = applicable(self._purifiers, self.attacks, options, data)
+        combinations = applicable(self._purifiers, self.attacks, options, data)
         self._tried = {
-            name: TriedDefence(Defence(purify, self._logits), data) for name, purify in self._purifiers.items()
+            name: TriedDefence(Defence(purify, self._logits, members=options.ensemble), data)
+            for name, purify in self._purifiers.items()
         }
+        self.combinations = list(dict.fromkeys(map(self._without_idle_eot, combinations)))
         for combination in {combination[:3]: combination for combination in self.combinations}.values():
             check_derivative(
                 combination, self.attacks[combination.attack], self._purifiers[combination.purifier], data.image_shape
@@ -95,6 +99,16 @@ class EvaluationJob(Job[EvaluationChunk]):
         if self.batch < inputs.batch:
             _log.warning("So that the gradients' activations fit the memory, this run takes --batch %d.", self.batch)
 
+    def _without_idle_eot(self, combination: Combination) -> Combination:
+        """A defence without noise is attacked once, however many numbers of EOT samples the attack is given."""
+        attack = self.attacks[combination.attack]
+        if self._tried[combination.purifier].random or "eot" not in attack.own_settings:
+            return combination
+        label = without_option(combination.attack, "eot")
+        others = {key: value for key, value in attack.own_settings.items() if key != "eot"}
+        self.attacks[label] = attack._replace(own_settings=others)
+        return combination._replace(attack=label)
+
     def _by_rising_budget(self) -> list[list[AttackPlan]]:
         """The plans at the present batch, by attack. They are kept, since each counts its networks' calls once."""
         if self.batch not in self._plans:
@@ -105,9 +119,11 @@ class EvaluationJob(Job[EvaluationChunk]):
         for _, combinations in itertools.groupby(self.combinations, lambda each: each._replace(budget=0)):
             plans: list[AttackPlan] = []
             for combination in combinations:
-                shared = (self._tried[combination.purifier], self.classes, self.options, self.batch)
+                attack = self.attacks[combination.attack]
+                options = dataclasses.replace(self.options, **attack.own_settings)
+                shared = (self._tried[combination.purifier], self.classes, options, self.batch)
                 smaller = plans[-1] if plans else None
-                plans.append(AttackPlan(combination, self.attacks[combination.attack], *shared, smaller))
+                plans.append(AttackPlan(combination, attack, *shared, smaller))
             yield plans
 
     @property
@@ -136,7 +152,7 @@ class EvaluationJob(Job[EvaluationChunk]):
             by_name = {plan.combination.measurement: plan for plan in plans}
             for names, missing in stretches(dict.fromkeys(by_name, self.images), done):
                 needed = [by_name[name] for name in names]
-                work = sum(upper_bound(plan).work for plan in needed)
+                work = sum(Bound(plan).work for plan in needed)
                 for rows in self._divide(plans, missing):
                     to_rate = self._to_rate(needed, rows, done, all_names)
                     rated = [rated_name(combination.measurement) for combination in to_rate]
@@ -170,7 +186,7 @@ class EvaluationJob(Job[EvaluationChunk]):
         evaluations, seconds = 0, 0.0
         for chunk in chunks:
             attacks = len(chunk.rows) * len(chunk.plans)
-            evaluations += attacks * upper_bound(chunk.plan).evaluations(len(chunk.rows))
+            evaluations += attacks * Bound(chunk.plan).evaluations(len(chunk.rows))
             evaluations += self._judge.cosine_images(chunk.plan, chunk.rows) * cosine_evaluations(chunk.plan)
             seconds += attacks * per_image[chunk.plan.combination[:3]]
         return Estimate(evaluations, self.memory(chunks), seconds)

@@ -15,7 +15,7 @@ from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
 from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker, most_work
 from jaxpure.evaluation.combinations import Combination
-from jaxpure.evaluation.cost import Counter, attack_calls, cosine_evaluations, scoring_work
+from jaxpure.evaluation.cost import Counter, attack_calls, cosine_evaluations, forward_calls, scoring_work
 from jaxpure.evaluation.gradient_check import adjoint_records, cosine_records
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.records import cost_records, curve_records, image_records, picture_records, rating_records
@@ -77,7 +77,7 @@ class Judge:
             records |= {} if found is None else {"evaluate_checks": found}
             check_calls = checker.calls
         records["evaluate_cost"] = cost_records(plan, attack, robust, check_calls[all_calls])
-        evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * score_calls(plan.defence.purify)
+        evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * forward_calls(plan.defence)
         return ChunkResult(records, int(evaluations + check_calls[score_calls]))
 
     @doing("Rating the attack against its rivals")
@@ -91,7 +91,7 @@ class Judge:
             for ids, images in store.results(rival.attacked_as(plan.defence.purify), rows):
                 _, own, theirs = np.intersect1d(data.ids, ids, return_indices=True)
                 tables += [rating_records(plan, rival, data[own], images[theirs], spent)] if len(own) else []
-        evaluations = int(spent.selections) * score_calls(plan.defence.purify)
+        evaluations = int(spent.selections * forward_calls(plan.defence))
         return ChunkResult({"evaluate_ratings": pd.concat(tables, ignore_index=True)}, evaluations)
 
     def most_check_work(self, plan: AttackPlan, rows: range) -> int:

@@ -1,15 +1,24 @@
-"""The published protocols: DiffPure's (Nie et al. 2022), and Lee and Kim's of 2023.
+"""What a run's protocol states: DiffPure's (Nie et al. 2022), Lee and Kim's of 2023, or that of `standard.py`.
 
 Settings come as a mapping here, since they are read from a run's `run.json` too.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.data.cifar import CIFAR10_TEST
-from jaxpure.evaluation.settings import DEFAULT_IMAGES, ENSEMBLE, Subsets, diffpure_attacks, is_imagenet, subsets_of
-from jaxpure.names import Named
+from jaxpure.evaluation import standard
+from jaxpure.evaluation.settings import (
+    DEFAULT_IMAGES,
+    ENSEMBLE,
+    STANDARD,
+    Subsets,
+    diffpure_attacks,
+    is_imagenet,
+    subsets_of,
+)
 from jaxpure.purifiers.catalogue import PURIFIERS
 from jaxpure.settings import as_text, same_value
 
@@ -37,7 +46,7 @@ def _lee_kim(settings: Mapping[str, Any]) -> dict[str, Any]:
     attack = "pgd" if settings["norm"] == "linf" else "pgd-sign"
     stated = {"attack": (attack,), "gradient": ("surrogate",), "surrogate": _SURROGATE, "step": 0.007, "eot": 20}
     stated |= {"iterations": 20 if is_imagenet(settings) else 200, "images": DEFAULT_IMAGES, "subset_size": None}
-    votes = any(Named.parse(label).name.lower() == "multi-round" for label in settings.get("purifier", ()))
+    votes = any(re.search(r"(^|=)multi-round\s*(:|$)", text.lower()) for text in settings.get("purifier", ()))
     return stated | ({"scoring": "majority", "draws": 10} if votes else {"scoring": "mean"})
 
 
@@ -45,16 +54,16 @@ def stated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the run's protocol gives for its data, norm, attacks and purifiers, if it has a protocol."""
     if not settings.get("protocol"):
         return {}
-    threat: dict[str, Any] = {"budget": (8 / 255 if settings["norm"] == "linf" else 0.5,)}
-    if is_imagenet(settings):
-        threat = {"norm": "linf"} | ({"budget": (4 / 255,)} if settings["norm"] == "linf" else {})
+    if settings["protocol"] == STANDARD:
+        return standard.stated_settings(settings)
+    threat = standard.stated_threat(settings)
     common = {"subset_seed": 0, "offset": 0, "classes": None, "target": None, "quantize": False, "attacked": None}
     return common | threat | (_diffpure if settings["protocol"] == "diffpure" else _lee_kim)(settings)
 
 
 def stated_options(settings: Mapping[str, Any], method: str | None) -> dict[str, Any]:
     """The options that the protocol gives a built-in purifier. It has none for one that its paper did not evaluate."""
-    if settings.get("protocol") and method == "diffpure":
+    if settings.get("protocol") in _SCORINGS and method == "diffpure":
         on_cifar = {"horizon": 100 if settings["norm"] == "linf" else 75}
         return ({"horizon": 150, "size": _ADM_SIDE} if is_imagenet(settings) else on_cifar) | {"clip": False}
     if settings.get("protocol") == "lee-kim" and method == "multi-round":
@@ -92,6 +101,8 @@ def _subsets_departure(settings: Mapping[str, Any]) -> str:
 
 def departures(settings: Mapping[str, Any], inputs: Identities) -> dict[str, str]:
     """The protocol's value of each setting that departs from it."""
+    if settings.get("protocol") == STANDARD:
+        return standard.departures(settings, inputs["data"]["sha256"])
     stated = stated_settings(settings)
     if not stated:
         return {}

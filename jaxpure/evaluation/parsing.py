@@ -1,7 +1,7 @@
 """From a study file's [evaluate] section and from flags to `EvaluationSettings`, and on to the table's purifiers."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.papers import stated_options, stated_settings
 from jaxpure.evaluation.settings import (
     DEFAULT_ATTACK,
-    PROTOCOL_VERSION,
+    PROTOCOL_VERSIONS,
     EvaluationOptions,
     EvaluationSettings,
     with_default_attack,
@@ -19,6 +19,7 @@ from jaxpure.evaluation.settings import (
 from jaxpure.inputs.attacks import distinct_attacks
 from jaxpure.inputs.purifiers import PurifierSource, method_of, open_purifier, purifier_options
 from jaxpure.names import Named
+from jaxpure.purifiers.catalogue import PURIFIERS
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.older_formats import default_attack_of_work, protocol_options_as_begun, protocol_settings_as_begun
 from jaxpure.settings import declared, given_keys
@@ -35,7 +36,7 @@ def _offered_to(purifier: Named, settings: EvaluationSettings) -> dict[str, Any]
 
 
 def _rows_of(named: Named, settings: EvaluationSettings) -> Iterator[Named]:
-    if method_of(named) and named.source is not None:  # A built-in purifier has one spelling.
+    if method_of(named) and named.source is not None and not named.own_label:  # A built-in one has one spelling.
         named = Named.parse(":".join([named.source.lower(), *map("=".join, named.options.items())]))
     horizons = () if "horizon" in named.options else settings.horizons or ()
     if len(horizons) > 1 and "horizon" in purifier_options(named, _offered_to(named, settings)).values:
@@ -44,12 +45,24 @@ def _rows_of(named: Named, settings: EvaluationSettings) -> Iterator[Named]:
         yield named
 
 
+def distinct_purifiers(purifiers: Iterable[Named]) -> list[Named]:
+    """The purifiers without repeats. A label must stand for one purifier, and must not be the name of another."""
+    by_label: dict[str, Named] = {}
+    for named in purifiers:
+        if named.own_label in PURIFIERS and named.own_label != method_of(named):
+            raise InputError(f"The label {named.own_label!r} is the name of one of ours. Choose another.")
+        first = by_label.setdefault(named.label, named)
+        if first.unlabelled != named.unlabelled or (callable(named.source) and first.source is not named.source):
+            raise InputError(f"Two purifiers have the label {named.label!r}. Give each a label of its own.")
+    return list(by_label.values())
+
+
 def open_purifiers(settings: EvaluationSettings) -> list[PurifierSource]:
     """The purifiers of the table's rows: among several horizons, a chain has a row for each.
 
     This imports the user's code, which may start JAX.
     """
-    purifiers = dict.fromkeys(row for named in settings.purifier for row in _rows_of(named, settings))
+    purifiers = distinct_purifiers(row for named in settings.purifier for row in _rows_of(named, settings))
     attacks = len(settings.attack) * len(settings.gradient) + len(settings.attacked or ())
     if (rows := len(purifiers) * attacks * len(settings.budget) * len(settings.seed)) > MAX_COMBINATIONS:
         raise InputError(f"The evaluation has {rows:,} rows; the limit is {MAX_COMBINATIONS:,}.")
@@ -62,11 +75,26 @@ def default_attack_in(out: Path) -> str:
     return stored.get("default_attack", DEFAULT_ATTACK) if stored else default_attack_of_work(out, DEFAULT_ATTACK)
 
 
+def _listed_eot(value: Any) -> tuple[int, ...]:
+    single = declared(EvaluationOptions)["eot"]
+    return dataclasses.replace(single, annotation=tuple[int, ...]).read(value) or ()
+
+
+def _at_each_eot(attack: Named, counts: tuple[int, ...]) -> list[Named]:
+    if attack.is_code or "eot" in attack.options:
+        return [attack]
+    return [attack.with_option("eot", count) for count in counts]
+
+
 def with_protocol(kind: type[_Options], given: Mapping[str, Any], **of_data: Any) -> _Options:
     """Make the settings from the `given` ones, and from their protocol where they leave a value open.
 
-    `of_data` stands in for the settings `data` and `crop`, where `kind` has none.
+    `of_data` stands in for the settings `data` and `crop`, where `kind` has none. A list in `eot` makes an attack for
+    each of its values.
     """
+    counts = _listed_eot(given.get("eot"))
+    given = {key: value for key, value in given.items() if key != "eot"}
+    given |= {"eot": counts[0]} if len(counts) == 1 else {}
     settings = kind(**given)
     if settings.protocol:
         attacks = [attack.label for attack in distinct_attacks(settings.attack)]
@@ -74,7 +102,10 @@ def with_protocol(kind: type[_Options], given: Mapping[str, Any], **of_data: Any
         stated: dict[str, Any] = protocol_settings_as_begun(stated_settings(stored), stored) | {"purifier": "diffpure"}
         settings = kind(**{key: value for key, value in stated.items() if key in declared(kind)} | dict(given))
     gradients = choose_each("gradient", settings.gradient, GRADIENTS)
-    return dataclasses.replace(settings, attack=distinct_attacks(settings.attack), gradient=gradients)
+    asked = settings.attack
+    if len(counts) > 1:
+        asked = tuple(variant for attack in asked for variant in _at_each_eot(attack, counts))
+    return dataclasses.replace(settings, attack=distinct_attacks(asked), gradient=gradients)
 
 
 def parse_evaluation(
@@ -87,10 +118,11 @@ def parse_evaluation(
     flags = {name: value for name, value in flags.items() if not (isinstance(value, str) and not value)}
     given = given_keys("evaluate", content, flags, EvaluationSettings)
     given = with_default_attack(given, default_attack_in(out) if out else DEFAULT_ATTACK)
-    if "images" not in given and (attacked := EvaluationSettings(**given).attacked):
+    if "images" not in given and (attacked := declared(EvaluationSettings)["attacked"].read(given.get("attacked"))):
         given["images"] = min(len(read_attacked(source)[0]) for source in attacked)
     begun = RunFolder(out, adopt=True).begun_under() if out else {}
     if given.get("protocol") and begun.get("subset_size"):
         given.setdefault("subset_size", begun["subset_size"])
-    given["protocol_version"] = (begun.get("protocol_version") or PROTOCOL_VERSION) if given.get("protocol") else None
+    protocol = declared(EvaluationSettings)["protocol"].read(given.get("protocol"))
+    given["protocol_version"] = protocol and (begun.get("protocol_version") or PROTOCOL_VERSIONS[protocol])
     return with_protocol(EvaluationSettings, given)

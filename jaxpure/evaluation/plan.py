@@ -23,6 +23,8 @@ from jaxpure.evaluation.scoring import Scorer
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Selector
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import TriedDefence
+from jaxpure.purifiers.baselines import Identity
+from jaxpure.purifiers.counting import CountedModule
 
 KEPT_SHARE = 0.5
 """The share of a device's memory that kept activations may fill."""
@@ -60,6 +62,10 @@ class AttackPlan:
     def random(self) -> bool:
         """Whether the real defence is random."""
         return self.tried.random
+
+    def is_random_for(self, *, sees_purifier: bool) -> bool:
+        """Whether the attacked model is random: the whole defence, or its classifier alone."""
+        return self.random if sees_purifier else self.tried.random_classifier
 
     @property
     def adaptive(self) -> bool:
@@ -107,7 +113,9 @@ class AttackPlan:
         settings = AttackSettings(
             norm=self.ball.norm, budget=(self.ball.budget,), eot=min(eot, MAX_DRAWS), surrogate=self.options.surrogate
         )
-        return view(defence.purify, defence.classify, settings)
+        seen = view(defence.purify, defence.classify, settings)
+        is_random = self.is_random_for(sees_purifier=not isinstance(seen.purify, Identity))
+        return dataclasses.replace(seen, members=defence.members if is_random else 1)
 
     @functools.cached_property
     def view(self) -> Defence:
@@ -141,7 +149,9 @@ class AttackPlan:
     def as_run(self, stage: Stage, images: int, view: Defence | None = None) -> Defence:
         """The stage's view as it runs on so many images. Its calls are reported, but must never decide anything."""
         view = view or self.view_in(stage)
-        return dataclasses.replace(view, keeps=True) if self.kept_per_state(stage, images, view) else view
+        always_keeps = isinstance(view.purify, CountedModule) and view.purify.always_keeps
+        keeps = always_keeps or self.kept_per_state(stage, images, view)
+        return dataclasses.replace(view, keeps=True) if keeps else view
 
     @property
     def draws(self) -> int:

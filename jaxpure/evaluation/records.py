@@ -14,7 +14,7 @@ from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Spent
 from jaxpure.evaluation.combinations import Combination
-from jaxpure.evaluation.cost import attack_calls
+from jaxpure.evaluation.cost import attack_calls, classifier_calls, forward_calls
 from jaxpure.evaluation.image_scores import scores
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.scoring import Predictions
@@ -73,8 +73,8 @@ def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions
         "attack_seconds": math.nan if isinstance(plan.attack.outside, AttackedFile) else spent.seconds,
         "defence_seconds": robust.seconds / robust.purifications * images,
         "attack_calls": attack_calls(plan, spent, all_calls),
-        "defence_calls": all_calls(purify) * images,
-        "classifier_calls": 2 * spent.gradients + spent.forwards + spent.selections,
+        "defence_calls": forward_calls(plan.defence, all_calls) * images,
+        "classifier_calls": classifier_calls(plan, spent),
         "modelled_ratio": math.nan,
         "check_calls": check_calls,
     }

@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from jaxpure.attacks.attacked_files import AttackedFile
-from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE
+from jaxpure.attacks.catalogue import attack_named
 from jaxpure.attacks.gradients import mode_named
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.data.cifar import CIFAR10_TEST
@@ -18,6 +18,7 @@ from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.inputs.class_names import CIFAR10, class_names
 from jaxpure.inputs.identities import Gradients, attack_identity
 from jaxpure.inputs.opening import open_inputs
+from jaxpure.inputs.purifiers import method_of
 from jaxpure.runs.description import RunDescription, refuse_other_settings
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.run import Run
@@ -39,9 +40,7 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
     check_attacks(settings, purifiers)
     refuse_other_settings(out, folder.description(), stored_settings, [*_ADDED_FREELY, *perhaps_unused(settings)])
     store = AttackFiles(folder)
-    modes = [
-        ATTACKS.get(attack.label, OUTSIDE).gradient or mode for attack in settings.attack for mode in settings.gradient
-    ]
+    modes = [attack_named(attack.label).gradient or mode for attack in settings.attack for mode in settings.gradient]
     work = "derivatives" if any(mode_named(mode).differentiates_purifier for mode in modes) else "chains"
     inputs = open_inputs(
         settings,
@@ -49,6 +48,7 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
         purifiers,
         works={"evaluation": work},
         stored=folder.description(),
+        takes_random_classifier=True,
         check_selection=functools.partial(check_selection, settings),
     )
     inputs.warn_of_strides()
@@ -71,7 +71,8 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
 
     unused = inputs.unused | unused_in(settings, [purifier.options for purifier in purifiers], job.plans)
     warning = check_accuracy(inputs.logits, inputs.classes, inputs.data)
-    has_bare_row = any(purifier.named.label == "none" for purifier in purifiers)  # Its records give the same warning.
+    has_bare_row = any(method_of(named) == "none" for named in settings.purifier)  # Its records give that warning.
+    rows = {"classifier": settings.classifier} | {f"purifier {named}": named for named in settings.purifier}
     description = RunDescription(
         stored_settings,
         inputs,
@@ -80,6 +81,9 @@ def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:
         also_free_to_change=_ADDED_FREELY,
         warnings=[TableWarning(warning)] if warning and not has_bare_row else [],
         attacks=user_attacks,
+        labels={
+            key: {"label": named.label, "source": named.unlabelled} for key, named in rows.items() if named.own_label
+        },
         default_attack=default_attack_in(out),
     )
     return Run(job, folder, description)

@@ -11,6 +11,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.search import Search, SearchState, run_search
 from jaxpure.devices.sharding import divided, gathered
 from jaxpure.devices.stored_programs import StoredJit
+from jaxpure.evaluation.cost import forward_calls
 from jaxpure.evaluation.scoring import width_for
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.cost import all_calls
@@ -44,7 +45,7 @@ def _iterations_per_call(view: Defence, search: Search) -> int:
     if isinstance(view.purify, Identity):
         return _MOST_ITERATIONS
     passes = 1 + view.differences.probes if view.differences else 1
-    calls = passes * all_calls(view.purify) * search.draws.count / search.draws.group
+    calls = passes * forward_calls(view, all_calls) * search.draws.count / search.draws.group
     if jax.default_backend() == "cpu" or np.isnan(calls):
         return 1
     return int(np.clip(_ACCELERATOR_CALLS // max(calls, 1), 1, _MOST_ITERATIONS))

@@ -35,10 +35,14 @@ def run_defence(
     defence: Defence, keys: Keys, x: Images
 ) -> tuple[Float[Array, "batch classes"], Float[Array, " batch"], Images]:
     """Return the logits, each purified image's distance outside [0, 1] (not finite if it is not), and the images."""
-    purified = defence.purify(keys, x)
-    overshoot = abs(purified - 0.5).max((1, 2, 3)) - 0.5
-    zero_if_finite = 0 * purified.sum((1, 2, 3))
-    return defence.classify(purified), overshoot + zero_if_finite, purified
+
+    def run_member(keys: Keys) -> tuple[Array, Array, Array, Images]:
+        purified = defence.purify(keys, x)
+        overshoot = abs(purified - 0.5).max((1, 2, 3)) - 0.5
+        return defence.classified(keys, purified), overshoot, 0 * purified.sum((1, 2, 3)), purified
+
+    logits, overshoot, zero_if_finite, purified = defence.each_member(run_member, keys)
+    return defence.combined(logits), overshoot.max(0) + zero_if_finite.sum(0), purified[0]
 
 
 class Predictions(NamedTuple):

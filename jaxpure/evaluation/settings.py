@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
 from jaxpure.errors import InputError
 from jaxpure.inputs.settings import ImageCount, InputSettings
-from jaxpure.names import Named
+from jaxpure.names import Named, name_in
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import Range, as_text, same_as, setting
 
@@ -16,16 +16,21 @@ if TYPE_CHECKING:
 
 DEFAULT_ATTACK = "auto"
 DEFAULT_IMAGES = 512
-PROTOCOL_VERSION = 2
-"""It rises when a protocol's values change, since a run folder keeps those that it began under."""
 IMAGENET_SIDE = 224
 SCORINGS, ENSEMBLE = ("mean", "majority", "worst"), "ensemble"
-PROTOCOLS = {"diffpure": "The evaluation of Nie et al. 2022", "lee-kim": "That of Lee and Kim 2023"}
+STANDARD = "standard"
+PROTOCOLS = {
+    STANDARD: "Our proposal for a common table. It writes an entry for the leaderboard",
+    "diffpure": "The evaluation of Nie et al. 2022",
+    "lee-kim": "The evaluation of Lee and Kim 2023",
+}
+PROTOCOL_VERSIONS = {STANDARD: 1, "diffpure": 2, "lee-kim": 2}
+"""A version rises when its protocol's values change, since a run folder keeps those that it began under."""
 
 
 def is_imagenet(settings: Mapping[str, Any]) -> bool:
     """Whether a protocol takes its values for ImageNet, and not those for CIFAR-10."""
-    return settings["data"].lower() == "imagenet" or (settings["crop"] or 0) >= IMAGENET_SIDE
+    return settings["data"].lower() == "imagenet" or (settings.get("crop") or 0) >= IMAGENET_SIDE
 
 
 class Subsets(NamedTuple):
@@ -40,8 +45,8 @@ class Subsets(NamedTuple):
 
 def diffpure_attacks(settings: Mapping[str, Any]) -> tuple[str, ...]:
     """Those of the run's attacks that DiffPure's paper has, or else its first."""
-    attacks = tuple(name for name in settings["attack"] if name in ("autoattack-rand", "bpda-eot"))
-    return attacks or ("autoattack-rand",)
+    attacks = dict.fromkeys(map(name_in, settings["attack"]))
+    return tuple(name for name in attacks if name in ("autoattack-rand", "bpda-eot")) or ("autoattack-rand",)
 
 
 def subsets_of(settings: Mapping[str, Any]) -> Subsets:
@@ -74,6 +79,12 @@ class EvaluationOptions(AttackSettings):
         may_be_empty=True,
         has_options=True,
     )
+    eot: int | None = same_as(
+        AttackSettings,
+        "eot",
+        help="Draws of the defence's noise in each gradient. 1,4,16 makes a column each. Default: each attack's own.",
+        metavar="LIST",
+    )
     attacked: tuple[Named, ...] | None = setting(
         None, "Score images that were attacked elsewhere: an .npz, a .pth or a run folder.", repeatable=True
     )
@@ -81,10 +92,11 @@ class EvaluationOptions(AttackSettings):
     draws: int = setting(10, "Draws that each image is scored on.", within=Range(1, MAX_DRAWS))
     scoring: str = setting("mean", "What the paper's table and the figures count.", choices=(*SCORINGS, ENSEMBLE))
     quantize: bool = setting(False, "Allow only 8-bit attacked images, as a PNG holds them.")
+    ensemble: int = setting(1, "Attack and score the mean logits of so many purifications.", within=Range(1, 1000))
     seed: tuple[int, ...] = same_as(InputSettings, "seed", help="Each fixes all noise of one repetition, as 0,1,2.")
     batch: int | None = same_as(InputSettings, "batch")
     protocol: str | None = setting(
-        None, "Take a paper's settings, where no flag says otherwise.", choices=tuple(PROTOCOLS)
+        None, "Take the standard settings or a paper's, where no flag says otherwise.", choices=tuple(PROTOCOLS)
     )
 
     def __post_init__(self) -> None:
@@ -100,7 +112,20 @@ class EvaluationOptions(AttackSettings):
 class EvaluationSettings(EvaluationOptions, InputSettings):  # type: ignore[misc]  # It has several seeds.
     """The flags of `jaxpure evaluate`, and the keys of a study file's [evaluate]."""
 
-    purifier: tuple[Named, ...] = same_as(SharedOptions, "purifier", repeatable=True)
+    classifier: Named = same_as(
+        InputSettings,
+        "classifier",
+        help="The classifier, given as a score model is. LABEL=MODEL names it in the tables.",
+        may_have_label=True,
+    )
+    purifier: tuple[Named, ...] = same_as(
+        SharedOptions,
+        "purifier",
+        help="As 'jaxpure list' shows, package.module:name or file.py:name. LABEL=NAME labels a row, and an option "
+        "with several numbers, as in blur:sigma=0.5,0.9, makes a row for each.",
+        repeatable=True,
+        may_have_label=True,
+    )
     images: int | None = same_as(
         ImageCount,
         "images",

@@ -1,21 +1,19 @@
-"""The tables of an evaluation: accuracies, paired comparisons of purifiers, curves and costs."""
+"""The tables of an evaluation: accuracies, checks, curves and costs."""
 
 import collections
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from jaxpure.attacks.gradients import RACED
+from jaxpure.attacks.catalogue import OUTSIDE, attack_named
+from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE, Scored, scored_rows
+from jaxpure.evaluation.pairs import ImageSet, paired_table
 from jaxpure.evaluation.settings import ENSEMBLE, SCORINGS
 from jaxpure.evaluation.verdicts import checks_table, with_failed_checks
-from jaxpure.intervals import holm, mean_share, paired_p, share_difference
-
-_THREAT = ("attack", "gradient", "budget")
-_BySeed = dict[int, pd.DataFrame]
+from jaxpure.intervals import mean_share
+from jaxpure.names import name_in, options_in
 
 
 def _accuracy_rows(scored: Scored, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -33,52 +31,31 @@ def _accuracies(all_scored: Sequence[Scored], scorings: Sequence[str]) -> pd.Dat
     return table[[*first, *table.columns.difference(first, sort=False)]]
 
 
-def _over_seeds(all_scored: Sequence[Scored], scoring: str) -> pd.DataFrame:
+def _over_seeds(all_scored: Sequence[Scored], scoring: str, image_set: ImageSet | None) -> pd.DataFrame:
     """The accuracies from each image's mean over the seeds. Here a single attack is its own worst case."""
-    by_row: dict[tuple[Any, ...], dict[int, pd.DataFrame]] = collections.defaultdict(dict)
-    for settings, scores in all_scored:
+    by_row: dict[tuple[Any, ...], dict[int, Scored]] = collections.defaultdict(dict)
+    for scored in all_scored:
+        settings = scored.settings
         for attack in {(settings["attack"], settings["gradient"]): None, (WORST_CASE, "all"): None}:
-            by_row[settings["purifier"], *attack, settings["norm"], settings["budget"]][settings["seed"]] = scores
+            by_row[settings["purifier"], *attack, settings["norm"], settings["budget"]][settings["seed"]] = scored
     rows = []
     for key, by_seed in by_row.items():
         names = dict(zip([*COMBINATION[:3], "norm", "budget"], key, strict=True))
-        mean = Scored(names | {"seeds": len(by_seed)}, pd.concat(by_seed.values()).groupby(level=0).mean())
-        of_seeds = pd.DataFrame([scores.xs(scoring, axis=1, level=1).mean() for scores in by_seed.values()])
-        rows.append(next(_accuracy_rows(mean, [scoring])) | of_seeds.std().add_suffix("_sd").to_dict())
-    return pd.DataFrame(rows)
+        each_seed, (first, *_) = [scored.scores for scored in by_seed.values()], by_seed.values()
+        mean = Scored(names | {"seeds": len(by_seed)}, pd.concat(each_seed).groupby(level=0).mean())
+        of_seeds = pd.DataFrame([scores.xs(scoring, axis=1, level=1).mean() for scores in each_seed])
+        row = next(_accuracy_rows(mean, [scoring])) | of_seeds.std().add_suffix("_sd").to_dict()
+        row |= {name: first.settings[name] for name in ("iterations", "eot", "draws")}
+        rows.append(row | ({"image_set": image_set(names["purifier"], mean.scores.index)} if image_set else {}))
+    return pd.DataFrame(rows).astype({"iterations": "Int64", "eot": "Int64"})
 
 
-def _compared(first: _BySeed, second: _BySeed, scorings: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Compare two purifiers. The image is the unit of sampling, so its difference is averaged over shared seeds."""
-    by_seed = [(first[seed] - second[seed]).dropna(how="all") for seed in first if seed in second]
-    if not any(map(len, by_seed)):
-        return
-    differences = pd.concat(by_seed).groupby(level=0).mean()
-    for scoring in scorings:
-        robust, clean = (differences[side, scoring].to_numpy() for side in ("robust", "clean"))
-        yield (
-            {"scoring": scoring, "images": len(robust), "seeds": len(by_seed)}
-            | share_difference(robust).columns("difference")
-            | {"p": paired_p(robust), "p_holm": np.nan}
-            | share_difference(clean).columns("clean_difference")
-        )
-
-
-def _paired(all_scored: Sequence[Scored], scorings: Sequence[str]) -> pd.DataFrame:
-    """The accuracy of `purifier` minus that of `other`. The Holm correction covers all rows of one scoring."""
-    by_threat: dict[tuple[Any, ...], dict[str, _BySeed]] = collections.defaultdict(dict)
-    for settings, scores in all_scored:
-        threat = tuple(settings[key] for key in _THREAT)
-        by_threat[threat].setdefault(settings["purifier"], {})[settings["seed"]] = scores
-    table = pd.DataFrame(
-        {"purifier": first, "other": second, **dict(zip(_THREAT, threat, strict=True)), **row}
-        for threat, purifiers in by_threat.items()
-        for first, second in itertools.combinations(purifiers, 2)
-        for row in _compared(purifiers[first], purifiers[second], scorings)
-    )
-    if table.empty:
-        return table
-    return table.assign(p_holm=table.groupby("scoring").p.transform(lambda p: holm(p.to_numpy())))
+def _with_adaptive(table: pd.DataFrame, bare: Collection[str]) -> pd.DataFrame:
+    """The accuracies with the column `adaptive`: whether the attack, or one in a worst case, saw the purifier."""
+    is_overall = table.attack == WORST_CASE
+    modes = table.gradient[~is_overall].map(lambda name: mode_named(name).adaptive)
+    own = modes.reindex(table.index, fill_value=False) | table.purifier.isin(bare)
+    return table.assign(adaptive=own.where(~is_overall, own.groupby([table.purifier, table.budget]).transform("any")))
 
 
 def _with_broken_by(table: pd.DataFrame, records: pd.DataFrame) -> pd.DataFrame:
@@ -107,20 +84,30 @@ def _curves(records: pd.DataFrame | None) -> pd.DataFrame:
 
 
 def summarize_evaluation(
-    records: Mapping[str, pd.DataFrame], scoring: str = "mean", *, ensemble: bool = False
+    records: Mapping[str, pd.DataFrame],
+    scoring: str = "mean",
+    *,
+    ensemble: bool = False,
+    bare: Collection[str] = ("none",),
+    image_set: ImageSet | None = None,
 ) -> dict[str, pd.DataFrame]:
-    """Make all tables. `evaluate_paper` has one `scoring`, and the others have the `ensemble` only if asked for."""
+    """Make all tables. `evaluate_paper` has one `scoring`, and the others have the `ensemble` only if asked for.
+
+    The rows that are `bare` have no purifier. With `image_set`, only results on one set of images are compared.
+    """
     scorings = (*SCORINGS, ENSEMBLE) if ensemble or scoring == ENSEMBLE else SCORINGS
     all_scored = list(scored_rows(records["evaluate"], records.get("evaluate_ratings")))
     checks = checks_table(records["evaluate"], records.get("evaluate_checks"))
+    paper = _with_adaptive(_over_seeds(all_scored, scoring, image_set), bare)
     tables = {
         "evaluate": with_failed_checks(_with_broken_by(_accuracies(all_scored, scorings), records["evaluate"]), checks),
-        "evaluate_paper": with_failed_checks(_over_seeds(all_scored, scoring), checks),
+        "evaluate_paper": with_failed_checks(paper, checks),
         "evaluate_checks": checks,
         "evaluate_curve": _curves(records.get("evaluate_curve")),
         "evaluate_cost": _costs(records["evaluate_cost"]),
     }
-    if len(pairs := _paired(all_scored, scorings)):
+    seen = set(paper.loc[paper.adaptive, ["purifier", "budget"]].itertuples(index=False, name=None))
+    if len(pairs := paired_table(all_scored, scorings, seen, image_set)):
         tables["evaluate_paired"] = pairs
     if "evaluate_adjoint" in records:
         by_purifier = records["evaluate_adjoint"].drop_duplicates(["purifier", "image"]).groupby("purifier", sort=False)
@@ -131,3 +118,14 @@ def summarize_evaluation(
         by_mode = cosines.groupby(["purifier", "gradient"], sort=False)
         tables["evaluate_gradient"] = by_mode.agg(images=("image", "size"), cosine=("cosine", "median")).reset_index()
     return tables
+
+
+def with_attack_options_as_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """The table as users get it: with pgd in place of pgd:eot=4, and with a column `eot` if it had none."""
+    labels = [label for label in table.get("attack", pd.Series()).unique() if attack_named(label) is not OUTSIDE]
+    options = pd.DataFrame([options_in(label) for label in labels], labels)
+    if options.empty:
+        return table
+    columns = {key: pd.to_numeric(table.attack.map(options[key])) for key in options if key not in table}
+    columns |= {key: columns[key].astype("Int64") for key in columns.keys() - {"step"}}
+    return table.assign(**columns, attack=table.attack.replace({label: name_in(label) for label in labels}))

@@ -1,5 +1,6 @@
 """Trials of a defence: whether it is random, whether it is cheap, and which gradients JAX can take of it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -15,10 +16,11 @@ from jaxpure.contracts.outputs import Shape
 from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.models.adapters import logits_all
+from jaxpure.models.random_classifier import is_random_classifier
 from jaxpure.protocols import DeclaresRandomness, Images, Keys, Purify
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.cost import all_calls
-from jaxpure.purifiers.counting import operations
+from jaxpure.purifiers.counting import CountedModule, operations
 from jaxpure.purifiers.user_guide import user_guide_of
 
 _CHEAP_OPERATIONS = 4000
@@ -60,17 +62,23 @@ def why_not_differentiable(purify: Purify, shape: Shape) -> str | None:
 
 
 class TriedDefence:
-    """The real `defence`, with its properties on the run's `data`. Each trial runs when its result is first needed."""
+    """The real `defence`, with its properties on the run's `data`. Each trial runs when its result is first needed.
+
+    An ensemble of a defence without noise is that defence, and so has one member.
+    """
 
     def __init__(self, defence: Defence, data: Dataset) -> None:
-        self.defence, self._data, self.image_shape = defence, data, data.image_shape
-        self.random = is_random(defence.purify, data.image_shape)
+        self._data, self.image_shape = data, data.image_shape
+        self.random_classifier = is_random_classifier(defence.classify)
+        self.random = self.random_classifier or is_random(defence.purify, data.image_shape)
+        self.defence = defence if self.random else dataclasses.replace(defence, members=1)
 
     @functools.cached_property
     def is_cheap(self) -> bool:
         """Whether the purifier has no network, and takes far less arithmetic than a small classifier."""
         purify, shape = self.defence.purify, self._data.image_shape
-        return not all_calls(purify) > 0 and operations(purify, shape) <= _CHEAP_OPERATIONS * math.prod(shape)
+        has_network = all_calls(purify) > 0 and not isinstance(purify, CountedModule)
+        return not has_network and operations(purify, shape) <= _CHEAP_OPERATIONS * math.prod(shape)
 
     @functools.cached_property
     def returns_probabilities(self) -> bool:
@@ -82,7 +90,7 @@ class TriedDefence:
     def with_logits(self) -> Defence:
         """The defence with logits as its outputs, even if the classifier returns probabilities."""
         if self.returns_probabilities:
-            return Defence(self.defence.purify, LogProbabilities(self.defence.classify))
+            return dataclasses.replace(self.defence, classify=LogProbabilities(self.defence.classify))
         return self.defence
 
     @functools.cached_property

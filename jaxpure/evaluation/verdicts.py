@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE
+from jaxpure.attacks.catalogue import OUTSIDE, attack_named
 from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE, surviving_share
 
@@ -58,7 +58,7 @@ def applicable_checks(attack: str, gradient: str, budget: float, *, random: bool
         return []
     if gradient == FROM_A_FILE:
         return ["black-box"]
-    own = ATTACKS.get(attack, OUTSIDE)
+    own = attack_named(attack)
     takes_eot = random and mode_named(gradient).adaptive and own is not OUTSIDE
     applies = {"eot": takes_eot and not own.black_box, "gradient": not own.black_box, "black-box": not own.black_box}
     return [name for name in CHECKS if applies.get(name, True)]

@@ -1,10 +1,11 @@
 """Signs that an evaluation overstates robustness."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import pandas as pd
 
-from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack
+from jaxpure.attacks.catalogue import OUTSIDE, Attack, attack_named
 from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.attacks.stored import exceeds_budget
 from jaxpure.evaluation.combinations import attack_label
@@ -47,7 +48,7 @@ def _gradient_warnings(name: str, rows: pd.DataFrame) -> Iterator[str]:
 
 
 def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.DataFrame) -> Iterator[str]:
-    attack, first = ATTACKS.get(attack_name, OUTSIDE), rows.iloc[0]
+    attack, first = attack_named(attack_name), rows.iloc[0]
     name = f"{purifier} under {attack_label(attack_name, gradient)}"
     yield from _distance_warnings(name, attack, rows)
     if gradient != RACED:  # The auto attack leaves a flawed gradient behind, and takes the probabilities' logarithm.
@@ -73,11 +74,11 @@ def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.Da
             )
 
 
-def _near_chance(purifier: str, records: pd.DataFrame) -> Iterator[str]:
+def _near_chance(purifier: str, records: pd.DataFrame, *, is_bare: bool) -> Iterator[str]:
     clean = image_scores(records.drop_duplicates("image"))["clean", "mean"]
-    subject = "The classifier" if purifier == "none" else f"{purifier} with the classifier"
+    subject = "The classifier" if purifier == "none" else purifier if is_bare else f"{purifier} with the classifier"
     if warning := near_chance(subject, clean.mean(), len(clean), records.classes.iloc[0]):
-        yield warning if purifier == "none" else f"{warning} The purifier may also remove too much."
+        yield warning if is_bare else f"{warning} The purifier may also remove too much."
 
 
 def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
@@ -86,7 +87,7 @@ def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
     by_image = {key: surviving_share(rows).groupby(level=0).mean() for key, rows in by_attack}
     on_common_images = pd.DataFrame(by_image).dropna()
     accuracy = on_common_images.mean()
-    black = [key for key in accuracy.index if ATTACKS.get(key[0], OUTSIDE).black_box or not mode_named(key[1]).adaptive]
+    black = [key for key in accuracy.index if attack_named(key[0]).black_box or not mode_named(key[1]).adaptive]
     white = [key for key in accuracy.index if key not in black]
     if not (white and len(on_common_images)):
         return
@@ -137,12 +138,18 @@ def _failed_checks(checks: pd.DataFrame) -> Iterator[TableWarning]:
         )
 
 
-def find_warnings(records: pd.DataFrame, tables: Tables, precision: str = "float32") -> list[TableWarning]:
-    """List the warnings that an evaluation's per-image records, its tables and its score's precision call for."""
+def find_warnings(
+    records: pd.DataFrame, tables: Tables, bare: Collection[str] = ("none",), precisions: Mapping[Any, str] = {}
+) -> list[TableWarning]:
+    """List the warnings that an evaluation's per-image records and its tables call for.
+
+    The rows that are `bare` have no purifier. `precisions` has the score's, by purifier, attack and gradient.
+    """
     found: list[TableWarning] = []
     for (purifier, attack, gradient), rows in records.groupby(["purifier", "attack", "gradient"], sort=False):
         warnings = list(_attack_warnings(purifier, attack, gradient, rows))
-        differentiates = purifier != "none" and mode_named(gradient).differentiates_purifier
+        differentiates = purifier not in bare and mode_named(gradient).differentiates_purifier
+        precision = precisions.get((purifier, attack, gradient), "float32")
         if differentiates and (warning := too_coarse(precision, "derivatives")):
             warnings.append(warning)
         found += [
@@ -150,7 +157,7 @@ def find_warnings(records: pd.DataFrame, tables: Tables, precision: str = "float
             for text in warnings
         ]
     for purifier, rows in records.groupby("purifier", sort=False):
-        warnings = list(_near_chance(purifier, rows))
+        warnings = list(_near_chance(purifier, rows, is_bare=purifier in bare))
         for budget, at_budget in rows.groupby("budget"):
             subject = purifier if rows.budget.nunique() == 1 else f"{purifier} at {as_text(budget)}"
             warnings += _black_beats_white(subject, at_budget)

@@ -6,20 +6,35 @@ from collections.abc import Collection, Iterable
 from jaxpure.attacks.attacked_files import AttackedFile
 from jaxpure.attacks.catalogue import ATTACKS, OUTSIDE, Attack, Order
 from jaxpure.attacks.gradients import FROM_A_FILE
+from jaxpure.attacks.settings import AttackSettings
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError, choose
 from jaxpure.inputs.factories import keywords_for
 from jaxpure.inputs.user_functions import import_object
-from jaxpure.names import Named
+from jaxpure.names import Named, name_in
+from jaxpure.settings import declared
 
 _ARGUMENTS = ("logits", "keys", "x", "labels", "norm", "budget", "target")
+_OPTIONS = ("iterations", "eot")
+
+
+def _spelt(named: Named) -> Named:
+    """A built-in attack in its one spelling, with its options checked."""
+    spelt = Named.parse(choose("attack", named.name, ATTACKS))
+    given = {choose(f"{spelt} option", key, _OPTIONS): value for key, value in named.options.items()}
+    for key in (key for key in _OPTIONS if key in given):
+        spelt = spelt.with_option(key, declared(AttackSettings)[key].read(given[key]))
+    return spelt
+
+
+def _built_in_attack(named: Named) -> Attack:
+    return ATTACKS[named.name]._replace(own_settings={key: int(value) for key, value in named.options.items()})
 
 
 def distinct_attacks(attacks: Iterable[Named]) -> tuple[Named, ...]:
     """The attacks without repeats. Built-in ones are spelt as in `ATTACKS`."""
-    spelt = (named if named.is_code else Named.parse(choose("attack", named.label, ATTACKS)) for named in attacks)
-    return tuple(dict.fromkeys(spelt))
+    return tuple(dict.fromkeys(named if named.is_code else _spelt(named) for named in attacks))
 
 
 def _user_attack(named: Named, target: int | None) -> Attack:
@@ -36,9 +51,11 @@ def _user_attack(named: Named, target: int | None) -> Attack:
 
 def attacks_by_label(attacks: Iterable[Named], attacked: Iterable[Named], target: int | None) -> dict[str, Attack]:
     """The attacks and the sources of attacked images, which are not read yet. A user's attack must take a `target`."""
-    opened = {named.label: ATTACKS.get(named.label) or _user_attack(named, target) for named in attacks}
+    opened = {
+        named.label: _user_attack(named, target) if named.is_code else _built_in_attack(named) for named in attacks
+    }
     for named in attacked:
-        if named.label in ATTACKS or named.label in opened and opened[named.label].order is not Order.FILE:
+        if name_in(named.label) in ATTACKS or named.label in opened and opened[named.label].order is not Order.FILE:
             raise InputError(f"{named} is the name of an attack. For a folder of that name, write ./{named}.")
         opened[named.label] = OUTSIDE._replace(order=Order.FILE, gradient=FROM_A_FILE)
     return opened

@@ -40,4 +40,4 @@ def checks_display(checks: pd.DataFrame) -> Display | None:
     for key, own in checks.groupby(keys, sort=False):
         cells = {row.check: _cell(row) for _, row in own.iterrows()}
         rows.append([*map(as_text, key), *(cells.get(name, MISSING) for name in CHECKS)])
-    return Display("evaluate_checks", "Checks of each attack", [*keys, *CHECKS], rows, _NOTES)
+    return Display("evaluate_checks", "Checks of each attack", [*keys, *CHECKS], rows, _NOTES, keys=len(keys))

@@ -1,30 +1,31 @@
 """Writing a run's tables, figures and page."""
 
-import base64
-import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from base64 import b64encode
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import jinja2
+from typing import Any, NamedTuple
 
 from jaxpure.activity import doing
-from jaxpure.protocols import Sides
-from jaxpure.report import certificates
+from jaxpure.evaluation.settings import STANDARD
+from jaxpure.names import Named
+from jaxpure.report import certificates, evaluations
 from jaxpure.report.accuracy_figures import damping_figures, horizon_figures
-from jaxpure.report.content import Content, read_run, settings_display
-from jaxpure.report.drawing import styled
+from jaxpure.report.content import Content, content_of, settings_display
+from jaxpure.report.drawing import Drawn, styled
 from jaxpure.report.injection_figures import injection_figures
-from jaxpure.report.robustness_figures import robustness_figures
+from jaxpure.report.joining.folders import StoredRun, is_run, read_runs, refuse_other_content, write_index
+from jaxpure.report.latex import latex
+from jaxpure.report.leaderboard.entries import entries_of
+from jaxpure.report.leaderboard.entry_files import write_entries
+from jaxpure.report.pages import Report, write_page
 from jaxpure.report.sensitivity_figures import sensitivity_figures
 from jaxpure.report.text import Display, write_csv
 from jaxpure.report.trajectory_figures import trajectory_figures
-from jaxpure.runs.records import Tables
 from jaxpure.storage import files
 
 _INTRODUCTIONS = {
-    "evaluate": "Each attacked image is scored on the real purifier, under draws of noise that no attack saw. Mean is "
+    "evaluate": "Each attacked image is scored on the real defence, under draws of noise that no attack saw. Mean is "
     "the share of draws that are right, majority their vote, and worst asks that all be right. Ensemble takes the "
     "class of the mean logits.",
     "certify": "The smoothed classifier gives the class that is most likely under Gaussian noise, after denoising. No "
@@ -42,15 +43,18 @@ _INTRODUCTIONS = {
 _NOT_PROVENANCE = ("settings", "unused", "warnings", "input_warnings", "probe", "gradient probe")
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """The parts of a report that the command line prints."""
+class _Figure(NamedTuple):
+    name: str
+    caption: str
+    base64_png: str
 
-    page: Path
-    findings: list[str]
-    summaries: list[Display]
-    warnings: list[str]
-    preview: bool
+
+class _Section(NamedTuple):
+    name: str
+    introduction: str
+    displays: list[Display]
+    figures: list[_Figure]
+    details: list[str]
 
 
 def _provenance(description: Mapping[str, Any], prefix: str = "") -> Iterator[list[str]]:
@@ -63,13 +67,12 @@ def _provenance(description: Mapping[str, Any], prefix: str = "") -> Iterator[li
             yield [prefix + key, f"{value:,.0f}" if key in ("evaluations", "seconds") else str(value)]
 
 
-def _sections(
-    content: Content, records: Tables, sides: Sides | None, figures_folder: Path
-) -> Iterator[tuple[Any, ...]]:
-    tables = content.tables
-    # These are generators, so an experiment that the run lacks draws nothing.
-    drawings = {
-        "evaluate": robustness_figures(tables, records, content.horizons, sides),
+def _drawings(content: Content, run: StoredRun) -> dict[str, Iterator[Drawn]]:
+    """The figures by experiment. These are generators, so an experiment that the run lacks draws nothing."""
+    if content.joined:
+        return {"evaluate": evaluations.figures(content.joined)}
+    tables, records, sides = content.tables, run.records, run.description.get("image_sides")
+    return {
         "certify": certificates.figures(tables),
         "trajectory": trajectory_figures(tables, records, content.paper, sides),
         "injection": injection_figures(tables),
@@ -77,47 +80,66 @@ def _sections(
         "damping": damping_figures(tables),
         "sensitivity": sensitivity_figures(tables, records, sides),
     }
-    for name, drawn in drawings.items():
-        if name in tables:
+
+
+def _sections(content: Content, run: StoredRun, figures_folder: Path) -> Iterator[_Section]:
+    for name, drawn in _drawings(content, run).items():
+        if name in content.tables:
             introduction = _INTRODUCTIONS[name]
             if unlike := content.unlike_paper.get(name):
                 introduction += (
                     f" The paper's values are not shown beside ours, since these settings differ: {', '.join(unlike)}."
                 )
-            figures = [(each.caption, base64.b64encode(each.save(figures_folder)).decode()) for each in drawn]
+            figures = [
+                _Figure(each.name, each.caption, b64encode(each.save(figures_folder)).decode()) for each in drawn
+            ]
             details = [text for about, texts in content.details.items() if about.startswith(name) for text in texts]
             displays = [display for display in content.displays if display.name.startswith(name)]
-            yield name, introduction, displays, figures, details
+            yield _Section(name, introduction, displays, figures, details)
+
+
+def _origin(run: StoredRun) -> tuple[str, Display, Display]:
+    rows = list(_provenance(run.description))
+    provenance = Display("provenance", "Inputs, software and cost", ["item", "value"], rows)
+    return run.name, settings_display(run.description), provenance
 
 
 @doing("Writing the report")
-def build_report(path: Path) -> Report:
-    """Make everything that is derived from a run folder's records; an unfinished run gives what it has."""
-    description, records, content = read_run(path)
-    command, lead = description["settings"].get("command", "study"), list(filter(None, (content.lead, content.checks)))
+def write_report(runs: Sequence[StoredRun], out: Path) -> Report:
+    """Write everything that is derived from the runs' records into `out`. An unfinished run gives what it has."""
+    content, first = content_of(runs), runs[0]
+    written = []
     for name, table in content.tables.items():
-        write_csv(path / f"{name}.csv", table)
-    for display in (*lead, *content.displays):
-        files.write_text(path / "latex" / f"{display.name}.tex", display.latex())
+        written.append(out / f"{name}.csv")
+        write_csv(written[-1], table)
+    for display in (*content.leads, *content.displays):
+        written.append(out / "latex" / f"{display.name}.tex")
+        files.write_text(written[-1], latex(display))
     with styled(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # A name may use letters that the font lacks.
-        sections = list(_sections(content, records, description.get("image_sides"), path / "figures"))
+        sections = list(_sections(content, first, out / "figures"))
+    drawn = [figure.name for section in sections for figure in section.figures]
+    written += [out / "figures" / f"{name}.{suffix}" for name in drawn for suffix in ("pdf", "png")]
 
-    summaries = [d for d in content.displays if command != "study" or d.name in ("trajectory", "injection", "horizon")]
-    preview = description["settings"].get("preview", False)
-    report = Report(path / "report.html", content.findings, [*lead, *summaries], content.warnings, preview)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxpure.report", "."), autoescape=True, trim_blocks=True
-    )
-    page = environment.get_template("page.html.j2").render(
-        report=report,
-        sections=sections,
-        command=command,
-        leads=lead,
-        settings=settings_display(description),
-        provenance=Display(
-            "provenance", "Inputs, software and cost", ["item", "value"], list(_provenance(description))
-        ),
-    )
-    files.write_text(report.page, page)
+    is_study = first.command == "study"
+    summaries = [d for d in content.displays if not is_study or d.name in ("trajectory", "injection", "horizon")]
+    preview = first.settings.get("preview", False)
+    report = Report(out / "report.html", content.findings, [*content.leads, *summaries], content.warnings, preview)
+    parts = {"sections": sections, "leads": content.leads, "origins": list(map(_origin, runs))}
+    write_page(report.page, "page.html.j2", report=report, command=first.command, **parts)
+    if not is_run(out):
+        write_index(out, runs, written)
+    elif content.joined and first.settings.get("protocol") == STANDARD:
+        write_entries(out, list(entries_of(content.joined)))
     return report
+
+
+def build_report(path: Path) -> Report:
+    """Write the report of a run into its own folder."""
+    return write_report([StoredRun.read(path)], path)
+
+
+def build_joined_report(folders: Sequence[Named], out: Path) -> Report:
+    """Write one report on the run folders into a folder of its own."""
+    refuse_other_content(out)
+    return write_report(read_runs(folders), out)

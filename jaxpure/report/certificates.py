@@ -8,8 +8,7 @@ import pandas as pd
 
 from jaxpure.certificates.radius import ABSTAINS, radius
 from jaxpure.report.drawing import Drawn, grid, legend_below, marks, share_axis
-from jaxpure.report.paper_table import ColumnTable
-from jaxpure.report.text import count_of, counted_range, estimate, number, percent
+from jaxpure.report.text import COLUMN_WIDTH, Display, count_of, counted_range, estimate, number, percent
 from jaxpure.runs.records import Tables
 
 _MOST_RADII = 8
@@ -22,7 +21,7 @@ def _shown_radii(table: pd.DataFrame) -> list[float]:
     return radii[::every]
 
 
-def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> ColumnTable:
+def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> Display:
     """Tabulate the certified accuracy, with a row per σ and a column per radius."""
     radii = _shown_radii(accuracies)
     cells = 100 * accuracies.pivot(index="sigma", columns="radius", values="accuracy")[radii]
@@ -31,9 +30,8 @@ def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> ColumnTable:
     images = counted_range(accuracies.images)
     notes = [f"Per cent of {images}, from {count_of(samples, 'draw')} each at α = {alpha:g}. An abstention is wrong."]
     notes += ["The best σ at each radius is chosen on these same images."] if len(rows) > 1 else []
-    return ColumnTable(
-        "certify", "Certified accuracy at each L2 radius", ["σ", *map("{:g}".format, radii)], rows, notes
-    )
+    header = ["σ", *map("{:g}".format, radii)]
+    return Display("certify", "Certified accuracy at each L2 radius", header, rows, notes, latex_width=COLUMN_WIDTH)
 
 
 def setting_remarks(settings: Mapping[str, Any], inputs: object) -> dict[str, str]:

@@ -1,123 +1,183 @@
-"""The table that a defence paper prints: a row per purifier, a column per attack, and the worst case last."""
+"""The table that a defence paper prints: a row per defence, and a group of columns for each threat model."""
 
-import dataclasses
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import pandas as pd
 
-from jaxpure.attacks.catalogue import ATTACKS
-from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
+from jaxpure.attacks.catalogue import OUTSIDE, attack_named
+from jaxpure.attacks.gradients import FROM_A_FILE, RACED
 from jaxpure.evaluation.image_scores import WORST_CASE
+from jaxpure.names import name_in, options_in, without_option
 from jaxpure.report.attack_checks import FAILED_NOTE, failure_mark
-from jaxpure.report.text import MISSING, Display, count_of, counted_range, escaped, short_names, threat
-from jaxpure.runs.records import Tables
+from jaxpure.report.joining.results import JoinedEvaluations, ThreatResults
+from jaxpure.report.joining.rows import OTHER_IMAGES, Row, image_mark
+from jaxpure.report.text import COLUMN_WIDTH, MISSING, Display, calls_text, count_of, counted_range, seconds_text
 
-_LONGEST_HEADING, _LONGEST_NAME = 16, 18
-_MOST_COLUMNS = 6
-"""The most columns of numbers that stay legible in one column of a paper."""
+_LONGEST_HEADING = 16
+NOT_ADAPTIVE = "†"
+NOT_ADAPTIVE_NOTE = f"{NOT_ADAPTIVE} No attack saw the purifier, so this is no robust accuracy."
 _SCORED_BY = {
     "mean": "the mean over {}",
     "majority": "the vote of {}",
     "worst": "the worst of {}",
     "ensemble": "the mean logits of {}",
 }
+_OPTION_HEADINGS = {"eot": "EOT {}", "iterations": "{} iterations", "last_draw": "last draw"}
 
 
-def _breakable(text: str) -> str:
-    return r"\allowbreak{}".join(map(escaped, re.split(r"(?<=[:/_])", text)))
+class _Column(NamedTuple):
+    """A column of accuracies. `results` has a row of `evaluate_paper` for each defence that has a value, by name."""
+
+    group: str
+    heading: str
+    side: str
+    results: pd.DataFrame
 
 
-@dataclasses.dataclass(frozen=True)
-class ColumnTable(Display):
-    """A table whose LaTeX fits within `\\columnwidth`. A row with only its first cell filled is a heading."""
-
-    def _tabular(self, columns: list[int]) -> Iterator[str]:
-        def stacked(heading: str) -> str:
-            lines = re.split(r" (?=\(|case)|(?<=\w{6}-)", heading)
-            return r"\shortstack[r]{" + r"\\".join(rf"\strut {escaped(line)}" for line in lines) + "}"
-
-        has_long_name = any(len(name) > _LONGEST_NAME for name, *cells in self.rows if any(cells))
-        first = rf"p{{{max(0.35, 1 - 0.14 * len(columns)):.2f}\columnwidth}}" if has_long_name else "l"
-        yield r"\resizebox{\ifdim\width>\columnwidth\columnwidth\else\width\fi}{!}{%"
-        yield rf"\begin{{tabular}}{{@{{}}{first}{'r' * len(columns)}@{{}}}}"
-        yield r"\toprule"
-        yield " & ".join([escaped(self.header[0]), *(stacked(self.header[column]) for column in columns)]) + r" \\"
-        for index, row in enumerate(self.rows):
-            is_heading = not any(row[1:])
-            yield from [r"\midrule"] if is_heading or not index else []
-            if is_heading:
-                yield rf"\multicolumn{{{len(columns) + 1}}}{{@{{}}l}}{{\emph{{{escaped(row[0])}}}}} \\"
-            else:
-                name = rf"\raggedright {_breakable(row[0])}" if has_long_name else "{}" + escaped(row[0])
-                yield " & ".join([name, *(escaped(row[column]) for column in columns)]) + r" \\"
-        yield r"\bottomrule"
-        yield r"\end{tabular}}\par\smallskip"
-
-    def latex(self) -> str:
-        """The table in LaTeX, for booktabs and graphicx. Too many columns continue in further blocks below."""
-        columns = list(range(1, len(self.header)))
-        blocks = -(-len(columns) // _MOST_COLUMNS)
-        per_block = -(-len(columns) // blocks)
-        lines = [f"% {escaped(self.title)}", "% Needs booktabs and graphicx."]
-        lines.append(r"\begingroup\footnotesize\centering\setlength{\tabcolsep}{3pt}")
-        for start in range(0, len(columns), per_block):
-            lines += self._tabular(columns[start : start + per_block])
-        notes = " ".join(map(_breakable, self.footnotes))
-        return "\n".join([*lines, rf"\parbox{{\columnwidth}}{{\scriptsize\raggedright {notes}}}\par\endgroup", ""])
+def on_commonest_images(results: pd.DataFrame) -> pd.DataFrame:
+    """The rows of `evaluate_paper` that can be ranked together, since they are on the images that most of them have."""
+    if "image_set" not in results or results.empty:
+        return results
+    return results[results.image_set == results.image_set.mode().iloc[0]]
 
 
-def unseen_purifiers(table: pd.DataFrame) -> list[str]:
-    """The purifiers in `evaluate_paper` that no adaptive attack was run against."""
-    attacks = table[(table.attack != WORST_CASE) & (table.purifier != "none")]
-    is_seen = attacks.gradient.map(lambda name: mode_named(name).adaptive).groupby(attacks.purifier, sort=False).any()
-    return [name for name, seen in is_seen.items() if not seen]
+def _short_attacks(table: pd.DataFrame) -> dict[str, str]:
+    """A heading for each attack whose name is too long for one."""
+    names = dict.fromkeys(name for name in table.attack if attack_named(name) is OUTSIDE)
+    long_names = (name for name in names if len(name) > _LONGEST_HEADING)
+    return {name: f"attack {place}" for place, name in enumerate(long_names, 1)}
 
 
-def _headings(attacks: list[tuple[str, str]]) -> tuple[list[str], list[str]]:
-    """A column heading for each attack, and the notes that spell out the names that are too long for a heading."""
-    long_names = dict.fromkeys(name for name, _ in attacks if len(name) > _LONGEST_HEADING)
-    short = {name: f"attack {number}" for number, name in enumerate(long_names, 1)}
-    headings = []
-    for name, gradient in attacks:
-        has_one_mode = gradient == FROM_A_FILE or (name in ATTACKS and ATTACKS[name].gradient)
-        headings.append(short.get(name, name) + ("" if has_one_mode else f" ({gradient})"))
-    return headings, [f"{heading.capitalize()} is {name}." for name, heading in short.items()]
+def _heading(attack: str, gradient: str, short: Mapping[str, str]) -> str:
+    own = attack_named(attack)
+    name, options = (short.get(attack, attack), {}) if own is OUTSIDE else (name_in(attack), options_in(attack))
+    name += "" if gradient == FROM_A_FILE or own.gradient else f" ({gradient})"
+    shown = (_OPTION_HEADINGS.get(key, f"{key} {{}}").format(value) for key, value in options.items())
+    return ", ".join([name, *shown])
 
 
-def _cell(rows: pd.DataFrame, side: str) -> str:
-    if rows.empty:
+def _threat_columns(found: ThreatResults, budget: float, short: Mapping[str, str]) -> Iterator[_Column]:
+    """A column for each attack, and one for the worst case if a row met several. `unseen` marks a row's results."""
+    table = found.tables["evaluate_paper"].query("budget == @budget")
+    worst = table[table.attack == WORST_CASE].set_index("purifier")
+    table = table[table.attack != WORST_CASE].assign(unseen=lambda own: ~own.purifier.map(worst.adaptive))
+    by_attack = {key: own.set_index("purifier") for key, own in table.groupby(["attack", "gradient"], sort=False)}
+    # A defence without noise has one result for every number of EOT samples.
+    without_eot = {key: (without_option(key[0], "eot"), key[1]) for key in by_attack}
+    has_variants = {plain for key, plain in without_eot.items() if plain != key}
+    attacks = [key for key in by_attack if key not in has_variants]
+    for key in attacks:
+        results = pd.concat([by_attack[key], by_attack.get(without_eot[key])])
+        yield _Column(
+            found.kind.title(budget), _heading(key[0], key[1], short), "robust", results[~results.index.duplicated()]
+        )
+    if len(attacks) > 1:
+        yield _Column(found.kind.title(budget), "worst case", "robust", worst.assign(unseen=~worst.adaptive))
+
+
+def _clean_column(table: pd.DataFrame) -> _Column:
+    """Each defence's clean accuracy, from its result on the most images and noise samples."""
+    fullest_first = table.sort_values(["images", "seeds", "draws"], ascending=False, kind="stable")
+    results = fullest_first.drop_duplicates("purifier").set_index("purifier")
+    return _Column("", "clean", "clean", results.assign(unseen=False, failed_checks=""))
+
+
+def _cell(column: _Column, row: Row) -> str:
+    if row.name not in column.results.index:
         return MISSING
-    row = rows.loc[rows.images.idxmax()]
-    spread = f"±{100 * row[f'{side}_sd']:.1f}" if row.seeds > 1 else ""
-    return f"{100 * row[side]:.1f}{spread}{failure_mark(row) if side == 'robust' else ''}"
+    result, side = column.results.loc[row.name], column.side
+    text = f"{100 * result[side]:.1f}" + (f"±{100 * result[f'{side}_sd']:.1f}" if result.seeds > 1 else "")
+    if pd.notna(result[f"{side}_low"]):
+        text += f" [{100 * result[f'{side}_low']:.1f}, {100 * result[f'{side}_high']:.1f}]"
+    image_set = result.get("image_set", 0)
+    other_images = f" {OTHER_IMAGES}{image_set}" if image_set != row.image_set else ""
+    return text + NOT_ADAPTIVE * int(result.unseen) + failure_mark(result) + other_images
 
 
-def paper_table(tables: Tables) -> ColumnTable:
-    """Tabulate each purifier's clean and robust accuracies, with a block of rows for each budget."""
-    table, first = tables["evaluate_paper"], tables["evaluate"].iloc[0]
-    attacks = [key for key, _ in table.groupby(["attack", "gradient"], sort=False) if key[0] != WORST_CASE]
-    short = short_names(table.purifier)
-    (headings, spelt_out), unseen, rows = _headings(attacks), unseen_purifiers(table), []
-    for budget, at_budget in table.groupby("budget"):
-        if table.budget.nunique() > 1:
-            rows.append([threat(first.norm, budget), *[""] * (len(attacks) + 2)])
-        for name, own in at_budget.groupby("purifier", sort=False):
-            columns = (own[(own.attack == a) & (own.gradient == g)] for a, g in [*attacks, (WORST_CASE, "all")])
-            robust = [_cell(each, "robust") for each in columns]
-            rows.append([short[name] + "†" * (name in unseen), _cell(own, "clean"), *robust])
+def _best(column: _Column) -> list[str]:
+    """The rows with the column's highest value, as it is printed. A value that is likely too high does not compete."""
+    results = on_commonest_images(column.results)
+    values = (100 * results[column.side]).round(1)[~results.unseen & (results.failed_checks == "")]
+    return list(values.index[values == values.max()]) if len(results) > 1 else []
 
-    images = counted_range(table.images)
-    draws = tables["evaluate"].draws
-    scoring = _SCORED_BY[table.scoring.iloc[0]].format(count_of(draws.max(), "draw"))
-    half_width = pd.concat([table.robust_high - table.robust, table.robust - table.robust_low]).max()
-    notes = [f"Per cent of {images}, by {scoring}."]
-    notes += ["A purifier without noise takes one draw."] if draws.nunique() > 1 else []
-    notes += [f"95% intervals reach up to {100 * half_width:.1f} points from a value."] if pd.notna(half_width) else []
-    notes += ["± is the standard deviation over seeds."] if table.seeds.max() > 1 else []
-    if "target" in first:
-        notes.append(f"Every attack aims at class {first.target}; one without a target may leave less.")
-    notes += ["† No attack of this run saw the purifier, so this is no robust accuracy."] if unseen else []
-    notes += [FAILED_NOTE] if table.failed_checks.any() else []
-    title = "Accuracy under attack" + ("" if table.budget.nunique() > 1 else f" at {threat(first.norm, first.budget)}")
-    return ColumnTable("evaluate_paper", title, ["purifier", "clean", *headings, "worst case"], rows, notes + spelt_out)
+
+def _attack_notes(table: pd.DataFrame, short: Mapping[str, str]) -> Iterator[str]:
+    """The iterations and the EOT samples of each built-in attack. A defence without noise takes one EOT sample."""
+    table = table[(table.attack != WORST_CASE) & table.iterations.notna()]
+    for (name, gradient), own in table.groupby([table.attack.map(name_in), "gradient"], sort=False):
+        iterations = " or ".join(f"{count:,}" for count in sorted(set(own.iterations)))
+        asked = own.groupby(["attack", "norm"]).eot.max()
+        eot, bound = " or ".join(map(str, sorted(set(asked)))), "up to " * (gradient == RACED)
+        plural = "" if iterations == "1" else "s"
+        yield f"{_heading(name, gradient, short)} takes {bound}{iterations} iteration{plural}, with EOT {bound}{eot}."
+
+
+def _image_notes(joined: JoinedEvaluations, table: pd.DataFrame) -> Iterator[str]:
+    sets = joined.image_sets.numbers if joined.image_sets else {}
+    data_of = {row.data: row.purifiers[0].run.settings["data"] for row in joined.rows.values()}
+    main_data = next(iter(sets), [None])[0]
+    for (data, ids), image_set in sets.items():
+        if image_set and (table.image_set == image_set).any():
+            source = "" if data == main_data else f" of other data ({data_of[data]})"
+            yield (
+                f"{OTHER_IMAGES}{image_set} Measured on another set of {count_of(len(ids))}{source}, and never paired "
+                "with results on other images."
+            )
+
+
+def _notes(joined: JoinedEvaluations, table: pd.DataFrame, cells: str) -> Iterator[str]:
+    on_main_images = table[table.image_set == 0] if joined.image_sets else table
+    random_draws = table.draws[table.draws > 1] if table.draws.max() > 1 else table.draws
+    scoring = _SCORED_BY[table.scoring.iloc[0]].format(counted_range(random_draws, "draw"))
+    images = counted_range((on_main_images if len(on_main_images) else table).images)
+    yield f"Accuracy in per cent of {images}, by {scoring}, with 95% intervals."
+    if table.draws.min() == 1 < table.draws.max():
+        yield "A defence without noise takes one draw, and no EOT."
+    if len(joined.scorings) > 1:
+        yield f"The folders asked for different scorings: {', '.join(joined.scorings)}."
+    short = _short_attacks(table)
+    yield from _attack_notes(table, short)
+    yield from (f"{heading.capitalize()} is {name}." for name, heading in short.items())
+    devices = " and ".join(dict.fromkeys(run.description["device"]["kind"] for run in joined.runs))
+    yield f"The cost is that of classifying one image on {devices}, and the calls are those of the purifier's networks."
+    if table.seeds.max() > 1:
+        yield "± is the standard deviation over seeds."
+    if any(found.kind.target is not None for found in joined.threats):
+        yield "An attack without a target may leave less than one with a target."
+    if NOT_ADAPTIVE in cells:
+        yield NOT_ADAPTIVE_NOTE
+    if table.failed_checks.any():
+        yield FAILED_NOTE
+    yield from _image_notes(joined, table)
+
+
+def paper_table(joined: JoinedEvaluations) -> Display:
+    """Tabulate each defence's clean and robust accuracies and its cost. The standard budget leads its norm."""
+    table = pd.concat([found.tables["evaluate_paper"] for found in joined.threats], ignore_index=True)
+    columns, short = [_clean_column(table)], _short_attacks(table)
+    for found in joined.threats:
+        columns += [column for budget in found.budgets for column in _threat_columns(found, budget, short)]
+    has_classifiers = len({row.classifier for row in joined.rows.values()}) > 1
+    keys, costs, rows = ["classifier"] * has_classifiers + ["purifier"], joined.costs(), []
+    for name, row in joined.rows.items():
+        names = [row.short_classifier] * has_classifiers + [row.short_purifier + image_mark(row.image_set)]
+        seconds, calls = costs.loc[name]
+        cost = [seconds_text(seconds), calls_text(calls)]
+        rows.append([*names, *(_cell(column, row) for column in columns), *cost])
+    places = list(joined.rows)
+    bold = {(places.index(name), place) for place, column in enumerate(columns, len(keys)) for name in _best(column)}
+    notes = list(_notes(joined, table, "".join(cell for row in rows for cell in row[len(keys) :])))
+    threats = list(dict.fromkeys(column.group for column in columns[1:]))
+    return Display(
+        "evaluate_paper",
+        "Accuracy under attack" + (f" at {threats[0]}" if len(threats) == 1 else ""),
+        [*keys, *(column.heading for column in columns), "seconds", "calls"],
+        rows,
+        notes,
+        keys=len(keys),
+        groups=[*[""] * len(keys), *(column.group for column in columns), "cost", "cost"],
+        bold=bold,
+        has_sections=has_classifiers,
+        latex_width=COLUMN_WIDTH,
+    )

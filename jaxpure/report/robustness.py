@@ -8,7 +8,7 @@ import pandas as pd
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE
 from jaxpure.evaluation.verdicts import ROW
 from jaxpure.report.attack_checks import FAILED, FAILED_NOTE, failure_mark
-from jaxpure.report.text import MISSING, Display, counted_range, estimate, number, percent, points, short_names, threat
+from jaxpure.report.text import MISSING, Display, counted_range, estimate, number, percent, points, threat
 from jaxpure.runs.records import Tables
 from jaxpure.settings import as_text
 
@@ -28,16 +28,17 @@ def _keys(table: pd.DataFrame) -> list[str]:
     return [*COMBINATION[:3], *(key for key in COMBINATION[3:] if table[key].nunique() > 1)]
 
 
-def _by_scoring(table: pd.DataFrame, side: str) -> tuple[list[str], list[list[str]]]:
+def _by_scoring(name: str, title: str, table: pd.DataFrame, side: str) -> Display:
     rows, keys = [], _keys(table)
     sizes = {"iterations": "steps", "eot": "EOT", "draws": "draws", "images": "images"}
     if table.draws.nunique() == 1:  # The title states the number of noise samples.
         del sizes["draws"]
     for key, group in table.groupby(keys, sort=False):
-        settings = [_count(group.iloc[0][name]) for name in sizes]
+        settings = [_count(group.iloc[0][size]) for size in sizes]
         cells = (estimate(row, side, percent) + failure_mark(row) for _, row in group.iterrows())
         rows.append([*map(as_text, key), *settings, *cells])
-    return [*keys, *sizes.values(), *table.scoring.unique()], _grouped(rows)
+    header, notes = [*keys, *sizes.values(), *table.scoring.unique()], [FAILED_NOTE] * bool(table.failed_checks.any())
+    return Display(name, title, header, _grouped(rows), notes, keys=len(keys))
 
 
 def _broken_by(table: pd.DataFrame) -> Iterator[Display]:
@@ -45,26 +46,25 @@ def _broken_by(table: pd.DataFrame) -> Iterator[Display]:
     rows = [[*map(as_text, key), rows.broken_by.iloc[0]] for key, rows in own.groupby(keys, sort=False)]
     if rows:
         title = "Images that each gradient of the auto attack broke; clean counts those that needed no attack"
-        yield Display("evaluate_broken_by", title, [*keys, "broken by"], _grouped(rows))
+        yield Display("evaluate_broken_by", title, [*keys, "broken by"], _grouped(rows), keys=len(keys))
 
 
 def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
     first, scorings = table.iloc[0], list(table.scoring.unique())
     threats = ", ".join(threat(first.norm, budget) for budget in sorted(set(table.budget)))
     title = f"Robust accuracy at {threats}, over {counted_range(table.draws, 'draw')}"
-    notes = [FAILED_NOTE] if table.failed_checks.any() else []
-    yield Display("evaluate", title, *_by_scoring(table, "robust"), notes)
+    yield _by_scoring("evaluate", title, table, "robust")
     yield from _broken_by(table)
     if "success" in table:
         title = f"Images of other classes that are given the target, class {first.target}"
-        yield Display("evaluate_success", title, *_by_scoring(table, "success"), notes)
+        yield _by_scoring("evaluate_success", title, table, "success")
     keys = [key for key in _keys(table) if key in ("purifier", "seed")]
     clean = []
     for key, rows in table.groupby(keys, sort=False):
         fullest = rows[rows.images == rows.images.max()].head(len(scorings))
         cells = [estimate(row, "clean", percent) for _, row in fullest.iterrows()]
         clean.append([*map(str, key), _count(fullest.images.iloc[0]), *cells])
-    yield Display("evaluate_clean", "Clean accuracy", [*keys, "images", *scorings], _grouped(clean))
+    yield Display("evaluate_clean", "Clean accuracy", [*keys, "images", *scorings], _grouped(clean), keys=len(keys))
 
 
 def deciding_pairs(tables: Tables) -> pd.DataFrame:
@@ -77,11 +77,10 @@ def deciding_pairs(tables: Tables) -> pd.DataFrame:
 
 def _pairs(pairs: pd.DataFrame, table: pd.DataFrame) -> Display:
     """Tabulate pairs of purifiers. A purifier is marked if `table`, which is `evaluate_paper`, shows a failed check."""
-    short = short_names([*pairs.purifier, *pairs.other])
     failed = set(table.loc[table.failed_checks != "", ROW].itertuples(index=False, name=None))
 
     def named(purifier: str, row: pd.Series) -> str:
-        return short[purifier] + FAILED * ((purifier, row.attack, row.gradient, row.budget) in failed)
+        return purifier + FAILED * ((purifier, row.attack, row.gradient, row.budget) in failed)
 
     rows = [
         [named(row.purifier, row), named(row.other, row), row.attack, row.gradient, as_text(row.budget)]
@@ -91,7 +90,7 @@ def _pairs(pairs: pd.DataFrame, table: pd.DataFrame) -> Display:
     title = f"Robust accuracy ({pairs.scoring.iloc[0]}) less the other's on the same images, in points"
     header = ["purifier", "other", "attack", "gradient", "budget", "difference", "p", "Holm's p"]
     notes = [FAILED_NOTE] if any(name.endswith(FAILED) for row in rows for name in row[:2]) else []
-    return Display("evaluate_paired", title, header, _grouped(rows), notes)
+    return Display("evaluate_paired", title, header, _grouped(rows), notes, keys=5)
 
 
 def displays(tables: Tables) -> Iterator[Display]:
@@ -110,7 +109,7 @@ def displays(tables: Tables) -> Iterator[Display]:
     } | ({"check_calls": "check calls"} if "check_calls" in costs else {})
     rows = [[*map(as_text, row[keys]), *(number(row[name]) for name in columns)] for _, row in costs.iterrows()]
     title = "Cost per image; calls are those of the purifier's networks"
-    yield Display("evaluate_cost", title, [*keys, *columns.values()], _grouped(rows))
+    yield Display("evaluate_cost", title, [*keys, *columns.values()], _grouped(rows), keys=len(keys))
     if "evaluate_gradient" in tables:
         rows = [
             [row.purifier, row.gradient, str(row.images), MISSING if pd.isna(row.cosine) else f"{row.cosine:.3f}"]

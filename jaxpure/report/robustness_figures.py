@@ -1,7 +1,8 @@
 """An evaluation's figures."""
 
+import collections
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -10,13 +11,13 @@ from matplotlib.ticker import FixedLocator, MaxNLocator
 from jaxpure.attacks.gradients import mode_named
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import WORST_CASE
-from jaxpure.names import Named
-from jaxpure.protocols import Sides
+from jaxpure.names import AN_OBJECT, name_in, without_option
 from jaxpure.report import drawing
 from jaxpure.report.drawing import VERMILION, Drawn, PictureSheet, curve, grid, legend_below, marks, picture, share_axis
+from jaxpure.report.joining.measurements import ThreatKind
+from jaxpure.report.joining.results import ThreatResults
+from jaxpure.report.joining.rows import Row
 from jaxpure.report.robustness_findings import strongest_attack
-from jaxpure.report.text import short_names, threat
-from jaxpure.runs.records import Tables
 from jaxpure.settings import as_text
 
 _COLUMNS, _MOST_PICTURED_PURIFIERS, _PICTURES_IN_A_ROW = 3, 4, 6
@@ -28,7 +29,7 @@ def _label(name: str, width: int = 44, lines: int = 2) -> str:
     return f" {wrapped}" if wrapped.startswith("_") else wrapped
 
 
-def _by_budget(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
+def _by_budget(worst_cases: pd.DataFrame, kind: ThreatKind) -> Iterator[Drawn]:
     if worst_cases.budget.nunique() < 2:
         return
     figure, axes = grid(1, 1, 2.2 + 0.08 * worst_cases.purifier.nunique())
@@ -41,31 +42,49 @@ def _by_budget(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
         curve(axis, rows, "budget", "robust", label=_label(name), **style)
     ticks = budgets[:: -(-len(budgets) // 9)]
     axis.set_xticks(ticks, map(as_text, ticks))
-    axis.set_xlabel(f"{threat(worst_cases.norm.iloc[0], 0).split()[0]} budget")
+    axis.set_xlabel(f"Budget ({kind.title()})")
     share_axis(axis, "Accuracy")
     legend_below(figure, 2)
     caption = "The worst case over the attacks against the budget, with 95% intervals. At 0 is the clean accuracy."
     yield Drawn("accuracy_by_budget", caption, figure)
 
 
-def _by_horizon(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
-    rows = worst_cases.assign(purifier=worst_cases.series).dropna(subset="horizon")
-    rows = rows[rows.budget == rows.budget.max()]
-    swept = [(name, own.sort_values("horizon")) for name, own in rows.groupby("purifier", sort=False) if len(own) > 1]
-    if not swept:
-        return
-    figure, axes = grid(1, 3, 2.0 + 0.08 * len(swept), sharey=True)
+def _ablations(rows: Sequence[Row]) -> dict[str, dict[str, dict[str, float]]]:
+    """For each option, the series of rows that differ in its number alone, with each row's number by its name."""
+    alike: dict[tuple[Any, ...], list[Row]] = collections.defaultdict(list)
+    for row in rows:
+        purifier = row.purifiers[0]
+        method = purifier.method or name_in(purifier.name if AN_OBJECT in purifier.source else purifier.source)
+        for option, value in purifier.options.items():
+            if isinstance(value, int | float) and not isinstance(value, bool):
+                others = repr(sorted(item for item in purifier.options.items() if item[0] != option))
+                score = purifier.score and purifier.score["sha256"]
+                alike[option, row.classifier, row.image_set, method, others, score].append(row)
+    found: dict[str, dict[str, dict[str, float]]] = collections.defaultdict(dict)
+    for (option, *_), own in alike.items():
+        values = {row.name: row.purifiers[0].options[option] for row in own}
+        if len(set(values.values())) == len(own) > 1:
+            names = [row.name.replace(row.short_purifier, without_option(row.short_purifier, option)) for row in own]
+            found[option][" / ".join(dict.fromkeys(names))] = values
+    return found
+
+
+def _by_option(option: str, series: Mapping[str, Mapping[str, float]], worst: pd.DataFrame, threat: str) -> Drawn:
+    """Draw one option's ablations. `worst` has the rows' worst cases under that `threat`, by name."""
+    figure, axes = grid(1, 3, 2.0 + 0.08 * len(series), sharey=True)
     clean, robust, both = axes[0]
-    for (name, own), style in zip(swept, marks(), strict=False):
-        curve(clean, own, "horizon", "clean", label=_label(name), **style)
-        curve(robust, own, "horizon", "robust", **style)
+    for (name, values), style in zip(series.items(), marks(), strict=False):
+        own = worst.loc[list(values)].assign(value=values.values()).sort_values("value")
+        curve(clean, own, "value", "clean", label=_label(name), **style)
+        curve(robust, own, "value", "robust", **style)
         both.plot(own.clean, own.robust, **style)
         for row in own.iloc[[0, -1]].itertuples():
             place, colour = (row.clean, row.robust), style["color"]
-            both.annotate(f"{row.horizon:.0f}", place, (3, 3), textcoords="offset points", fontsize=6, color=colour)
-    for axis, title in ((clean, "Clean"), (robust, f"Robust at {threat(rows.norm.iloc[0], rows.budget.max())}")):
-        axis.set(title=title, xlabel="Horizon")
-        axis.xaxis.set_major_locator(FixedLocator(sorted(set(rows.horizon)), nbins=4))
+            both.annotate(f"{row.value:g}", place, (3, 3), textcoords="offset points", fontsize=6, color=colour)
+    ticks = sorted({value for values in series.values() for value in values.values()})
+    for axis, title in ((clean, "Clean"), (robust, f"Robust at {threat}")):
+        axis.set(title=title, xlabel=_label(option))
+        axis.xaxis.set_major_locator(FixedLocator(ticks, nbins=4))
     both.set(title="Robust against clean", xlabel="Clean accuracy")
     both.margins(x=0.2)
     both.xaxis.set_major_locator(MaxNLocator(4))
@@ -73,16 +92,20 @@ def _by_horizon(worst_cases: pd.DataFrame) -> Iterator[Drawn]:
     share_axis(clean, "Accuracy")
     legend_below(figure, 2)
     caption = (
-        "Clean accuracy and the worst case over the horizon, with 95% intervals. On the right, ends name their horizon."
+        f"Clean accuracy and the worst case at {threat} against the option {option}, with 95% intervals. On the right, "
+        "the ends of each line show their values of the option."
     )
-    yield Drawn("accuracy_by_horizon", caption, figure)
+    is_taken = option in ("budget", "iteration")
+    return Drawn(f"accuracy_by_{'option_' * is_taken}{option}", caption, figure)
 
 
-def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
+def _by_iteration(curves: pd.DataFrame, kind: ThreatKind, budget: float) -> Iterator[Drawn]:
     if curves.empty:
         return
-    has_smaller = curves.budget.nunique() > 1
-    curves = curves[curves.budget == curves.groupby("purifier").budget.transform("max")]
+    smallest = curves.groupby("purifier").budget.min()
+    shown = curves.groupby("purifier").budget.transform(lambda own: budget if budget in set(own) else own.max())
+    curves = curves[curves.budget == shown]
+    has_smaller = (curves.budget > curves.purifier.map(smallest)).any()
     groups, attack = list(curves.groupby("purifier", sort=False)), ["attack", "gradient"]
     styles = {key: style for (key, _), style in zip(curves.groupby(attack, sort=False), marks(), strict=False)}
     columns = min(_COLUMNS, len(groups))
@@ -93,9 +116,10 @@ def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
         for key, of_seeds in rows.groupby(attack, sort=False):
             line = of_seeds.groupby("iteration").in_loop_accuracy.mean()
             dashes = "-" if mode_named(key[1]).adaptive else "--"
-            axis.plot(line, dashes, markevery=0.15, label=attack_label(*key), **styles[key])
-        at_budget = f"\n{threat(norm, rows.budget.iloc[0])}" if has_smaller else ""
-        axis.set(title=_label(name, 72 // columns, 3) + at_budget, xlabel="Attack iteration")
+            axis.plot(line, dashes, markevery=0.15, label=_label(attack_label(*key)), **styles[key])
+        axis.set(
+            title=f"{_label(name, 72 // columns, 3)}\n{kind.title(rows.budget.iloc[0])}", xlabel="Attack iteration"
+        )
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if not rows.iteration.any():  # Around a single point the ticks would be fractions of an iteration.
             axis.set_xlim(-0.05, 1.05)
@@ -111,23 +135,24 @@ def _by_iteration(curves: pd.DataFrame, norm: str) -> Iterator[Drawn]:
     yield Drawn("accuracy_by_iteration", caption + carried, figure)
 
 
-def _examples(table: pd.DataFrame, pictures: pd.DataFrame, sides: Sides | None) -> Iterator[Drawn]:
+def _examples(found: ThreatResults, rows: Sequence[Row]) -> Iterator[Drawn]:
+    """Draw some of the `rows`, which are on the same images."""
+    table, pictures = found.tables["evaluate_paper"], found.records["evaluate_pictures"]
     shown: list[tuple[pd.Series, pd.DataFrame]] = []
     keys = ["purifier", "attack", "gradient", "budget"]
-    at_last_horizon = dict(zip(table.series, table.purifier, strict=True))
-    for name in sorted(at_last_horizon.values(), key=lambda name: name == "none"):
-        row = strongest_attack(table, name)
-        own = pictures[(pictures[keys] == row[keys]).all(axis=1)]
-        if len(own) and not (shown and name == "none"):
-            shown.append((row, own.drop_duplicates("image")))
+    for row in sorted(rows, key=lambda row: row.is_bare):
+        result = strongest_attack(table, row.name, found.budgets[0])
+        own = pictures[(pictures[keys] == result[keys]).all(axis=1)]
+        if len(own) and not (shown and row.is_bare):
+            shown.append((result, own.drop_duplicates("image")))
     if not (shown := shown[:_MOST_PICTURED_PURIFIERS]):
         return
-    clean = max((own for _, own in shown), key=len)
+    clean, sides = max((own for _, own in shown), key=len), rows[0].purifiers[0].run.description.get("image_sides")
     strips = [("clean", "clean", clean)]
-    for row, own in shown:
+    for result, own in shown:
         strips += [
-            ("attacked", f"attacked by\n{_label(row.attack, 16)}", own),
-            ("purified", f"purified by\n{_label(row.purifier, 16, 4)}", own),
+            ("attacked", f"attacked by\n{_label(result.attack, 16)}\n{found.kind.title(result.budget)}", own),
+            ("purified", f"purified by\n{_label(result.purifier, 16, 4)}", own),
         ]
     sheet = PictureSheet(len(strips), _PICTURES_IN_A_ROW)
     for place, (stage, heading, own) in enumerate(strips):
@@ -143,16 +168,19 @@ def _examples(table: pd.DataFrame, pictures: pd.DataFrame, sides: Sides | None) 
     yield Drawn("examples", caption, sheet.figure)
 
 
-def robustness_figures(
-    tables: Tables, records: Tables, horizons: Mapping[str, Any], sides: Sides | None = None
-) -> Iterator[Drawn]:
-    """Draw the figures that the run has results for. `horizons` maps each purifier's label to its horizon."""
-    short = {"purifier": short_names(tables["evaluate_paper"].purifier)}
-    table = tables["evaluate_paper"]
-    table = table.assign(horizon=pd.to_numeric(table.purifier.map(horizons), "coerce")).replace(short)
-    table["series"] = [Named.parse(label).label_without("horizon") for label in table.purifier]
-    yield from _by_budget(table[table.attack == WORST_CASE])
-    yield from _by_horizon(table[table.attack == WORST_CASE])
-    yield from _by_iteration(tables["evaluate_curve"].replace(short), table.norm.iloc[0])
-    if (pictures := records.get("evaluate_pictures")) is not None:
-        yield from _examples(table, pictures.assign(purifier=pictures.purifier.map(short["purifier"])), sides)
+def robustness_figures(found: ThreatResults, rows: Mapping[str, Row]) -> Iterator[Drawn]:
+    """Draw the figures that there are results for. Those of a single budget take the leading one."""
+    table, budget = found.tables["evaluate_paper"], found.budgets[0]
+    worst_cases = table[table.attack == WORST_CASE]
+    yield from _by_budget(worst_cases, found.kind)
+    at_budget = worst_cases[worst_cases.budget == budget].set_index("purifier")
+    ablations = _ablations([rows[name] for name in at_budget.index])
+    for option, series in ablations.items():
+        yield _by_option(option, series, at_budget, found.kind.title(budget))
+    yield from _by_iteration(found.tables["evaluate_curve"], found.kind, budget)
+    if "evaluate_pictures" in found.records:
+        # The last row of an ablation stands for the others.
+        others = {name for series in ablations.values() for values in series.values() for name in list(values)[:-1]}
+        measured = [rows[name] for name in table.purifier.unique() if name not in others]
+        image_set = min(row.image_set for row in measured)
+        yield from _examples(found, [row for row in measured if row.image_set == image_set])

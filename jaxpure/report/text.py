@@ -1,31 +1,23 @@
 """Numbers and tables as text."""
 
 import dataclasses
+import itertools
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from jaxpure.runs.warnings import TableWarning, warning_texts
 from jaxpure.settings import as_text
 from jaxpure.storage import files
 
 MISSING = "–"
-
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", MISSING: "--"}
-    | {"ε": r"$\varepsilon$", "ρ": r"$\rho$", "→": r"$\to$", "≤": r"$\le$", "≥": r"$\ge$", "<": "$<$", ">": "$>$"}
-    | {"σ": r"$\sigma$", "α": r"$\alpha$", "±": r"$\pm$", "†": r"$^\dagger$", "‡": r"$^\ddagger$"}
-    | {"∞": r"$\infty$", "|": r"\textbar{}", "\n": " ", "\r": " "}
-)
-
-
-def escaped(text: str) -> str:
-    """Escape text, so that LaTeX prints it and never runs it. A flag's two hyphens are kept from joining in a dash."""
-    return "{}".join(part.translate(_LATEX) for part in re.split("(?<=-)(?=-)", text))
+_BOLD_NOTE = "The best value of each column is in bold, among those that can be compared."
+COLUMN_WIDTH, PAGE_WIDTH = 72, 110
+"""The characters of a table that stay legible in one column of a paper, and across its page."""
 
 
 def number(value: float) -> str:
@@ -50,9 +42,9 @@ def signed(value: float) -> str:
     return "+" * bool(0 < value < math.inf) + number(value)
 
 
-def threat(norm: str, budget: float) -> str:
-    """Format a threat model, as in "L∞ 8/255"."""
-    return f"{'L∞' if norm == 'linf' else 'L2'} {as_text(budget)}"
+def threat(norm: str, budget: float | None = None) -> str:
+    """Format a threat model, as in "L∞ 8/255", or its norm alone."""
+    return ("L∞" if norm == "linf" else "L2") + ("" if budget is None else f" {as_text(budget)}")
 
 
 def whole(value: float) -> str:
@@ -82,10 +74,16 @@ def counted_range(counts: pd.Series, noun: str = "image") -> str:
     return count_of(most, noun) if fewest == most else f"{fewest:,} to {count_of(most, noun)}"
 
 
-def short_names(names: Iterable[str]) -> dict[str, str]:
-    """Shorten names such as "defences/mine.py:make" to "mine:make", unless two of them would become equal."""
-    short = {name: re.sub(r"^(?:[^=]*/)?([^/=]*)\.py:", r"\1:", name) for name in names}
-    return short if len(set(short.values())) == len(short) else {name: name for name in short}
+def seconds_text(seconds: float | None) -> str:
+    """Format a time with two significant digits, or three from 10 seconds up."""
+    if seconds is None or not 0 < seconds < 10:
+        return MISSING if seconds is None else number(seconds)
+    return np.format_float_positional(seconds, precision=2, fractional=False, trim="-")
+
+
+def calls_text(calls: float | None) -> str:
+    """Format a number of network calls, which may not be known."""
+    return MISSING if pd.isna(calls) else f"{calls:,.0f}"
 
 
 def size_text(epsilon: float) -> str:
@@ -110,21 +108,44 @@ class Display:
     notes: Sequence[str] = ()
     """Remarks that must stay with the table when it is copied on its own."""
     warnings: Sequence[str] = ()
+    keys: int = 1
+    """How many columns at the left identify a row."""
+    groups: Sequence[str] = ()
+    """A title for each column, which neighbours with the same title share. It is empty for a column in no group."""
+    bold: Collection[tuple[int, int]] = ()
+    """The row and the column of each cell whose value is in bold."""
+    has_sections: bool = False
+    """Whether LaTeX shows the first column as headings between the rows."""
+    latex_width: int = PAGE_WIDTH
 
     @classmethod
-    def of_columns(cls, name: str, title: str, columns: Mapping[str, Iterable[Any]]) -> "Display":
+    def of_columns(cls, name: str, title: str, columns: Mapping[str, Iterable[Any]], keys: int = 1) -> "Display":
         """Make a table from each heading's cells."""
-        return cls(name, title, list(columns), [list(map(str, row)) for row in zip(*columns.values(), strict=True)])
+        rows = [list(map(str, row)) for row in zip(*columns.values(), strict=True)]
+        return cls(name, title, list(columns), rows, keys=keys)
+
+    @property
+    def typeset_notes(self) -> list[str]:
+        """The notes for the page and for LaTeX, which unlike the terminal show bold values."""
+        return [*self.notes, *[_BOLD_NOTE] * bool(self.bold)]
 
     @property
     def footnotes(self) -> list[str]:
-        """The notes, and then the warnings."""
-        return [*self.notes, *(f"Warning: {text}" for text in self.warnings)]
+        """The typeset notes, and then the warnings."""
+        return [*self.typeset_notes, *(f"Warning: {text}" for text in self.warnings)]
 
-    def latex(self) -> str:
-        """A `tabular` for the booktabs package, with the notes under its last rule."""
-        across = rf"\multicolumn{{{len(self.header)}}}{{p{{0.9\linewidth}}}}"
-        notes = [rf"{across}{{\footnotesize {escaped(note)}}} \\" for note in self.footnotes]
-        header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in [self.header, *self.rows])
-        opening = [f"% {escaped(self.title)}", rf"\begin{{tabular}}{{{'l' * len(self.header)}}}", r"\toprule"]
-        return "\n".join([*opening, header, r"\midrule", *rows, r"\bottomrule", *notes, r"\end{tabular}", ""])
+    @property
+    def full_header(self) -> list[str]:
+        """Each heading with its group's title on a line above it, for a table that has one row of headings."""
+        groups = self.groups or [""] * len(self.header)
+        return [f"{group}\n{heading}".lstrip() for group, heading in zip(groups, self.header, strict=True)]
+
+    @property
+    def spans(self) -> list[tuple[str, int]]:
+        """Each group's title, with its number of columns."""
+        return [(title, len(list(columns))) for title, columns in itertools.groupby(self.groups)]
+
+    def with_notes(self, remarks: Iterable[str], table_warnings: Iterable[TableWarning]) -> "Display":
+        """The table with more notes, and with the warnings that are about it."""
+        warnings = warning_texts(table_warnings, self.name)
+        return dataclasses.replace(self, notes=[*self.notes, *remarks], warnings=warnings)

@@ -102,7 +102,8 @@ class RunDescription:
     """What `run.json` says of a run. `identities` has an entry for each model, purifier and attack, and for the data.
 
     `unused` has the settings that do nothing in this call, with their values. `attacks` has the function behind each
-    identity that is of a user's attack.
+    identity that is of a user's attack. `labels` has the `label` and the `source` of each identity that the user has
+    given a label.
     """
 
     settings: dict[str, Any]
@@ -112,6 +113,7 @@ class RunDescription:
     also_free_to_change: Collection[str] = ()
     warnings: Sequence[TableWarning] = ()
     attacks: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    labels: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     default_attack: str | None = None
     earlier_origins: dict[str, Any] = dataclasses.field(default_factory=dict)
     earlier_input_warnings: Sequence[str] = ()
@@ -145,6 +147,7 @@ class RunDescription:
             self,
             settings=settings,
             identities=stored["inputs"] | identities,
+            labels={**stored.get("labels", {}), **self.labels},
             earlier_origins=stored.get("origins", {}),
             earlier_input_warnings=stored.get("input_warnings", ()),
         )
@@ -157,6 +160,7 @@ class RunDescription:
         for role, model in self.inputs.models.items():
             if isinstance(model, Model) and model.assumed:
                 origins[role] = model.origin | {"assumed": describe_assumptions(model)}
+        of_evaluations = {"default_attack": self.default_attack, "labels": self.labels}
         return {
             "settings": self.settings,
             "precision": self.inputs.precisions,
@@ -168,4 +172,4 @@ class RunDescription:
             "input_warnings": list(dict.fromkeys([*self.earlier_input_warnings, *self.inputs.warnings])),
             **self.environment,
             "chosen_kernels": self.inputs.kernels,
-        } | ({"default_attack": self.default_attack} if self.default_attack else {})
+        } | {key: value for key, value in of_evaluations.items() if value}

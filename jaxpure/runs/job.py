@@ -53,6 +53,12 @@ class Estimate(NamedTuple):
     memory: int
     seconds: float
 
+    @classmethod
+    def of_all(cls, estimates: Sequence["Estimate"]) -> "Estimate":
+        """The cost of several jobs, one after the other."""
+        evaluations, memory, seconds = zip(*estimates, strict=True)
+        return cls(sum(evaluations), max(memory), sum(seconds))
+
 
 _Chunk = TypeVar("_Chunk", bound=Chunk)
 

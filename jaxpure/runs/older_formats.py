@@ -4,8 +4,9 @@ An evaluation of format 1 had one budget and one seed, which only its settings s
 the name of every measurement and attack has its own. From format 3, `default_attack` in `run.json` is the attack that
 the folder takes when none is named. Any other key that a folder lacks has the value that its work was done under.
 
-In version 1 of the protocols, `diffpure` took all its images from one subset. `lee-kim` took the source's first images,
-clipped, and stated nothing of `multi-round`. Before there was a `skip`, a certification took the source's first images.
+In version 1 of the papers' protocols, `diffpure` took all its images from one subset. `lee-kim` took the source's first
+images, clipped, and stated nothing of `multi-round`. Before there was a `skip`, a certification took the source's first
+images.
 """
 
 import dataclasses
@@ -58,6 +59,7 @@ def upgraded_run(stored: Mapping[str, Any]) -> dict[str, Any]:
         settings.setdefault("skip", SELECTION_AT_FIRST["skip"])
     if settings.get("command") == "evaluate":
         settings.setdefault("quantize", False)
+        settings.setdefault("ensemble", 1)
         if settings.get("protocol"):
             settings.setdefault("protocol_version", SELECTION_AT_FIRST["protocol_version"])
         if stored["format"] == 1:
@@ -76,7 +78,7 @@ def default_attack_of_work(folder: Path, today: str) -> str:
 
 def protocol_settings_as_begun(stated: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a run's version of its protocol gives, from those that are `stated` today."""
-    if settings.get("protocol_version") != 1:
+    if settings.get("protocol_version") != 1 or settings["protocol"] == "standard":
         return dict(stated)
     if settings["protocol"] == "lee-kim":
         return {**stated, "subset_seed": None, "scoring": "mean"}
@@ -94,7 +96,7 @@ def protocol_options_as_begun(
 
 def lists_by_class(protocol: str | None, version: int | None) -> bool:
     """Whether that version of a protocol indexes picture files as torchvision lists them."""
-    return protocol is not None and (protocol, version) != ("lee-kim", 1)
+    return protocol == "diffpure" or (protocol == "lee-kim" and version != 1)
 
 
 def skip_as_begun(begun_under: Mapping[str, Any]) -> int | None:

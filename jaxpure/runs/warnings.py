@@ -24,6 +24,12 @@ class TableWarning(NamedTuple):
     where: Mapping[str, Any] = {}
 
 
+def stored_warnings(description: Mapping[str, Any]) -> list[TableWarning]:
+    """The warnings in a `run.json`."""
+    of_inputs = [TableWarning(text) for text in description.get("input_warnings", ())]
+    return [*of_inputs, *(TableWarning(**warning) for warning in description.get("warnings", ()))]
+
+
 def warning_texts(table_warnings: Iterable[TableWarning], table: str | None = None) -> list[str]:
     """The warnings' texts without repeats. With a table's name, only the texts about that table."""
     return list(dict.fromkeys(c.text for c in table_warnings if table is None or table.startswith(c.table)))

@@ -102,24 +102,35 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    """Write a JSON object atomically."""
+def write_json(path: Path, content: Mapping[str, Any] | list[Any]) -> None:
+    """Write a JSON object or list atomically."""
     write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
 
 
-def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
-    """Read a JSON object, refusing one whose `format` is newer than this version knows."""
+def read_json_value(path: Path) -> Any:
+    """Read a JSON file of any content."""
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} should hold a JSON object.")
-    if newest_format and content.get("format") not in range(1, newest_format + 1):
+
+
+def refuse_other_format(path: Path, content: Mapping[str, Any], newest: int) -> None:
+    """Refuse a file's content if its `format` is newer than this version knows."""
+    if content.get("format") not in range(1, newest + 1):
         raise InputError(
-            f"{path} has format {content.get('format')}, and this jaxpure reads formats up to {newest_format}. "
+            f"{path} has format {content.get('format')}, and this jaxpure reads formats up to {newest}. "
             "If a newer version wrote it, upgrade."
         )
+
+
+def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
+    """Read a JSON object, and check its `format` if there is a newest one."""
+    content = read_json_value(path)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    if newest_format:
+        refuse_other_format(path, content, newest_format)
     return content
 
 

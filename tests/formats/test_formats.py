@@ -20,7 +20,8 @@ from jaxpure.inputs.user_functions import UserFunction
 from jaxpure.intervals import wilson
 from jaxpure.models.tuning import kernels_in
 from jaxpure.report.build import build_report
-from jaxpure.report.content import read_run
+from jaxpure.report.content import content_of
+from jaxpure.report.joining.folders import StoredRun
 from jaxpure.runs.folder import RunFolder
 from jaxpure.runs.study_files import read_study
 from jaxpure.study.parsing import parse_study
@@ -90,7 +91,8 @@ def test_run_format_1_reports_without_margins_and_gains_them_for_added_images(tm
     study = parse_study(read_study(str(HERE / "run-1.toml")), {"data": str(HERE / "images.npz")})
     study.horizon.images = study.damping.images = 5
     open_study(study, folder).execute(lambda total: lambda done: None)
-    _, records, content = read_run(folder)
+    run = StoredRun.read(folder)
+    records, content = run.records, content_of([run])
     for name in ("horizon", "damping"):
         margins, added = content.tables[f"{name}_margins"], records[name].query("image >= 2")
         assert (set(content.tables[name].images), set(margins.images)) == ({5}, {3})

@@ -11,7 +11,8 @@ from PIL import Image
 import jaxpure
 from jaxpure.api.kinds import kind_of
 from jaxpure.data.loading import load_data
-from jaxpure.report.content import read_run, settings_display
+from jaxpure.report.content import content_of, settings_display
+from jaxpure.report.joining.folders import StoredRun
 from jaxpure.runs.study_files import read_study
 from tests import support
 
@@ -88,14 +89,14 @@ def test_a_folder_keeps_its_clipping_sampler_surrogate_and_scoring(tmp_path):
     ],
 )
 def test_its_report_says_where_it_departs_from_the_protocol(name, departures):
-    description, _, content = read_run(HERE / name)
-    notes = " ".join(content.lead.notes)
+    run = StoredRun.read(HERE / name)
+    notes = " ".join(content_of([run]).leads[0].notes)
     assert [text for text in [*departures, "An earlier release began this folder"] if text not in notes] == []
-    assert ["protocol_version", "1", "* protocol: 2"] in settings_display(description).rows
+    assert ["protocol_version", "1", "* protocol: 2"] in settings_display(run.description).rows
 
 
 def test_a_certification_of_the_first_images_says_so():
-    rows = {row[0]: row[1:] for row in settings_display(read_run(HERE / "first-images-2")[0]).rows}
+    rows = {row[0]: row[1:] for row in settings_display(StoredRun.read(HERE / "first-images-2").description).rows}
     assert rows["skip"][0] == "1"
     assert "every 20th image" in rows["skip"][1]
 

@@ -1,56 +1,81 @@
-"""The table and the findings that a page opens with."""
+"""The table, the findings and the figures that a page opens with."""
 
 import re
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import jaxpure
-from jaxpure.report.content import read_run
-from jaxpure.report.paper_table import paper_table
-from jaxpure.report.robustness_figures import robustness_figures
-from jaxpure.report.robustness_findings import robustness_findings
+from jaxpure.report import evaluations
+from jaxpure.report.content import content_of
+from jaxpure.report.joining.folders import StoredRun
 from tests import support
-from tests.evaluation.test_sweeps import records_of, summarized
-
-
-def keeping(**counts):
-    """Each purifier is right on so many of the first 20 images."""
-    return {name: np.arange(20)[:, None] < count for name, count in counts.items()}
+from tests.report.stored import keeping, measured, stored, table_of, values
 
 
 def test_a_row_per_purifier_a_column_per_attack_and_the_worst_case_last():
-    tables = summarized(
-        records_of(keeping(a=10, b=2)),
-        records_of(keeping(a=8), attack="staged"),
-        records_of(keeping(a=15, c=19), attack="a/long/path/to/a_file.npz", gradient="none"),
+    run = stored(
+        measured(keeping(a=10, b=2)),
+        measured(keeping(a=8), attack="staged"),
+        measured(keeping(a=15, c=19), attack="a/long/path/to/a_file.npz", gradient="none", iterations=np.nan),
     )
-    table = paper_table(tables)
-    assert table.header == ["purifier", "clean", "pgd (exact)", "staged", "attack 1", "worst case"]
-    assert table.rows == [
+    table = table_of(run)
+    assert table.header == ["purifier", "clean", "pgd (exact)", "staged", "attack 1", "worst case", "seconds", "calls"]
+    assert values(table) == [
         ["a", "100.0", "50.0", "40.0", "75.0", "40.0"],
         ["b", "100.0", "10.0", "–", "–", "10.0"],
-        ["c†", "100.0", "–", "–", "95.0", "95.0"],
+        ["c", "100.0", "–", "–", "95.0†", "95.0†"],
     ]
-    assert r"a\_\allowbreak{}file.npz" in table.latex()
-    first, *others = robustness_findings(tables)
+    assert "Attack 1 is a/long/path/to/a_file.npz." in table.notes
+    first, lead, *others = content_of([run]).findings
     assert first.startswith("At L∞ 0.1, a keeps most: 40.0% [21.9%, 61.3%] of 20 images")
+    assert lead.startswith("Its lead of 30.0 points over b")
     assert others == [
         "No attack on a leaves less than staged (exact), at 40.0%.",
         "No attack of this run saw c, so what is left there is not a robust accuracy.",
     ]
 
 
+def test_a_single_attack_has_intervals_costs_and_a_note_but_no_worst_case():
+    table = table_of(stored(measured(keeping(a=10)), measured(keeping(3, b=4), random=True, eot=16, iterations=1)))
+    low, high = stats.binomtest(10, 20).proportion_ci(method="wilson")
+    assert table.header == ["purifier", "clean", "pgd (exact)", "seconds", "calls"]
+    assert table.rows[0][2:] == [f"50.0 [{100 * low:.1f}, {100 * high:.1f}]", "0.25", "100"]
+    notes = " ".join(table.notes)
+    assert [text for text in ("20 images", "1 iteration,", "EOT 16", "3 draws") if text not in notes] == []
+
+
+def test_the_best_value_is_bold_unless_it_is_likely_too_high():
+    adaptive = measured(keeping(masked=20, a=10, b=10, c=2))
+    table = table_of(stored(adaptive, measured(keeping(d=19), gradient="classifier"), failed=["masked"]))
+    worst = table.header.index("worst case")
+    assert [row[worst] for row in values(table)] == ["100.0‡", "50.0", "50.0", "10.0", "95.0†"]
+    assert sorted(row for row, column in table.bold if column == worst) == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("second", "verdict"), [(2, "40.0 points over b holds"), (8, "10.0 points over b cannot be told")]
 )
 def test_a_lead_is_claimed_only_if_it_survives_the_correction(second, verdict):
-    assert verdict in robustness_findings(summarized(records_of(keeping(b=second, a=10))))[1]
+    assert verdict in content_of([stored(measured(keeping(b=second, a=10)))]).findings[1]
 
 
-def test_many_attacks_go_on_in_a_second_block():
-    latex = paper_table(summarized(*(records_of(keeping(a=1), attack=f"m:a{n}") for n in range(6)))).latex()
-    assert re.findall(r"tabular\}\{@\{\}(l\w+)", latex) == ["lrrrr", "lrrrr"]
+@pytest.mark.parametrize(
+    ("norm", "data", "steps", "order"),
+    [
+        ("linf", "cifar10", (4, 8, 16), ["L∞ 8/255", "L∞ 4/255", "L∞ 16/255"]),
+        ("linf", "imagenet", (4, 8, 16), ["L∞ 4/255", "L∞ 8/255", "L∞ 16/255"]),
+        ("linf", "cifar10", (1, 2, 4), ["L∞ 4/255", "L∞ 1/255", "L∞ 2/255"]),
+        ("l2", "cifar10", (63.75, 127.5, 255), ["L2 0.5", "L2 0.25", "L2 1"]),
+    ],
+)
+def test_the_standard_budget_leads_and_the_others_are_labelled(norm, data, steps, order):
+    records = (measured(keeping(a=9 - place), norm=norm, budget=step / 255) for place, step in enumerate(steps))
+    content = content_of([stored(*records, data=data)])
+    assert list(content.leads[0].groups[2:5]) == order
+    assert content.findings[0].startswith(f"At {order[0]},")
+    assert [title in content.findings[-1] for title in order] == [False, True, True]
 
 
 @pytest.mark.slow
@@ -60,33 +85,30 @@ def test_the_figures_show_the_tables_values_and_the_records_images(toy, tmp_path
     def darker(score, horizon):
         return lambda keys, x: x / horizon
 
-    settings = {"purifier": darker, "horizons": [2, 4], "budget": [0.001, 0.03], "iterations": 4, "images": 8}
-    result = jaxpure.run("evaluate", tmp_path, **toy, **settings, attack="pgd")
-    tables, records = (
-        {name: read(name) for name in names}
-        for read, names in ((result.table, result.table_names), (result.records, result.record_names))
-    )
-    figures = {
-        drawn.name: drawn.figure for drawn in robustness_figures(tables, records, read_run(tmp_path)[2].horizons)
-    }
-    assert figures["accuracy_by_budget"].axes[0].lines[0].get_xydata().tolist() == [[0, 1], [0.001, 1], [0.03, 0]]
+    budgets = [0.001, 8 / 255, 0.1]
+    settings = {"purifier": darker, "horizons": [2, 4], "budget": budgets, "iterations": 4, "images": 8}
+    records = jaxpure.run("evaluate", tmp_path, **toy, **settings, attack="pgd").records("evaluate")
+    joined = content_of([StoredRun.read(tmp_path)]).joined
+    figures = {drawn.name: drawn.figure for drawn in evaluations.figures(joined)}
+    by_budget = figures["accuracy_by_budget"].axes[0].lines[0].get_xydata().tolist()
+    assert by_budget == [[0, 1], [0.001, 1], [8 / 255, 0], [0.1, 0]]
     assert [axis.lines[0].get_xydata().tolist() for axis in figures["accuracy_by_horizon"].axes[:2]] == [
         [[2, 1], [4, 1]],
         [[2, 0], [4, 0]],
     ]
+    assert figures["accuracy_by_iteration"].axes[0].get_title().endswith("L∞ 8/255")
     (sheet,) = figures["examples"].axes
+    assert sheet.texts[7].get_text() == "attacked by\npgd\nL∞ 8/255"
     clean, attacked, purified = (image.get_array() for image in sheet.images[1:18:6])
     x = jaxpure.load_data(toy["data"])[0][1]
     np.testing.assert_allclose(clean, x, atol=0.5 / 255 + 1e-6)
-    np.testing.assert_allclose(abs(attacked - x), 0.03, atol=0.5 / 255 + 1e-6)
+    np.testing.assert_allclose(abs(attacked - x), 8 / 255, atol=0.5 / 255 + 1e-6)
     np.testing.assert_allclose(purified, attacked / 4, atol=1 / 255)
-    (wrong,) = (
-        records["evaluate"].query("purifier == 'darker:horizon=4' and budget == 0.03 and image == 1").robust.item()
-    )
+    (wrong,) = records.query("purifier == 'darker:horizon=4' and budget == 8 / 255 and image == 1").robust.item()
     assert wrong != 1
     assert [text.get_text() for text in sheet.texts[2:21:7]] == ["class 1", f"class {wrong}", f"class {wrong}"]
     page = (tmp_path / "report.html").read_text()
-    assert page.index("worst case") < page.index('id="findings"') < page.index('id="evaluate"')
+    assert page.index("pgd (exact)") < page.index('id="findings"') < page.index('id="evaluate"')
 
 
 def test_a_studys_findings_are_few_and_short():

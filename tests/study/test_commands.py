@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from jaxpure.kernels.cpu import library
+from jaxpure.report.latex import latex
 from jaxpure.report.text import Display
 from tests import support
 from tests.support import flags
@@ -123,5 +124,5 @@ def test_list_names_the_defaults(cli):
 
 
 def test_latex_keeps_text_as_text():
-    assert r"a\_b \& 5\% \textbackslash{}x $\rho$ \\" in Display("t", "title", ["h"], [[r"a_b & 5% \x ρ"]]).latex()
-    assert r"use -{}-attack auto -- \\" in Display("t", "title", ["h"], [["use --attack auto –"]]).latex()
+    assert r"a\_b \& 5\% \textbackslash{}x $\rho$ \\" in latex(Display("t", "title", ["h"], [[r"a_b & 5% \x ρ"]]))
+    assert r"use -{}-attack -- \\" in latex(Display("t", "title", ["h"], [["use --attack –"]]))

@@ -112,7 +112,7 @@ class StageByStage(Procedure):
             plan.options,
             plan.classes,
             plan.batch,
-            random=plan.random and not plan.transfers,
+            random=plan.is_random_for(sees_purifier=not plan.transfers),
             transfers=plan.transfers,
             chain=isinstance(plan.defence.purify, HasStrided),
             ball=plan.ball,

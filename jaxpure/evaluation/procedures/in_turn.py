@@ -10,7 +10,7 @@ from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows
 from jaxpure.evaluation.procedures.base import StageByStage
-from jaxpure.evaluation.selection import CONFIRMATIONS, Selector, draws_in_proportion
+from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Selector, draws_in_proportion
 
 _MOST_WARM_START_DRAWS = 25
 
@@ -51,7 +51,8 @@ class _KeepsTheBest(_InTurn):
     def selector(self, images: int, confirmations: int) -> Selector:
         """The selector for the candidates, which uses the real defence unless the attack is not adaptive."""
         if self.plan.transfers:
-            return Selector(self.plan.scorer(images, 1, self.plan.view), self.plan.options.target)
+            draws = SELECTION_DRAWS if self.plan.tried.random_classifier else 1
+            return Selector(self.plan.scorer(images, draws, self.plan.view), self.plan.options.target)
         return self.plan.selector(images, confirmations=confirmations)
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:

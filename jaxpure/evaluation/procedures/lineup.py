@@ -12,7 +12,7 @@ from jaxpure.attacks.defence import Draws
 from jaxpure.attacks.gradients import GRADIENTS, View
 from jaxpure.attacks.settings import step_within
 from jaxpure.attacks.square import Square
-from jaxpure.evaluation.cost import calls_or_passes, gradient_calls, iteration_calls
+from jaxpure.evaluation.cost import calls_or_passes, forward_calls, gradient_calls, iteration_calls
 from jaxpure.evaluation.selection import SELECTION_DRAWS, draws_in_proportion
 from jaxpure.protocols import HasStrided
 
@@ -31,7 +31,7 @@ _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 def margin_ascent(plan: "AttackPlan", iterations: int, eot: int, gradient: str) -> MarginAscent:
     """Build the search of one round, under the gradient mode of that name."""
     sees_purifier = gradient != "classifier"
-    random = plan.random and sees_purifier
+    random = plan.is_random_for(sees_purifier=sees_purifier)
     return MarginAscent(
         ball=plan.ball,
         step_size=step_within(plan.ball.budget, plan.options.step),
@@ -123,7 +123,7 @@ class Lineup:
             return math.inf
         if self.ladder:
             return self._reserved_for(0)
-        return self._plan.iterations * self.cap_eot * calls_or_passes(self._plan.defence.purify, True)
+        return self._plan.iterations * self.cap_eot * gradient_calls(self._plan.defence, calls_or_passes)
 
     def _reserved_for(self, first_rung: int) -> float:
         """The staged attack's calls from that rung on."""
@@ -152,7 +152,7 @@ class Lineup:
         """Whether every image races the stage. On a chain, an expensive stand-in races only if the first rung fails."""
         if not self.ladder or stage.name not in ("bpda", "classifier"):
             return True
-        rating = self.rating_draws * calls_or_passes(self._plan.defence.purify)
+        rating = self.rating_draws * forward_calls(self._plan.defence, calls_or_passes)
         return self.calls_of(stage) + rating <= _BRIEF * self.cap
 
     def _race(self) -> list[Stage]:
@@ -170,7 +170,7 @@ class Lineup:
     def _black_box(self) -> list[Stage]:
         """List the black-box searches: a short one on a cheap purifier only, and a long one of up to half the cap."""
         plan, after_rounds = self._plan, len(self.round_iterations)
-        affordable = self.cap / 2 / max(calls_or_passes(plan.defence.purify), 1)
+        affordable = self.cap / 2 / max(forward_calls(plan.defence, calls_or_passes), 1)
         lengths = [_SHORT_SEARCH * plan.iterations] if plan.tried.is_cheap else []
         lengths.append(int(min(_LONG_SEARCH * plan.iterations, affordable)))
         return [Stage("square", black_box_search(plan, length), after_rounds) for length in lengths]

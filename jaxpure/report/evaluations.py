@@ -1,0 +1,87 @@
+"""The tables for reading, the findings and the figures of joined evaluations, across their threat models."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from jaxpure.evaluation import defaults
+from jaxpure.report import robustness
+from jaxpure.report.attack_checks import checks_display
+from jaxpure.report.drawing import Drawn
+from jaxpure.report.joining.folders import StoredRun
+from jaxpure.report.joining.results import JoinedEvaluations, ThreatResults
+from jaxpure.report.robustness_figures import robustness_figures
+from jaxpure.report.robustness_findings import robustness_findings
+from jaxpure.report.text import Display
+
+_Part = TypeVar("_Part", bound=Display | Drawn)
+
+
+def _remarks_on(run: StoredRun) -> Iterator[str]:
+    yield from defaults.protocol_remark(run.description)
+    yield from defaults.purifier_remarks(run.settings, run.description["inputs"], run.records["evaluate"].purifier)
+    if run.settings["quantize"]:
+        yield "Attacked images have 8 bits."
+    if (size := run.settings["ensemble"]) > 1 and run.records["evaluate"].random.any():
+        yield f"A defence with noise is an ensemble: it takes the mean logits of {size:,} runs."
+
+
+def remarks(runs: Sequence[StoredRun]) -> list[str]:
+    """What must stay with the accuracies of these runs. A remark that is not true of all names its folders."""
+    folders: dict[str, list[str]] = collections.defaultdict(list)
+    for run in runs:
+        for remark in _remarks_on(run):
+            folders[remark].append(run.name)
+    return [text if len(own) == len(runs) else f"In {', '.join(own)}: {text}" for text, own in folders.items()]
+
+
+def _named_apart(parts: Iterable[tuple[ThreatResults, _Part]]) -> Iterator[_Part]:
+    """The first table or figure of a name keeps it. Later ones get their threat model after it, as in `evaluate_l2`."""
+    taken: set[str] = set()
+    for found, part in parts:
+        suffix = re.sub(r"\W+", "_", " ".join([found.kind.norm, *found.kind.limits]))
+        yield dataclasses.replace(part, name=f"{part.name}_{suffix}") if part.name in taken else part
+        taken.add(part.name)
+
+
+def _titled(joined: JoinedEvaluations, by_threat: Iterable[tuple[ThreatResults, Display]]) -> list[Display]:
+    def title(found: ThreatResults, display: Display) -> str:
+        return f"{display.title} ({found.kind.title()})" if len(joined.threats) > 1 else display.title
+
+    return list(_named_apart((found, dataclasses.replace(own, title=title(found, own))) for found, own in by_threat))
+
+
+def check_displays(joined: JoinedEvaluations) -> list[Display]:
+    """The checks under each kind of threat model."""
+    tables = ((found, checks_display(found.tables["evaluate_checks"])) for found in joined.threats)
+    return _titled(joined, ((found, display) for found, display in tables if display))
+
+
+def detailed_displays(joined: JoinedEvaluations) -> list[Display]:
+    """The tables that follow the figures. Those of accuracies have their remarks and their warnings."""
+
+    def with_notes(found: ThreatResults, display: Display) -> Display:
+        is_of_accuracy = display.name in ("evaluate", "evaluate_clean")
+        return display.with_notes(remarks(found.runs), found.warnings) if is_of_accuracy else display
+
+    by_threat = ((found, own) for found in joined.threats for own in robustness.displays(found.tables))
+    return _titled(joined, ((found, with_notes(found, own)) for found, own in by_threat))
+
+
+def rows_display(rows: Mapping[str, Sequence[object]]) -> Display:
+    """Say where each row of a joined table comes from. `rows` is the table `evaluate_rows`."""
+    columns = {name: rows[name] for name in ("classifier", "purifier", "source", "data", "images", "folders")}
+    return Display.of_columns("evaluate_rows", "Where each row comes from", columns, keys=2)
+
+
+def findings(joined: JoinedEvaluations) -> list[str]:
+    """The findings under each kind of threat model, which lead with its standard budget."""
+    found = (robustness_findings(each.tables, each.kind, each.budgets[0]) for each in joined.threats)
+    return list(dict.fromkeys(finding for own in found for finding in own))
+
+
+def figures(joined: JoinedEvaluations) -> Iterator[Drawn]:
+    """The figures under each kind of threat model."""
+    return _named_apart((found, drawn) for found in joined.threats for drawn in robustness_figures(found, joined.rows))

@@ -1,0 +1,1 @@
+"""Joining the evaluations of several run folders. One folder is a join of one."""
