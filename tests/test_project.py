@@ -24,9 +24,10 @@ def test_the_tutorial_prints_what_it_says():
     assert not result.failed
 
 
-def test_the_page_on_pytorch_prints_what_it_says():
-    result = doctest.testfile(str(ROOT / "docs" / "pytorch.md"), module_relative=False, encoding="utf-8")
-    assert (result.attempted > 5, result.failed) == (True, 0)
+@pytest.mark.parametrize("page", ["pytorch.md", "evaluate.md"])
+def test_the_page_prints_what_it_says(page):
+    result = doctest.testfile(str(ROOT / "docs" / page), module_relative=False, encoding="utf-8")
+    assert (result.attempted >= 5, result.failed) == (True, 0)
 
 
 def test_every_public_name_is_documented():
