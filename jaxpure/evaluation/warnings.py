@@ -64,7 +64,8 @@ def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.Da
                 f"With {first.classes}, it used the margin."
             )
     if attack.for_random_defences and first.random and mode_named(gradient).adaptive:
-        yield f"{purifier} is random, and {attack_name} is made for fixed defences. Use {attack.for_random_defences}."
+        advice = f"Use {attack.for_random_defences}."
+        yield f"{purifier} with the classifier is random, and {attack_name} is made for fixed defences. {advice}"
     for component in attack.components:
         gain = (rows.broken_by == component.name).mean()
         if component.black_box and not attack.black_box and gain > _LEAST_GAIN:

@@ -122,11 +122,13 @@ class JoinedEvaluations:
         return with_attack_options_as_columns(table).assign(**columns)
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        """The tables that the report writes as CSV files."""
-        tables = [
-            {name: self._for_users(table, each.kind) for name, table in each.tables.items()} for each in self.threats
-        ]
-        return joined(tables) | {"evaluate_rows": self._rows_table()}
+        """The tables that the report writes as CSV files. Of one folder's, only the paper's names the classifier."""
+        tables = joined(
+            [{name: self._for_users(table, each.kind) for name, table in each.tables.items()} for each in self.threats]
+        )
+        for name in tables.keys() - {"evaluate_paper"} if len(self.runs) == 1 else ():
+            tables[name] = tables[name].drop(columns=["classifier", "other_classifier"], errors="ignore")
+        return tables | {"evaluate_rows": self._rows_table()}
 
     def records(self) -> Records:
         """The records of all folders, with each measurement once."""
