@@ -73,8 +73,8 @@ def test_one_study_file_gives_two_classifiers_two_norms_and_an_ablation(without_
     result = cli(*MAIN_TABLE[1:], *SMALL, "--gradient", "bpda")
     assert result.status == 0, result.err
     table = pd.read_csv("runs/table/evaluate_paper.csv").query("attack == 'pgd'")
-    ablation = [f"Ours:strength={value}" for value in (0.005, 0.02, 0.08)]
-    rows = {"Standard": ["none", "DiffPure", *ablation], "Adversarially trained": ["none", "Ours"]}
+    ablation = [f"Ours:strength={value}" for value in (0, 0.02, 0.08)]
+    rows = {"Standard": ["none", *ablation], "Adversarially trained": ["none", "Ours"]}
     assert table[["norm", "classifier", "purifier"]].values.tolist() == [
         [norm, classifier, purifier] for norm in ("linf", "l2") for classifier in rows for purifier in rows[classifier]
     ]
