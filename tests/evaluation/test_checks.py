@@ -167,7 +167,7 @@ def test_a_failed_row_is_marked_and_not_ranked(cli, toy, tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert page.index("<td>100.0‡ <small>") < page.index("Checks of each attack") < page.index('id="findings"')
     assert r"{@{}c@{}}100.0$^\ddagger$" in (tmp_path / "latex/evaluate_paper.tex").read_text()
-    assert r"]$^\ddagger$" in (tmp_path / "latex/evaluate.tex").read_text()
+    assert r"100.0\%$^\ddagger$" in (tmp_path / "latex/evaluate.tex").read_text()
     first, second = jaxpure.load_run(tmp_path).findings
     assert first.startswith(f"The attacks on {masked} failed a check")
     assert masked not in second

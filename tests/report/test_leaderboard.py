@@ -14,6 +14,7 @@ import pytest
 
 import jaxpure
 from jaxpure.data.cifar import CIFAR10_TEST
+from jaxpure.data.loading import load_data
 from jaxpure.evaluation import checks, standard
 from jaxpure.evaluation.parsing import open_purifiers, parse_evaluation
 from jaxpure.report.leaderboard.boards import boards_of
@@ -88,7 +89,7 @@ def test_each_row_gets_an_entry_with_its_own_departures_and_a_command_that_repea
     assert [departures_of(each)["images"] for each in (chain, bare)] == ["4", "2"]
     assert departures_of(chain).keys() == {"images", "budget", "attack", "iterations", "eot", "data", "checks"}
     assert (chain["cost"]["defence_calls"], chain["versions"]["jaxpure"]) == (3, jaxpure.__version__)
-    data = jaxpure.load_data(toy["data"]).digest()
+    data = load_data(toy["data"]).digest()
     assert chain["sha256"] == {"classifier": None, "score": None, "data": data}
 
     assert cli(*shlex.split(chain["command"])[1:], "--out", tmp_path / "again").status == 0
