@@ -1,6 +1,7 @@
 """Tables as LaTeX that keeps within the line, in a page of one column or of two."""
 
 import itertools
+import math
 import re
 import textwrap
 import unicodedata
@@ -23,8 +24,10 @@ _LATEX = str.maketrans(
     | _GREEK
 )
 _INTERVAL = re.compile(r"(\S+) (\[[^\]]*\])(.*)")
-_LONGEST_CELL, _LONGEST_HEADING_LINE, _MOST_ROWS = 18, 10, 24
-"""A longer text is wrapped. More rows continue in another block, so that a page may break between the two."""
+_LONGEST_CELL, _LONGEST_HEADING_LINE = 18, 10
+"""A longer text is wrapped."""
+_MOST_LINES, _WRAPPED_LINE = 44, 10
+"""Rows beyond so many lines continue in another block, so that a page may break. A line holds so many wide letters."""
 
 
 def escaped(text: str) -> str:
@@ -79,18 +82,32 @@ class _Table:
             for column in columns
         )
 
-    def _blocks(self) -> Iterator[list[int]]:
-        """Divide the columns after the keys. A group stays together if it can, and a narrow block takes in the next."""
-        room, block = self._display.latex_width - self._width(self._keys), []  # type: ignore[var-annotated]
+    def _blocks(self) -> list[list[int]]:
+        """Divide the columns after the keys. A group stays together if it can, and a narrow one joins its neighbour."""
+        room = self._display.latex_width - self._width(self._keys)
+        blocks: list[list[int]] = [[]]
         others = range(self._display.keys, len(self._display.header))
         for title, own in itertools.groupby(others, self._groups.__getitem__):
             group = list(own)
             for columns in [group] if title and self._width(group) <= room else [[column] for column in group]:
-                if self._width(block) > room / 3 and self._width(block + columns) > room:
-                    yield block
-                    block = []
-                block += columns
-        yield block
+                if self._width(blocks[-1]) > room / 3 and self._width(blocks[-1] + columns) > room:
+                    blocks.append([])
+                blocks[-1] += columns
+        if len(blocks) > 1 and self._width(blocks[-1]) <= room / 3:
+            blocks[-2:] = [blocks[-2] + blocks[-1]]
+        return blocks
+
+    def _row_ranges(self, columns: Sequence[int]) -> Iterator[range]:
+        """Divide the rows into parts that fit a page."""
+        wrapped, start, lines = list(filter(self._is_wrapped, columns)), 0, 0
+        for place, row in enumerate(self._display.rows):
+            of_intervals = 2 if any(_INTERVAL.fullmatch(row[column]) for column in columns) else 1
+            own = max([of_intervals, *(math.ceil(len(row[column]) / _WRAPPED_LINE) for column in wrapped)])
+            if lines and lines + own > _MOST_LINES:
+                yield range(start, place)
+                start, lines = place, 0
+            lines += own
+        yield range(start, len(self._display.rows))
 
     def _cell(self, row: int, column: int) -> str:
         text = self._display.rows[row][column]
@@ -132,14 +149,13 @@ class _Table:
 
     def lines(self) -> Iterator[str]:
         """The table, and then its notes."""
-        count = len(self._display.rows)
         yield f"% {escaped(self._display.title)}"
         yield "% Needs booktabs, and graphicx to keep within the line."
         yield r"\begingroup\footnotesize\centering\setlength{\tabcolsep}{3pt}"
         yield r"\providecommand{\resizebox}[3]{#3}\providecommand{\arraybackslash}{\let\\\tabularnewline}"
-        for block in self._blocks():
-            for start in range(0, max(count, 1), _MOST_ROWS):
-                yield from self._tabular(range(start, min(start + _MOST_ROWS, count)), [*self._keys, *block])
+        for columns in ([*self._keys, *block] for block in self._blocks()):
+            for rows in self._row_ranges(columns):
+                yield from self._tabular(rows, columns)
         if notes := " ".join(map(_breakable, self._display.footnotes)):
             yield rf"{{\scriptsize\raggedright {notes}\par}}"
         yield r"\endgroup"

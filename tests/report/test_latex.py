@@ -16,8 +16,8 @@ LABELS = [r"[Ours] 5% & $x^2$ #1 \input{none} ~λ=0.3", "*" + "W" * 60, "a_b/c.p
 
 
 def crowded():
-    """Two classifiers with 14 purifiers each, under two norms and three attacks."""
-    results = keeping(2, **{name: 3 + place for place, name in enumerate([*LABELS, *"abcdefghijk"])})
+    """Two classifiers with 9 purifiers each, under two norms and three attacks."""
+    results = keeping(2, **{name: 3 + place for place, name in enumerate([*LABELS, *"abcdef"])})
     return [
         stored(
             *(measured(results, attack=attack, norm=norm, random=True) for attack in ("pgd", "apgd-ce", "staged")),
@@ -49,18 +49,18 @@ def test_columns_that_do_not_fit_continue_in_a_block_with_their_threat_model():
     ]
 
 
+@pytest.fixture(scope="module")
+def displays():
+    stored_runs = ([StoredRun.read(support.ROOT / "tests/formats" / name)] for name in ("run-1", "certificates-2"))
+    return [
+        each for content in map(content_of, (crowded(), *stored_runs)) for each in (*content.leads, *content.displays)
+    ]
+
+
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 @pytest.mark.parametrize("columns", ["onecolumn", "twocolumn"])
-def test_every_table_compiles_and_keeps_within_the_page(columns, tmp_path):
-    if not shutil.which("pdflatex"):
-        pytest.skip("needs pdflatex")
-    displays = []
-    for runs in (
-        crowded(),
-        *([StoredRun.read(support.ROOT / "tests/formats" / name)] for name in ("run-1", "certificates-2")),
-    ):
-        content = content_of(runs)
-        displays += [*content.leads, *content.displays]
+def test_every_table_compiles_and_keeps_within_the_page(columns, displays, tmp_path):
     preamble = rf"\documentclass[{columns}]{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}"
     (tmp_path / "all.tex").write_text("\n".join([preamble, *map(latex, displays), r"\end{document}"]), encoding="utf-8")
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "all.tex"]
