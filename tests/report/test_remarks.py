@@ -65,7 +65,7 @@ def test_accuracy_near_chance_is_warned_of(command, name, cli, toy, shifted, tmp
 def test_an_evaluation_marks_unused_settings_and_departures(cli, toy, tmp_path):
     command = (*EVALUATE, *flags(toy), "--horizons", 10, "--sampler", "ddim", "--mean", 0.5, "--out", tmp_path)
     marks = remarks(cli(*command, "--purifier", "blur", "--attack", "apgd-ce", "--step", 0.01, "--eot", 3).out)
-    unused = {"score", "precision", "mean", "horizons", "sampler", "step", "eot", "draws", "surrogate"}
+    unused = {"score", "precision", "mean", "horizons", "sampler", "step", "eot", "draws", "ensemble", "surrogate"}
     assert {name for name, mark in marks.items() if mark == "unused"} == unused
     again = cli(*command, "--purifier", "gdmp", "--attack", "apgd-ce", "--step", 0.02, "--eot", 3, "--dry-run")
     marks = remarks(again.out)
