@@ -48,7 +48,8 @@ def _named_apart(parts: Iterable[tuple[ThreatResults, _Part]]) -> Iterator[_Part
 
 def _titled(joined: JoinedEvaluations, by_threat: Iterable[tuple[ThreatResults, Display]]) -> list[Display]:
     def title(found: ThreatResults, display: Display) -> str:
-        return f"{display.title} ({found.kind.title()})" if len(joined.threats) > 1 else display.title
+        is_clear = len(joined.threats) == 1 or found.kind.title() in display.title
+        return display.title if is_clear else f"{display.title} ({found.kind.title()})"
 
     return list(_named_apart((found, dataclasses.replace(own, title=title(found, own))) for found, own in by_threat))
 

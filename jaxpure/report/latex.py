@@ -116,7 +116,7 @@ class _Table:
         found = None if column in self._keys else _INTERVAL.fullmatch(text)
         value, interval, marks = found.groups() if found else (text, "", "")
         value = rf"\textbf{{{escaped(value)}}}" if (row, column) in self._display.bold else escaped(value)
-        lines = [value + escaped(marks), *([rf"{{\tiny {escaped(interval)}}}"] if interval else [])]
+        lines = [value + escaped(marks), *([rf"\raisebox{{0.7ex}}{{\tiny {escaped(interval)}}}"] if interval else [])]
         return _stacked(lines, "[t]{@{}c@{}}")
 
     def _header(self, columns: Sequence[int]) -> Iterator[str]:
@@ -156,7 +156,7 @@ class _Table:
         for columns in ([*self._keys, *block] for block in self._blocks()):
             for rows in self._row_ranges(columns):
                 yield from self._tabular(rows, columns)
-        if notes := " ".join(map(_breakable, self._display.footnotes)):
+        if notes := " ".join(_breakable(note).replace("dagger$ ", "dagger$~") for note in self._display.footnotes):
             yield rf"{{\scriptsize\raggedright {notes}\par}}"
         yield r"\endgroup"
 

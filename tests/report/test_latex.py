@@ -33,7 +33,7 @@ def crowded():
 
 def test_the_best_value_is_bold_and_its_interval_is_below_it():
     (best,) = re.findall(r".*textbf\{60.*", latex(table_of(stored(measured(keeping(a=3, b=12))))))
-    assert r"\textbf{60.0}\\{}{\tiny [38.7, 78.1]}" in best
+    assert r"\textbf{60.0}\\{}\raisebox{0.7ex}{\tiny [38.7, 78.1]}" in best
     assert best.startswith("{}b &")
 
 
