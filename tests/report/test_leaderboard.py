@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -100,7 +101,8 @@ def test_each_row_gets_an_entry_with_its_own_departures_and_a_command_that_repea
 
 
 def rounded(keys, x):
-    return (x * 16).round() / 16
+    """It rounds, and reverses the gradient, so that the gradient check has a negative value."""
+    return jax.lax.stop_gradient((x * 64).round() / 64 + x) - x
 
 
 def test_every_check_runs_whatever_it_costs_and_a_failure_makes_the_entry_unreliable(toy, tmp_path, monkeypatch):
@@ -108,7 +110,8 @@ def test_every_check_runs_whatever_it_costs_and_a_failure_makes_the_entry_unreli
     given = {"purifier": rounded, "attack": "pgd", "iterations": 1, "images": 2}
     jaxpure.run("evaluate", tmp_path, protocol="standard", **toy, **given)
     (entry,) = written(tmp_path)
-    assert {each["result"] for each in entry["checks"]} == {"passed", "failed"}
+    assert "not run" not in {each["result"] for each in entry["checks"]}
+    assert min(each.value for each in read_entries(tmp_path / "leaderboard.json")[0].checks) < 0
     assert entry["unreliable"] and "gradient" in entry["failed_checks"] and "--purifier '<object>'" in entry["command"]
 
 

@@ -33,8 +33,8 @@ def _finite(value: float) -> float | None:
 
 def _accuracy(result: pd.Series, side: str) -> Accuracy:
     """A single image has no interval, and so gets the widest."""
-    value, low, high = (_finite(result[side + suffix]) for suffix in ("", "_low", "_high"))
-    return Accuracy(value or 0.0, low or 0.0, 1.0 if high is None else high)
+    value, low, high = (round(float(result[side + suffix]), 6) for suffix in ("", "_low", "_high"))
+    return Accuracy(value, 0.0, 1.0) if math.isnan(low) else Accuracy(value, min(low, value), max(high, value))
 
 
 def _main_attack(results: pd.DataFrame) -> pd.Series:
@@ -107,13 +107,12 @@ def _entry(found: ThreatResults, row: Row, budget: float) -> Entry:
         for each in checks_table.itertuples()
     ]
     attacks = ", ".join(dict.fromkeys(map(name_in, (*settings["attack"], *settings["attacked"]))))
+    has_label = StoredModel.classifier_of(purifier.run).has_label
     return Entry(
         name=row.short_purifier,
         number_forward_passes=purifier.ensemble,
         dataset=standard.benchmark_data(settings, digest) or PurePath(settings["data"]).name,
-        architecture=PurePath(row.short_classifier).name
-        if row.classifier == settings["classifier"]
-        else row.classifier,
+        architecture=row.classifier if has_label else PurePath(row.short_classifier).name,
         eps=as_text(budget),
         clean_acc=f"{100 * result.clean:.2f}",
         reported=f"{100 * result.robust:.2f}",

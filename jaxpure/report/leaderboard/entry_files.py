@@ -1,7 +1,7 @@
 """What `leaderboard.json` holds, and reading such files, which may come from other people."""
 
 import dataclasses
-import math
+import sys
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -111,7 +111,7 @@ def _as_type(kind: Any, value: Any, field: str) -> Any:
         return [_as_type(parts[0], each, field) for each in value]
     if container is dict and isinstance(value, dict):
         return {key: _as_type(parts[1], each, field) for key, each in value.items()}
-    is_number = kind is float and type(value) in (int, float) and 0 <= value < math.inf
+    is_number = kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max
     if is_number or (kind is not float and type(value) is kind):
         return value
     raise ValueError(field.removeprefix("."))
