@@ -63,7 +63,7 @@ def stated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def stated_options(settings: Mapping[str, Any], method: str | None) -> dict[str, Any]:
     """The options that the protocol gives a built-in purifier. It has none for one that its paper did not evaluate."""
-    if settings.get("protocol") in _SCORINGS and method == "diffpure":
+    if settings.get("protocol") in ("diffpure", "lee-kim") and method == "diffpure":
         on_cifar = {"horizon": 100 if settings["norm"] == "linf" else 75}
         return ({"horizon": 150, "size": _ADM_SIDE} if is_imagenet(settings) else on_cifar) | {"clip": False}
     if settings.get("protocol") == "lee-kim" and method == "multi-round":

@@ -21,9 +21,11 @@ _DATA = "the test set of CIFAR-10, CIFAR-100 or ImageNet"
 
 def stated_threat(settings: Mapping[str, Any]) -> dict[str, Any]:
     """RobustBench's budget for the run's data and norm. On ImageNet it has L∞ alone."""
-    imagenet = is_imagenet(settings)
-    budget = {"budget": (standard_budget(settings["norm"], imagenet=imagenet),)}
-    return {"norm": "linf", **(budget if settings["norm"] == "linf" else {})} if imagenet else budget
+    if not is_imagenet(settings):
+        return {"budget": (standard_budget(settings["norm"]),)}
+    if settings["norm"] != "linf":
+        return {"norm": "linf"}
+    return {"norm": "linf", "budget": (standard_budget("linf", imagenet=True),)}
 
 
 def stated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
@@ -121,20 +121,21 @@ class JoinedEvaluations:
         columns |= {field: getattr(kind, field) for field in varying}
         return with_attack_options_as_columns(table).assign(**columns)
 
+    def _joined_for_users(self, by_threat: Iterable[Records]) -> Records:
+        """Join the tables of each threat model, which come in the order of `threats`."""
+        pairs = zip(self.threats, by_threat, strict=True)
+        return joined([{name: self._for_users(table, each.kind) for name, table in own.items()} for each, own in pairs])
+
     def tables(self) -> dict[str, pd.DataFrame]:
         """The tables that the report writes as CSV files. Of one folder's, only the paper's names the classifier."""
-        tables = joined(
-            [{name: self._for_users(table, each.kind) for name, table in each.tables.items()} for each in self.threats]
-        )
+        tables = self._joined_for_users(each.tables for each in self.threats)
         for name in tables.keys() - {"evaluate_paper"} if len(self.runs) == 1 else ():
             tables[name] = tables[name].drop(columns=["classifier", "other_classifier"], errors="ignore")
         return tables | {"evaluate_rows": self._rows_table()}
 
     def records(self) -> Records:
         """The records of all folders, with each measurement once."""
-        return joined(
-            [{name: self._for_users(table, each.kind) for name, table in each.records.items()} for each in self.threats]
-        )
+        return self._joined_for_users(each.records for each in self.threats)
 
     def _rows_table(self) -> pd.DataFrame:
         rows = {

@@ -12,7 +12,7 @@ from jaxpure.purifiers.catalogue import options_of
 from jaxpure.report.joining.models import StoredModel
 from jaxpure.settings import as_text, declared, number, same_value
 
-_FROM_FLAGS = ("horizon", "sampler", "stride", "weights")
+_FROM_FLAGS = tuple(EvaluationSettings().purifier_defaults)
 _NO_FLAGS = {"protocol", "adopt", "purifier", "horizons", *_FROM_FLAGS}
 
 
