@@ -92,7 +92,7 @@ def attack(score: ScoreModel) -> Program:
     classifier = Model(ResNet(ResNetConfig(blocks=9), nnx.Rngs(0)), (0.5,) * 3, (0.25,) * 3)
     logits = as_classifier(classifier, kernels=default_kernels("gpu", "float32"))
     defence, labels = Defence(jaxpure.diffusion_purifier(score, horizon=STEPS), logits), np.zeros(8, np.int32)
-    pgd = ATTACKS["pgd"].stages(AttackSettings(eot=16), 10, 128, random=True, transfers=False)[0].search
+    pgd = ATTACKS["pgd"].stages(AttackSettings(eot=16), 10, 128, random=True)[0].search
     state = jax.eval_shape(search.first_state, pgd, *_batch(8), labels, labels)
     return Program(search.run_search.program, (defence, pgd, np.int32(1), state), 8 * pgd.draws.group)
 

@@ -1,4 +1,4 @@
-"""Building blocks for a sampler of your own.
+"""Building blocks for a sampler or an attack of your own.
 
 Images lie in [0, 1] and states in [-1, 1], both NHWC. A level is a whole number from 0 (clean) to 1,000.
 
@@ -16,8 +16,9 @@ import numbers
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jaxtyping import ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxpure.checkpoints.lpips import load_lpips
 from jaxpure.contracts.arguments import as_batch, check_keys
 from jaxpure.diffusion.activations import recomputing
 from jaxpure.diffusion.levels import STEPS, check_horizon
@@ -30,8 +31,9 @@ from jaxpure.purifiers.diffusion import DiffusionPurifier, warned_of_stride
 from jaxpure.purifiers.options import MAX_ROUNDS
 from jaxpure.purifiers.user_guide import Step, UserGuide
 from jaxpure.settings import require
+from jaxpure.threats.flow import warp
 
-__all__ = ["Step", "chain", "noise", "noised", "recomputing", "reverse_step"]
+__all__ = ["Step", "chain", "lpips", "noise", "noised", "recomputing", "reverse_step", "warp"]
 
 
 def noise(keys: Keys, like: Images, step: Int[ArrayLike, ""] = 0, stream: Int[ArrayLike, ""] = 0) -> Images:
@@ -90,3 +92,8 @@ def chain(
     own = None if guide is None else UserGuide(as_pytree(guide))
     process = Sampler(sampler, stride, (1.0,) * int(rounds), guide=own)
     return warned_of_stride(DiffusionPurifier(as_pytree(score), process, check_horizon(horizon)))
+
+
+def lpips(x: Images, y: Images) -> Float[Array, " batch"]:
+    """The perceptual distance between each two images, as `--norm lpips` measures it. It can be differentiated."""
+    return load_lpips().distance_from(as_batch(x))(as_batch(y))

@@ -14,7 +14,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from jaxpure.errors import InputError, choose
@@ -96,7 +96,7 @@ class Declaration(NamedTuple):
     metavar: str | None = None
     """What the help calls the value, if not what its type suggests."""
     within: Range | None = None
-    choices: tuple[str, ...] = ()
+    choices: Collection[str] = ()
     check: Callable[[Any], Any] | None = None
     """A function that refuses a bad number with a message of its own."""
     keep_order: bool = False
@@ -154,7 +154,7 @@ class Setting:
         require(bool(items) or declaration.may_be_empty, key, "empty", "a list of at least one")
         if declaration.keep_order or declaration.repeatable:
             return tuple(items)
-        return tuple(sorted(set(items), key=declaration.choices.index if declaration.choices else None))
+        return tuple(sorted(set(items), key=list(declaration.choices).index if declaration.choices else None))
 
     def _split(self, value: Any) -> list[Any]:
         """The items of a list, which may be comma-separated text, or "none"."""

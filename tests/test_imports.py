@@ -20,6 +20,7 @@ LAYERS = [
     {"runs"},
     {"inputs"},
     {"attacks"},
+    {"threats"},
     {"checkpoints", "data"},
     {"purifiers", "pytorch"},
     {"models"},

@@ -1,18 +1,19 @@
 """Auto-PGD (Croce and Hein 2020), and DiffAttack's variant of it (Kang, Song and Li 2023)."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxpure.attacks.ball import per_image
-from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import Loss, objective
+from jaxpure.attacks.defence import Defence, Gradient
+from jaxpure.attacks.losses import Loss, Scores, Values, objective
 from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.protocols import Images, Keys, static
+from jaxpure.threats.base import per_image
 
 
 def windows(iterations: int) -> np.ndarray:
@@ -26,15 +27,42 @@ def windows(iterations: int) -> np.ndarray:
     return ends
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class APGD(Search):
-    """Auto-PGD on the `Loss` given as `loss`. `deviation` adds DiffAttack's loss on the chain's states."""
+class AutoSearch(Search):
+    """What the kinds of Auto-PGD share. They climb the `Loss` given as `loss`, and keep two candidates.
+
+    `deviation` adds DiffAttack's loss on the chain's states.
+    """
 
     loss: int
     deviation: bool = static(False)
 
-    reads = ("last_draw",)
+    reads: ClassVar[tuple[str, ...]] = ("last_draw",)
+
+    def losses(self, state: SearchState, logits: Scores) -> Values:
+        """The loss to maximise. A targeted attack must raise its class above all others, not only above the label."""
+        is_unchanged = (self.loss == Loss.CROSS_ENTROPY) | (self.loss == Loss.MARGIN) | (not self.targeted)
+        kind = jnp.where(is_unchanged, self.loss, Loss.SCALED_MARGIN)
+        return self.signed(objective(kind, logits, state.label, state.target))
+
+    def gradient(self, defence: Defence, keys: Keys, state: SearchState) -> Gradient:
+        """The losses, the logits and the gradient at the iterate."""
+        losses = functools.partial(self.losses, state)
+        return defence.gradient(keys, state.memory.z, self.draws, losses, deviation=self.deviation)
+
+    def loss_and_accuracy(self, found: Gradient, state: SearchState) -> tuple[Values, Values]:
+        """The means over the EOT samples that count."""
+        counted = slice(-1 if self.last_draw and "last_draw" in self.reads else 0, None)
+        return found.losses[counted].mean(0), self.surviving_share(found.logits[counted], state.label)
+
+    def candidates(self, state: SearchState) -> list[Images]:
+        return [state.memory.wrong, state.memory.best]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class APGD(AutoSearch):
+    """Auto-PGD under L∞ and L2."""
 
     class Memory(NamedTuple):
         z: Images
@@ -58,13 +86,13 @@ class APGD(Search):
 
     def start(self, keys: Keys, x: Images) -> Memory:
         def draw(key: Array) -> Array:
-            if self.ball.norm == "linf":
+            if self.threat.norm == "linf":
                 return jax.random.uniform(key, x.shape[1:], x.dtype, -1, 1)
             return jax.random.normal(key, x.shape[1:], x.dtype)
 
         noise, zeros, ones = jax.vmap(draw)(keys), jnp.zeros(len(x), x.dtype), jnp.ones(len(x), x.dtype)
-        z = (x + self.ball.budget * noise / per_image(self.ball.length(noise))).clip(0, 1)
-        return self.Memory(
+        z = (x + self.threat.budget * noise / per_image(self.threat.distance(jnp.zeros_like(noise), noise))).clip(0, 1)
+        return APGD.Memory(
             z=z,
             previous=z,
             best=z,
@@ -74,25 +102,19 @@ class APGD(Search):
             last_loss=zeros,
             best_at_check=zeros,
             least_right=ones,
-            size=2 * self.ball.budget * ones,
+            size=2 * self.threat.budget * ones,
             rises=zeros,
             halved=jnp.ones(len(x), bool),
         )
 
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
+        return self.advance(state, self.gradient(defence, keys, state))
+
+    def advance(self, state: SearchState, found: Gradient) -> StepResult:
+        """Take one iteration along the gradient that was found at the iterate."""
         old: APGD.Memory = state.memory
-        x, z, labels, iteration = state.clean, old.z, state.label, state.iteration
-        # A targeted attack must raise its class above all others, and not only above the label.
-        kind = jnp.where(self.loss == Loss.CROSS_ENTROPY, self.loss, Loss.SCALED_MARGIN) if self.targeted else self.loss
-        found = defence.gradient(
-            keys,
-            z,
-            self.draws,
-            lambda logits: self.signed(objective(kind, logits, labels, state.target)),
-            deviation=self.deviation,
-        )
-        counted, gradient = slice(-1 if self.last_draw else 0, None), finite(found.mean)
-        loss, correct = found.losses[counted].mean(0), self.surviving_share(found.logits[counted], labels)
+        x, z, iteration, gradient = state.clean, old.z, state.iteration, finite(found.mean)
+        loss, correct = self.loss_and_accuracy(found, state)
         better = loss > old.best_loss
         best, best_loss = where(better, z, old.best), where(better, loss, old.best_loss)
         best_gradient = where(better, gradient, old.best_gradient)
@@ -107,11 +129,11 @@ class APGD(Search):
         size = jnp.where(halves, old.size / 2, old.size)
         here, gradient = where(halves, best, z), where(halves, best_gradient, gradient)
 
-        ahead = self.ball.project(x, here + per_image(size) * self.ball.direction(gradient))
+        ahead = self.threat.step(x, here, gradient, size)
         weight = per_image(jnp.where(iteration > 0, 0.75, 1))
         with_momentum = here + weight * (ahead - here) + (1 - weight) * (here - old.previous)
-        memory = self.Memory(
-            z=self.ball.project(x, with_momentum),
+        memory = old._replace(
+            z=self.threat.project(x, with_momentum),
             previous=here,
             best=best,
             wrong=where(correct <= old.least_right, z, old.wrong),
@@ -126,6 +148,3 @@ class APGD(Search):
         )
         finished = (iteration >= self.iterations) | (self.stop_early & (correct == 0))
         return StepResult(memory, iteration, memory.least_right, finished, found.mean)
-
-    def candidates(self, state: SearchState) -> list[Images]:
-        return [state.memory.wrong, state.memory.best]

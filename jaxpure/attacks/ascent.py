@@ -8,23 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import Scores, Values, log_odds_against, logit_of, margin_loss, soft_margin_loss
 from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
-from jaxpure.diffusion.noise import unit
+from jaxpure.diffusion.noise import unit, unit_at_any_scale
 from jaxpure.protocols import Images, Keys
+from jaxpure.threats.base import Points
 
 BROKEN_WEIGHT = 0.25
 """The weight of an EOT sample on which the attack has succeeded. The others decide the accuracy, and weigh 1."""
 _FIRST_STEP, _LAST_STEP = 4.0, 1.0
 _MOMENTUM = 0.9
-
-
-def _normalised(gradient: Images) -> Images:
-    """Normalise the gradient to L2 length 1. It is scaled first, because its squares may not fit float32."""
-    largest = jnp.abs(gradient).max((1, 2, 3), keepdims=True)
-    return unit(gradient / jnp.where(largest > 0, largest, 1))
 
 
 @jax.tree_util.register_dataclass
@@ -43,10 +37,10 @@ class MarginAscent(Search):
     evaluates_last = False
 
     class Memory(NamedTuple):
-        z: Images
-        velocity: Images
+        z: Points
+        velocity: Points
         scale: Float[Array, " batch"]
-        best: Images
+        best: Points
         """The iterate with the lowest margin on the search's own EOT samples."""
         best_lead: Float[Array, " batch"]
         """The margin loss at `best`."""
@@ -56,8 +50,8 @@ class MarginAscent(Search):
         return np.zeros(1, np.int32)
 
     def start(self, keys: Keys, x: Images) -> Memory:
-        ones = jnp.ones(len(x), x.dtype)
-        return self.Memory(z=x, velocity=jnp.zeros_like(x), scale=ones, best=x, best_lead=-jnp.inf * ones)
+        z, ones = self.threat.origin(x), jnp.ones(len(x), x.dtype)
+        return self.Memory(z=z, velocity=jnp.zeros_like(z), scale=ones, best=z, best_lead=-jnp.inf * ones)
 
     def _loss(self, logits: Scores, state: SearchState) -> Values:
         loss = self.signed(soft_margin_loss(logits, state.label))
@@ -69,10 +63,10 @@ class MarginAscent(Search):
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: MarginAscent.Memory = state.memory
         found = defence.gradient(keys, old.z, self.draws, lambda logits: self._loss(logits, state))
-        velocity = self.momentum * old.velocity + _normalised(finite(found.mean))
+        velocity = self.momentum * old.velocity + unit_at_any_scale(finite(found.mean))
         elapsed = (state.iteration + 0.5) / self.iterations
         size = self.step_size * old.scale * (_FIRST_STEP + (_LAST_STEP - _FIRST_STEP) * elapsed)
-        moved = self.ball.project(state.clean, old.z + per_image(size) * self.ball.direction(velocity))
+        moved = self.threat.step(state.clean, old.z, velocity, size)
 
         correct = self.surviving_share(found.logits, state.label)
         broken = self.stop_early & (correct == 0)
@@ -88,7 +82,7 @@ class MarginAscent(Search):
         finished = broken | (state.iteration >= self.iterations - 1)
         return StepResult(memory, state.iteration, correct, finished, found.mean)
 
-    def candidates(self, state: SearchState) -> list[Images]:
+    def candidates(self, state: SearchState) -> list[Points]:
         """The candidates are the last iterate and, if the search sees a real defence without noise, the best one."""
         return [state.memory.z, state.memory.best] if self.stop_early else [state.memory.z]
 
@@ -107,17 +101,18 @@ class MomentumAscent(Search):
     evaluates_last = False
 
     class Memory(NamedTuple):
-        z: Images
-        velocity: Images
+        z: Points
+        velocity: Points
 
     def start(self, keys: Keys, x: Images) -> Memory:
-        return self.Memory(x, jnp.zeros_like(x))
+        z = self.threat.origin(x)
+        return self.Memory(z, jnp.zeros_like(z))
 
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         z = state.memory.z
         found = defence.gradient(keys, z, self.draws, lambda f: self.signed(log_odds_against(f, state.label)))
         velocity = _MOMENTUM * state.memory.velocity + unit(finite(found.mean))
-        moved = self.ball.project(state.clean, z + self.step_factor * self.step_size * self.ball.direction(velocity))
+        moved = self.threat.step(state.clean, z, velocity, self.step_factor * self.step_size)
         correct = self.surviving_share(found.logits, state.label)
         broken = self.stop_early & (correct == 0)
         finished = broken | (state.iteration >= self.iterations - 1)

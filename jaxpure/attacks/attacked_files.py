@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxpure.attacks.ball import Ball
-from jaxpure.attacks.stored import UNFINISHED_KEYS, AttackedStore, exceeds_budget
+from jaxpure.attacks.stored import UNFINISHED_KEYS, AttackedStore
+from jaxpure.contracts.outputs import described
 from jaxpure.data import arrays
 from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.limits import check_expansion
@@ -20,6 +20,8 @@ from jaxpure.data.pictures import stack_pictures
 from jaxpure.errors import InputError
 from jaxpure.names import Named
 from jaxpure.storage import files
+from jaxpure.threats.base import ThreatModel, exceeds_budget
+from jaxpure.threats.host import on_host
 
 _log = logging.getLogger("jaxpure")
 _NAMES = ("adv_complete", "x_adv", "adv", "attacked")
@@ -28,18 +30,27 @@ _NAMES = ("adv_complete", "x_adv", "adv", "attacked")
 class _Read(NamedTuple):
     images: np.ndarray
     labels: np.ndarray | None
-    ids: np.ndarray | None
+    ids: np.ndarray | None = None
+    points: np.ndarray | None = None
 
 
-def _read_file(path: Path) -> _Read:
+class Attacked(NamedTuple):
+    """A source's images, with their ids and the points that they were made from, if the source has those."""
+
+    images: "Dataset | PictureFolder"
+    ids: Int[np.ndarray, " n"] | None = None
+    points: Float[np.ndarray, "n h w values"] | None = None
+
+
+def _read_file(path: Path, points: str | None) -> _Read:
     images, labels = arrays.read_arrays(path, "test", _NAMES)
-    if path.suffix.lower() == ".npz":
-        with np.load(path, allow_pickle=False) as stored:
-            if any(key in stored for key in UNFINISHED_KEYS):
-                raise InputError(f"The attack in {path} is not finished. Its run's own command goes on with it.")
-            if "member" in stored and "ids" in stored:
-                return _Read(images, labels, stored["ids"])
-    return _Read(images, labels, None)
+    if path.suffix.lower() != ".npz":
+        return _Read(images, labels)
+    with arrays.opened_npz(path) as stored:
+        if any(key in stored for key in UNFINISHED_KEYS):
+            raise InputError(f"The attack in {path} is not finished. Its run's own command goes on with it.")
+        own = next((stored[name] for name in stored if name.lower() == points), None)
+        return _Read(images, labels, stored.get("ids") if "member" in stored else None, own)
 
 
 def _store(folder: Path) -> AttackedStore:
@@ -52,7 +63,7 @@ def _holds_pictures(folder: Path) -> bool:
     return not is_of_a_run and any(map(is_picture, files_below(folder)))
 
 
-def _read_run(folder: Path) -> _Read:
+def _read_run(folder: Path, points: str | None) -> _Read:
     """Read the `attacked/` of a run folder, or one attack's folder there."""
     if attacks := [path for path in files.visible(folder) if path.is_dir()]:
         if len(attacks) > 1:
@@ -61,7 +72,7 @@ def _read_run(folder: Path) -> _Read:
     store = _store(folder)
     longest_from, parts, start = {rows.start: rows for rows in sorted(store.ranges(), key=len)}, [], 0
     while rows := longest_from.get(start):
-        parts.append(_read_file(store.path(rows)))
+        parts.append(_read_file(store.path(rows), points))
         check_expansion(folder, sum(part.images.nbytes for part in parts))
         start = rows.stop
     if not parts:
@@ -111,29 +122,53 @@ class PictureFolder:
         return Dataset.from_arrays(str(self._folder), images)
 
 
-def read_attacked(source: Named) -> tuple[Dataset | PictureFolder, Int[np.ndarray, " n"] | None]:
-    """The images of an array, a file of arrays or a folder, and their ids if the source has them."""
+def read_attacked(source: Named, points: str | None = None) -> Attacked:
+    """Read an array, a file of arrays or a folder. `points` names a further array that an .npz file may have."""
     path = Path(source.label).expanduser()
     if not isinstance(source.source, str):
-        read = _Read(np.asarray(source.source), None, None)
+        read = _Read(np.asarray(source.source), None)
     elif path.is_dir():
         path = path / "attacked" if (path / "attacked").is_dir() else path
         if _holds_pictures(path):
-            return PictureFolder(path), None
-        read = _read_run(path)
+            return Attacked(PictureFolder(path))
+        read = _read_run(path, points)
     elif path.is_file() and path.suffix.lower() in arrays.SUFFIXES:
-        read = _read_file(path)
+        read = _read_file(path, points)
     else:
         raise InputError(f"{source} is no .npz, .npy or .pth file, and no folder of pictures or of a run.")
-    return Dataset.from_arrays(source.label, read.images, read.labels), read.ids
+    return Attacked(Dataset.from_arrays(source.label, read.images, read.labels), read.ids, read.points)
 
 
-def read_enough(source: Named, images: int) -> tuple[Dataset | PictureFolder, Int[np.ndarray, " n"] | None]:
-    """`read_attacked`, which refuses an array of fewer images. Pictures are paired by name instead."""
-    whole, ids = read_attacked(source)
-    if isinstance(whole, Dataset) and len(whole) < images:
-        raise InputError(f"{source} holds {len(whole):,} images, not {images:,}. Lower --images.")
-    return whole, ids
+def read_enough(source: Named, images: int, threat: ThreatModel) -> Attacked:
+    """`read_attacked`, which refuses an array of fewer images, and a source without the points that are to be checked.
+
+    Pictures are paired by name, and so are not counted.
+    """
+    points = None if threat.stored_as == "images" else threat.stored_as
+    found = read_attacked(source, points)
+    if isinstance(found.images, Dataset) and len(found.images) < images:
+        raise InputError(f"{source} holds {len(found.images):,} images, not {images:,}. Lower --images.")
+    if points and found.points is None:
+        raise InputError(
+            f"Under --norm {threat.norm} the budget bounds the {points}, and {source} holds images alone. Give an .npz "
+            f"file with the arrays 'images' and '{points}', or the folder of a run under that norm."
+        )
+    return found
+
+
+def _checked_points(source: Named, found: np.ndarray, data: Dataset, clean: Dataset, threat: ThreatModel) -> np.ndarray:
+    """Refuse points that do not give the source's images. They would follow another convention than ours."""
+    x, name, points = clean.floats(), threat.stored_as, found[: len(clean)] if found.ndim else found
+    if points.shape != (shape := threat.origin(x).shape) or points.dtype.kind != "f":
+        raise InputError(f"The {name} in {source} must be floats of shape {shape}, not {described(points)}.")
+    points = points.astype(np.float32)
+    differences = np.abs(on_host(threat.image, x, points) - data.floats()).max((1, 2, 3))
+    if count := int((~(differences <= 1 / 255)).sum()):
+        raise InputError(
+            f"The {name} in {source} does not give its images, in {count:,} of {len(clean):,} rows. Check its order of "
+            "components, its units and the selected images."
+        )
+    return points
 
 
 class AttackedFile(NamedTuple):
@@ -142,11 +177,13 @@ class AttackedFile(NamedTuple):
     data: Dataset
     sha256: str
     from_pictures: bool = False
+    points: Float[np.ndarray, "n h w values"] | None = None
+    """What the images were made from, if the threat model bounds something else than images."""
 
     @classmethod
-    def open(cls, source: Named, clean: Dataset) -> "AttackedFile":
+    def open(cls, source: Named, clean: Dataset, threat: ThreatModel) -> "AttackedFile":
         """Read an attacked image for each clean one, and refuse those that cannot be attacks on the clean images."""
-        whole, ids = read_enough(source, len(clean))
+        whole, ids, points = read_enough(source, len(clean), threat)
         data = whole.paired_with(clean) if isinstance(whole, PictureFolder) else whole[: len(clean)]
         if len(whole) > len(clean):
             scored = len(clean) if isinstance(whole, PictureFolder) else f"the first {len(clean)}"
@@ -163,12 +200,16 @@ class AttackedFile(NamedTuple):
                     f"Row {row} of {source} has the {what} {own[row]}, and the selected image {wanted[row]}. "
                     "Select the images that were attacked, with --data, --offset, --subset-seed and --classes."
                 )
-        return cls(dataclasses.replace(data, ids=clean.ids), whole.digest(), isinstance(whole, PictureFolder))
+        points = None if points is None else _checked_points(source, points, data, clean, threat)
+        return cls(dataclasses.replace(data, ids=clean.ids), whole.digest(), isinstance(whole, PictureFolder), points)
 
-    def why_not_within(self, ball: Ball, clean: Dataset) -> str | None:
-        """A message for the user if some of the images lie outside the ball, and otherwise None."""
-        distances = np.asarray(ball.length(self.data.floats() - clean.floats()))
-        if not (count := int(exceeds_budget(distances, ball.budget).sum())):
+    def why_not_within(self, threat: ThreatModel, clean: Dataset) -> str | None:
+        """A message for the user if the threat model does not allow some of the images, and otherwise None."""
+        x, points = clean.floats(), self.of(clean.ids)
+        if count := int((~on_host(threat.is_in_range, x, points)).sum()):
+            return f"The {threat.stored_as} of {self.data.name} is out of range in {count:,} of {len(clean):,} rows."
+        distances = on_host(threat.distance, x, points)
+        if not (count := int(exceeds_budget(distances, threat.budget).sum())):
             return None
         advice = (
             "Its pictures must be within --budget under --norm. Saving as JPEG moves the pixels, and so does rounding "
@@ -177,11 +218,12 @@ class AttackedFile(NamedTuple):
             else "Its rows must be the selected images, in order, and within --budget under --norm."
         )
         return (
-            f"{self.data.name} has {count:,} of {len(clean):,} images beyond the {ball.norm} budget of "
-            f"{ball.budget:.4g}, at up to {distances.max():.4g}. {advice}"
+            f"{self.data.name} has {count:,} of {len(clean):,} images beyond the {threat.norm} budget of "
+            f"{threat.budget:.4g}, at up to {distances.max():.4g}. {advice}"
         )
 
-    def of(self, ids: Int[np.ndarray, " batch"]) -> Float[np.ndarray, "batch h w c"]:
-        """The images with those ids."""
+    def of(self, ids: Int[np.ndarray, " batch"]) -> Float[np.ndarray, "batch h w values"]:
+        """The points of the images with those ids."""
         order = np.argsort(self.data.ids)
-        return self.data[order[np.searchsorted(self.data.ids, ids, sorter=order)]].floats()
+        rows = order[np.searchsorted(self.data.ids, ids, sorter=order)]
+        return self.data[rows].floats() if self.points is None else self.points[rows]

@@ -11,6 +11,7 @@ from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import cross_entropy
 from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.protocols import Images, Keys
+from jaxpure.threats.base import Points
 
 _CHECKS = 10
 
@@ -24,8 +25,8 @@ class BPDAEOT(Search):
     """
 
     class Memory(NamedTuple):
-        z: Images
-        due: Images
+        z: Points
+        due: Points
         """The next iterate, in case the verification fails."""
         iteration: Int[Array, " batch"]
         """The index of the iterate, which verification does not advance. It is -1 in the baseline pass."""
@@ -35,30 +36,23 @@ class BPDAEOT(Search):
         """The sum of those batches' mean logits."""
 
     def start(self, keys: Keys, x: Images) -> Memory:
-        before = jnp.full(len(x), -1, jnp.int32)
-        return self.Memory(z=x, due=x, iteration=before, checked=before, sum=jnp.zeros((len(x), self.classes)))
+        z, before = self.threat.origin(x), jnp.full(len(x), -1, jnp.int32)
+        return self.Memory(z=z, due=z, iteration=before, checked=before, sum=jnp.zeros((len(x), self.classes)))
 
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: BPDAEOT.Memory = state.memory
         z, labels, iteration = old.z, state.label, old.iteration
         submitted = defence.submitted(z)
-
-        def purified(keys: Keys) -> tuple[Keys, Images]:
-            return defence.each_member(lambda own: (own, defence.purify(own, self.draws.copies(submitted))), keys)
-
-        # The leading axis runs over the groups of EOT samples, and within each over the members of an ensemble.
-        copy_keys, copies = (each.reshape(-1, *each.shape[2:]) for each in self.draws.map(purified, keys))
+        copies = self.draws.map(lambda keys: defence.purified(keys, self.draws.copies(submitted)), keys)
 
         def loss(copies: Array) -> tuple[Array, Array]:
-            classified = jax.checkpoint(lambda group: defence.classified(*group), prevent_cse=False)
-            logits = jax.lax.map(classified, (copy_keys, copies))
-            by_member = logits.reshape(-1, defence.members, *logits.shape[1:]).swapaxes(0, 1)
-            mean_logits = defence.combined(by_member).reshape(self.draws.count, len(z), -1).mean(0)
+            logits = jax.lax.map(lambda group: defence.logits_of(*group), (self.draws.keys(keys), copies))
+            mean_logits = logits.reshape(self.draws.count, len(z), -1).mean(0)
             return self.signed(cross_entropy(mean_logits, labels)).sum(), mean_logits
 
         gradients, mean_logits = jax.grad(loss, has_aux=True)(copies)
-        gradient = gradients.reshape(-1, *z.shape).mean(0)
-        moved = self.ball.project(state.clean, z + self.step_size * self.ball.direction(finite(gradient)))
+        gradient = defence.at_points(z, gradients.reshape(-1, *submitted.shape).mean(0))
+        moved = self.threat.step(state.clean, z, finite(gradient), self.step_size)
         may_move = (iteration >= 0) & (iteration < self.iterations)
 
         checking, checks = old.checked >= 0, _CHECKS if self.random else 0

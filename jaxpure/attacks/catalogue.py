@@ -1,6 +1,7 @@
 """Attacks by name. Each is a list of searches, run in turn on the images that are not broken yet."""
 
 import enum
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,18 +9,23 @@ from typing import Any, NamedTuple
 from jaxpure.attacks.apgd import APGD
 from jaxpure.attacks.ascent import MomentumAscent
 from jaxpure.attacks.attacked_files import AttackedFile
-from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.bpda_eot import BPDAEOT
 from jaxpure.attacks.defence import Draws
+from jaxpure.attacks.diffhammer import DiffHammer
 from jaxpure.attacks.fab import FAB
-from jaxpure.attacks.gradients import GRADIENTS, RACED, View, coarsely_strided, one_step
+from jaxpure.attacks.gradients import GRADIENTS, RACED, View, coarsely_strided, gives_real_outputs, one_step
 from jaxpure.attacks.losses import DLR_CLASSES, TARGETED_DLR_CLASSES, Loss
+from jaxpure.attacks.low_frequency import LowFrequency
 from jaxpure.attacks.pgd import PGD
 from jaxpure.attacks.search import Search
 from jaxpure.attacks.settings import AttackSettings, step_within
+from jaxpure.attacks.sparse_apgd import SparseAPGD
 from jaxpure.attacks.square import Square
+from jaxpure.attacks.stadv import StAdv
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.names import name_in
+from jaxpure.threats.base import ThreatModel
+from jaxpure.threats.norms import USUAL_NORMS, threat_model
 
 MOST_TARGETS = 9
 
@@ -29,6 +35,7 @@ class Order(enum.Enum):
 
     LAST_ITERATE = enum.auto()
     RESTARTS = enum.auto()
+    UNRATED_RESTARTS = enum.auto()
     WARM_STARTS = enum.auto()
     RACE = enum.auto()
     FUNCTION = enum.auto()
@@ -51,6 +58,8 @@ class Component(NamedTuple):
     """The component's share of the attack's iterations, if the components divide them. Otherwise it takes them all."""
     view: View | None = None
     """The component's own view of the defence, in place of the gradient mode's."""
+    by_norm: Mapping[str, type[Search]] = {}
+    """The searches that replace `search` under some norms."""
 
     @property
     def black_box(self) -> bool:
@@ -86,6 +95,10 @@ class Attack(NamedTuple):
     """The user's function or the file that gives the attacked images, in place of components."""
     own_settings: Mapping[str, Any] = {}
     """The settings that the attack's name gives, as in pgd:eot=4. They replace the run's."""
+    norms: tuple[str, ...] = ()
+    """The norms that the attack is defined for, if not for all. An attack with a single norm implies it."""
+    has_fixed_steps: bool = False
+    """Whether the attack's steps stay the same at any budget."""
 
     @property
     def black_box(self) -> bool:
@@ -109,26 +122,27 @@ class Attack(NamedTuple):
         batch: int,
         *,
         random: bool,
-        transfers: bool,
+        view: View = GRADIENTS["exact"].view,
         chain: bool = True,
-        ball: Ball | None = None,
+        threat: ThreatModel | None = None,
     ) -> list[Stage]:
         """Build the stages for a defence that is `random` or not, and a diffusion `chain` or not.
 
-        If the result `transfers` to another defence than the one attacked, a misclassified image is not finished.
-        `ball` is by default that of the settings' smallest budget.
+        `view` is the gradient mode's. An image that is misclassified is finished only if the search saw the real
+        outputs of a defence without noise. `threat` is by default that of the settings' smallest budget.
         """
-        ball = ball or Ball(settings.budget[0], settings.norm)
+        threat = threat or threat_model(settings.norm, settings.budget[0])
         draws, stages = settings.eot or self.eot, []
         for component, iterations in self.with_iterations(settings.iterations or self.iterations, chain=chain):
-            search = component.search(
-                ball=ball,
-                step_size=step_within(ball.budget, settings.step),
+            kind = component.by_norm.get(threat.norm, component.search)
+            search = kind(
+                threat=threat,
+                step_size=step_within(threat.budget, settings.step),
                 iterations=iterations,
                 classes=classes,
-                draws=Draws.within(draws * component.eot_factor if random else 1, batch),
+                draws=Draws.within(draws * component.eot_factor if random else 1, batch if kind.groups_draws else 1),
                 random=random,
-                stop_early=not (random or transfers),
+                stop_early=not random and gives_real_outputs(component.view or view),
                 last_draw=settings.last_draw,
                 targeted=settings.target is not None,
                 **component.options,
@@ -138,12 +152,20 @@ class Attack(NamedTuple):
         return stages
 
 
-_APGD_CE = Component("apgd-ce", APGD, {"loss": Loss.CROSS_ENTROPY})
-_APGD_DLR = Component("apgd-dlr", APGD, {"loss": Loss.DLR}, fewest_classes=DLR_CLASSES)
-_APGD_T = Component("apgd-t", APGD, {"loss": Loss.TARGETED_DLR}, per_class=True, fewest_classes=TARGETED_DLR_CLASSES)
+_LP_NORMS = (*USUAL_NORMS, "l1")
+_apgd = functools.partial(Component, search=APGD, by_norm={"l1": SparseAPGD})
+_APGD_CE = _apgd("apgd-ce", options={"loss": Loss.CROSS_ENTROPY})
+_APGD_DLR = _apgd("apgd-dlr", options={"loss": Loss.DLR}, fewest_classes=DLR_CLASSES)
+_APGD_T = _apgd("apgd-t", options={"loss": Loss.TARGETED_DLR}, per_class=True, fewest_classes=TARGETED_DLR_CLASSES)
 _FAB_T = Component("fab-t", FAB, per_class=True)
-_DIFFATTACK_CE = Component("diffattack-ce", APGD, {"loss": Loss.CROSS_ENTROPY, "deviation": True})
-_DIFFATTACK_DLR = Component("diffattack-dlr", APGD, {"loss": Loss.DLR, "deviation": True}, fewest_classes=DLR_CLASSES)
+_DIFFATTACK_CE = _apgd("diffattack-ce", options={"loss": Loss.CROSS_ENTROPY, "deviation": True})
+_DIFFATTACK_DLR = _apgd("diffattack-dlr", options={"loss": Loss.DLR, "deviation": True}, fewest_classes=DLR_CLASSES)
+_DIFFHAMMER = (
+    Component("diffhammer-margin", DiffHammer, {"loss": Loss.MARGIN}),
+    Component("diffhammer-ce", DiffHammer, {"loss": Loss.CROSS_ENTROPY}),
+    Component("diffhammer-dlr", DiffHammer, {"loss": Loss.DLR}, fewest_classes=DLR_CLASSES),
+)
+_diffhammer = functools.partial(Attack, iterations=50, eot=10, order=Order.UNRATED_RESTARTS, norms=USUAL_NORMS)
 _ONE_STEP_STAGE = Component("one-step", MomentumAscent, {"step_factor": 2.0}, share=0.7, view=one_step, eot_factor=4)
 _STRIDED_STAGE = Component("strided", MomentumAscent, {"step_factor": 2.0}, share=0.2, view=coarsely_strided)
 _BPDA_STAGE = Component("bpda", MomentumAscent, {"step_factor": 2.0}, share=0.2, view=GRADIENTS["bpda"].view)
@@ -169,10 +191,11 @@ ATTACKS = {
         "PGD on the cross-entropy, with EOT", (Component("pgd", PGD),), iterations=200, order=Order.LAST_ITERATE
     ),
     "pgd-sign": Attack(
-        "The same, stepping by the gradient's sign under L2 too",
+        "The same, stepping by the gradient's signs under L2 and L1 too",
         (Component("pgd-sign", PGD, {"by_sign": True}),),
         iterations=200,
         order=Order.LAST_ITERATE,
+        norms=_LP_NORMS,
     ),
     "bpda-eot": Attack(
         "BPDA on the mean logits, with verification",
@@ -182,20 +205,43 @@ ATTACKS = {
         order=Order.LAST_ITERATE,
         gradient="bpda",
     ),
-    "apgd-ce": Attack("Auto-PGD on the cross-entropy", (_APGD_CE,)),
-    "apgd-dlr": Attack("Auto-PGD on the difference-of-logits ratio", (_APGD_DLR,)),
-    "apgd-t": Attack("Auto-PGD toward up to nine classes", (_APGD_T,)),
-    "fab-t": Attack("The boundary attack toward up to nine classes", (_FAB_T,), eot=1),
-    "square": Attack("Black-box random search", (Component("square", Square),), iterations=5000, eot=1),
+    "apgd-ce": Attack("Auto-PGD on the cross-entropy", (_APGD_CE,), norms=_LP_NORMS),
+    "apgd-dlr": Attack("Auto-PGD on the difference-of-logits ratio", (_APGD_DLR,), norms=_LP_NORMS),
+    "apgd-t": Attack("Auto-PGD toward up to nine classes", (_APGD_T,), norms=_LP_NORMS),
+    "fab-t": Attack("The boundary attack toward up to nine classes", (_FAB_T,), eot=1, norms=USUAL_NORMS),
+    "square": Attack(
+        "Black-box random search", (Component("square", Square),), iterations=5000, eot=1, norms=USUAL_NORMS
+    ),
     "autoattack": Attack(
         "apgd-ce, apgd-t, fab-t and square",
         (_APGD_CE, _APGD_T, _FAB_T, Component("square", Square, iteration_factor=50)),
         eot=1,
         for_random_defences="autoattack-rand",
+        norms=USUAL_NORMS,
     ),
-    "autoattack-rand": Attack("apgd-ce and apgd-dlr with EOT, for random defences", (_APGD_CE, _APGD_DLR)),
+    "autoattack-rand": Attack(
+        "apgd-ce and apgd-dlr with EOT, for random defences", (_APGD_CE, _APGD_DLR), norms=_LP_NORMS
+    ),
     "diffattack": Attack(
-        "The same two, with a loss on the chain's states", (_DIFFATTACK_CE, _DIFFATTACK_DLR), needs_deviation=True
+        "The same two, with a loss on the chain's states",
+        (_DIFFATTACK_CE, _DIFFATTACK_DLR),
+        needs_deviation=True,
+        norms=_LP_NORMS,
+    ),
+    "diffhammer": _diffhammer(
+        "Auto-PGD with many purifications forward and one backward, on three losses", _DIFFHAMMER
+    ),
+    "diffhammer-margin": _diffhammer("The first of those three runs alone", _DIFFHAMMER[:1]),
+    "stadv": Attack(
+        "A smooth warp, by Adam on its flow", (Component("stadv", StAdv),), order=Order.LAST_ITERATE, norms=("flow",)
+    ),
+    "low-frequency": Attack(
+        "A perturbation and learned local filters, within a perceptual distance",
+        (Component("low-frequency", LowFrequency),),
+        eot=128,
+        order=Order.LAST_ITERATE,
+        norms=("lpips",),
+        has_fixed_steps=True,
     ),
 }
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Key
 
 from jaxpure.attacks.losses import Scores, Values
 from jaxpure.attacks.probabilities import LogProbabilities
@@ -19,6 +19,9 @@ from jaxpure.diffusion.activations import MOST_KEPT_STEPS, keeping, kept_bytes, 
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.models.random_classifier import with_keys
 from jaxpure.protocols import HasDeviation, Images, KeepsActivations, Keys, Logits, Purify, parts_in_torch, static
+from jaxpure.threats.base import Points
+
+Purified = Float[Array, "members batch h w c"]
 
 _WITHOUT_GRADIENT = "purified without a gradient"
 
@@ -35,10 +38,14 @@ class Draws:
         """Divide `count` EOT samples into the largest groups that fit a batch."""
         return cls(count, max(group for group in range(1, min(count, batch) + 1) if count % group == 0))
 
-    def map(self, function: Callable[[Keys], Any], keys: Keys) -> Any:
-        """Apply `function` to each group's keys, flattened as (sample, image), and stack its results by group."""
+    def keys(self, keys: Keys) -> Key[Array, "groups copies"]:
+        """Each group's keys, flattened as (sample, image)."""
         drawn = jax.vmap(lambda draw: addressed(keys, Stream.ATTACK, draw))(jnp.arange(self.count))
-        return jax.lax.map(function, drawn.reshape(self.count // self.group, -1))
+        return drawn.reshape(self.count // self.group, -1)
+
+    def map(self, function: Callable[[Keys], Any], keys: Keys) -> Any:
+        """Apply `function` to each group's keys, and stack its results by group."""
+        return jax.lax.map(function, self.keys(keys))
 
     def copies(self, x: Images) -> Images:
         """Repeat the images once for each EOT sample of a group."""
@@ -50,7 +57,7 @@ class Gradient(NamedTuple):
 
     losses: Float[Array, "draws batch"]
     logits: Float[Array, "draws batch classes"]
-    mean: Images
+    mean: Points
 
 
 @jax.tree_util.register_dataclass
@@ -66,20 +73,35 @@ class Defence:
     """Whether the gradient passes straight through the roundings and detachments in purifier and classifier."""
     differences: RandomDifferences | None = None
     """The estimator of the purifier's pull-back, if the purifier is not differentiated."""
+    rendering: Callable[[Points], Images] | None = None
+    """The function that makes images of a search's points."""
     rounding: Callable[[Images], Images] | None = None
+    """The function that rounds those images. The gradient at a rounded image is taken as that of the image itself."""
+    known_keys: Keys | None = None
+    """The keys that the defence takes whatever keys it is given, if the attacker knows its noise."""
     keeps: bool = static(False)
     """Whether the gradient keeps the purifier's activations. Otherwise it recomputes them, whatever would fit."""
     members: int = static(1)
     """The size of the ensemble. The defence's output is the mean over so many runs, each with its own noise."""
 
     def __call__(self, keys: Keys, x: Images) -> Float[Array, "batch classes"]:
-        return self.combined(self.each_member(lambda own: self.classified(own, self._purified(own, x)), keys))
+        return self.combined(self.each_member(lambda own: self.classified(own, self._purified(own, x, keys)), keys))
+
+    def purified(self, keys: Keys, x: Images) -> Purified:
+        """The first half of a call: each member's purified images."""
+        return self.each_member(lambda own: self._purified(own, x, keys), keys)
+
+    def logits_of(self, keys: Keys, purified: Purified) -> Float[Array, "batch classes"]:
+        """The second half of a call: the logits for the images that `purified` gave under the same keys."""
+        classified = jax.checkpoint(lambda member: self.classified(*member), prevent_cse=False)
+        return self.combined(jax.lax.map(classified, (self.each_member(lambda own: own, keys), purified)))
 
     def each_member(self, function: Callable[[Keys], Any], keys: Keys) -> Any:
         """Apply `function` to each member's keys, and stack its results.
 
         The members run in turn, and a gradient runs each once more, so that the ensemble needs the memory of one.
         """
+        keys = keys if self.known_keys is None else self.known_keys
         if self.members == 1:
             return jax.tree.map(lambda result: result[None], function(keys))
         drawn = jax.vmap(lambda member: addressed(keys, Stream.ENSEMBLE, member))(jnp.arange(self.members))
@@ -102,12 +124,14 @@ class Defence:
     def _activations(self) -> contextlib.AbstractContextManager[Any]:
         return keeping() if self.keeps else recomputing()
 
-    def _purified(self, keys: Keys, x: Images) -> Images:
+    def _purified(self, keys: Keys, x: Images, given_keys: Keys) -> Images:
         with self._activations():
             if self.unmasked:
                 return straight_through(self.purify)(keys, x)
             if self.differences:
-                return purify_with_estimate(self.differences, self.purify, keys, x)
+                # Known noise never changes, but the probes must.
+                probe_keys = keys if self.known_keys is None else given_keys
+                return purify_with_estimate(self.differences, self.purify, keys, probe_keys, x)
             if self.bpda:
                 fixed = jax.lax.stop_gradient(x)
                 return checkpoint_name(self.purify(keys, fixed), _WITHOUT_GRADIENT) + (x - fixed)
@@ -124,21 +148,26 @@ class Defence:
         keys, x = jax.ShapeDtypeStruct(shape[:1], jax.random.key(0).dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
 
         def purified(given: tuple[Purify, Keys], x: Images) -> Images:
-            return dataclasses.replace(self, purify=given[0], keeps=True)._purified(given[1], x)
+            return dataclasses.replace(self, purify=given[0], keeps=True)._purified(given[1], x, given[1])
 
         return kept_bytes(purified, (self.purify, keys), x)
 
-    def submitted(self, x: Images) -> Images:
-        """Round a search's iterates, if there is a `rounding`. The gradient there is taken as the iterates' own."""
+    def submitted(self, z: Points) -> Images:
+        """The images that the defence is given at a search's points."""
+        x = self.rendering(z) if self.rendering else z
         return self.rounding(x) if self.rounding else x
 
-    def logits(self, keys: Keys, x: Images, draws: Draws) -> Float[Array, "draws batch classes"]:
+    def at_points(self, z: Points, gradient: Images) -> Points:
+        """Pull a gradient back from the submitted images to their points."""
+        return jax.vjp(self.rendering, z)[1](gradient)[0] if self.rendering else gradient
+
+    def logits(self, keys: Keys, z: Points, draws: Draws) -> Float[Array, "draws batch classes"]:
         """The defence's logits on each EOT sample."""
-        x = self.submitted(x)
+        x = self.submitted(z)
         return draws.map(lambda keys: self(keys, draws.copies(x)), keys).reshape(draws.count, len(x), -1)
 
     def gradient(
-        self, keys: Keys, x: Images, draws: Draws, loss: Callable[[Scores], Values], *, deviation: bool = False
+        self, keys: Keys, z: Points, draws: Draws, loss: Callable[[Scores], Values], *, deviation: bool = False
     ) -> Gradient:
         """The loss's mean gradient over the EOT samples. `deviation` adds DiffAttack's loss on the chain's states."""
 
@@ -158,7 +187,7 @@ class Defence:
             losses = loss(logits) + gaps.reshape(draws.group, -1)
             return losses.sum(), (losses, logits)
 
-        x = self.submitted(x)
+        x = self.submitted(z)
         gradients, (losses, logits) = draws.map(lambda keys: jax.grad(total, has_aux=True)(x, keys), keys)
-        flat = (draws.count, len(x))
-        return Gradient(losses.reshape(flat), logits.reshape(*flat, -1), gradients.sum(0) / draws.count)
+        flat, mean = (draws.count, len(x)), self.at_points(z, gradients.sum(0) / draws.count)
+        return Gradient(losses.reshape(flat), logits.reshape(*flat, -1), mean)

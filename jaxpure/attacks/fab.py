@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import Scores, Values, logit_of, margin_loss
 from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
 from jaxpure.protocols import Images, Keys
+from jaxpure.threats.base import per_image
 
 _NEWTON_STEPS = 24
 
@@ -47,7 +47,7 @@ class FAB(Search):
 
     forward_passes = 1
     reads = ()
-    stays_in_ball = False
+    stays_within_budget = False
 
     class Memory(NamedTuple):
         z: Images
@@ -59,7 +59,7 @@ class FAB(Search):
 
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: FAB.Memory = state.memory
-        x, z, labels, norm = state.clean, old.z, state.label, self.ball.norm
+        x, z, labels, norm = state.clean, old.z, state.label, self.threat.norm
 
         def beyond_boundary(logits: Scores) -> Values:
             if self.targeted:
@@ -70,26 +70,26 @@ class FAB(Search):
         gap, normal = -found.losses.mean(0), finite(found.mean)
         from_z = move_to_plane(z, normal, gap, norm)
         from_x = move_to_plane(x, normal, gap + _dot(normal, z - x), norm)
-        near, far = (jnp.maximum(self.ball.length(move), 1e-8) for move in (from_z, from_x))
+        near, far = (jnp.maximum(self.threat.distance(jnp.zeros_like(move), move), 1e-8) for move in (from_z, from_x))
         bias = per_image(jnp.minimum(near / (near + far), 0.1))
         z = ((1 - bias) * (z + 1.05 * from_z) + bias * (x + 1.05 * from_x)).clip(0, 1)
 
         succeeds = self.surviving_share(defence.logits(keys, z, self.draws), labels) < 0.5
-        length = self.ball.length(z - x)
+        length = self.threat.distance(x, z)
         is_nearest = succeeds & (length < old.distance)
         memory = self.Memory(
             z=where(succeeds, x + 0.9 * (z - x), z),
             nearest=where(is_nearest, z, old.nearest),
             distance=where(is_nearest, length, old.distance),
         )
-        broken = memory.distance <= self.ball.budget
+        broken = memory.distance <= self.threat.budget
         finished = (state.iteration + 1 >= self.iterations) | (self.stop_early & broken)
         return StepResult(memory, state.iteration + 1, ~broken, finished, found.mean)
 
     def candidates(self, state: SearchState) -> list[Images]:
         clean, distance = state.clean, state.memory.distance
-        nearest = where(distance <= self.ball.budget, state.memory.nearest, clean)
-        if not self.ball.quantized:
+        nearest = where(distance <= self.threat.budget, state.memory.nearest, clean)
+        if not self.threat.quantized:
             return [nearest]
         # Rounding may take a point on the boundary back over it, so the rest of the budget is used too.
-        return [nearest, clean + (nearest - clean) * per_image(self.ball.budget / jnp.maximum(distance, 1e-12))]
+        return [nearest, clean + (nearest - clean) * per_image(self.threat.budget / jnp.maximum(distance, 1e-12))]

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.settings import AttackSettings
 from jaxpure.attacks.spsa import PROBES, RandomDifferences
 from jaxpure.protocols import HasAdjoint, HasStrided, HasSurrogate, Logits
 from jaxpure.purifiers.baselines import Identity
+from jaxpure.threats.norms import threat_model
 
 _LONG_STEPS = 10
 
@@ -43,7 +43,7 @@ def coarsely_strided(purify: Any, logits: Logits, settings: AttackSettings) -> D
 
 
 def _by_random_differences(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
-    estimator = RandomDifferences.for_each_of(settings.eot or 1, Ball(settings.budget[0], settings.norm))
+    estimator = RandomDifferences.for_each_of(settings.eot or 1, threat_model(settings.norm, settings.budget[0]))
     return Defence(purify, logits, differences=estimator)
 
 
@@ -94,6 +94,12 @@ GRADIENTS = {
         approximate=True,
     ),
 }
+
+
+def gives_real_outputs(view: View) -> bool:
+    """Whether a view's forward pass is that of the real defence, so that a success in it is a real one."""
+    return view not in (one_step, GRADIENTS["surrogate"].view, GRADIENTS["classifier"].view)
+
 
 FROM_A_FILE = "none"
 """The gradient mode that is recorded for images that were attacked elsewhere."""

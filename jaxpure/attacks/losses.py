@@ -23,6 +23,7 @@ class Loss(enum.IntEnum):
     TARGETED_DLR = 2
     SCALED_MARGIN = 3
     """The margin loss over the targeted DLR's denominator. Unlike DLR, it is not flat where the label ranks third."""
+    MARGIN = 4
 
 
 def _one_hot(logits: Scores, classes: Classes) -> Array:
@@ -71,4 +72,4 @@ def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targe
     toward = logit_of(logits, targets) - logit_of(logits, labels)
     margin = margin_loss(logits, labels)
     ratios = [margin / dlr_scale, toward / targeted_scale, margin / targeted_scale]
-    return jnp.stack([cross_entropy(logits, labels), *ratios])[loss]
+    return jnp.stack([cross_entropy(logits, labels), *ratios, margin])[loss]

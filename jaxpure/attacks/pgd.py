@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.losses import cross_entropy
 from jaxpure.attacks.search import Search, SearchState, StepResult, finite, first_state, take_step, where
@@ -18,6 +17,12 @@ from jaxpure.diffusion.noise import Stream, addressed, direction, image_keys
 from jaxpure.protocols import Images, Keys, Logits, as_pytree, static, true_float32
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.settings import with_keywords
+from jaxpure.threats.base import Points
+from jaxpure.threats.l1 import L1Ball, sparse_signs
+from jaxpure.threats.norms import threat_model
+
+_SPARSE_SHARE = 0.05
+"""The share of an image's values that a sign step changes under L1, as in Li et al. 2024."""
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +30,7 @@ from jaxpure.settings import with_keywords
 class PGD(Search):
     """PGD from the clean image, with EOT over the defence's noise. The last iterate counts (Lee and Kim 2023).
 
-    With `by_sign`, an L2 attack too steps by the gradient's sign.
+    With `by_sign`, an L2 attack too steps by the gradient's sign, and an L1 attack by that of its largest values.
     """
 
     by_sign: bool = static(False)
@@ -33,17 +38,23 @@ class PGD(Search):
     evaluates_last = False
 
     class Memory(NamedTuple):
-        z: Images
+        z: Points
 
     def start(self, keys: Keys, x: Images) -> Memory:
-        return self.Memory(x)
+        return self.Memory(self.threat.origin(x))
+
+    def _signs(self, gradient: Images) -> Images:
+        if not isinstance(self.threat, L1Ball):
+            return jnp.sign(gradient)
+        return sparse_signs(gradient, jnp.full(len(gradient), round(_SPARSE_SHARE * gradient[0].size)))
 
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         z = state.memory.z
         found = defence.gradient(keys, z, self.draws, lambda logits: self.signed(cross_entropy(logits, state.label)))
-        gradient = finite(found.mean)
-        ascent = jnp.sign(gradient) if self.by_sign else self.ball.direction(gradient)
-        moved = self.ball.project(state.clean, z + self.step_size * ascent)
+        if self.by_sign:
+            moved = self.threat.project(state.clean, z + self.step_size * self._signs(finite(found.mean)))
+        else:
+            moved = self.threat.step(state.clean, z, finite(found.mean), self.step_size)
         correct = self.surviving_share(found.logits, state.label)
         finished = state.iteration >= self.iterations - 1
         return StepResult(self.Memory(moved), state.iteration, correct, finished, found.mean)
@@ -61,7 +72,7 @@ def _random_start(keys: Keys, images: Images, norm: str) -> Images:
 @jax.jit
 def _last_iterate(search: PGD, logits: Logits, images: Images, labels: Array, keys: Keys | None) -> Images:
     check_function("The classifier", logits, "classifier", images.shape[1:], len(images))
-    ball, defence = search.ball, Defence(Identity(), logits)
+    ball, defence = search.threat, Defence(Identity(), logits)
     unused_keys = image_keys(0, jnp.arange(len(images)))
     state = first_state(search, unused_keys, images, labels, labels)
     if keys is not None:
@@ -84,7 +95,7 @@ def attack_classifier(
     """Run `pgd` with settings that are already checked. With `descend`, the steps lower the loss."""
     logits, images = as_pytree(logits), jnp.asarray(images)
     search = PGD(
-        ball=Ball(settings.budget, settings.norm),
+        threat=threat_model(settings.norm, settings.budget),
         step_size=-settings.step_size if descend else settings.step_size,
         iterations=settings.iterations,
     )

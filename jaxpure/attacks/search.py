@@ -14,14 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpure.attacks.ball import Ball, per_image
 from jaxpure.attacks.defence import Defence, Draws
 from jaxpure.attacks.losses import Classes, Values
 from jaxpure.devices.sharding import Sharded
 from jaxpure.devices.stored_programs import StoredJit
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, static
+from jaxpure.threats.base import Points, ThreatModel, per_image
 
+CERTAIN_DRAWS = 64
+"""An image that is misclassified on so many noise samples in a row is broken for certain."""
 _CURVE_POINTS = 100
 
 
@@ -41,6 +43,8 @@ class SearchState(NamedTuple):
     not_finite_gradients: Any
     memory: Any
     """The search's own `Memory`."""
+    known_key_data: Any = None
+    """The keys of the defence's noise, if the attacker knows it."""
 
 
 class StepResult(NamedTuple):
@@ -50,14 +54,14 @@ class StepResult(NamedTuple):
     iterate_index: Int[Array, " batch"]
     correct: Float[Array, " batch"]
     finished: Bool[Array, " batch"]
-    gradient: Images | None = None
+    gradient: Points | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Search(abc.ABC):
     """A subclass is a pytree dataclass. Its further fields are the `options` of its row in the table of attacks."""
 
-    ball: Ball
+    threat: ThreatModel
     step_size: float
     iterations: int = static()
     classes: int = static(0)
@@ -73,21 +77,23 @@ class Search(abc.ABC):
     """Whether the state's `label` is a class to reach, and not one to leave."""
 
     Memory: ClassVar[Any]
-    """A NamedTuple of the search's per-image state, including the iterate `z`. Run folders store it by field name."""
+    """A NamedTuple of the search's per-image state, with its point `z`. Run folders store it by field name."""
     gradient_passes: ClassVar[int] = 1
     """The passes through the defence with a gradient, per iteration and EOT sample."""
     forward_passes: ClassVar[int] = 0
     """The passes through the defence without a gradient, per iteration and EOT sample."""
+    groups_draws: ClassVar[bool] = True
+    """Whether an image's EOT samples share a batch. Otherwise they follow one another, and more images share it."""
     reads: ClassVar[tuple[str, ...]] = ("step",)
     """The attack settings that the search uses besides `iterations` and `eot`."""
-    stays_in_ball: ClassVar[bool] = True
+    stays_within_budget: ClassVar[bool] = True
     """Whether every iterate lies within the budget, so that it can be rounded as the result will be."""
     evaluates_last: ClassVar[bool] = True
     """Whether the search evaluates the iterate that its last update gives."""
 
     @abc.abstractmethod
     def start(self, keys: Keys, x: Images) -> Any:
-        """Return the `Memory` before the first iteration."""
+        """Return the `Memory` before the first iteration, for the clean images `x`."""
 
     @abc.abstractmethod
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
@@ -99,6 +105,16 @@ class Search(abc.ABC):
         used = {"iterations", "eot", *self.reads}
         return used if self.random else used - {"eot", "last_draw"}
 
+    @property
+    def gradients_per_iteration(self) -> int:
+        """The passes through the defence with a gradient that one iteration takes."""
+        return self.draws.count * self.gradient_passes
+
+    @property
+    def forwards_per_iteration(self) -> int:
+        """The passes through the purifier without a gradient that one iteration takes."""
+        return self.draws.count * self.forward_passes
+
     def signed(self, loss: Values) -> Values:
         """Turn a loss that rises as an image leaves its label into the one to maximise: negate it if targeted."""
         return -loss if self.targeted else loss
@@ -107,8 +123,8 @@ class Search(abc.ABC):
         """The share of EOT samples on which the search has not succeeded: the accuracy, if it is untargeted."""
         return ((logits.argmax(-1) == labels) != self.targeted).mean(0, dtype=jnp.float32)
 
-    def candidates(self, state: SearchState) -> list[Images]:
-        """The images of a finished search that are rated as its result."""
+    def candidates(self, state: SearchState) -> list[Points]:
+        """The points of a finished search that are rated as its result."""
         return [state.memory.z]
 
     @property
@@ -151,12 +167,22 @@ def first_state(search: Search, keys: Keys, x: Images, labels: Array, targets: A
     )
 
 
+def _as_searched(defence: Defence, search: Search, state: SearchState) -> Defence:
+    """The defence as a function of the search's points, under the noise that the attacker knows, if any."""
+    threat, known = search.threat, state.known_key_data
+    rounds = threat.quantized and search.stays_within_budget
+    return dataclasses.replace(
+        defence,
+        rendering=jax.tree_util.Partial(type(threat).image, threat, state.clean),
+        rounding=jax.tree_util.Partial(type(threat).rounded, threat, state.clean) if rounds else None,
+        known_keys=None if known is None else jax.random.wrap_key_data(known),
+    )
+
+
 def take_step(defence: Defence, search: Search, state: SearchState) -> SearchState:
     """Return the search's state after one more iteration."""
     keys = addressed(jax.random.wrap_key_data(state.key_data), Stream.ATTACK, state.iteration)
-    if search.ball.quantized and search.stays_in_ball:
-        defence = dataclasses.replace(defence, rounding=jax.tree_util.Partial(Ball.rounded, search.ball, state.clean))
-    result = search.step(defence, keys, state)
+    result = search.step(_as_searched(defence, search, state), keys, state)
     from_here_on = search.curve_at >= result.iterate_index[:, None]
     curve = jnp.where(from_here_on, result.correct[:, None], state.curve)
     after = state._replace(iteration=state.iteration + 1, finished=result.finished, curve=curve, memory=result.memory)

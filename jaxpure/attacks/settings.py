@@ -5,19 +5,21 @@ from collections.abc import Iterable
 
 from jaxpure.errors import InputError
 from jaxpure.settings import Range, Settings, same_as, setting
+from jaxpure.threats.norms import NORMS, USUAL_NORMS
 
 MAX_ITERATIONS, MAX_DRAWS = 1_000_000, 10_000
+IMAGENET_SIDE = 224
 
 
 def _check_scale(norm: str, budgets: Iterable[float], step: float | None) -> None:
     for name, size in (*(("budget", budget) for budget in budgets), ("step", step)):
-        if norm == "linf" and size and size >= 1:
-            raise InputError(f"An L∞ {name} of {size:g} spans the whole pixel range [0, 1]. Did you mean {size:g}/255?")
+        if size and size >= (own := NORMS[norm]).limit:
+            raise InputError(f"Under {own.title}, a {name} of {size:g} {own.beyond_limit.format(size=size)}")
 
 
 def standard_budget(norm: str, *, imagenet: bool = False) -> float:
-    """RobustBench's budget: 8/255 under L∞, or 4/255 on ImageNet, and 0.5 under L2."""
-    return 0.5 if norm == "l2" else 4 / 255 if imagenet else 8 / 255
+    """The norm's usual budget. Under L∞ that is RobustBench's 8/255, or 4/255 on ImageNet."""
+    return 4 / 255 if imagenet and norm == "linf" else NORMS[norm].budget
 
 
 def step_within(budget: float, step: float | None) -> float:
@@ -29,7 +31,7 @@ def step_within(budget: float, step: float | None) -> float:
 class PGDSettings(Settings):
     """The settings of PGD on the classifier alone."""
 
-    norm: str = setting("linf", "The attack's norm.", choices=("linf", "l2"))
+    norm: str = setting("linf", "The attack's norm.", choices=USUAL_NORMS)
     budget: float = setting(8 / 255, "The attack's radius on the 0 to 1 scale.", within=Range(0))
     iterations: int = setting(20, "The attack's steps.", within=Range(0))
     step: float | None = setting(None, "The step of PGD and BPDA. Default: a quarter of the budget.", within=Range(0))
@@ -48,9 +50,12 @@ class PGDSettings(Settings):
 class AttackSettings(Settings):
     """The settings of any attack on a purifier followed by a classifier."""
 
-    norm: str = same_as(PGDSettings, "norm")
+    norm: str = same_as(PGDSettings, "norm", choices=NORMS)
     budget: tuple[float, ...] = same_as(
-        PGDSettings, "budget", default=None, help="The attack's radii, as 4/255,8/255. Default: 8/255, or 0.5 under l2."
+        PGDSettings,
+        "budget",
+        default=None,
+        help="The attack's radii, as 4/255,8/255. Default: 8/255, 0.5 under l2, 12 under l1, and otherwise 0.05.",
     )
     iterations: int = setting(None, "The attack's steps. Default: each attack's own.", within=Range(1, MAX_ITERATIONS))
     step: float | None = same_as(PGDSettings, "step")

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxpure.attacks.ball import Ball, per_image
 from jaxpure.diffusion.noise import Stream, addressed
 from jaxpure.protocols import Images, Keys, Purify, static
+from jaxpure.threats.base import ThreatModel
 
 PROBES = 128
 """The number of probes in one iteration, which its EOT samples share."""
@@ -25,20 +25,22 @@ class RandomDifferences:
     average out, which is why the probes are so long.
     """
 
-    ball: Ball
+    threat: ThreatModel
     probes: int = static()
 
     @classmethod
-    def for_each_of(cls, eot: int, ball: Ball) -> "RandomDifferences":
+    def for_each_of(cls, eot: int, threat: ThreatModel) -> "RandomDifferences":
         """Return the estimator for one of `eot` EOT samples, which takes its share of an iteration's probes."""
-        return cls(ball, max(-(-PROBES // eot), _FEWEST_PROBES))
+        return cls(threat, max(-(-PROBES // eot), _FEWEST_PROBES))
 
-    def pull_back(self, purify: Purify, keys: Keys, x: Images, purified: Images, cotangent: Images) -> Images:
-        """Estimate the pull-back of `cotangent` at `x`, whose output under these keys is `purified`."""
-        size = per_image(self.ball.budget / self.ball.length(jnp.ones_like(x)))
+    def pull_back(
+        self, purify: Purify, keys: Keys, probe_keys: Keys, x: Images, purified: Images, cotangent: Images
+    ) -> Images:
+        """Estimate the pull-back of `cotangent` at `x`, whose output under `keys` is `purified`."""
+        size = self.threat.pixel_change(x[0].size)
 
         def add_probe(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-            own_keys = addressed(keys, Stream.PROBE, index)
+            own_keys = addressed(probe_keys, Stream.PROBE, index)
             signs = jax.vmap(lambda key: jax.random.rademacher(key, x.shape[1:], x.dtype))(own_keys)
             difference = purify(keys, (x + size * signs).clip(0, 1)) - purified
             response = (cotangent * difference).sum((1, 2, 3), keepdims=True).astype(x.dtype)
@@ -51,19 +53,23 @@ class RandomDifferences:
 
 
 @jax.custom_vjp
-def purify_with_estimate(estimator: RandomDifferences, purify: Purify, keys: Keys, x: Images) -> Images:
+def purify_with_estimate(
+    estimator: RandomDifferences, purify: Purify, keys: Keys, probe_keys: Keys, x: Images
+) -> Images:
     """Return `purify(keys, x)`, with the estimator's pull-back as its backward pass."""
     return purify(keys, x)
 
 
-def _forward(estimator: RandomDifferences, purify: Purify, keys: Keys, x: Images) -> tuple[Images, tuple]:
+def _forward(
+    estimator: RandomDifferences, purify: Purify, keys: Keys, probe_keys: Keys, x: Images
+) -> tuple[Images, tuple]:
     purified = purify(keys, x)
-    return purified, (estimator, purify, keys, x, purified)
+    return purified, (estimator, purify, keys, probe_keys, x, purified)
 
 
-def _backward(residuals: tuple, cotangent: Images) -> tuple[None, None, None, Images]:
+def _backward(residuals: tuple, cotangent: Images) -> tuple[None, None, None, None, Images]:
     estimator, *arguments = residuals
-    return None, None, None, estimator.pull_back(*arguments, cotangent)
+    return None, None, None, None, estimator.pull_back(*arguments, cotangent)
 
 
 purify_with_estimate.defvjp(_forward, _backward)

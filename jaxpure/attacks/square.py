@@ -16,6 +16,7 @@ from jaxpure.attacks.losses import margin_loss
 from jaxpure.attacks.search import Search, SearchState, StepResult, where
 from jaxpure.diffusion.noise import Stream, addressed, unit
 from jaxpure.protocols import Images, Keys, static
+from jaxpure.threats.base import Points
 
 Picture = Float[Array, "h w c"]
 
@@ -25,7 +26,7 @@ _HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000])
 def sides(height: int, width: int, norm: str) -> np.ndarray:
     """The window's side after 0, 1, ... halvings of its area."""
     side = np.sqrt(0.8 / 2 ** np.arange(len(_HALVINGS) + 1) * height * width).round().astype(np.int32)
-    return np.minimum(side.clip(min=1) if norm == "linf" else side.clip(min=3) | 1, min(height, width))
+    return np.minimum(side.clip(min=3) | 1 if norm == "l2" else side.clip(min=1), min(height, width))
 
 
 def pattern(side: Array | int, most: int) -> Float[Array, "most most"]:
@@ -54,6 +55,15 @@ def _window(key: Array, side: Array, shape: tuple[int, ...]) -> tuple[Array, Arr
     return ((offsets >= 0) & (offsets < side)).all(0)[..., None], corner
 
 
+def _stripes(key: Array, like: Picture) -> Picture:
+    return jnp.broadcast_to(jax.random.rademacher(key, like.shape[1:], like.dtype), like.shape)
+
+
+def _signed_window(key: Array, like: Picture, side: Array) -> Picture:
+    place, _, signs = jax.random.split(key, 3)
+    return _window(place, side, like.shape)[0] * jax.random.rademacher(signs, like.shape[2:]).astype(like.dtype)
+
+
 def _channel_lengths(x: Picture) -> Array:
     return jnp.sqrt(jnp.square(x).sum((0, 1)))
 
@@ -64,6 +74,7 @@ class Square(Search):
     """Random search with one query per iteration. One more iteration comes first, and evaluates the start.
 
     With `fixed_noise`, every query meets the same noise samples, so that chance does not decide between two queries.
+    L2 has proposals of its own. Every other threat model takes its own step along those of L∞.
     """
 
     fixed_noise: bool = static(False)
@@ -73,16 +84,14 @@ class Square(Search):
     reads = ()
 
     class Memory(NamedTuple):
-        z: Images
+        z: Points
         lead: Float[Array, " batch"]
         """The margin loss at `z`."""
         right: Float[Array, " batch"]
         """The accuracy at `z`."""
 
-    def _first_change(self, key: Array, x: Picture) -> Picture:
+    def _first_l2_change(self, key: Array, x: Picture) -> Picture:
         height, width, channels = x.shape
-        if self.ball.norm == "linf":
-            return jnp.broadcast_to(jax.random.rademacher(key, (width, channels), x.dtype), x.shape)
         side = max(1, min(height, width) // 5)
         rows, columns = height // side, width // side
         tiles = jax.vmap(lambda key: _signed_pattern(key, side, side, channels))(jax.random.split(key, rows * columns))
@@ -90,31 +99,37 @@ class Square(Search):
         corner = (height % side // 2, width % side // 2, 0)
         return jax.lax.dynamic_update_slice(jnp.zeros_like(x), unit(tiles).astype(x.dtype), corner)
 
-    def _next_change(self, key: Array, change: Picture, side: Array) -> Picture:
+    def _next_l2_change(self, key: Array, change: Picture, side: Array) -> Picture:
         height, width, channels = change.shape
         first, second, signs = jax.random.split(key, 3)
         window, corner = _window(first, side, change.shape)
-        if self.ball.norm == "linf":
-            return change + 2 * self.ball.budget * window * jax.random.rademacher(signs, (channels,))
         emptied = _window(second, side, change.shape)[0]
         cells = _signed_pattern(signs, side, max(height, width), channels)[:height, :width]
         new = jnp.roll(cells, corner, (0, 1)) + change * window / (_channel_lengths(change * window) + 1e-12)
-        unused = jnp.maximum(self.ball.budget**2 - jnp.square(change).sum(), 0)
+        unused = jnp.maximum(self.threat.budget**2 - jnp.square(change).sum(), 0)
         length = jnp.sqrt(unused / channels + _channel_lengths(change * (window | emptied)) ** 2)
         new *= length / (_channel_lengths(new) + 1e-12)
-        return self.ball.budget * unit(jnp.where(window, new, change * ~emptied))
+        return self.threat.budget * unit(jnp.where(window, new, change * ~emptied))
 
     def start(self, keys: Keys, x: Images) -> Memory:
-        z = (x + self.ball.budget * jax.vmap(self._first_change)(keys, x)).clip(0, 1)
+        if self.threat.norm == "l2":
+            z = (x + self.threat.budget * jax.vmap(self._first_l2_change)(keys, x)).clip(0, 1)
+        else:
+            origin = self.threat.origin(x)
+            z = self.threat.step(x, origin, jax.vmap(_stripes)(keys, origin), self.threat.budget)
         return self.Memory(z, lead=jnp.full(len(x), -jnp.inf, x.dtype), right=jnp.ones(len(x), jnp.float32))
+
+    def _proposal(self, keys: Keys, x: Images, z: Points, side: Array) -> Points:
+        if self.threat.norm == "l2":
+            return self.threat.project(x, x + jax.vmap(self._next_l2_change)(keys, z - x, side))
+        return self.threat.step(x, z, jax.vmap(_signed_window)(keys, z, side), 2 * self.threat.budget)
 
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         old: Square.Memory = state.memory
         x, z, iteration = state.clean, old.z, state.iteration
         halvings = (iteration[:, None] - 1 > _HALVINGS).sum(1)
-        side = jnp.asarray(sides(x.shape[1], x.shape[2], self.ball.norm))[halvings]
-        change = jax.vmap(self._next_change)(addressed(keys, Stream.DIRECTION, 0), z - x, side)
-        proposal = where(iteration > 0, self.ball.project(x, x + change), z)
+        side = jnp.asarray(sides(x.shape[1], x.shape[2], self.threat.norm))[halvings]
+        proposal = where(iteration > 0, self._proposal(addressed(keys, Stream.DIRECTION, 0), x, z, side), z)
         noise_keys = jax.random.wrap_key_data(state.key_data) if self.fixed_noise else keys
         logits = defence.logits(noise_keys, proposal, self.draws)
         loss = self.signed(margin_loss(logits, state.label)).mean(0)

@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxpure.attacks.ball import Ball
 from jaxpure.storage import files
+from jaxpure.threats.base import ThreatModel
+from jaxpure.threats.host import on_host
 
 _log = logging.getLogger("jaxpure")
 _Loaded = TypeVar("_Loaded")
@@ -23,20 +23,18 @@ UNFINISHED_KEYS = ("search.tick", "between_stages")
 """An evaluation's file has one of these keys until its attack ends."""
 
 
-def exceeds_budget(distance: Any, budget: Any) -> Any:
-    """Whether a distance exceeds the budget by more than float32's rounding."""
-    return distance > budget * (1 + 1e-4) + 1e-5
+def with_room_for_bytes(threat: ThreatModel, shape: tuple[int, ...]) -> ThreatModel:
+    """The threat model, widened by as much as rounding to 8 bits can move an image of that shape."""
+    black = np.zeros((1, *shape), np.float32)
+    return dataclasses.replace(
+        threat, budget=threat.budget + float(on_host(threat.distance, black, black + 0.5 / 255)[0])
+    )
 
 
-def with_room_for_bytes(ball: Ball, shape: tuple[int, ...]) -> Ball:
-    """The ball, widened by as much as rounding to 8 bits can move an image of that shape."""
-    return Ball(ball.budget + float(ball.length(jnp.full((1, *shape), 0.5 / 255))[0]), ball.norm)
-
-
-def _could_be_attacks(images: np.ndarray, clean: np.ndarray, ball: Ball) -> bool:
-    if images.shape != clean.shape or images.dtype != np.float32 or not ((images >= 0) & (images <= 1)).all():
+def _could_be_attacks(points: np.ndarray, clean: np.ndarray, threat: ThreatModel) -> bool:
+    if points.shape != threat.origin(clean).shape or points.dtype != np.float32:
         return False
-    return not exceeds_budget(np.asarray(ball.length(images - clean)), ball.budget).any()
+    return bool(on_host(threat.allows, clean, points).all())
 
 
 def _digest(path: Path, arrays: Mapping[str, Any]) -> str:
@@ -91,11 +89,14 @@ class AttackedStore:
                 return {"images": np.array(np.lib.format.open_memmap(path, "r"))}
         return {}
 
-    def load(self, rows: range, clean: np.ndarray, ball: Ball, parse: Callable[[Any], _Loaded]) -> _Loaded | None:
-        """Parse a file's arrays, or warn and return None unless its first images can be attacks on the `clean` ones."""
+    def load(
+        self, rows: range, clean: np.ndarray, threat: ThreatModel, parse: Callable[[Any], _Loaded]
+    ) -> _Loaded | None:
+        """Parse a file's arrays, or warn and return None unless its first points are attacks on the `clean` images."""
         with contextlib.suppress(ValueError, TypeError, LookupError):
             arrays = self.read(rows)
-            if len(arrays["images"]) == len(rows) and _could_be_attacks(arrays["images"][: len(clean)], clean, ball):
+            points = arrays[threat.stored_as]
+            if len(points) == len(rows) and _could_be_attacks(points[: len(clean)], clean, threat):
                 return parse(arrays)
         _log.warning("%s is damaged or altered, so its images are attacked again.", self.path(rows))
         return None

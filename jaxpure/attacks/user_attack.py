@@ -8,16 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
 from jaxpure.contracts.outputs import described, require_finite
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
 from jaxpure.protocols import Images, Keys
+from jaxpure.threats.base import ThreatModel
 
 
 @jax.jit
 def _defended(defence: Defence, keys: Keys, x: Images) -> Float[Array, "batch classes"]:
+    if defence.known_keys is not None and len(x) != len(defence.known_keys):
+        raise InputError(
+            f"Under known noise each image has its own noise, so an attack must give logits its "
+            f"{len(defence.known_keys)} images, in their order, and not {len(x)}."
+        )
     return defence(keys, x)
 
 
@@ -28,12 +33,19 @@ class UserAttack(NamedTuple):
     function: Callable[..., Any]
     keywords: Mapping[str, Any]
 
-    def __call__(self, view: Defence, keys: Keys, data: Dataset, ball: Ball) -> Float[np.ndarray, "batch h w c"]:
-        """Run the attack. Its images are finite and of the right shape, but may lie outside the ball."""
+    def __call__(
+        self, view: Defence, keys: Keys, data: Dataset, threat: ThreatModel
+    ) -> Float[np.ndarray, "batch h w c"]:
+        """Run the attack. Its points are finite and of the right shape, but may lie beyond the budget."""
         logits, x, labels = jax.tree_util.Partial(_defended, view), jnp.asarray(data.floats()), jnp.asarray(data.labels)
-        found = self.function(logits, keys, x, labels, norm=ball.norm, budget=ball.budget, **self.keywords)
-        if getattr(found, "shape", None) != x.shape or np.asarray(found).dtype.kind != "f":
-            raise InputError(f"{self.name} returns {described(found)}, but must return floats of shape {x.shape}.")
-        images = np.asarray(found, np.float32)
-        require_finite(images, data.ids, lambda image: f"The result of {self.name} is not finite for image {image}.")
-        return images
+        found = self.function(logits, keys, x, labels, norm=threat.norm, budget=threat.budget, **self.keywords)
+        if getattr(found, "shape", None) != (shape := threat.origin(x).shape) or np.asarray(found).dtype.kind != "f":
+            meaning = (
+                "" if shape == x.shape else f" Under --norm {threat.norm} an attack returns its {threat.stored_as}."
+            )
+            raise InputError(
+                f"{self.name} returns {described(found)}, but must return floats of shape {shape}.{meaning}"
+            )
+        points = np.asarray(found, np.float32)
+        require_finite(points, data.ids, lambda image: f"The result of {self.name} is not finite for image {image}.")
+        return points

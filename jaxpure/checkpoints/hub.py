@@ -79,15 +79,16 @@ def download(repository: str) -> tuple[Path, dict[str, str]]:
     return folder, {"repository": repository, "revision": folder.name}
 
 
-def registered_weights(repository: str, weights: str) -> Path:
-    """The path of a registered model's weights, beside its config.json. Cached files need no network request."""
+def registered_weights(repository: str, weights: str, advice: str = "") -> Path:
+    """The path of a registered model's weights, beside its config.json. Cached files need no network request.
+
+    `advice` replaces what the message tells a user to do if the download fails.
+    """
     import huggingface_hub
 
     def failure(cause: str) -> RunError:
-        return RunError(
-            f"Could not download {repository} from huggingface.co ({cause}). "
-            f"Put its config.json and {weights} in a folder, and give that folder as the model."
-        )
+        by_hand = f"Put its config.json and {weights} in a folder, and give that folder as the model."
+        return RunError(f"Could not download {repository} from huggingface.co ({cause}). {advice or by_hand}")
 
     names = ["config.json", weights]
     cached = [huggingface_hub.try_to_load_from_cache(repository, name) for name in names]

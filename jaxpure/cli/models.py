@@ -36,7 +36,7 @@ def convert(
 
 
 def list_names() -> None:
-    """List the models, data sets, studies, samplers, purifiers, attacks, gradient modes and protocols by name."""
+    """List the models, data sets, studies, samplers, purifiers, attacks, norms, gradient modes and protocols."""
     from jaxpure.attacks.catalogue import ATTACKS
     from jaxpure.attacks.gradients import GRADIENTS
     from jaxpure.checkpoints.registry import MODELS
@@ -45,6 +45,7 @@ def list_names() -> None:
     from jaxpure.evaluation.settings import PROTOCOLS
     from jaxpure.purifiers.catalogue import PURIFIERS, summary_of
     from jaxpure.runs.study_files import shipped_studies
+    from jaxpure.threats.norms import NORMS
 
     rows = [("model", name, entry.summary) for name, entry in MODELS.items()]
     rows += [("data", name, summary) for name, summary in DATASETS.items()]
@@ -52,6 +53,7 @@ def list_names() -> None:
     rows += [("sampler", name, solver.summary) for name, solver in SAMPLERS.items()]
     rows += [("purifier", name, summary_of(name)) for name in PURIFIERS]
     rows += [("attack", name, attack.summary) for name, attack in ATTACKS.items()]
+    rows += [("norm", name, norm.summary) for name, norm in NORMS.items()]
     rows += [("gradient", name, mode.summary) for name, mode in GRADIENTS.items()]
     rows += [("protocol", name, summary) for name, summary in PROTOCOLS.items()]
     show_table("Names", ("kind", "name", "what it is"), rows)

@@ -62,13 +62,19 @@ def _by_name(path: Path, stored: Mapping[Any, Any], split: str, first: tuple[str
     raise InputError(f"{path} has no array named 'images' or '{other}'; it has {held}.")
 
 
-def _read_npz(path: Path, split: str, first: tuple[str, ...]) -> Arrays:
-    """Read the images and labels of an .npz file, without loading its other arrays."""
+@contextlib.contextmanager
+def opened_npz(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
+    """An .npz file within the size limit, whose arrays are loaded only when they are asked for."""
     with _reading(path, "an .npz file of plain arrays"):
         with zipfile.ZipFile(path) as archive:
             limits.check_expansion(path, sum(entry.file_size for entry in archive.infolist()))
         with np.load(path, allow_pickle=False) as stored:
-            return _by_name(path, stored, split, first)
+            yield stored
+
+
+def _read_npz(path: Path, split: str, first: tuple[str, ...]) -> Arrays:
+    with opened_npz(path) as stored:
+        return _by_name(path, stored, split, first)
 
 
 def read_npy(path: Path) -> np.ndarray:

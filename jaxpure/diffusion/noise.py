@@ -59,6 +59,12 @@ def unit(x: Array) -> Array:
     return x / jnp.maximum(norms(x), jnp.finfo(x.dtype).tiny)[..., None, None, None]
 
 
+def unit_at_any_scale(gradient: Images) -> Images:
+    """`unit` for a gradient, whose squares may not fit float32."""
+    largest = jnp.abs(gradient).max((1, 2, 3), keepdims=True)
+    return unit(gradient / jnp.where(largest > 0, largest, 1))
+
+
 def direction(keys: Keys, stream: ArrayLike, step: ArrayLike, like: Images) -> Images:
     """A uniformly random unit vector per image."""
     return unit(normal(keys, stream, step, like))

@@ -11,6 +11,8 @@ Rows = Int[np.ndarray, " rows"]
 RowValues = Float[np.ndarray, " rows"]
 RowMask = Bool[np.ndarray, " rows"]
 HostImages = Float[np.ndarray, "rows h w c"]
+HostPoints = Float[np.ndarray, "rows h w values"]
+"""What an attack moves: the attacked images, or what the threat model makes them from."""
 
 CARRIED = -2
 """The value of `broken_by` for an image that the attack at a smaller budget had broken."""
@@ -70,7 +72,7 @@ class AttackProgress:
 
     ids: Int[np.ndarray, " batch"]
     labels: Int[np.ndarray, " batch"]
-    images: Float[np.ndarray, "batch h w c"]
+    points: Float[np.ndarray, "batch h w c"]
     """Each image's best candidate, which is the result once `stage` is past the last stage."""
     correct: Float[np.ndarray, " batch"]
     """The share of selection samples on which that candidate is classified correctly. At 0 the image is broken."""
@@ -97,14 +99,14 @@ class AttackProgress:
 
     @classmethod
     def at(
-        cls, ids: Int[np.ndarray, " batch"], labels: Int[np.ndarray, " batch"], images: HostImages
+        cls, ids: Int[np.ndarray, " batch"], labels: Int[np.ndarray, " batch"], points: HostPoints
     ) -> "AttackProgress":
-        """The progress of an attack that has done nothing to these images yet."""
+        """The progress of an attack that has not moved these points yet."""
         count = len(ids)
         return cls(
             ids=ids,
             labels=labels,
-            images=images,
+            points=points,
             correct=np.ones(count),
             broken_by=np.full(count, -1),
             gradients=np.zeros(count, np.int64),
@@ -113,11 +115,11 @@ class AttackProgress:
             curve=np.zeros(0),
         )
 
-    def keep_better(self, rows: Rows, images: HostImages, correct: RowValues, loss: RowValues) -> RowMask:
+    def keep_better(self, rows: Rows, points: HostPoints, correct: RowValues, loss: RowValues) -> RowMask:
         """Keep each candidate of lower accuracy, or of equal accuracy and higher margin `loss`, and return which."""
         assert self.margin_loss is not None
         better = (correct < self.correct[rows]) | ((correct == self.correct[rows]) & (loss > self.margin_loss[rows]))
-        self.images[rows[better]] = images[better]
+        self.points[rows[better]] = points[better]
         self.correct[rows[better]] = correct[better]
         self.margin_loss[rows[better]] = loss[better]
         return better

@@ -15,20 +15,24 @@ from jaxpure.evaluation.attack_progress import AttackProgress, RaceProgress, Spe
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.runs.folder import RunFolder
-from jaxpure.runs.older_formats import ball_of_stored_images
+from jaxpure.runs.older_formats import threat_of_stored_images
+from jaxpure.threats.host import on_host
 
 # From a field to its stored key. `Spent` and a search's memory keep their fields' names.
-_PROGRESS_KEYS = {name: name for name in ("ids", "labels", "images", "broken_by", "curve", "targets")}
+_PROGRESS_KEYS = {name: name for name in ("ids", "labels", "broken_by", "curve", "targets")}
 _PROGRESS_KEYS |= {"velocity": "velocity", "projected": "projected", "correct": "right", "margin_loss": "lead"}
 _PROGRESS_KEYS |= {"gradients": "ticks", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
 _SEARCH_KEYS = {name: name for name in ("label", "target", "finished", "curve")} | {"iteration": "tick"}
 _SEARCH_KEYS |= {"key_data": "key", "clean": "x", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
+_SEARCH_KEYS |= {"known_key_data": "known_key"}
 _SPARED = ("spared_calls", "spared_score_calls")
 """The fields of `Spent` that are left out where they are 0."""
 
 
-def _to_arrays(progress: AttackProgress, plan: AttackPlan) -> dict[str, Any]:
+def _to_arrays(progress: AttackProgress, plan: AttackPlan, data: Dataset) -> dict[str, Any]:
     arrays = {key: getattr(progress, field) for field, key in _PROGRESS_KEYS.items()}
+    arrays["images"] = on_host(plan.threat.image, data.floats(), progress.points)
+    arrays[plan.threat.stored_as] = progress.points
     arrays |= dataclasses.asdict(progress.spent) | {"member": progress.stage}
     arrays |= {name: arrays[name] or None for name in _SPARED}
     if progress.race is not None:
@@ -46,11 +50,13 @@ def _from_arrays(arrays: Mapping[str, Any], plan: AttackPlan) -> AttackProgress:
     if "search.tick" in arrays:
         memory_type = plan.stages[stage].search.Memory
         memory = memory_type(*(arrays[f"search.{field}"] for field in memory_type._fields))
-        search = SearchState(memory=memory, **{field: arrays[f"search.{key}"] for field, key in _SEARCH_KEYS.items()})
+        shared = {field: arrays[f"search.{key}"] for field, key in _SEARCH_KEYS.items() if f"search.{key}" in arrays}
+        search = SearchState(memory=memory, **shared)
     totals = {name: float(arrays[name]) for name in ("seconds", "gradients", "forwards", "selections")}
     totals |= {name: float(arrays.get(name, 0)) for name in _SPARED}
     spent = Spent(**totals, gradients_by_stage=arrays.get("gradients_by_stage"))
     per_image = {field: arrays[key] for field, key in _PROGRESS_KEYS.items() if key in arrays}
+    per_image["points"] = arrays[plan.threat.stored_as]
     of_race = {key.removeprefix("race."): value for key, value in arrays.items() if key.startswith("race.")}
     return AttackProgress(
         **per_image, race=RaceProgress(**of_race) if of_race else None, spent=spent, stage=stage, search=search
@@ -76,15 +82,15 @@ class AttackFiles:
 
     def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
         """The progress on `data`, or None if there is none to go on from."""
-        store, ball = self._store(plan.attacked_as), ball_of_stored_images(plan.ball, data.image_shape)
+        store, threat = self._store(plan.attacked_as), threat_of_stored_images(plan.threat, data.image_shape)
         if not store.path(rows).exists():
             return None
-        progress = store.load(rows, data.floats(), ball, lambda arrays: _from_arrays(arrays, plan))
+        progress = store.load(rows, data.floats(), threat, lambda arrays: _from_arrays(arrays, plan))
         return progress if progress and np.array_equal(progress.ids, data.ids) else None
 
-    def save(self, plan: AttackPlan, rows: range, progress: AttackProgress) -> None:
+    def save(self, plan: AttackPlan, rows: range, data: Dataset, progress: AttackProgress) -> None:
         """Replace the stored progress of those rows."""
-        self._store(plan.attacked_as).write(rows, _to_arrays(progress, plan))
+        self._store(plan.attacked_as).write(rows, _to_arrays(progress, plan, data))
 
     def results(self, attacked_as: Combination, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids and attacked images of each finished range that meets those rows. It needs no plan of the attack."""

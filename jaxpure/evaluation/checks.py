@@ -21,7 +21,7 @@ from jaxpure.devices.memory import out_of_memory
 from jaxpure.diffusion.noise import Stream
 from jaxpure.errors import RunError, cause_of
 from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
-from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows, RowValues, Spent
+from jaxpure.evaluation.attack_progress import AttackProgress, HostPoints, Rows, RowValues, Spent
 from jaxpure.evaluation.cost import (
     Counter,
     attack_calls,
@@ -79,7 +79,7 @@ class _Planned(NamedTuple):
 
 def most_work(plan: AttackPlan, images: int) -> int:
     """About the most work that the checks of a run on so many images take, in the unit of its progress."""
-    if not applicable_checks(*plan.combination[1:4], random=plan.random):
+    if not applicable_checks(*plan.combination[1:4], norm=plan.options.norm, random=plan.random):
         return 0
     sizes = _COUNTED if all_calls(plan.defence.purify) > 0 else _CHEAP
     return int(max(_SHARE_OF_ATTACK * plan.procedure.most_work * images, sizes.minimum * plan.defence.members))
@@ -100,7 +100,7 @@ class Checker:
         images: int,
         report: Progress = lambda work: None,
     ) -> None:
-        self._plan, self._loop, self._attacked = plan, AttackLoop(plan, data[rows], report), progress.images[rows]
+        self._plan, self._loop, self._attacked = plan, AttackLoop(plan, data[rows], report), progress.points[rows]
         self._gradient, self._images = plan.procedure.gradient_to_check(progress, rows), images
         is_counted = not math.isnan(all_calls(plan.defence.purify))
         self._sizes = _CHEAP if plan.tried.is_cheap else _COUNTED if is_counted else _UNCOUNTED
@@ -125,7 +125,7 @@ class Checker:
             "gradient": self._gradient_step,
             "black-box": self._black_box,
         }
-        names = applicable_checks(*combination[1:4], random=self._plan.random)
+        names = applicable_checks(*combination[1:4], norm=self._plan.options.norm, random=self._plan.random)
         if not self._gradient:
             names = [name for name in names if name in ("unbounded", "black-box")]
         planned = sorted(((name, planners[name]()) for name in names), key=lambda each: each[1].calls)
@@ -173,20 +173,20 @@ class Checker:
         for calls_of in self.calls:
             self.calls[calls_of] += calls(calls_of)
 
-    def _rate(self, rows: Rows, images: HostImages, draws: int) -> Rating:
-        """Rate the images. Every rating uses the same noise samples, which neither the attack nor the scoring saw."""
+    def _rate(self, rows: Rows, points: HostPoints, draws: int) -> Rating:
+        """Rate the points. Every rating uses the same noise samples, which neither the attack nor the scoring saw."""
         plan, spent, loop = self._plan, Spent(), self._loop
         scorer = dataclasses.replace(plan.scorer(len(loop.ids), draws, plan.tried.with_logits), narrows=True)
         selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
-        rating = selector.rate(loop.ids[rows], images, loop.labels[rows], spent)
+        rating = selector.rate(loop.ids[rows], loop.images(points, rows), loop.labels[rows], spent)
         self._charge(lambda calls_of: spent.selections * forward_calls(plan.defence, calls_of))
         loop.report(int(spent.selections) * scoring_work(plan))
         return rating
 
-    def _search(self, stage: Stage, state: SearchState, rows: Rows) -> HostImages:
+    def _search(self, stage: Stage, state: SearchState, rows: Rows) -> HostPoints:
         """Run the stage, and return its last iterate as the threat model allows it."""
         loop, view = self._loop, self._view_in(stage)
-        progress = AttackProgress.at(loop.ids, loop.labels, loop.clean)
+        progress = AttackProgress.at(loop.ids, loop.labels, loop.origin)
         last, spent = loop.search(progress, stage, view, state, rows), progress.spent
         self._charge(lambda of: spent.gradients * gradient_calls(view, of) + spent.forwards * forward_calls(view, of))
         self._charge(lambda of: -spared_in(spent, of))
@@ -195,28 +195,27 @@ class Checker:
     def _ascent(self, check: str, iterations: int, eot: int) -> Stage:
         assert self._gradient
         name, view = self._gradient
-        search = dataclasses.replace(margin_ascent(self._plan, iterations, eot, name), stop_early=False)
-        return Stage(f"check {check}", search, 0, view)
+        return Stage(f"check {check}", margin_ascent(self._plan, iterations, eot, name), 0, view)
 
-    def _continued(self, stage: Stage, rows: Rows) -> HostImages:
+    def _continued(self, stage: Stage, rows: Rows) -> HostPoints:
         scale = np.full(len(rows), _CONTINUING_SCALE)
         return self._search(stage, self._loop.first_state(stage, rows, z=self._attacked[rows], scale=scale), rows)
 
-    def _missed_decrease(self, rows: Rows, rival: HostImages, baseline: HostImages | None = None) -> _PerImage:
+    def _missed_decrease(self, rows: Rows, rival: HostPoints, baseline: HostPoints | None = None) -> _PerImage:
         """Measure the decrease in margin that the attack missed, from the `rival` image of a check.
 
         `found` is how far the rival's margin is below the attack's, or the baseline's if that is lower. `reference`
         is the whole decrease from the clean margin. Some attacks return the clean image where they fail, and then the
         rival counts only if it breaks the image.
         """
-        clean, attacked, draws = self._loop.clean[rows], self._attacked[rows], self._draws
+        clean, attacked, draws = self._loop.origin[rows], self._attacked[rows], self._draws
         ours, theirs = self._rate(rows, attacked, draws).margins, self._rate(rows, rival, draws)
         if baseline is not None:
             other = self._rate(rows, baseline, draws).margins
             ours = np.where(other.mean(0) < ours.mean(0), other, ours)
         differences = (ours - theirs.margins).astype(np.float64)
         missed = np.maximum(differences.mean(0), 0)
-        if not any(stage.search.stays_in_ball for stage in self._plan.stages):
+        if not any(stage.search.stays_within_budget for stage in self._plan.stages):
             missed *= (theirs.correct < 0.5) | (np.abs(attacked - clean).max((1, 2, 3)) > 1e-5)
         error = differences.std(0, ddof=1) / draws**0.5 * (missed > 0) if draws > 1 else 0.0
         decrease = (self._rate(rows, clean, draws).margins - ours).mean(0)
@@ -229,7 +228,7 @@ class Checker:
         if plan.attack.black_box:
             iterations = self._sizes.black_box_purifications
         options = dataclasses.replace(plan.options, iterations=iterations, eot=min(plan.eot, _UNBOUNDED_EOT), step=None)
-        budget = 0.999 * (1 if plan.ball.norm == "linf" else pixels**0.5)
+        budget = 0.999 * plan.threat.largest_budget(pixels)
         wide = dataclasses.replace(
             plan, combination=plan.combination._replace(budget=budget), options=options, smaller=None
         )
@@ -238,7 +237,7 @@ class Checker:
             loop = AttackLoop(wide, self._loop.data[rows], self._loop.report)
             progress = loop.run(loop.begin())
             self._charge(lambda calls_of: attack_calls(wide, progress.spent, calls_of))
-            return _PerImage(self._rate(rows, progress.images, self._few_draws).correct, np.ones(len(rows)))
+            return _PerImage(self._rate(rows, progress.points, self._few_draws).correct, np.ones(len(rows)))
 
         def calls(stage: Stage) -> float:
             return iteration_work(wide.view_in(stage), stage.search, self._counted_calls)
@@ -283,23 +282,23 @@ class Checker:
         One `spsa` estimate is mostly noise, which its attack averages out. So its step is taken in several parts.
         """
         assert self._gradient
-        loop, ball, parts = self._loop, self._plan.ball, _ITERATIONS if self._gradient[0] == "spsa" else 1
+        loop, threat, parts = self._loop, self._plan.threat, _ITERATIONS if self._gradient[0] == "spsa" else 1
         stage = self._ascent("gradient", parts, self._plan.eot)
         # A gradient beats a random direction by the root of the dimension at most, which is little on a tiny image.
         handicap = min(1, loop.clean[0].size / _SMALL_IMAGE) ** 0.5
 
         def with_steps_of(length: float, rows: Rows) -> _PerImage:
-            clean, scale = loop.clean[rows], _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
+            clean, scale = loop.origin[rows], _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
             steps = [self._search(stage, loop.first_state(stage, rows, scale=np.full(len(rows), scale)), rows)]
             steps += loop.random_steps("check step", rows, clean, length)
-            before, *after = (self._rate(rows, images, self._few_draws).margins for images in (clean, *steps))
+            before, *after = (self._rate(rows, points, self._few_draws).margins for points in (clean, *steps))
             decrease, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
             return _PerImage(decrease, handicap * np.sqrt(np.square(changes).mean(0)))
 
         def run(rows: Rows) -> _PerImage:
             measured = with_steps_of(stage.search.step_size, rows)
             is_rounded_away = not measured.reference.any()
-            return with_steps_of(ball.budget, rows) if is_rounded_away else measured
+            return with_steps_of(threat.budget, rows) if is_rounded_away else measured
 
         return _Planned(self._calls_of(stage, purifications=(2 + RANDOM_STEPS) * self._few_draws), run)
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from jaxpure.attacks.attacked_files import AttackedFile
-from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.catalogue import Attack
 from jaxpure.attacks.gradients import FROM_A_FILE, GRADIENTS, RACED, mode_named
 from jaxpure.attacks.stored import with_room_for_bytes
@@ -95,10 +94,10 @@ def _budgets_for(attack: Attack, options: EvaluationOptions, data: Dataset) -> t
     """The budgets at which the attack runs. A file is left out at those it exceeds, and refused if it exceeds all."""
     if not isinstance(attack.outside, AttackedFile):
         return options.budget
-    balls = {budget: Ball(budget, options.norm) for budget in options.budget}
+    threats = {budget: options.threat_model(budget) for budget in options.budget}
     if options.quantize:
-        balls = {budget: with_room_for_bytes(ball, data.image_shape) for budget, ball in balls.items()}
-    obstacles = {budget: attack.outside.why_not_within(ball, data) for budget, ball in balls.items()}
+        threats = {budget: with_room_for_bytes(threat, data.image_shape) for budget, threat in threats.items()}
+    obstacles = {budget: attack.outside.why_not_within(threat, data) for budget, threat in threats.items()}
     if cause := obstacles[max(obstacles)]:
         raise InputError(cause)
     for obstacle in filter(None, obstacles.values()):

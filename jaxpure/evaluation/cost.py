@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.diffhammer import DiffHammer
 from jaxpure.attacks.search import Search
 from jaxpure.evaluation.attack_progress import Spent
 from jaxpure.protocols import Purify
@@ -55,8 +56,8 @@ def spared_calls(view: Defence, calls_of: Counter) -> float:
 
 def iteration_calls(view: Defence, search: Search, calls_of: Counter) -> float:
     """The calls that one iteration of the search takes, for one image."""
-    forward = search.forward_passes * forward_calls(view, calls_of)
-    return search.draws.count * (search.gradient_passes * gradient_calls(view, calls_of) + forward)
+    forward = search.forwards_per_iteration * forward_calls(view, calls_of)
+    return search.gradients_per_iteration * gradient_calls(view, calls_of) + forward
 
 
 def iteration_work(view: Defence, search: Search, calls_of: Counter = score_calls) -> int:
@@ -108,7 +109,10 @@ def attack_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
 def classifier_calls(plan: "AttackPlan", spent: Spent) -> float:
     """The classifier's forward and backward passes behind what was spent. An ensemble's gradient repeats the first."""
     members = plan.view.members
-    searches = ((2 if members == 1 else 3) * spent.gradients + spent.forwards) * members
+    differentiated = 2 if members == 1 else 3
+    if any(isinstance(stage.search, DiffHammer) for stage in plan.stages):  # Its gradients pass the purifier alone.
+        return differentiated * spent.forwards * members + spent.selections * plan.defence.members
+    searches = (differentiated * spent.gradients + spent.forwards) * members
     return searches + spent.selections * (plan.defence.members if plan.adaptive else members)
 
 

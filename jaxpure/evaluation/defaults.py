@@ -40,7 +40,8 @@ def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], pl
             for plan in plans
         ),
         "attack": bool(settings.attack),
-        **dict.fromkeys(("draws", "ensemble"), any(plan.random for plan in plans)),
+        "draws": any(plan.random for plan in plans),
+        "ensemble": any(plan.tried.random for plan in plans),
     }
     unused = {_FLAGS.get(name, name) for name in taken_by_none(purifiers, settings.purifier_defaults)}
     return unused | {name for name, used in is_used.items() if not used}

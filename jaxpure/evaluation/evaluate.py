@@ -34,6 +34,7 @@ from jaxpure.runs.job import ChunkResult, run_chunks
 from jaxpure.runs.records import joined
 from jaxpure.runs.warnings import TableWarning, warning_texts, with_warnings
 from jaxpure.settings import with_keywords
+from jaxpure.threats.host import on_host
 
 _log = logging.getLogger("jaxpure")
 
@@ -54,6 +55,9 @@ class Evaluation:
     gradient: pd.DataFrame | None = None
     paired: pd.DataFrame | None = None
     checks: pd.DataFrame | None = None
+    resubmission: pd.DataFrame | None = None
+    flows: dict[tuple[Any, ...], Float[np.ndarray, "batch h w 2"]] | None = None
+    """Under the norm `flow`, the flows that give the attacked images, by the same keys."""
 
 
 @with_keywords(EvaluationOptions)
@@ -73,9 +77,10 @@ def evaluate(
     is given as `logits(keys, x)`, and with `ensemble=K` the model is the mean logits of K purifications.
 
     Images are uint8 or in [0, 1], as NHWC or NCHW, and grey ones are repeated for colour models. The budget defaults
-    to 8/255 for "linf" and 0.5 for "l2". The keywords are the flags of `jaxpure evaluate`. As there, images go through
-    in chunks, and the batch is halved if memory runs out. `attack` may hold functions, and `attacked` arrays; a mapping
-    gives them names. A `protocol` sets the attack and the scoring, and leaves the purifier and the images as given.
+    to 8/255 for "linf", 0.5 for "l2", 12 for "l1", and 0.05 for "flow" and "lpips". The keywords are the flags of
+    `jaxpure evaluate`. As there, images go through in chunks, and the batch is halved if memory runs out. `attack` may
+    hold functions, and `attacked` arrays; a mapping gives them names. A `protocol` sets the attack and the scoring, and
+    leaves the purifier and the images as given.
 
     >>> import jaxpure, numpy as np
     >>> x = np.full((4, 8, 8, 3), 0.5, np.float32) + np.float32([0.1, 0, 0])
@@ -98,7 +103,8 @@ def evaluate(
     inputs = open_inputs(settings, ["classifier"], purifiers, images=data, takes_random_classifier=True)
 
     results: list[ChunkResult] = []
-    attacked: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.empty(inputs.data.images.shape, np.float32))
+    threat, clean = options.threat_model(), inputs.data.floats()
+    points: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.array(threat.origin(clean)))
     key_length = 3 if len(options.budget) == len(options.seed) == 1 else None
 
     def keep(chunk: EvaluationChunk, result: ChunkResult, seconds: float) -> None:
@@ -106,7 +112,7 @@ def evaluate(
         for plan in chunk.plans:
             finished = job.store.load(plan, chunk.rows, inputs.data[chunk.rows.start : chunk.rows.stop])
             assert finished
-            attacked[plan.combination[:key_length]][chunk.rows] = finished.images
+            points[plan.combination[:key_length]][chunk.rows] = finished.points
 
     with tempfile.TemporaryDirectory() as folder:
         job = EvaluationJob(inputs, options, AttackFiles(RunFolder(Path(folder))))
@@ -126,9 +132,11 @@ def evaluate(
         curve=tables["evaluate_curve"],
         cost=tables["evaluate_cost"],
         adjoint=tables.get("evaluate_adjoint"),
-        attacked=dict(attacked),
+        attacked={key: on_host(threat.image, clean, own) for key, own in points.items()},
         warnings=warning_texts(table_warnings),
         gradient=tables.get("evaluate_gradient"),
         paired=tables.get("evaluate_paired"),
         checks=tables["evaluate_checks"],
+        resubmission=tables.get("evaluate_resubmission"),
+        flows=dict(points) if options.norm == "flow" else None,
     )

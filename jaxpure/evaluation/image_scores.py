@@ -53,10 +53,14 @@ def image_scores(records: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns, rows.image.to_numpy())
 
 
-def surviving_share(records: pd.DataFrame) -> pd.Series:
+def surviving_in(scored: pd.DataFrame) -> pd.Series:
     """Each image's share of scoring samples on which the attack failed. It is NaN for the images of a target class."""
-    scored = image_scores(records)
     return 1 - scored["success", "mean"] if "success" in scored else scored["robust", "mean"]
+
+
+def surviving_share(records: pd.DataFrame) -> pd.Series:
+    """`surviving_in` the scores of one combination's records."""
+    return surviving_in(image_scores(records))
 
 
 def _worst_case(attacks: list[pd.DataFrame], ratings: list[pd.DataFrame]) -> pd.DataFrame:
@@ -78,7 +82,7 @@ def _worst_case(attacks: list[pd.DataFrame], ratings: list[pd.DataFrame]) -> pd.
 def _table_columns(rows: pd.DataFrame) -> dict[str, Any]:
     """A combination's columns of the table. `draws` counts the noise samples taken, which is 1 without noise."""
     first = rows.iloc[0]
-    columns = [*COMBINATION, "norm", "iterations", "eot", *rows.columns.intersection(["target"])]
+    columns = [*COMBINATION, "norm", "iterations", "eot", *rows.columns.intersection(["target", "known_noise"])]
     return first[columns].to_dict() | {"draws": len(first.robust)}
 
 

@@ -25,7 +25,7 @@ from jaxpure.evaluation.cost import Bound, cosine_evaluations
 from jaxpure.evaluation.forecast import has_room_to_keep, memory_needed, seconds_per_image
 from jaxpure.evaluation.judge import Judge
 from jaxpure.evaluation.plan import AttackPlan
-from jaxpure.evaluation.refusals import check_derivative, check_rounding, check_target
+from jaxpure.evaluation.refusals import check_derivative, check_images, check_target
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import TriedDefence
 from jaxpure.inputs.attacks import open_attacks
@@ -75,11 +75,13 @@ class EvaluationJob(Job[EvaluationChunk]):
         self._logits = replicated(inputs.logits)
         self._purifiers = {label: replicated(purify) for label, purify in inputs.purifiers.items()}
         check_target(options.target, self.classes, data)
-        check_rounding(options, data)
+        check_images(options, data)
         if class_names is not None and len(class_names) != self.classes:
             class_names = [f"class {number}" for number in range(self.classes)]
         self._judge = Judge(data, options.seed[0], class_names)
-        self.attacks = open_attacks(options.attack, options.attacked or (), data, options.target)
+        self.attacks = open_attacks(
+            options.attack, options.attacked or (), data, options.target, options.threat_model()
+        )
         combinations = applicable(self._purifiers, self.attacks, options, data)
         self._tried = {
             name: TriedDefence(Defence(purify, self._logits, members=options.ensemble), data)
@@ -102,7 +104,8 @@ class EvaluationJob(Job[EvaluationChunk]):
     def _without_idle_eot(self, combination: Combination) -> Combination:
         """A defence without noise is attacked once, however many numbers of EOT samples the attack is given."""
         attack = self.attacks[combination.attack]
-        if self._tried[combination.purifier].random or "eot" not in attack.own_settings:
+        is_random = self._tried[combination.purifier].random and not self.options.known_noise
+        if is_random or "eot" not in attack.own_settings:
             return combination
         label = without_option(combination.attack, "eot")
         others = {key: value for key, value in attack.own_settings.items() if key != "eot"}
@@ -214,7 +217,8 @@ class EvaluationJob(Job[EvaluationChunk]):
         return ChunkResult(records, evaluations, order=self.combinations.index(chunk.plan.combination))
 
     def _attack(self, plan: AttackPlan, rows: range, report: Progress) -> AttackProgress:
-        data, save = self.data[rows.start : rows.stop], functools.partial(self.store.save, plan, rows)
+        data = self.data[rows.start : rows.stop]
+        save = functools.partial(self.store.save, plan, rows, data)
         loop = AttackLoop(plan, data, report, save, SECONDS_BETWEEN_SAVES)
         if not (progress := self.store.load(plan, rows, data)):
             # Against another defence, an image that is already misclassified still gains from a larger budget.

@@ -11,7 +11,8 @@ from jaxpure.attacks.gradients import mode_named
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices.sharding import padded_count
 from jaxpure.diffusion.noise import Stream
-from jaxpure.evaluation.attack_progress import AttackProgress, Rows, Spent
+from jaxpure.errors import RunError
+from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows, Spent
 from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.checks import CHECKED_IMAGES, Checker, most_work
 from jaxpure.evaluation.combinations import Combination
@@ -23,6 +24,8 @@ from jaxpure.evaluation.scoring import Predictions
 from jaxpure.protocols import Progress
 from jaxpure.purifiers.cost import all_calls, score_calls
 from jaxpure.runs.job import ChunkResult
+from jaxpure.runs.older_formats import threat_of_stored_images
+from jaxpure.threats.host import on_host
 
 _PICTURED_IMAGES = 6
 _COSINE_IMAGES = 4
@@ -33,6 +36,17 @@ def _surviving_rows(plan: AttackPlan, data: Dataset, robust: Predictions) -> Row
     classes, target = robust.logits.argmax(-1), plan.options.target
     failed = classes == data.labels if target is None else (classes != target) & (data.labels != target)
     return np.flatnonzero(failed.any(0))
+
+
+def _checked_images(plan: AttackPlan, data: Dataset, attack: AttackProgress) -> HostImages:
+    """Make the attacked images from the attack's points, once the threat model has confirmed that it allows them."""
+    clean, threat = data.floats(), threat_of_stored_images(plan.threat, data.image_shape)
+    if len(refused := data.ids[~on_host(threat.allows, clean, attack.points)]):
+        raise RunError(
+            f"The result of {plan.combination.attack} for image {refused[0]} is beyond the {threat.norm} budget. "
+            "It was not scored."
+        )
+    return on_host(threat.image, clean, attack.points)
 
 
 class Judge:
@@ -54,7 +68,8 @@ class Judge:
         has_pictures = self._class_names and seed == self._first_seed
         pictured = len(range(rows.start, min(rows.stop, _PICTURED_IMAGES))) if has_pictures else 0
         scorer, work = plan.scorer(len(data)), scoring_work(plan)
-        robust = scorer(data.ids, attack.images, Stream.SCORING, lambda scored: report(scored * work), pictured)
+        attacked = _checked_images(plan, data, attack)
+        robust = scorer(data.ids, attacked, Stream.SCORING, lambda scored: report(scored * work), pictured)
         purifications = robust.purifications
         # A purifier's chunks on the same images follow one another, and share its clean predictions.
         key = (plan.combination.purifier, seed, rows)
@@ -65,7 +80,7 @@ class Judge:
         if plan.stages:
             records["evaluate_curve"] = curve_records(plan, attack)
         if pictured:
-            records["evaluate_pictures"] = picture_records(plan, data, attack, robust, self._class_names or ())
+            records["evaluate_pictures"] = picture_records(plan, data, attacked, robust, self._class_names or ())
 
         before = sum(count for start, count in self._survivors[plan.combination].items() if start < rows.start)
         survivors = _surviving_rows(plan, data, robust)[: max(CHECKED_IMAGES - before, 0)]
@@ -86,7 +101,11 @@ class Judge:
     ) -> ChunkResult:
         """Rate the attack's images for the worst case, and the stored ones of `rivals` that have no rating yet."""
         data, spent = self._data[rows.start : rows.stop], Spent()
-        tables = [rating_records(plan, plan.combination, data, attack.images, spent)]
+        tables = [
+            rating_records(
+                plan, plan.combination, data, on_host(plan.threat.image, data.floats(), attack.points), spent
+            )
+        ]
         for rival in rivals:
             for ids, images in store.results(rival.attacked_as(plan.defence.purify), rows):
                 _, own, theirs = np.intersect1d(data.ids, ids, return_indices=True)

@@ -18,6 +18,11 @@ def keys_at(seed: int, ids: Int[np.ndarray, " batch"], stream: Stream, step: int
     return _addressed_keys(np.int32(seed), ids, np.int32(stream), np.full(len(ids), step, np.uint32))
 
 
+def known_keys(seed: int, ids: Int[np.ndarray, " batch"]) -> Keys:
+    """The keys of the noise that an attacker knows. They are those of an ordinary evaluation's first scoring sample."""
+    return keys_at(seed, ids, Stream.SCORING, 0)
+
+
 @StoredJit
 def random_gradient(keys: Keys, like: Images) -> Images:
     """Standard normal noise in the shape of those images."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxpure.attacks.attacked_files import read_attacked
+from jaxpure.attacks.catalogue import attack_named
 from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.papers import stated_options, stated_settings
@@ -86,6 +87,23 @@ def _at_each_eot(attack: Named, counts: tuple[int, ...]) -> list[Named]:
     return [attack.with_option("eot", count) for count in counts]
 
 
+def _with_norm(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given settings with the norm that an attack implies. An attack that does not take the norm is refused."""
+    own = declared(EvaluationOptions)
+    attacks = [
+        named.label for named in distinct_attacks(own["attack"].read(given.get("attack", ()))) if not named.is_code
+    ]
+    implied = (norms[0] for name in attacks if len(norms := attack_named(name).norms) == 1)
+    norm = own["norm"].read(given["norm"]) if "norm" in given else next(implied, own["norm"].default)
+    for name in attacks:
+        if (norms := attack_named(name).norms) and norm not in norms:
+            raise InputError(
+                f"The attack {name} takes the norm {' or '.join(norms)}, not {norm}. A run has one norm, and the "
+                "attacks auto, staged and pgd take any."
+            )
+    return dict(given) if norm == own["norm"].default else {**given, "norm": norm}
+
+
 def with_protocol(kind: type[_Options], given: Mapping[str, Any], **of_data: Any) -> _Options:
     """Make the settings from the `given` ones, and from their protocol where they leave a value open.
 
@@ -93,7 +111,7 @@ def with_protocol(kind: type[_Options], given: Mapping[str, Any], **of_data: Any
     each of its values.
     """
     counts = _listed_eot(given.get("eot"))
-    given = {key: value for key, value in given.items() if key != "eot"}
+    given = {key: value for key, value in _with_norm(given).items() if key != "eot"}
     given |= {"eot": counts[0]} if len(counts) == 1 else {}
     settings = kind(**given)
     if settings.protocol:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.catalogue import Attack, Order, Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View, mode_named
@@ -16,7 +15,7 @@ from jaxpure.devices.sharding import padded_count
 from jaxpure.devices.stored_programs import remembered
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.procedures.base import Procedure
-from jaxpure.evaluation.procedures.in_turn import LastIterate, Restarts, WarmStarts
+from jaxpure.evaluation.procedures.in_turn import LastIterate, Restarts, UnratedRestarts, WarmStarts
 from jaxpure.evaluation.procedures.outside import FromFile, UserFunction
 from jaxpure.evaluation.procedures.race import Race
 from jaxpure.evaluation.scoring import Scorer
@@ -25,6 +24,7 @@ from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import TriedDefence
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.counting import CountedModule
+from jaxpure.threats.base import ThreatModel
 
 KEPT_SHARE = 0.5
 """The share of a device's memory that kept activations may fill."""
@@ -32,6 +32,7 @@ KEPT_SHARE = 0.5
 _PROCEDURES: dict[Order, type[Procedure]] = {
     Order.LAST_ITERATE: LastIterate,
     Order.RESTARTS: Restarts,
+    Order.UNRATED_RESTARTS: UnratedRestarts,
     Order.WARM_STARTS: WarmStarts,
     Order.RACE: Race,
     Order.FUNCTION: UserFunction,
@@ -60,12 +61,12 @@ class AttackPlan:
 
     @property
     def random(self) -> bool:
-        """Whether the real defence is random."""
-        return self.tried.random
+        """Whether the real defence is random. Under known noise it is one fixed function for each image."""
+        return self.is_random_for(sees_purifier=True)
 
     def is_random_for(self, *, sees_purifier: bool) -> bool:
         """Whether the attacked model is random: the whole defence, or its classifier alone."""
-        return self.random if sees_purifier else self.tried.random_classifier
+        return self.tried.has_noise(sees_purifier=sees_purifier) and not self.options.known_noise
 
     @property
     def adaptive(self) -> bool:
@@ -82,10 +83,10 @@ class AttackPlan:
         """Whether the attacked images are scored on another defence than the one that they were made for."""
         return not mode_named(self.attacked_as.gradient).adaptive
 
-    @property
-    def ball(self) -> Ball:
-        """The ball in which attacked images must lie."""
-        return Ball(self.combination.budget, self.options.norm, self.options.quantize)
+    @functools.cached_property
+    def threat(self) -> ThreatModel:
+        """What the attack may do to an image."""
+        return self.options.threat_model(self.combination.budget)
 
     @functools.cached_property
     def procedure(self) -> Procedure:
@@ -111,11 +112,14 @@ class AttackPlan:
         """The defence as a search with so many EOT samples sees it, by default under the plan's gradient mode."""
         view, defence = view or mode_named(self.attacked_as.gradient).view, defence or self.procedure.defence
         settings = AttackSettings(
-            norm=self.ball.norm, budget=(self.ball.budget,), eot=min(eot, MAX_DRAWS), surrogate=self.options.surrogate
+            norm=self.threat.norm,
+            budget=(self.threat.budget,),
+            eot=min(eot, MAX_DRAWS),
+            surrogate=self.options.surrogate,
         )
         seen = view(defence.purify, defence.classify, settings)
-        is_random = self.is_random_for(sees_purifier=not isinstance(seen.purify, Identity))
-        return dataclasses.replace(seen, members=defence.members if is_random else 1)
+        has_noise = self.tried.has_noise(sees_purifier=not isinstance(seen.purify, Identity))
+        return dataclasses.replace(seen, members=defence.members if has_noise else 1)
 
     @functools.cached_property
     def view(self) -> Defence:
@@ -162,7 +166,9 @@ class AttackPlan:
         """A scorer for so many images, by default on the real defence and with the scoring's count of samples."""
         draws = draws or self.draws
         width = min(self.batch * jax.local_device_count(), images * draws)
-        return Scorer(defence or self.defence, self.combination.seed, draws, width)
+        return Scorer(
+            defence or self.defence, self.combination.seed, draws, width, known_noise=self.options.known_noise
+        )
 
     def selector(self, images: int, draws: int = SELECTION_DRAWS, confirmations: int = CONFIRMATIONS) -> Selector:
         """A selector for so many images on the real defence. A defence without noise takes one sample."""

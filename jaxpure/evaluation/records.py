@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxpure.attacks.attacked_files import AttackedFile
+from jaxpure.attacks.catalogue import Order
 from jaxpure.attacks.probabilities import like_probabilities
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.pictures import to_bytes
@@ -22,6 +23,7 @@ from jaxpure.evaluation.selection import SELECTION_DRAWS, Selector
 from jaxpure.models.adapters import predict_all
 from jaxpure.protocols import ChecksStride
 from jaxpure.purifiers.cost import all_calls, modelled_ratio, parameters
+from jaxpure.threats.host import on_host
 
 
 def image_records(
@@ -32,7 +34,7 @@ def image_records(
     decisive = data.require_labels() if target is None else np.full(len(data), target)
     survives = scores(robust.logits.argmax(-1).T, decisive)["majority"] == (target is None)
     columns = {
-        "norm": plan.ball.norm,
+        "norm": plan.threat.norm,
         "iterations": plan.iterations if is_ours else math.nan,
         "eot": plan.eot if is_ours else math.nan,
         "draws": plan.draws,
@@ -44,7 +46,7 @@ def image_records(
         "robust": list(robust.logits.argmax(-1).T),
         "clean_ensemble": clean.logits.mean(0).argmax(-1),
         "robust_ensemble": robust.logits.mean(0).argmax(-1),
-        "distance": np.asarray(plan.ball.length(progress.images - data.floats())),
+        "distance": on_host(plan.threat.distance, data.floats(), progress.points),
         "broken_by": plan.procedure.broken_by(progress, survives),
         "gradients": progress.gradients,
         "zero_gradients": progress.zero_gradients,
@@ -54,7 +56,9 @@ def image_records(
         "stride_warning": (purify.stride_warning or "") if isinstance(purify, ChecksStride) else "",
         "projected": False if progress.projected is None else progress.projected,
     }
-    return pd.DataFrame(plan.combination._asdict() | columns | ({} if target is None else {"target": target}))
+    columns |= {} if target is None else {"target": target}
+    columns |= {"known_noise": True} if plan.options.known_noise else {}
+    return pd.DataFrame(plan.combination._asdict() | columns)
 
 
 def curve_records(plan: AttackPlan, progress: AttackProgress) -> pd.DataFrame:
@@ -68,6 +72,7 @@ def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions
     purify, spent, images = plan.defence.purify, progress.spent, len(progress.ids)
     gradients = progress.gradients.sum()
     is_modelled = plan.adaptive and gradients and spent.gradients_by_stage is None
+    is_modelled = is_modelled and plan.attack.order is not Order.UNRATED_RESTARTS
     columns = {
         "images": images,
         "attack_seconds": math.nan if isinstance(plan.attack.outside, AttackedFile) else spent.seconds,
@@ -86,11 +91,11 @@ def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions
 
 
 def picture_records(
-    plan: AttackPlan, data: Dataset, progress: AttackProgress, robust: Predictions, class_names: Sequence[str]
+    plan: AttackPlan, data: Dataset, attacked: HostImages, robust: Predictions, class_names: Sequence[str]
 ) -> pd.DataFrame:
     """A row for each pictured image: its clean, attacked and purified pictures, flattened, each with its class."""
     count = len(robust.purified)
-    attacked, labels = progress.images[:count], data.require_labels()[:count]
+    attacked, labels = attacked[:count], data.require_labels()[:count]
     stages = {
         "clean": (data.floats()[:count], labels),
         "attacked": (attacked, predict_all(plan.defence.classify, attacked, data.ids[:count])),

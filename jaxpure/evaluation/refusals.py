@@ -7,7 +7,6 @@ import numpy as np
 from jaxpure.attacks.attacked_files import read_enough
 from jaxpure.attacks.catalogue import Attack
 from jaxpure.attacks.gradients import RACED, mode_named
-from jaxpure.attacks.stored import exceeds_budget
 from jaxpure.attacks.straight_through import straight_through
 from jaxpure.contracts.outputs import Shape
 from jaxpure.data.dataset import Dataset, is_grey
@@ -20,6 +19,7 @@ from jaxpure.evaluation.trials import why_not_differentiable
 from jaxpure.inputs.attacks import attacks_by_label
 from jaxpure.inputs.purifiers import PurifierSource
 from jaxpure.protocols import Purify
+from jaxpure.threats.base import exceeds_budget
 
 
 def check_attacks(options: EvaluationOptions, purifiers: Sequence[PurifierSource]) -> None:
@@ -31,11 +31,11 @@ def check_attacks(options: EvaluationOptions, purifiers: Sequence[PurifierSource
 
 
 def check_selection(options: EvaluationOptions, selected: Dataset) -> None:
-    """Before any model is loaded, refuse attacked images that are missing or too few, and images that 8 bits spoil."""
+    """Before any model is loaded, refuse missing attacked images, and images that do not suit the threat model."""
     for source in options.attacked or ():
-        read_enough(source, len(selected))
+        read_enough(source, len(selected), options.threat_model())
     if not is_grey(selected.images):  # The models decide how many channels grey images have.
-        check_rounding(options, selected)
+        check_images(options, selected)
 
 
 def check_target(target: int | None, classes: int, data: Dataset) -> None:
@@ -48,7 +48,14 @@ def check_target(target: int | None, classes: int, data: Dataset) -> None:
         raise InputError(f"Every selected image is of the target class {target}, so there is nothing to attack.")
 
 
-def check_rounding(options: EvaluationOptions, data: Dataset) -> None:
+def check_images(options: EvaluationOptions, data: Dataset) -> None:
+    """Refuse images that the threat model is not defined for."""
+    if cause := options.threat_model().why_not_for(data.image_shape):
+        raise InputError(cause)
+    _check_rounding(options, data)
+
+
+def _check_rounding(options: EvaluationOptions, data: Dataset) -> None:
     """Refuse to quantize where an L2 budget holds no 8-bit image. An L∞ budget of one pixel step always holds one."""
     if not (options.quantize and options.norm == "l2") or data.images.dtype == np.uint8:
         return

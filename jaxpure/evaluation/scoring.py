@@ -13,7 +13,7 @@ from jaxpure.contracts.outputs import require_finite
 from jaxpure.devices.sharding import Sharded, padded_count
 from jaxpure.diffusion.lanes import NonFiniteError
 from jaxpure.diffusion.noise import Stream
-from jaxpure.evaluation.noise import keys_at
+from jaxpure.evaluation.noise import keys_at, known_keys
 from jaxpure.protocols import Images, Keys, NamesFailedStep, Progress
 
 _RANGE_SLACK = 1e-4
@@ -66,6 +66,8 @@ class Scorer:
     width: int
     first_draw: int = 0
     narrows: bool = False
+    known_noise: bool = False
+    """Whether each image always meets the noise that the attacker knows, whatever the stream is."""
 
     def __call__(
         self,
@@ -82,6 +84,7 @@ class Scorer:
             # The last call is filled up with its last purification, so that few shapes are compiled.
             draws, rows = np.divmod(np.arange(start, start + width).clip(max=total - 1), len(ids))
             keys, x = keys_at(self.seed, ids[rows], stream, self.first_draw + draws), images[rows]
+            keys = known_keys(self.seed, ids[rows]) if self.known_noise else keys
             (*results, purified), spent = run_defence.timed(self.defence, keys, x)
             logits, overshoot = jax.device_get(results)
             if start < pictured:

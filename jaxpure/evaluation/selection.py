@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxpure.attacks.search import CERTAIN_DRAWS
 from jaxpure.diffusion.noise import Stream
 from jaxpure.evaluation.attack_progress import HostImages, RowValues, Spent
 from jaxpure.evaluation.scoring import Scorer
 
-SELECTION_DRAWS, CONFIRMATIONS = 16, 3
+SELECTION_DRAWS = 16
+CONFIRMATIONS = CERTAIN_DRAWS // SELECTION_DRAWS - 1
 """An image is broken for certain after 16 misclassified samples, and three more such sets.
 
 One that is classified correctly with probability p passes for broken with probability (1 - p)⁶⁴. Whatever p is, to

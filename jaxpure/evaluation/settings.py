@@ -4,19 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxpure.attacks.settings import MAX_DRAWS, AttackSettings
+from jaxpure.attacks.settings import IMAGENET_SIDE, MAX_DRAWS, AttackSettings
 from jaxpure.errors import InputError
 from jaxpure.inputs.settings import ImageCount, InputSettings
 from jaxpure.names import Named, name_in
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import Range, as_text, same_as, setting
+from jaxpure.threats.norms import USUAL_NORMS, threat_model
 
 if TYPE_CHECKING:
     from jaxpure.data.dataset import Dataset
+    from jaxpure.threats.base import ThreatModel
 
 DEFAULT_ATTACK = "auto"
 DEFAULT_IMAGES = 512
-IMAGENET_SIDE = 224
 SCORINGS, ENSEMBLE = ("mean", "majority", "worst"), "ensemble"
 STANDARD = "standard"
 PROTOCOLS = {
@@ -92,6 +93,7 @@ class EvaluationOptions(AttackSettings):
     draws: int = setting(10, "Draws that each image is scored on.", within=Range(1, MAX_DRAWS))
     scoring: str = setting("mean", "What the paper's table and the figures count.", choices=(*SCORINGS, ENSEMBLE))
     quantize: bool = setting(False, "Allow only 8-bit attacked images, as a PNG holds them.")
+    known_noise: bool = setting(False, "The attacker knows each image's noise, and is scored on that same noise.")
     ensemble: int = setting(1, "Attack and score the mean logits of so many purifications.", within=Range(1, 1000))
     seed: tuple[int, ...] = same_as(InputSettings, "seed", help="Each fixes all noise of one repetition, as 0,1,2.")
     batch: int | None = same_as(InputSettings, "batch")
@@ -101,11 +103,25 @@ class EvaluationOptions(AttackSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for flag, is_given in (("--quantize", self.quantize), (f"--protocol {self.protocol}", self.protocol)):
+            if is_given and self.norm not in USUAL_NORMS:
+                raise InputError(f"{flag} takes the norm {' or '.join(USUAL_NORMS)}, not {self.norm}.")
+        if self.known_noise and self.protocol:
+            raise InputError(f"--protocol {self.protocol} scores on fresh noise, so it cannot take --known-noise.")
+        if self.known_noise and self.attacked:
+            raise InputError(
+                "Images that were attacked elsewhere were made without knowing this run's noise, so --attacked cannot "
+                "take --known-noise."
+            )
         if self.quantize and self.budget[0] * 255 < 1 - 1e-3:
             raise InputError(
                 f"A budget of {as_text(self.budget[0])} is below one pixel step, 1/255, so with --quantize no attack "
                 "could change an image. Raise the budget, or leave --quantize out."
             )
+
+    def threat_model(self, budget: float | None = None) -> "ThreatModel":
+        """What an attack may do to an image at that budget, which is by default the smallest."""
+        return threat_model(self.norm, self.budget[0] if budget is None else budget, quantized=self.quantize)
 
 
 @dataclasses.dataclass(kw_only=True)

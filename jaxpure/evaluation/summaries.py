@@ -10,6 +10,7 @@ from jaxpure.attacks.catalogue import OUTSIDE, attack_named
 from jaxpure.attacks.gradients import RACED, mode_named
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE, Scored, scored_rows
 from jaxpure.evaluation.pairs import ImageSet, paired_table
+from jaxpure.evaluation.resubmission import resubmission_table
 from jaxpure.evaluation.settings import ENSEMBLE, SCORINGS
 from jaxpure.evaluation.verdicts import checks_table, with_failed_checks
 from jaxpure.intervals import mean_share
@@ -45,7 +46,11 @@ def _over_seeds(all_scored: Sequence[Scored], scoring: str, image_set: ImageSet 
         mean = Scored(names | {"seeds": len(by_seed)}, pd.concat(each_seed).groupby(level=0).mean())
         of_seeds = pd.DataFrame([scores.xs(scoring, axis=1, level=1).mean() for scores in each_seed])
         row = next(_accuracy_rows(mean, [scoring])) | of_seeds.std().add_suffix("_sd").to_dict()
-        row |= {name: first.settings[name] for name in ("iterations", "eot", "draws")}
+        row |= {
+            name: first.settings[name]
+            for name in ("iterations", "eot", "draws", "known_noise")
+            if name in first.settings
+        }
         rows.append(row | ({"image_set": image_set(names["purifier"], mean.scores.index)} if image_set else {}))
     return pd.DataFrame(rows).astype({"iterations": "Int64", "eot": "Int64"})
 
@@ -109,6 +114,8 @@ def summarize_evaluation(
     seen = set(paper.loc[paper.adaptive, ["purifier", "budget"]].itertuples(index=False, name=None))
     if len(pairs := paired_table(all_scored, scorings, seen, image_set)):
         tables["evaluate_paired"] = pairs
+    if len(resubmission := resubmission_table(all_scored)):
+        tables["evaluate_resubmission"] = resubmission
     if "evaluate_adjoint" in records:
         by_purifier = records["evaluate_adjoint"].drop_duplicates(["purifier", "image"]).groupby("purifier", sort=False)
         columns = {"images": ("image", "size"), "error": ("error", "median"), "same_sign": ("same_sign", "mean")}

@@ -73,6 +73,10 @@ class TriedDefence:
         self.random = self.random_classifier or is_random(defence.purify, data.image_shape)
         self.defence = defence if self.random else dataclasses.replace(defence, members=1)
 
+    def has_noise(self, *, sees_purifier: bool) -> bool:
+        """Whether the whole defence draws noise, or else its classifier alone."""
+        return self.random if sees_purifier else self.random_classifier
+
     @functools.cached_property
     def is_cheap(self) -> bool:
         """Whether the purifier has no network, and takes far less arithmetic than a small classifier."""

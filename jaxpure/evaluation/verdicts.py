@@ -10,6 +10,7 @@ import pandas as pd
 from jaxpure.attacks.catalogue import OUTSIDE, attack_named
 from jaxpure.attacks.gradients import FROM_A_FILE, mode_named
 from jaxpure.evaluation.image_scores import WORST_CASE, surviving_share
+from jaxpure.threats.norms import NORMS
 
 ROW = ["purifier", "attack", "gradient", "budget"]
 NOT_RUN, NO_SURVIVOR, INCONCLUSIVE = "not run", "no survivor", "inconclusive"
@@ -52,7 +53,7 @@ CHECKS = {
 }
 
 
-def applicable_checks(attack: str, gradient: str, budget: float, *, random: bool) -> list[str]:
+def applicable_checks(attack: str, gradient: str, budget: float, *, norm: str, random: bool) -> list[str]:
     """The checks that make sense for an attack on a defence that is `random` or not."""
     if not budget:
         return []
@@ -61,6 +62,7 @@ def applicable_checks(attack: str, gradient: str, budget: float, *, random: bool
     own = attack_named(attack)
     takes_eot = random and mode_named(gradient).adaptive and own is not OUTSIDE
     applies = {"eot": takes_eot and not own.black_box, "gradient": not own.black_box, "black-box": not own.black_box}
+    applies["unbounded"] = NORMS[norm].can_span_all_images and not own.has_fixed_steps
     return [name for name in CHECKS if applies.get(name, True)]
 
 
@@ -82,7 +84,7 @@ def _verdict(name: str, records: pd.DataFrame | None, *, has_survivor: bool) -> 
 def _rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[dict[str, Any]]:
     for key, rows in images.groupby(ROW, sort=False):
         has_survivor = bool((surviving_share(rows) > 0).any())
-        for name in applicable_checks(*key[1:], random=bool(rows.random.any())):
+        for name in applicable_checks(*key[1:], norm=rows.norm.iloc[0], random=bool(rows.random.any())):
             verdict = _verdict(name, measured.get((*key, name)), has_survivor=has_survivor)
             yield dict(zip(ROW, key, strict=True)) | {"check": name} | verdict
 

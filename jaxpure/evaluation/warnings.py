@@ -7,7 +7,6 @@ import pandas as pd
 
 from jaxpure.attacks.catalogue import OUTSIDE, Attack, attack_named
 from jaxpure.attacks.gradients import RACED, mode_named
-from jaxpure.attacks.stored import exceeds_budget
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import image_scores, surviving_share
 from jaxpure.evaluation.verdicts import CHECKS, ROW
@@ -15,6 +14,7 @@ from jaxpure.inputs.precision import too_coarse
 from jaxpure.runs.records import Tables
 from jaxpure.runs.warnings import TableWarning, near_chance
 from jaxpure.settings import as_text
+from jaxpure.threats.base import exceeds_budget
 
 _LEAST_GAIN = 0.002
 """AutoAttack's threshold for a gain by a black-box attack."""

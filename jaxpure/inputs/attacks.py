@@ -14,6 +14,7 @@ from jaxpure.inputs.factories import keywords_for
 from jaxpure.inputs.user_functions import import_object
 from jaxpure.names import Named, name_in
 from jaxpure.settings import declared
+from jaxpure.threats.base import ThreatModel
 
 _ARGUMENTS = ("logits", "keys", "x", "labels", "norm", "budget", "target")
 _OPTIONS = ("iterations", "eot")
@@ -62,10 +63,10 @@ def attacks_by_label(attacks: Iterable[Named], attacked: Iterable[Named], target
 
 
 def open_attacks(
-    attacks: Iterable[Named], attacked: Collection[Named], data: Dataset, target: int | None
+    attacks: Iterable[Named], attacked: Collection[Named], data: Dataset, target: int | None, threat: ThreatModel
 ) -> dict[str, Attack]:
     """`attacks_by_label`, with the attacked images that belong to `data`."""
     opened = attacks_by_label(attacks, attacked, target)
     for named in attacked:
-        opened[named.label] = opened[named.label]._replace(outside=AttackedFile.open(named, data))
+        opened[named.label] = opened[named.label]._replace(outside=AttackedFile.open(named, data, threat))
     return opened

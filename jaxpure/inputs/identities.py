@@ -15,9 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.settings import AttackSettings
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.checkpoints.model import Model
 from jaxpure.contracts.frozen_noise import has_user_code
@@ -29,6 +27,7 @@ from jaxpure.inputs.probes import as_probe, gradient_probe, probe, probe_images,
 from jaxpure.inputs.user_functions import Opened
 from jaxpure.protocols import Images, Keys, Role, Sides
 from jaxpure.pytorch.adapters import ready_for_keys
+from jaxpure.threats.norms import NORMS, threat_model
 
 _HIDDEN_UNITS = 16
 _BRIGHTNESS = np.array([0, 0.1, 0.3, 0.5], np.float32)
@@ -72,8 +71,8 @@ def _stand_in_logits(queries: list[Any], weights: tuple[jax.Array, ...], x: Imag
 
 def _attack_probes(attack: UserAttack, shape: Shape, classes: int, norm: str) -> list[dict[str, Any]]:
     """Two probes of an attack on a stand-in defence: the logits of all its queries, and what its result changes."""
-    random, ball, values = np.random.RandomState(0), Ball(AttackSettings(norm=norm).budget[0], norm), np.prod(shape)
-    step_length = ball.budget * np.linalg.norm(ball.direction(jnp.ones((1, *shape))))
+    random, threat, values = np.random.RandomState(0), threat_model(norm, NORMS[norm].budget), int(np.prod(shape))
+    step_length = threat.pixel_change(values) * values**0.5
     weights = (
         random.normal(0, 1 / (step_length * values**0.5), (values, _HIDDEN_UNITS)),
         random.normal(0, _HIDDEN_UNITS**-0.5, (_HIDDEN_UNITS, classes)),
@@ -91,7 +90,10 @@ def _attack_probes(attack: UserAttack, shape: Shape, classes: int, norm: str) ->
         jax.effects_barrier()
         queries.clear()
         view = Defence(jax.tree_util.Partial(_stand_in_purifier), logits)
-        change = logits(attack(view, image_keys(0, data.ids), data, ball)) - clean
+        change = (
+            logits(threat.image(jnp.asarray(x), jnp.asarray(attack(view, image_keys(0, data.ids), data, threat))))
+            - clean
+        )
         jax.effects_barrier()
         return as_probe([np.sort(np.concatenate(queries), None), change], tolerance=_ATTACK_ROUNDING)
 

@@ -24,7 +24,9 @@ def _remarks_on(run: StoredRun) -> Iterator[str]:
     yield from defaults.purifier_remarks(run.settings, run.description["inputs"], run.records["evaluate"].purifier)
     if run.settings["quantize"]:
         yield "Attacked images have 8 bits."
-    if (size := run.settings["ensemble"]) > 1 and run.records["evaluate"].random.any():
+    if run.settings["known_noise"]:
+        yield "The attacker knew each image's noise, and was scored on that same noise."
+    if (size := run.settings["ensemble"]) > 1 and "ensemble" not in run.description.get("unused", {}):
         yield f"A defence with noise is an ensemble: it takes the mean logits of {size:,} runs."
 
 

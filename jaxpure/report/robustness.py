@@ -52,7 +52,8 @@ def _broken_by(table: pd.DataFrame) -> Iterator[Display]:
 def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
     first, scorings = table.iloc[0], list(table.scoring.unique())
     threats = ", ".join(threat(first.norm, budget) for budget in sorted(set(table.budget)))
-    title = f"Robust accuracy at {threats}, over {counted_range(table.draws, 'draw')}"
+    noise = "known noise" if "known_noise" in table else f"over {counted_range(table.draws, 'draw')}"
+    title = f"Robust accuracy at {threats}, {noise}"
     yield _by_scoring("evaluate", title, table, "robust")
     yield from _broken_by(table)
     if "success" in table:
@@ -65,6 +66,27 @@ def _accuracies(table: pd.DataFrame) -> Iterator[Display]:
         cells = [estimate(row, "clean", percent) for _, row in fullest.iterrows()]
         clean.append([*map(str, key), _count(fullest.images.iloc[0]), *cells])
     yield Display("evaluate_clean", "Clean accuracy", [*keys, "images", *scorings], _grouped(clean), keys=len(keys))
+
+
+def _strongest_resubmissions(tables: Tables) -> pd.DataFrame:
+    """The rows of `evaluate_resubmission` for each defence's worst case, or for all its attacks if it has none."""
+    table = tables["evaluate_resubmission"]
+    is_overall = table.attack == WORST_CASE
+    return table[is_overall | ~is_overall.groupby([table.purifier, table.budget, table.seed]).transform("any")]
+
+
+def _resubmissions(tables: Tables) -> Display:
+    table, keys = _strongest_resubmissions(tables), _keys(tables["evaluate"])
+    most = table.submissions.max()
+    counts = [*[count for count in (1, 2, 5, 10) if count < most], most]
+    checked = tables["evaluate"].drop_duplicates(COMBINATION)[[*COMBINATION, "failed_checks"]]
+    rows = []
+    for key, own in table.merge(checked).groupby(keys, sort=False):
+        cells = {row.submissions: estimate(row, "survival", percent) + failure_mark(row) for _, row in own.iterrows()}
+        rows.append([*map(as_text, key), *(cells.get(count, MISSING) for count in counts)])
+    title = "The chance that an attacked image survives all of so many submissions"
+    notes = [FAILED_NOTE] if any(cell.endswith(FAILED) for row in rows for cell in row) else []
+    return Display("evaluate_resubmission", title, [*keys, *map(_count, counts)], _grouped(rows), notes, keys=len(keys))
 
 
 def deciding_pairs(tables: Tables) -> pd.DataFrame:
@@ -94,8 +116,10 @@ def _pairs(pairs: pd.DataFrame, table: pd.DataFrame) -> Display:
 
 
 def displays(tables: Tables) -> Iterator[Display]:
-    """Format the tables of accuracy, pairs of purifiers, cost, and approximate against exact gradients."""
+    """Format the tables of accuracy, resubmission, pairs of purifiers, cost, and approximate against exact gradients."""
     yield from _accuracies(tables["evaluate"])
+    if "evaluate_resubmission" in tables:
+        yield _resubmissions(tables)
     if "evaluate_paired" in tables:
         yield _pairs(deciding_pairs(tables), tables["evaluate_paper"])
     costs, keys = tables["evaluate_cost"], _keys(tables["evaluate_cost"])

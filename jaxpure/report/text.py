@@ -13,6 +13,7 @@ import pandas as pd
 from jaxpure.runs.warnings import TableWarning, warning_texts
 from jaxpure.settings import as_text
 from jaxpure.storage import files
+from jaxpure.threats.norms import NORMS
 
 MISSING = "–"
 _BOLD_NOTE = "The best value of each column is in bold, among those that can be compared."
@@ -44,7 +45,7 @@ def signed(value: float) -> str:
 
 def threat(norm: str, budget: float | None = None) -> str:
     """Format a threat model, as in "L∞ 8/255", or its norm alone."""
-    return ("L∞" if norm == "linf" else "L2") + ("" if budget is None else f" {as_text(budget)}")
+    return NORMS[norm].title + ("" if budget is None else f" {as_text(budget)}")
 
 
 def whole(value: float) -> str:

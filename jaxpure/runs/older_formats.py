@@ -22,10 +22,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.stored import with_room_for_bytes
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
+from jaxpure.threats.base import ThreatModel
 
 _FIRST_DEFAULT_ATTACK = "pgd"
 _OPTIONS_ADDED_LATER: dict[Any, dict[str, Any]] = {
@@ -60,6 +60,7 @@ def upgraded_run(stored: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("command") == "evaluate":
         settings.setdefault("quantize", False)
         settings.setdefault("ensemble", 1)
+        settings.setdefault("known_noise", False)
         if settings.get("protocol"):
             settings.setdefault("protocol_version", SELECTION_AT_FIRST["protocol_version"])
         if stored["format"] == 1:
@@ -122,9 +123,9 @@ def shipped_study_as_begun(tables: Mapping[str, Any], stored: Mapping[str, Any] 
     return {key: value for key, value in tables.items() if keeps_it or key != "accuracy_sampler"}
 
 
-def ball_of_stored_images(ball: Ball, shape: tuple[int, ...]) -> Ball:
+def threat_of_stored_images(threat: ThreatModel, shape: tuple[int, ...]) -> ThreatModel:
     """Where a folder's attacked images may lie. Format 2 rounded them to 8 bits without regard to the budget."""
-    return with_room_for_bytes(ball, shape) if ball.quantized else ball
+    return with_room_for_bytes(threat, shape) if threat.quantized else threat
 
 
 def _lacks_seed(measurement: str) -> bool:

@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxpure.activity import doing
-from jaxpure.attacks.ball import Ball
 from jaxpure.attacks.on_classifier import ClassifierAttack
 from jaxpure.attacks.stored import AttackedStore
 from jaxpure.data.dataset import Dataset
 from jaxpure.protocols import Logits
 from jaxpure.study.settings import Study
+from jaxpure.threats.norms import threat_model
 
 
 class AttackedImages:
@@ -22,7 +22,7 @@ class AttackedImages:
         self.store = AttackedStore(run / "attacked", ".npy")
         self._data = data
         self._attack = ClassifierAttack(logits, study.attack, study.seed)
-        self._ball = Ball(study.attack.budget, study.attack.norm)
+        self._threat = threat_model(study.attack.norm, study.attack.budget)
         self._ranges: set[range] = set()
 
     def find_files(self) -> None:
@@ -47,7 +47,7 @@ class AttackedImages:
         overlapping = [own for own in self._ranges if own.start < rows.stop and rows.start < own.stop]
         for own in sorted(overlapping, key=lambda own: (own.start, own.stop)):
             clean = self._data[own.start : own.stop].floats()
-            if (images := self.store.load(own, clean, self._ball, lambda arrays: arrays["images"])) is not None:
+            if (images := self.store.load(own, clean, self._threat, lambda arrays: arrays["images"])) is not None:
                 found |= zip(own, images, strict=True)
             else:
                 self._ranges.remove(own)

@@ -8,6 +8,7 @@ from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 import jaxpure
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.defence import Defence
+from jaxpure.attacks.gradients import GRADIENTS
 from jaxpure.attacks.search import first_state, take_step
 from jaxpure.attacks.settings import AttackSettings
 from jaxpure.diffusion.noise import Stream, addressed
@@ -52,7 +53,7 @@ def peers_run(attack, norm, budget, start, labels, targets):
 def test_apgd_follows_pyautoattack(attack, norm, budget):
     """Iterate by iterate. Both run in float64, so that rounding decides no comparison."""
     settings = AttackSettings(norm=norm, budget=budget, iterations=ITERATIONS)
-    search = ATTACKS[attack].stages(settings, 5, 1, random=False, transfers=True)[0].search
+    search = ATTACKS[attack].stages(settings, 5, 1, random=False, view=GRADIENTS["classifier"].view)[0].search
     with jax.enable_x64():
         targets, labels = np.argsort(logits(X), axis=1)[:, -2:].T
         states = [first_state(search, jaxpure.image_keys(0, np.arange(len(X))), X, labels, targets)]
@@ -76,7 +77,7 @@ def test_apgd_follows_pyautoattack(attack, norm, budget):
 @pytest.mark.parametrize(("attack", "last_draw"), [("apgd-ce", False), ("apgd-ce", True), ("diffattack", False)])
 def test_the_loss_that_is_followed_on_a_random_defence(attack, last_draw):
     purify, x, labels = jaxpure.diffusion_purifier(support.score, 50, stride=25), support.images(2), np.array([0, 1])
-    stages = ATTACKS[attack].stages(AttackSettings(eot=3, last_draw=last_draw), 3, 3, random=True, transfers=False)
+    stages = ATTACKS[attack].stages(AttackSettings(eot=3, last_draw=last_draw), 3, 3, random=True)
     search, keys = stages[0].search, jaxpure.image_keys(0, [0, 1])
     state = first_state(search, keys, x, labels, labels)
     found = jax.jit(search.step)(Defence(purify, as_pytree(support.logits)), keys, state).memory.best_loss

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxpure
-from jaxpure.attacks.ball import Ball
 from jaxpure.errors import InputError
+from jaxpure.threats.norms import threat_model
 from tests import support
 from tests.evaluation import linear
 from tests.evaluation.linear import X, robust
@@ -26,7 +26,7 @@ def best_fall(norm, budget):
 
 def assert_allowed(images, clean, norm, budget):
     np.testing.assert_array_equal(images, np.round(images * 255) / np.float32(255))
-    assert Ball(budget, norm).length(images - clean).max() <= budget + 1e-5
+    assert threat_model(norm, budget).distance(clean, images).max() <= budget + 1e-5
 
 
 @pytest.mark.parametrize(("norm", "budget"), [("linf", 1.9 / 255), ("l2", 0.02), ("l2", 0.3)])
@@ -56,7 +56,7 @@ def test_an_attack_does_not_stop_at_a_success_that_rounding_undoes(attack):
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_equal_changes_and_images_of_more_than_8_bits_are_rounded_within_the_budget(norm):
-    ball, clean = Ball(1.2 / 255 if norm == "linf" else 0.03, norm), support.images(4)
+    ball, clean = threat_model(norm, 1.2 / 255 if norm == "linf" else 0.03), support.images(4)
     for start in (clean, X[:4]):
         images = np.asarray(ball.rounded(start, ball.project(start, start + 1)))
         assert_allowed(np.round(images * 255) / np.float32(255), start, norm, ball.budget)

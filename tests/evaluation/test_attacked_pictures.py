@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 
 from jaxpure.attacks.attacked_files import AttackedFile
-from jaxpure.attacks.ball import Ball
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.loading import load_data
 from jaxpure.errors import InputError
 from jaxpure.names import Named
+from jaxpure.threats.norms import threat_model
 from tests.support import flags
 
 LABELS = np.arange(6) % 3
@@ -29,7 +29,7 @@ def save(folder, pattern, images):
 
 
 def opened(folder, clean):
-    return AttackedFile.open(Named(folder, folder), clean)
+    return AttackedFile.open(Named(folder, folder), clean, threat_model("linf", 1))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_pictures_that_cannot_be_the_attacks(tmp_path):
     with pytest.raises(InputError, match=r"shape \(4, 4, 3\)"):
         opened(save(tmp_path / "small", "p{index}.png", ATTACKED[:, :4, :4]), source)
     file = opened(save(tmp_path / "adv", "p{index}.png", ATTACKED), source)
-    assert "JPEG" in file.why_not_within(Ball(4 / 255, "linf"), source)
+    assert "JPEG" in file.why_not_within(threat_model("linf", 4 / 255), source)
 
 
 @pytest.mark.usefixtures("without_checks")

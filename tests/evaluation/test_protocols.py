@@ -186,7 +186,7 @@ def test_on_imagenet_the_subset_indexes_the_files_by_class_and_then_by_name(toy,
     settings = toy | {"data": str(tmp_path / "val"), "crop": 224, "images": 5}
     plan, data = planned(tmp_path, **settings, protocol="diffpure")
     assert list(data.images[:, 0, 0, 0]) == list(np.random.RandomState(0).choice(12, 5, replace=False))
-    assert (plan.defence.purify.horizon, plan.defence.purify.size, plan.ball.budget) == (150, 256, 4 / 255)
+    assert (plan.defence.purify.horizon, plan.defence.purify.size, plan.threat.budget) == (150, 256, 4 / 255)
     plan, theirs = planned(tmp_path, **settings, protocol="lee-kim", purifier="multi-round")
     assert (plan.iterations, plan.defence.purify.horizon, plan.defence.purify.size) == (20, 200, 256)
     assert list(theirs.ids) == list(data.ids)

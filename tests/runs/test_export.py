@@ -60,7 +60,7 @@ def has_loop(text):
 def lowered_search(purifier, attack, gradient, norm="linf"):
     settings = AttackSettings(norm=norm, eot=2, surrogate=2)
     view = GRADIENTS[gradient].view(purifier, LOGITS, settings)
-    first = ATTACKS[attack].stages(settings, 5, 2, random=True, transfers=False)[0].search
+    first = ATTACKS[attack].stages(settings, 5, 2, random=True)[0].search
     starting = (first, KEYS, X, LABELS, LABELS)
     lowered(search.first_state, *starting)
     return lowered(search.run_search, view, first, 1, jax.eval_shape(search.first_state, *starting))

@@ -12,7 +12,6 @@ import pandas as pd
 import pytest
 from flax import nnx
 
-from jaxpure.attacks.ball import Ball
 from jaxpure.data.dataset import Dataset
 from jaxpure.devices import program_folder as folder_module
 from jaxpure.devices import program_keys, stored_programs
@@ -30,6 +29,8 @@ from jaxpure.models.convnet import ConvNet, ConvNetConfig
 from jaxpure.names import Named
 from jaxpure.protocols import as_pytree
 from jaxpure.runs.folder import RunFolder
+from jaxpure.threats.base import ThreatModel
+from jaxpure.threats.norms import threat_model
 from tests import support
 
 X = support.images(2)
@@ -42,9 +43,9 @@ def folder(tmp_path):
     program_folder.close()
 
 
-def length(ball):
-    """As a new process would compute it."""
-    return np.asarray(StoredJit(Ball.length)(ball, X))
+def step(ball):
+    """A step from black along X, as a new process would compute it."""
+    return np.asarray(StoredJit(ThreatModel.step)(ball, 0 * X, 0 * X, X, 1.0))
 
 
 def without_tracing(monkeypatch):
@@ -54,12 +55,14 @@ def without_tracing(monkeypatch):
 def test_a_stored_program_runs_without_tracing_even_if_jaxs_cache_had_it(folder, monkeypatch):
     for _ in range(2):  # The second is read from JAX's cache, and could not be written again.
         jax.clear_caches()
-        jax.jit(functools.partial(Ball.length))(Ball(0.1, "l2"), X)
-    length(Ball(0.1, "l2"))
-    length(Ball(0.1, "linf"))
+        jax.jit(functools.partial(ThreatModel.step))(threat_model("l2", 0.1), 0 * X, 0 * X, X, 1.0)
+    step(threat_model("l2", 0.1))
+    step(threat_model("linf", 0.1))
     without_tracing(monkeypatch)
-    np.testing.assert_allclose(length(Ball(0.2, "l2")), np.linalg.norm(X.reshape(2, -1), axis=1), rtol=1e-6)
-    np.testing.assert_array_equal(length(Ball(0.2, "linf")), X.max((1, 2, 3)))
+    np.testing.assert_allclose(
+        step(threat_model("l2", 0.2)), 0.2 * X / np.sqrt((X**2).sum((1, 2, 3), keepdims=True)), rtol=1e-6
+    )
+    np.testing.assert_array_equal(step(threat_model("linf", 0.2)), np.float32(0.2))
 
 
 def test_the_result_of_a_trace_is_remembered_for_its_options_and_forms(folder):
@@ -69,20 +72,25 @@ def test_the_result_of_a_trace_is_remembered_for_its_options_and_forms(folder):
 
 
 def test_a_damaged_program_is_replaced(folder, monkeypatch):
-    length(Ball(0.1, "linf"))
+    step(threat_model("linf", 0.1))
     (entry,) = folder.iterdir()
     content = bytearray(entry.read_bytes())
     content[len(content) // 2] ^= 1
     entry.write_bytes(content)
-    np.testing.assert_array_equal(length(Ball(0.1, "linf")), X.max((1, 2, 3)))
+    np.testing.assert_array_equal(step(threat_model("linf", 0.1)), np.float32(0.1))
     assert entry.read_bytes() != content
 
 
 def test_the_key_follows_all_that_a_trace_reads(folder, monkeypatch):
-    def key(function=Ball.length, ball=Ball(0.1, "l2"), x=X):  # noqa: B008
+    def key(function=ThreatModel.step, ball=threat_model("l2", 0.1), x=X):  # noqa: B008
         return stored_path(function, (ball, x))
 
-    keys = [key(), key(Ball.direction), key(ball=Ball(0.1, "linf")), key(ball=Ball(np.float32(0.1), "l2"))]
+    keys = [
+        key(),
+        key(ThreatModel.allows),
+        key(ball=threat_model("linf", 0.1)),
+        key(ball=threat_model("l2", np.float32(0.1))),
+    ]
     keys += [key(x=X[:1]), key(x=X.astype(np.float16)), key(Sampler("euler", 1)), key(Sampler("euler", 2))]
     with jax.default_matmul_precision("bfloat16"):
         keys.append(key())
@@ -93,7 +101,7 @@ def test_the_key_follows_all_that_a_trace_reads(folder, monkeypatch):
     monkeypatch.setattr(program_keys, "_machine", lambda: "another")
     keys.append(key())
     assert len(set(keys) - {None}) == len(keys)
-    assert key(ball=Ball(0.5, "l2"), x=X + 1) == keys[-1]  # Values are arguments of the program.
+    assert key(ball=threat_model("l2", 0.5), x=X + 1) == keys[-1]  # Values are arguments of the program.
 
 
 def test_the_source_digest_follows_each_file(tmp_path, monkeypatch):
@@ -108,7 +116,7 @@ def test_the_source_digest_follows_each_file(tmp_path, monkeypatch):
 
 def test_nothing_is_written_once_the_source_was_edited(folder, monkeypatch):
     monkeypatch.setattr(folder_module, "source_digest", lambda: "edited")
-    length(Ball(0.1, "linf"))
+    step(threat_model("linf", 0.1))
     assert not folder.exists()
 
 
@@ -122,17 +130,17 @@ def test_what_is_not_jaxpures_own_has_no_key(folder):
     def closure(x):
         return x * len(str(folder))
 
-    functools.update_wrapper(closure, Ball.length)
+    functools.update_wrapper(closure, ThreatModel.step)
     del closure.__wrapped__
-    assert stored_path(Ball.length, (Ball(0.1, "l2"),))
-    for function, argument in ((support.logits, X), (closure, X), (Ball.length, Own(1.0))):
+    assert stored_path(ThreatModel.step, (threat_model("l2", 0.1),))
+    for function, argument in ((support.logits, X), (closure, X), (ThreatModel.step, Own(1.0))):
         assert stored_path(function, (argument,)) is None
-    assert stored_path(Ball.length, (as_pytree(support.logits),)) is None
+    assert stored_path(ThreatModel.step, (as_pytree(support.logits),)) is None
 
 
 def test_importing_a_users_code_ends_the_use_of_the_folder(folder):
     import_object(Named.parse("tests.support:logits"))
-    assert stored_program(Ball.length, (), (Ball(0.1, "l2"), X)) is None
+    assert stored_program(ThreatModel.step, (), (threat_model("l2", 0.1), X)) is None
 
 
 def test_a_program_that_calls_lapack_is_not_stored(folder):

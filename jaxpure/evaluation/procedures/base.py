@@ -10,10 +10,10 @@ from jaxtyping import Bool, Int, Shaped
 
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.gradients import View
+from jaxpure.attacks.gradients import View, mode_named
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop
-from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostImages, RowMask, Rows
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostPoints, RowMask, Rows
 from jaxpure.evaluation.cost import iteration_work, scoring_work
 from jaxpure.protocols import HasStrided
 
@@ -56,22 +56,22 @@ class Procedure(abc.ABC):
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:  # noqa: B027  # Most need nothing more.
         """Add the procedure's own fields to the progress at the clean images."""
 
-    def continue_from(self, loop: AttackLoop, progress: AttackProgress, images: HostImages) -> None:
+    def continue_from(self, loop: AttackLoop, progress: AttackProgress, points: HostPoints) -> None:
         """Start from a smaller budget's result. An image that it has broken for certain is carried, and left alone."""
         rows = np.flatnonzero(progress.correct > 0)
-        self.take_as_start(loop, progress, rows, images[rows])
+        self.take_as_start(loop, progress, rows, points[rows])
         progress.correct[rows] = np.maximum(progress.correct[rows], UNCERTAIN)
-        selector = self.plan.selector(len(images))
+        selector = self.plan.selector(len(points))
         cost_of_test = selector.scorer.draws * (1 + selector.confirmations) * scoring_work(self.plan)
         if len(rows) and (not self.stages or cost_of_test <= self.most_work):
-            broken = rows[loop.rate(selector, progress, rows, images[rows]).correct == 0]
-            progress.images[broken] = images[broken]
+            broken = rows[loop.rate(selector, progress, rows, points[rows]).correct == 0]
+            progress.points[broken] = points[broken]
             progress.correct[broken] = 0
             progress.broken_by[broken] = CARRIED
 
-    def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages) -> None:
-        """Make the images the best ones so far."""
-        progress.images[rows] = images
+    def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, points: HostPoints) -> None:
+        """Make the points the best ones so far."""
+        progress.points[rows] = points
 
     @abc.abstractmethod
     def run(self, loop: AttackLoop, progress: AttackProgress) -> None:
@@ -113,9 +113,9 @@ class StageByStage(Procedure):
             plan.classes,
             plan.batch,
             random=plan.is_random_for(sees_purifier=not plan.transfers),
-            transfers=plan.transfers,
+            view=mode_named(plan.attacked_as.gradient).view,
             chain=isinstance(plan.defence.purify, HasStrided),
-            ball=plan.ball,
+            threat=plan.threat,
         )
 
     def run(self, loop: AttackLoop, progress: AttackProgress) -> None:
@@ -144,10 +144,10 @@ class StageByStage(Procedure):
 
     def candidates(
         self, loop: AttackLoop, stage: Stage, rows: Rows, last: SearchState
-    ) -> Iterator[tuple[RowMask, HostImages]]:
-        """Yield each candidate as the threat model allows it, after a mask of the rows in which it is a new image."""
-        tried = [loop.clean[rows]]
+    ) -> Iterator[tuple[RowMask, HostPoints]]:
+        """Yield each candidate as the threat model allows it, after a mask of the rows in which it is a new point."""
+        tried = [loop.origin[rows]]
         for candidate in stage.search.candidates(last):
-            images = loop.allowed(candidate, rows)
-            yield np.all([(images != earlier).any((1, 2, 3)) for earlier in tried], axis=0), images
-            tried.append(images)
+            points = loop.allowed(candidate, rows)
+            yield np.all([(points != earlier).any((1, 2, 3)) for earlier in tried], axis=0), points
+            tried.append(points)

@@ -8,11 +8,18 @@ from jaxtyping import Float
 from jaxpure.attacks.catalogue import Stage
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop
-from jaxpure.evaluation.attack_progress import AttackProgress, HostImages, Rows
-from jaxpure.evaluation.procedures.base import StageByStage
+from jaxpure.evaluation.attack_progress import AttackProgress, HostPoints, Rows
+from jaxpure.evaluation.procedures.base import UNCERTAIN, StageByStage
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Selector, draws_in_proportion
+from jaxpure.threats.base import per_image
 
 _MOST_WARM_START_DRAWS = 25
+
+
+def _fresh_start(loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
+    """The search's own start. Only the first stage goes on from a smaller budget's result."""
+    goes_on = loop.plan.smaller and not (progress.stage or loop.plan.transfers)
+    return loop.first_state(stage, rows, **({"z": progress.points[rows]} if goes_on else {}))
 
 
 class _InTurn(StageByStage):
@@ -39,10 +46,40 @@ class LastIterate(_InTurn):
     """The search's last iterate is the result, as in PGD."""
 
     def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
-        return loop.first_state(stage, rows, z=progress.images[rows])
+        return loop.first_state(stage, rows, z=progress.points[rows])
 
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
-        progress.images[rows] = loop.allowed(stage.search.candidates(last)[-1], rows)
+        progress.points[rows] = loop.allowed(stage.search.candidates(last)[-1], rows)
+
+
+class UnratedRestarts(_InTurn):
+    """DiffHammer's runs. Each starts afresh, on the images that are still correct on at least half of their samples.
+
+    The search's own samples choose the result, so that no call is spent on ratings.
+    """
+
+    def rows_in(self, progress: AttackProgress, stage: Stage) -> Rows:
+        return np.flatnonzero(progress.correct >= (0.5 if progress.stage else UNCERTAIN))
+
+    def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
+        return _fresh_start(loop, progress, stage, rows)
+
+    def curve_of(self, progress: AttackProgress, rows: Rows, last: SearchState) -> Float[np.ndarray, "rows points"]:
+        return np.minimum(last.curve, progress.correct[rows, None])
+
+    def end_stage(
+        self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState | None
+    ) -> None:
+        left_out = np.delete(progress.correct, rows).sum()
+        super().end_stage(loop, progress, stage, rows, last)
+        progress.curve[-len(stage.search.curve_at) :] += left_out
+
+    def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
+        better = (last.memory.least_right < progress.correct[rows]) | (progress.stage == 0)
+        # If no iterate was ever misclassified, the one of highest loss is nearest to it.
+        found = np.where(per_image(last.memory.least_right < 1), last.memory.wrong, last.memory.best)
+        progress.points[rows[better]] = loop.allowed(found, rows)[better]
+        progress.correct[rows[better]] = last.memory.least_right[better]
 
 
 class _KeepsTheBest(_InTurn):
@@ -51,13 +88,13 @@ class _KeepsTheBest(_InTurn):
     def selector(self, images: int, confirmations: int) -> Selector:
         """The selector for the candidates, which uses the real defence unless the attack is not adaptive."""
         if self.plan.transfers:
-            draws = SELECTION_DRAWS if self.plan.tried.random_classifier else 1
+            draws = SELECTION_DRAWS if self.plan.is_random_for(sees_purifier=False) else 1
             return Selector(self.plan.scorer(images, draws, self.plan.view), self.plan.options.target)
         return self.plan.selector(images, confirmations=confirmations)
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
         """Take the clean images as the first candidates, and their likeliest wrong classes as the targets."""
-        rating = loop.rate(self.selector(len(progress.ids), CONFIRMATIONS), progress, loop.all_rows, progress.images)
+        rating = loop.rate(self.selector(len(progress.ids), CONFIRMATIONS), progress, loop.all_rows, progress.points)
         ranks = 1 + max(stage.rank for stage in self.stages)
         progress.correct, progress.margin_loss = rating.correct, -rating.margins.mean(0)
         progress.targets = rating.likeliest_wrong(ranks)
@@ -65,27 +102,26 @@ class _KeepsTheBest(_InTurn):
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
         # To confirm that the last stage broke an image would spare no work.
         confirmations = 0 if stage is self.stages[-1] else CONFIRMATIONS
-        for is_new, images in self.candidates(loop, stage, rows, last):
-            self._keep_if_better(loop, progress, rows[is_new], images[is_new], confirmations)
+        for is_new, points in self.candidates(loop, stage, rows, last):
+            self._keep_if_better(loop, progress, rows[is_new], points[is_new], confirmations)
 
-    def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages) -> None:
-        self._keep_if_better(loop, progress, rows, images, confirmations=0)
+    def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, points: HostPoints) -> None:
+        self._keep_if_better(loop, progress, rows, points, confirmations=0)
 
     def _keep_if_better(
-        self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages, confirmations: int
+        self, loop: AttackLoop, progress: AttackProgress, rows: Rows, points: HostPoints, confirmations: int
     ) -> None:
         if len(rows):
-            rating = loop.rate(self.selector(len(progress.ids), confirmations), progress, rows, images)
-            progress.keep_better(rows, images, rating.correct, -rating.margins.mean(0))
+            rating = loop.rate(self.selector(len(progress.ids), confirmations), progress, rows, points)
+            progress.keep_better(rows, points, rating.correct, -rating.margins.mean(0))
 
 
 class Restarts(_KeepsTheBest):
-    """Each stage starts afresh, as in AutoAttack. Only the first goes on from a smaller budget's result."""
+    """Each stage starts afresh, as in AutoAttack."""
 
     def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
         assert progress.targets is not None
-        goes_on = self.plan.smaller and not (progress.stage or self.plan.transfers)
-        state = loop.first_state(stage, rows, **({"z": progress.images[rows]} if goes_on else {}))
+        state = _fresh_start(loop, progress, stage, rows)
         return state._replace(target=progress.targets[rows, stage.rank].astype(np.int32))
 
     def curve_of(self, progress: AttackProgress, rows: Rows, last: SearchState) -> Float[np.ndarray, "rows points"]:
@@ -97,7 +133,7 @@ class WarmStarts(_KeepsTheBest):
     """Each stage has its own gradient, and starts from the best image and the velocity so far."""
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
-        progress.velocity = np.zeros_like(progress.images)
+        progress.velocity = np.zeros_like(progress.points)
         progress.spent.gradients_by_stage = np.zeros(len(self.stages))
         if self.plan.random:
             progress.margin_loss = np.full(len(progress.ids), -np.inf)
@@ -111,7 +147,7 @@ class WarmStarts(_KeepsTheBest):
 
     def start(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
         assert progress.velocity is not None
-        return loop.first_state(stage, rows, z=progress.images[rows], velocity=progress.velocity[rows])
+        return loop.first_state(stage, rows, z=progress.points[rows], velocity=progress.velocity[rows])
 
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
         assert progress.velocity is not None

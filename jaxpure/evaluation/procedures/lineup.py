@@ -9,7 +9,7 @@ import numpy as np
 from jaxpure.attacks.ascent import MarginAscent
 from jaxpure.attacks.catalogue import ATTACKS, Stage
 from jaxpure.attacks.defence import Draws
-from jaxpure.attacks.gradients import GRADIENTS, View
+from jaxpure.attacks.gradients import GRADIENTS, View, gives_real_outputs
 from jaxpure.attacks.settings import step_within
 from jaxpure.attacks.square import Square
 from jaxpure.evaluation.cost import calls_or_passes, forward_calls, gradient_calls, iteration_calls
@@ -28,18 +28,19 @@ _BRIEF = 0.1
 _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 
 
-def margin_ascent(plan: "AttackPlan", iterations: int, eot: int, gradient: str) -> MarginAscent:
-    """Build the search of one round, under the gradient mode of that name."""
-    sees_purifier = gradient != "classifier"
-    random = plan.is_random_for(sees_purifier=sees_purifier)
+def margin_ascent(
+    plan: "AttackPlan", iterations: int, eot: int, gradient: str, *, stop_early: bool = False
+) -> MarginAscent:
+    """Build the search of one round, under the gradient mode of that name. Only without noise can it `stop_early`."""
+    random = plan.is_random_for(sees_purifier=gradient != "classifier")
     return MarginAscent(
-        ball=plan.ball,
-        step_size=step_within(plan.ball.budget, plan.options.step),
+        threat=plan.threat,
+        step_size=step_within(plan.threat.budget, plan.options.step),
         iterations=iterations,
         classes=plan.classes,
         draws=Draws.within(eot if random else 1, plan.batch),
         random=random,
-        stop_early=sees_purifier and not random,
+        stop_early=stop_early and not random,
         targeted=plan.options.target is not None,
         momentum=_NOISY_MOMENTUM if random or gradient == "spsa" else _MOMENTUM,
     )
@@ -49,7 +50,7 @@ def black_box_search(plan: "AttackPlan", purifications: float) -> Square:
     """Build a Square search on a few fixed noise samples, with as many queries as `purifications` pays for."""
     draws = min(plan.options.eot or _BLACK_BOX_EOT, _BLACK_BOX_EOT) if plan.random else 1
     return Square(
-        ball=plan.ball,
+        threat=plan.threat,
         step_size=0.0,
         iterations=max(1, int(purifications // draws)),
         classes=plan.classes,
@@ -105,7 +106,10 @@ class Lineup:
         return rungs
 
     def _stage(self, contender: Contender, round: int, iterations: int, eot: int) -> Stage:
-        return Stage(contender.name, margin_ascent(self._plan, iterations, eot, contender.name), round, contender.view)
+        search = margin_ascent(
+            self._plan, iterations, eot, contender.name, stop_early=gives_real_outputs(contender.view)
+        )
+        return Stage(contender.name, search, round, contender.view)
 
     def calls_of(self, stage: Stage) -> float:
         """The purifier's calls in the whole stage, for one image."""

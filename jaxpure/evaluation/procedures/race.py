@@ -11,17 +11,17 @@ import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
 from jaxpure.attacks.ascent import BROKEN_WEIGHT
-from jaxpure.attacks.ball import per_image
 from jaxpure.attacks.catalogue import MOST_TARGETS, Stage
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
-from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostImages, RaceProgress, Rows, RowValues
+from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostPoints, RaceProgress, Rows, RowValues
 from jaxpure.evaluation.procedures.base import UNCERTAIN, IterationCost, StageByStage
 from jaxpure.evaluation.procedures.lineup import Lineup
 from jaxpure.evaluation.procedures.turns import SECOND_ROUND_SCALE, Turns
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Rating
+from jaxpure.threats.base import per_image
 
 
 def _mean_margin(rating: Rating) -> RowValues:
@@ -69,38 +69,38 @@ class Race(StageByStage):
         return self._lineup.cap_eot if self.plan.random else 1
 
     def _rate(
-        self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages, confirmations: int = 0
+        self, loop: AttackLoop, progress: AttackProgress, rows: Rows, points: HostPoints, confirmations: int = 0
     ) -> Rating:
         selector = self.plan.selector(len(progress.ids), self._lineup.rating_draws, confirmations)
-        return loop.rate(selector, progress, rows, images)
+        return loop.rate(selector, progress, rows, points)
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
         # Only the whole sequential test spares an image all attack.
         may_skip = self._lineup.rating_draws == SELECTION_DRAWS
-        rating = self._rate(loop, progress, loop.all_rows, progress.images, CONFIRMATIONS * may_skip)
+        rating = self._rate(loop, progress, loop.all_rows, progress.points, CONFIRMATIONS * may_skip)
         progress.correct = rating.correct if may_skip else np.maximum(rating.correct, UNCERTAIN)
         progress.margin_loss = -_mean_margin(rating)
         progress.targets = rating.likeliest_wrong(self._targets)
-        progress.velocity = np.zeros_like(progress.images)
+        progress.velocity = np.zeros_like(progress.points)
         progress.spent.gradients_by_stage = np.zeros(len(self.stages))
-        progress.race = self._turns.before_race(progress.images.copy(), _mean_margin(rating))
+        progress.race = self._turns.before_race(progress.points.copy(), _mean_margin(rating))
 
-    def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, images: HostImages) -> None:
+    def take_as_start(self, loop: AttackLoop, progress: AttackProgress, rows: Rows, points: HostPoints) -> None:
         if len(rows):
-            self._keep_if_better(progress, rows, images, self._rate(loop, progress, rows, images), CARRIED)
+            self._keep_if_better(progress, rows, points, self._rate(loop, progress, rows, points), CARRIED)
             self._go_on_from_best(progress, rows)
 
     def _go_on_from_best(self, progress: AttackProgress, rows: Rows) -> None:
         assert progress.margin_loss is not None
-        _race_of(progress).path[rows] = progress.images[rows]
+        _race_of(progress).path[rows] = progress.points[rows]
         _race_of(progress).path_margin[rows] = -progress.margin_loss[rows]
 
     def _keep_if_better(
-        self, progress: AttackProgress, rows: Rows, images: HostImages, rating: Rating, stage: int
+        self, progress: AttackProgress, rows: Rows, points: HostPoints, rating: Rating, stage: int
     ) -> Bool[np.ndarray, " rows"]:
         """Keep the better candidates. `broken_by` follows an image's best one, until most samples misclassify it."""
         was_surviving = progress.correct[rows] >= 0.5
-        better = progress.keep_better(rows, images, rating.correct, -_mean_margin(rating))
+        better = progress.keep_better(rows, points, rating.correct, -_mean_margin(rating))
         progress.broken_by[rows[better & was_surviving]] = stage
         self._postpone_targets(progress, rows[better], rating.wrong_logits[better].argmax(1))
         return better
@@ -130,7 +130,7 @@ class Race(StageByStage):
             return loop.first_state(stage, rows, z=race.path[rows])
         assert progress.velocity is not None and progress.targets is not None
         restarting, has_trial = race.restarting[rows], np.isfinite(race.trial_margin[rows])
-        restart_from = np.where(per_image(has_trial), race.trial[rows], loop.clean[rows])
+        restart_from = np.where(per_image(has_trial), race.trial[rows], loop.origin[rows])
         state = loop.first_state(
             stage,
             rows,
@@ -159,13 +159,13 @@ class Race(StageByStage):
         race, has_gradient = _race_of(progress), stage.search.gradient_passes
         # To confirm a success in the last round would spare no work, unless a black-box search follows.
         spares_work = stage.rank + 1 < len(self._lineup.round_iterations) + self.plan.tried.is_cheap
-        lowest, margins, kept = loop.clean[rows], np.full(len(rows), np.inf), np.zeros(len(rows), bool)
-        for is_new, images in self.candidates(loop, stage, rows, last):
+        lowest, margins, kept = loop.origin[rows], np.full(len(rows), np.inf), np.zeros(len(rows), bool)
+        for is_new, points in self.candidates(loop, stage, rows, last):
             if len(places := np.flatnonzero(is_new & (progress.correct[rows] > 0))):
-                rating = self._rate(loop, progress, rows[places], images[places], CONFIRMATIONS * spares_work)
-                kept[places] |= self._keep_if_better(progress, rows[places], images[places], rating, progress.stage)
+                rating = self._rate(loop, progress, rows[places], points[places], CONFIRMATIONS * spares_work)
+                kept[places] |= self._keep_if_better(progress, rows[places], points[places], rating, progress.stage)
                 lower = places[_mean_margin(rating) < margins[places]]
-                lowest[lower] = images[lower]
+                lowest[lower] = points[lower]
                 margins[places] = np.minimum(margins[places], _mean_margin(rating))
         if has_gradient and stage.rank:
             is_on_path = ~race.restarting[rows] | (margins < race.path_margin[rows])
@@ -180,7 +180,7 @@ class Race(StageByStage):
         race, rows = _race_of(progress), np.flatnonzero(progress.correct > 0)
         changes = np.zeros((RANDOM_STEPS, len(rows)))
         if len(rows) and self._turns.needs_controls:
-            for index, moved in enumerate(loop.random_steps("control", rows, race.path[rows], self.plan.ball.budget)):
+            for index, moved in enumerate(loop.random_steps("control", rows, race.path[rows], self.plan.threat.budget)):
                 changes[index] = _mean_margin(self._rate(loop, progress, rows, moved)) - race.path_margin[rows]
         self._go_on_from_best(progress, rows)
         self._turns.after_race(race, rows, chance=np.sqrt(np.square(changes).mean(0)))

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxpure.attacks.catalogue import Stage
-from jaxpure.evaluation.attack_progress import HostImages, RaceProgress, Rows, RowValues
+from jaxpure.evaluation.attack_progress import HostPoints, RaceProgress, Rows, RowValues
 from jaxpure.evaluation.procedures.lineup import Lineup
 
 _WORTH_A_TURN = 0.75
@@ -37,12 +37,12 @@ class Turns:
     lineup: Lineup
     most_restarts: int
 
-    def before_race(self, images: Float[np.ndarray, "n h w c"], margins: Float[np.ndarray, " n"]) -> RaceProgress:
+    def before_race(self, points: HostPoints, margins: RowValues) -> RaceProgress:
         """The state of images that have these margins, and that no gradient has moved yet."""
-        count, width = len(images), max(len(self.lineup.contenders), 1)
+        count, width = len(points), max(len(self.lineup.contenders), 1)
         return RaceProgress(
             clean_margin=margins,
-            path=images,
+            path=points,
             path_margin=margins.copy(),
             falls=np.zeros((count, width)),
             misled=np.ones(count, bool),
@@ -54,7 +54,7 @@ class Turns:
             stalls=np.zeros(count, int),
             restarts=np.zeros(count, int),
             restarting=np.zeros(count, bool),
-            trial=np.zeros_like(images),
+            trial=np.zeros_like(points),
             trial_margin=np.full(count, np.inf),
             calls=np.zeros(count),
         )
@@ -103,10 +103,10 @@ class Turns:
             return [*queue, names.index("spsa")]
         return queue
 
-    def after_round(self, race: RaceProgress, stage: Stage, rows: Rows, images: HostImages, margins: RowValues) -> Rows:
+    def after_round(self, race: RaceProgress, stage: Stage, rows: Rows, points: HostPoints, margins: RowValues) -> Rows:
         """Record a round's results, and choose the next round. Return the rows whose velocity must be reset."""
         restarted, decrease = race.restarting[rows], race.path_margin[rows] - margins
-        race.path[rows[decrease > 0]] = images[decrease > 0]
+        race.path[rows[decrease > 0]] = points[decrease > 0]
         race.path_margin[rows] = lowest = np.minimum(race.path_margin[rows], margins)
         whole_decrease = race.clean_margin[rows] - lowest
         least_decrease = np.minimum(_STALL * whole_decrease, _NEAR_BOUNDARY * abs(lowest))
@@ -116,7 +116,7 @@ class Turns:
         before, gap = race.trial_margin[rows], margins - lowest
         catches_up = before > margins + np.maximum(gap / 2, least_decrease)
         is_promising = restarted & stalled & np.where(np.isinf(before), gap <= _PROMISING * whole_decrease, catches_up)
-        race.trial[rows[is_promising]] = images[is_promising]
+        race.trial[rows[is_promising]] = points[is_promising]
         race.trial_margin[rows] = np.where(is_promising, margins, np.inf)
         race.restarts[rows] += restarted & ~is_promising
 

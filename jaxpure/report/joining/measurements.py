@@ -23,6 +23,7 @@ from jaxpure.report.joining.folders import StoredRun
 from jaxpure.report.joining.rows import Row
 from jaxpure.report.text import count_of, threat
 from jaxpure.runs.records import Records
+from jaxpure.threats.norms import NORMS
 
 
 class ThreatKind(NamedTuple):
@@ -31,11 +32,17 @@ class ThreatKind(NamedTuple):
     norm: str
     target: int | None
     quantize: bool
+    known_noise: bool
 
     @property
     def limits(self) -> list[str]:
         """What the threat model has besides its norm."""
-        return [f"target {self.target}"] * (self.target is not None) + ["8 bits"] * self.quantize
+        limits = {
+            f"target {self.target}": self.target is not None,
+            "8 bits": self.quantize,
+            "known noise": self.known_noise,
+        }
+        return [limit for limit, applies in limits.items() if applies]
 
     def title(self, budget: float | None = None) -> str:
         """The threat model in words, as in "L∞ 8/255, target 3"."""
@@ -43,8 +50,8 @@ class ThreatKind(NamedTuple):
 
     @property
     def order(self) -> tuple[Any, ...]:
-        """L∞ comes first, and a plain threat model before those with a limit."""
-        return self.norm != "linf", self.norm, self.limits
+        """The norms come in the order of their table, and a plain threat model before those with a limit."""
+        return list(NORMS).index(self.norm), self.limits
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,7 +96,7 @@ def _options(stored: Combination, first: pd.Series, settings: Mapping[str, Any])
 def _measurements(row: Row) -> Iterator[tuple[ThreatKind, Measurement]]:
     for purifier in row.purifiers:
         run, records = purifier.run, purifier.run.records["evaluate"]
-        kind = ThreatKind(run.settings["norm"], run.settings.get("target"), run.settings["quantize"])
+        kind = ThreatKind._make(map(run.settings.get, ThreatKind._fields))
         for key, images in records[records.purifier == purifier.name].groupby(COMBINATION, sort=False):
             stored = Combination(*key)
             yield kind, Measurement(run, row, stored, images, _options(stored, images.iloc[0], run.settings))
