@@ -9,6 +9,7 @@ import types
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import settings
 from jax._src import compiler
 
@@ -17,6 +18,7 @@ from jaxpure.cli.main import main
 from jaxpure.devices.sharding import Sharded
 from jaxpure.errors import RunError
 from jaxpure.evaluation import judge
+from jaxpure.models.lpips import LPIPS
 from jaxpure.report.drawing import Drawn
 from tests import support
 
@@ -115,6 +117,15 @@ def without_checks(monkeypatch):
 def without_keeping(monkeypatch):
     """For tests in which a short chain stands for a long one, whose exact gradient recomputes its steps."""
     monkeypatch.setattr("jaxpure.attacks.defence.MOST_KEPT_STEPS", 0)
+
+
+@pytest.fixture
+def small_lpips(monkeypatch):
+    """A random network of two narrow blocks in place of VGG-16, which also takes images of 8 pixels."""
+    network = LPIPS(((16,), (16,)), nnx.Rngs(0))
+    for module in ("jaxpure.threats.lpips", "jaxpure.blocks"):
+        monkeypatch.setattr(f"{module}.load_lpips", lambda: network)
+    return network
 
 
 @pytest.fixture

@@ -285,7 +285,7 @@ class Checker:
         loop, threat, parts = self._loop, self._plan.threat, _ITERATIONS if self._gradient[0] == "spsa" else 1
         stage = self._ascent("gradient", parts, self._plan.eot)
         # A gradient beats a random direction by the root of the dimension at most, which is little on a tiny image.
-        handicap = min(1, loop.clean[0].size / _SMALL_IMAGE) ** 0.5
+        handicap = min(1, loop.origin[0].size / _SMALL_IMAGE) ** 0.5
 
         def with_steps_of(length: float, rows: Rows) -> _PerImage:
             clean, scale = loop.origin[rows], _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts

@@ -1,5 +1,7 @@
 """The chance that an attacked image survives when the attacker may submit it several times."""
 
+import collections
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,9 +35,11 @@ def _rows(scored: Scored) -> Iterator[dict[str, Any]]:
 
 def resubmission_table(all_scored: Sequence[Scored]) -> pd.DataFrame:
     """A row for each number of submissions, for each result that was scored on several noise samples."""
-    table = pd.DataFrame([row for scored in all_scored for row in _rows(scored)])
-    if table.empty:
-        return table
+    rivals, counts = operator.itemgetter("purifier", "budget", "seed"), collections.defaultdict(set)
+    for settings, _ in all_scored:
+        counts[rivals(settings)].add(settings["draws"])
     # Joined folders may differ in their noise samples, and then a worst case has no single count of them.
-    has_one_count = table.groupby(["purifier", "budget", "seed"]).draws.transform("nunique") == 1
-    return table[has_one_count | (table.attack != WORST_CASE)].reset_index(drop=True)
+    kept = (
+        each for each in all_scored if each.settings["attack"] != WORST_CASE or len(counts[rivals(each.settings)]) == 1
+    )
+    return pd.DataFrame([row for scored in kept for row in _rows(scored)])

@@ -13,7 +13,6 @@ from jaxpure.protocols import Images
 
 VGG16_BLOCKS = ((64,) * 2, (128,) * 2, (256,) * 3, (512,) * 3, (512,) * 3)
 """The widths of the convolutions between two poolings. The distance takes each block's last features."""
-SMALLEST_SIDE = 2 ** (len(VGG16_BLOCKS) - 1)
 _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
@@ -31,6 +30,11 @@ class LPIPS(nnx.Module):
         self.convs = nnx.List([Conv(cin, cout, rngs) for cin, cout in zip([3, *widths], widths, strict=False)])
         self.scales = nnx.List([random_weight((block[-1],), rngs) for block in blocks])
         """The square roots of the learned weights of each block's channels."""
+
+    @property
+    def smallest_side(self) -> int:
+        """The side of the smallest image of which the poolings leave a pixel."""
+        return 2 ** (len(self.depths) - 1)
 
     def features(self, x: Images) -> list[Images]:
         """Each block's output, at unit length over the channels, weighted, and scaled so that a sum is a mean."""

@@ -116,7 +116,7 @@ def _pairs(pairs: pd.DataFrame, table: pd.DataFrame) -> Display:
 
 
 def displays(tables: Tables) -> Iterator[Display]:
-    """Format the tables of accuracy, resubmission, pairs of purifiers, cost, and approximate against exact gradients."""
+    """Format the tables of accuracy, resubmission, pairs of purifiers, cost, and approximate gradients."""
     yield from _accuracies(tables["evaluate"])
     if "evaluate_resubmission" in tables:
         yield _resubmissions(tables)

@@ -24,11 +24,20 @@ def _centres(height: int, width: int) -> Float[np.ndarray, "h w 2"]:
     return np.stack(np.meshgrid(across, down), -1)
 
 
+@jax.vmap
+def _interpolated(image: Array, flow: Array) -> Array:
+    """The warp, whose gradient at a kink is the slope to the right and downward."""
+    (height, width), (rows, columns) = image.shape[:2], np.indices(image.shape[:2])
+    places = [rows + flow[..., 1] * height / 2, columns + flow[..., 0] * width / 2]
+    return jax.vmap(lambda channel: map_coordinates(channel, places, order=1), -1, -1)(image)
+
+
 def warp(images: Images, flow: Flows) -> Images:
     """Sample each pixel bilinearly at its centre plus its flow, with zeros around the image.
 
     `flow[..., 0]` points to the right and `flow[..., 1]` down, in coordinates in which the image spans [-1, 1]. This is
-    PyTorch's `grid_sample` without `align_corners`, on the identity grid plus the flow.
+    PyTorch's `grid_sample` without `align_corners`, on the identity grid plus the flow. At a pixel's centre, where
+    every attack starts, the interpolation has a kink. The gradient there is the mean of the slopes on its two sides.
 
     >>> import jax.numpy as jnp
     >>> from jaxpure import blocks
@@ -36,14 +45,8 @@ def warp(images: Images, flow: Flows) -> Images:
     >>> blocks.warp(ramp, jnp.zeros((1, 1, 4, 2)).at[..., 0].set(0.25)).ravel().tolist()
     [0.125, 0.375, 0.625, 0.375]
     """
-    height, width = images.shape[1:3]
-    rows, columns = np.indices((height, width))
-
-    def warp_one(image: Array, flow: Array) -> Array:
-        places = [rows + flow[..., 1] * height / 2, columns + flow[..., 0] * width / 2]
-        return jax.vmap(lambda channel: map_coordinates(channel, places, order=1), -1, -1)(image)
-
-    return jax.vmap(warp_one)(images, flow)
+    turned = _interpolated(images[:, ::-1, ::-1], -flow[:, ::-1, ::-1])
+    return (_interpolated(images, flow) + turned[:, ::-1, ::-1]) / 2
 
 
 @jax.tree_util.register_dataclass

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,32 @@ from jaxtyping import Array, Bool
 
 from jaxpure.checkpoints.lpips import load_lpips
 from jaxpure.diffusion.noise import norms, unit_at_any_scale
-from jaxpure.models.lpips import LPIPS, SMALLEST_SIDE
+from jaxpure.models.lpips import LPIPS
 from jaxpure.protocols import Images
 from jaxpure.threats.base import Distances, ThreatModel, per_image
 
-_DESCENTS, _MOMENTUM = 6, 0.5
-_MOST_SHRINKINGS = 16
+_DESCENTS, _MOMENTUM, _NARROWINGS = 7, 0.5, 24
+_NEARLY = 0.98
+"""The share of the budget that a projected image should at least have."""
 _ROUNDING = 5e-5
 """The relative tolerance that keeps an allowed image as it is when another batch computes its distance again."""
+
+
+class _Bracket(NamedTuple):
+    """An image within the budget and one beyond it, with their distances. `outer` is infinite until one is found."""
+
+    inside: Images
+    inner: Distances
+    outside: Images
+    outer: Distances
+
+    def updated(self, z: Images, distance: Distances, *, inside: Array, outside: Array) -> "_Bracket":
+        return _Bracket(
+            jnp.where(per_image(inside), z, self.inside),
+            jnp.where(inside, distance, self.inner),
+            jnp.where(per_image(outside), z, self.outside),
+            jnp.where(outside, distance, self.outer),
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -37,44 +55,51 @@ class LPIPSBall(ThreatModel):
         return self.network.distance_from(clean)(z)
 
     def project(self, clean: Images, z: Images) -> Images:
-        """Descend LPIPS to the boundary, and shrink the perturbation by whatever is then left to go.
+        """Descend LPIPS toward the boundary, and then find the boundary on a line from the last image beyond it.
 
-        The descent removes the visible part of a perturbation first. Shrinking alone would remove all parts alike, and
-        leave an attack a fraction of its strength.
+        The descent removes the visible part of a perturbation first. Shrinking toward the clean image alone would
+        remove all parts alike, and leave an attack a fraction of its strength.
         """
-        distance = self.network.distance_from(clean)
-        return self._shrunk(distance, clean, self._descended(distance, z.clip(0, 1)))
+        distance, zeros = self.network.distance_from(clean), jnp.zeros(len(z), z.dtype)
+        bracket = self._descended(distance, _Bracket(clean, zeros, z.clip(0, 1), zeros + jnp.inf))
+        return self._narrowed(distance, bracket).inside
 
     def _is_beyond(self, distance: Distances) -> Bool[Array, " batch"]:
         return ~(distance <= self.budget * (1 + _ROUNDING) + _ROUNDING**2)
 
-    def _descended(self, distance: Callable[[Images], Distances], z: Images) -> Images:
-        """Take a few of Newton's steps on the root of the distance, with momentum."""
+    def _descended(self, distance: Callable[[Images], Distances], bracket: _Bracket) -> _Bracket:
+        """Take Newton's steps on the root of the distance, with momentum, until an image is within the budget."""
 
-        def descend(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            count, _, z, move = state
+        def descend(state: Any) -> Any:
+            count, is_active, bracket, z, move = state
             found, pull_back = jax.vjp(distance, z)
-            (gradient,) = pull_back(jnp.ones_like(found))
+            (gradient,), is_beyond = pull_back(jnp.ones_like(found)), self._is_beyond(found)
             size = 2 * (found - jnp.sqrt(found * self.budget)) / jnp.maximum(jnp.square(norms(gradient)), 1e-30)
-            is_beyond = self._is_beyond(found)
-            move = jnp.where(per_image(is_beyond), _MOMENTUM * move - per_image(size) * gradient, 0)
-            return count + 1, is_beyond.any(), (z + move).clip(0, 1), move
+            move = _MOMENTUM * move - per_image(size) * gradient
+            bracket = bracket.updated(z, found, inside=is_active & ~is_beyond, outside=is_active & is_beyond)
+            return count + 1, is_active & is_beyond, bracket, (z + move).clip(0, 1), move
 
-        start = (jnp.int32(0), jnp.bool(True), z, jnp.zeros_like(z))
-        return jax.lax.while_loop(lambda state: (state[0] < _DESCENTS) & state[1], descend, start)[2]
+        z = bracket.outside
+        start = (0, jnp.ones(len(z), bool), bracket, z, jnp.zeros_like(z))
+        return jax.lax.while_loop(lambda state: (state[0] < _DESCENTS) & state[1].any(), descend, start)[2]
 
-    def _shrunk(self, distance: Callable[[Images], Distances], clean: Images, z: Images) -> Images:
-        """Move toward the clean image, in ever bolder steps, until the distance is within the budget."""
+    def _narrowed(self, distance: Callable[[Images], Distances], bracket: _Bracket) -> _Bracket:
+        """Interpolate the root of the distance, and bisect where that is slow, until the budget is nearly used."""
 
-        def shrink(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            count, _, z = state
-            is_beyond = self._is_beyond(found := distance(z))
-            factor = (0.995 * self.budget / found) ** (0.6 * 1.5**count)
-            nearer = jnp.where(count < _MOST_SHRINKINGS, clean + per_image(factor) * (z - clean), clean)
-            return count + 1, is_beyond.any(), jnp.where(per_image(is_beyond), nearer, z)
+        def is_open(bracket: _Bracket) -> Bool[Array, " batch"]:
+            return jnp.isfinite(bracket.outer) & (bracket.inner < _NEARLY * self.budget)
 
-        start = (jnp.int32(0), jnp.bool(True), z)
-        return jax.lax.while_loop(lambda state: (state[0] <= _MOST_SHRINKINGS) & state[1], shrink, start)[2]
+        def narrow(state: Any) -> Any:
+            count, bracket = state
+            inner, outer, aim = map(jnp.sqrt, (bracket.inner, bracket.outer, (1 + _NEARLY) / 2 * self.budget))
+            share = jnp.where((count > 2) & (count % 2 == 1), 0.5, (aim - inner) / (outer - inner))
+            z = (bracket.inside + per_image(share) * (bracket.outside - bracket.inside)).clip(0, 1)
+            is_active, is_beyond = is_open(bracket), self._is_beyond(found := distance(z))
+            return count + 1, bracket.updated(z, found, inside=is_active & ~is_beyond, outside=is_active & is_beyond)
+
+        return jax.lax.while_loop(
+            lambda state: (state[0] < _NARROWINGS) & is_open(state[1]).any(), narrow, (0, bracket)
+        )[1]
 
     def direction(self, z: Images, gradient: Images) -> Images:
         """The gradient, at the length at which the budget times it has an LPIPS of the budget, to first order."""
@@ -84,6 +109,6 @@ class LPIPSBall(ThreatModel):
         return direction * per_image(jax.lax.rsqrt(jnp.maximum(squared_speed * self.budget, 1e-12)))
 
     def why_not_for(self, shape: tuple[int, ...]) -> str | None:
-        if min(shape[:2]) >= SMALLEST_SIDE:
+        if min(shape[:2]) >= (side := self.network.smallest_side):
             return None
-        return f"LPIPS needs images of at least {SMALLEST_SIDE} pixels a side, and these have {shape[0]} by {shape[1]}."
+        return f"LPIPS needs images of at least {side} pixels a side, and these have {shape[0]} by {shape[1]}."

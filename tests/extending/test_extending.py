@@ -10,6 +10,7 @@ from jaxpure.attacks.catalogue import ATTACKS, Attack, Component
 from jaxpure.checkpoints.families import FAMILIES, CheckpointFormat, Family
 from jaxpure.diffusion.sampler import SAMPLERS
 from jaxpure.purifiers.catalogue import PURIFIERS
+from jaxpure.threats.norms import NORMS, Norm
 from tests import support
 from tests.extending import flow, linear, momentum, quantizing
 from tests.support import flags
@@ -33,6 +34,21 @@ def test_a_new_attack(cli, toy, tmp_path, monkeypatch):
     assert cli("evaluate", *flags(settings)).status == 0
     row = pd.read_csv(tmp_path / "run/evaluate.csv").iloc[0]
     assert (row.attack, row.clean, row.robust) == ("momentum", 1, 0)
+
+
+def test_a_new_threat_model(cli, monkeypatch):
+    row = Norm(
+        "Brightness", "A shift of all values", "tests.extending.brightness:Brightness", 0.1, can_span_all_images=False
+    )
+    monkeypatch.setitem(NORMS, "brightness", row)
+    assert "A shift of all values" in cli("list").out
+    x = np.float32([0.55, 0.59, 0.61, 0.7])[:, None, None, None] * np.ones((4, 8, 8, 3), np.float32)
+
+    def is_bright(x):
+        return (x.mean((1, 2, 3)) - 0.5)[:, None] * np.float32([1, -1])
+
+    table = jaxpure.evaluate(None, is_bright, x, [0] * 4, norm="brightness", iterations=10).table
+    assert (table.attack[0], table.budget[0], table.robust[0]) == ("auto", 0.1, 0.5)
 
 
 def test_a_new_sampler(cli, toy, tmp_path, monkeypatch):
