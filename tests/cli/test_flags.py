@@ -32,7 +32,7 @@ def test_the_released_keywords_keep_their_defaults():
     open_ones = dict.fromkeys(["budget", "iterations", "step", "eot", "batch"])
     given_ones = {"attack": "auto", "gradient": "exact", "norm": "linf", "draws": 10, "surrogate": 5, "seed": 0}
     later = {"attacked": None, "target": None, "quantize": False, "scoring": "mean", "protocol": None}
-    later |= {"ensemble": 1}
+    later |= {"ensemble": 1, "known_noise": False}
     assert keywords(jaxpure.evaluate) == open_ones | given_ones | {"last_draw": False} | later
 
 

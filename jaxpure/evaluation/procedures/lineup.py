@@ -13,7 +13,7 @@ from jaxpure.attacks.gradients import GRADIENTS, View, gives_real_outputs
 from jaxpure.attacks.settings import step_within
 from jaxpure.attacks.square import Square
 from jaxpure.evaluation.cost import calls_or_passes, forward_calls, gradient_calls, iteration_calls
-from jaxpure.evaluation.selection import SELECTION_DRAWS, draws_in_proportion
+from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, draws_in_proportion
 from jaxpure.protocols import HasStrided
 
 if TYPE_CHECKING:
@@ -24,6 +24,10 @@ _RACE_EOT = _BLACK_BOX_EOT = 4
 _SHORT_SEARCH, _LONG_SEARCH = 3, 25
 """The black-box search's purifications per iteration of the attack, if a gradient has worked and if none has."""
 _FEWEST_DRAWS = 2
+_RATINGS_SHARE = 0.2
+"""The most that all ratings of an image's rounds may cost together, as a share of its cap."""
+_FEWEST_TO_BREAK = 8
+"""No image counts as broken on fewer noise samples."""
 _BRIEF = 0.1
 _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 
@@ -145,18 +149,33 @@ class Lineup:
         reserve = self._reserved_for(later_rungs) if reserving else 0
         return calls_so_far + self.calls(contender, round) / 2 + reserve <= self.cap
 
-    @property
+    @functools.cached_property
+    def _purification_calls(self) -> float:
+        return max(forward_calls(self._plan.defence, calls_or_passes), 1)
+
+    @functools.cached_property
     def rating_draws(self) -> int:
         """The noise samples per rating. On an expensive purifier, a fixed number would outweigh a short attack."""
         if self._plan.tried.is_cheap or not self._plan.random:
             return SELECTION_DRAWS
-        return draws_in_proportion(self._plan.iterations * self.cap_eot, _FEWEST_DRAWS, SELECTION_DRAWS)
+        draws = draws_in_proportion(self._plan.iterations * self.cap_eot, _FEWEST_DRAWS, SELECTION_DRAWS)
+        affordable = _RATINGS_SHARE * self.cap / (1 + len(self.round_iterations)) / self._purification_calls
+        return max(1, min(draws, round(affordable))) if self.ladder else draws
+
+    def confirmations_after(self, round: int) -> int:
+        """The further sets of samples that confirm an image as broken in that round, or 0 if they spare no work."""
+        if not (self.ladder and self._plan.random):
+            return CONFIRMATIONS * (round + 1 < len(self.round_iterations) + self._plan.tried.is_cheap)
+        sets = max(CONFIRMATIONS, math.ceil(_FEWEST_TO_BREAK / self.rating_draws) - 1)
+        by_iteration = np.repeat(self._iteration_calls[: len(self.ladder)], [rung.share for rung in self.ladder])
+        spared = by_iteration[sum(self.round_iterations[: round + 1]) :].sum()
+        return sets if sets * self.rating_draws * self._purification_calls < spared else 0
 
     def always_races(self, stage: Stage) -> bool:
         """Whether every image races the stage. On a chain, an expensive stand-in races only if the first rung fails."""
         if not self.ladder or stage.name not in ("bpda", "classifier"):
             return True
-        rating = self.rating_draws * forward_calls(self._plan.defence, calls_or_passes)
+        rating = self.rating_draws * self._purification_calls
         return self.calls_of(stage) + rating <= _BRIEF * self.cap
 
     def _race(self) -> list[Stage]:
@@ -174,7 +193,7 @@ class Lineup:
     def _black_box(self) -> list[Stage]:
         """List the black-box searches: a short one on a cheap purifier only, and a long one of up to half the cap."""
         plan, after_rounds = self._plan, len(self.round_iterations)
-        affordable = self.cap / 2 / max(forward_calls(plan.defence, calls_or_passes), 1)
+        affordable = self.cap / 2 / self._purification_calls
         lengths = [_SHORT_SEARCH * plan.iterations] if plan.tried.is_cheap else []
         lengths.append(int(min(_LONG_SEARCH * plan.iterations, affordable)))
         return [Stage("square", black_box_search(plan, length), after_rounds) for length in lengths]

@@ -72,13 +72,15 @@ class Race(StageByStage):
         self, loop: AttackLoop, progress: AttackProgress, rows: Rows, points: HostPoints, confirmations: int = 0
     ) -> Rating:
         selector = self.plan.selector(len(progress.ids), self._lineup.rating_draws, confirmations)
-        return loop.rate(selector, progress, rows, points)
+        rating = loop.rate(selector, progress, rows, points)
+        is_certain = confirmations or not self.plan.random
+        return rating if is_certain else rating._replace(correct=np.maximum(rating.correct, UNCERTAIN))
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
         # Only the whole sequential test spares an image all attack.
         may_skip = self._lineup.rating_draws == SELECTION_DRAWS
         rating = self._rate(loop, progress, loop.all_rows, progress.points, CONFIRMATIONS * may_skip)
-        progress.correct = rating.correct if may_skip else np.maximum(rating.correct, UNCERTAIN)
+        progress.correct = rating.correct
         progress.margin_loss = -_mean_margin(rating)
         progress.targets = rating.likeliest_wrong(self._targets)
         progress.velocity = np.zeros_like(progress.points)
@@ -157,12 +159,11 @@ class Race(StageByStage):
         """Rate the stage's candidates, and tell `Turns` of the one with the lowest margin."""
         assert progress.velocity is not None
         race, has_gradient = _race_of(progress), stage.search.gradient_passes
-        # To confirm a success in the last round would spare no work, unless a black-box search follows.
-        spares_work = stage.rank + 1 < len(self._lineup.round_iterations) + self.plan.tried.is_cheap
+        confirmations = self._lineup.confirmations_after(stage.rank)
         lowest, margins, kept = loop.origin[rows], np.full(len(rows), np.inf), np.zeros(len(rows), bool)
         for is_new, points in self.candidates(loop, stage, rows, last):
             if len(places := np.flatnonzero(is_new & (progress.correct[rows] > 0))):
-                rating = self._rate(loop, progress, rows[places], points[places], CONFIRMATIONS * spares_work)
+                rating = self._rate(loop, progress, rows[places], points[places], confirmations)
                 kept[places] |= self._keep_if_better(progress, rows[places], points[places], rating, progress.stage)
                 lower = places[_mean_margin(rating) < margins[places]]
                 lowest[lower] = points[lower]
