@@ -142,7 +142,7 @@ def test_an_evaluation_counts_its_checks_and_is_complete_only_after_its_report(c
         return found
 
     monkeypatch.setattr(Checker, "records", counting)
-    monkeypatch.setattr("jaxpure.evaluation.checks.applicable_checks", lambda *_, random: ["gradient"])
+    monkeypatch.setattr("jaxpure.evaluation.checks.applicable_checks", lambda *_, **__: ["gradient"])
     monkeypatch.setattr(studies, "_written_report", lambda folder: print("reporting", file=sys.stderr))
     monkeypatch.setattr(progress, "_LOG_SECONDS", -1)
     options = {"purifier": "none", "attack": "pgd", "iterations": 1, "images": 2, "budget": 1e-3, "out": tmp_path / "a"}

@@ -1,5 +1,6 @@
 """The auto attack against closed forms, what it spends, and when it is the default."""
 
+import contextlib
 import json
 
 import jax
@@ -10,13 +11,12 @@ import pytest
 
 import jaxpure
 from jaxpure.errors import InputError
-from jaxpure.evaluation import job
-from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
 from tests import support
 from tests.evaluation import linear
 from tests.evaluation.linear import DISTANCES, LABELS, X, robust
+from tests.evaluation.stopping import interrupted_when
 from tests.evaluation.test_staged import CHAIN, reddish
 from tests.support import flags, shared
 
@@ -154,15 +154,13 @@ def test_no_image_depends_on_the_others_or_on_the_batch():
 
 
 @slow
-def test_it_resumes_after_every_save(toy, tmp_path, monkeypatch):
+def test_it_resumes_after_every_save(toy, tmp_path):
     options = {"purifier": "tests.support:noisy", "images": 3, "budget": 0.005, "iterations": 30, "eot": 2}
-    settings, save, saves = parse_evaluation(toy | options, {}), AttackFiles.save, []
+    settings, saves = parse_evaluation(toy | options, {}), []
 
-    def stop_now_and_then(self, plan, rows, progress):
-        save(self, plan, rows, progress)
+    def every_seventh(progress):
         saves.append((progress.stage, progress.search is None))
-        if len(saves) % 7 == 0:
-            raise KeyboardInterrupt
+        return len(saves) % 7 == 0
 
     def execute(name):
         open_evaluation(settings, tmp_path / name).execute(lambda total: lambda done: None)
@@ -170,13 +168,9 @@ def test_it_resumes_after_every_save(toy, tmp_path, monkeypatch):
             return {key: stored[key] for key in stored if key not in ("seconds", "sha256")}
 
     whole, resumed = execute("whole"), None
-    monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(AttackFiles, "save", stop_now_and_then)
     while resumed is None:
-        try:
+        with interrupted_when(every_seventh), contextlib.suppress(KeyboardInterrupt):
             resumed = execute("stopped")
-        except KeyboardInterrupt:
-            continue
     np.testing.assert_equal(resumed, whole)
     assert {between_stages for _, between_stages in saves[6::7]} == {True, False}
 

@@ -9,11 +9,11 @@ import jaxpure
 from jaxpure.attacks import search
 from jaxpure.errors import RunError
 from jaxpure.evaluation import job
-from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
 from jaxpure.inputs import models
 from tests import support
+from tests.evaluation.stopping import at_iteration, interrupted_when
 from tests.support import curved_logits, flags
 
 X = support.images(20)
@@ -120,28 +120,18 @@ SEARCH_KEYS = "tick zero not_finite key x label target finished curve z"
         pytest.param("square", True, "lead right", marks=pytest.mark.slow),
     ],
 )
-def test_each_search_resumes_from_the_keys_of_format_1(
-    attack, selects, own_keys, without_checks, toy, tmp_path, monkeypatch
-):
+def test_each_search_resumes_from_the_keys_of_format_1(attack, selects, own_keys, without_checks, toy, tmp_path):
     """A folder of that format in tests/formats does the same for APGD."""
     settings = parse_evaluation(
         toy | {"purifier": NOISY, "attack": attack, "images": 4, "iterations": 3, "draws": 2, "budget": 0.001}, {}
     )
-    save = AttackFiles.save
-
-    def stop_inside(self, plan, rows, progress):
-        save(self, plan, rows, progress)
-        if progress.search and progress.search.iteration.max() == 2:
-            raise KeyboardInterrupt
 
     def execute(name):
         run = open_evaluation(settings, tmp_path / name)
         run.execute(lambda total: lambda done: None)
         return run.folder.records()["evaluate"]
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
-        patch.setattr(AttackFiles, "save", stop_inside)
+    with interrupted_when(at_iteration(2)), pytest.raises(KeyboardInterrupt):
         execute("stopped")
     with np.load(next(tmp_path.glob("stopped/attacked/*/*.npz"))) as stored:
         of_search = {f"search.{key}" for key in f"{SEARCH_KEYS} {own_keys}".split()}

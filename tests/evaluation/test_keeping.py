@@ -11,13 +11,13 @@ import jaxpure
 from jaxpure.devices import memory
 from jaxpure.evaluation import forecast
 from jaxpure.evaluation.attack_progress import AttackProgress, Spent
-from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.checks import Checker
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.procedures.lineup import Lineup
 from jaxpure.evaluation.run import open_evaluation
 from tests import support
 from tests.diffusion.test_activations import MIB
+from tests.evaluation.stopping import at_iteration, interrupted_when
 
 counted_score = support.CountedScore()
 
@@ -59,21 +59,13 @@ def test_a_run_counts_the_passes_that_it_makes(options, toy, tmp_path, request):
 @pytest.mark.slow
 def test_work_that_was_recomputed_still_counts_so_after_resuming(without_checks, toy, tmp_path, monkeypatch):
     settings = toy | {"attack": "pgd", "horizons": 5, "images": 2, "iterations": 4, "eot": 1, "budget": 1e-4}
-    save = AttackFiles.save
-
-    def stop_after(iterations):
-        def saving(self, plan, rows, progress):
-            save(self, plan, rows, progress)
-            if progress.search and progress.search.iteration.max() == iterations:
-                raise KeyboardInterrupt
-
-        return saving
-
-    monkeypatch.setattr("jaxpure.evaluation.job.SECONDS_BETWEEN_SAVES", 0)
-    for iterations, most_kept_steps in ((1, 0), (3, 5)):
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    for stop, most_kept_steps in ((1, 0), (3, 5)):
+        with (
+            monkeypatch.context() as patch,
+            interrupted_when(at_iteration(stop)),
+            pytest.raises(KeyboardInterrupt),
+        ):
             patch.setattr("jaxpure.attacks.defence.MOST_KEPT_STEPS", most_kept_steps)
-            patch.setattr(AttackFiles, "save", stop_after(iterations))
             execute(opened(settings, tmp_path))
     execute(run := opened(settings, tmp_path))
     assert run.folder.records()["evaluate_cost"].attack_calls[0] == 2 * 5 * (3 + 2 + 2 + 2)

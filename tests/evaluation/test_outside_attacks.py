@@ -10,8 +10,8 @@ import torch
 import jaxpure
 from jaxpure.errors import RunError
 from jaxpure.evaluation import job
-from jaxpure.evaluation.attack_store import AttackFiles
 from tests import support
+from tests.evaluation.stopping import interrupted_when
 from tests.support import curved_logits, flags
 
 pytestmark = pytest.mark.usefixtures("without_checks")
@@ -144,16 +144,9 @@ def test_a_runs_own_images_transfer(toy, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("inside_a_stage", [True, False])
-def test_an_unfinished_attack_is_not_scored(inside_a_stage, toy, tmp_path, monkeypatch):
-    def stop(self, plan, rows, progress, save=AttackFiles.save):
-        save(self, plan, rows, progress)
-        if (progress.search is not None) == inside_a_stage:
-            raise KeyboardInterrupt
-
+def test_an_unfinished_attack_is_not_scored(inside_a_stage, toy, tmp_path):
     settings = toy | {"purifier": "none", "images": 2, "budget": 1e-3}
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
-        patch.setattr(AttackFiles, "save", stop)
+    with interrupted_when(lambda saved: (saved.search is not None) == inside_a_stage), pytest.raises(KeyboardInterrupt):
         jaxpure.run("evaluate", tmp_path / "source", **settings, attack="autoattack-rand", iterations=2)
     with pytest.raises(jaxpure.InputError, match="is not finished"):
         jaxpure.run("evaluate", tmp_path / "scored", **settings, attacked=tmp_path / "source")

@@ -13,12 +13,12 @@ from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.losses import log_odds_against
 from jaxpure.attacks.settings import AttackSettings
 from jaxpure.errors import InputError
-from jaxpure.evaluation import job
 from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
 from tests import support
 from tests.attacks.test_strided import mixture_score
+from tests.evaluation.stopping import interrupted_when
 from tests.evaluation.test_gradient_check import on_the_host
 from tests.support import shared
 
@@ -87,7 +87,7 @@ def test_a_stage_that_makes_things_worse_is_undone(monkeypatch):
 def test_a_few_wrong_draws_do_not_count_as_a_fall(monkeypatch):
     """Each draw is a coin's toss. Two are wrong one time in 4, and with six more to confirm them, one in 256."""
     saved = []
-    monkeypatch.setattr(AttackFiles, "save", lambda self, plan, rows, progress: saved.append(progress))
+    monkeypatch.setattr(AttackFiles, "save", lambda self, plan, rows, data, progress: saved.append(progress))
     monkeypatch.setattr(AttackFiles, "load", lambda self, plan, rows, data: saved[-1] if saved else None)
     options = SHORT | {"attack": "staged", "budget": 1e-6, "batch": 2048}
     jaxpure.evaluate(support.noisy, lambda x: support.logits(x)[:, :2], reddish([0] * 2048), [0] * 2048, **options)
@@ -127,15 +127,12 @@ def test_it_leaves_no_more_than_exact_pgd_for_half_the_calls(without_keeping):
 
 
 @pytest.mark.slow
-def test_it_resumes_in_any_stage(toy, tmp_path, monkeypatch):
+def test_it_resumes_in_any_stage(toy, tmp_path):
     options = {"attack": "staged", "horizons": 10, "images": 4, "budget": 0.005, "draws": 2}
-    settings, save = parse_evaluation(toy | SHORT | options, {}), AttackFiles.save
-    stops = [(0, 7), (1, 1), (2, None)]
+    settings = parse_evaluation(toy | SHORT | options, {})
 
-    def stop_inside(self, plan, rows, progress):
-        save(self, plan, rows, progress)
-        if stops and (progress.stage, progress.search and progress.search.iteration.min()) == stops[0]:
-            raise KeyboardInterrupt(stops.pop(0))
+    def at(place):
+        return lambda saved: (saved.stage, saved.search and saved.search.iteration.min()) == place
 
     def execute(name):
         run = open_evaluation(settings, tmp_path / name)
@@ -144,10 +141,8 @@ def test_it_resumes_in_any_stage(toy, tmp_path, monkeypatch):
             return {key: stored[key] for key in stored if key not in ("seconds", "sha256")}  # Times enter the hash.
 
     whole = execute("whole")
-    monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(AttackFiles, "save", stop_inside)
-    for _ in range(3):
-        with pytest.raises(KeyboardInterrupt):
+    for place in [(0, 7), (1, 1), (2, None)]:
+        with interrupted_when(at(place)), pytest.raises(KeyboardInterrupt):
             execute("stopped")
     np.testing.assert_equal(execute("stopped"), whole)
 
