@@ -60,11 +60,7 @@ def test_a_run_counts_the_passes_that_it_makes(options, toy, tmp_path, request):
 def test_work_that_was_recomputed_still_counts_so_after_resuming(without_checks, toy, tmp_path, monkeypatch):
     settings = toy | {"attack": "pgd", "horizons": 5, "images": 2, "iterations": 4, "eot": 1, "budget": 1e-4}
     for stop, most_kept_steps in ((1, 0), (3, 5)):
-        with (
-            monkeypatch.context() as patch,
-            interrupted_when(at_iteration(stop)),
-            pytest.raises(KeyboardInterrupt),
-        ):
+        with monkeypatch.context() as patch, interrupted_when(at_iteration(stop)), pytest.raises(KeyboardInterrupt):
             patch.setattr("jaxpure.attacks.defence.MOST_KEPT_STEPS", most_kept_steps)
             execute(opened(settings, tmp_path))
     execute(run := opened(settings, tmp_path))

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.usefixtures("without_checks")
 # The label is 0, and class 1 is far nearer than class 2, which a budget above 0.05 reaches.
 X = 0.5 + np.float32([0.1, 0.09, 0]) * np.ones((3, 8, 8, 3), np.float32)
 QUICK = ("pgd", "apgd-t", "fab-t", "bpda-eot", "staged", "auto")
+UNDER_LINF = [name for name in ATTACKS if name not in ("diffattack", "stadv", "low-frequency")]
 
 
 def test_targeted_pgd_follows_foolbox():
@@ -24,8 +25,7 @@ def test_targeted_pgd_follows_foolbox():
 
 
 @pytest.mark.parametrize(
-    "attack",
-    [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in ATTACKS if name != "diffattack"],
+    "attack", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in UNDER_LINF]
 )
 def test_every_attack_passes_the_nearer_class_and_reaches_its_target(attack):
     options = {"attack": attack, "iterations": 400 if attack == "square" else 8, "budget": [0.04, 0.09], "target": 2}

@@ -52,13 +52,25 @@ def test_an_evaluation_breaks_the_images_within_the_budget_and_resumes(wide, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("norm", ["linf", "l2"])
-@pytest.mark.parametrize("attack", ATTACKS)
+@pytest.mark.parametrize("attack", [name for name in ATTACKS if name not in ("stadv", "low-frequency")])
 def test_every_attack(attack, norm):
     budget = 0.03 * (1 if norm == "linf" else (2 * HEIGHT * WIDTH) ** 0.5)
     purifier = jaxpure.load_purifier("diffusion", lambda x, s: 0 * x, horizon=2) if attack == "diffattack" else None
     options = {"attack": attack, "norm": norm, "budget": budget, "iterations": 1500 if attack == "square" else 20}
     table = jaxpure.evaluate(purifier, only_wide, WIDE, LABELS, **options).table
     assert table.robust[0] == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("norm", "attack", "budget"),
+    [("l1", "auto,apgd-ce", 3), ("flow", "auto,stadv", 0.2), ("lpips", "auto,low-frequency", 0.05)],
+)
+def test_the_other_norms(norm, attack, budget, small_lpips, without_checks):
+    table = jaxpure.evaluate(
+        None, only_wide, WIDE, LABELS, attack=attack, norm=norm, budget=budget, iterations=20
+    ).table
+    assert (table.clean == 1).all() and (table.robust <= 0.5).all()
 
 
 @pytest.mark.slow

@@ -72,10 +72,13 @@ def test_every_attack_and_gradient_mode_lowers_the_margin_through_a_chain(norm, 
     assert [key for key, images in attacked.items() if margin(images) > margin(x) - 0.05] == []
 
 
-@pytest.mark.parametrize("norm", slow_but("l1", NEW_NORMS))
-def test_targets_and_rising_budgets(norm, without_checks):
-    budgets = [BUDGETS[norm] / 10, BUDGETS[norm] * 30]
-    result = jaxpure.evaluate(None, linear.logits, X, LABELS, norm=norm, budget=budgets, target=2, iterations=20)
+@pytest.mark.parametrize(
+    "case", slow_but("l1 auto", ["l1 auto", "flow auto", "flow stadv", "lpips auto", "lpips low-frequency"])
+)
+def test_targets_and_rising_budgets(case, without_checks):
+    norm, attack = case.split()
+    settings = {"norm": norm, "attack": attack, "budget": [BUDGETS[norm] / 10, BUDGETS[norm] * 30]}
+    result = jaxpure.evaluate(None, linear.logits, X, LABELS, target=2, iterations=20, **settings)
     small, large = result.table.query("scoring == 'mean'").success
     assert small < 0.5 and large == 1
 
