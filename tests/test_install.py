@@ -81,8 +81,8 @@ def test_run_installs_the_machines_build_once_and_keeps_pytorch_apart(run, tmp_p
     assert result.returncode == 0, result.stderr
     assert (install[0], install[-1]) == (".venv/bin/python", "jax[cuda13]")
     assert run("demo")[1] == []
-    (install,) = run("test")[1]
-    assert install[0] == ".venv-test/bin/python"
+    install, of_lpips = run("test")[1]
+    assert install[0] == of_lpips[0] == ".venv-test/bin/python" and "--no-deps" in of_lpips
     assert {"jax[cpu]", "torch==2.13.0"} <= set(install)
     show_gpus(monkeypatch, tmp_path, "No devices were found", status=6)
     assert run("report")[1] == []

@@ -1,6 +1,7 @@
 """The chance that an attacked image survives when the attacker may submit it several times."""
 
 import collections
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
-from scipy import stats
 
 from jaxpure.evaluation.image_scores import COMBINATION, WORST_CASE, Scored, surviving_in
 from jaxpure.intervals import mean_share
@@ -16,7 +16,9 @@ from jaxpure.intervals import mean_share
 
 def survival(survived: Int[np.ndarray, " images"], draws: int, submissions: int) -> Float[np.ndarray, " images"]:
     """C(c, M) / C(N, M) for an image that survived c of N noise samples. It is unbiased for surviving M ≤ N tries."""
-    return stats.hypergeom.pmf(submissions, draws, survived, submissions).clip(0, 1)
+    subsets = math.comb(draws, submissions)
+    counts, places = np.unique(survived, return_inverse=True)
+    return np.array([math.comb(count, submissions) / subsets for count in counts])[places]
 
 
 def _counts(draws: int) -> list[int]:
