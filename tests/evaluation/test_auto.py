@@ -133,6 +133,18 @@ def test_on_a_chain_it_costs_little_more_than_the_staged_attack():
     assert result.cost.attack_calls[0] <= 1.25 * result.cost.attack_calls[1]
 
 
+def test_a_rating_sample_that_no_step_moves_does_not_stop_a_short_attack_on_a_chain():
+    """Half of the noise samples are always right. The budget is enough to break all the others."""
+
+    def logits(keys, x):
+        is_stuck = jax.vmap(jax.random.bernoulli)(keys)
+        return jnp.where(is_stuck[:, None], jnp.float32([1, 0, 0]), support.logits(x))
+
+    x = reddish([0.1] * 8)
+    result = jaxpure.evaluate(CHAIN, logits, x, [0] * 8, iterations=20, eot=1, budget=0.15, draws=1)
+    assert (support.logits(result.attacked.popitem()[1]).argmax(1) != 0).all()
+
+
 @slow
 def test_an_image_stops_when_it_is_broken_or_has_converged_and_within_the_dry_runs_bound(tmp_path):
     settings = {"purifier": CHAIN, "classifier": lambda x: support.logits(x)[:, :2], "budget": 0.1, "eot": 4}

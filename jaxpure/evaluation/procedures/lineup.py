@@ -26,8 +26,8 @@ _SHORT_SEARCH, _LONG_SEARCH = 3, 25
 _FEWEST_DRAWS = 2
 _RATINGS_SHARE = 0.2
 """The most that all ratings of an image's rounds may cost together, as a share of its cap."""
-_FEWEST_TO_BREAK = 8
-"""No image counts as broken on fewer noise samples."""
+_FEWEST_TO_JUDGE = 8
+"""On a chain, fewer noise samples neither show that an image is broken nor that a round has failed."""
 _BRIEF = 0.1
 _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 
@@ -162,11 +162,20 @@ class Lineup:
         affordable = _RATINGS_SHARE * self.cap / (1 + len(self.round_iterations)) / self._purification_calls
         return max(1, min(draws, round(affordable))) if self.ladder else draws
 
+    @property
+    def trusts_ladder(self) -> bool:
+        """Whether the ratings have too few samples to overrule a rung. One margin can rise while the mean falls."""
+        return bool(self.ladder) and self._plan.random and self.rating_draws < _FEWEST_TO_JUDGE
+
+    def is_rung(self, stage: Stage) -> bool:
+        """Whether the stage takes one of the ladder's gradients."""
+        return stage.name in self.names[: len(self.ladder)]
+
     def confirmations_after(self, round: int) -> int:
         """The further sets of samples that confirm an image as broken in that round, or 0 if they spare no work."""
         if not (self.ladder and self._plan.random):
             return CONFIRMATIONS * (round + 1 < len(self.round_iterations) + self._plan.tried.is_cheap)
-        sets = max(CONFIRMATIONS, math.ceil(_FEWEST_TO_BREAK / self.rating_draws) - 1)
+        sets = max(CONFIRMATIONS, math.ceil(_FEWEST_TO_JUDGE / self.rating_draws) - 1)
         by_iteration = np.repeat(self._iteration_calls[: len(self.ladder)], [rung.share for rung in self.ladder])
         spared = by_iteration[sum(self.round_iterations[: round + 1]) :].sum()
         return sets if sets * self.rating_draws * self._purification_calls < spared else 0

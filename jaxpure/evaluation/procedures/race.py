@@ -30,6 +30,13 @@ def _mean_margin(rating: Rating) -> RowValues:
     return np.where(margins > 0, margins, BROKEN_WEIGHT * margins).mean(0)
 
 
+def _if_it_halves(margin: RowValues, rating: Rating) -> Rating:
+    """The rating where it lowers that margin by half its size, which few samples can show, and else the worst one."""
+    counts = _mean_margin(rating) < margin - abs(margin) / 2
+    correct, margins = (np.where(counts, values, np.inf) for values in (rating.correct, rating.margins))
+    return rating._replace(correct=correct, margins=margins)
+
+
 def _race_of(progress: AttackProgress) -> RaceProgress:
     assert progress.race is not None
     return progress.race
@@ -164,6 +171,8 @@ class Race(StageByStage):
         for is_new, points in self.candidates(loop, stage, rows, last):
             if len(places := np.flatnonzero(is_new & (progress.correct[rows] > 0))):
                 rating = self._rate(loop, progress, rows[places], points[places], confirmations)
+                if self._lineup.trusts_ladder:
+                    rating = self._favour_ladder(progress, stage, rows[places], rating)
                 kept[places] |= self._keep_if_better(progress, rows[places], points[places], rating, progress.stage)
                 lower = places[_mean_margin(rating) < margins[places]]
                 lowest[lower] = points[lower]
@@ -175,6 +184,15 @@ class Race(StageByStage):
         elif has_gradient:
             progress.velocity[rows[kept]] = last.memory.velocity[kept]
             race.falls[rows, self._lineup.names.index(stage.name)] = np.maximum(race.path_margin[rows] - margins, 0)
+
+    def _favour_ladder(self, progress: AttackProgress, stage: Stage, rows: Rows, rating: Rating) -> Rating:
+        """Let a rung's candidate win every tie in accuracy. A stand-in's rating in the race needs a clear lead."""
+        assert progress.margin_loss is not None
+        if stage.rank == 0 and not self._lineup.is_rung(stage):
+            return _if_it_halves(-progress.margin_loss[rows], rating)
+        wins = self._turns.on_trust(_race_of(progress), stage, rows) & (rating.correct <= progress.correct[rows])
+        progress.margin_loss[rows[wins]] = -np.inf
+        return rating
 
     def _end_race(self, loop: AttackLoop, progress: AttackProgress) -> None:
         """Compare each gradient's decrease in margin with a random perturbation's, and give each image its queue."""
