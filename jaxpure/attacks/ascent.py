@@ -33,6 +33,8 @@ class MarginAscent(Search):
     iterations: int = dataclasses.field()
     stop_early: bool = dataclasses.field(default=False)
     momentum: float
+    step_factor: float | None = None
+    """If given, every step is this multiple of `step_size`, as in `MomentumAscent`."""
 
     evaluates_last = False
 
@@ -66,6 +68,8 @@ class MarginAscent(Search):
         velocity = self.momentum * old.velocity + unit_at_any_scale(finite(found.mean))
         elapsed = (state.iteration + 0.5) / self.iterations
         size = self.step_size * old.scale * (_FIRST_STEP + (_LAST_STEP - _FIRST_STEP) * elapsed)
+        if self.step_factor is not None:
+            size = jnp.full_like(size, self.step_factor * self.step_size)
         moved = self.threat.step(state.clean, old.z, velocity, size)
 
         correct = self.surviving_share(found.logits, state.label)

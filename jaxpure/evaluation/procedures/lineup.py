@@ -1,5 +1,6 @@
 """What the auto attack may run on one defence: its gradients, its rounds, and the cap on an image's calls."""
 
+import dataclasses
 import functools
 import math
 from typing import TYPE_CHECKING, NamedTuple
@@ -73,6 +74,8 @@ class Contender(NamedTuple):
     eot: int
     share: int = 0
     """The iterations that the staged attack would give this gradient, on a chain."""
+    step_factor: float | None = None
+    """The size of its steps in the staged attack, as a multiple of PGD's."""
 
 
 class Lineup:
@@ -100,13 +103,15 @@ class Lineup:
         """List the staged attack's gradients. A short chain has no strided rung, which would be the exact gradient."""
         exact = GRADIENTS["exact"].view
         rungs = [
-            Contender(component.name, component.view or exact, self.cap_eot * component.eot_factor, iterations)
-            for component, iterations in ATTACKS["staged"].with_iterations(self._plan.iterations, chain=True)
+            Contender(
+                part.name, part.view or exact, self.cap_eot * part.eot_factor, iterations, part.options["step_factor"]
+            )
+            for part, iterations in ATTACKS["staged"].with_iterations(self._plan.iterations, chain=True)
         ]
         calls = {rung.name: gradient_calls(self._plan.seen_through(rung.view, 1), calls_or_passes) for rung in rungs}
         if calls.get("strided") == calls["exact"]:
             *cheaper, strided, last = rungs
-            return [*cheaper, last._replace(share=strided.share + last.share)]
+            return [*cheaper, last._replace(share=strided.share + last.share, step_factor=strided.step_factor)]
         return rungs
 
     def _stage(self, contender: Contender, round: int, iterations: int, eot: int) -> Stage:
@@ -215,4 +220,11 @@ class Lineup:
             for round, iterations in enumerate(self.round_iterations[1:], 1)
             for contender in self.contenders
         ]
-        return [*self._race(), *later, *self._black_box()]
+        return [*map(self._with_staged_steps, [*self._race(), *later]), *self._black_box()]
+
+    def _with_staged_steps(self, stage: Stage) -> Stage:
+        """Give a trusted rung the staged attack's steps. Its few iterations need them to cross the ball."""
+        if not (self.trusts_ladder and self.is_rung(stage)):
+            return stage
+        factor = self.ladder[self.names.index(stage.name)].step_factor
+        return stage._replace(search=dataclasses.replace(stage.search, step_factor=factor))  # type: ignore[call-arg]
