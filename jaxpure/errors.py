@@ -40,18 +40,25 @@ def refuse_oversized(name: object, size: int, limit: int) -> None:
         raise InputError(f"{name} expands to {size / 2**30:.1f} GiB; the limit is {limit // 2**30} GiB.")
 
 
-def raised_by_user(error: BaseException) -> str | None:
-    """The error with the last line of the user's own code that led to it, or None if there is no such line."""
+def line_of_user(frames: Iterable[traceback.FrameSummary]) -> str | None:
+    """The last line of the user's own code among the frames, with its file and number, or None if there is none."""
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     not_theirs = (*libraries, f"{Path(__file__).parent}/", "<")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
-    frames = [frame for frame in frames if Path(frame.filename).is_file()]
+    theirs = [frame for frame in frames if not frame.filename.startswith(not_theirs) and Path(frame.filename).is_file()]
+    return _described(theirs[-1]) if theirs else None
+
+
+def _described(frame: traceback.FrameSummary) -> str:
+    return f"{frame.filename}, line {frame.lineno}: {frame.line}"
+
+
+def raised_by_user(error: BaseException) -> str | None:
+    """The error with the last line of the user's own code that led to it, or None if there is no such line."""
+    line = line_of_user(traceback.extract_tb(error.__traceback__))
     if isinstance(error, SyntaxError) and error.filename:
-        frames.append(traceback.FrameSummary(error.filename, error.lineno, "", line=error.text))
-    if not frames:
-        return None
+        line = _described(traceback.FrameSummary(error.filename, error.lineno, "", line=error.text))
     summary = f"{type(error).__name__}: {error}".splitlines()[0]
-    return f"{summary}\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}"
+    return line and f"{summary}\n  {line}"
 
 
 def cause_of(error: BaseException) -> str:

@@ -29,6 +29,10 @@ _JITTER_MARGIN = 4
 _RANDOM_NAMES = {name.split(".")[0] for name in RANDOM}
 
 
+class TooLong(Untranslatable):
+    """The module runs so many operators that exporting it would take too long."""
+
+
 class _Recorder(TorchDispatchMode):
     """Records what each random operator returns, and counts all operators."""
 
@@ -78,7 +82,7 @@ def _record_example(trial: Trial, index: int, description: str, x: Tensor, *time
     with seeded(trial.generators, index), torch.set_grad_enabled(trial.caller.form.needs_autograd), _Recorder() as seen:
         output = trial.caller(x, *times)
     if seen.operators > MAX_OPERATORS:
-        raise Untranslatable(
+        raise TooLong(
             f"runs {seen.operators:,} operators a call; the limit is {MAX_OPERATORS:,}, since exporting unrolls loops."
         )
     cotangent = torch.from_numpy(np.random.default_rng(index).standard_normal(output.shape, np.float32))

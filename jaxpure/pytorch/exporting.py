@@ -4,9 +4,10 @@ import contextlib
 import io
 import logging
 import operator
+import re
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,12 +20,14 @@ from torch.overrides import TorchFunctionMode
 
 from jaxpure.errors import cause_of, raised_by_user
 from jaxpure.pytorch.calls import Call, Named, Result
+from jaxpure.pytorch.modules import copy_with_same_weights
 from jaxpure.pytorch.operators.table import OPERATORS
 from jaxpure.pytorch.program import Program, Untranslatable
+from jaxpure.pytorch.reads import Recording, Replaying
 
 _aten = torch.ops.aten
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_ASSERTION = _aten._assert_tensor_metadata.default
+_ASSERTION, _ITEM = _aten._assert_tensor_metadata.default, _aten._local_scalar_dense.default
 
 
 def operator_name(target: Any) -> str:
@@ -40,12 +43,12 @@ class _DataIsDetached(TorchFunctionMode):
 
 
 class _Traced(nn.Module):
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, replaying: Replaying | None) -> None:
         super().__init__()
-        self.module = module
+        self.module, self._replaying = module, replaying or contextlib.nullcontext()
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        with _DataIsDetached():
+        with _DataIsDetached(), self._replaying:
             return self.module(*inputs)
 
 
@@ -89,10 +92,10 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x * kept / (1 if train is False or p == 1 else 1 - p), kept.bool()
 
 
-def _decomposed(module: nn.Module, inputs: tuple[Tensor, ...]) -> torch.export.ExportedProgram:
+def _decomposed(traced: _Traced, inputs: tuple[Tensor, ...]) -> torch.export.ExportedProgram:
     try:
         with _quietly():
-            exported = torch.export.export(_Traced(module), inputs, strict=False)
+            exported = torch.export.export(traced, inputs, strict=False)
             _keep_what_decomposing_drops(exported)
             table = torch.export.default_decompositions()
             for kept in [each for each in table if operator_name(each) in OPERATORS]:
@@ -113,7 +116,7 @@ def _results(node: fx.Node) -> dict[int, Result]:
         dtype = jnp.dtype(str(tensor.dtype).removeprefix("torch."))
         return Result(node.name, tuple(tensor.shape), dtype, len(readers) > 1)
 
-    if isinstance(node.meta["val"], Tensor):
+    if isinstance(node.meta.get("val"), Tensor):
         return {0: result(node)}
     return {user.args[1]: result(user) for user in node.users if user.users}
 
@@ -130,8 +133,17 @@ def _strided_places(node: fx.Node) -> np.ndarray:
     return places
 
 
+def _name_in_python(node: fx.Node) -> str:
+    """The function that the module called, such as torch.linalg.svd, of which the node may be only a part."""
+    _, called = node.meta.get("torch_fn") or (None, str(getattr(node.target, "__name__", node.target)))
+    name = called.removesuffix(".default").rpartition(".")[2].strip("_")
+    return re.sub("^(linalg|special|fft)_", r"\1.", name) + "()"
+
+
 def _call(node: fx.Node) -> Call:
     """The node as a `Call`, with the defaults of its schema filled in, since a graph leaves them out."""
+    if operator_name(node.target) not in OPERATORS:
+        return Call(_name_in_python(node), [], {}, _results(node))
     arguments, options = [], {}
     for place, formal in enumerate(node.target._schema.arguments):
         given = node.args[place] if place < len(node.args) else node.kwargs.get(formal.name, formal.default_value)
@@ -153,21 +165,18 @@ def _with_names(argument: Any) -> Any:
 
 def _calls(graph: fx.Graph) -> list[Call]:
     nodes = [node for node in graph.nodes if node.op == "call_function"]
-    nodes = [node for node in nodes if node.target not in (operator.getitem, _ASSERTION)]
-    missing = [node.target for node in nodes if operator_name(node.target) not in OPERATORS]
-    if {_aten._local_scalar_dense.default, _aten.sym_size.int} & set(missing):
+    return [_call(node) for node in nodes if node.target not in (operator.getitem, _ASSERTION)]
+
+
+def _program(
+    module: nn.Module, inputs: tuple[Tensor, ...], weights: Mapping[str, Tensor], replaying: Replaying | None = None
+) -> Program:
+    traced = _Traced(copy_with_same_weights(module), replaying)
+    exported = _decomposed(traced, inputs)
+    if exported.range_constraints or any(node.target is _ITEM for node in exported.graph.nodes):
         raise Untranslatable("takes a Python number or a shape from the values in a tensor, as item() or a mask does.")
-    if missing:
-        raise Untranslatable(f"uses {', '.join(sorted(set(map(str, missing))))}, which jaxpure cannot translate.")
-    return [_call(node) for node in nodes]
-
-
-def export(module: nn.Module, inputs: tuple[Tensor, ...], weights: Mapping[str, Tensor]) -> Program:
-    """Export the module at the shapes of `inputs`. The program reads `weights` by name; other tensors are constants."""
-    exported = _decomposed(module, inputs)
     calls, signature = _calls(exported.graph), exported.graph_signature
     names = {id(tensor): name for name, tensor in weights.items()}
-    traced = _Traced(module)
     held = dict([*traced.named_parameters(remove_duplicate=False), *traced.named_buffers(remove_duplicate=False)])
     read, constants = {}, {}
     for spec in (spec for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT):
@@ -175,6 +184,45 @@ def export(module: nn.Module, inputs: tuple[Tensor, ...], weights: Mapping[str, 
         if id(tensor) in names:
             read[spec.arg.name] = names[id(tensor)]
         else:
-            constants[spec.arg.name] = tensor.detach().numpy().copy()
+            constants[spec.arg.name] = tensor.numpy(force=True).copy()
     (output,) = (spec.arg.name for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT)
     return Program(list(signature.user_inputs), read, constants, calls, output)
+
+
+class Exported(NamedTuple):
+    """A program, and the reasons to refuse it. With any reason, the program only serves to find further ones."""
+
+    program: Program
+    reasons: list[str]
+
+
+def export(module: nn.Module, inputs: tuple[Tensor, ...], weights: Mapping[str, Tensor]) -> Exported:
+    """Export the module at the shapes of `inputs`. The program reads `weights` by name; other tensors are constants.
+
+    A module that fails is run for real, and exported again with the constant values that Python read in that run.
+    """
+    try:
+        return Exported(_program(module, inputs, weights), [])
+    except Untranslatable as error:
+        failure = error
+    recording = Recording(inputs)
+    with contextlib.suppress(Exception), recording.dependence, recording:  # The export's failure then stands.
+        module(*inputs)
+    constant = {place: read for place, read in recording.reads.items() if read.line is None}
+    if constant:
+        try:
+            return Exported(_program(module, inputs, weights, Replaying(constant)), [])
+        except Untranslatable as error:
+            failure = error
+    if len(constant) == len(recording.reads):
+        raise failure
+    replaying = Replaying(recording.reads)
+    try:
+        return Exported(_program(module, inputs, weights, replaying), _reasons_of(replaying))
+    except Untranslatable as error:
+        raise Untranslatable(*_reasons_of(replaying), *error.args) from error
+
+
+def _reasons_of(replaying: Replaying) -> list[str]:
+    reason = "reads values in Python that depend on the image or on noise, as an if, item(), numpy() or a mask does."
+    return ["\n  ".join([reason, *replaying.lines])] if replaying.lines else []

@@ -21,12 +21,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxpure.pytorch.comparison import MAX_OPERATORS
 from jaxpure.pytorch.generators import seeded
+from jaxpure.pytorch.reads import TO_PYTHON, reads_values
 from jaxpure.pytorch.straight_through import FloorDivisionAsDiv
 from jaxpure.pytorch.trial import Shape, Trial, examples
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _LEAVING_TORCH = {
-    *("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "apply_", "map_", "map2_"),
+    *TO_PYTHON,
+    *("__dlpack__", "__repr__", "__reduce_ex__", "apply_", "map_", "map2_"),
     *("data_ptr", "const_data_ptr", "storage", "_typed_storage", "untyped_storage"),
 }
 """The functions that show a tensor's values to Python without dispatching an operator that says so."""
@@ -37,13 +39,6 @@ class Fingerprint(NamedTuple):
 
     sha256: str
     constants: list[Tensor]
-
-
-def _reads_values(operator: Any, args: Any) -> bool:
-    """Whether the operator gives Python a number, or a shape, that depends on the values in a tensor."""
-    if operator is torch.ops.aten.index.Tensor:
-        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-    return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
 
 
 class _Operators(TorchDispatchMode):
@@ -91,7 +86,7 @@ class _Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         self.count += 1
         with torch._C.DisableTorchFunction():
-            self.is_complete &= operator.namespace in ("aten", "profiler") and not _reads_values(operator, args)
+            self.is_complete &= operator.namespace in ("aten", "profiler") and not reads_values(operator, args)
             self.note(str(operator), torch.is_grad_enabled(), self._described([args, *kwargs.items()]))
             if torch.Tag.nondeterministic_seeded in operator.tags:  # The module may have set the generator.
                 self.hash.update(torch.get_rng_state().numpy())

@@ -57,12 +57,22 @@ def private_copy(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     return own
 
 
+def copy_with_same_weights(module: nn.Module) -> nn.Module:
+    """A copy to export. Exporting leaves tensors without values in any object that the module assigns to."""
+    shared = [*_uncopyable_attributes(module), *_named_tensors(module).values()]
+    return copy.deepcopy(module, {id(value): value for value in shared})
+
+
 def _to_cpu(module: nn.Module, dtype: torch.dtype) -> None:
-    module.to("cpu", dtype)
+    def moved(tensor: Tensor) -> Tensor:
+        own = dtype.to_complex() if tensor.is_complex() else dtype if tensor.is_floating_point() else None
+        return tensor.to("cpu", own)
+
+    module._apply(moved)  # The module's own `to` would drop the imaginary part of a complex weight.
     for part in module.modules():
         for name, value in vars(part).items():
             if isinstance(value, Tensor):
-                vars(part)[name] = value.to("cpu", dtype if value.is_floating_point() else None)
+                vars(part)[name] = moved(value)
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -25,12 +25,13 @@ Draw = Callable[[int, Callable[[Array], Array]], Array]
 
 
 class Untranslatable(Exception):
-    """The reason why a module cannot be translated, as the rest of a sentence that starts with the module's name."""
+    """The reasons why a module cannot be translated. Each argument ends a sentence that starts with the module."""
 
 
 def _converted(x: Array, dtype: np.dtype) -> Array:
     """A float beyond the range of a narrow integer wraps around in PyTorch, where XLA would clip it."""
     wraps = jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4
+    x = x.real if jnp.issubdtype(dtype, jnp.floating) else x
     return (x.astype(jnp.int32) if wraps else x).astype(dtype)
 
 
@@ -45,6 +46,8 @@ def _evaluate(call: Call, is_exact: bool, draw: Callable[..., Array]) -> list[Va
     operator, arguments, options, results = call
     function = (EXACT_ROWS if is_exact else FUSED_OPERATORS).get(operator) or OPERATORS[operator]
     if operator in RANDOM:
+        if results[0].dtype.kind == "c":
+            raise NotImplementedError("it draws complex noise. Join two real draws with torch.complex.")
         found: Any = draw(lambda key: function(key, results[0].shape, *arguments))
     else:
         found = function(*arguments, **options)
@@ -53,6 +56,12 @@ def _evaluate(call: Call, is_exact: bool, draw: Callable[..., Array]) -> list[Va
     if [shape_of(value) for value in values] != [result.shape for result in results.values()]:
         raise ValueError("its result would have another shape.")
     return list(map(sealed, values)) if is_exact else values
+
+
+def _lacking(functions: set[str], other_forms: dict[str, str]) -> Untranslatable:
+    reasons = [f"calls {', '.join(sorted(functions))}, which jaxpure cannot translate."] if functions else []
+    reasons += [f"calls {name} in a form that jaxpure cannot translate: {why}" for name, why in other_forms.items()]
+    return Untranslatable(*reasons)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,20 +101,25 @@ class Program:
         calls, indices = self.calls, itertools.count()
         if any(isinstance(weight, Weight) and weight.takes_the_cpu_kernel for weight in weights.values()):
             calls = fused(calls, {name: shape_of(value) for name, value in values.items()}, self.output)
+        missing: set[str] = set()
+        other_forms: dict[str, str] = {}
         for operator, *given, results in calls:
             arguments, options = jax.tree.map(lambda a: values[a.name] if isinstance(a, Named) else a, given)
             is_exact = any(result.name in self._exact_arithmetic for result in results.values())
-            try:
-                outputs = _evaluate(
-                    Call(operator, arguments, options, results), is_exact, lambda sample: draw(next(indices), sample)
-                )
-            except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-                cause = str(error).partition("\n")[0]
-                raise Untranslatable(
-                    f"uses a form of aten.{operator} that jaxpure cannot translate: {cause}"
-                ) from error
+            call, outputs = Call(operator, arguments, options, results), None
+            if operator in OPERATORS or operator in FUSED_OPERATORS:
+                try:
+                    outputs = _evaluate(call, is_exact, lambda sample: draw(next(indices), sample))
+                except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+                    other_forms[operator.split(".")[0].strip("_")] = str(error).partition("\n")[0]
+            else:
+                missing.add(operator)
+            if outputs is None:  # Zeros stand in, so that the refusal can name what the later calls lack too.
+                outputs = [_cast(np.zeros(result.shape), result.dtype) for result in results.values()]
             for result, value in zip(results.values(), outputs, strict=True):
                 # Each reader would otherwise add its own operation to the convolution, and compute it again.
                 values[result.name] = value.stored if result.shared and isinstance(value, Convolving) else value
+        if missing or other_forms:
+            raise _lacking(missing, other_forms)
         output = values[self.output]
         return channels_last(output) if len(shape_of(output)) == 4 else plain(output)

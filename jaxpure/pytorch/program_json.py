@@ -43,6 +43,8 @@ class ProgramJson:
         kind = type(value)
         if kind in (type(None), bool, int, float, str):
             return value
+        if kind is complex:
+            return {"complex": [value.real, value.imag]}
         if kind is list:
             return [self.encoded(each) for each in value]
         if kind is tuple:
@@ -68,6 +70,8 @@ class ProgramJson:
         match tag, parts:
             case "tuple", _:
                 return tuple(parts)
+            case "complex", _:
+                return complex(*parts)
             case "dict", _:
                 return dict(parts)
             case "constant", [digest]:

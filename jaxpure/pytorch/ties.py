@@ -12,7 +12,9 @@ from jaxpure.protocols import Role
 from jaxpure.pytorch.trial import Shape, as_arguments
 
 BLACK = "a black image"
-_SUMMING = re.compile(r"conv|mm|linear|attention|norm|softmax|sum|mean|avg_pool|upsample_(bi|lin)|_aa|grid_sampler")
+_SUMMING = re.compile(
+    r"conv|mm|linear|attention|norm|softmax|sum|mean|avg_pool|upsample_(bi|lin)|_aa|grid_sampler|_fft"
+)
 _PATCH = 6
 """The side of a patch of one colour. A small filter fits inside it."""
 _JITTER = 1e-5
@@ -45,9 +47,10 @@ class Jitter(TorchDispatchMode):
         outputs = function(*args, **(kwargs or {}))
         output = outputs[0] if isinstance(outputs, tuple) else outputs
         is_sum = _SUMMING.search(str(function).replace("normal", "")) and isinstance(output, Tensor)
-        if is_sum and output.is_floating_point() and output.numel():
+        if is_sum and (output.is_floating_point() or output.is_complex()) and output.numel():
             # A norm's errors follow the size of its input, and its output on a flat image is 0.
-            sizes = [each.float().abs().max() for each in (output, args[0]) if each.numel()]
-            noise = torch.from_numpy(np.asarray(self._random.random(output.shape, np.float32)))
-            output.add_((2 * noise - 1) * _JITTER * max(sizes))
+            sizes = [each.abs().float().max() for each in (output, args[0]) if each.numel()]
+            parts = torch.view_as_real(output) if output.is_complex() else output
+            noise = torch.from_numpy(np.asarray(self._random.random(parts.shape, np.float32)))
+            parts.add_((2 * noise - 1) * _JITTER * max(sizes))
         return outputs

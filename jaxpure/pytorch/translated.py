@@ -16,12 +16,14 @@ from jaxpure.errors import InputError, cause_of
 from jaxpure.kernels.winners import chosen_kernels
 from jaxpure.models.tuning import tuned
 from jaxpure.protocols import Images, Keys, Role, static
-from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE, NOISE, Agreement, compare, record, record_ties
+from jaxpure.pytorch.comparison import GRADIENT_TOLERANCE, NOISE, Agreement, TooLong, compare, record, record_ties
 from jaxpure.pytorch.exporting import export
 from jaxpure.pytorch.fingerprint import fingerprint
+from jaxpure.pytorch.generators import seeded
 from jaxpure.pytorch.gradients import no_gradient
 from jaxpure.pytorch.guards import Guard, guarded
 from jaxpure.pytorch.modules import float_tensors, private_copy
+from jaxpure.pytorch.operators.table import OPERATORS
 from jaxpure.pytorch.program import Program, Untranslatable
 from jaxpure.pytorch.translation_cache import Entry
 from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, Shape, Trial, examples, on_new_thread, try_module
@@ -43,14 +45,36 @@ class Translation(NamedTuple):
     agreement: Agreement
 
 
-def _translation(trial: Trial, shape: Shape, tensors: Mapping[str, Tensor], weights: Weights) -> Translation:
-    recorded = record(trial, shape)
-    program = export(trial.caller, examples(trial.caller.role, shape)[0], tensors)
+def _reasons_in(trial: Trial) -> list[str]:
+    reasons = []
+    if others := sorted(trial.draws_from - {"torch"}):
+        reasons.append(f"draws from {', '.join(others)}, and exporting would fix those draws for good.")
     if trial.batches == "differ":
-        raise Untranslatable("gives an image an output that depends on the other images in its batch.")
-    recorded += record_ties(trial, shape)
-    precision = str(trial.caller.dtype).removeprefix("torch.")
-    return Translation(program, compare(program, weights, precision, recorded))
+        reasons.append("gives an image an output that depends on the other images in its batch.")
+    return reasons
+
+
+def _translation(trial: Trial, shape: Shape, tensors: Mapping[str, Tensor], weights: Weights) -> Translation:
+    """Export the module and compare it. A refusal goes on as far as it can, so that it gives all reasons at once."""
+    reasons, precision = _reasons_in(trial), str(trial.caller.dtype).removeprefix("torch.")
+    try:
+        recorded = record(trial, shape)
+    except Untranslatable as error:
+        reasons += error.args
+        if isinstance(error, TooLong):
+            raise Untranslatable(*reasons) from error
+    try:
+        x, *times = inputs = examples(trial.caller.role, shape)[0]
+        with seeded(trial.generators, 0):
+            program, of_the_export = export(trial.caller, inputs, tensors)
+        reasons += of_the_export
+        if not reasons and all(call.operator in OPERATORS for call in program.calls):
+            return Translation(program, compare(program, weights, precision, recorded + record_ties(trial, shape)))
+        run = functools.partial(program, weights.values(precision), lambda _, sample: sample(jax.random.key(0)))
+        jax.eval_shape(run, x.movedim(1, -1).numpy(), *(s.numpy() for s in times))
+    except Untranslatable as error:
+        raise Untranslatable(*reasons, *error.args) from error.__cause__
+    raise Untranslatable(*reasons)
 
 
 def _agreement_in_float64(trial: Trial, shape: Shape) -> Agreement | None:
@@ -112,8 +136,6 @@ class Translator:
             if error.__cause__ and re.search("cuda|nvidia", str(error.__cause__), re.IGNORECASE):
                 raise Untranslatable(f"is exported on the CPU, and fails there. {cause_of(error.__cause__)}") from error
             raise
-        if others := sorted(trial.draws_from - {"torch"}):
-            raise Untranslatable(f"draws from {', '.join(others)}, and exporting would fix those draws for good.")
         kernels = chosen_kernels("float32")
         weights = self._weights(kernels)
         found = fingerprint(trial, shape, self._tensors) if reuse else None
@@ -125,9 +147,11 @@ class Translator:
             entry.write(*translation)
         return translation
 
-    def _refusal(self, reason: object) -> InputError:
+    def _refusal(self, *reasons: str) -> InputError:
+        listed = "".join(f"\n- It {reason}" for reason in reasons)
+        why = reasons[0] if len(reasons) == 1 else f"cannot be translated to JAX, for {len(reasons)} reasons.{listed}"
         return InputError(
-            f"{self.name} {reason}\nWith --in-torch, or in_torch=True, it stays in PyTorch and is called back."
+            f"{self.name} {why}\nWith --in-torch, or in_torch=True, it stays in PyTorch and is called back."
         )
 
     def unchecked(self, shape: Shape, *, reuse: bool = False) -> Translation:
@@ -135,8 +159,8 @@ class Translator:
         if shape not in self._translations:
             try:
                 self._translations[shape] = on_new_thread(lambda: self._translate(shape, reuse))
-            except Untranslatable as reason:
-                raise self._refusal(reason) from reason.__cause__
+            except Untranslatable as error:
+                raise self._refusal(*error.args) from error.__cause__
         return self._translations[shape]
 
     def checked(self, shape: Shape) -> Translation:

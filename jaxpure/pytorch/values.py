@@ -6,7 +6,7 @@ normalisation or a convolution is not computed until it is needed, so that what 
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -110,6 +110,11 @@ def plain(value: Value) -> Any:
         kernel = value.layer.kernel.get_value()
         return jnp.moveaxis(kernel, (-1, -2), (0, 1))
     return value
+
+
+def on_arrays(function: Callable[..., Value]) -> Callable[..., Value]:
+    """The function as an operator, which first brings its operands to PyTorch's order of axes."""
+    return lambda *arguments, **options: function(*jax.tree.map(plain, arguments), **options)
 
 
 def shape_of(value: Value) -> tuple[int, ...]:

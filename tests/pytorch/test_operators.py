@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import jaxpure
 from jaxpure.pytorch import translated
 from jaxpure.pytorch.comparison import Agreement
-from jaxpure.pytorch.operators import elementwise, indexing, layers, reductions, sampling, shapes, spatial
+from jaxpure.pytorch.operators import elementwise, fourier, indexing, layers, reductions, sampling, shapes, spatial
 from jaxpure.pytorch.operators.table import OPERATORS
 from tests.pytorch.modules import Of, arrays, nchw, shaken
 
@@ -90,6 +90,35 @@ def shapes_cases():
         lambda x: x + torch.empty_strided((10,), (1,)).zero_() + torch.where(x > 0.5, 1.0, 3.0),
         lambda x: F.pixel_shuffle(F.pixel_unshuffle(x[:, :, 1:], 2).flip(1), 2),
         lambda x: F.channel_shuffle(torch.cat([x, x**2], 1), 2).triu(1),
+    ]
+
+
+def fourier_cases():
+    def z(x):
+        return torch.complex(x - 0.5, x.flip(2) - 0.5)
+
+    def parts(function):
+        return lambda x: torch.view_as_real(function(x).resolve_conj())
+
+    fft, norms = torch.fft, ("backward", "ortho", "forward")
+    complex_valued = [
+        *(lambda x, norm=norm: fft.fft2(x, norm=norm) / 8 + fft.ifft(z(x), dim=1, norm=norm) for norm in norms),
+        *(lambda x, norm=norm: fft.rfftn(x, dim=(3, 2), norm=norm) / 8 for norm in norms),
+        lambda x: fft.fftshift(fft.fftn(z(x), (4, 6, 12), (1, 2, 3), "ortho"), (2, 3)),
+        lambda x: fft.ihfft(x) * fft.rfftfreq(10) + fft.fftfreq(6, 0.5),
+        lambda x: torch.polar(x + 0.1, 6 * x.flip(1)) * torch.exp(2j * x) / (z(x) + 2 - 1j),
+        lambda x: z(x).conj() * z(x).sgn() + torch.conj_physical(z(x)) ** 2 + z(x).mean((2, 3), keepdim=True),
+        lambda x: (
+            torch.where(x > 0.5, z(x), 0) + torch.view_as_complex(torch.stack([x, x**2], -1)) + x.to(torch.cfloat)
+        ),
+    ]
+    return [
+        *map(parts, complex_valued),
+        Of(lambda self, x: (z(x) @ self.weight).imag, weight=nn.Parameter(torch.randn(10, 2, dtype=torch.cfloat))),
+        *(lambda x, norm=norm: fft.irfft2(z(x), norm=norm) / 8 for norm in norms),
+        lambda x: fft.irfft2(z(x), (6, 9), (3, 2)) + fft.hfft(z(x), 9, 2)[..., :6] / 8,
+        lambda x: z(x).abs() * z(x).angle() + z(x).real * z(x).conj().imag + (x - 0.5).angle() + (x - 0.5).sgn(),
+        lambda x: torch.linalg.vector_norm(z(x), dim=1) + z(x).var(1),
     ]
 
 
@@ -210,7 +239,9 @@ def rows_of(kind):
     return {name if "." in name else f"{name}.default" for names in kind.ROWS for name in names.split()}
 
 
-@pytest.mark.parametrize("kind", [elementwise, shapes, indexing, reductions, layers, spatial], ids=lambda k: k.__name__)
+@pytest.mark.parametrize(
+    "kind", [elementwise, shapes, indexing, reductions, layers, spatial, fourier], ids=lambda k: k.__name__
+)
 def test_outputs_and_gradients(kind, monkeypatch):
     monkeypatch.setattr(translated, "compare", lambda *_: Agreement(0, 0))  # The comparison here names the case.
     torch.manual_seed(0)
@@ -256,6 +287,11 @@ DRAWS = [
     (lambda x: torch.randint(2, 4, x.shape), 2.5, 0.25),
     (lambda x: torch.randint_like(x, 3), 1, 2 / 3),
     (lambda x: torch.randint_like(x, 2, 4), 2.5, 0.25),
+    # diffusers names the global generator as None, which selects other operators.
+    (lambda x: torch.randn(x.shape, generator=None) + torch.randn_like(x, generator=None), 0, 2),
+    (lambda x: torch.rand(x.shape, generator=None), 0.5, 1 / 12),
+    (lambda x: torch.randint(3, x.shape, generator=None) + torch.randint(2, 4, x.shape, generator=None), 3.5, 11 / 12),
+    (lambda x: torch.randperm(x.numel(), generator=None).view(x.shape) < x.numel() // 2, 0.5, 0.25),
     (lambda x: F.dropout(4 * x, 0.2), 1, 0.25),
     (lambda x: torch.randperm(x.numel()).view(x.shape) < x.numel() // 2, 0.5, 0.25),
 ]
@@ -279,7 +315,7 @@ def test_each_draw_has_its_distribution_and_is_independent_of_the_others():
 
 
 def test_each_row_is_an_operator_and_has_one_function():
-    kinds = [elementwise, shapes, indexing, reductions, layers, spatial, sampling]
+    kinds = [elementwise, shapes, indexing, reductions, layers, spatial, fourier, sampling]
     assert sum(len(rows_of(kind)) for kind in kinds) == len(OPERATORS)
     for name in OPERATORS:
         assert str(functools.reduce(getattr, name.split("."), aten)) == f"aten.{name}"

@@ -170,10 +170,11 @@ class StraightThrough(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda _, x: torch.lgamma(x + 1) * torch.erfinv(x / 2), "uses aten.erfinv.default, aten.lgamma.default,"),
-        (lambda _, x: x if x[0].mean() > 0 else -x, r"control flow that depends on .*\n.*test_translated.py, line"),
-        (lambda _, x: x * x[0, 0, 0, 0].ge(0).sum().item(), "takes a Python number"),
-        (lambda _, x: x + 0 * torch.from_numpy(x.detach().numpy()), "cannot be exported"),
+        (lambda _, x: torch.lgamma(x + 1) * torch.erfinv(x / 2), r"calls erfinv\(\), lgamma\(\), which"),
+        (lambda _, x: x if x[0].mean() > 0 else -x, r"values in Python that depend on .*\n.*test_translated.py, line"),
+        (lambda _, x: x * x[0, 0, 0, 0].ge(0).sum().item(), "values in Python"),
+        (lambda _, x: x + 0 * torch.from_numpy(x.detach().numpy()), "values in Python"),
+        (lambda _, x: x + torch.randn(8, dtype=torch.cfloat).imag, "it draws complex noise"),
         (lambda _, x: x.flip(3) if random.random() < 2 else x, "draws from Python's random"),
         (lambda _, x: x + float(np.random.rand()), "draws from numpy.random"),
         (lambda _, x: x + torch.manual_seed(0).initial_seed() + torch.rand(1), "seeds its own noise"),

@@ -85,7 +85,7 @@ def _clamp(x: Array, low: Any, high: Any) -> Array:
 
 def absolute(x: Array) -> Array:
     """|x|, whose derivative at 0 is 0. It avoids `sign`, which the straight-through gradient takes as the identity."""
-    return jnp.where(x == 0, jnp.zeros_like(x), jnp.abs(x))
+    return jnp.where(x == 0, jnp.zeros_like(x.real), jnp.abs(x))
 
 
 def _hardtanh(x: Array, low: float, high: float) -> Array:
@@ -99,7 +99,7 @@ def _divide(divide: Callable[..., Array], a: Array, b: Array, *, rounding_mode: 
     return jnp.trunc(divide(a, b)) if rounding_mode == "trunc" else divide(a, b)
 
 
-def _angle(y: Array, x: Array) -> Array:
+def angle_of_point(y: Array, x: Array) -> Array:
     """atan2, whose derivative at the origin is 0."""
     at_origin = (y == 0) & (x == 0)
     of_zeros = jnp.copysign(jnp.where(jnp.signbit(x), math.pi, 0), jnp.where(jnp.signbit(y), -1, 1))
@@ -155,7 +155,7 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "fmod.Tensor fmod.Scalar": jnp.fmod,
     "remainder.Tensor remainder.Scalar": jnp.remainder,
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": _power,
-    "atan2": _angle,
+    "atan2": angle_of_point,
     "maximum": functools.partial(_extreme, operator.gt),
     "minimum": functools.partial(_extreme, operator.lt),
     "neg": jnp.negative,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxpure.pytorch.values import Layout, Value, plain, shape_of
+from jaxpure.pytorch.values import Layout, Value, on_arrays, shape_of
 
 
 def _slice(x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
@@ -66,10 +66,6 @@ def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
     return jnp.moveaxis(x[_at(x, dim, places)], dim % x.ndim + 1, -1)
 
 
-def _on_arrays(function: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda *arguments, **options: function(*jax.tree.map(plain, arguments), **options)
-
-
 _ON_ARRAYS: dict[str, Callable[..., Array]] = {
     "select.int": lambda x, dim, index: jax.lax.index_in_dim(x, index, dim % x.ndim, keepdims=False),
     "index.Tensor": lambda x, indices: x[_indices(indices)],
@@ -85,7 +81,7 @@ _ON_ARRAYS: dict[str, Callable[..., Array]] = {
     "scatter_add": functools.partial(_scatter, add=True),
 }
 ROWS: dict[str, Callable[..., Value]] = {
-    **{names: _on_arrays(function) for names, function in _ON_ARRAYS.items()},
+    **{names: on_arrays(function) for names, function in _ON_ARRAYS.items()},
     "slice.Tensor": _slice,
     "split_with_sizes": _split,
 }

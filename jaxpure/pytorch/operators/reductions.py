@@ -44,7 +44,7 @@ def _norm(x: Value, order: float, dims: Dims, keepdim: bool) -> Value:
             return size.max(**over) if order > 0 else size.min(**over)
         if order == 0:
             return (x != 0).sum(**over)
-        return _root((x * x if order == 2 else size**order).sum(**over), order)
+        return _root((x * x if order == 2 and jnp.isrealobj(x) else size**order).sum(**over), order)
 
     return _reduce(norm, x, dims, keepdim)
 

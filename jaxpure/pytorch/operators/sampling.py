@@ -26,18 +26,18 @@ def _integers(key: Array, shape: Shape, low: int, high: int) -> Array:
 
 
 ROWS: dict[str, Callable[..., Value]] = {
-    "randn randn_like": lambda key, shape, _: _normal(key, shape),
+    "randn randn.generator randn_like randn_like.generator": lambda key, shape, _: _normal(key, shape),
     "normal_functional": lambda key, shape, _, mean, deviation: _normal(key, shape, mean, deviation),
     "normal.float_float": lambda key, shape, mean, deviation, _: _normal(key, shape, mean, deviation),
     "normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor": _normal,
-    "rand rand_like": lambda key, shape, _: _uniform(key, shape),
+    "rand rand.generator rand_like": lambda key, shape, _: _uniform(key, shape),
     "uniform": lambda key, shape, _, low, high: _uniform(key, shape, low, high),
     "bernoulli": lambda key, shape, p: _uniform(key, shape) < plain(p),
     "bernoulli.p bernoulli.Tensor": lambda key, shape, _, p: _uniform(key, shape) < plain(p),
     "exponential": lambda key, shape, _, rate: random.exponential(key, shape, jnp.float32) / rate,
-    "randint": lambda key, shape, high, _: _integers(key, shape, 0, high),
-    "randint.low": lambda key, shape, low, high, _: _integers(key, shape, low, high),
+    "randint randint.generator": lambda key, shape, high, _: _integers(key, shape, 0, high),
+    "randint.low randint.low_generator": lambda key, shape, low, high, _: _integers(key, shape, low, high),
     "randint_like": lambda key, shape, _, high: _integers(key, shape, 0, high),
     "randint_like.low_dtype": lambda key, shape, _, low, high: _integers(key, shape, low, high),
-    "randperm": lambda key, shape, count: random.permutation(key, count),
+    "randperm randperm.generator": lambda key, shape, count: random.permutation(key, count),
 }
