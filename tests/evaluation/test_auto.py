@@ -12,6 +12,7 @@ import pytest
 import jaxpure
 from jaxpure.errors import InputError
 from jaxpure.evaluation.parsing import parse_evaluation
+from jaxpure.evaluation.procedures.lineup import Lineup
 from jaxpure.evaluation.run import open_evaluation
 from tests import support
 from tests.evaluation import linear
@@ -143,6 +144,13 @@ def test_a_rating_sample_that_no_step_moves_does_not_stop_a_short_attack_on_a_ch
     x = reddish([0.1] * 8)
     result = jaxpure.evaluate(CHAIN, logits, x, [0] * 8, iterations=20, eot=1, budget=0.15, draws=1)
     assert (support.logits(result.attacked.popitem()[1]).argmax(1) != 0).all()
+
+
+@pytest.mark.parametrize(("iterations", "eot", "samples"), [(20, 1, 8), (30, 2, 24), (200, 20, 64)])
+def test_cheaper_ratings_do_not_weaken_the_test_that_stops_an_image(toy, tmp_path, iterations, eot, samples):
+    settings = parse_evaluation(toy | {"purifier": f"{__name__}:CHAIN", "images": 1}, {"iterations": iterations, "eot": eot})
+    lineup = Lineup(open_evaluation(settings, tmp_path).job.plans[0])
+    assert lineup.rating_draws * (1 + lineup.confirmations_after(0)) == samples
 
 
 @slow

@@ -28,7 +28,7 @@ _FEWEST_DRAWS = 2
 _RATINGS_SHARE = 0.2
 """The most that all ratings of an image's rounds may cost together, as a share of its cap."""
 _FEWEST_TO_JUDGE = 8
-"""On a chain, fewer noise samples neither show that an image is broken nor that a round has failed."""
+"""On a chain, fewer noise samples do not show that a round has failed."""
 _BRIEF = 0.1
 _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 
@@ -158,12 +158,16 @@ class Lineup:
     def _purification_calls(self) -> float:
         return max(forward_calls(self._plan.defence, calls_or_passes), 1)
 
+    @property
+    def _proportional_draws(self) -> int:
+        return draws_in_proportion(self._plan.iterations * self.cap_eot, _FEWEST_DRAWS, SELECTION_DRAWS)
+
     @functools.cached_property
     def rating_draws(self) -> int:
         """The noise samples per rating. On an expensive purifier, a fixed number would outweigh a short attack."""
         if self._plan.tried.is_cheap or not self._plan.random:
             return SELECTION_DRAWS
-        draws = draws_in_proportion(self._plan.iterations * self.cap_eot, _FEWEST_DRAWS, SELECTION_DRAWS)
+        draws = self._proportional_draws
         affordable = _RATINGS_SHARE * self.cap / (1 + len(self.round_iterations)) / self._purification_calls
         return max(1, min(draws, round(affordable))) if self.ladder else draws
 
@@ -180,7 +184,8 @@ class Lineup:
         """The further sets of samples that confirm an image as broken in that round, or 0 if they spare no work."""
         if not (self.ladder and self._plan.random):
             return CONFIRMATIONS * (round + 1 < len(self.round_iterations) + self._plan.tried.is_cheap)
-        sets = max(CONFIRMATIONS, math.ceil(_FEWEST_TO_JUDGE / self.rating_draws) - 1)
+        # Fewer samples in a rating must not weaken this test, since each image that it stops wrongly adds accuracy.
+        sets = math.ceil((1 + CONFIRMATIONS) * self._proportional_draws / self.rating_draws) - 1
         by_iteration = np.repeat(self._iteration_calls[: len(self.ladder)], [rung.share for rung in self.ladder])
         spared = by_iteration[sum(self.round_iterations[: round + 1]) :].sum()
         return sets if sets * self.rating_draws * self._purification_calls < spared else 0
