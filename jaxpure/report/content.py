@@ -48,7 +48,7 @@ class Content(NamedTuple):
 def evaluation_content(runs: Sequence[StoredRun]) -> Content:
     """The content of the report on one evaluation, or on several as one table."""
     joined = JoinedEvaluations(runs)
-    tables, table_warnings = joined.tables(), [warning for found in joined.threats for warning in found.warnings]
+    tables, table_warnings = joined.tables(), evaluations.warnings(joined)
     leads = [paper_table(joined).with_notes(evaluations.remarks(runs), table_warnings)]
     leads += evaluations.check_displays(joined)
     shown = evaluations.detailed_displays(joined)

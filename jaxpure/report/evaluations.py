@@ -15,6 +15,7 @@ from jaxpure.report.joining.results import JoinedEvaluations, ThreatResults
 from jaxpure.report.robustness_figures import robustness_figures
 from jaxpure.report.robustness_findings import robustness_findings
 from jaxpure.report.text import Display
+from jaxpure.runs.warnings import TableWarning
 
 _Part = TypeVar("_Part", bound=Display | Drawn)
 
@@ -57,9 +58,20 @@ def _titled(joined: JoinedEvaluations, by_threat: Iterable[tuple[ThreatResults, 
 
 
 def check_displays(joined: JoinedEvaluations) -> list[Display]:
-    """The checks under each kind of threat model."""
+    """The checks under each kind of threat model. Their notes are the same, so only the last table has them."""
     tables = ((found, checks_display(found.tables["evaluate_checks"])) for found in joined.threats)
-    return _titled(joined, ((found, display) for found, display in tables if display))
+    displays = _titled(joined, ((found, display) for found, display in tables if display))
+    return [*(dataclasses.replace(display, notes=()) for display in displays[:-1]), *displays[-1:]]
+
+
+def warnings(joined: JoinedEvaluations) -> list[TableWarning]:
+    """All warnings. One that does not hold under every threat model begins with the one that it is about."""
+    everywhere = set.intersection(*({warning.text for warning in found.warnings} for found in joined.threats))
+    return [
+        warning if warning.text in everywhere else warning._replace(text=f"{found.kind.title()}: {warning.text}")
+        for found in joined.threats
+        for warning in found.warnings
+    ]
 
 
 def detailed_displays(joined: JoinedEvaluations) -> list[Display]:

@@ -150,8 +150,9 @@ def _examples(found: ThreatResults, rows: Sequence[Row]) -> Iterator[Drawn]:
     clean, sides = max((own for _, own in shown), key=len), rows[0].purifiers[0].run.description.get("image_sides")
     strips = [("clean", "clean", clean)]
     for result, own in shown:
+        threat = found.kind.title(result.budget).replace(", ", ",\n")
         strips += [
-            ("attacked", f"attacked by\n{_label(result.attack, 16)}\n{found.kind.title(result.budget)}", own),
+            ("attacked", f"attacked by\n{_label(result.attack, 16)}\n{threat}", own),
             ("purified", f"purified by\n{_label(result.purifier, 16, 4)}", own),
         ]
     sheet = PictureSheet(len(strips), _PICTURES_IN_A_ROW)

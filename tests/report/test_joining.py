@@ -165,6 +165,12 @@ def test_a_folders_warning_stays_with_its_own_rows():
     assert dict(paper[["purifier", "warning"]].values) == {"a": "In warned: The labels may be shifted.", "b": ""}
 
 
+def test_a_warning_names_its_threat_model_if_there_are_several():
+    failed = stored(measured(keeping(a=12), norm="l2", budget=0.1), name="l2", failed=["a"])
+    (alone,) = content_of([failed]).warnings
+    assert content_of([failed, stored(measured(keeping(a=12)))]).warnings == [f"L2: {alone}"]
+
+
 def test_folders_of_every_format_join_and_keep_their_accuracies():
     folders = [FORMATS / name for name in ("evaluation-1", "evaluation-2", "evaluation-3", "own-attack-2")]
     keys = ["attack", "gradient", "budget", "seed", "scoring", "images", "robust"]
