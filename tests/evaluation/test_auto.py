@@ -148,7 +148,9 @@ def test_a_rating_sample_that_no_step_moves_does_not_stop_a_short_attack_on_a_ch
 
 @pytest.mark.parametrize(("iterations", "eot", "samples"), [(20, 1, 8), (30, 2, 24), (200, 20, 64)])
 def test_cheaper_ratings_do_not_weaken_the_test_that_stops_an_image(toy, tmp_path, iterations, eot, samples):
-    settings = parse_evaluation(toy | {"purifier": f"{__name__}:CHAIN", "images": 1}, {"iterations": iterations, "eot": eot})
+    settings = parse_evaluation(
+        toy | {"purifier": f"{__name__}:CHAIN", "images": 1}, {"iterations": iterations, "eot": eot}
+    )
     lineup = Lineup(open_evaluation(settings, tmp_path).job.plans[0])
     assert lineup.rating_draws * (1 + lineup.confirmations_after(0)) == samples
 
