@@ -183,8 +183,10 @@ def _program(
         tensor = held[spec.target] if spec.target in held else exported.constants[spec.target]
         if id(tensor) in names:
             read[spec.arg.name] = names[id(tensor)]
-        else:
+        elif isinstance(tensor, Tensor):
             constants[spec.arg.name] = tensor.numpy(force=True).copy()
+        else:  # A generator, or a custom operator's object. The module is refused for either, so a zero will do.
+            constants[spec.arg.name] = np.zeros(())
     (output,) = (spec.arg.name for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT)
     return Program(list(signature.user_inputs), read, constants, calls, output)
 

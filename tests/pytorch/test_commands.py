@@ -70,7 +70,7 @@ def test_an_evaluation_of_a_files_purifier_resumes_and_notices_an_edit(own_file,
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("make = lambda: Of(lambda _, x: x.lgamma().mean((2, 3)))", "uses aten.lgamma.default"),
+        ("make = lambda: Of(lambda _, x: x.lgamma().mean((2, 3)))", "calls lgamma()"),
         ("def make():\n    return 3", "must return a torch.nn.Module, not a int"),
         ("def make():\n    return torch.load('absent.pt')", "own-models.py, line 3: return torch.load"),
         ("made = Brightest()", "has no attribute 'make'"),

@@ -267,11 +267,11 @@ def test_a_cache_folder_that_cannot_be_written_does_no_harm():
 
 def test_arguments_keep_their_types_and_others_are_not_stored():
     values = [1, 1.0, True, -0.0, math.nan, -math.inf, 2**63, "a", None, (1,), {0: [2]}, torch.int8, np.dtype(bool)]
-    values += [np.array(0.1, np.float32), np.arange(6).reshape(2, 3).T]
+    values += [2 - 1j, np.array(0.1, np.float32), np.arange(6).reshape(2, 3).T]
     convert = ProgramJson([])
     assert repr(json.loads(json.dumps(convert.encoded(values)), object_hook=convert.decoded)) == repr(values)
-    with pytest.raises(TypeError, match="complex cannot be stored"):
-        convert.encoded([1j])
+    with pytest.raises(TypeError, match="set cannot be stored"):
+        convert.encoded([{1}])
 
 
 SECOND_PROCESS = """

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxpure.api.parts import parse_parts
 from jaxpure.errors import InputError
-from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.inputs.precision import resolve
 from jaxpure.report.content import settings_display
 from jaxpure.runs.study_files import STUDIES, read_study
@@ -88,9 +88,10 @@ def test_any_table_gives_a_study_or_a_message(top, name, section):
 @pytest.mark.parametrize(
     "path", [*sorted(STUDIES.glob("*.toml")), *sorted((ROOT / "experiments").glob("*.toml"))], ids=lambda p: p.name
 )
-def test_shipped_studies_parse(path):
+def test_shipped_studies_parse(path, tmp_path):
     content = read_study(str(path))
-    assert parse_evaluation(content, {}).purifier if "evaluate" in content else parse_study(content, {}).experiments
+    tables = content.get("evaluate")
+    assert len(parse_parts(content, {}, tmp_path)) == (len(tables) if isinstance(tables, list) else 1)
 
 
 def test_the_commented_paper_study_is_the_named_one():
