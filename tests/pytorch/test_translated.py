@@ -174,6 +174,7 @@ class StraightThrough(torch.autograd.Function):
         (lambda _, x: x if x[0].mean() > 0 else -x, r"values in Python that depend on .*\n.*test_translated.py, line"),
         (lambda _, x: x * x[0, 0, 0, 0].ge(0).sum().item(), "values in Python"),
         (lambda _, x: x + 0 * torch.from_numpy(x.detach().numpy()), "values in Python"),
+        (lambda _, x: x + 0 * x.data_ptr(), "cannot be exported"),
         (lambda _, x: x + torch.randn(8, dtype=torch.cfloat).imag, "it draws complex noise"),
         (lambda _, x: x.flip(3) if random.random() < 2 else x, "draws from Python's random"),
         (lambda _, x: x + float(np.random.rand()), "draws from numpy.random"),

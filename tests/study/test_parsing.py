@@ -90,8 +90,9 @@ def test_any_table_gives_a_study_or_a_message(top, name, section):
 )
 def test_shipped_studies_parse(path, tmp_path):
     content = read_study(str(path))
-    tables = content.get("evaluate")
-    assert len(parse_parts(content, {}, tmp_path)) == (len(tables) if isinstance(tables, list) else 1)
+    tables, parts = content.get("evaluate"), parse_parts(content, {}, tmp_path)
+    assert len(parts) == (len(tables) if isinstance(tables, list) else 1)
+    assert all(part.settings.purifier if "evaluate" in content else part.settings.experiments for part in parts)
 
 
 def test_the_commented_paper_study_is_the_named_one():
