@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxpure.attacks.defence import Defence
-from jaxpure.attacks.losses import Scores, Values, log_odds_against, logit_of, margin_loss, soft_margin_loss
+from jaxpure.attacks.losses import Classes, Scores, Values, log_odds_against, logit_of, margin_loss, soft_margin_loss
 from jaxpure.attacks.search import Search, SearchState, StepResult, finite, where
-from jaxpure.diffusion.noise import unit, unit_at_any_scale
+from jaxpure.diffusion.noise import unit_at_any_scale
 from jaxpure.protocols import Images, Keys
 from jaxpure.threats.base import Points
 
@@ -19,6 +19,7 @@ BROKEN_WEIGHT = 0.25
 """The weight of an EOT sample on which the attack has succeeded. The others decide the accuracy, and weigh 1."""
 _FIRST_STEP, _LAST_STEP = 4.0, 1.0
 _MOMENTUM = 0.9
+_LEAST_SPREAD = 5
 
 
 @jax.tree_util.register_dataclass
@@ -33,8 +34,6 @@ class MarginAscent(Search):
     iterations: int = dataclasses.field()
     stop_early: bool = dataclasses.field(default=False)
     momentum: float
-    step_factor: float | None = None
-    """If given, every step is this multiple of `step_size`, as in `MomentumAscent`."""
 
     evaluates_last = False
 
@@ -68,8 +67,6 @@ class MarginAscent(Search):
         velocity = self.momentum * old.velocity + unit_at_any_scale(finite(found.mean))
         elapsed = (state.iteration + 0.5) / self.iterations
         size = self.step_size * old.scale * (_FIRST_STEP + (_LAST_STEP - _FIRST_STEP) * elapsed)
-        if self.step_factor is not None:
-            size = jnp.full_like(size, self.step_factor * self.step_size)
         moved = self.threat.step(state.clean, old.z, velocity, size)
 
         correct = self.surviving_share(found.logits, state.label)
@@ -112,13 +109,27 @@ class MomentumAscent(Search):
         z = self.threat.origin(x)
         return self.Memory(z, jnp.zeros_like(z))
 
+    def _loss(self, logits: Scores, labels: Classes) -> Values:
+        return log_odds_against(logits, labels)
+
     def step(self, defence: Defence, keys: Keys, state: SearchState) -> StepResult:
         z = state.memory.z
-        found = defence.gradient(keys, z, self.draws, lambda f: self.signed(log_odds_against(f, state.label)))
-        velocity = _MOMENTUM * state.memory.velocity + unit(finite(found.mean))
+        found = defence.gradient(keys, z, self.draws, lambda logits: self.signed(self._loss(logits, state.label)))
+        velocity = _MOMENTUM * state.memory.velocity + unit_at_any_scale(finite(found.mean))
         moved = self.threat.step(state.clean, z, velocity, self.step_factor * self.step_size)
         correct = self.surviving_share(found.logits, state.label)
         broken = self.stop_early & (correct == 0)
         finished = broken | (state.iteration >= self.iterations - 1)
         memory = self.Memory(where(broken, z, moved), velocity)
         return StepResult(memory, state.iteration, correct, finished, found.mean)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MomentumAtAnyScale(MomentumAscent):
+    """Scales logits up that are close together. Their log-odds would weigh every wrong class like the nearest one."""
+
+    def _loss(self, logits: Scores, labels: Classes) -> Values:
+        spread = jax.lax.stop_gradient(logits.max(-1) - logits.min(-1))
+        temperature = jnp.where(spread > 0, jnp.minimum(spread / _LEAST_SPREAD, 1), 1)
+        return temperature * log_odds_against(logits / temperature[..., None], labels)

@@ -91,6 +91,8 @@ class AttackProgress:
     """The momentum that one warm-started stage hands to the next."""
     projected: Bool[np.ndarray, " batch"] | None = None
     """Whether a user's attack returned an image beyond the budget or [0, 1]."""
+    clean_margin: Float[np.ndarray, " batch"] | None = None
+    """The margin of each clean image that a short auto attack's staged gradients have not broken."""
     race: RaceProgress | None = None
     spent: Spent = dataclasses.field(default_factory=Spent)
     stage: int = 0

@@ -19,7 +19,7 @@ from jaxpure.runs.older_formats import threat_of_stored_images
 from jaxpure.threats.host import on_host
 
 # From a field to its stored key. `Spent` and a search's memory keep their fields' names.
-_PROGRESS_KEYS = {name: name for name in ("ids", "labels", "broken_by", "curve", "targets")}
+_PROGRESS_KEYS = {name: name for name in ("ids", "labels", "broken_by", "curve", "targets", "clean_margin")}
 _PROGRESS_KEYS |= {"velocity": "velocity", "projected": "projected", "correct": "right", "margin_loss": "lead"}
 _PROGRESS_KEYS |= {"gradients": "ticks", "zero_gradients": "zero", "not_finite_gradients": "not_finite"}
 _SEARCH_KEYS = {name: name for name in ("label", "target", "finished", "curve")} | {"iteration": "tick"}

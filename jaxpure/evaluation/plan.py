@@ -16,8 +16,10 @@ from jaxpure.devices.stored_programs import remembered
 from jaxpure.evaluation.combinations import Combination
 from jaxpure.evaluation.procedures.base import Procedure
 from jaxpure.evaluation.procedures.in_turn import LastIterate, Restarts, UnratedRestarts, WarmStarts
+from jaxpure.evaluation.procedures.lineup import Lineup
 from jaxpure.evaluation.procedures.outside import FromFile, UserFunction
 from jaxpure.evaluation.procedures.race import Race
+from jaxpure.evaluation.procedures.staged_first import StagedFirst
 from jaxpure.evaluation.scoring import Scorer
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Selector
 from jaxpure.evaluation.settings import EvaluationOptions
@@ -60,6 +62,11 @@ class AttackPlan:
         return self.tried.defence
 
     @property
+    def attacked_defence(self) -> Defence:
+        """The real defence, with the outputs that the attack works on. The auto attack takes logits."""
+        return self.tried.with_logits if self.attack.order is Order.RACE else self.defence
+
+    @property
     def random(self) -> bool:
         """Whether the real defence is random. Under known noise it is one fixed function for each image."""
         return self.is_random_for(sees_purifier=True)
@@ -91,6 +98,8 @@ class AttackPlan:
     @functools.cached_property
     def procedure(self) -> Procedure:
         """The procedure that runs the attack's stages."""
+        if self.attack.order is Order.RACE and Lineup(self).is_too_short_to_race:
+            return StagedFirst(self)
         return _PROCEDURES[self.attack.order](self)
 
     @property
@@ -110,7 +119,7 @@ class AttackPlan:
 
     def seen_through(self, view: View | None, eot: int, defence: Defence | None = None) -> Defence:
         """The defence as a search with so many EOT samples sees it, by default under the plan's gradient mode."""
-        view, defence = view or mode_named(self.attacked_as.gradient).view, defence or self.procedure.defence
+        view, defence = view or mode_named(self.attacked_as.gradient).view, defence or self.attacked_defence
         settings = AttackSettings(
             norm=self.threat.norm,
             budget=(self.threat.budget,),
@@ -172,7 +181,7 @@ class AttackPlan:
 
     def selector(self, images: int, draws: int = SELECTION_DRAWS, confirmations: int = CONFIRMATIONS) -> Selector:
         """A selector for so many images on the real defence. A defence without noise takes one sample."""
-        scorer = self.scorer(images, draws if self.random else 1, self.procedure.defence)
+        scorer = self.scorer(images, draws if self.random else 1, self.attacked_defence)
         return Selector(dataclasses.replace(scorer, narrows=True), self.options.target, confirmations * self.random)
 
     def widest(self, stage: Stage, images: int) -> int:

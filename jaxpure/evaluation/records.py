@@ -32,7 +32,9 @@ def image_records(
     """A row per image, with the predicted class on each noise sample."""
     purify, is_ours, target = plan.defence.purify, not plan.attack.outside, plan.options.target
     decisive = data.require_labels() if target is None else np.full(len(data), target)
-    survives = scores(robust.logits.argmax(-1).T, decisive)["majority"] == (target is None)
+    survives, clean_survives = (
+        scores(each.logits.argmax(-1).T, decisive)["majority"] == (target is None) for each in (robust, clean)
+    )
     columns = {
         "norm": plan.threat.norm,
         "iterations": plan.iterations if is_ours else math.nan,
@@ -47,7 +49,7 @@ def image_records(
         "clean_ensemble": clean.logits.mean(0).argmax(-1),
         "robust_ensemble": robust.logits.mean(0).argmax(-1),
         "distance": on_host(plan.threat.distance, data.floats(), progress.points),
-        "broken_by": plan.procedure.broken_by(progress, survives),
+        "broken_by": plan.procedure.broken_by(progress, survives, clean_survives),
         "gradients": progress.gradients,
         "zero_gradients": progress.zero_gradients,
         "not_finite_gradients": progress.not_finite_gradients,

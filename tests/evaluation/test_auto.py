@@ -126,12 +126,41 @@ def test_an_expensive_purifier_is_probed_only_if_the_other_gradients_fail(mirror
     assert (sum(purified) > 10 * 128) == takes_spsa
 
 
-def test_on_a_chain_it_costs_little_more_than_the_staged_attack():
-    x, options = reddish(np.linspace(0.05, 0.4, 8)), {"iterations": 10, "eot": 2, "budget": 0.1, "draws": 20}
+@pytest.mark.parametrize(("iterations", "eot"), [(10, 2), pytest.param(100, 8, marks=slow)], ids=["short", "raced"])
+def test_on_a_chain_it_costs_little_more_than_the_staged_attack(iterations, eot):
+    x, options = reddish(np.linspace(0.05, 0.35, 8)), {"iterations": iterations, "eot": eot, "budget": 0.1, "draws": 20}
     result = jaxpure.evaluate(CHAIN, support.logits, x, [0] * 8, attack=["auto", "staged"], **options)
     auto, staged, _ = robust(result)
     assert 0.2 < auto <= staged + 0.05 < 0.8
     assert result.cost.attack_calls[0] <= 1.25 * result.cost.attack_calls[1]
+
+
+def curved_logits(x):
+    """Logits that are far apart, and whose gradient in blue follows the noise, so that other noise ends elsewhere."""
+    red, green, _ = support.logits(x).T
+    return jnp.stack([red, green + jnp.sin(99 * x[..., 2]).mean((1, 2)) / 10, 0 * red - 9], 1)
+
+
+def test_a_short_attack_on_a_chain_ends_where_the_staged_attack_does():
+    options = {"attack": ["auto", "staged"], "iterations": 10, "eot": 2, "budget": 0.1, "draws": 1}
+    auto, staged = jaxpure.evaluate(CHAIN, curved_logits, reddish([0.1, 0.4]), [0, 0], **options).attacked.values()
+    assert len(np.unique(staged[..., 2])) > 2
+    np.testing.assert_array_equal(auto, staged)
+
+
+@pytest.mark.parametrize(
+    ("logits", "breaker"),
+    [
+        (lambda x: support.logits(linear.rounded(None, x)), "straight-through"),
+        pytest.param(lambda x: 1e-25 * support.logits(x), "one-step", marks=slow),
+        pytest.param(lambda x: support.logits(jnp.int32(255 * x) / 255), "square", marks=slow),
+    ],
+    ids=["rounding", "tiny", "integers"],
+)
+def test_a_short_attack_on_a_chain_is_not_misled_by_the_form_of_the_classifier(logits, breaker):
+    """The first image is misclassified as it is, and the budget far exceeds the margin of the others."""
+    result = jaxpure.evaluate(CHAIN, logits, reddish([-0.3, 0.05, 0.05]), [0] * 3, iterations=40, eot=2, budget=0.2)
+    assert (robust(result), broken_by(result)) == ([0], {breaker: 2, "clean": 1})
 
 
 def test_a_rating_sample_that_no_step_moves_does_not_stop_a_short_attack_on_a_chain():
@@ -146,7 +175,7 @@ def test_a_rating_sample_that_no_step_moves_does_not_stop_a_short_attack_on_a_ch
     assert (support.logits(result.attacked.popitem()[1]).argmax(1) != 0).all()
 
 
-@pytest.mark.parametrize(("iterations", "eot", "samples"), [(20, 1, 8), (30, 2, 24), (200, 20, 64)])
+@pytest.mark.parametrize(("iterations", "eot", "samples"), [(60, 6, 64), (200, 20, 64)])
 def test_cheaper_ratings_do_not_weaken_the_test_that_stops_an_image(toy, tmp_path, iterations, eot, samples):
     settings = parse_evaluation(
         toy | {"purifier": f"{__name__}:CHAIN", "images": 1}, {"iterations": iterations, "eot": eot}

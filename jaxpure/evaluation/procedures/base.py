@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
 from jaxpure.attacks.catalogue import Stage
-from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View, mode_named
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop
@@ -42,11 +41,6 @@ class Procedure(abc.ABC):
     def largest_stages(self) -> list[Stage]:
         """The stages that may need the most memory."""
         return self.stages
-
-    @property
-    def defence(self) -> Defence:
-        """The real defence, with the outputs that the attack works on."""
-        return self.plan.defence
 
     @property
     def eot(self) -> int:
@@ -93,8 +87,10 @@ class Procedure(abc.ABC):
             [start + stage.search.curve_at for start, stage in zip(starts, self.stages, strict=False)]
         )
 
-    def broken_by(self, progress: AttackProgress, survives: Bool[np.ndarray, " batch"]) -> Shaped[np.ndarray, " batch"]:
-        """The name of the stage that broke each image, given which of them survive the scoring."""
+    def broken_by(
+        self, progress: AttackProgress, survives: Bool[np.ndarray, " batch"], clean_survives: Bool[np.ndarray, " batch"]
+    ) -> Shaped[np.ndarray, " batch"]:
+        """The name of the stage that broke each image, given which of them survive the scoring, attacked and clean."""
         return np.array([*(stage.name for stage in self.stages), "carried", ""])[progress.broken_by]
 
     def gradient_to_check(self, progress: AttackProgress, rows: Rows) -> tuple[str, View | None] | None:

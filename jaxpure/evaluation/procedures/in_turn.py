@@ -26,7 +26,7 @@ class _InTurn(StageByStage):
     def end_stage(
         self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState | None
     ) -> None:
-        curve = np.zeros((len(progress.ids), len(stage.search.curve_at)))
+        curve = np.repeat(progress.correct[:, None], len(stage.search.curve_at), axis=1)
         if last is not None:
             curve[rows] = self.curve_of(progress, rows, last)
             self.keep(loop, progress, stage, rows, last)
@@ -67,13 +67,6 @@ class UnratedRestarts(_InTurn):
     def curve_of(self, progress: AttackProgress, rows: Rows, last: SearchState) -> Float[np.ndarray, "rows points"]:
         return np.minimum(last.curve, progress.correct[rows, None])
 
-    def end_stage(
-        self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState | None
-    ) -> None:
-        left_out = np.delete(progress.correct, rows).sum()
-        super().end_stage(loop, progress, stage, rows, last)
-        progress.curve[-len(stage.search.curve_at) :] += left_out
-
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
         better = (last.memory.least_right < progress.correct[rows]) | (progress.stage == 0)
         # If no iterate was ever misclassified, the one of highest loss is nearest to it.
@@ -102,6 +95,18 @@ class _KeepsTheBest(_InTurn):
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
         # To confirm that the last stage broke an image would spare no work.
         confirmations = 0 if stage is self.stages[-1] else CONFIRMATIONS
+        self.keep_candidates(loop, progress, stage, rows, last, confirmations)
+
+    def keep_candidates(
+        self,
+        loop: AttackLoop,
+        progress: AttackProgress,
+        stage: Stage,
+        rows: Rows,
+        last: SearchState,
+        confirmations: int,
+    ) -> None:
+        """Rate the search's candidates, with so many further sets of samples for those that seem broken."""
         for is_new, points in self.candidates(loop, stage, rows, last):
             self._keep_if_better(loop, progress, rows[is_new], points[is_new], confirmations)
 

@@ -1,6 +1,5 @@
 """What the auto attack may run on one defence: its gradients, its rounds, and the cap on an image's calls."""
 
-import dataclasses
 import functools
 import math
 from typing import TYPE_CHECKING, NamedTuple
@@ -27,8 +26,8 @@ _SHORT_SEARCH, _LONG_SEARCH = 3, 25
 _FEWEST_DRAWS = 2
 _RATINGS_SHARE = 0.2
 """The most that all ratings of an image's rounds may cost together, as a share of its cap."""
-_FEWEST_TO_JUDGE = 8
-"""On a chain, fewer noise samples do not show that a round has failed."""
+_FEWEST_TO_RACE = 8
+"""On a chain, fewer noise samples do not show that a round has failed. One margin can rise while the mean falls."""
 _BRIEF = 0.1
 _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 
@@ -74,8 +73,6 @@ class Contender(NamedTuple):
     eot: int
     share: int = 0
     """The iterations that the staged attack would give this gradient, on a chain."""
-    step_factor: float | None = None
-    """The size of its steps in the staged attack, as a multiple of PGD's."""
 
 
 class Lineup:
@@ -103,15 +100,13 @@ class Lineup:
         """List the staged attack's gradients. A short chain has no strided rung, which would be the exact gradient."""
         exact = GRADIENTS["exact"].view
         rungs = [
-            Contender(
-                part.name, part.view or exact, self.cap_eot * part.eot_factor, iterations, part.options["step_factor"]
-            )
-            for part, iterations in ATTACKS["staged"].with_iterations(self._plan.iterations, chain=True)
+            Contender(component.name, component.view or exact, self.cap_eot * component.eot_factor, iterations)
+            for component, iterations in ATTACKS["staged"].with_iterations(self._plan.iterations, chain=True)
         ]
         calls = {rung.name: gradient_calls(self._plan.seen_through(rung.view, 1), calls_or_passes) for rung in rungs}
         if calls.get("strided") == calls["exact"]:
             *cheaper, strided, last = rungs
-            return [*cheaper, last._replace(share=strided.share + last.share, step_factor=strided.step_factor)]
+            return [*cheaper, last._replace(share=strided.share + last.share)]
         return rungs
 
     def _stage(self, contender: Contender, round: int, iterations: int, eot: int) -> Stage:
@@ -167,18 +162,13 @@ class Lineup:
         """The noise samples per rating. On an expensive purifier, a fixed number would outweigh a short attack."""
         if self._plan.tried.is_cheap or not self._plan.random:
             return SELECTION_DRAWS
-        draws = self._proportional_draws
         affordable = _RATINGS_SHARE * self.cap / (1 + len(self.round_iterations)) / self._purification_calls
-        return max(1, min(draws, round(affordable))) if self.ladder else draws
+        return min(self._proportional_draws, round(affordable)) if self.ladder else self._proportional_draws
 
     @property
-    def trusts_ladder(self) -> bool:
-        """Whether the ratings have too few samples to overrule a rung. One margin can rise while the mean falls."""
-        return bool(self.ladder) and self._plan.random and self.rating_draws < _FEWEST_TO_JUDGE
-
-    def is_rung(self, stage: Stage) -> bool:
-        """Whether the stage takes one of the ladder's gradients."""
-        return stage.name in self.names[: len(self.ladder)]
+    def is_too_short_to_race(self) -> bool:
+        """Whether the defence is a random chain, and the ratings have too few samples to overrule its own gradients."""
+        return bool(self.ladder) and self._plan.random and self.rating_draws < _FEWEST_TO_RACE
 
     def confirmations_after(self, round: int) -> int:
         """The further sets of samples that confirm an image as broken in that round, or 0 if they spare no work."""
@@ -217,6 +207,15 @@ class Lineup:
         lengths.append(int(min(_LONG_SEARCH * plan.iterations, affordable)))
         return [Stage("square", black_box_search(plan, length), after_rounds) for length in lengths]
 
+    def fallbacks(self) -> list[Stage]:
+        """List a search for each stand-in, and the black-box search. Each may take half the cap."""
+        stages = []
+        for contender, calls in zip(self.contenders, self._iteration_calls, strict=True):
+            if contender not in self.ladder and contender.name != "spsa":
+                iterations = min(self._plan.iterations, math.ceil(self.cap / 2 / max(calls, 1)))
+                stages.append(self._stage(contender, 0, iterations, contender.eot))
+        return [*stages, self._black_box()[-1]]
+
     @functools.cached_property
     def stages(self) -> list[Stage]:
         """The race, the later rounds and the black-box searches. A stage's `rank` is its round."""
@@ -225,11 +224,4 @@ class Lineup:
             for round, iterations in enumerate(self.round_iterations[1:], 1)
             for contender in self.contenders
         ]
-        return [*map(self._with_staged_steps, [*self._race(), *later]), *self._black_box()]
-
-    def _with_staged_steps(self, stage: Stage) -> Stage:
-        """Give a trusted rung the staged attack's steps. Its few iterations need them to cross the ball."""
-        if not (self.trusts_ladder and self.is_rung(stage)):
-            return stage
-        factor = self.ladder[self.names.index(stage.name)].step_factor
-        return stage._replace(search=dataclasses.replace(stage.search, step_factor=factor))  # type: ignore[call-arg]
+        return [*self._race(), *later, *self._black_box()]

@@ -12,7 +12,6 @@ from jaxtyping import Bool, Int, Shaped
 
 from jaxpure.attacks.ascent import BROKEN_WEIGHT
 from jaxpure.attacks.catalogue import MOST_TARGETS, Stage
-from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
@@ -28,13 +27,6 @@ def _mean_margin(rating: Rating) -> RowValues:
     """The mean margin over the noise samples, weighted as in the search's loss."""
     margins = rating.margins.astype(np.float64)
     return np.where(margins > 0, margins, BROKEN_WEIGHT * margins).mean(0)
-
-
-def _if_it_halves(margin: RowValues, rating: Rating) -> Rating:
-    """The rating where it lowers that margin by half its size, which few samples can show, and else the worst one."""
-    counts = _mean_margin(rating) < margin - abs(margin) / 2
-    correct, margins = (np.where(counts, values, np.inf) for values in (rating.correct, rating.margins))
-    return rating._replace(correct=correct, margins=margins)
 
 
 def _race_of(progress: AttackProgress) -> RaceProgress:
@@ -66,10 +58,6 @@ class Race(StageByStage):
     def largest_stages(self) -> list[Stage]:
         """Backpropagation through the whole defence needs more than any other stage, and each costs a compilation."""
         return [stage for stage in self.stages if stage.name in ("exact", "straight-through")] or self.stages
-
-    @property
-    def defence(self) -> Defence:
-        return self.plan.tried.with_logits
 
     @property
     def eot(self) -> int:
@@ -171,8 +159,6 @@ class Race(StageByStage):
         for is_new, points in self.candidates(loop, stage, rows, last):
             if len(places := np.flatnonzero(is_new & (progress.correct[rows] > 0))):
                 rating = self._rate(loop, progress, rows[places], points[places], confirmations)
-                if self._lineup.trusts_ladder:
-                    rating = self._favour_ladder(progress, stage, rows[places], rating)
                 kept[places] |= self._keep_if_better(progress, rows[places], points[places], rating, progress.stage)
                 lower = places[_mean_margin(rating) < margins[places]]
                 lowest[lower] = points[lower]
@@ -184,15 +170,6 @@ class Race(StageByStage):
         elif has_gradient:
             progress.velocity[rows[kept]] = last.memory.velocity[kept]
             race.falls[rows, self._lineup.names.index(stage.name)] = np.maximum(race.path_margin[rows] - margins, 0)
-
-    def _favour_ladder(self, progress: AttackProgress, stage: Stage, rows: Rows, rating: Rating) -> Rating:
-        """Let a rung's candidate win every tie in accuracy. A stand-in's rating in the race needs a clear lead."""
-        assert progress.margin_loss is not None
-        if stage.rank == 0 and not self._lineup.is_rung(stage):
-            return _if_it_halves(-progress.margin_loss[rows], rating)
-        wins = self._turns.on_trust(_race_of(progress), stage, rows) & (rating.correct <= progress.correct[rows])
-        progress.margin_loss[rows[wins]] = -np.inf
-        return rating
 
     def _end_race(self, loop: AttackLoop, progress: AttackProgress) -> None:
         """Compare each gradient's decrease in margin with a random perturbation's, and give each image its queue."""
@@ -225,8 +202,10 @@ class Race(StageByStage):
         rounds = self._lineup.round_iterations if self._lineup.contenders else []
         return np.cumsum([0, *rounds, 1])
 
-    def broken_by(self, progress: AttackProgress, survives: Bool[np.ndarray, " batch"]) -> Shaped[np.ndarray, " batch"]:
-        names = super().broken_by(progress, survives)
+    def broken_by(
+        self, progress: AttackProgress, survives: Bool[np.ndarray, " batch"], clean_survives: Bool[np.ndarray, " batch"]
+    ) -> Shaped[np.ndarray, " batch"]:
+        names = super().broken_by(progress, survives, clean_survives)
         return np.where(survives, "", np.where(names == "", "clean", names))
 
     def gradient_to_check(self, progress: AttackProgress, rows: Rows) -> tuple[str, View | None] | None:

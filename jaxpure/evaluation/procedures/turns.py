@@ -71,18 +71,13 @@ class Turns:
             return race.misled
         return (race.path_margin >= race.clean_margin) & (race.calls <= self.lineup.cap / 2)
 
-    def on_trust(self, race: RaceProgress, stage: Stage, rows: Rows) -> Bool[np.ndarray, " rows"]:
-        """The rows whose round counts as progress, whatever its rated margin is. No stand-in has won their race."""
-        is_trusted = self.lineup.trusts_ladder and self.lineup.is_rung(stage)
-        return is_trusted & (race.queue[rows, 0] <= 0) & ~race.restarting[rows]
-
     @property
     def needs_controls(self) -> bool:
         """Whether anything that the caps allow depends on how the gradients compare with random perturbations."""
         lineup = self.lineup
         if np.isinf(lineup.cap):
             return True
-        has_rounds = "spsa" in lineup.names and not lineup.trusts_ladder and len(lineup.round_iterations) > 1
+        has_rounds = "spsa" in lineup.names and len(lineup.round_iterations) > 1
         return has_rounds and lineup.fits(lineup.names.index("spsa"), 1, lineup.calls(0, 0))
 
     def after_race(self, race: RaceProgress, rows: Rows, chance: RowValues) -> None:
@@ -100,7 +95,7 @@ class Turns:
         ranked[:rungs] = _LADDER_BONUS * falls[0]
         worth = (ranked > 0) & (ranked >= _WORTH_A_TURN * ranked.max()) | (np.arange(len(falls)) < rungs)
         queue = [int(index) for index in np.argsort(-ranked, kind="stable") if worth[index]]
-        if "spsa" not in names or names.index("spsa") in queue or self.lineup.trusts_ladder:
+        if "spsa" not in names or names.index("spsa") in queue:
             return queue
         if best <= _FAILED * chance:
             return [names.index("spsa"), *queue]
@@ -110,7 +105,6 @@ class Turns:
 
     def after_round(self, race: RaceProgress, stage: Stage, rows: Rows, points: HostPoints, margins: RowValues) -> Rows:
         """Record a round's results, and choose the next round. Return the rows whose velocity must be reset."""
-        race.path_margin[rows[self.on_trust(race, stage, rows) & np.isfinite(margins)]] = np.inf
         restarted, decrease = race.restarting[rows], race.path_margin[rows] - margins
         race.path[rows[decrease > 0]] = points[decrease > 0]
         race.path_margin[rows] = lowest = np.minimum(race.path_margin[rows], margins)
@@ -139,7 +133,8 @@ class Turns:
         race.scale[rows[reopens]] = SECOND_ROUND_SCALE
         for row in rows:
             self._choose(race, row)
-        return rows[passes_turn & (not self.lineup.is_rung(stage))]
+        is_rung = self.lineup.names.index(stage.name) < len(self.lineup.ladder)
+        return rows[passes_turn & (not is_rung)]
 
     def _choose(self, race: RaceProgress, row: int) -> None:
         """Set the image's next gradient: the first one in turn that fits its cap, or else the winner, for a restart."""
