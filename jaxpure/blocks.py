@@ -14,26 +14,42 @@ Images lie in [0, 1] and states in [-1, 1], both NHWC. A level is a whole number
 
 import numbers
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpure.checkpoints.lpips import load_lpips
 from jaxpure.contracts.arguments import as_batch, check_keys
+from jaxpure.contracts.outputs import described
 from jaxpure.diffusion.activations import recomputing
+from jaxpure.diffusion.denoiser import denoised
 from jaxpure.diffusion.levels import STEPS, check_horizon
 from jaxpure.diffusion.noise import Stream, addressed, normal
 from jaxpure.diffusion.sampler import Sampler
 from jaxpure.diffusion.schedule import at_level
 from jaxpure.errors import InputError
 from jaxpure.protocols import Images, Keys, Purify, Score, as_pytree
-from jaxpure.purifiers.diffusion import DiffusionPurifier, warned_of_stride
-from jaxpure.purifiers.options import MAX_ROUNDS
-from jaxpure.purifiers.user_guide import Step, UserGuide
+from jaxpure.purifiers.diffusion import CarryingPurifier, DiffusionPurifier, warned_of_stride
+from jaxpure.purifiers.iteration import Iteration, UserIteration
+from jaxpure.purifiers.options import MAX_ROUNDS, MAX_STEPS
+from jaxpure.purifiers.user_guide import CarryingUserGuide, Step, UserGuide
 from jaxpure.settings import require
 from jaxpure.threats.flow import warp
 
-__all__ = ["Step", "chain", "lpips", "noise", "noised", "recomputing", "reverse_step", "warp"]
+__all__ = [
+    "Iteration",
+    "Step",
+    "chain",
+    "denoise",
+    "iterate",
+    "lpips",
+    "noise",
+    "noised",
+    "recomputing",
+    "reverse_step",
+    "warp",
+]
 
 
 def noise(keys: Keys, like: Images, step: Int[ArrayLike, ""] = 0, stream: Int[ArrayLike, ""] = 0) -> Images:
@@ -76,22 +92,72 @@ def reverse_step(
 def chain(
     score: Score,
     horizon: int,
-    guide: Callable[[Images, Step], Images] | None = None,
+    guide: Callable[..., Any] | None = None,
     *,
     sampler: str = "posterior",
     stride: int = 1,
     rounds: int = 1,
+    carry: Callable[[Images], Any] | None = None,
 ) -> Purify:
     """Return `purify(keys, x)`: noise the images to level `horizon` and go down `stride` levels a step, `rounds` times.
 
     `guide(x, step)` returns the state after each `Step`, in place of `step.take(x)[0]`. It treats each image by itself.
     The steps are one scan, and the result is clipped to [0, 1]. Every gradient mode, DiffAttack and the
     experiments apply. Some of them call the guide with longer steps, so scale its push by `step.level - step.after`.
+
+    With `carry`, the guide keeps a pytree of arrays between steps: `x, kept = guide(x, step, kept)`, starting from
+    `carry(step.image)`. The adjoint gradient and the experiments do not apply to such a chain.
     """
     require(rounds in range(1, MAX_ROUNDS + 1), "rounds", rounds, f"a whole number from 1 to {MAX_ROUNDS}")
     own = None if guide is None else UserGuide(as_pytree(guide))
+    if carry is not None:
+        if own is None:
+            raise InputError("A carry needs a guide, which takes it and returns the next one.")
+        own = CarryingUserGuide(own.function, first_carry=_first_carry(carry))
     process = Sampler(sampler, stride, (1.0,) * int(rounds), guide=own)
-    return warned_of_stride(DiffusionPurifier(as_pytree(score), process, check_horizon(horizon)))
+    kind = CarryingPurifier if process.carries else DiffusionPurifier
+    return warned_of_stride(kind(as_pytree(score), process, check_horizon(horizon)))
+
+
+def _first_carry(carry: Callable[[Images], Any]) -> Callable[[Images], Any]:
+    if not callable(carry):
+        raise InputError(f"carry is a function from the input to the first carry, not {described(carry)}.")
+    return as_pytree(carry)
+
+
+def denoise(score: Score, x: Images, sigma: Float[ArrayLike, "#batch"]) -> Images:
+    """The denoiser D(x, σ): the estimate of the clean state u from x = u + σ z, for one σ or one for each image.
+
+    This is the convention of Karras et al. 2022, whatever the score model was trained on. In `chain` and `iterate`,
+    call `step.denoise(x, sigma)`.
+
+    >>> import jax.numpy as jnp
+    >>> denoise(lambda x, s: -x, jnp.ones((1, 1, 1, 1)), 1.0).round(3).item()  # The data are standard normal.
+    0.5
+    """
+    if isinstance(sigma, numbers.Real):
+        require(float(sigma) > 0, "sigma", sigma, "above 0")
+    return denoised(score, as_batch(x), sigma)
+
+
+def iterate(
+    score: Score, steps: int, update: Callable[..., Any], *, carry: Callable[[Images], Any] | None = None
+) -> Purify:
+    """Return `purify(keys, x)`: start from the image as a state in [-1, 1], and replace it by `update(x, step)`.
+
+    The `steps` iterations are one scan, whose gradient recomputes what does not fit, and the result is clipped to
+    [0, 1]. `step` is an `Iteration`. The update treats each image by itself, and may take gradients of `step.denoise`.
+    With `carry`, it is `x, kept = update(x, step, kept)`, starting from `carry(step.image)`.
+
+    >>> import jaxpure, jax.numpy as jnp
+    >>> def noise_and_denoise(x, step):
+    ...     return step.denoise(x + 0.1 * noise(step.keys, x, step.t), 0.1)
+    >>> iterate(lambda x, s: -x, 3, noise_and_denoise)(jaxpure.image_keys(0, [0]), jnp.zeros((1, 8, 8, 3))).shape
+    (1, 8, 8, 3)
+    """
+    require(steps in range(1, MAX_STEPS + 1), "steps", steps, f"a whole number from 1 to {MAX_STEPS:,}")
+    first_carry = None if carry is None else _first_carry(carry)
+    return UserIteration(as_pytree(score), as_pytree(update), first_carry, int(steps))
 
 
 def lpips(x: Images, y: Images) -> Float[Array, " batch"]:

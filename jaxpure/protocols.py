@@ -115,7 +115,7 @@ class HasSurrogate(Protocol):
     """A purifier that the surrogate gradient applies to."""
 
     def surrogate(self, factor: int) -> Purify:
-        """The same noise level, removed in steps `factor` times as long."""
+        """The same noise level, removed in steps `factor` times as long, or else the authors' own surrogate."""
 
 
 @runtime_checkable
@@ -167,7 +167,15 @@ class HasGuideCost(Protocol):
     """A guide that calls networks beyond the step's one evaluation of the score."""
 
     def calls_per_step(self) -> tuple[int, Any]:
-        """Its derivative passes through the score network, and the network of its own that it calls once, or None."""
+        """Its further passes through the score network, and the network of its own that it calls once, or None."""
+
+
+@runtime_checkable
+class Carries(Protocol):
+    """A guide that hands a pytree of arrays from step to step."""
+
+    def first_carry(self, image: Images) -> Any:
+        """The carry before the first step, from the purifier's input as a state in [-1, 1]."""
 
 
 @runtime_checkable

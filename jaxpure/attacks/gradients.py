@@ -81,7 +81,7 @@ GRADIENTS = {
         approximate=True,
     ),
     "surrogate": GradientMode(
-        "The exact gradient of a chain with longer steps",
+        "The exact gradient of a chain with longer steps, or of the purifier's published surrogate",
         lambda purify, logits, settings: Defence(purify.surrogate(settings.surrogate), logits),
         needs=HasSurrogate,
         keeps_states=True,

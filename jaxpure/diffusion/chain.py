@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxpure.diffusion.activations import scan_steps
 from jaxpure.diffusion.noise import Stream, normal
-from jaxpure.diffusion.sampler import Anchor, Sampler
+from jaxpure.diffusion.sampler import Anchor, Position, Sampler
 from jaxpure.diffusion.step import Step
 from jaxpure.protocols import Images, Keys, Score
 
@@ -45,7 +45,8 @@ def denoise(
     the network again on the way back. When neither the gradient nor the earlier states are used, nothing is stored.
     """
 
-    def body(x: Images, step: Step) -> tuple[Images, Images]:
-        return sampler.advance(score, x, step, noise(step), anchor), x
+    def body(position: Position, step: Step) -> tuple[Position, Images]:
+        return sampler.advance_from(score, position, step, noise(step), anchor), position.x
 
-    return scan_steps(body, x, steps)
+    last, states = scan_steps(body, sampler.first_position(x, anchor), steps)
+    return last.x, states

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpure.diffusion.levels import STEPS
-from jaxpure.diffusion.schedule import ALPHA_BAR, integrated_beta
+from jaxpure.diffusion.schedule import integrated_beta
 from jaxpure.diffusion.step import Solver, Step
 from jaxpure.protocols import HasVariance, Images, Score
 
 
-def _toward_estimate(level: int, after: int, kept: float, estimate_rate: float) -> Step:
+def _toward_estimate(level: int, after: int, now: float, kept: float, estimate_rate: float) -> Step:
     """x ← kept · x + estimate_rate · x₀, for x₀ = (x - √(1 - ᾱ) ε) / √ᾱ. ε = -σ(s) ψ undoes the score adapter."""
-    s, now = level / STEPS, float(ALPHA_BAR[level])
+    s = level / STEPS
     from_score = math.sqrt((1 - now) * -math.expm1(-integrated_beta(s)) / now)
     return Step(
         level, level, after, s, kept - 1, estimate_rate, 0.0, from_state=1 / math.sqrt(now), from_score=from_score
@@ -31,18 +31,18 @@ class Ancestral(Solver):
     estimates_clean = True
 
     def step(self, level: int, after: int, start: int) -> Step:
-        now, then = float(ALPHA_BAR[level]), float(ALPHA_BAR[after])
+        now, then = float(self.alpha_bar[level]), float(self.alpha_bar[after])
         variance = 1 - now / then
         kept = math.sqrt(1 - variance) * (1 - then) / (1 - now)
         estimate_rate = math.sqrt(then) * variance / (1 - now)
         noise = math.sqrt(variance) if after else 0.0
         least_noise = noise * math.sqrt((1 - then) / (1 - now))
-        return _toward_estimate(level, after, kept, estimate_rate)._replace(noise=noise, least_noise=least_noise)
+        return _toward_estimate(level, after, now, kept, estimate_rate)._replace(noise=noise, least_noise=least_noise)
 
     def evaluate(self, score: Score, x: Images, s: Float[Array, ""]) -> tuple[Images, Images | None]:
         return score.with_variance(x, s) if isinstance(score, HasVariance) else (score(x, s), None)
 
-    def limit(self, estimate: Images) -> Images:
+    def limit(self, estimate: Images, step: Step) -> Images:
         return jnp.clip(estimate, -1, 1)
 
 
@@ -53,6 +53,6 @@ class DDIM(Solver):
     estimates_clean = True
 
     def step(self, level: int, after: int, start: int) -> Step:
-        now, then = float(ALPHA_BAR[level]), float(ALPHA_BAR[after])
+        now, then = float(self.alpha_bar[level]), float(self.alpha_bar[after])
         kept = math.sqrt((1 - then) / (1 - now))
-        return _toward_estimate(level, after, kept, math.sqrt(then) - kept * math.sqrt(now))
+        return _toward_estimate(level, after, now, kept, math.sqrt(then) - kept * math.sqrt(now))

@@ -29,6 +29,7 @@ class Stream(enum.IntEnum):
     CHECKS = 14
     CLASSIFIER = 15
     ENSEMBLE = 16
+    LEVEL = 17
 
 
 def image_keys(seed: int, ids: Int[ArrayLike, " batch"]) -> Keys:

@@ -7,12 +7,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxpure.contracts.outputs import described
+from jaxpure.diffusion.bridge import ADBM
 from jaxpure.diffusion.discrete import DDIM, Ancestral
 from jaxpure.diffusion.euler import DiffPureEuler, Euler
 from jaxpure.diffusion.levels import check_horizon, check_stride
@@ -21,7 +22,7 @@ from jaxpure.diffusion.posterior import Posterior
 from jaxpure.diffusion.schedule import clean_estimate
 from jaxpure.diffusion.step import Solver, Step, damped
 from jaxpure.errors import InputError, choose
-from jaxpure.protocols import Images, Keys, Score, static
+from jaxpure.protocols import Carries, Images, Keys, Score, static
 
 SAMPLERS: dict[str, Solver] = {
     "euler": Euler(),
@@ -29,6 +30,7 @@ SAMPLERS: dict[str, Solver] = {
     "ddpm": Ancestral(),
     "ddim": DDIM(),
     "posterior": Posterior(),
+    "adbm": ADBM(),
 }
 
 
@@ -42,11 +44,30 @@ class Anchor(NamedTuple):
 Evaluation = tuple[Images, Images | None]
 """The score, and the network's code for the step's variance if the solver uses one."""
 
-Rule = Callable[[Images], tuple[Images, Images]]
-"""One step at fixed noise: from the state, the next state and the estimate of x₀."""
 
-Guide = Callable[[Rule, Images, Step, Anchor], Images]
-"""`guide(rule, x, step, anchor)`: the next state, in place of `rule(x)[0]`. A pytree."""
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """One step on a score, at fixed noise. From the state, a call gives the next state and the estimate of x₀."""
+
+    score: Score
+    take: Callable[[Images], tuple[Images, Images]]
+
+    def __call__(self, x: Images) -> tuple[Images, Images]:
+        return self.take(x)
+
+
+class Position(NamedTuple):
+    """All that one step hands to the next: the state, and the pytree that its guide carries, if any."""
+
+    x: Images
+    carry: Any = None
+
+
+Guide = Callable[..., Any]
+"""`guide(rule, x, step, anchor)`: the next state, in place of `rule(x)[0]`. A pytree.
+
+A guide that `Carries` takes its carry as a fifth argument, and returns the next one after the state.
+"""
 
 
 @jax.tree_util.register_dataclass
@@ -55,7 +76,8 @@ class Sampler:
     """A reverse process that visits every `stride`-th level from the horizon down to 0.
 
     `name` is one of `SAMPLERS`. `rounds` holds each round's depth as a share of the horizon. `damping` is (a, K),
-    as for `damped`. `strides`, if given, has each round's own stride in place of `stride`.
+    as for `damped`. `strides`, if given, has each round's own stride in place of `stride`. A chain `from_noise`
+    starts with nothing of the image.
     """
 
     name: str = static("euler")
@@ -64,6 +86,7 @@ class Sampler:
     damping: tuple[float, int] = static((1.0, 0))
     guide: Guide | None = None
     strides: tuple[int, ...] = static(())
+    from_noise: bool = static(False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", choose("sampler", self.name, SAMPLERS))
@@ -104,7 +127,7 @@ class Sampler:
 
     def forward_scales(self, horizon: int) -> tuple[float, float]:
         """(α, σ) of the starting state."""
-        return self.scales(self._depths(horizon)[0])
+        return (0.0, 1.0) if self.from_noise else self.scales(self._depths(horizon)[0])
 
     def steps(self, horizon: int, *, undoing: bool = False) -> list[Step]:
         """The steps in the order they run; with `undoing`, as the adjoint method takes them off again."""
@@ -129,8 +152,22 @@ class Sampler:
         )
 
     def advance(self, score: Score, x: Images, step: Step, z: Images, anchor: Anchor | None = None) -> Images:
+        """`advance_from` for a sampler whose guide carries nothing."""
+        return self.advance_from(score, Position(x), step, z, anchor).x
+
+    @property
+    def carries(self) -> bool:
+        """Whether the guide hands a carry from step to step."""
+        return isinstance(self.guide, Carries)
+
+    def first_position(self, x: Images, anchor: Anchor | None) -> Position:
+        """The starting state, with the guide's first carry."""
+        return Position(x, self.guide.first_carry(anchor.image) if anchor and isinstance(self.guide, Carries) else None)
+
+    def advance_from(self, score: Score, position: Position, step: Step, z: Images, anchor: Anchor | None) -> Position:
         """Take one step, with one evaluation of `score`. A guide and later rounds need the `anchor`."""
-        return self.guided(lambda x: self.rule(score, x, step, z), self.renoised(x, step, anchor), step, anchor)
+        rule = Rule(score, lambda x: self.rule(score, x, step, z))
+        return self.guided(rule, position._replace(x=self.renoised(position.x, step, anchor)), step, anchor)
 
     def renoised(self, x: Images, step: Step, anchor: Anchor | None) -> Images:
         """The state that the step starts from. It differs from x at the first step of a later round."""
@@ -140,12 +177,16 @@ class Sampler:
         fresh_noise = normal(anchor.keys, Stream.ROUND, step.t, x)
         return (step.renoise_alpha * x + step.renoise_sigma * fresh_noise).astype(x.dtype)
 
-    def guided(self, rule: Rule, x: Images, step: Step, anchor: Anchor | None) -> Images:
-        """The next state under the guide, or else under the rule itself."""
+    def guided(self, rule: Rule, position: Position, step: Step, anchor: Anchor | None) -> Position:
+        """The next position under the guide, or else under the rule itself."""
+        x, carry = position
         if self.guide is None:
-            return rule(x)[0]
+            return Position(rule(x)[0])
         assert anchor is not None
-        return self.guide(rule, x, step, anchor).astype(x.dtype)
+        if self.carries:
+            moved, carry = self.guide(rule, x, step, anchor, carry)
+            return Position(moved.astype(x.dtype), carry)
+        return Position(self.guide(rule, x, step, anchor).astype(x.dtype))
 
     def evaluate(self, score: Score, x: Images, step: Step) -> Evaluation:
         """Evaluate the network at the step's time."""
@@ -160,7 +201,7 @@ class Sampler:
         """The unguided step: the next state, and the estimate of x₀. The evaluation at x may be `known` already."""
         psi, code = known or self.evaluate(score, x, step)
         step = jax.tree.map(lambda value: jnp.asarray(value, x.dtype), step)
-        estimate = self.solver.limit(step.from_state * x + step.from_score * psi.astype(x.dtype))
+        estimate = self.solver.limit(step.from_state * x + step.from_score * psi.astype(x.dtype), step)
         noise = step.noise
         if code is not None:
             # Nichol and Dhariwal 2021, eq. 15: the code interpolates between the two variances' logarithms.

@@ -42,11 +42,18 @@ class Step(NamedTuple):
     renoise_alpha: Any = 1.0
     renoise_sigma: Any = 0.0
 
+    @property
+    def signal_after(self) -> Any:
+        """√ᾱ at `after`, if the estimate is that of x₀. A step moves so far with it, under the same predicted noise."""
+        return (1 + self.state_rate) / self.from_state + self.estimate_rate
+
 
 class Solver(abc.ABC):
     """One way to solve the reverse process: a row of `SAMPLERS`."""
 
     summary: ClassVar[str]
+    alpha_bar: ClassVar[Float[np.ndarray, " levels"]] = ALPHA_BAR
+    """The signal's variance at each level, for a solver on the discrete levels."""
     longest_stride: ClassVar[int] = STEPS
     """The longest safe stride. A longer step adds so much more noise than the next level holds that accuracy falls."""
     estimates_clean: ClassVar[bool] = False
@@ -66,13 +73,13 @@ class Solver(abc.ABC):
 
     def signal_variance(self, level: int) -> float:
         """α² of the state α x + σ z that a round starts from."""
-        return ALPHA_BAR[level]
+        return self.alpha_bar[level]
 
     def evaluate(self, score: Score, x: Images, s: Float[Array, ""]) -> tuple[Images, Images | None]:
         """The score, and the network's code for the step's variance if that is to be used."""
         return score(x, s), None
 
-    def limit(self, estimate: Images) -> Images:
+    def limit(self, estimate: Images, step: Step) -> Images:
         """Limit the estimate before the step uses it. By default it is unchanged."""
         return estimate
 

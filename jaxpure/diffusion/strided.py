@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from jaxpure.diffusion.activations import scan_steps
 from jaxpure.diffusion.chain import denoise, reverse_noise
-from jaxpure.diffusion.sampler import Anchor, Sampler
+from jaxpure.diffusion.sampler import Anchor, Position, Rule, Sampler
 from jaxpure.diffusion.step import Solver, Step, stack
 from jaxpure.protocols import Images, Score
 
@@ -92,15 +92,17 @@ def _step_at(steps: Step, index: Array) -> Step:
 
 
 @jax.custom_jvp
-def _rest_of_long_step(chain: tuple[Score, Sampler, Step, Anchor], span: Array, x: Images, stand_in: Images) -> Images:
-    """The state after the real steps in `span`, from x. Its derivative is that of `stand_in`."""
+def _rest_of_long_step(
+    chain: tuple[Score, Sampler, Step, Anchor], span: Array, position: Position, stand_in: Position
+) -> Position:
+    """The position after the real steps in `span`. Its derivative is that of `stand_in`."""
     score, sampler, steps, anchor = chain
 
-    def advance(index: Array, x: Images) -> Images:
+    def advance(index: Array, position: Position) -> Position:
         step = _step_at(steps, index)
-        return sampler.advance(score, x, step, reverse_noise(anchor.keys, x)(step), anchor)
+        return sampler.advance_from(score, position, step, reverse_noise(anchor.keys, position.x)(step), anchor)
 
-    return jax.lax.fori_loop(span[0], span[1], advance, x)
+    return jax.lax.fori_loop(span[0], span[1], advance, position)
 
 
 _rest_of_long_step.defjvp(lambda primals, tangents: (_rest_of_long_step(*primals), tangents[-1]))
@@ -109,25 +111,23 @@ _rest_of_long_step.defjvp(lambda primals, tangents: (_rest_of_long_step(*primals
 def denoise_strided_keeping(
     score: Score, sampler: Sampler, steps: Step, back: WayBack, x: Images, anchor: Anchor
 ) -> Images:
-    """Equal to `denoise_strided`, but its gradient can keep activations.
+    """Equal to `denoise_strided`, but its gradient can keep activations, and its guide can have a carry.
 
     A long step and the first real step in it evaluate the network at the same state and time, and here they share
     that evaluation. A guide shares it if it calls its rule on the very state that it is given.
     """
 
-    def body(x: Images, entry: tuple[Step, Array]) -> tuple[Images, None]:
+    def body(position: Position, entry: tuple[Step, Array]) -> tuple[Position, None]:
         long_step, span = entry
-        x, z = sampler.renoised(x, long_step, anchor), reverse_noise(anchor.keys, x)(long_step)
+        x, z = sampler.renoised(position.x, long_step, anchor), reverse_noise(anchor.keys, position.x)(long_step)
         shared = sampler.evaluate(score, x, long_step)
 
-        def take(step: Step) -> Images:
-            def rule(y: Images) -> tuple[Images, Images]:
-                return sampler.rule(score, y, step, z, shared if y is x else None)
-
-            return sampler.guided(rule, x, step, anchor)
+        def take(step: Step) -> Position:
+            rule = Rule(score, lambda y: sampler.rule(score, y, step, z, shared if y is x else None))
+            return sampler.guided(rule, position._replace(x=x), step, anchor)
 
         after_first, chain = take(_step_at(steps, span[0] - 1)), (score, sampler, steps, anchor)
         return _rest_of_long_step(chain, span, after_first, take(long_step)), None
 
     spans = np.stack([back.starts + 1, [*back.starts[1:], len(steps.t)]], axis=1)
-    return scan_steps(body, x, (back.steps, spans))[0]
+    return scan_steps(body, sampler.first_position(x, anchor), (back.steps, spans))[0].x

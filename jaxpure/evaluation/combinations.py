@@ -12,7 +12,7 @@ from jaxpure.attacks.stored import with_room_for_bytes
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.settings import EvaluationOptions
-from jaxpure.protocols import HasDeviation, Purify
+from jaxpure.protocols import HasDeviation, HasStrided, Purify
 from jaxpure.purifiers.baselines import Identity
 
 _log = logging.getLogger("jaxpure")
@@ -72,6 +72,8 @@ def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str |
         needs = "a diffusion chain and the exact or surrogate gradient"
         return f"{combination.attack} needs {needs}, not {name} with {gradient}."
     if mode.needs and not isinstance(purify, (mode.needs, Identity)):
+        if isinstance(purify, HasStrided):
+            return f"The {gradient} gradient cannot undo the steps of {name}, whose guide has a carry."
         return f"The {gradient} gradient needs a diffusion chain, which {name} has not. The exact one needs none."
     return None
 

@@ -17,7 +17,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.models.adapters import logits_all
 from jaxpure.models.random_classifier import is_random_classifier
-from jaxpure.protocols import DeclaresRandomness, Images, Keys, Purify
+from jaxpure.protocols import DeclaresRandomness, HasStrided, HasSurrogate, Images, Keys, Purify
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.cost import all_calls
 from jaxpure.purifiers.counting import CountedModule, operations
@@ -99,7 +99,7 @@ class TriedDefence:
 
     @functools.cached_property
     def distinct_gradients(self) -> list[str]:
-        """The gradient modes for any purifier that JAX can take of this defence, without those that repeat `exact`."""
+        """The gradient modes that JAX can take of this defence, without a chain's own or those that repeat `exact`."""
         purify, classify, shape = self.defence.purify, self.defence.classify, self._data.image_shape
         keys, x = _one_image(shape)
         classifier_has_gradient = not _why_no_gradient(lambda keys, x: classify(x), shape)
@@ -109,6 +109,7 @@ class TriedDefence:
         exists = {
             "exact": has_exact,
             "straight-through": may_differ and not _why_no_gradient(Defence(purify, classify, unmasked=True), shape),
+            "surrogate": has_stand_ins and isinstance(purify, HasSurrogate) and not isinstance(purify, HasStrided),
             **dict.fromkeys(("bpda", "classifier", "spsa"), has_stand_ins),
         }
         return [name for name in exists if exists[name]]

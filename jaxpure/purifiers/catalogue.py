@@ -5,7 +5,18 @@ from typing import Any
 
 from jaxpure.errors import InputError, choose
 from jaxpure.names import Named
-from jaxpure.purifiers import adp, baselines, chains, dual_path, ebm, jpeg, restoring
+from jaxpure.purifiers import (
+    adp,
+    baselines,
+    chains,
+    dual_path,
+    ebm,
+    freqpure,
+    jpeg,
+    mimic,
+    restoring,
+    score_optimisation,
+)
 from jaxpure.purifiers.options import PurifierOptions
 from jaxpure.settings import Setting, declared, proper_keys, same_value
 
@@ -18,6 +29,11 @@ PURIFIERS: dict[str, type[PurifierOptions]] = {
     "gdmp": chains.GDMPOptions,
     "ilvr": chains.ILVROptions,
     "dda": chains.DDAOptions,
+    "adbm": chains.ADBMOptions,
+    "mimic": mimic.MimicOptions,
+    "freqpure": freqpure.FreqPureOptions,
+    "lm": score_optimisation.LMOptions,
+    "scoreopt": score_optimisation.ScoreOptOptions,
     "oap": restoring.OAPOptions,
     "oap-guided": chains.OAPGuidedOptions,
     "dual-path": dual_path.DualPathOptions,

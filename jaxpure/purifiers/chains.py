@@ -10,7 +10,7 @@ from jaxpure.diffusion.sampler import Sampler
 from jaxpure.protocols import Purify, Score
 from jaxpure.purifiers import guides
 from jaxpure.purifiers.diffusion import DiffusionPurifier
-from jaxpure.purifiers.options import MAX_ROUNDS, MAX_SIZE, PurifierOptions, TrainedOptions
+from jaxpure.purifiers.options import MAX_ROUNDS, MAX_SIZE, ScoreOptions, TrainedOptions
 from jaxpure.purifiers.settings import SharedOptions
 from jaxpure.settings import Range, require, same_as, setting
 
@@ -25,12 +25,11 @@ def round_depths(text: str) -> list[int]:
 
 
 @dataclasses.dataclass(kw_only=True)
-class ChainOptions(PurifierOptions):
-    """The options that every purifier on the score model has."""
+class ChainOptions(ScoreOptions):
+    """The options of a chain that starts from the noised input, at any horizon."""
 
     horizon: int = same_as(SharedOptions, "horizon")
     stride: int = same_as(SharedOptions, "stride")
-    size: int | None = setting(None, "Scale images to the model's size and back.", within=Range(1, MAX_SIZE))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,14 +38,6 @@ class ChainOptions(PurifierOptions):
 
     def fill_defaults(self) -> None:
         """Set the options whose defaults depend on others."""
-
-    @property
-    def diffuses(self) -> bool:
-        return True
-
-    @property
-    def scaled_size(self) -> int | None:
-        return self.size
 
     @abc.abstractmethod
     def make_sampler(self, network: Any) -> Sampler:
@@ -79,6 +70,16 @@ class DiffPureOptions(ChainOptions):
     def make(self, score: Score | None, network: Any) -> Purify:
         assert score is not None
         return DiffusionPurifier(score, self.make_sampler(network), self.horizon, self.size, clips=self.clip)
+
+
+@dataclasses.dataclass(kw_only=True)
+class ADBMOptions(ChainOptions):
+    """ADBM's five deterministic steps, for a --score that 'jaxpure train adbm' has fine-tuned"""
+
+    stride: int = same_as(SharedOptions, "stride", default=20)
+
+    def make_sampler(self, network: Any) -> Sampler:
+        return Sampler("adbm", self.stride)
 
 
 @dataclasses.dataclass(kw_only=True)

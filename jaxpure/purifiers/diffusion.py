@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxpure.contracts.arguments import checks_arguments
-from jaxpure.contracts.channels import declared_channels, for_score, grey_like, repeated
+from jaxpure.contracts.channels import declared_channels
 from jaxpure.diffusion.activations import is_keeping
 from jaxpure.diffusion.adjoint import denoise_adjoint
-from jaxpure.diffusion.chain import denoise, noised, reverse_noise, to_images
+from jaxpure.diffusion.chain import denoise, noised, reverse_noise
 from jaxpure.diffusion.levels import check_horizon
 from jaxpure.diffusion.noise import Stream, normal
 from jaxpure.diffusion.sampler import Anchor, Sampler
@@ -23,14 +23,11 @@ from jaxpure.diffusion.strided import denoise_strided, denoise_strided_keeping, 
 from jaxpure.diffusion.sweeps import stored_chain
 from jaxpure.protocols import ChecksStride, HasGuideCost, Images, Keys, NetworkCalls, Purify, Score, as_pytree, static
 from jaxpure.purifiers.cost import parameters
+from jaxpure.purifiers.scaling import as_given, as_score_takes
 from jaxpure.purifiers.settings import SharedOptions
 
 _log = logging.getLogger("jaxpure")
 _DEEPEST_STEPS = 5
-
-
-def _scaled(x: Images, sides: tuple[int, ...]) -> Images:
-    return jax.image.resize(x, (len(x), *sides, x.shape[3]), "bilinear", antialias=False)
 
 
 @jax.tree_util.register_dataclass
@@ -54,8 +51,7 @@ class DiffusionPurifier:
     random = True
 
     def _chain_input(self, x: Images) -> Images:
-        x = repeated(jnp.asarray(x), self.channels)
-        return for_score(self.score, _scaled(x, (self.size, self.size)) if self.size else x)
+        return as_score_takes(self.score, x, self.size, self.channels)
 
     def _run(self, keys: Keys, x: Images) -> tuple[Images, Array | None]:
         inside = self._chain_input(x)
@@ -64,14 +60,14 @@ class DiffusionPurifier:
         if self.by_adjoint:
             undoing = stack(self.sampler.steps(self.horizon, undoing=True))
             final = denoise_adjoint(self.score, self.sampler, steps, undoing, start, anchor)
-        elif self.long_steps and not (is_keeping() and self._steps_back == self._steps):
+        elif self.long_steps and not ((is_keeping() or self.sampler.carries) and self._steps_back == self._steps):
             back = way_back(self.sampler, self.horizon, self.long_steps)
-            run = denoise_strided_keeping if is_keeping() and self.steps_to_keep else denoise_strided
+            as_scan = self.sampler.carries or (is_keeping() and self.steps_to_keep)
+            run = denoise_strided_keeping if as_scan else denoise_strided
             final = run(self.score, self.sampler, steps, back, start, anchor)
         else:
             final, states = denoise(self.score, self.sampler, steps, start, reverse_noise(keys, start), anchor)
-        final = _scaled(final, x.shape[1:3])
-        return grey_like(to_images(final) if self.clips else (final + 1) / 2, x), states
+        return as_given(final, x, clips=self.clips), states
 
     @checks_arguments
     @jax.jit
@@ -145,11 +141,19 @@ class DiffusionPurifier:
     def network_calls(self) -> list[NetworkCalls]:
         """The calls of the score network, and of the guide's own network if it has one."""
         steps, share = self._steps, self._steps_back / self._steps
-        derivative_passes, guide_network = self._guide_calls()
-        of_score = NetworkCalls(steps * (1 + derivative_passes), parameters(self.score), steps, share)
+        further_passes, guide_network = self._guide_calls()
+        of_score = NetworkCalls(steps * (1 + further_passes), parameters(self.score), steps, share)
         if guide_network is None:
             return [of_score]
         return [of_score, NetworkCalls(steps, parameters(guide_network), differentiated=share)]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CarryingPurifier(DiffusionPurifier):
+    """A chain whose guide has a carry. The adjoint method could not undo a step's change to it."""
+
+    adjoint = None  # type: ignore[assignment]
 
 
 def warned_of_stride(purify: Purify) -> Purify:

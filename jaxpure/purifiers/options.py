@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxpure.contracts.channels import declared_channels
 from jaxpure.protocols import Images, Purify, Score
 from jaxpure.purifiers.settings import SharedOptions
-from jaxpure.settings import Settings, same_as
+from jaxpure.settings import Range, Settings, same_as, setting
 
 MAX_ROUNDS, MAX_STEPS, MAX_SIZE = 100, 100_000, 1024
 
@@ -37,6 +37,21 @@ class PurifierOptions(Settings, abc.ABC):
     @abc.abstractmethod
     def make(self, score: Score | None, network: Any) -> Purify:
         """The purifier, given the score model if it `diffuses`, and its own network if it is trained."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class ScoreOptions(PurifierOptions):
+    """The options that every purifier on the score model has."""
+
+    size: int | None = setting(None, "Scale images to the model's size and back.", within=Range(1, MAX_SIZE))
+
+    @property
+    def diffuses(self) -> bool:
+        return True
+
+    @property
+    def scaled_size(self) -> int | None:
+        return self.size
 
 
 @dataclasses.dataclass(kw_only=True)

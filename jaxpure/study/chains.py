@@ -13,6 +13,8 @@ from jaxpure.names import Named
 from jaxpure.protocols import Sides
 from jaxpure.purifiers.chains import ChainOptions
 from jaxpure.purifiers.dual_path import DualPathOptions
+from jaxpure.purifiers.freqpure import FreqPureOptions
+from jaxpure.purifiers.mimic import MimicOptions
 from jaxpure.purifiers.options import PurifierOptions
 from jaxpure.runs.warnings import TableWarning, warning_texts
 from jaxpure.study.settings import ACCURACY_EXPERIMENTS, Injection, Study
@@ -49,6 +51,8 @@ def sampler_at(study: Study, horizon: int, guide: Guide | None = None) -> Sample
         return dataclasses.replace(planned_chain(options.name, options.factory).sampler, guide=guide)
     if not isinstance(options, ChainOptions) or isinstance(options, DualPathOptions):
         hint = " Each path of dual-path is a chain of oap-guided." if isinstance(options, DualPathOptions) else ""
+        if isinstance(options, MimicOptions | FreqPureOptions):
+            hint = " They need a chain that noises the input to any horizon, and hands on its state alone."
         raise InputError(f"The experiments follow one diffusion chain, and {study.purifier} is not one.{hint}")
     sampler = options.make_sampler(None)
     return dataclasses.replace(sampler, guide=guide or sampler.guide)

@@ -21,6 +21,8 @@ def planned_chain(name: str, factory: Factory | None) -> DiffusionPurifier:
             f"The experiments follow one diffusion chain, and {name} is not one. Yours must be a factory that takes "
             "`score`, and returns jaxpure.blocks.chain of that very score."
         )
+    if made.sampler.carries:
+        raise InputError(f"The experiments follow a chain's state alone, and the guide of {name} also has a carry.")
     return made
 
 

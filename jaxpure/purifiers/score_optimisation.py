@@ -1,0 +1,135 @@
+"""Likelihood maximisation (Chen et al. 2024) and ScoreOpt (Zhang et al. 2023): Adam on a denoiser's error."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import optax
+from jaxtyping import Array, Float
+
+from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.contracts.channels import declared_channels
+from jaxpure.diffusion.noise import Stream, addressed, normal
+from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
+from jaxpure.purifiers.cost import parameters
+from jaxpure.purifiers.iteration import Iteration, first_iteration, iterated
+from jaxpure.purifiers.options import MAX_STEPS, ScoreOptions
+from jaxpure.purifiers.scaling import as_given
+from jaxpure.settings import Range, require, same_as, setting
+from jaxpure.threats.base import per_image
+
+_UNDER_THE_ROOT = 1e-32
+"""Far too small to change a step of Adam, but it keeps the root's derivative finite where a gradient is 0."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ScoreOptimisation:
+    """Takes `steps` of Adam on each image's own loss. The exact gradient differentiates through all of them.
+
+    The clean form starts at the input, and lowers the error of denoising it from fresh noise of a level within `spread`
+    of `sigma`. With a `bound`, it stays that near to the input. The form that `is_noised` starts at the input with one
+    noise sample, lowers the error in the estimate of that sample, and returns the denoised result.
+    """
+
+    score: Score
+    sigma: float
+    rate: float
+    steps: int = static()
+    is_noised: bool = static(False)
+    spread: float = 0.0
+    bound: float | None = None
+    size: int | None = static(None)
+
+    random = True
+
+    def _error(self, v: Images, iteration: Iteration) -> Float[Array, " batch"]:
+        if self.is_noised:
+            gap = (v - iteration.denoise(v, self.sigma)) / self.sigma - normal(iteration.keys, Stream.FORWARD, 0, v)
+        else:
+            uniform = jax.vmap(jax.random.uniform)(addressed(iteration.keys, Stream.LEVEL, iteration.t))
+            sigma = (self.sigma + self.spread * (2 * uniform - 1)).astype(v.dtype)
+            noised = v + per_image(sigma) * normal(iteration.keys, Stream.FORWARD, iteration.t, v)
+            gap = iteration.denoise(noised, sigma) - v
+        return (gap**2).mean((1, 2, 3))
+
+    @checks_arguments
+    @jax.jit
+    def __call__(self, keys: Keys, x: Images) -> Images:
+        adam = optax.adam(self.rate, eps_root=_UNDER_THE_ROOT)
+
+        def update(v: Images, iteration: Iteration, moments: Any) -> tuple[Images, Any]:
+            change, moments = adam.update(jax.grad(lambda v: self._error(v, iteration).sum())(v), moments)
+            v = v + change
+            if self.bound is not None:  # States span twice the range of images.
+                v = v.clip(iteration.image - 2 * self.bound, iteration.image + 2 * self.bound)
+            return v, moments
+
+        first = first_iteration(self.score, keys, x, self.size)
+        v = first.image + self.sigma * normal(keys, Stream.FORWARD, 0, first.image) if self.is_noised else first.image
+        v = iterated(update, first, v, adam.init(v), self.steps) if self.steps else v
+        return as_given(first.denoise(v, self.sigma) if self.is_noised else v, x)
+
+    def surrogate(self, factor: int) -> "ScoreOptimisation":
+        """What ScoreOpt's authors differentiate, whatever the factor: noise of level `sigma`, denoised at once."""
+        return dataclasses.replace(self, steps=0, is_noised=True)
+
+    @property
+    def channels(self) -> int | None:
+        """The channels that the score declares."""
+        return declared_channels(self.score)
+
+    @property
+    def steps_to_keep(self) -> int:
+        """A gradient goes back over every step."""
+        return self.steps
+
+    @functools.cached_property
+    def network_calls(self) -> list[NetworkCalls]:
+        """Each step goes through the network forward and backward."""
+        return [NetworkCalls(2 * self.steps + self.is_noised, parameters(self.score), self.steps + self.is_noised)]
+
+
+@dataclasses.dataclass(kw_only=True)
+class LMOptions(ScoreOptions):
+    """Likelihood maximisation: Adam on the image, to lower the error of denoising it"""
+
+    sigma: float = setting(0.5, "The noise's deviation, for states in [-1, 1].", within=Range(0, 80, open_low=True))
+    spread: float = setting(0.1, "Each step draws its deviation from within this of sigma.", within=Range(0))
+    steps: int = setting(5, "The steps of Adam.", within=Range(0, MAX_STEPS))
+    rate: float = setting(0.1, "Adam's learning rate, for states in [-1, 1].", within=Range(0))
+    bound: float | None = setting(None, "The most that a pixel may change, as 8/255.", within=Range(0, 1))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.spread < self.sigma, "spread", self.spread, f"less than sigma, which is {self.sigma:g}")
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        assert score is not None
+        return ScoreOptimisation(score, self.sigma, self.rate, self.steps, False, self.spread, self.bound, self.size)
+
+
+@dataclasses.dataclass(kw_only=True)
+class ScoreOptOptions(ScoreOptions):
+    """ScoreOpt: Adam on the image (form o), or on the noised image, which is then denoised (form n)"""
+
+    form: str = setting("o", "What Adam moves: the image, or the noised image.", choices=("o", "n"))
+    sigma: float = same_as(LMOptions, "sigma", default=0.25)
+    spread: float = same_as(LMOptions, "spread", default=None)
+    steps: int = same_as(LMOptions, "steps", default=None)
+    rate: float = same_as(LMOptions, "rate", default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        spread, steps, rate = (0.1, 20, 0.01) if self.form == "o" else (0.0, 5, 0.1)
+        self.spread = spread if self.spread is None else self.spread
+        self.steps = steps if self.steps is None else self.steps
+        self.rate = rate if self.rate is None else self.rate
+        require(self.form == "o" or not self.spread, "spread", self.spread, "0 in form n, which has one noise level")
+        require(self.spread < self.sigma, "spread", self.spread, f"less than sigma, which is {self.sigma:g}")
+
+    def make(self, score: Score | None, network: Any) -> Purify:
+        assert score is not None
+        is_noised = self.form == "n"
+        return ScoreOptimisation(score, self.sigma, self.rate, self.steps, is_noised, self.spread, size=self.size)
