@@ -61,9 +61,9 @@ def unit(x: Array) -> Array:
 
 
 def unit_at_any_scale(gradient: Images) -> Images:
-    """`unit` for a gradient, whose squares may not fit float32."""
-    largest = jnp.abs(gradient).max((1, 2, 3), keepdims=True)
-    return unit(gradient / jnp.where(largest > 0, largest, 1))
+    """`unit` for a gradient, whose squares may not fit float32. Scaling by a power of two first rounds nothing."""
+    _, exponent = jnp.frexp(jnp.abs(gradient).max((1, 2, 3), keepdims=True))
+    return unit(jnp.ldexp(gradient, -exponent))
 
 
 def direction(keys: Keys, stream: ArrayLike, step: ArrayLike, like: Images) -> Images:
