@@ -58,6 +58,14 @@ class HasChannels(Protocol):
 
 
 @runtime_checkable
+class ChecksShape(Protocol):
+    """A purifier or a network whose weights may serve one kind of image alone."""
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Raise an `InputError` for images of that height, width and number of channels, if they are another kind."""
+
+
+@runtime_checkable
 class HasVariance(Protocol):
     """A score whose network may have learned each step's variance."""
 

@@ -26,6 +26,7 @@ _COMMANDS: dict[str, tuple[type[settings.Training], str]] = {
     "disco": (settings.DiscoTraining, "restorer:train_restorer"),
     "oap": (settings.OAPTraining, "restorer:train_restorer"),
     "oap-guided": (settings.OAPGuidedTraining, "restorer:train_restorer"),
+    "adbm": (settings.ADBMTraining, "bridge:train_adbm"),
     "adp": (settings.ADPTraining, "restorer:train_adp"),
     "ebm": (settings.EnergyTraining, "energy:train_energy"),
 }

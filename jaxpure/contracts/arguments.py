@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpure.contracts.channels import declared_channels, grey_like, repeated
 from jaxpure.errors import InputError
-from jaxpure.protocols import Images, Keys
+from jaxpure.protocols import ChecksShape, Images, Keys
 
 _Call = TypeVar("_Call", bound=Callable[..., Images])
 _HIGHEST_MEAN = 2
@@ -52,13 +52,20 @@ def check_keys(keys: Any, images: Images) -> None:
         )
 
 
+def check_shape_for(function: object, shape: tuple[int, ...]) -> None:
+    """Refuse images of a shape that the function's weights are not for, if it can tell."""
+    if isinstance(function, ChecksShape):
+        function.check_shape(shape)
+
+
 def checks_arguments(call: _Call) -> _Call:
     """Check the arguments of a purifier's `__call__`. A colour purifier then takes grey images too."""
 
     @functools.wraps(call)
     def checked(purifier: Any, keys: Keys, x: Images) -> Images:
         x = as_images(x)
-        if purifier.random:
+        check_shape_for(purifier, x.shape[1:])
+        if getattr(purifier, "random", True):
             check_keys(keys, x)
         channels = declared_channels(purifier)
         inside = repeated(x, channels)

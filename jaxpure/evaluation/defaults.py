@@ -54,7 +54,7 @@ def _purifier_departures(
     for key, identity in inputs.items():
         if key.startswith("purifier ") and (kind := PURIFIERS.get(identity.get("method", ""))):
             # A variant has published defaults of its own.
-            variant = {name: identity[name] for name in ("distance",) if name in identity}
+            variant = {name: identity[name] for name in ("distance", "form") if name in identity}
             variant |= {"rounds": identity["rounds"]} if isinstance(identity.get("rounds"), str) else {}
             defaults = kind(**papers.stated_options(settings, identity["method"]) | variant)
             for option in declared(kind):

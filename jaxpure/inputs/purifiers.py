@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from jaxpure.checkpoints.loading import Source, open_model, refuse_missing
 from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.registry import ASSETS
 from jaxpure.checkpoints.settings import DEFAULT_SCORE
+from jaxpure.contracts.arguments import check_shape_for
 from jaxpure.contracts.channels import declared_channels, repeat_grey_channels, shape_taken
 from jaxpure.contracts.outputs import Shape, check_function
 from jaxpure.errors import InputError
@@ -106,6 +108,7 @@ class PurifierSource:
         label, trained = self.named.label, self.trained
         if trained and trained.role == "ebm" and shape[:2] != (size := trained.network.config.image_size, size):
             raise InputError(f"The images are {shape[1]}x{shape[0]}, but the energy was trained on {size}x{size}.")
+        check_shape_for(purify, shape)
         built, purify = purify, repeat_grey_channels(label, purify, "purifier", shape)
         if isinstance(built, TorchPurifier):
             check_function(label, purify, "purifier", shape)
@@ -136,6 +139,8 @@ def _training_command(options: TrainedOptions) -> str:
 def _weights_of(name: str, options: TrainedOptions) -> str:
     """The path of a trained purifier's weights. A purifier never runs on random ones."""
     weights, command = options.weights, _training_command(options)
+    if weights is None and options.shipped:
+        return str(ASSETS / "purifiers" / options.shipped)
     if not (weights and Path(weights).expanduser().exists()):
         missing = f", and {weights} does not exist" if weights else ""
         raise InputError(
@@ -149,6 +154,8 @@ def _trained_model(name: str, options: TrainedOptions) -> Model:
     model = open_model(weights)
     if model.role not in options.trained_by:
         raise InputError(f"{weights} holds a {model.role} network, which {name} cannot use. Make one with {command}.")
+    if options.weights is None:
+        model.network.is_shipped = True
     return model
 
 
@@ -177,7 +184,8 @@ def load_purifier(
     """Return `purify(keys, x)` for a name that `jaxpure list` shows, with options as keywords or in the name.
 
     `score` is a function or a source for `load_score`, and is loaded only if the purifier needs it. Trained
-    purifiers take `weights`, the folder of `jaxpure train`. The result is a pytree, from [0, 1] to [0, 1].
+    purifiers take `weights`, the folder of `jaxpure train`; `disco`, `oap`, `oap-guided` and `dual-path` come with
+    weights for CIFAR-10. The result is a pytree, from [0, 1] to [0, 1].
 
     "my.module:make:strength=0.3" calls a factory with its options, and with the score if it has a parameter `score`.
     `name` may also be, or name, a `torch.nn.Module` from NCHW images to purified ones. Its random operators draw from

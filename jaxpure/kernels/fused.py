@@ -1,7 +1,7 @@
 """Normalise, activate, convolve and add as one operation, and its derivatives.
 
 A platform's kernel supplies the passes that `plain_fused` defines, and joins `_KERNELS`. It then serves values and
-first derivatives along the images. Weight gradients and higher derivatives take the plain version.
+derivatives of any order along the images. Weight gradients take the plain version.
 """
 
 import dataclasses
@@ -12,9 +12,9 @@ import jax.numpy as jnp
 
 from jaxpure.kernels import plain_fused
 from jaxpure.kernels.cpu import convolution as cpu
-from jaxpure.kernels.normalization import Features
+from jaxpure.kernels.normalization import Features, Normalized
 from jaxpure.kernels.plain_fused import Filter, Operands, add_terms
-from jaxpure.kernels.platforms import per_platform, with_zeros
+from jaxpure.kernels.platforms import Passes, per_platform, with_zeros
 from jaxpure.protocols import Images
 
 _KERNELS = {"cpu": cpu.PASSES}
@@ -32,7 +32,25 @@ def _features(operands: Operands, weights: Filter) -> Features:
     return Features(y, y.update(shape=(y.shape[0], 2, y.shape[3])))
 
 
-_passes = per_platform("fused", plain_fused.PASSES, _KERNELS, _features, _output)
+def _without_activation(primal: Normalized) -> Normalized:
+    """An input at which the operation is the bare convolution, and so has the same derivative as anywhere else."""
+    return Normalized(jnp.zeros_like(primal.x))
+
+
+def _tangent_in_parts(images: tuple[Normalized, Normalized], weights: Filter) -> Images:
+    change = Normalized(plain_fused.activation_tangent(*images))
+    return _passes.tangent((_without_activation(images[0]), change), weights)
+
+
+def _backward_in_parts(images: tuple[Normalized, Images], weights: Filter) -> Normalized:
+    """The kernel transposes the convolution, which is linear. Only the activation has a second derivative."""
+    primal, cotangent = images
+    to_activation = _passes.backward((_without_activation(primal), cotangent), weights).x
+    return jax.vjp(lambda normalized: normalized.values, primal)[1](to_activation)[0]
+
+
+_IN_PARTS = {"tangent": _tangent_in_parts, "backward": _backward_in_parts}
+_passes: Passes = per_platform("fused", plain_fused.PASSES, _KERNELS, _features, _output, _IN_PARTS)
 
 
 @jax.custom_jvp

@@ -1,7 +1,8 @@
 """An operation with a plain version and a kernel for some platforms, as JAX primitives.
 
-The kernel is chosen when a program is lowered, so one trace serves every platform. Derivatives of a primitive
-itself and `vmap` over its weights take the plain version. So does `jax.export`, whose programs must run without us.
+The kernel is chosen when a program is lowered, so one trace serves every platform. Derivatives along the weights,
+`vmap` over them, and second derivatives that no kernel serves take the plain version. So does `jax.export`, whose
+programs must run without us.
 """
 
 import functools
@@ -38,8 +39,8 @@ def _flat(function: Function) -> Callable[..., list[Any]]:
 class _Pass:
     """One pass as a primitive. `shapes` gives the abstract values of the results from those of the arguments.
 
-    A function that is linear in some of its images may have a `transpose(cotangent, images, weights)`, which returns
-    a cotangent for each of the images.
+    A function that is linear in the second of its two images has a `transpose(cotangent, images, weights)`, which
+    returns a cotangent for each of the images. `in_parts` is the same function, for its derivative along the first.
     """
 
     def __init__(
@@ -49,7 +50,9 @@ class _Pass:
         kernels: Mapping[str, Function],
         shapes: Function,
         transpose: Callable[[Any, Any, Any], Any] | None = None,
+        in_parts: Function | None = None,
     ) -> None:
+        self._in_parts = _flat(in_parts or plain)
         self._plain, self._shapes, self._transpose = _flat(plain), shapes, transpose
         self._primitive = primitive = Primitive(name)
         primitive.multiple_results = True
@@ -76,11 +79,18 @@ class _Pass:
 
     def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, tree: PyTreeDef) -> Any:
         moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+        images = tree.children()[0]
+        along_images = moving[-1] < images.num_leaves
+        if along_images and self._transpose and moving[0] >= (first := images.children()[0].num_leaves):
+            change = map(ad.instantiate_zeros, tangents[first : images.num_leaves])
+            changed = *primals[:first], *change, *primals[images.num_leaves :]
+            return self._primitive.bind(*primals, tree=tree), self._primitive.bind(*changed, tree=tree)
+        function = self._in_parts if along_images else self._plain
 
-        def plain(moved: dict[int, Any]) -> list[Any]:
-            return self._plain(*(moved.get(index, value) for index, value in enumerate(primals)), tree=tree)
+        def at(moved: dict[int, Any]) -> list[Any]:
+            return function(*(moved.get(index, value) for index, value in enumerate(primals)), tree=tree)
 
-        return jax.jvp(plain, ({index: primals[index] for index in moving},), ({i: tangents[i] for i in moving},))
+        return jax.jvp(at, ({index: primals[index] for index in moving},), ({i: tangents[i] for i in moving},))
 
     def _transposed(self, cotangents: Sequence[Any], *leaves: Any, tree: PyTreeDef) -> list[Any]:
         assert self._transpose
@@ -107,16 +117,22 @@ class _Pass:
 
 
 def per_platform(
-    name: str, plain: Passes, kernels: Mapping[str, Passes], results: Function, output: Function
+    name: str,
+    plain: Passes,
+    kernels: Mapping[str, Passes],
+    results: Function,
+    output: Function,
+    in_parts: Mapping[str, Function] = {},  # noqa: B006
 ) -> Passes:
     """The passes as primitives, `tangent` and `backward` being each other's transpose.
 
     Two functions give abstract values: `results` those of `forward`, and `output` that of `tangent`, from its input.
+    `in_parts` may give `tangent` and `backward` in a form whose own derivatives still take the kernel.
     """
 
     def make(which: str, shapes: Function, transpose: Any = None) -> _Pass:
         chosen = {platform: getattr(passes, which) for platform, passes in kernels.items()}
-        return _Pass(f"{name}_{which}", getattr(plain, which), chosen, shapes, transpose)
+        return _Pass(f"{name}_{which}", getattr(plain, which), chosen, shapes, transpose, in_parts.get(which))
 
     tangent: _Pass = make(
         "tangent",

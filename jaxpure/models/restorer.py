@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxpure.errors import InputError
 from jaxpure.models.layers import Conv, Dense, Rngs
 from jaxpure.protocols import Images
 
@@ -33,6 +34,7 @@ class Restorer(nnx.Module):
 
     def __init__(self, config: RestorerConfig, rngs: Rngs = None) -> None:
         self.config, self.channels = config, config.channels
+        self.is_shipped = False
         width, hidden = config.width, config.hidden
         self.head = Conv(config.channels, width, rngs)
         self.body = nnx.List([Conv(width, width, rngs) for _ in range(2 * config.blocks)])
@@ -62,6 +64,16 @@ class Restorer(nnx.Module):
         self.cell.bias.set_value(self.cell.bias.get_value().at[:count].set(3))
         self.out.kernel.set_value(jnp.eye(self.config.hidden, count, dtype=jnp.float32))
         self.out.bias.set_value(jnp.full(count, -3, jnp.float32))
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse other images than it was trained on, if the weights are the package's own, which no user chose."""
+        size, (height, width, channels) = self.config.image_size, shape
+        if self.is_shipped and (height, width, channels) != (size, size, self.channels):
+            raise InputError(
+                f"The weights that come with jaxpure are for CIFAR-10's {size}x{size} colour images, and these are "
+                f"{width}x{height}{' and grey' * (channels == 1)}. Make your own with "
+                f"'jaxpure train {self.config.purpose} --out DIR', and give them as the purifier's weights."
+            )
 
     def __call__(self, x: Images) -> Images:
         h = first = self.head(x)

@@ -176,6 +176,7 @@ class OAPGuidedOptions(TrainedOptions, GuidedOptions):
 
     strength: float = setting(0.0025, "The share of the way to the network's output, per level.", within=Range(0, 1))
     trained_by = ("oap-guided", "oap")
+    shipped = "oap-guided"
 
     def make_sampler(self, network: Any) -> Sampler:
         return Sampler(self.sampler, self.stride, guide=guides.OppositePath(self.strength, network))

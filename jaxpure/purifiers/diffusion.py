@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.contracts.arguments import check_shape_for, checks_arguments
 from jaxpure.contracts.channels import declared_channels
 from jaxpure.diffusion.activations import is_keeping
 from jaxpure.diffusion.adjoint import denoise_adjoint
@@ -122,6 +122,10 @@ class DiffusionPurifier:
     def channels(self) -> int | None:
         """The channels that the score declares, or else those that the guide's network declares."""
         return declared_channels(self.score) or declared_channels(self._guide_calls()[1])
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse images that the weights of the guide's network are not for."""
+        check_shape_for(self._guide_calls()[1], shape)
 
     @property
     def _steps(self) -> int:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.contracts.arguments import check_shape_for, checks_arguments
 from jaxpure.contracts.channels import grey_like, repeated
 from jaxpure.diffusion.activations import sharing
 from jaxpure.diffusion.noise import Stream, addressed
@@ -52,6 +52,10 @@ class DualPath:
     def channels(self) -> int:
         """The number of channels of the palettes."""
         return self.palettes.shape[3]
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse images that the weights of the paths' network are not for."""
+        check_shape_for(self.rounds[0], shape)
 
     def _targets(self, x: Images) -> Images:
         palettes = self.palettes.astype(x.dtype)

@@ -62,6 +62,8 @@ class TrainedOptions(PurifierOptions):
 
     trained_by: ClassVar[tuple[str, ...]]
     """The `jaxpure train` commands whose models the purifier accepts."""
+    shipped: ClassVar[str | None] = None
+    """The folder of the package's own weights, among its assets, that the purifier takes if it is given none."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.contracts.arguments import check_shape_for, checks_arguments
 from jaxpure.diffusion.activations import scan_steps
 from jaxpure.diffusion.chain import to_images
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
@@ -33,6 +33,10 @@ class Restoring(TrainedPurifier):
 
         return scan_steps(once, jnp.asarray(x), jnp.arange(self.cascade))[0]
 
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse images that the network's weights are not for."""
+        check_shape_for(self.network, shape)
+
     @property
     def steps_to_keep(self) -> int:
         """A gradient goes back over every stage of the cascade."""
@@ -50,6 +54,7 @@ class DiscoOptions(TrainedOptions):
 
     cascade: int = setting(1, "How often the network is applied.", within=Range(1, MAX_ROUNDS))
     trained_by: ClassVar[tuple[str, ...]] = ("disco",)
+    shipped: ClassVar[str | None] = "disco"
 
     def make(self, score: Score | None, network: Any) -> Purify:
         return Restoring(network, self.cascade)
@@ -60,3 +65,4 @@ class OAPOptions(DiscoOptions):
     """The same, trained toward the opposite adversarial path"""
 
     trained_by = ("oap", "oap-guided")
+    shipped = "oap"

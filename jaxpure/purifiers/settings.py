@@ -19,4 +19,8 @@ class SharedOptions(Settings):
     horizon: int = setting(100, "The step of 1000 to start from.", check=check_horizon)
     sampler: str = setting("euler", "The reverse process, as 'jaxpure list' shows.")
     stride: int = setting(1, "Take fewer steps, each this long.", check=check_stride)
-    weights: str | None = setting(None, "The folder of 'jaxpure train', for a trained purifier.", metavar="DIR")
+    weights: str | None = setting(
+        None,
+        "The folder of 'jaxpure train', for a trained purifier. Default: ours for CIFAR-10, if any.",
+        metavar="DIR",
+    )

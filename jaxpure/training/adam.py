@@ -27,12 +27,14 @@ Draw = Callable[[Int[np.ndarray, " batch"], np.random.Generator], Any]
 
 
 class Task(NamedTuple):
-    """An untrained network, its loss and its batches. `saved` selects the part of the network that is the model."""
+    """An untrained network, its loss and its batches. `saved` makes the model of the trained network."""
 
     network: Any
     loss: Loss
     draw: Draw
-    saved: Callable[[Any], Any] = lambda network: network
+    saved: Callable[[Any], Model] = Model
+    optimizer: optax.GradientTransformation | None = None
+    """What replaces Adam with its warm-up and cosine decay."""
 
 
 def train_with_adam(
@@ -42,11 +44,11 @@ def train_with_adam(
     steps, seed = settings.steps, settings.seed
 
     def train(precision: str) -> Model:
-        task = start()
+        task, rates = start(), optax.warmup_cosine_decay_schedule(0, settings.learning_rate, steps // 20, steps)
         network = fit(
             task.network,
             task.loss,
-            optax.adam(optax.warmup_cosine_decay_schedule(0, settings.learning_rate, steps // 20, steps)),
+            task.optimizer or optax.adam(rates),
             lambda i: task.draw(rows_at(i, len(data), settings.batch, seed), np.random.default_rng([seed, 1, i])),
             steps=steps,
             folder=out,
@@ -55,7 +57,7 @@ def train_with_adam(
             precision=precision,
             ema=settings.ema,
         )
-        return Model(task.saved(network))
+        return task.saved(network)
 
     of_adam = {key: getattr(settings, key) for key in OF_ADAM}
     trained_in(out, settings, dataclasses.asdict(config) | of_adam | more, data, train)

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from jaxpure.checkpoints.model import Model
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.models.energy import Energy, EnergyConfig
 from jaxpure.purifiers.ebm import TAU, langevin
@@ -48,6 +49,6 @@ def train_energy(settings: EnergyTraining, folder: Path, meter: Meter) -> None:
 
     def start() -> Task:
         model = _WithBank(Energy(config, nnx.Rngs(settings.seed)), jnp.asarray(2 * data.floats() - 1))
-        return Task(model, loss, draw, saved=lambda trained: trained.energy)
+        return Task(model, loss, draw, saved=lambda trained: Model(trained.energy))
 
     train_with_adam(start, config, data, settings, folder, meter, langevin_steps=settings.langevin_steps)

@@ -9,31 +9,27 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jaxpure.activity import doing
-from jaxpure.contracts.channels import COLOUR
+from jaxpure.checkpoints.loading import open_model
+from jaxpure.checkpoints.model import Model
 from jaxpure.data.dataset import Dataset
+from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.schedule import at_level
-from jaxpure.inputs.checks import check_labels, check_size, finish_classifier
-from jaxpure.inputs.class_orders import check_class_order
-from jaxpure.inputs.classifier_guesses import ClassifierTest
-from jaxpure.inputs.grey import Part, with_agreed_channels
-from jaxpure.inputs.guesses import contest_labels, contest_normalisation
+from jaxpure.errors import InputError
 from jaxpure.inputs.identities import Gradients, identity_of
-from jaxpure.inputs.images import Begun, fitted_to
-from jaxpure.inputs.models import as_classifier, open_source
-from jaxpure.inputs.user_functions import Opened
 from jaxpure.models.restorer import PALETTE_SIDE, Restorer, RestorerConfig
 from jaxpure.protocols import Logits
 from jaxpure.runs.progress import Meter
-from jaxpure.runs.warnings import check_accuracy
 from jaxpure.training.adam import OF_ADAM, Task, train_with_adam
-from jaxpure.training.batches import mirrored, training_data
-from jaxpure.training.folder import begun_with, refuse_other_flags
+from jaxpure.training.attacked_classifier import classifier_and_data, recorded_identity
+from jaxpure.training.batches import may_be_mirrored, mirrored, training_data
 from jaxpure.training.pairs import Pairs, make_pairs
 from jaxpure.training.settings import ADPTraining, DiscoTraining
 
 _ADP_LEVELS = 232
 _OF_PAIRS = ("budget", "iterations", "opposite_steps", "horizon")
+_BEYOND_THE_PAPERS = ("stretch", "logit_weight")
+"""The settings that a folder records only where they are used."""
+_RECORDED = (*_OF_PAIRS, *_BEYOND_THE_PAPERS, *OF_ADAM, "width", "blocks", "hidden", "purpose")
 
 
 def _palettes(data: Dataset, seed: int) -> Array:
@@ -43,66 +39,81 @@ def _palettes(data: Dataset, seed: int) -> Array:
     return jax.image.resize(chosen, (len(chosen), PALETTE_SIDE, PALETTE_SIDE, data.channels), "nearest")
 
 
-def _restoring_loss(network: Restorer, batch: tuple[Array, Array, Array, Array]) -> Array:
+def _restoring_loss(
+    logits: Logits | None, logit_weight: float, network: Restorer, batch: tuple[Array, Array, Array, Array]
+) -> Array:
+    """The L1 error in the pixels, and in the classifier's logits as in Liao et al. 2018."""
     inputs, targets, levels, noise = batch
-    return jnp.abs(network(at_level(inputs, levels[:, None, None, None], noise)) - targets).mean()
+    restored = network(at_level(inputs, levels[:, None, None, None], noise))
+    loss = jnp.abs(restored - targets).mean()
+    if logits is None:
+        return loss
+    return loss + logit_weight * jnp.abs(logits(to_images(restored)) - logits(to_images(targets))).mean()
 
 
-def _draw_pairs(pairs: Pairs, horizon: int, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    both = np.concatenate([side[rows] for side in pairs], axis=3) / np.float32(127.5) - 1
-    both = mirrored(mirrored(both, rng).swapaxes(1, 2), rng)
-    if both.shape[1] == both.shape[2]:
-        both = np.where(rng.random(len(rows))[:, None, None, None] < 0.5, both.swapaxes(1, 2), both)
-    else:  # The images of a batch have one shape, so only square ones can be transposed one by one.
-        both = both.swapaxes(1, 2)
+def _turned(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Flip and transpose each image at random."""
+    images = mirrored(mirrored(images, rng).swapaxes(1, 2), rng)
+    if images.shape[1] != images.shape[2]:  # A batch has one shape, so only square ones are transposed one by one.
+        return images.swapaxes(1, 2)
+    return np.where(rng.random(len(images))[:, None, None, None] < 0.5, images.swapaxes(1, 2), images)
+
+
+def _draw_pairs(
+    pairs: Pairs, data: Dataset, settings: DiscoTraining, rows: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, ...]:
+    inputs, targets = (side[rows] / np.float32(127.5) - 1 for side in pairs)
+    if settings.stretch > 1:
+        clean, factors = 2 * data[rows].floats() - 1, rng.uniform(1, settings.stretch, (len(rows), 1, 1, 1))
+        inputs = (clean + factors.astype(np.float32) * (inputs - clean)).clip(-1, 1)
+    both = np.concatenate([inputs, targets], axis=3)
+    if not settings.logit_weight:
+        both = _turned(both, rng)
+    elif may_be_mirrored(data):  # The logits of an image on its side say nothing of its class.
+        both = mirrored(both, rng)
     inputs, targets = np.split(both, 2, axis=3)
-    return inputs, targets, rng.integers(0, horizon + 1, len(rows)), rng.standard_normal(inputs.shape, np.float32)
+    levels = rng.integers(0, settings.horizon + 1, len(rows))
+    return inputs, targets, levels, rng.standard_normal(inputs.shape, np.float32)
 
 
-@doing("Loading and testing the classifier")
-def _classifier_and_data(settings: DiscoTraining, folder: Path) -> tuple[Opened, Logits, Dataset]:
-    """The classifier to attack, checked against the training images, and these with its labels."""
-    data, digest = training_data(settings, settings.size), begun_with(folder)
-    data.require_labels()
-    check_class_order(data, settings.class_order)
-    refuse_other_flags(folder, settings, [*_OF_PAIRS, *OF_ADAM, "width", "blocks", "hidden", "purpose"])
-    classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
-    built = as_classifier(classifier)
-    if data.channels == COLOUR:  # Images of one channel make a network of one, whatever the classifier takes.
-        data, _ = with_agreed_channels(data, [Part(classifier.source, built, "classifier")])
-    check_size(classifier, built, data.sides, data.name)
-    logits, classes = finish_classifier(classifier, built, data.image_shape)
-    fitted = fitted_to(classifier, classes, data, settings.class_order, Begun(digest, False) if digest else None)
-    check_labels(classifier, classes, fitted.source, is_whole_source=True)
-    if not digest:
-        test = ClassifierTest(classifier.source, logits, classes, fitted.source, data.channels)
-        contest_labels(test, fitted, settings.class_order, settings.first_label)
-        contest_normalisation(test, classifier, built)
-    check_accuracy(logits, classes, fitted.source)
-    return classifier, logits, fitted.source
+def _earlier_model(source: str, config: RestorerConfig) -> Model:
+    """The model to start from. It may have been trained for another purpose, and on images of another size."""
+    model = open_model(source)
+    if not isinstance(model.network, Restorer) or model.role == "adp":
+        raise InputError(f"{source} holds a {model.role} network. --start-from takes one of disco, oap or oap-guided.")
+    for name in ("width", "blocks", "hidden", "channels"):
+        if (own := getattr(model.network.config, name)) != (wanted := getattr(config, name)):
+            raise InputError(f"The network of {source} has {name} = {own}, and the one to train has {wanted}.")
+    return model
 
 
 def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
-    """Minimise the L1 error to the targets, under flips and transposes, from inputs noised up to the horizon."""
-    classifier, logits, data = _classifier_and_data(settings, folder)
+    """Minimise the L1 error to the targets, from inputs noised up to the horizon."""
+    classifier, logits, data = classifier_and_data(settings, folder, _RECORDED)
     identity = identity_of(classifier, "classifier", data.sides, Gradients.FINITE)
     palettes = 0 if settings.purpose == "disco" else len(set(data.require_labels()))
     config = RestorerConfig(
         settings.purpose, settings.width, settings.blocks, settings.hidden, palettes, data.image_size, data.channels
     )
+    earlier = _earlier_model(settings.start_from, config) if settings.start_from else None
 
     def start() -> Task:
         pairs = make_pairs(logits, identity, data, settings, meter.begin(2 * len(data), "inputs and targets"))
         network = Restorer(config, nnx.Rngs(settings.seed))
         network.start_as_identity()
+        if earlier:
+            nnx.update(network, nnx.state(earlier.network, nnx.Param))
         if network.palettes is not None:
             network.palettes.set_value(_palettes(data, settings.seed))
-        return Task(network, _restoring_loss, functools.partial(_draw_pairs, pairs, settings.horizon))
+        loss = jax.tree_util.Partial(_restoring_loss, logits if settings.logit_weight else None, settings.logit_weight)
+        return Task(network, loss, functools.partial(_draw_pairs, pairs, data, settings))
 
-    of_pairs = {key: getattr(settings, key) for key in _OF_PAIRS}
-    of_pairs |= {"classifier": classifier.identity(), "classifier probe": identity.get("probe")}
-    of_pairs |= {f"classifier {key}": identity[key] for key in identity.keys() & {"gradient probe"}}
-    train_with_adam(start, config, data, settings, folder, meter, **of_pairs)
+    recipe = {key: getattr(settings, key) for key in _OF_PAIRS} | recorded_identity(classifier, identity)
+    recipe |= {
+        key: value for key in _BEYOND_THE_PAPERS if (value := getattr(settings, key)) != getattr(DiscoTraining, key)
+    }
+    recipe |= {"start_from": earlier.digest()} if earlier else {}
+    train_with_adam(start, config, data, settings, folder, meter, **recipe)
 
 
 def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:

@@ -6,6 +6,7 @@ from jaxpure.attacks.settings import PGDSettings
 from jaxpure.checkpoints.settings import Overrides
 from jaxpure.diffusion.levels import STEPS
 from jaxpure.inputs.settings import InputSettings
+from jaxpure.names import Named
 from jaxpure.settings import Range, Settings, require, same_as, setting
 
 
@@ -48,7 +49,6 @@ class AdamTraining(Training):
     """Adam, warmed up over a twentieth of the steps and then decayed to 0 along a cosine, with a moving average."""
 
     size: int | None = setting(None, "Scale and crop the images to this size.", within=Range(8))
-    width: int = setting(64, "Channels of the first convolution.", within=Range(4, 1024))
     steps: int = setting(300_000, "Updates.", within=Range(1))
     learning_rate: float = setting(1e-4, "Adam's peak learning rate.", within=Range(0, open_low=True))
     ema: float = setting(
@@ -57,7 +57,14 @@ class AdamTraining(Training):
 
 
 @dataclasses.dataclass(kw_only=True)
-class RestorerTraining(AdamTraining):
+class NewNetworkTraining(AdamTraining):
+    """The settings of a network whose size the command chooses."""
+
+    width: int = setting(64, "Channels of the first convolution.", within=Range(4, 1024))
+
+
+@dataclasses.dataclass(kw_only=True)
+class RestorerTraining(NewNetworkTraining):
     """The settings of DISCO's network, whatever it is trained for."""
 
     blocks: int = setting(16, "Residual blocks.", within=Range(1, 64))
@@ -65,10 +72,10 @@ class RestorerTraining(AdamTraining):
 
 
 @dataclasses.dataclass(kw_only=True)
-class ScoreTraining(AdamTraining):
+class ScoreTraining(NewNetworkTraining):
     """Train a score model on your own images, for --score."""
 
-    width: int = same_as(AdamTraining, "width", default=128)
+    width: int = same_as(NewNetworkTraining, "width", default=128)
     blocks: int = same_as(RestorerTraining, "blocks", default=2)
     steps: int = same_as(AdamTraining, "steps", default=100_000)
     learning_rate: float = same_as(AdamTraining, "learning_rate", default=2e-4)
@@ -80,8 +87,8 @@ class ScoreTraining(AdamTraining):
 
 
 @dataclasses.dataclass(kw_only=True)
-class DiscoTraining(RestorerTraining):
-    """Train DISCO: from attacked images to clean ones."""
+class AgainstClassifier(Training):
+    """The settings of a training whose inputs are attacked."""
 
     classifier: str = same_as(InputSettings, "classifier", help="The classifier to attack.")
     mean: tuple[float, ...] | None = same_as(Overrides, "mean")
@@ -89,9 +96,34 @@ class DiscoTraining(RestorerTraining):
     class_order: str | None = same_as(InputSettings, "class_order")
     in_torch: bool = same_as(InputSettings, "in_torch")
     budget: float = same_as(PGDSettings, "budget", help="The L∞ radius of the training attack.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class ADBMTraining(AgainstClassifier, AdamTraining):
+    """Fine-tune a score model for the adbm purifier, so that it removes a perturbation together with the noise."""
+
+    score: Named = same_as(InputSettings, "score", help="The score model to begin with.")
+    iterations: int = same_as(PGDSettings, "iterations", default=3, help="The steps of the training attack.")
+    steps: int = same_as(AdamTraining, "steps", default=30_000)
+    learning_rate: float = same_as(AdamTraining, "learning_rate", default=2e-4)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        PGDSettings(budget=self.budget)  # Refuses a budget on the 0 to 255 scale.
+
+
+@dataclasses.dataclass(kw_only=True)
+class DiscoTraining(AgainstClassifier, RestorerTraining):
+    """Train DISCO: from attacked images to clean ones."""
+
     iterations: int = same_as(PGDSettings, "iterations", default=100, help="The steps of the training attack.")
     opposite_steps: int = setting(0, "Steps against the attack from the clean image to the target.", within=Range(0))
     horizon: int = setting(0, "Noise each input to a level from 0 to this.", within=Range(0, STEPS))
+    stretch: float = setting(1.0, "Multiply each perturbation by a factor from 1 to this.", within=Range(1, 16))
+    logit_weight: float = setting(
+        0.0, "The weight of the L1 error in the classifier's logits, beside that in the pixels.", within=Range(0)
+    )
+    start_from: str | None = setting(None, "A trained network of the same size to begin with.", metavar="DIR")
 
     purpose = "disco"
     on_accelerators = "float32"  # The network carries the image, which bfloat16 rounds by much of the budget.
@@ -128,10 +160,10 @@ class ADPTraining(RestorerTraining):
 
 
 @dataclasses.dataclass(kw_only=True)
-class EnergyTraining(AdamTraining):
+class EnergyTraining(NewNetworkTraining):
     """Train the energy of Langevin purification."""
 
     batch: int = same_as(Training, "batch", default=100)
-    width: int = same_as(AdamTraining, "width", default=32)
+    width: int = same_as(NewNetworkTraining, "width", default=32)
     steps: int = same_as(AdamTraining, "steps", default=250_000)
     langevin_steps: int = setting(100, "The steps of each chain in an update.", within=Range(1))

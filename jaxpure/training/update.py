@@ -17,6 +17,7 @@ from jaxpure.errors import HOST_LOST, RunError
 from jaxpure.models.tuning import cast_layers
 
 Loss = Callable[[Any, Any], Float[Array, ""]]
+"""`loss(network, batch)`. Of a `jax.tree_util.Partial`, the arrays are arguments of the program, and not constants."""
 
 
 def _sharding(*axes: str) -> NamedSharding:
@@ -40,26 +41,26 @@ def update_program(
     params, statistics = nnx.to_pure_dict(nnx.state(network, nnx.Param)), nnx.state(network, nnx.Not(nnx.Param))
 
     @functools.partial(jax.value_and_grad, has_aux=True)
-    def objective(params: Any, statistics: Any, part: Any) -> tuple[Array, Any]:
+    def objective(params: Any, loss: Loss, statistics: Any, part: Any) -> tuple[Array, Any]:
         current = nnx.merge(graph, params, statistics, copy=True)
         cast_layers(current, precision)
         value = loss(current, jax.lax.with_sharding_constraint(part, _sharding("batch")))
         return value, nnx.state(current, nnx.Not(nnx.Param))
 
-    def in_parts(params: Any, statistics: Any, batch: Any, parts: int) -> Any:
+    def in_parts(params: Any, loss: Loss, statistics: Any, batch: Any, parts: int) -> Any:
         def add(carry: Any, part: Any) -> tuple[Any, Array]:
-            (value, statistics), gradients = objective(params, carry[0], part)
+            (value, statistics), gradients = objective(params, loss, carry[0], part)
             return (statistics, optax.tree.add_scale(carry[1], 1 / parts, gradients)), value
 
         split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
         (statistics, gradients), values = jax.lax.scan(add, (statistics, optax.tree.zeros_like(params)), split)
         return (values.mean(), statistics), gradients
 
-    @functools.partial(jax.jit, static_argnums=3, donate_argnums=0, out_shardings=_sharding())
-    def update(state: Any, batch: Any, step: Array, parts: int) -> tuple[Any, Array]:
+    @functools.partial(jax.jit, static_argnums=4, donate_argnums=1, out_shardings=_sharding())
+    def update(loss: Loss, state: Any, batch: Any, step: Array, parts: int) -> tuple[Any, Array]:
         params, statistics, moments, average = state
         differentiate = objective if parts == 1 else functools.partial(in_parts, parts=parts)
-        (value, statistics), gradients = differentiate(params, statistics, batch)
+        (value, statistics), gradients = differentiate(params, loss, statistics, batch)
         updates, moments = optimizer.update(gradients, moments, params)
         params = optax.apply_updates(params, updates)
         if ema:
@@ -67,7 +68,8 @@ def update_program(
             average = optax.incremental_update(params, average, 1 - jax.numpy.minimum(ema, step / (step + 9)))
         return (params, statistics, moments, average), value
 
-    return update, (params, statistics, optimizer.init(params), params if ema else None)
+    frozen = _everywhere(loss) if isinstance(loss, jax.tree_util.Partial) else jax.tree_util.Partial(loss)
+    return functools.partial(update, frozen), (params, statistics, optimizer.init(params), params if ema else None)
 
 
 class Updates:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import jaxpure
 from jaxpure import blocks
@@ -57,3 +58,26 @@ def on_another_score(score, horizon=10):
 
 def by_horizon(score, horizon=10):
     return blocks.chain(score, horizon, lambda x, step: step.take(x)[0] * (1 - 1 / horizon))
+
+
+def lm(score, sigma=0.5, steps=5, rate=0.1):
+    """Likelihood maximisation at one noise level, as the manual has it."""
+    adam = optax.adam(rate, eps_root=1e-32)
+
+    def update(v, step, moments):
+        def error(v):
+            noised = v + sigma * blocks.noise(step.keys, v, step.t)
+            return jnp.square(step.denoise(noised, sigma) - v).mean((1, 2, 3)).sum()
+
+        change, moments = adam.update(jax.grad(error)(v), moments)
+        return v + change, moments
+
+    return blocks.iterate(score, steps, update, carry=adam.init)
+
+
+def with_momentum(score, horizon=10):
+    def guide(x, step, velocity):
+        velocity = 0.5 * velocity + step.take(x)[0] - x
+        return x + velocity, velocity
+
+    return blocks.chain(score, horizon, guide, carry=jnp.zeros_like)

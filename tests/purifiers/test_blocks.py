@@ -98,6 +98,8 @@ def test_options_take_the_types_of_their_parameters():
         ("evaluate", "tests.support:noisy:strength=1", "has no options"),
         ("horizon", f"{OWN}:by_hand", "is not one"),
         ("horizon", f"{OWN}:on_another_score", "that very score"),
+        ("horizon", f"{OWN}:with_momentum", "also has a carry"),
+        ("horizon", "freqpure", "hands on its state alone"),
         ("horizon", f"{OWN}:by_horizon", "depends on the horizon"),
         ("horizon", f"{OWN}:dda:horizon=5", "give --horizons"),
     ],

@@ -24,6 +24,10 @@ OPTIONS = {
     "disco": ["cascade=2"],
     "adp": ["steps=2:sigma=0.05"],
     "ebm": ["steps=3"],
+    "lm": ["steps=2"],
+    "scoreopt": ["form=n:steps=2"],
+    "mimic": ["stride=250"],
+    "freqpure": ["rounds=20+40:steps=2:radius=1"],
 }
 NAMES = [f"{name}:{options}".rstrip(":") for name in PURIFIERS for options in OPTIONS.get(name, [""])]
 
@@ -60,7 +64,12 @@ def test_shape_range_keys_and_batches(name):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if "dual-path" in name else name for name in NAMES]
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if "dual-path" in name else name
+        for name in NAMES
+        if "mimic" not in name  # Its sign is given a derivative on purpose, which has a test of its own.
+    ],
 )
 def test_the_gradient_matches_finite_differences(name):
     with jax.enable_x64():
@@ -73,9 +82,11 @@ def test_the_gradient_matches_finite_differences(name):
 
 
 @pytest.mark.parametrize("name", [name for name, kind in PURIFIERS.items() if issubclass(kind, TrainedOptions)])
-def test_no_purifier_runs_on_random_weights(name):
+def test_no_purifier_runs_on_random_weights(name, tmp_path):
+    """Nor do the package's own weights stand in for a folder that is missing."""
+    weights = {"weights": tmp_path / "missing"} if PURIFIERS[name].shipped else {}
     with pytest.raises(InputError, match=f"jaxpure train {PURIFIERS[name].trained_by[0]} --out"):
-        jaxpure.load_purifier(name, support.score)
+        jaxpure.load_purifier(name, support.score, **weights)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +97,8 @@ def test_no_purifier_runs_on_random_weights(name):
         ("multi-round:rounds=30;50", "such as 30x4"),
         ("jpeg:quality=0", "from 1 to 100"),
         ("none:sigma=1", "has no options"),
+        ("lm:sigma=0.05", "spread.*less than sigma, which is 0.05"),
+        ("scoreopt:form=n:spread=0.1", "0 in form n"),
     ],
 )
 def test_mistakes_are_named(name, message):
