@@ -47,7 +47,7 @@ def is_keeping() -> bool:
     return _share.value == math.inf
 
 
-def sharing(parts: int) -> contextlib.AbstractContextManager[Any]:
+def sharing(parts: float) -> contextlib.AbstractContextManager[Any]:
     """A context for a purifier that takes each image through so many chains, which divide its memory among them."""
     return _share(_share.value / parts)
 

@@ -144,8 +144,8 @@ class AttackPlan:
     def kept_per_state(self, stage: Stage, images: int, view: Defence | None = None) -> float:
         """The bytes that the stage's gradient keeps for each state, in a search on so many images. At 0 it recomputes.
 
-        It keeps them if they are within what batches are sized for. The batch then gives way to the device's memory,
-        which matters here only if a single state would not fit.
+        It keeps them if they are within what batches are sized for, times the purifier's `room_to_keep` if it has one.
+        The batch then gives way to the device's memory, which matters here only if a single state would not fit.
         """
         view = view or self.view_in(stage)
         if not stage.search.gradient_passes:
@@ -155,7 +155,8 @@ class AttackPlan:
         if (key := (jax.tree.structure(view), states)) not in self._kept:
             shape = (states, *self.tried.image_shape)
             needed = remembered(("bytes to keep", shape), (view,), lambda: view.bytes_to_keep(shape)) / states
-            fits = needed <= min(activation_bytes((1, *self.tried.image_shape)), KEPT_SHARE * total_bytes())
+            room = activation_bytes((1, *self.tried.image_shape)) * getattr(view.purify, "room_to_keep", 1)
+            fits = needed <= min(room, KEPT_SHARE * total_bytes())
             self._kept[key] = needed if fits else 0
         return self._kept[key]
 

@@ -15,6 +15,7 @@ from jaxpure.kernels.cpu import convolution as cpu
 from jaxpure.kernels.normalization import Features, Normalized
 from jaxpure.kernels.plain_fused import Filter, Operands, add_terms
 from jaxpure.kernels.platforms import Passes, per_platform, with_zeros
+from jaxpure.kernels.slope import through_activation
 from jaxpure.protocols import Images
 
 _KERNELS = {"cpu": cpu.PASSES}
@@ -45,8 +46,7 @@ def _tangent_in_parts(images: tuple[Normalized, Normalized], weights: Filter) ->
 def _backward_in_parts(images: tuple[Normalized, Images], weights: Filter) -> Normalized:
     """The kernel transposes the convolution, which is linear. Only the activation has a second derivative."""
     primal, cotangent = images
-    to_activation = _passes.backward((_without_activation(primal), cotangent), weights).x
-    return jax.vjp(lambda normalized: normalized.values, primal)[1](to_activation)[0]
+    return through_activation(primal, _passes.backward((_without_activation(primal), cotangent), weights).x)
 
 
 _IN_PARTS = {"tangent": _tangent_in_parts, "backward": _backward_in_parts}

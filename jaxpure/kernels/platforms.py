@@ -154,17 +154,21 @@ def with_zeros(tangents: Any, weights: Any) -> tuple[Any, bool]:
     return filled, weights_move
 
 
+def plain_passes(plain: Function) -> Passes:
+    """The passes of `plain(x, weights)` by JAX's own derivatives."""
+    return Passes(
+        plain,
+        lambda images, weights: jax.jvp(lambda x: plain(x, weights), images[:1], images[1:])[1],
+        lambda images, weights: jax.vjp(lambda x: plain(x, weights), images[0])[1](images[1])[0],
+    )
+
+
 def with_kernels(name: str, plain: Function, kernels: Mapping[str, Passes], output: Function) -> Function:
     """`plain(x, weights)`, from one array to another, whose abstract value `output` gives.
 
     In float32, values and first derivatives along x take the platform's kernel.
     """
-    plain_passes = Passes(
-        plain,
-        lambda images, weights: jax.jvp(lambda x: plain(x, weights), images[:1], images[1:])[1],
-        lambda images, weights: jax.vjp(lambda x: plain(x, weights), images[0])[1](images[1])[0],
-    )
-    passes = per_platform(name, plain_passes, kernels, output, output)
+    passes = per_platform(name, plain_passes(plain), kernels, output, output)
     differentiable = jax.custom_jvp(lambda x, weights: passes.forward(x, weights))
 
     def jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> Any:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxpure.contracts.arguments import checks_arguments
 from jaxpure.contracts.channels import declared_channels
+from jaxpure.diffusion.activations import sharing
 from jaxpure.diffusion.noise import Stream, addressed, normal
 from jaxpure.protocols import Images, Keys, NetworkCalls, Purify, Score, static
 from jaxpure.purifiers.cost import parameters
@@ -43,6 +44,8 @@ class ScoreOptimisation:
     size: int | None = static(None)
 
     random = True
+    room_to_keep = 2
+    """A step keeps the activations of a forward and of a backward pass, so it may take twice a chain's memory."""
 
     def _error(self, v: Images, iteration: Iteration) -> Float[Array, " batch"]:
         if self.is_noised:
@@ -68,7 +71,8 @@ class ScoreOptimisation:
 
         first = first_iteration(self.score, keys, x, self.size)
         v = first.image + self.sigma * normal(keys, Stream.FORWARD, 0, first.image) if self.is_noised else first.image
-        v = iterated(update, first, v, adam.init(v), self.steps) if self.steps else v
+        with sharing(1 / self.room_to_keep):
+            v = iterated(update, first, v, adam.init(v), self.steps) if self.steps else v
         return as_given(first.denoise(v, self.sigma) if self.is_noised else v, x)
 
     def surrogate(self, factor: int) -> "ScoreOptimisation":

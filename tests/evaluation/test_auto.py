@@ -15,6 +15,7 @@ from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.procedures.lineup import Lineup
 from jaxpure.evaluation.run import open_evaluation
 from tests import support
+from tests.attacks.test_strided import mixture_score
 from tests.evaluation import linear
 from tests.evaluation.linear import DISTANCES, LABELS, X, robust
 from tests.evaluation.stopping import interrupted_when
@@ -263,3 +264,13 @@ def test_resnet20_falls_behind_jpeg():
     first = (data["images"][:16], data["labels"][:16])
     result = jaxpure.evaluate(jaxpure.load_purifier("jpeg"), logits, *first, attack=["auto", "pgd"], iterations=20)
     assert robust(result)[0] == 0 < robust(result)[1] == result.table.clean[0]
+
+
+@slow
+@pytest.mark.parametrize("name", ["lm", "scoreopt:form=n", "mimic:stride=50", "freqpure:rounds=20x2", "adbm"])
+def test_it_breaks_the_published_purifiers_where_the_budget_is_ample(name):
+    """The budget can turn every image green. MimicDiffusion's sign and Adam's first step have no useful derivative."""
+    purify, options = jaxpure.load_purifier(name, mixture_score), {"iterations": 20, "eot": 2, "budget": 0.3}
+    result = jaxpure.evaluate(purify, support.logits, reddish([0.25] * 4), [0] * 4, **options)
+    assert result.table.clean[0] > 0.8
+    assert robust(result) == [0]

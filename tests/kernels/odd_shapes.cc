@@ -181,6 +181,25 @@ bool depthwise_agrees() {
   return widths_agree(p, &Tasks::convolve_depthwise, p.images * p.down.out_size * p.across.out_size * p.channels);
 }
 
+bool slope_agrees() {
+  Slope p = {pick({1, 2}), pick({1, 7}), pick({1, 5, 16, 131})};
+  const Index rows = p.images * p.channels, size = rows * p.pixels;
+  const Floats x = draw(size), cotangent = draw(size), of_x = draw(size);
+  const Floats gain = draw(rows), shift = draw(rows), of_gain = draw(rows), of_shift = draw(rows);
+  p.x = x.data(), p.gain = gain.data(), p.shift = shift.data(), p.cotangent = cotangent.data();
+  if (pick({0, 1})) p.of_x = of_x.data(), p.of_gain = of_gain.data(), p.of_shift = of_shift.data();
+  std::vector<double> narrowest;
+  for (int lanes : {4, 8, 16}) {
+    Floats to_x(size, NAN), to_cotangent(p.of_x ? size : 0, NAN), all(2 * rows, NAN);
+    p.to_x = to_x.data(), p.to_cotangent = to_cotangent.data(), p.sums = all.data();
+    for (Index task = p.tasks(); task-- > 0;) tasks_for(lanes).take_slope(p, task, nullptr);
+    for (const Floats& images : {to_x, to_cotangent}) all.insert(all.end(), images.begin(), images.end());
+    if (lanes == 4) narrowest.assign(all.begin(), all.end());
+    if (!close(all, narrowest, 0, all.size())) return false;
+  }
+  return true;
+}
+
 int main(int, char** arguments) {
   const int cases = std::atoi(arguments[1]);
   for (int index = 0; index < cases; ++index) {
@@ -188,6 +207,7 @@ int main(int, char** arguments) {
     if (!attention_agrees()) return std::printf("attention %d differs\n", index), 1;
     if (!layer_norm_agrees()) return std::printf("layer norm %d differs\n", index), 1;
     if (!depthwise_agrees()) return std::printf("depthwise convolution %d differs\n", index), 1;
+    if (!slope_agrees()) return std::printf("slope %d differs\n", index), 1;
   }
   std::printf("%d cases agree\n", cases);
 }

@@ -13,6 +13,7 @@ from torch.nn import functional
 from jaxpure.kernels.fused import fused_convolve
 from jaxpure.kernels.normalization import Normalized
 from jaxpure.kernels.plain_fused import Filter, Operands
+from jaxpure.kernels.slope import through_activation
 from tests.support import error
 
 
@@ -132,10 +133,35 @@ def test_the_kernel_transforms_as_the_plain_version_does(transform):
 
 
 @pytest.mark.parametrize(("platform", "fused"), [("cpu", True), ("cuda", False), ("tpu", False)])
-def test_other_platforms_take_the_plain_version(platform, fused):
-    traced = jax.jit(jax.grad(loss(functools.partial(layer, WEIGHTS)))).trace(X)
+@pytest.mark.parametrize(
+    "transform", ["reverse in a checkpointed scan", "reverse over reverse", "forward over reverse"]
+)
+def test_other_platforms_take_the_plain_version(platform, fused, transform):
+    traced = jax.jit(lambda: TRANSFORMS[transform](functools.partial(layer, WEIGHTS))).trace()
     program = traced.lower(lowering_platforms=(platform,)).as_text()
     assert ("custom_call @jaxpure" in program, "stablehlo.convolution" in program) == (fused, not fused)
+
+
+def test_the_way_back_through_silu_and_its_own_gradient_match_pytorch():
+    """131 channels are more than one task takes."""
+    rng = np.random.default_rng(0)
+    shapes = [(2, 3, 2, 131), (2, 131), (2, 131), (2, 3, 2, 131)]
+    operands, weights = ([2 * rng.standard_normal(shape, np.float32) for shape in shapes] for _ in range(2))
+
+    def ours(x, gain, shift, cotangent):
+        found = through_activation(Normalized(x, gain, shift, "silu"), cotangent)
+        return sum((part * weight).sum() for part, weight in zip(jax.tree.leaves(found), weights, strict=False))
+
+    x, gain, shift, cotangent = tensors = [
+        torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in operands
+    ]
+    values = torch.nn.functional.silu(x * gain[:, None, None] + shift[:, None, None])
+    found = torch.autograd.grad(values, tensors[:3], cotangent, create_graph=True)
+    total = sum((part * torch.tensor(weight)).sum() for part, weight in zip(found, weights, strict=False))
+    value, gradients = jax.jit(jax.value_and_grad(ours, (0, 1, 2, 3)))(*operands)
+    assert float(value) == pytest.approx(total.item(), rel=1e-4)
+    for gradient, expected in zip(gradients, torch.autograd.grad(total, tensors), strict=True):
+        assert error(gradient, expected.numpy()) < 1e-5
 
 
 @pytest.mark.parametrize("size", [3, 1])

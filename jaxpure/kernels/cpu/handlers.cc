@@ -156,6 +156,24 @@ ffi::Future depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias
   return run(tasks().convolve_depthwise, p, output, pool, threads_for(pool, size_of(*output) * (16 + p.taps())));
 }
 
+ffi::Future slope(ffi::ThreadPool pool, Floats x, Floats gain, Floats shift, Floats cotangent, Floats of_x,
+                  Floats of_gain, Floats of_shift, ffi::Result<Floats> to_x, ffi::Result<Floats> to_cotangent,
+                  ffi::Result<Floats> sums) {
+  const auto sides = x.dimensions();
+  if (sides.size() != 4 || !size_of(x)) return misfit();
+  const Index size = size_of(x), rows = sides[0] * sides[3], second = size_of(of_x) > 0;
+  const bool images_fit = size_of(cotangent) == size && size_of(*to_x) == size && size_of(of_x) == second * size &&
+                          size_of(*to_cotangent) == second * size;
+  const bool rows_fit = size_of(gain) == rows && size_of(shift) == rows && size_of(*sums) == 2 * rows &&
+                        size_of(of_gain) == second * rows && size_of(of_shift) == second * rows;
+  if (!images_fit || !rows_fit) return misfit();
+  const Slope p = {sides[0], sides[1] * sides[2], sides[3],
+                   x.typed_data(), gain.typed_data(), shift.typed_data(), cotangent.typed_data(),
+                   or_null(of_x), or_null(of_gain), or_null(of_shift),
+                   to_x->typed_data(), to_cotangent->typed_data(), sums->typed_data()};
+  return run(tasks().take_slope, p, to_x, pool, threads_for(pool, 64 * size));
+}
+
 auto three_operands() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>(); }
 
 auto attention_binding() {
@@ -167,6 +185,11 @@ auto layer_norm_binding() {
 }
 
 auto depthwise_binding() { return three_operands().Ret<Floats>().Attr<ffi::Span<const std::int64_t>>("geometry"); }
+
+auto slope_binding() {
+  auto operands = three_operands().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>();
+  return std::move(operands).Ret<Floats>().Ret<Floats>().Ret<Floats>();
+}
 
 auto convolution_binding() {
   return ffi::Ffi::Bind()
@@ -193,5 +216,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_backward, jaxpure::backward, jaxpure::conv
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_attention, jaxpure::attention, jaxpure::attention_binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_layer_norm, jaxpure::layer_norm, jaxpure::layer_norm_binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_depthwise, jaxpure::depthwise, jaxpure::depthwise_binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxpure_slope, jaxpure::slope, jaxpure::slope_binding());
 extern "C" int jaxpure_lanes() { return jaxpure::widest_lanes(); }
 #pragma GCC visibility pop

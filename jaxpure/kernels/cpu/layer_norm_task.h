@@ -1,13 +1,5 @@
 // One task of a layer norm. A row is read from memory once, and its statistics are taken in cache.
 
-// `visit(start, count)` for each vector of a row.
-template <typename Visit>
-JAXPURE_INLINE void along(Index width, Visit visit) {
-  Index c = 0;
-  for (; c + kLanes <= width; c += kLanes) visit(c, kLanes);
-  if (c < width) visit(c, width - c);
-}
-
 template <Pass kPass>
 void normalize_row(const LayerNorm& p, Index row) {
   const Index width = p.width;

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxpure.kernels.platforms import Passes
 
-_HANDLERS = ("jaxpure_forward", "jaxpure_backward", "jaxpure_attention", "jaxpure_layer_norm", "jaxpure_depthwise")
+_HANDLERS = [f"jaxpure_{name}" for name in ("forward", "backward", "attention", "layer_norm", "depthwise", "slope")]
 FORWARD, TANGENT, BACKWARD = np.arange(3, dtype=np.int32)
 """The values of `Pass` in sizes.h."""
 

@@ -11,5 +11,6 @@
 #include "attention_task.h"
 #include "layer_norm_task.h"
 #include "depthwise_task.h"
+#include "slope_task.h"
 
-constexpr Tasks kTasks = {pack, convolve, attend, normalize, convolve_depthwise};
+constexpr Tasks kTasks = {pack, convolve, attend, normalize, convolve_depthwise, take_slope};

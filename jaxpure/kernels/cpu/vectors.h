@@ -26,6 +26,14 @@ JAXPURE_INLINE void store(float* to, Vector value, Index count = kLanes) {
   }
 }
 
+// `visit(start, count)` for each vector of a row.
+template <typename Visit>
+JAXPURE_INLINE void along(Index width, Visit visit) {
+  Index c = 0;
+  for (; c + kLanes <= width; c += kLanes) visit(c, kLanes);
+  if (c < width) visit(c, width - c);
+}
+
 // The value in its first `count` lanes, and `rest` in the others.
 JAXPURE_INLINE Vector first_lanes(Vector value, Index count, float rest = 0) {
   static constexpr float kPlaces[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -6,6 +6,7 @@
 #include "convolution.h"
 #include "depthwise.h"
 #include "layer_norm.h"
+#include "slope.h"
 
 namespace jaxpure {
 
@@ -16,6 +17,7 @@ struct Tasks {
   void (*attend)(const Attention&, Index task, float* scratch);
   void (*normalize)(const LayerNorm&, Index task, float* scratch);
   void (*convolve_depthwise)(const Depthwise&, Index task, float* scratch);
+  void (*take_slope)(const Slope&, Index task, float* scratch);
 };
 
 // The floats in this processor's widest vectors.
