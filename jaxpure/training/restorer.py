@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxpure.checkpoints.loading import open_model
 from jaxpure.checkpoints.model import Model
@@ -32,7 +32,7 @@ _BEYOND_THE_PAPERS = ("stretch", "logit_weight")
 _RECORDED = (*_OF_PAIRS, *_BEYOND_THE_PAPERS, *OF_ADAM, "width", "blocks", "hidden", "purpose")
 
 
-def _palettes(data: Dataset, seed: int) -> Array:
+def palettes_of(data: Dataset, seed: int) -> Float[Array, "classes side side c"]:
     """Choose one seeded image of each class, resized to a palette."""
     order = np.random.default_rng([seed, 2]).permutation(len(data))
     chosen = data[order[np.unique(data.require_labels()[order], return_index=True)[1]]].floats()
@@ -104,7 +104,7 @@ def train_restorer(settings: DiscoTraining, folder: Path, meter: Meter) -> None:
         if earlier:
             nnx.update(network, nnx.state(earlier.network, nnx.Param))
         if network.palettes is not None:
-            network.palettes.set_value(_palettes(data, settings.seed))
+            network.palettes.set_value(palettes_of(data, settings.seed))
         loss = jax.tree_util.Partial(_restoring_loss, logits if settings.logit_weight else None, settings.logit_weight)
         return Task(network, loss, functools.partial(_draw_pairs, pairs, data, settings))
 

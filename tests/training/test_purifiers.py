@@ -10,8 +10,12 @@ from PIL import Image
 
 import jaxpure
 from jaxpure.checkpoints.loading import open_model
+from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.schedule import at_level, sigma
 from jaxpure.training.loop import fit
+from jaxpure.training.pairs import Pairs
+from jaxpure.training.restorer import _draw_pairs, _restoring_loss
+from jaxpure.training.settings import DiscoTraining
 from tests import support
 from tests.support import flags
 
@@ -52,6 +56,35 @@ def test_disco_restores_and_oap_goes_beyond(train, cli, tmp_path):
     wrong = cli("purify", tmp_path / "one.png", *flags(options | {"weights": tmp_path / "disco"}))
     assert wrong.status == 2
     assert "holds a disco network" in wrong.err
+
+
+def test_the_logits_error_adds_to_that_of_the_pixels():
+    """The network adds 0.1 to states, which is 0.05 to pixels, and 1 to every logit."""
+    states = 2 * FLAT - 1
+    batch = (states, states, np.zeros(48, int), NOISE)
+    assert float(_restoring_loss(None, 0, lambda x: x + 0.1, batch)) == pytest.approx(0.1, rel=1e-4)
+    assert float(_restoring_loss(support.logits, 0.3, lambda x: x + 0.1, batch)) == pytest.approx(0.4, rel=1e-4)
+
+
+def test_stretching_multiplies_each_perturbation_and_leaves_its_target():
+    data = Dataset.from_arrays("flat", clean := np.full((48, 8, 8, 3), 100, np.uint8))
+    settings = DiscoTraining(stretch=3)
+    inputs, targets, *_ = _draw_pairs(Pairs(clean + 8, clean), data, settings, np.arange(48), np.random.default_rng(0))
+    factors = (inputs - targets) * 127.5 / 8
+    np.testing.assert_allclose(targets, 100 / 127.5 - 1, atol=1e-6)
+    np.testing.assert_allclose(np.ptp(factors, axis=(1, 2, 3)), 0, atol=1e-5)
+    assert 1 <= factors.min() < 1.3 < 2.7 < factors.max() <= 3
+
+
+@pytest.mark.slow
+def test_a_training_starts_from_another_network_of_its_size(train, cli, tmp_path):
+    options = NARROW | {"classifier": "tests.support:logits", "logit-weight": 0.01, "stretch": 2}
+    first = train("disco", **options | {"steps": 20})
+    second = train("oap", **options | {"steps": 1, "learning-rate": 1e-9, "start-from": first})
+    np.testing.assert_allclose(*(open_model(folder).network(FLAT) for folder in (first, second)), atol=1e-5)
+    options |= {"data": tmp_path / "flat.npz", "batch": 8, "start-from": first, "width": 12, "out": tmp_path / "wide"}
+    refused = cli("train", "oap", *flags(options))
+    assert (refused.status, "has width = 8, and the one to train has 12" in refused.err) == (2, True), refused.err
 
 
 @pytest.mark.slow
