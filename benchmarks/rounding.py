@@ -9,7 +9,7 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 Shapes = Mapping[str, Sequence[int]]
 
-LEVELS = 256
+LEVELS = 160
 """The grid's steps in a channel's root mean square. The relative L2 error is 1 / (LEVELS √12), and each halving of it
 costs one more bit a weight. `ddpm-cifar10` then leaves room in 64 MiB for all else that travels."""
 _LARGEST = np.iinfo(np.int16).max

@@ -48,7 +48,10 @@ def is_keeping() -> bool:
 
 
 def sharing(parts: float) -> contextlib.AbstractContextManager[Any]:
-    """A context for a purifier that takes each image through so many chains, which divide its memory among them."""
+    """A context for a purifier that takes each image through so many chains, which divide its memory among them.
+
+    Less than one part gives more room than a batch is sized for, but no more of the device.
+    """
     return _share(_share.value / parts)
 
 
@@ -88,7 +91,8 @@ def _fits_once_asked(step: Callable[..., Any], carry: Any, entry: Any, steps: in
 
     @functools.cache
     def fits() -> bool:
-        room = share * min(activation_bytes(images.shape), _SHARE_OF_DEVICE * total_bytes())  # type: ignore[attr-defined]
+        sized_for = activation_bytes(images.shape)  # type: ignore[attr-defined]
+        room = min(share * sized_for, min(share, 1) * _SHARE_OF_DEVICE * total_bytes())
         return steps * kept_bytes(_checkpointed(next_images, lambda: True), (constants, others), images) <= room
 
     return fits

@@ -44,8 +44,8 @@ class ScoreOptimisation:
     size: int | None = static(None)
 
     random = True
-    room_to_keep = 2
-    """A step keeps the activations of a forward and of a backward pass, so it may take twice a chain's memory."""
+    room_to_keep = 4
+    """Its gradient may keep so many times what a chain's may. To recompute a step would take two passes."""
 
     def _error(self, v: Images, iteration: Iteration) -> Float[Array, " batch"]:
         if self.is_noised:
