@@ -14,7 +14,7 @@ from benchmarks.rounding import Arrays, decode
 from jaxpure.errors import InputError
 from jaxpure.storage import files
 
-FORMAT = 1
+FORMAT = 2
 ROLES = ("score", "classifier")
 RESULTS_BYTES = 4 * 2**20
 """The room that a pack leaves for the results of earlier calls, which travel with it."""

@@ -9,10 +9,12 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 Shapes = Mapping[str, Sequence[int]]
 
-LEVELS = 160
+LEVELS = 192
 """The grid's steps in a channel's root mean square. The relative L2 error is 1 / (LEVELS √12), and each halving of it
 costs one more bit a weight. `ddpm-cifar10` then leaves room in 64 MiB for all else that travels."""
-_LARGEST = np.iinfo(np.int16).max
+_LOW_BITS = 7
+"""The bits of a level that go into its low byte. The high byte then has enough values for a tight Huffman code."""
+_LARGEST = np.iinfo(np.int16).max >> (8 - _LOW_BITS)
 
 
 def _deflated(values: np.ndarray) -> np.ndarray:
@@ -39,14 +41,16 @@ def encode(weights: Arrays, *, rounds: bool) -> Arrays:
         steps = np.maximum(np.sqrt(np.square(columns).mean(0)) / LEVELS, np.abs(columns).max(0) / _LARGEST)
         steps = np.maximum(steps, np.finfo(np.float32).tiny).astype(np.float32)
         floats.append(steps)
-        integers.append(np.rint(columns / steps).astype(np.int16).ravel())
+        high, low = np.divmod(np.rint(columns / steps).astype(np.int16).ravel(), 2**_LOW_BITS)
+        integers.append(256 * high + low)
     return {"floats": _deflated(np.concatenate(floats)), "integers": _deflated(np.concatenate(integers))}
 
 
 def decode(stored: Arrays, shapes: Shapes) -> Arrays:
     """The weights that `encode` stored. `shapes` are theirs, in their order."""
     floats, integers = _inflated(stored["floats"], "<f4"), _inflated(stored["integers"], "<i2")
-    rounds, weights = bool(integers.size), {}
+    high, low = np.divmod(integers, 256)
+    integers, rounds, weights = 2**_LOW_BITS * high + low, bool(integers.size), {}
     for name, shape in shapes.items():
         if rounds and len(shape) >= 2:
             steps, floats = np.split(floats, [shape[-1]])

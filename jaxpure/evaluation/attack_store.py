@@ -80,6 +80,11 @@ class AttackFiles:
         """The ranges of images that have progress."""
         return self._store(plan.attacked_as).ranges()
 
+    def holds_race(self, attacked_as: Combination) -> bool:
+        """Whether the attack's first stored progress is that of a race."""
+        store = self._store(attacked_as)
+        return any("race.queue" in (store.read(rows) or ()) for rows in store.ranges()[:1])
+
     def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
         """The progress on `data`, or None if there is none to go on from."""
         store, threat = self._store(plan.attacked_as), threat_of_stored_images(plan.threat, data.image_shape)

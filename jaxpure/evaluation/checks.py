@@ -230,7 +230,11 @@ class Checker:
         options = dataclasses.replace(plan.options, iterations=iterations, eot=min(plan.eot, _UNBOUNDED_EOT), step=None)
         budget = 0.999 * plan.threat.largest_budget(pixels)
         wide = dataclasses.replace(
-            plan, combination=plan.combination._replace(budget=budget), options=options, smaller=None
+            plan,
+            combination=plan.combination._replace(budget=budget),
+            options=options,
+            smaller=None,
+            begun_as_race=False,
         )
 
         def run(rows: Rows) -> _PerImage:

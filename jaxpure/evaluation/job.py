@@ -126,7 +126,8 @@ class EvaluationJob(Job[EvaluationChunk]):
                 options = dataclasses.replace(self.options, **attack.own_settings)
                 shared = (self._tried[combination.purifier], self.classes, options, self.batch)
                 smaller = plans[-1] if plans else None
-                plans.append(AttackPlan(combination, attack, *shared, smaller))
+                is_race = attack.order is Order.RACE and self.store.holds_race(combination)
+                plans.append(AttackPlan(combination, attack, *shared, smaller, is_race))
             yield plans
 
     @property

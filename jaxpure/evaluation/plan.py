@@ -53,6 +53,8 @@ class AttackPlan:
     options: EvaluationOptions
     batch: int
     smaller: "AttackPlan | None" = None
+    begun_as_race: bool = False
+    """Whether the folder holds this attack's progress in a race, which then goes on however short it is."""
     _views: dict[tuple[View | None, int], Defence] = dataclasses.field(default_factory=dict, init=False, repr=False)
     _kept: dict[tuple[Any, int], float] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
@@ -98,7 +100,7 @@ class AttackPlan:
     @functools.cached_property
     def procedure(self) -> Procedure:
         """The procedure that runs the attack's stages."""
-        if self.attack.order is Order.RACE and Lineup(self).is_too_short_to_race:
+        if self.attack.order is Order.RACE and not self.begun_as_race and Lineup(self).is_too_short_to_race:
             return StagedFirst(self)
         return _PROCEDURES[self.attack.order](self)
 

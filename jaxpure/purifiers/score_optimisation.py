@@ -18,7 +18,6 @@ from jaxpure.purifiers.iteration import Iteration, first_iteration, iterated
 from jaxpure.purifiers.options import MAX_STEPS, ScoreOptions
 from jaxpure.purifiers.scaling import as_given
 from jaxpure.settings import Range, require, same_as, setting
-from jaxpure.threats.base import per_image
 
 _UNDER_THE_ROOT = 1e-32
 """Far too small to change a step of Adam, but it keeps the root's derivative finite where a gradient is 0."""
@@ -53,7 +52,7 @@ class ScoreOptimisation:
         else:
             uniform = jax.vmap(jax.random.uniform)(addressed(iteration.keys, Stream.LEVEL, iteration.t))
             sigma = (self.sigma + self.spread * (2 * uniform - 1)).astype(v.dtype)
-            noised = v + per_image(sigma) * normal(iteration.keys, Stream.FORWARD, iteration.t, v)
+            noised = v + sigma[:, None, None, None] * normal(iteration.keys, Stream.FORWARD, iteration.t, v)
             gap = iteration.denoise(noised, sigma) - v
         return (gap**2).mean((1, 2, 3))
 

@@ -111,9 +111,9 @@ def test_exact_and_adjoint_gradients_are_diffpures(monkeypatch):
     monkeypatch.setattr(
         chain, "normal", lambda keys, stream, t, like: nhwc(stored["e"]) if stream == Stream.FORWARD else steps[20 - t]
     )
-    from jaxpure.purifiers import diffusion
+    from jaxpure.purifiers import scaling
 
-    monkeypatch.setattr(diffusion, "to_images", lambda states: states)
+    monkeypatch.setattr(scaling, "to_images", lambda states: states)
     purify = jaxpure.load_purifier("diffpure", support.tiny_score_file(), horizon=20)
     pull = jax.jit(jax.grad(lambda u, p: jnp.vdot(p._run(KEYS, (u + 1) / 2)[0], nhwc(stored["cotangent"]))))
     exact, adjoint = (pull(nhwc(stored["x0"]), p) for p in (purify, purify.adjoint()))

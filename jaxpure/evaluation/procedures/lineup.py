@@ -163,7 +163,7 @@ class Lineup:
         if self._plan.tried.is_cheap or not self._plan.random:
             return SELECTION_DRAWS
         affordable = _RATINGS_SHARE * self.cap / (1 + len(self.round_iterations)) / self._purification_calls
-        return min(self._proportional_draws, round(affordable)) if self.ladder else self._proportional_draws
+        return max(1, min(self._proportional_draws, round(affordable))) if self.ladder else self._proportional_draws
 
     @property
     def is_too_short_to_race(self) -> bool:
