@@ -1,4 +1,4 @@
-"""MimicDiffusion (Song, Lai and Yin 2024): a chain from pure noise, pushed toward the input by a sign."""
+"""MimicDiffusion (Song et al. 2024): a chain from pure noise, pushed toward the input by a sign."""
 
 import dataclasses
 from typing import Any

@@ -62,7 +62,7 @@ class DiscoOptions(TrainedOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class OAPOptions(DiscoOptions):
-    """The same, trained toward the opposite adversarial path"""
+    """A network from attacked images to a point beyond the clean ones: the opposite adversarial path"""
 
     trained_by = ("oap", "oap-guided")
     shipped = "oap"
