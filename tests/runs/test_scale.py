@@ -46,7 +46,7 @@ def inspect_programs():
 
     def inspected_update(self, parts, state, batch, step):
         if not self._parts:
-            lowered = self._update.lower(state, _everywhere(batch), step, parts)
+            lowered = self._update.func.lower(*self._update.args, state, _everywhere(batch), step, parts)
             print(f"\nprogram update {collectives(lowered)}", flush=True)
         return update(self, parts, state, batch, step)
 
