@@ -122,7 +122,7 @@ def test_training(arguments, cli, toy_data, tmp_path, monkeypatch):
         """The command would show an Exception from this file as the user's."""
 
     def take(self, batch, step):
-        raise Lowered(lowered(self._update, self.state, batch, step, 2))
+        raise Lowered(lowered(self._update.func, *self._update.args, self.state, batch, step, 2))
 
     monkeypatch.setattr(loop.Updates, "take", take)
     with pytest.raises(Lowered, match=r"stablehlo\.(convolution|dot_general)"):

@@ -44,7 +44,8 @@ def test_a_projection_is_allowed_and_keeps_what_is_allowed(norm):
 
 @pytest.mark.parametrize("norm", slow_but("flow", NEW_NORMS))
 def test_auto_passes_a_masked_gradient_and_pgd_fails_the_checks(norm):
-    settings = {"norm": norm, "budget": BUDGETS[norm], "iterations": 30}
+    """Under LPIPS the usual budget breaks every image, and an accuracy of 0 would leave nothing to check."""
+    settings = {"norm": norm, "budget": (BUDGETS | {"lpips": 0.0015})[norm], "iterations": 30}
     (bare,) = linear.robust(jaxpure.evaluate(None, linear.logits, X, LABELS, attack="pgd", **settings))
     result = jaxpure.evaluate(linear.rounded, linear.logits, X, LABELS, attack="auto,pgd", **settings)
     auto, pgd, _ = linear.robust(result)
