@@ -135,14 +135,19 @@ class HasAdjoint(Protocol):
 
 
 @runtime_checkable
-class HasStrided(Protocol):
-    """A purifier that the strided gradient applies to, and whose chain the staged attack can cut short."""
-
-    def strided(self, long_steps: int) -> Purify:
-        """The same outputs, with a gradient that goes back over each round in so many steps."""
+class HasOneStep(Protocol):
+    """A purifier with a cheap approximation, which the staged attack and the auto attack differentiate first."""
 
     def in_one_step(self) -> Purify:
         """The same noise levels, each removed in one step."""
+
+
+@runtime_checkable
+class HasStrided(HasOneStep, Protocol):
+    """A diffusion chain, which the strided gradient applies to."""
+
+    def strided(self, long_steps: int) -> Purify:
+        """The same outputs, with a gradient that goes back over each round in so many steps."""
 
 
 @runtime_checkable

@@ -130,6 +130,4 @@ class MomentumAtAnyScale(MomentumAscent):
     """Scales logits up that are close together. Their log-odds would weigh every wrong class like the nearest one."""
 
     def _loss(self, logits: Scores, labels: Classes) -> Values:
-        spread = jax.lax.stop_gradient(logits.max(-1) - logits.min(-1))
-        temperature = jnp.where(spread > 0, jnp.minimum(spread / _LEAST_SPREAD, 1), 1)
-        return temperature * log_odds_against(logits / temperature[..., None], labels)
+        return soft_margin_loss(logits, labels, _LEAST_SPREAD, most=1)

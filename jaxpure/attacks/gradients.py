@@ -38,8 +38,11 @@ def one_step(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
 
 
 def coarsely_strided(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
-    """A view that runs the real chain forward, and goes back in half as many long steps as the strided mode."""
-    return Defence(purify.strided(_LONG_STEPS // 2), logits)
+    """A view that runs the real chain forward, and goes back in half as many long steps as the strided mode.
+
+    Adam's steps in `lm` and `scoreopt` cannot be joined, so there this view is the exact gradient, as on a short chain.
+    """
+    return Defence(purify.strided(_LONG_STEPS // 2) if isinstance(purify, HasStrided) else purify, logits)
 
 
 def _by_random_differences(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:

@@ -50,13 +50,13 @@ def log_odds_against(logits: Scores, labels: Classes) -> Values:
     return jax.nn.logsumexp(logits, -1, where=~_one_hot(logits, labels)) - logit_of(logits, labels)
 
 
-def soft_margin_loss(logits: Scores, labels: Classes) -> Values:
-    """`log_odds_against` at a temperature that follows the logits' spread, so that their scale plays no part.
+def soft_margin_loss(logits: Scores, labels: Classes, spread: float = _USUAL_SPREAD, most: float = jnp.inf) -> Values:
+    """`log_odds_against` at the temperature that gives the logits this `spread`, so that their scale plays no part.
 
-    The temperature is about 1 for a classifier that was trained on the cross-entropy.
+    The temperature is at `most` the given one. By default it is about 1 for a classifier trained on the cross-entropy.
     """
-    spread = jax.lax.stop_gradient(logits.max(-1) - logits.min(-1))
-    temperature = jnp.where(spread > 0, spread / _USUAL_SPREAD, 1)
+    own_spread = jax.lax.stop_gradient(logits.max(-1) - logits.min(-1))
+    temperature = jnp.where(own_spread > 0, jnp.minimum(own_spread / spread, most), 1)
     return temperature * log_odds_against(logits / temperature[..., None], labels)
 
 

@@ -234,7 +234,7 @@ class Checker:
             combination=plan.combination._replace(budget=budget),
             options=options,
             smaller=None,
-            begun_as_race=False,
+            begun_as_race=lambda: False,
         )
 
         def run(rows: Rows) -> _PerImage:

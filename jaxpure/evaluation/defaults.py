@@ -6,6 +6,7 @@ from typing import Any
 from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.attacks.settings import AttackSettings, step_within
 from jaxpure.evaluation import papers
+from jaxpure.evaluation.call_cap import can_be_capped
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.settings import PROTOCOL_VERSIONS, STANDARD, EvaluationOptions, EvaluationSettings
 from jaxpure.inputs.unused import taken_by_none
@@ -21,7 +22,8 @@ _FLAGS = {"horizon": "horizons", "sampler": "sampler", "stride": "stride"}
 def perhaps_unused(settings: EvaluationSettings) -> list[str]:
     """The attacks' settings that `unused_in` may name, once the defence has been loaded and tried."""
     is_all_built_in = not settings.attacked and not any(attack.is_code or attack.options for attack in settings.attack)
-    return ["step", "eot", "last_draw", "surrogate", "draws", "ensemble", *([] if is_all_built_in else ["iterations"])]
+    of_some_attacks = ["step", "eot", "max_calls", "last_draw", "surrogate", "draws", "ensemble"]
+    return [*of_some_attacks, *([] if is_all_built_in else ["iterations"])]
 
 
 def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], plans: list[AttackPlan]) -> set[str]:
@@ -40,6 +42,7 @@ def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], pl
             for plan in plans
         ),
         "attack": bool(settings.attack),
+        "max_calls": any(map(can_be_capped, plans)),
         "draws": any(plan.random for plan in plans),
         "ensemble": any(plan.tried.random for plan in plans),
     }
@@ -121,7 +124,7 @@ def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, An
         "budget": AttackSettings(norm=settings["norm"]).budget,
         "step": [step_within(budget, None) for budget in settings["budget"]],
     }
-    usual |= {key: getattr(EvaluationOptions, key) for key in ("draws", "surrogate")}
+    usual |= {key: getattr(EvaluationOptions, key) for key in ("draws", "surrogate", "max_calls")}
     found |= {
         key: [as_text(value)]
         for key, value in usual.items()

@@ -20,6 +20,7 @@ from jaxpure.devices.sharding import replicated
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackFiles
+from jaxpure.evaluation.call_cap import within_call_cap
 from jaxpure.evaluation.combinations import Combination, applicable, attack_label, rated_name, rivals_among
 from jaxpure.evaluation.cost import Bound, cosine_evaluations
 from jaxpure.evaluation.forecast import has_room_to_keep, memory_needed, seconds_per_image
@@ -126,8 +127,8 @@ class EvaluationJob(Job[EvaluationChunk]):
                 options = dataclasses.replace(self.options, **attack.own_settings)
                 shared = (self._tried[combination.purifier], self.classes, options, self.batch)
                 smaller = plans[-1] if plans else None
-                is_race = attack.order is Order.RACE and self.store.holds_race(combination)
-                plans.append(AttackPlan(combination, attack, *shared, smaller, is_race))
+                begun_as_race = functools.cache(functools.partial(self.store.holds_race, combination))
+                plans.append(within_call_cap(AttackPlan(combination, attack, *shared, smaller, begun_as_race)))
             yield plans
 
     @property

@@ -58,6 +58,7 @@ def stated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         return standard.stated_settings(settings)
     threat = standard.stated_threat(settings)
     common = {"subset_seed": 0, "offset": 0, "classes": None, "target": None, "quantize": False, "attacked": None}
+    common |= {"max_calls": None}
     return common | threat | (_diffpure if settings["protocol"] == "diffpure" else _lee_kim)(settings)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,8 +54,8 @@ class AttackPlan:
     options: EvaluationOptions
     batch: int
     smaller: "AttackPlan | None" = None
-    begun_as_race: bool = False
-    """Whether the folder holds this attack's progress in a race, which then goes on however short it is."""
+    begun_as_race: Callable[[], bool] = lambda: False
+    """A function that says whether the folder holds a race of this attack, which then goes on however short it is."""
     _views: dict[tuple[View | None, int], Defence] = dataclasses.field(default_factory=dict, init=False, repr=False)
     _kept: dict[tuple[Any, int], float] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
@@ -98,9 +99,14 @@ class AttackPlan:
         return self.options.threat_model(self.combination.budget)
 
     @functools.cached_property
+    def lineup(self) -> Lineup:
+        """The gradients and rounds that the auto attack may run."""
+        return Lineup(self)
+
+    @functools.cached_property
     def procedure(self) -> Procedure:
         """The procedure that runs the attack's stages."""
-        if self.attack.order is Order.RACE and not self.begun_as_race and Lineup(self).is_too_short_to_race:
+        if self.attack.order is Order.RACE and self.lineup.is_too_short_to_race and not self.begun_as_race():
             return StagedFirst(self)
         return _PROCEDURES[self.attack.order](self)
 

@@ -86,6 +86,11 @@ class EvaluationOptions(AttackSettings):
         help="Draws of the defence's noise in each gradient. 1,4,16 makes a column each. Default: each attack's own.",
         metavar="LIST",
     )
+    max_calls: int | None = setting(
+        None,
+        "Shorten each attack until its search takes at most this many calls of the purifier's networks per image.",
+        within=Range(1),
+    )
     attacked: tuple[Named, ...] | None = setting(
         None, "Score images that were attacked elsewhere: an .npz, a .pth or a run folder.", repeatable=True
     )

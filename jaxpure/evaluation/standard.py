@@ -14,7 +14,7 @@ from jaxpure.settings import as_text, same_value
 
 ATTACK = "auto"
 _IMAGES = {"images": 512, "offset": 0, "subset_seed": None, "subset_size": None, "classes": None}
-_ATTACK = {"attack": (ATTACK,), "step": None, "target": None, "quantize": False}
+_ATTACK = {"attack": (ATTACK,), "max_calls": None, "step": None, "target": None, "quantize": False}
 _SCORING = {"draws": 20, "scoring": "mean", "seed": (0,)}
 _DATA = "the test set of CIFAR-10, CIFAR-100 or ImageNet"
 

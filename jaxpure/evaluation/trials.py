@@ -17,7 +17,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.diffusion.noise import image_keys
 from jaxpure.models.adapters import logits_all
 from jaxpure.models.random_classifier import is_random_classifier
-from jaxpure.protocols import DeclaresRandomness, HasStrided, HasSurrogate, Images, Keys, Purify
+from jaxpure.protocols import DeclaresRandomness, HasOneStep, HasSurrogate, Images, Keys, Purify
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.purifiers.cost import all_calls
 from jaxpure.purifiers.counting import CountedModule, operations
@@ -109,7 +109,7 @@ class TriedDefence:
         exists = {
             "exact": has_exact,
             "straight-through": may_differ and not _why_no_gradient(Defence(purify, classify, unmasked=True), shape),
-            "surrogate": has_stand_ins and isinstance(purify, HasSurrogate) and not isinstance(purify, HasStrided),
+            "surrogate": has_stand_ins and isinstance(purify, HasSurrogate) and not isinstance(purify, HasOneStep),
             **dict.fromkeys(("bpda", "classifier", "spsa"), has_stand_ins),
         }
         return [name for name in exists if exists[name]]

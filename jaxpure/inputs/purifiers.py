@@ -105,9 +105,7 @@ class PurifierSource:
 
     def finish(self, purify: Purify, score: Score | None, shape: Shape) -> Purify:
         """Check what `build` gave, make it take images of that shape, and count the calls of its network."""
-        label, trained = self.named.label, self.trained
-        if trained and trained.role == "ebm" and shape[:2] != (size := trained.network.config.image_size, size):
-            raise InputError(f"The images are {shape[1]}x{shape[0]}, but the energy was trained on {size}x{size}.")
+        label = self.named.label
         check_shape_for(purify, shape)
         built, purify = purify, repeat_grey_channels(label, purify, "purifier", shape)
         if isinstance(built, TorchPurifier):

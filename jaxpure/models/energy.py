@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxpure.errors import InputError
 from jaxpure.models.layers import Conv, Rngs
 from jaxpure.protocols import Images
 
@@ -31,6 +32,11 @@ class Energy(nnx.Module):
         halvings = [Conv(width, 2 * width, rngs, size=4, stride=2, padding=(1, 1)) for width in widths]
         self.convs = nnx.List([Conv(config.channels, config.width, rngs), *halvings])
         self.out = Conv(8 * config.width, 1, rngs, size=min(4, config.image_size // 8), padding=(0, 0))
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse images of another size than the energy was trained on."""
+        if shape[:2] != (size := self.config.image_size, size):
+            raise InputError(f"The images are {shape[1]}x{shape[0]}, but the energy was trained on {size}x{size}.")
 
     def __call__(self, u: Images) -> Float[Array, " batch"]:
         h = u

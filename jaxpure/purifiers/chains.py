@@ -24,6 +24,12 @@ def round_depths(text: str) -> list[int]:
     return depths
 
 
+def round_shares(text: str) -> tuple[float, ...]:
+    """Parse the rounds' levels as shares of the deepest one, which is how a `Sampler` takes them."""
+    depths = round_depths(text)
+    return tuple(depth / max(depths) for depth in depths)
+
+
 @dataclasses.dataclass(kw_only=True)
 class ChainOptions(ScoreOptions):
     """The options of a chain that starts from the noised input, at any horizon."""
@@ -112,8 +118,7 @@ class MultiRoundOptions(DiffusionOptions):
         self.horizon = self.horizon or max(round_depths(self.rounds))
 
     def make_sampler(self, network: Any) -> Sampler:
-        depths = round_depths(self.rounds)
-        return Sampler(self.sampler, self.stride, tuple(depth / max(depths) for depth in depths))
+        return Sampler(self.sampler, self.stride, round_shares(self.rounds))
 
     def make(self, score: Score | None, network: Any) -> Purify:
         assert score is not None

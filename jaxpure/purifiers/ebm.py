@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxpure.contracts.arguments import checks_arguments
+from jaxpure.contracts.arguments import check_shape_for, checks_arguments
 from jaxpure.diffusion.activations import scan_steps
 from jaxpure.diffusion.chain import to_images
 from jaxpure.diffusion.noise import Stream, normal
@@ -44,6 +44,10 @@ class EBM(TrainedPurifier):
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
         return to_images(langevin(self.network, keys, 2 * x - 1, self.steps))
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse images of another size than the energy was trained on."""
+        check_shape_for(self.network, shape)
 
     @property
     def steps_to_keep(self) -> int:

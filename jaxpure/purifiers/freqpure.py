@@ -16,7 +16,7 @@ from jaxpure.diffusion.sampler import Anchor, Rule, Sampler
 from jaxpure.diffusion.schedule import integrated_beta
 from jaxpure.diffusion.step import Step
 from jaxpure.protocols import Images, Purify, Score, static
-from jaxpure.purifiers.chains import round_depths
+from jaxpure.purifiers.chains import round_depths, round_shares
 from jaxpure.purifiers.diffusion import CarryingPurifier, DiffusionPurifier
 from jaxpure.purifiers.options import ScoreOptions
 from jaxpure.settings import Range, setting
@@ -85,6 +85,10 @@ class FreqPure(CarryingPurifier):
         """What the authors attack, whatever the factor: one round of the deepest level, in one step."""
         return dataclasses.replace(self, sampler=Sampler("posterior", self.horizon, guide=self.sampler.guide))
 
+    def in_one_step(self) -> DiffusionPurifier:
+        """The surrogate. One step for each of ten rounds would cost ten times as much."""
+        return self.surrogate(1)
+
 
 @dataclasses.dataclass(kw_only=True)
 class FreqPureOptions(ScoreOptions):
@@ -106,7 +110,7 @@ class FreqPureOptions(ScoreOptions):
         depths = round_depths(self.rounds)
         sampler = Sampler(
             "posterior",
-            rounds=tuple(depth / max(depths) for depth in depths),
+            rounds=round_shares(self.rounds),
             guide=LowFrequencies(self.radius, self.phase_radius, self.phase_slack),
             strides=tuple(math.ceil(depth / self.steps) for depth in depths),
         )

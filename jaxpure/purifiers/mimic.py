@@ -18,6 +18,7 @@ from jaxpure.settings import Range, same_as, setting
 _HIGHEST_GUIDED, _LOWEST_GUIDED = 790, 110
 _SIGN_WIDTH = 0.1
 _SURROGATE_HORIZON, _SURROGATE_STRIDE = 200, 40
+_ONE_STEP_HORIZON = 50
 
 
 @jax.custom_jvp
@@ -52,8 +53,8 @@ class Mimic(DiffusionPurifier):
         return DiffusionPurifier(self.score, Sampler("posterior", _SURROGATE_STRIDE), _SURROGATE_HORIZON, self.size)
 
     def in_one_step(self) -> DiffusionPurifier:
-        """The surrogate in one step."""
-        return self.surrogate(1).in_one_step()
+        """One step from level 50. The guide passes on fine detail of the input, which the surrogate's noise erases."""
+        return DiffusionPurifier(self.score, Sampler("posterior", _ONE_STEP_HORIZON), _ONE_STEP_HORIZON, self.size)
 
 
 @dataclasses.dataclass(kw_only=True)

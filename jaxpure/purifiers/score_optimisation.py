@@ -74,9 +74,13 @@ class ScoreOptimisation:
             v = iterated(update, first, v, adam.init(v), self.steps) if self.steps else v
         return as_given(first.denoise(v, self.sigma) if self.is_noised else v, x)
 
-    def surrogate(self, factor: int) -> "ScoreOptimisation":
-        """What ScoreOpt's authors differentiate, whatever the factor: noise of level `sigma`, denoised at once."""
+    def in_one_step(self) -> "ScoreOptimisation":
+        """Noise of level `sigma`, denoised at once."""
         return dataclasses.replace(self, steps=0, is_noised=True)
+
+    def surrogate(self, factor: int) -> "ScoreOptimisation":
+        """ScoreOpt's authors differentiate the one-step denoiser, so the factor plays no part."""
+        return self.in_one_step()
 
     @property
     def channels(self) -> int | None:
@@ -94,6 +98,10 @@ class ScoreOptimisation:
         return [NetworkCalls(2 * self.steps + self.is_noised, parameters(self.score), self.steps + self.is_noised)]
 
 
+def _check_spread(spread: float, sigma: float) -> None:
+    require(spread < sigma, "spread", spread, f"less than sigma, which is {sigma:g}")
+
+
 @dataclasses.dataclass(kw_only=True)
 class LMOptions(ScoreOptions):
     """Likelihood maximisation: Adam on the image, to lower the error of denoising it"""
@@ -106,7 +114,7 @@ class LMOptions(ScoreOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.spread < self.sigma, "spread", self.spread, f"less than sigma, which is {self.sigma:g}")
+        _check_spread(self.spread, self.sigma)
 
     def make(self, score: Score | None, network: Any) -> Purify:
         assert score is not None
@@ -130,7 +138,7 @@ class ScoreOptOptions(ScoreOptions):
         self.steps = steps if self.steps is None else self.steps
         self.rate = rate if self.rate is None else self.rate
         require(self.form == "o" or not self.spread, "spread", self.spread, "0 in form n, which has one noise level")
-        require(self.spread < self.sigma, "spread", self.spread, f"less than sigma, which is {self.sigma:g}")
+        _check_spread(self.spread, self.sigma)
 
     def make(self, score: Score | None, network: Any) -> Purify:
         assert score is not None

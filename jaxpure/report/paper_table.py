@@ -23,7 +23,7 @@ _SCORED_BY = {
     "worst": "the worst of {}",
     "ensemble": "the mean logits of {}",
 }
-_OPTION_HEADINGS = {"eot": "EOT {}", "iterations": "{} iterations", "last_draw": "last draw"}
+_OPTION_HEADINGS = {"eot": "EOT {}", "iterations": "{} iterations", "max_calls": "{} calls", "last_draw": "last draw"}
 
 
 class _Column(NamedTuple):

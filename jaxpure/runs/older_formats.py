@@ -60,6 +60,7 @@ def upgraded_run(stored: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("command") == "evaluate":
         settings.setdefault("quantize", False)
         settings.setdefault("ensemble", 1)
+        settings.setdefault("max_calls", None)
         settings.setdefault("known_noise", False)
         if settings.get("protocol"):
             settings.setdefault("protocol_version", SELECTION_AT_FIRST["protocol_version"])

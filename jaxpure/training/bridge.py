@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxpure.attacks.losses import cross_entropy
 from jaxpure.checkpoints.assumptions import warn_of_assumptions
 from jaxpure.checkpoints.model import Model
-from jaxpure.diffusion.schedule import integrated_beta, sigma
+from jaxpure.diffusion.schedule import clean_estimate, integrated_beta, sigma
 from jaxpure.errors import InputError
 from jaxpure.inputs.checks import check_size
 from jaxpure.inputs.identities import Gradients, identity_of
@@ -55,10 +55,6 @@ def bridged(batch: Batch, perturbation: Images) -> tuple[Images, Images]:
     return alpha * batch.clean + deviation * target, target
 
 
-def _predicted_noise(score: Score, states: Images, batch: Batch) -> Images:
-    return -per_image(sigma(batch.time)) * score(states, batch.time)
-
-
 def bridge_attack(score: Score, logits: Logits, batch: Batch, budget: float, iterations: int) -> Images:
     """The perturbation of the clean states after sign steps up the cross-entropy of the denoised images."""
     radius = 2 * budget
@@ -68,8 +64,7 @@ def bridge_attack(score: Score, logits: Logits, batch: Batch, budget: float, ite
 
     def loss(perturbation: Images) -> Array:
         states = bridged(batch, perturbation)[0]
-        noise = per_image(sigma(batch.time)) * _predicted_noise(score, states, batch)
-        estimate = (states - noise) * per_image(jnp.exp(integrated_beta(batch.time) / 2))
+        estimate = clean_estimate(states, score(states, batch.time), per_image(batch.time))
         return cross_entropy(logits((estimate + 1) / 2), batch.labels).sum()
 
     def step(_: Array, perturbation: Images) -> Images:
@@ -81,7 +76,8 @@ def bridge_attack(score: Score, logits: Logits, batch: Batch, budget: float, ite
 def bridge_loss(logits: Logits, budget: float, iterations: int, score: Any, batch: Batch) -> Float[Array, ""]:
     """The squared error of the predicted noise under the attack, which is not differentiated."""
     states, target = bridged(batch, bridge_attack(jax.lax.stop_gradient(score), logits, batch, budget, iterations))
-    return jnp.square(_predicted_noise(score, states, batch) - target).mean()
+    predicted_noise = -per_image(sigma(batch.time)) * score(states, batch.time)
+    return jnp.square(predicted_noise - target).mean()
 
 
 def drawn_batch(

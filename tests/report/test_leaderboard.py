@@ -49,7 +49,7 @@ def test_the_protocol_sets_the_images_the_attack_and_the_scoring_and_leaves_the_
     [
         *({"images": 64}, {"offset": 5}, {"subset_seed": 0}, {"classes": "3"}, {"budget": "4/255"}, {"attack": "pgd"}),
         *({"iterations": 10}, {"eot": 2}, {"step": 0.001}, {"target": 0}, {"quantize": True}, {"draws": 5}),
-        *({"scoring": "majority"}, {"seed": 1}),
+        *({"scoring": "majority"}, {"seed": 1}, {"max_calls": 100}),
     ],
     ids=str,
 )

@@ -13,8 +13,8 @@ from jaxpure.attacks.gradients import View, mode_named
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostPoints, RowMask, Rows
-from jaxpure.evaluation.cost import iteration_work, scoring_work
-from jaxpure.protocols import HasStrided
+from jaxpure.evaluation.cost import calls_or_passes, iteration_calls, iteration_work, scoring_work
+from jaxpure.protocols import HasOneStep
 
 if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
@@ -80,6 +80,12 @@ class Procedure(abc.ABC):
         """`most_per_image`, counted in calls of the score network and the classifier."""
         return int(self.most_per_image(lambda stage: iteration_work(self.plan.view_in(stage), stage.search)))
 
+    @property
+    def capped_calls(self) -> float:
+        """The purifier's nominal calls per image that `--max-calls` limits."""
+        view_in = self.plan.view_in
+        return self.most_per_image(lambda stage: iteration_calls(view_in(stage), stage.search, calls_or_passes))
+
     def curve_iterations(self) -> Int[np.ndarray, " points"]:
         """The iteration of each point of the progress's curve, counted through all stages."""
         starts = np.cumsum([0, *(stage.search.iterate_count for stage in self.stages)])
@@ -110,7 +116,7 @@ class StageByStage(Procedure):
             plan.batch,
             random=plan.is_random_for(sees_purifier=not plan.transfers),
             view=mode_named(plan.attacked_as.gradient).view,
-            chain=isinstance(plan.defence.purify, HasStrided),
+            chain=isinstance(plan.defence.purify, HasOneStep),
             threat=plan.threat,
         )
 

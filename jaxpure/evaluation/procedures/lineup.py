@@ -14,7 +14,7 @@ from jaxpure.attacks.settings import step_within
 from jaxpure.attacks.square import Square
 from jaxpure.evaluation.cost import calls_or_passes, forward_calls, gradient_calls, iteration_calls
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, draws_in_proportion
-from jaxpure.protocols import HasStrided
+from jaxpure.protocols import HasOneStep
 
 if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
@@ -85,7 +85,7 @@ class Lineup:
     def __init__(self, plan: "AttackPlan") -> None:
         self._plan, self.cap_eot = plan, plan.options.eot or plan.attack.eot
         names = plan.tried.distinct_gradients
-        is_chain = isinstance(plan.defence.purify, HasStrided) and "exact" in names
+        is_chain = isinstance(plan.defence.purify, HasOneStep) and "exact" in names
         self.ladder: list[Contender] = self._ladder() if is_chain else []
         others = [name for name in names if not (self.ladder and name == "exact")]
         self.contenders = [*self.ladder, *(Contender(name, GRADIENTS[name].view, self.cap_eot) for name in others)]

@@ -37,9 +37,9 @@ def _race_of(progress: AttackProgress) -> RaceProgress:
 class Race(StageByStage):
     """Runs the lineup's stages, and rates their results. `Turns` says which image takes which of them."""
 
-    @functools.cached_property
+    @property
     def _lineup(self) -> Lineup:
-        return Lineup(self.plan)
+        return self.plan.lineup
 
     @property
     def _targets(self) -> int:
@@ -62,6 +62,10 @@ class Race(StageByStage):
     @property
     def eot(self) -> int:
         return self._lineup.cap_eot if self.plan.random else 1
+
+    @property
+    def capped_calls(self) -> float:
+        return self._lineup.cap
 
     def _rate(
         self, loop: AttackLoop, progress: AttackProgress, rows: Rows, points: HostPoints, confirmations: int = 0

@@ -16,7 +16,6 @@ from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress, Rows
 from jaxpure.evaluation.procedures.base import UNCERTAIN
 from jaxpure.evaluation.procedures.in_turn import WarmStarts
-from jaxpure.evaluation.procedures.lineup import Lineup
 
 _CLEAR_DECREASE = 0.25
 """A gradient has worked on an image if it has lowered the margin by this share of the clean image's."""
@@ -37,11 +36,15 @@ class StagedFirst(WarmStarts):
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
-        return [*self._staged, *Lineup(self.plan).fallbacks()]
+        return [*self._staged, *self.plan.lineup.fallbacks()]
 
     @property
     def eot(self) -> int:
         return self._staged[-1].search.draws.count
+
+    @property
+    def capped_calls(self) -> float:
+        return self.plan.lineup.cap
 
     def _is_staged(self, progress: AttackProgress) -> bool:
         return progress.stage < len(self._staged)

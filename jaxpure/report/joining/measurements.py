@@ -18,7 +18,7 @@ from jaxpure.attacks.settings import step_within
 from jaxpure.errors import InputError
 from jaxpure.evaluation.combinations import Combination, attack_label
 from jaxpure.evaluation.image_scores import COMBINATION
-from jaxpure.names import name_in
+from jaxpure.names import name_in, options_in
 from jaxpure.report.joining.folders import StoredRun
 from jaxpure.report.joining.rows import Row
 from jaxpure.report.text import count_of, threat
@@ -83,6 +83,10 @@ def _options(stored: Combination, first: pd.Series, settings: Mapping[str, Any])
     options: dict[str, Any] = {"iterations": int(first.iterations)}
     if first.random and (mode_named(stored.gradient).adaptive or first.eot > 1):
         options["eot"] = int(first.eot)
+    if settings["max_calls"]:  # The cap gives each purifier its own length, so only a length that was asked for counts.
+        asked = {**settings, **options_in(stored.attack)}
+        options = {key: asked[key] and int(asked[key]) for key in options}
+    options["max_calls"] = settings["max_calls"]
     if "step" in reads:
         step = step_within(stored.budget, settings["step"])
         options["step"] = None if math.isclose(step, step_within(stored.budget, None)) else step

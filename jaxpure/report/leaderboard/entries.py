@@ -13,7 +13,7 @@ from jaxpure.evaluation import standard
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.evaluation.verdicts import NOT_RUN
-from jaxpure.names import name_in
+from jaxpure.names import name_in, options_in
 from jaxpure.report.joining.models import StoredModel
 from jaxpure.report.joining.results import JoinedEvaluations, ThreatResults
 from jaxpure.report.joining.rows import Row
@@ -63,7 +63,9 @@ def _departures(
     settings: Mapping[str, Any], digest: str, main: pd.Series, results: pd.DataFrame, checks: list[Check]
 ) -> list[Departure]:
     settings = {**settings, "budget": settings["budget"][-1]}
-    if main.gradient == RACED:  # Its name may have set these too.
+    if main.gradient == RACED and settings["max_calls"]:  # The cap is the departure, and not the length that it gave.
+        settings |= {"attack": [standard.ATTACK]} | {key: int(own) for key, own in options_in(main.attack).items()}
+    elif main.gradient == RACED:  # The attack's name may have set its length too.
         eot = int(main.eot) if main.draws > 1 or main.eot > 1 else settings["eot"]
         settings |= {"attack": [standard.ATTACK], "iterations": int(main.iterations), "eot": eot}
     attacks = sorted(attack_label(*key) for key in zip(results.attack, results.gradient, strict=True))

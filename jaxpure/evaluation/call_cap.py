@@ -1,0 +1,44 @@
+"""Shortening an attack to a cap on its calls, so that purifiers of different cost meet attacks of equal cost."""
+
+import bisect
+import dataclasses
+import math
+
+from jaxpure.errors import InputError
+from jaxpure.evaluation.combinations import attack_label
+from jaxpure.evaluation.plan import AttackPlan
+
+
+def can_be_capped(plan: AttackPlan) -> bool:
+    """Whether the attack makes calls that can be counted. A cheap purifier has no network to call."""
+    return not (plan.attack.outside or plan.tried.is_cheap)
+
+
+def within_call_cap(plan: AttackPlan) -> AttackPlan:
+    """Return the longest version of the plan whose searches take at most `max_calls` nominal calls per image.
+
+    The EOT samples shrink in proportion to the iterations, unless the user has set their number. The iterations then
+    take up the calls that remain.
+    """
+    cap = plan.options.max_calls
+    if cap is None or not can_be_capped(plan) or plan.procedure.capped_calls <= cap:
+        return plan
+
+    def shortened(iterations: int, eot: int) -> AttackPlan:
+        return dataclasses.replace(plan, options=dataclasses.replace(plan.options, iterations=iterations, eot=eot))
+
+    def calls(iterations: int, eot: int) -> float:
+        return shortened(iterations, eot).procedure.capped_calls
+
+    def exceeds_cap_in_proportion(eot: int) -> bool:
+        return calls(math.ceil(plan.iterations * eot / plan.attack.eot), eot) > cap
+
+    eot = plan.options.eot or max(1, bisect.bisect(range(1, plan.attack.eot + 1), False, key=exceeds_cap_in_proportion))
+    iterations = bisect.bisect(range(1, plan.iterations + 1), False, key=lambda count: calls(count, eot) > cap)
+    if not iterations:
+        purifier, attack, gradient = plan.combination[:3]
+        raise InputError(
+            f"--max-calls {cap} is too low for the attack {attack_label(attack, gradient)} on {purifier}: a single "
+            f"iteration takes {math.ceil(calls(1, eot))} calls."
+        )
+    return shortened(iterations, eot)
