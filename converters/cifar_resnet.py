@@ -1,7 +1,8 @@
-"""Convert a CIFAR ResNet. Add --mean and --std for one that was trained with other normalisation.
+"""Convert a CIFAR ResNet. Add --mean and --std for one that was trained with another normalisation.
 
-Those with parameter-free shortcuts are in `pretrained_models` of https://github.com/akamaster/pytorch_resnet_cifar10;
-those with projections are release assets of https://github.com/chenyaofo/pytorch-cifar-models.
+ResNets with parameter-free shortcuts are in the folder `pretrained_models` of
+https://github.com/akamaster/pytorch_resnet_cifar10. ResNets with projection shortcuts are release assets of
+https://github.com/chenyaofo/pytorch-cifar-models.
 
     python converters/cifar_resnet.py resnet56-4bfd9763.th --out models/resnet56
 """

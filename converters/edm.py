@@ -1,4 +1,4 @@
-"""Convert an unconditional DDPM++ of EDM. The source code that the pickle holds is never run.
+"""Convert an unconditional DDPM++ of EDM. The source code that is embedded in the pickle is never run.
 
 `edm-cifar10-32x32-uncond-vp.pkl` is among the pretrained models linked from https://github.com/NVlabs/edm, under a
 licence for non-commercial use.

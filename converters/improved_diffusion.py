@@ -1,7 +1,8 @@
 """Convert an unconditional U-Net of improved-diffusion.
 
 `cifar10_uncond_50M_500K.pt` is linked from https://github.com/openai/improved-diffusion. A model with scale-shift norms
-is taken as trained on the cosine schedule in 4,000 steps, and any other on the linear one. --schedule replaces that.
+is assumed to have been trained on the cosine schedule with 4,000 steps, and any other model on the linear schedule.
+Add --schedule if that assumption is wrong.
 
     python converters/improved_diffusion.py cifar10_uncond_50M_500K.pt --out models/iddpm
 """

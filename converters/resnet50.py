@@ -1,7 +1,7 @@
-"""Convert an ImageNet ResNet-50, -101 or -152 with the names of torchvision or timm.
+"""Convert an ImageNet ResNet-50, -101 or -152 whose layers are named as in torchvision or timm.
 
 Give the state dict, or a timm folder such as https://huggingface.co/timm/resnet50.a1_in1k. A folder's configuration
-gives the mean, the deviation and the image size, and a state dict gets ImageNet's.
+gives the mean, the standard deviation and the image size. For a state dict, ImageNet's usual values are assumed.
 
     python converters/resnet50.py resnet50-11ad3fa6.pth --out models/resnet50
 """

@@ -1,7 +1,7 @@
-"""Convert one of score_sde's own Flax checkpoints, using its moving average.
+"""Convert one of score_sde's own Flax checkpoints, using the moving average of its weights.
 
-They are in the checkpoint folder linked from https://github.com/yang-song/score_sde. Add --schedule sub-vp for those
-under `subvp`, whose shapes are the same as those under `vp`.
+The checkpoints are in the folder linked from https://github.com/yang-song/score_sde. Add --schedule sub-vp for a
+checkpoint under `subvp`, because its tensors have the same shapes as those of a checkpoint under `vp`.
 
     python converters/score_sde_flax.py checkpoint_26 --out models/ddpmpp
 """

@@ -1,7 +1,7 @@
 """Convert a SwinV2 classifier that transformers saved. Its config.json gives the window and the image size.
 
 https://huggingface.co/microsoft/swinv2-tiny-patch4-window8-256 is such a folder. Its preprocessor_config.json gives
-the mean and the deviation.
+the mean and the standard deviation.
 
     python converters/swinv2.py swinv2-tiny-patch4-window8-256 --out models/swinv2
 """

@@ -1,4 +1,4 @@
-"""Convert a WideResNet in RobustBench's layout, which takes images in [0, 1] as they are.
+"""Convert a WideResNet in RobustBench's layout, which accepts images in [0, 1] without normalisation.
 
 https://github.com/RobustBench/robustbench saves the WRN-28-10 as `models/cifar10/Linf/Standard.pt` when asked for
 the model Standard.

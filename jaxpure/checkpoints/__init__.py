@@ -1,1 +1,1 @@
-"""Reading foreign checkpoints, the Orbax store and named models."""
+"""Reading checkpoints of other libraries, storing model folders with Orbax, and the built-in model names."""

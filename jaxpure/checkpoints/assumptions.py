@@ -1,4 +1,4 @@
-"""The settings of a model that were guessed, in words."""
+"""Describing the settings that were guessed when a model was loaded, and warning about them."""
 
 import logging
 from pathlib import Path
@@ -24,7 +24,11 @@ def describe_assumptions(model: Model) -> str:
 
 
 def warn_of_assumptions(model: object) -> None:
-    """Warn of what was guessed about a checkpoint. A converted folder had its warning when it was converted."""
+    """Warn about a checkpoint's guessed settings. For a model folder, the warning was given during conversion."""
     if isinstance(model, Model) and model.assumed and not (Path(model.source).expanduser() / DESCRIPTION).is_file():
         name = model.origin.get("file", model.source)
-        _log.warning("%s: its shapes do not tell everything; assuming %s.", name, describe_assumptions(model))
+        _log.warning(
+            "%s: some settings cannot be inferred from the checkpoint, so jaxpure assumes %s.",
+            name,
+            describe_assumptions(model),
+        )

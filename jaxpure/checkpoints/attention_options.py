@@ -1,4 +1,4 @@
-"""How a score model's attention is split into heads, which its shapes do not tell."""
+"""How a score model's attention is split into heads, which cannot be inferred from the shapes of its weights."""
 
 from collections.abc import Collection
 from typing import Any
@@ -25,26 +25,34 @@ def _head_fields(model: Model, heads: int | None, head_width: int | None) -> dic
     """The fields of the model's configuration that give that number or width of heads."""
     widths = list(_heads_by_width(model))
     flag = f"--heads {heads}" if heads else f"--head-width {head_width}"
-    layers = f"the attention of {model.source}, which has {' and '.join(map(str, widths)) or 'no'} channels"
+    layers = f"the attention layers of {model.source}, which have {' and '.join(map(str, widths)) or 'no'} channels"
     if not widths or any(width % (heads or head_width or 1) for width in widths):
-        raise InputError(f"{flag} does not divide {layers}.")
+        raise InputError(
+            f"{flag} does not fit {layers}. The value must divide the number of channels in every attention layer."
+        )
     if isinstance(model.network, ADM):
         return {"head_width": head_width, "heads": heads or type(model.network.config).heads}
     if heads and heads > 1:
         if len(widths) > 1:
-            raise InputError(f"{flag} does not fit {layers} in heads of one width. Give --head-width.")
+            raise InputError(
+                f"{flag} does not fit {layers}, because all heads of this model must have the same width. Give "
+                "--head-width instead."
+            )
         head_width = widths[0] // heads
     return {"head_width": head_width}
 
 
 def refuse_heads_with_width(heads: int | None, head_width: int | None) -> None:
-    """Refuse to be given both."""
+    """Raise an `InputError` if both the number of heads and the head width are given."""
     if heads and head_width:
-        raise InputError("A model has a fixed number of heads or a fixed width of them. Give --heads or --head-width.")
+        raise InputError(
+            "Give either --heads or --head-width, not both. A model fixes either the number of its attention heads "
+            "or the number of channels per head."
+        )
 
 
 def with_attention(model: Model, order: str | None, heads: int | None, head_width: int | None) -> Model:
-    """The score model as its checkpoint reads with that attention order and those heads. None keeps the model's own.
+    """The score model with the given attention order and heads. An argument that is None keeps the model's value.
 
     The given model is unchanged, and shares with the result all arrays that are not reordered.
     """
@@ -53,12 +61,18 @@ def with_attention(model: Model, order: str | None, heads: int | None, head_widt
     refuse_heads_with_width(given.heads, given.head_width)
     if given.attention_order:
         if not isinstance(model.network, ADM):
-            raise InputError(f"--attention-order cannot be set on {name}: only guided-diffusion has two orders.")
+            raise InputError(
+                f"--attention-order cannot be set on {name}, because only the U-Nets of guided-diffusion and "
+                "improved-diffusion have a choice of attention order. Leave out the flag."
+            )
         fields["attention_order"] = given.attention_order
         known.append("attention_order")
     if given.heads or given.head_width:
         if not isinstance(model.network, ADM | DDPM):
-            raise InputError(f"--heads and --head-width cannot be set on {name}, whose family fixes its heads.")
+            raise InputError(
+                f"--heads and --head-width cannot be set on {name}, because its architecture has a fixed number of "
+                "attention heads. Leave out these flags."
+            )
         fields |= _head_fields(model, given.heads, given.head_width)
         known.append("heads")
     return reconfigured(model, **fields).with_known(*known)
@@ -71,21 +85,22 @@ def _usual_overrides(model: Model) -> list[dict[str, Any]]:
         own = ("head_width", config.head_width) if config.head_width else ("heads", config.heads)
         pairs = (own, *_USUAL_IN_ADM)
         return [{"attention_order": order, key: value} for key, value in pairs for order in ATTENTION_ORDERS]
-    # The groups are a guess exactly if no config.json was found, and stay one when the user gives the heads.
+    # "groups" is assumed exactly when no config.json was found, and remains assumed when the user gives the heads.
     if isinstance(model.network, DDPM) and {"heads", "groups"} & set(model.assumed):
         return [{key: value} for key, value in _USUAL_IN_DIFFUSERS]
     return []
 
 
 def _computation(order: str | None, heads: Collection[int]) -> tuple[str | None, tuple[int, ...]]:
-    """What decides the function that attention computes. With one head, the two orders are equal."""
+    """The settings that determine the function that attention computes. With one head, the two orders are equal."""
     return order if any(count > 1 for count in heads) else None, tuple(heads)
 
 
 def usual_attention(model: Model) -> list[dict[str, Any]]:
-    """The overrides that give the usual other readings of the model's attention, the most usual first.
+    """The overrides for the common alternatives to the model's attention settings, the most common first.
 
-    Each fits the model's widths, and computes another function than the model and than the others.
+    Each alternative fits the widths of the model's attention layers, and computes a function that differs from the
+    model's and from those of the other alternatives.
     """
     if not (usual := _usual_overrides(model)):
         return []

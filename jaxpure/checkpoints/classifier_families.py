@@ -24,7 +24,7 @@ RESNET_GUESSES = ("image_size", *SWIN_GUESSES)
 def _classifier(
     network: Any, of_colour: tuple[tuple[float, ...], ...], assumed: tuple[str, ...] = RESNET_GUESSES
 ) -> Model:
-    """The model with its source's normalisation. No source has one for grey images, so they get none."""
+    """The model with the normalisation that its source trained with. A one-channel model is not normalised."""
     mean, std = of_colour if network.config.channels == 3 else ((0.0,), (1.0,))
     return Model(network, mean, std, assumed=assumed)
 
@@ -111,9 +111,12 @@ def swin(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     """An empty SwinV2 that fits the tensors and their config.json."""
     saved = hints.get("saved", {})
     if "window_size" not in saved:
-        raise InputError("its window size is in config.json, which must lie beside the weights.")
+        raise InputError("its window size is recorded only in its config.json. Put that file beside the weights.")
     if (saved.get("hidden_act", "gelu"), saved.get("layer_norm_eps", 1e-5)) != ("gelu", 1e-5):
-        raise InputError("only hidden_act = gelu and layer_norm_eps = 1e-5 are supported.")
+        raise InputError(
+            "its config.json has an unsupported activation or epsilon. Only hidden_act = gelu and layer_norm_eps = "
+            "1e-5 are supported."
+        )
     stages = [f"swinv2.encoder.layers.{stage}.blocks" for stage in indices(tensors, r"swinv2\.encoder\.layers\.(\d+)")]
     width, channels, patch, _ = tensors["swinv2.embeddings.patch_embeddings.projection.weight"].shape
     config = SwinConfig(

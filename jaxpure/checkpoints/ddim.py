@@ -1,4 +1,4 @@
-"""The U-Net of Ho et al. 2020 under the names of DDIM and SDEdit, as in `celeba_hq.ckpt`."""
+"""The U-Net of Ho et al. 2020 with the layer names that DDIM and SDEdit use, as in `celeba_hq.ckpt`."""
 
 import re
 from collections.abc import Mapping

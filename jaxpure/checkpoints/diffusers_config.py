@@ -18,7 +18,7 @@ UNTOLD_BY_SHAPES: dict[str, tuple[str, Any]] = {
     "downsample_padding": ("downsample_padding", 1),
     "middle_groups": ("attn_norm_num_groups", None),
 }
-"""The name and the default in diffusers of each `DDPMConfig` field that changes the output and no shape."""
+"""The name and the default in diffusers of each `DDPMConfig` field that changes the output but no tensor's shape."""
 _FIXED: dict[str, tuple[Any, ...]] = {
     "act_fn": ("silu", "swish"),
     "center_input_sample": (False,),
@@ -29,7 +29,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "resnet_time_scale_shift": ("default", "scale_shift"),
     "quantization_config": (None,),
 }
-"""The values that our port implements, of the settings that have others."""
+"""The values that jaxpure's port implements, for each setting that has further values in diffusers."""
 _BLOCK_TYPES = {
     "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
     "up_block_types": ("UpBlock2D", "AttnUpBlock2D"),
@@ -55,11 +55,14 @@ def diffusers_arguments(config: DDPMConfig) -> dict[str, Any]:
 
 
 def require_agreement(saved: Mapping[str, Any], config: DDPMConfig) -> None:
-    """Refuse a configuration that describes another network than the one that fits the weights."""
+    """Raise an `InputError` if the saved configuration disagrees with the network that fits the weights."""
     fitting = diffusers_arguments(config) | {"time_embedding_dim": 4 * config.widths[0]}
     for key, value in fitting.items():
         if saved.get(key) not in (None, value):
-            raise InputError(f"its configuration has {key} = {saved[key]!r}, but our port of it needs {value!r}.")
+            raise InputError(
+                f"its config.json has {key} = {saved[key]!r}, but the network that jaxpure builds from these weights "
+                f"needs {value!r}."
+            )
 
 
 def _is_number(value: Any, kind: Any) -> bool:
@@ -67,11 +70,11 @@ def _is_number(value: Any, kind: Any) -> bool:
 
 
 def _unsupported(saved: Mapping[str, Any]) -> str | None:
-    """The reason why our port does not compute what the configuration describes, if there is one."""
+    """The reason why jaxpure's port cannot compute the network that the configuration describes, or None."""
     kind = saved.get("_class_name", "UNet2DModel")
     if kind != "UNet2DModel":
-        condition = ", which takes a text or another condition" * (kind == "UNet2DConditionModel")
-        return f"it is of the class {kind}{condition}. Of diffusers' models, only UNet2DModel is supported."
+        condition = ", which is conditioned on a text or another input" * (kind == "UNet2DConditionModel")
+        return f"its class is {kind}{condition}. The only supported diffusers class is UNet2DModel."
     if saved.get("class_embed_type") is not None or saved.get("num_class_embeds") is not None:
         return CLASS_CONDITIONAL
     for key, accepted in _FIXED.items():
@@ -85,7 +88,7 @@ def _unsupported(saved: Mapping[str, Any]) -> str | None:
     numbers |= {key: int for key in ("attention_head_dim", "attn_norm_num_groups") if saved.get(key) is not None}
     for key, number in numbers.items():
         if key in saved and not _is_number(saved[key], number):
-            return f"it has {key} = {saved[key]!r}, which must be one number that is not negative."
+            return f"it has {key} = {saved[key]!r}, but this setting must be a single non-negative number."
     return None
 
 
@@ -95,11 +98,11 @@ def read_unet_config(weights: Path) -> dict[str, Any]:
         refuse_latent(weights, folder)
     path = weights.parent / "config.json"
     saved = files.read_json(path) if path.is_file() else {}
-    if not saved.keys() & _SIGNS:  # The file is some other program's.
+    if not saved.keys() & _SIGNS:  # The file was not written by diffusers.
         return {}
     saved = {key: value for key, value in saved.items() if key not in (saved.get("_use_default_values") or ())}
     if saved.get("in_channels") == LATENT_CHANNELS:
-        raise latent_model(weights, f"it takes {LATENT_CHANNELS} channels")
+        raise latent_model(weights, f"its U-Net has {LATENT_CHANNELS} input channels")
     if reason := _unsupported(saved):
-        raise InputError(f"By {path}, {weights.name} cannot be loaded: {reason}")
+        raise InputError(f"{weights.name} cannot be loaded, according to its configuration {path}: {reason}")
     return saved

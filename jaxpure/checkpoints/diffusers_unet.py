@@ -18,7 +18,7 @@ _GUESSED_WITHOUT_CONFIG = ("groups", "epsilon", "heads", "cosine_first", "freque
 _UNSUPPORTED = {
     "class_embedding.": CLASS_CONDITIONAL,
     ".attn2.": "it attends to a text or another condition, and only unconditional models are supported.",
-    "samplers.0.norm1.": "it resamples by residual blocks, and only resampling by convolutions is supported.",
+    "samplers.0.norm1.": "it resamples with residual blocks, and only resampling with convolutions is supported.",
 }
 
 
@@ -48,7 +48,7 @@ def _told_by_shapes(tensors: Tensors) -> dict[str, Any]:
             raise InputError(reason)
     channels = tensors["conv_in.weight"].shape[1]
     if channels == LATENT_CHANNELS:
-        raise latent_model("it", f"it takes {channels} channels")
+        raise latent_model("it", f"its U-Net has {channels} input channels")
     levels = indices(tensors, r"down_blocks\.(\d+)\.")
     widths = tuple(len(tensors[f"down_blocks.{level}.resnets.0.conv1.bias"]) for level in levels)
     return {
@@ -64,7 +64,8 @@ def _told_by_shapes(tensors: Tensors) -> dict[str, Any]:
 def ddpm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     """An empty diffusers U-Net that fits the tensors. `hints["saved"]` holds its configuration, if it has one.
 
-    Without a configuration, a network with the blocks of Ho et al. gets their settings, and any other diffusers' own.
+    Without a configuration, a network with the blocks of Ho et al. gets the settings of that paper, and any other
+    network gets the defaults of diffusers.
     """
     saved, fields = hints.get("saved", {}), _told_by_shapes(tensors)
     if saved or fields["scale_shift"] or not fields["middle_attention"]:

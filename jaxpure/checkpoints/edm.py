@@ -1,4 +1,4 @@
-"""EDM's DDPM++, from its pickle or from a state dict of it."""
+"""Reading EDM's DDPM++ from its pickle or from its state dict."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -43,7 +43,7 @@ def edm(tensors: Tensors, hints: Mapping[str, Any]) -> Model:
         if key in _UNSUPPORTED:
             raise InputError(f"{_UNSUPPORTED[key]}. {SUPPORTED}")
         if key.endswith(".resample_filter") and tensor.ravel().tolist() != [0.25] * 4:
-            raise InputError(f"{key} is not the mean of 2x2 pixels. {SUPPORTED}")
+            raise InputError(f"its resampling filter {key} is not the mean of 2x2 pixels. {SUPPORTED}")
     sides = indices(tensors, r"enc\.(\d+)x")[::-1]
     levels = [f"enc.{side}x{side}" for side in sides]
     first_width, channels, _, _ = tensors[f"{levels[0]}_conv.weight"].shape

@@ -10,8 +10,8 @@ from jaxpure.errors import InputError
 from jaxpure.torch_files.values import Record
 
 SIGMA_DATA = "sigma_data"
-"""The key under which the denoiser's one setting goes among the tensors of its U-Net."""
-SUPPORTED = "Of EDM's models, only the unconditional DDPM++ (edm-*-uncond-vp.pkl) is supported."
+"""The key under which the denoiser's only setting is stored among the tensors of its U-Net."""
+SUPPORTED = "The only supported EDM model is the unconditional DDPM++ (edm-*-uncond-vp.pkl)."
 
 _PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"
 _LAYERS = ("SongUNet", "UNetBlock", "PositionalEmbedding", "Linear", "Conv2d", "GroupNorm")
@@ -51,14 +51,16 @@ def denoiser_settings(path: Path, denoiser: Record) -> dict[str, np.ndarray]:
         network = unwrap_persistent(inner.get("model")) if isinstance(inner, dict) else None
         raise InputError(f"{path} holds a class-conditional {getattr(network, 'name', 'model')}. {SUPPORTED}")
     if not 0 < (sigma_data := _number(denoiser.state.get("sigma_data"))) < math.inf:
-        raise InputError(f"{path} holds an EDMPrecond without a positive sigma_data.")
+        raise InputError(f"{path} holds an EDMPrecond whose sigma_data is missing or is not a positive finite number.")
     return {f"model.{SIGMA_DATA}": np.array(sigma_data)}
 
 
 def check_layer(path: Path, layer: Record) -> None:
-    """Refuse a module inside the denoiser that computes something other than our port does."""
+    """Raise an `InputError` for a layer of the denoiser that jaxpure's port would compute differently."""
     if layer.name not in _LAYERS:
-        raise InputError(f"{path} holds a {layer.name}. {SUPPORTED}")
+        raise InputError(f"{path} has an unsupported layer, {layer.name}. {SUPPORTED}")
     for key in _FIXED.keys() & layer.state.keys():
         if not np.isclose(value := _number(layer.state[key]), _FIXED[key], rtol=1e-6, atol=0).any():
-            raise InputError(f"{path} has a {layer.name} with {key} = {value:g}. {SUPPORTED}")
+            raise InputError(
+                f"{path} has a {layer.name} layer with the unsupported value {key} = {value:g}. {SUPPORTED}"
+            )

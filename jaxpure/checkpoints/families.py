@@ -1,4 +1,4 @@
-"""The families of networks: how each is built, and how its foreign checkpoints are laid out."""
+"""The families of networks: how each is built, and how other libraries lay out its checkpoints."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -22,9 +22,11 @@ from jaxpure.models.wideresnet import WideResNet, WideResNetConfig
 
 
 class CheckpointFormat(NamedTuple):
-    """A key prefix that no later family has, a reader of the architecture from the shapes, and the key table.
+    """How to recognise and read one layout of checkpoints.
 
-    Where a later family does have the prefix, one of the keys also holds the `sign`.
+    `marker` is a key prefix that identifies the layout. If a later family has the same prefix, one of the keys with
+    that prefix must also contain `sign`. `empty_model` infers the architecture from the shapes of the tensors, and
+    `table` returns the key table.
     """
 
     title: str
@@ -35,10 +37,11 @@ class CheckpointFormat(NamedTuple):
 
 
 class Family(NamedTuple):
-    """`network(config(...))` builds a network. A family that only jaxpure trains has no `checkpoints`.
+    """A network class, its configuration class and its checkpoint formats. `network(config(...))` builds a network.
 
-    `checkpoints` is the PyTorch format, and `other_layout` a second format with other names. `guessable` has the
-    settings that a flag can give, and that the family's checkpoints may leave open.
+    `checkpoints` is the PyTorch format, and is None for a family that only jaxpure trains. `other_layout` is a second
+    format with different layer names. `guessable` lists the settings that a flag can give and that the family's
+    checkpoints may not record.
     """
 
     network: Any

@@ -30,7 +30,9 @@ def _state_dict(path: Path, parameters: dict[Any, Any]) -> dict[str, np.ndarray]
     tensors = {}
     for (*modules, leaf), value in traverse_util.flatten_dict(parameters).items():
         if not (isinstance(value, np.ndarray) and value.dtype.name.startswith(("float", "bfloat"))):
-            raise InputError(f"{path} has a parameter that is no array of floats: {'.'.join(map(str, modules))[:200]}.")
+            raise InputError(
+                f"{path} has a parameter that is not an array of floats: {'.'.join(map(str, modules))[:200]}."
+            )
         name, array = _as_in_pytorch(str(leaf), value)
         tensors[".".join([*map(str, modules), name])[:200]] = array
     return tensors
@@ -52,8 +54,11 @@ def read_flax_file(path: Path, max_bytes: int) -> dict[str, dict[str, np.ndarray
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         problem = f"is truncated or damaged ({str(error)[:100]})"
-        raise InputError(f"{path} begins as a Flax checkpoint does, but {problem}.") from None
+        raise InputError(f"{path} looks like a Flax checkpoint, but {problem}. Save or download it again.") from None
     if not any(found.values()):
         keys = ", ".join(map(str, content))[:200]
-        raise InputError(f"{path} is a Flax checkpoint, but not of score_sde's layout: it has {keys}.")
+        raise InputError(
+            f"{path} is a Flax checkpoint, but does not have score_sde's layout, which is the only supported one. Its "
+            f"top-level keys are: {keys}."
+        )
     return found

@@ -1,4 +1,4 @@
-"""From a foreign checkpoint to a `Model`."""
+"""Building a `Model` from a checkpoint that another library wrote."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -22,8 +22,8 @@ from jaxpure.errors import InputError
 from jaxpure.storage import files
 
 _AS_A_MODULE = (
-    "Give any other classifier as a PyTorch module: --classifier my_models.py:load, where load() returns the "
-    "torch.nn.Module with its weights loaded."
+    "To use a classifier with another architecture, give it as a PyTorch module: --classifier my_models.py:load, "
+    "where load() returns the torch.nn.Module with its weights loaded."
 )
 
 
@@ -31,12 +31,17 @@ def key_table(model: Model) -> KeyTable:
     """The PyTorch names of a model's layers."""
     checkpoints = FAMILIES[model.architecture].checkpoints
     if checkpoints is None:
-        raise InputError(f"A {model.architecture} is trained by jaxpure and has no PyTorch layout.")
+        raise InputError(
+            f"The architecture {model.architecture} exists only in jaxpure, so it does not have a PyTorch layout."
+        )
     return checkpoints.table(model.network.config)
 
 
 def reconfigured(model: Model, **fields: Any) -> Model:
-    """The model as its checkpoint reads with other values of configuration fields that change no shape."""
+    """The model with new values for configuration fields that change no tensor's shape.
+
+    The weights are reordered as if the checkpoint had been read with these values.
+    """
     config = dataclasses.replace(model.network.config, **fields)
     if config == model.network.config:
         return model
@@ -54,14 +59,16 @@ def _recognise(name: str, tensors: Tensors) -> tuple[Family, CheckpointFormat]:
                 return family, layout
     titles = ", ".join(layout.title for layout in checkpoint_formats())
     first = next(iter(tensors), None)
-    raise InputError(f"{name} fits no known family ({titles}). Its first key is {first}. {_AS_A_MODULE}")
+    raise InputError(
+        f"{name} does not match any supported family of networks ({titles}). Its first key is {first}. {_AS_A_MODULE}"
+    )
 
 
 def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model:
     """Recognise the family, build its network and fill it. `hints` give what the shapes do not determine."""
     family, layout = _recognise(name, tensors)
     tensors = modern_diffusers_names(tensors)
-    problem = f"{name} looks like a {layout.title}, but"
+    problem = f"{name} looks like a {layout.title}, but cannot be loaded"
     advice = f" {_AS_A_MODULE}" if hasattr(family.config, "classes") else ""
     try:
         model = layout.empty_model(tensors, hints)
@@ -71,7 +78,7 @@ def from_tensors(name: str, tensors: Tensors, hints: Mapping[str, Any]) -> Model
     except KeyError as error:
         raise InputError(f"{problem}: missing key {error.args[0]}.{advice}") from None
     except (ValueError, IndexError, StopIteration, ZeroDivisionError) as error:
-        raise InputError(f"{problem} its blocks form no supported architecture.{advice}") from error
+        raise InputError(f"{problem}: its blocks do not form a supported architecture.{advice}") from error
     return model.with_known(*hints)
 
 
@@ -83,7 +90,7 @@ def _diffusers_model(path: Path, weights: Weights, hints: Mapping[str, Any]) -> 
 
 
 def _other_model(path: Path, weights: Weights, hints: Mapping[str, Any]) -> Model:
-    """Any other network. The `hints` replace the file's buffers, and those what a library's folder states."""
+    """Any other network. The `hints` override the file's buffers, which override a library folder's configuration."""
     config, stated, names, cropping = saved_classifier(path, weights.tensors) or ({}, {}, None, None)
     model = from_tensors(str(path), weights.tensors, {**stated, **weights.normalisation, **hints, "saved": config})
     if model.mean is None:
@@ -98,8 +105,8 @@ def _other_model(path: Path, weights: Weights, hints: Mapping[str, Any]) -> Mode
 
 
 def from_file(path: Path, hints: Mapping[str, Any], ema: bool | None = None) -> tuple[Model, str | None]:
-    """The model in a file, and a remark on which weights were taken if there are others."""
-    # A folder's configuration can refuse the model, before its weights are read.
+    """Return the model in a file, and a remark on which weights were loaded if the file has several sets."""
+    # A folder's configuration can show that the model is unsupported before its weights are read.
     saved_classifier(path)
     if path.name in UNET_WEIGHTS:
         read_unet_config(path)
@@ -107,12 +114,18 @@ def from_file(path: Path, hints: Mapping[str, Any], ema: bool | None = None) -> 
     is_diffusers = any(key.startswith(DIFFUSERS_MARKER) for key in weights.tensors)
     model = (_diffusers_model if is_diffusers else _other_model)(path, weights, hints)
     if weights.normalisation and model.mean is None:
-        raise InputError(f"{path} has a mean and a deviation among its buffers, which no score model's family has.")
+        raise InputError(
+            f"{path} is a score model with a mean and a standard deviation among its buffers, but no supported score "
+            "model normalises its input."
+        )
     origin: dict[str, Any] = {"file": path.name, "file_sha256": files.sha256(path)}
     remark = weights.remark
     if weights.is_average or is_averaged_unet(path):
         origin["moving_average"] = True
-        remark = remark or "took the moving average, unet_ema."
+        remark = remark or "jaxpure loaded the moving average of the weights, unet_ema."
     elif average_beside(path):
-        remark = "took unet. Its folder also holds a moving average, unet_ema, which --ema or ema=True takes."
+        remark = (
+            "jaxpure loaded the weights in unet. The folder also holds their moving average, unet_ema. Give --ema or "
+            "ema=True to load that instead."
+        )
     return dataclasses.replace(model, origin=origin | model.origin), remark

@@ -1,4 +1,4 @@
-"""The U-Nets of guided-diffusion (ADM) and of improved-diffusion, which share their names."""
+"""The U-Nets of guided-diffusion (ADM) and of improved-diffusion, which have the same layer names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -49,7 +49,7 @@ def _config_fields(tensors: Tensors) -> dict[str, Any]:
 
 
 def _usual_head_width(tensors: Tensors) -> int | None:
-    """The published models' 64, or None for guided-diffusion's default of four heads if 64 gives no equal heads."""
+    """The published models' head width, 64, or None (the default of four heads) if 64 does not give equal heads."""
     widths = {len(tensor) for key, tensor in tensors.items() if key.endswith(".proj_out.bias")}
     return 64 if all(width >= 64 and width % (width // 64) == 0 for width in widths) else None
 

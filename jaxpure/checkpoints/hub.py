@@ -24,7 +24,7 @@ _PICKLES = ["pytorch_model.bin", "diffusion_pytorch_model.bin"]
 
 
 def is_hub_id(name: str) -> bool:
-    """Whether the name has the form "owner/model", and is no path, nor a mistyped one."""
+    """Whether the name has the form "owner/model" and does not look like a path, even a mistyped one."""
     looks_like_a_path = os.path.exists(name.partition("/")[0]) or name.lower().endswith(_FILE_SUFFIXES)
     return bool(_ID.fullmatch(name)) and not looks_like_a_path
 
@@ -62,13 +62,17 @@ def download(repository: str) -> tuple[Path, dict[str, str]]:
 
     def failure(cause: str) -> InputError:
         return InputError(
-            f"{repository} is no file, folder or registered model, and could not be downloaded from huggingface.co "
-            f"({cause}). If it is a model there, put its files in a folder, and give that folder."
+            f"{repository} is not a file, a folder or the name of a built-in model, and could not be downloaded from "
+            f"huggingface.co ({cause}). If it is a model on that site, download its files into a folder and give that "
+            "folder instead."
         )
 
     folder = _snapshot(repository, _SETTINGS, failure)
     if not any((folder / name).is_file() for name in ("config.json", "unet/config.json")):
-        raise InputError(f"{repository} on huggingface.co is no timm, transformers or diffusers model.")
+        raise InputError(
+            f"{repository} on huggingface.co is not a timm, transformers or diffusers model: it does not have a "
+            "config.json or a unet/config.json."
+        )
     refuse_latent(repository, folder)
     inside = "" if (folder / "config.json").is_file() else "unet/"
     for weights in (_SAFETENSORS, _PICKLES):
@@ -82,12 +86,12 @@ def download(repository: str) -> tuple[Path, dict[str, str]]:
 def registered_weights(repository: str, weights: str, advice: str = "") -> Path:
     """The path of a registered model's weights, beside its config.json. Cached files need no network request.
 
-    `advice` replaces what the message tells a user to do if the download fails.
+    `advice` replaces the default advice in the error that is raised if the download fails.
     """
     import huggingface_hub
 
     def failure(cause: str) -> RunError:
-        by_hand = f"Put its config.json and {weights} in a folder, and give that folder as the model."
+        by_hand = f"Download its config.json and {weights} into a folder, and give that folder as the model."
         return RunError(f"Could not download {repository} from huggingface.co ({cause}). {advice or by_hand}")
 
     names = ["config.json", weights]

@@ -1,4 +1,4 @@
-"""What the families share: reading an architecture from a checkpoint's keys, and filling a network from them."""
+"""Code that all families share: inferring an architecture from a checkpoint's keys, and filling in its weights."""
 
 import dataclasses
 import re
@@ -18,14 +18,16 @@ _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "varia
 
 @dataclasses.dataclass(frozen=True)
 class KeyTable:
-    """A family's PyTorch names.
+    """The mapping from jaxpure's layer names to a family's PyTorch names.
 
-    Blocks carry their own names (`network.names`). `outer` renames the layers outside them, and `inner` those
-    inside, by "Block.layer"; several names there are the parts of one fused layer. `blocks` renames the blocks.
+    Blocks carry their own names (`network.names`), and `blocks` renames them. `outer` renames the layers outside the
+    blocks. `inner` renames the layers inside them, by "Block.layer"; a value with several names lists the parts of one
+    fused layer.
 
     Attention's matrices may be convolutions, with `attention_unit_axes` axes of length 1. The output channels of a
-    fused `qkv` factor as (head, q/k/v, d) in the "legacy" `qkv_order`, as (q/k/v, head, d) in the "new" one, and as
-    (d, q/k/v) in the "interleaved" one. Keys that match `not_weights` were read with the architecture.
+    fused `qkv` factor as (head, q/k/v, d) in the "legacy" `qkv_order`, as (q/k/v, head, d) in the "new" order, and as
+    (d, q/k/v) in the "interleaved" order. Keys that match `not_weights` describe the architecture, and are skipped when
+    the weights are filled in.
     """
 
     outer: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -36,7 +38,7 @@ class KeyTable:
     not_weights: str | None = None
 
     def module_names(self, network: Any) -> dict[int, str]:
-        """The PyTorch name of each block and outer layer, by the `id` of our module."""
+        """The PyTorch name of each block and outer layer, by the `id` of jaxpure's module."""
         names = {id(block): name for block, name in zip(network.blocks, network.names, strict=True)}
         for path, module in nnx.iter_modules(network):
             if path and path[0] != "blocks":
@@ -69,7 +71,7 @@ class KeyTable:
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One of our variables, and the tensors that it is made of."""
+    """One variable of a jaxpure network, and the keys of the checkpoint's tensors that it is made of."""
 
     variable: nnx.Variable
     keys: tuple[str, ...]
@@ -79,13 +81,13 @@ class Entry:
 
     @property
     def _swapped_factors(self) -> tuple[int, int]:
-        """The two outermost factors of the checkpoint's output channels, which our layout has in the other order."""
+        """The two outermost factors of the checkpoint's output channels, which are swapped in jaxpure's layout."""
         orders = {"legacy": (1, 1), "new": (3, self.heads), "interleaved": (self.variable.shape[-1] // 3, 3)}
         return orders[self.qkv_order]
 
     @property
     def _axes(self) -> tuple[int, ...]:
-        """Our axes in PyTorch's order. score_sde's `W` is (in, out) already, which its square shape does not show."""
+        """jaxpure's axes in PyTorch's order. score_sde's `W` is already (in, out), which its square shape hides."""
         rank = len(self.variable.shape)
         if rank == 4:
             return (3, 2, 0, 1)
@@ -99,7 +101,7 @@ class Entry:
         return tuple(part[axis] for axis in self._axes) + (1,) * self.unit_axes
 
     def gather(self, tensors: Tensors) -> np.ndarray:
-        """Our variable's value: the parts transposed, and interleaved head by head."""
+        """Return the variable's value: the checkpoint's tensors, transposed and interleaved head by head."""
         parts = [
             tensors[key].reshape(self.shape[: len(self._axes)]).transpose(np.argsort(self._axes)) for key in self.keys
         ]
@@ -137,9 +139,11 @@ def fill(network: Any, table: KeyTable, tensors: Tensors) -> None:
         raise InputError("; ".join(f"{kind} keys {_listed(keys)}" for kind, keys in problems.items() if keys) + ".")
     for key, shape in shapes.items():
         if tensors[key].shape != shape:
-            raise InputError(f"{key} has shape {tensors[key].shape}, but the other tensors call for {shape}.")
+            raise InputError(
+                f"the tensor {key} has shape {tensors[key].shape}, but the other tensors imply the shape {shape}."
+            )
         if not np.isfinite(tensors[key]).all():
-            raise InputError(f"{key} holds values that are not finite.")
+            raise InputError(f"the tensor {key} contains NaN or infinite values.")
     for entry in entries:
         entry.variable.set_value(jax.device_put(entry.gather(tensors)))  # `jnp.asarray` compiles for each shape.
 
@@ -155,7 +159,7 @@ def indices(tensors: Tensors, pattern: str) -> list[int]:
 
 
 def encoder_levels(widths: list[int], attends: list[bool], level_count: int) -> dict[str, Any]:
-    """The shape of an encoder whose levels each hold equally many blocks, with one block between levels."""
+    """The configuration of an encoder whose levels have the same number of blocks, with one block between levels."""
     period = (len(widths) + 1) // level_count
     return {
         "widths": tuple(widths[::period]),

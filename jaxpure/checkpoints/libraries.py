@@ -1,4 +1,4 @@
-"""A classifier that timm or transformers builds from a folder. They run their own code, and none of the folder's."""
+"""Building a classifier from a folder with timm or transformers. Code in the folder itself is never run."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ _COLOUR = (51, 102, 204)
 
 @dataclasses.dataclass(frozen=True)
 class LibraryClassifier:
-    """A `torch.nn.Module` on normalised images, which are blue, green and red if it `reverses` the channels."""
+    """A `torch.nn.Module` that accepts normalised images, with the channels in BGR order if `reverses` is true."""
 
     module: Any
     mean: tuple[float, ...]
@@ -40,11 +40,14 @@ def _timm(name: str, folder: Path, config: Mapping[str, Any]) -> LibraryClassifi
     import timm
 
     if not timm.is_model(config["architecture"]):
-        raise InputError(f"{name} is a {config['architecture']}, which timm {timm.__version__} does not have.")
+        raise InputError(
+            f"{name} has the architecture {config['architecture']}, which the installed timm {timm.__version__} does "
+            "not provide."
+        )
     module = timm.create_model(f"local-dir:{folder}", pretrained=True)
     saved = module.pretrained_cfg
     if not module.num_classes or module.num_classes != saved["num_classes"]:
-        raise InputError(f"{name} has no trained classification head.")
+        raise InputError(f"{name} does not have a trained classification head, so it cannot be a classifier.")
     names = saved.get("label_names")
     if not names and (subset := timm.data.infer_imagenet_subset(module)):
         imagenet = timm.data.ImageNetInfo(subset)
@@ -57,7 +60,7 @@ def _timm(name: str, folder: Path, config: Mapping[str, Any]) -> LibraryClassifi
 
 @contextlib.contextmanager
 def _quiet(transformers: Any) -> Iterator[None]:
-    """Silence transformers, whose report on missing weights is replaced by our own error."""
+    """Silence transformers, whose report on missing weights is replaced by jaxpure's own error."""
     log, level = transformers.logging, transformers.logging.get_verbosity()
     has_bars = log.is_progress_bar_enabled()
     log.set_verbosity_error()
@@ -76,7 +79,10 @@ def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> Library
     has_processor = (folder / "preprocessor_config.json").is_file()
     keys = config.keys() | (files.read_json(folder / "preprocessor_config.json") if has_processor else {}).keys()
     if keys & {"auto_map", "quantization_config"}:
-        raise InputError(f"{name} needs code from outside transformers, and jaxpure runs no remote code.")
+        raise InputError(
+            f"{name} needs code from outside transformers (it sets auto_map or quantization_config), and jaxpure does "
+            "not run remote code."
+        )
     with _quiet(transformers):
         local = {"local_files_only": True, "trust_remote_code": False}
         # A configuration could name an attention kernel to download.
@@ -85,10 +91,14 @@ def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> Library
         )
         if loading["missing_keys"]:
             raise InputError(
-                f"{name} is no trained classifier: it lacks {', '.join(sorted(loading['missing_keys'])[:3])}."
+                f"{name} is not a trained classifier: its checkpoint lacks the weights "
+                f"{', '.join(sorted(loading['missing_keys'])[:3])}."
             )
         if not has_processor:
-            raise InputError(f"{name} has no preprocessor_config.json, which gives its normalisation and image size.")
+            raise InputError(
+                f"{name} does not have a preprocessor_config.json, which is needed for its normalisation and image "
+                "size."
+            )
         processor = transformers.AutoImageProcessor.from_pretrained(folder, **local)
     # Processors have many settings. Their combined effect is measured on images of one colour.
     mode, shown = ("L", _COLOUR[:1]) if config.get("num_channels") == 1 else ("RGB", _COLOUR)
@@ -98,7 +108,10 @@ def _transformers(name: str, folder: Path, config: Mapping[str, Any]) -> Library
     seen, std = 255 * (colour - black) / (white - black), 1 / (white - black)
     reverses = not np.allclose(seen, shown, atol=0.01)
     if reverses and not np.allclose(seen[::-1], shown, atol=0.01):
-        raise InputError(f"The image processor of {name} does more than normalise each channel.")
+        raise InputError(
+            f"The image processor of {name} is not supported, because it changes pixel values by more than a "
+            "normalisation of each channel."
+        )
     labels = module.config.id2label
     names = [labels[label].split(",")[0] for label in range(len(labels))]
     cropping = processor_cropping(processor.to_dict())

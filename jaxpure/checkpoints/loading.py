@@ -1,4 +1,4 @@
-"""Reading the checkpoint that a name, a file or a folder stands for, and converting it to a model folder."""
+"""Reading the checkpoint that a name, a file or a folder refers to, and converting it to a model folder."""
 
 import dataclasses
 import logging
@@ -35,9 +35,9 @@ _SAVED_FILES = [*(f"{part}/{name}" for part in (".", UNET, AVERAGED_UNET) for na
 
 
 def locate(source: Source, ema: bool | None = None) -> tuple[Path, dict[str, str]]:
-    """The converted folder or the file of weights that `source` stands for, and where a download came from.
+    """Return the model folder or the file of weights that `source` refers to, and the origin of any download.
 
-    With `ema`, a diffusers training's `unet` stands for the `unet_ema` beside it.
+    With `ema`, the `unet` of a diffusers training is replaced by the `unet_ema` beside it.
     """
     path, origin = _locate(source)
     return (average_beside(path) or path) if ema else path, origin
@@ -56,22 +56,25 @@ def _locate(source: Source) -> tuple[Path, dict[str, str]]:
     if (path / "model" / DESCRIPTION).is_file():
         return path / "model", {}
     if (path / "training.json").is_file():
-        raise InputError(f"The training in {path} is not finished. Its own command goes on with it.")
+        raise InputError(f"The training in {path} is not finished. Run the same training command again to resume it.")
     if not path.is_dir():
         if is_import_path(os.fspath(source)):
-            raise InputError(f"{source} names code, and only a checkpoint will do here.")
-        raise InputError(f"{source} is no file, folder or registered model ({', '.join(MODELS)}).")
+            raise InputError(
+                f"{source} refers to Python code, but a checkpoint (a file, a folder or a model name) is needed here."
+            )
+        raise InputError(f"{source} is not a file, a folder or the name of a built-in model ({', '.join(MODELS)}).")
     refuse_latent(path, path)
     for file in _SAVED_FILES:
         if (path / file).is_file():
             return path / file, {}
     raise InputError(
-        f"{path} is neither a converted model (no {DESCRIPTION}) nor a diffusers, timm or transformers folder."
+        f"{path} is neither a converted model (it does not contain {DESCRIPTION}) nor a diffusers, timm or "
+        "transformers folder with a file of weights."
     )
 
 
 def check_overrides(overrides: Mapping[str, Any]) -> None:
-    """Refuse the settings that no model could take, so that none is loaded to find that out."""
+    """Raise an `InputError` for settings that are invalid for every model, before any model is loaded."""
     for key in CLASSIFIER_OVERRIDES:
         if overrides.get(key) is not None:
             per_channel(key, overrides[key], COLOUR)
@@ -82,13 +85,13 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
 
 
 def refuse_missing(source: str) -> None:
-    """Refuse a source that stands for no checkpoint, as far as that shows without a download."""
+    """Raise an `InputError` if `source` does not refer to a checkpoint. Sources that need a download are skipped."""
     if source.lower() not in MODELS and not is_hub_id(source):
         locate(source)
 
 
 def _with_overrides(model: Model, overrides: Mapping[str, Any]) -> Model:
-    """The model with each setting that is given, or a refusal if the model has no such setting."""
+    """The model with the given settings. A setting that cannot be changed on this model raises an `InputError`."""
     rest = dict(overrides)
     if model.schedule:
         schedule, prediction, order, heads, head_width = (rest.pop(key, None) for key in SCORE_OVERRIDES)
@@ -102,14 +105,17 @@ def _with_overrides(model: Model, overrides: Mapping[str, Any]) -> Model:
         elif key in model.assumed and (key != "image_size" or "attention_levels" not in model.assumed):
             model = reconfigured(model, **{key: value})
         elif vars(model.network.config).get(key) != value:
-            raise InputError(f"{key} = {value} cannot be set on {model.source} ({model.architecture}).")
+            raise InputError(
+                f"{key} = {value} cannot be set on {model.source} ({model.architecture}), because this setting is "
+                "fixed for that model or does not apply to it. Leave it out."
+            )
     return model.with_known(*rest)
 
 
 def read_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> Model:
     """The float32 model at `source`. Each override that is not None replaces a family's default.
 
-    What is guessed is listed in the model's `assumed`, for the caller to test or to warn of.
+    The guessed settings are listed in the model's `assumed`, so that the caller can test them or warn about them.
     """
     hints = {key: value for key, value in overrides.items() if value is not None}
     check_overrides(hints)
@@ -124,12 +130,12 @@ def read_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
     elif remark:
         warn_of_input(f"{path.name}: {remark}")
     elif ema and not model.origin.get("moving_average"):
-        warn_of_input(f"{source} has one set of weights, so ema is unused for it.")
+        warn_of_input(f"{source} has only one set of weights and no moving average, so ema has no effect on it.")
     return model
 
 
 def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> Model:
-    """`read_model`, with a warning of what was guessed."""
+    """Read a model as `read_model` does, and warn about the settings that were guessed."""
     model = read_model(source, ema=ema, **overrides)
     warn_of_assumptions(model)
     return model
@@ -138,7 +144,7 @@ def open_model(source: Source, *, ema: bool | None = None, **overrides: Any) -> 
 @doing("Converting the model")
 def convert(source: Source, out: Path, settings: Overrides) -> Model:
     """Write the model to `out`, which must be new, empty or hold the same model."""
-    occupied = InputError(f"{out} exists and does not hold this model. Choose another --out.")
+    occupied = InputError(f"{out} already exists and does not contain this model. Choose another --out.")
     if out.is_file() or (out.is_dir() and any(out.iterdir()) and not (out / DESCRIPTION).exists()):
         raise occupied
     model = open_model(source, **settings.overrides)

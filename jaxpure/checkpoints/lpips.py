@@ -1,4 +1,4 @@
-"""The weights of LPIPS: VGG-16's from the hub, and the channels' from the files of the `lpips` package."""
+"""The weights of LPIPS: VGG-16 from the Hugging Face hub, and the channel weights from the `lpips` package."""
 
 import functools
 import importlib.util
@@ -16,15 +16,15 @@ from jaxpure.models.tuning import tuned
 
 VGG16 = "timm/vgg16.tv_in1k"
 _CONVOLUTIONS = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)
-"""The places of the convolutions among VGG-16's `features`."""
+"""The indices of the convolutions among VGG-16's `features`."""
 
 
 def _channel_weights() -> list[np.ndarray]:
     """Read the package's file without importing the package, which would need PyTorch and torchvision."""
     if not (package := importlib.util.find_spec("lpips")) or not package.origin:
         raise InputError(
-            "LPIPS takes its linear weights from the lpips package. Install jaxpure's extra lpips, or the weights "
-            "alone with: pip install --no-deps lpips"
+            "LPIPS needs the linear weights in the lpips package, which is not installed. Install jaxpure's 'lpips' "
+            "extra, or install only that package with: pip install --no-deps lpips"
         )
     tensors = read_state_dicts(Path(package.origin).parent / "weights/v0.1/vgg.pth")[""]
     return [tensors[name].ravel() for name in sorted(tensors)]
@@ -36,7 +36,10 @@ def load_lpips() -> LPIPS:
     from safetensors import safe_open
 
     network, channel_weights = LPIPS(), _channel_weights()
-    advice = "Fetch it on a machine that can, and copy the hub's cache, or set HF_HOME to that copy."
+    advice = (
+        "Download it on a machine with internet access. Then copy that machine's Hugging Face cache to the same "
+        "place on this machine, or set HF_HOME to a copy of it."
+    )
     # A user's attack may make the first call while it is being traced.
     with (
         jax.ensure_compile_time_eval(),

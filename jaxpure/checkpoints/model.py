@@ -21,7 +21,8 @@ def variables(network: nnx.Module) -> dict[str, nnx.Variable]:
 def config_fields(config: Any) -> dict[str, Any]:
     """A network's configuration as folders store it.
 
-    A family lists in `omitted_at_default` the fields that it gained after a release, so that identities stay the same.
+    Fields that were added after a release are listed in `omitted_at_default`. They are left out while they have their
+    default values, so that the identities of existing models do not change.
     """
     omitted = getattr(config, "omitted_at_default", ())
     fields = dataclasses.asdict(config)
@@ -37,7 +38,7 @@ class Model:
     std: tuple[float, ...] | None = None
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     assumed: tuple[str, ...] = ()
-    """The settings that were guessed. "heads" stands for the number of attention heads or for their width."""
+    """The settings that were guessed. "heads" means either the number of attention heads or their width."""
     stated: tuple[str, ...] = ()
     """The settings that the user gave when the model was opened, under the same names."""
     source: str = "The model"
@@ -67,7 +68,7 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        """The number of trained values, batch statistics left out."""
+        """The number of trained values, not counting batch statistics."""
         return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self.network, nnx.Param)))
 
     def digest(self) -> str:
@@ -78,7 +79,7 @@ class Model:
         return digest.hexdigest()
 
     def identity(self) -> dict[str, Any]:
-        """Everything that decides the outputs, as run folders store it. The samplers' own schedule is left out."""
+        """Everything that determines the model's outputs, as run folders store it. The default schedule is omitted."""
         config = config_fields(self.network.config)
         if not self.schedule and config.get("channels") == 3:
             del config["channels"]  # Only a score model's identity lists three channels.

@@ -8,14 +8,16 @@ from jaxpure.errors import InputError
 
 
 def per_channel(statistic: str, values: Sequence[float], channels: int, place: str = "") -> tuple[float, ...]:
-    """A classifier's "mean" or "std", checked, with one value for each channel. `place` says where it was found."""
+    """Check a classifier's "mean" or "std", and return one value per channel. `place` names its source in errors."""
     lowest = math.ulp(0) if statistic == "std" else 0
     if len(values) not in (1, 3) or not all(lowest <= value <= 1 for value in values):
         raise InputError(
-            f"The {statistic}{place} is one value or three, on the [0, 1] pixel scale, not {tuple(values)}."
+            f"The {statistic}{place} must be one value or three values on the [0, 1] pixel scale, not {tuple(values)}."
         )
     if len(values) > channels:
-        raise InputError(f"The {statistic}{place} of a one-channel classifier is one value, not {tuple(values)}.")
+        raise InputError(
+            f"The {statistic}{place} must be a single value for a one-channel classifier, not {tuple(values)}."
+        )
     return tuple(map(float, values)) * (channels // len(values))
 
 

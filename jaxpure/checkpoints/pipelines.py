@@ -8,7 +8,7 @@ from jaxpure.storage import files
 UNET, AVERAGED_UNET = "unet", "unet_ema"
 UNET_WEIGHTS = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
 LATENT_CHANNELS = 4
-"""The channels of Stable Diffusion's codes. Images have one or three."""
+"""The number of channels in Stable Diffusion's latents. Images have one or three channels."""
 _AUTOENCODERS = ("vae", "vqvae", "movq", "vqgan")
 
 
@@ -36,15 +36,15 @@ def average_beside(weights: Path) -> Path | None:
 
 
 def latent_model(name: object, sign: str) -> InputError:
-    """The refusal of a latent diffusion model, which `sign` gave away."""
+    """The error for a latent diffusion model. `sign` is the evidence that the model is one."""
     return InputError(
-        f"{name} is a latent diffusion model: {sign}. Its network denoises an autoencoder's codes, and only models "
-        "that denoise pixels are supported."
+        f"{name} is a latent diffusion model: {sign}. Such a model denoises the latents of an autoencoder, and "
+        "jaxpure supports only models that denoise pixels."
     )
 
 
 def refuse_latent(name: object, folder: Path) -> None:
-    """Refuse a pipeline that has an autoencoder. A part that a pipeline goes without is listed as [null, null]."""
+    """Raise an `InputError` if the pipeline has an autoencoder. A pipeline lists an absent part as [null, null]."""
     index = files.read_json(folder / "model_index.json") if (folder / "model_index.json").is_file() else {}
     for part, entry in index.items():
         kind = entry[-1] if isinstance(entry, list) and entry else None
@@ -52,4 +52,4 @@ def refuse_latent(name: object, folder: Path) -> None:
             raise latent_model(name, f"its pipeline has the autoencoder {part} ({kind})")
     for part in _AUTOENCODERS if (folder / UNET).is_dir() else ():
         if (folder / part / "config.json").is_file():
-            raise latent_model(name, f"the autoencoder {part} lies beside its U-Net")
+            raise latent_model(name, f"its folder has the autoencoder {part} beside the U-Net")

@@ -1,4 +1,4 @@
-"""How a timm or transformers classifier scales and crops pictures, as the fields of `data.cropping.Cropping`."""
+"""How a timm or transformers classifier scales and crops images, as the fields of `data.cropping.Cropping`."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The state dicts in a PyTorch, safetensors or Flax file, wherever they lie in it."""
+"""Finding the state dicts in a PyTorch, safetensors or Flax file, including those nested in other values."""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +26,10 @@ _WRAPPER_DEPTH = 3
 
 
 def read_state_dicts(path: Path) -> dict[str, Tensors]:
-    """The file's state dicts by the dotted keys that lead to each, or "". A `SHADOWS` list is keyed by position."""
+    """Return the file's state dicts, each under the dotted keys that lead to it ("" for the top level).
+
+    The tensors of a `SHADOWS` list are keyed by their position.
+    """
     start = first_bytes(path)
     if is_flax(start) and not is_safetensors(start):
         return read_flax_file(path, MAX_BYTES)
@@ -34,7 +37,10 @@ def read_state_dicts(path: Path) -> dict[str, Tensors]:
     found = dict(_state_dicts(content, (), Allowance(path, MAX_BYTES)))
     if not found:
         what = f"a call of {content.name}, which is not run" if isinstance(content, Record) else "no named tensors"
-        raise InputError(f"{path} holds no state dict: it has {what}. Write torch.save(model.state_dict(), FILE).")
+        raise InputError(
+            f"{path} does not contain a state dict: it has {what}. Save the weights with "
+            "torch.save(model.state_dict(), FILE)."
+        )
     return found
 
 

@@ -1,4 +1,4 @@
-"""Models that can be asked for by name."""
+"""The built-in models, which can be loaded by name."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -53,21 +53,23 @@ class Bundled:
 MODELS: dict[str, HubModel | PublishedFile | Bundled] = {
     "ddpm-cifar10": HubModel("Score model: the CIFAR-10 U-Net of Ho et al. 2020", "google/ddpm-cifar10-32"),
     "cifar10-resnet56": PublishedFile(
-        "Classifier: chenyaofo's CIFAR-10 ResNet-56, published at 94.37%",
+        "Classifier: chenyaofo's CIFAR-10 ResNet-56, with a published accuracy of 94.37%",
         "https://github.com/chenyaofo/pytorch-cifar-models/releases/download/resnet/cifar10_resnet56-187c023a.pt",
         "187c023a",
     ),
     "imagenet-resnet50": HubModel(
-        "Classifier: timm's ImageNet ResNet-50, a1 recipe", "timm/resnet50.a1_in1k", "model.safetensors"
+        "Classifier: timm's ImageNet ResNet-50, trained with the A1 recipe",
+        "timm/resnet50.a1_in1k",
+        "model.safetensors",
     ),
-    "demo-classifier": Bundled("Classifier: small, for the demo alone", "demo_classifier"),
+    "demo-classifier": Bundled("Classifier: a small CIFAR-10 network, meant only for the demo", "demo_classifier"),
 }
 CLASSES = {"cifar10-resnet56": "cifar10", "imagenet-resnet50": "imagenet", "demo-classifier": "cifar10"}
 """The data set that each registered classifier was trained on."""
 
 
 def is_registered(origin: Mapping[str, Any]) -> bool:
-    """Whether a model was downloaded from where a registered one is, so that its family's defaults hold for it."""
+    """Whether a model was downloaded from the address of a built-in model, so that its family's defaults are right."""
     repositories = [entry.repository for entry in MODELS.values() if isinstance(entry, HubModel)]
     addresses = [entry.url for entry in MODELS.values() if isinstance(entry, PublishedFile)]
     return origin.get("repository") in repositories or origin.get("url") in addresses

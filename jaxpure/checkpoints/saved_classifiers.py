@@ -1,6 +1,7 @@
-"""What the configuration of a timm or transformers folder says, read without either library.
+"""Reading the configuration of a timm or transformers folder, without importing either library.
 
-Keys and shapes do not tell these libraries' models apart: timm's `resnetblur50` has exactly those of `resnet50`.
+Keys and shapes do not identify these libraries' models: timm's `resnetblur50` has the same keys and shapes as
+`resnet50`.
 """
 
 import re
@@ -21,14 +22,18 @@ _LIBRARY_KEYS = {"pretrained_cfg", "num_features", "architectures", "transformer
 _TIMM_RESNET_KEY, _SWIN_KEY = "layer4.0.conv3.weight", "swinv2.layernorm.weight"
 _PLAIN_RESNETS = ("resnet26", "resnet50", "resnet101", "resnet152", "resnet200")
 _HARMLESS_ARGUMENTS = {
-    *("num_classes", "in_chans", "layers", "channels"),  # The shapes tell these.
-    *("drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"),  # These act in training alone.
+    *("num_classes", "in_chans", "layers", "channels"),  # These are inferred from the shapes.
+    *("drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"),  # These affect only training.
 }
 _VIT_PROCESSORS = (None, "ViTImageProcessor", "ViTImageProcessorFast", "ViTFeatureExtractor")
 
 
 class SavedClassifier(NamedTuple):
-    """The content of `config.json`, the `mean`, `std` and `image_size` that the folder states, class names and crop."""
+    """What a library's folder records about a classifier.
+
+    `config` is the content of `config.json`, and `settings` has the `mean`, `std` and `image_size` that the folder
+    states. `classes` gives the class names, and `cropping` says how images are scaled and cropped.
+    """
 
     config: dict[str, Any]
     settings: dict[str, Any]
@@ -37,16 +42,16 @@ class SavedClassifier(NamedTuple):
 
 
 class _NoPortError(InputError):
-    """Holds the words for a model that none of our families computes."""
+    """Raised for a model that jaxpure has no port of. The message is a description of the model."""
 
 
 def _is_saved_by_a_library(folder: Path) -> bool:
-    """Whether the configuration is surely a library's. A training script's own may have an "architecture" too."""
+    """Whether a library certainly wrote config.json. A training script's own file may also have an "architecture"."""
     return bool(library_of(folder) and files.read_json(folder / "config.json").keys() & _LIBRARY_KEYS)
 
 
 def library_folder(path: Path) -> Path | None:
-    """The folder from which timm or transformers would load this folder's model, or these very weights."""
+    """The folder from which timm or transformers would load the model at `path` (a folder or a file), or None."""
     if path.is_dir():
         return path if library_of(path) else None
     first = next((name for name in LIBRARY_WEIGHTS if (path.parent / name).is_file()), None)
@@ -71,13 +76,16 @@ def _timm(config: dict[str, Any]) -> SavedClassifier:
 
 
 def _processor_settings(processor: Mapping[str, Any], image_size: int) -> dict[str, Any]:
-    """The normalisation of images in [0, 1] that ViT's image processor amounts to. The defaults are its own."""
+    """The mean and std, for images in [0, 1], that are equivalent to ViT's image processor with its defaults."""
     kind = processor.get("image_processor_type", processor.get("feature_extractor_type"))
     if kind not in _VIT_PROCESSORS or "auto_map" in processor:
-        raise _NoPortError(f"a SwinV2 behind the image processor {kind}")
+        raise _NoPortError(f"a SwinV2 with the image processor {kind}")
     size = processor.get("size", 224) if processor.get("do_resize", True) else image_size
     if size not in (image_size, {"height": image_size, "width": image_size}) or processor.get("do_center_crop"):
-        raise _NoPortError(f"a SwinV2 for sides of {image_size}, behind an image processor that gives another size")
+        raise _NoPortError(
+            f"a SwinV2 for images of size {image_size}, with an image processor that crops them or resizes them to "
+            "another size"
+        )
     scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
     mean, std = processor.get("image_mean", 0.5), processor.get("image_std", 0.5)
     if not processor.get("do_normalize", True):
@@ -102,10 +110,10 @@ def _transformers(config: dict[str, Any], folder: Path) -> SavedClassifier:
 
 
 def saved_classifier(weights: Path, keys: Collection[str] = ()) -> SavedClassifier | None:
-    """The configuration that describes the weights, if one lies beside them. A model that we lack is refused.
+    """The configuration that describes the weights, if there is one beside them.
 
     A library's configuration describes the files that the library loads, and any other file with the `keys` of the
-    library's ResNet or SwinV2.
+    library's ResNet or SwinV2. A model that jaxpure has no port of raises an `InputError`.
     """
     folder = weights.parent
     if not (folder / "config.json").is_file():
@@ -119,13 +127,14 @@ def saved_classifier(weights: Path, keys: Collection[str] = ()) -> SavedClassifi
         return _timm(config) if is_timms else _transformers(config, folder)
     except _NoPortError as model:
         raise InputError(
-            f"By the config.json beside it, {weights} is {model}. jaxpure has no port of that, so it cannot convert "
-            f"it or read the file alone. Give --classifier {folder}, or move the file if it is another model."
+            f"According to the config.json beside it, {weights} is {model}. jaxpure does not have a port of this "
+            f"model, so it cannot convert the file or load it on its own. Give --classifier {folder} to load the "
+            "whole folder. If that config.json describes a different model, move the file to another folder."
         ) from None
     except InputError:
         raise
     except (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError) as error:
-        raise InputError(f"The configuration beside {weights} has a value of the wrong kind ({error}).") from None
+        raise InputError(f"The configuration beside {weights} has an invalid value ({error}).") from None
 
 
 def class_origin(names: Any, classes: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The schedule that a diffusers scheduler says its network was trained on."""
+"""Reading the noise schedule that a network was trained on from the configuration of a diffusers scheduler."""
 
 import dataclasses
 from pathlib import Path
@@ -17,7 +17,7 @@ _SOLVERS = (
     "EulerDiscrete EulerAncestralDiscrete LMSDiscrete HeunDiscrete KDPM2Discrete KDPM2AncestralDiscrete RePaint"
 )
 _BETA_SCHEDULERS = [f"{solver}Scheduler" for solver in _SOLVERS.split()]
-"""These schedulers sample differently, but all take a network that was trained on the β of their configuration."""
+"""These schedulers sample differently, but all use a network that was trained on the β of their configuration."""
 _OTHER_DEFAULT_ENDS = ("HeunDiscreteScheduler", "KDPM2DiscreteScheduler", "KDPM2AncestralDiscreteScheduler")
 _NAMES = {name.replace("-", "_"): name for name in RAMPS | CURVES if name != "cosine"} | {"squaredcos_cap_v2": "cosine"}
 _PREDICTIONS = {"epsilon": "noise", "v_prediction": "v", "sample": "x0"}
@@ -31,7 +31,7 @@ _ACCEPTED_VALUES: dict[str, list[Any]] = {
 def _schedule_from_betas(betas: Any, zero_snr: bool) -> Schedule:
     is_list = isinstance(betas, list) and 2 <= len(betas) <= MAX_TABLE
     if not (is_list and all(isinstance(beta, int | float) and 0 < beta <= 1 for beta in betas)):
-        raise InputError(f"trained_betas must be 2 to {MAX_TABLE:,} numbers above 0 and up to 1.")
+        raise InputError(f"trained_betas must be a list of 2 to {MAX_TABLE:,} numbers, each above 0 and at most 1.")
     if len(betas) == 1000 and np.allclose(betas, np.linspace(0.0001, 0.02, 1000), rtol=1e-5, atol=0):
         return Schedule(zero_snr=zero_snr)
     return require_growing_noise(Schedule("table", len(betas), zero_snr=zero_snr, betas=tuple(map(float, betas))))
@@ -43,7 +43,9 @@ def _noise_levels(saved: dict[str, Any]) -> Schedule:
         return _schedule_from_betas(saved["trained_betas"], zero_snr)
     name = _NAMES.get(str(saved.get("beta_schedule", "linear")))
     if name is None:
-        raise InputError(f"beta_schedule = {saved.get('beta_schedule')!r} is none of {', '.join(_NAMES)}.")
+        raise InputError(
+            f"beta_schedule = {saved.get('beta_schedule')!r} is not supported. Accepted: {', '.join(_NAMES)}."
+        )
     start, end = (0.00085, 0.012) if saved["_class_name"] in _OTHER_DEFAULT_ENDS else (0.0001, 0.02)
     ends = {key: saved.get(key, value) for key, value in (("beta_start", start), ("beta_end", end)) if name in RAMPS}
     steps = saved.get("num_train_timesteps", saved.get("timesteps", 1000))
@@ -51,11 +53,11 @@ def _noise_levels(saved: dict[str, Any]) -> Schedule:
 
 
 def read_scheduler(path: Path) -> Schedule:
-    """The schedule of a `scheduler_config.json`. A scheduler whose meaning is not known is refused."""
+    """The schedule of a `scheduler_config.json`. An unsupported scheduler raises an `InputError`."""
     saved = {key: value for key, value in files.read_json(path).items() if value is not None}
-    supported = "Only schedulers on a table of β are supported, with noise, v or x₀ prediction."
+    supported = "Only schedulers with a discrete table of β values are supported, with noise, v or x₀ prediction."
     if saved.get("_class_name") not in _BETA_SCHEDULERS:
-        raise InputError(f"{path} is of the class {saved.get('_class_name')}. {supported}")
+        raise InputError(f"{path} describes a scheduler of the class {saved.get('_class_name')}. {supported}")
     for key, accepted in _ACCEPTED_VALUES.items():
         if key in saved and saved[key] not in accepted:
             raise InputError(f"{path} has {key} = {saved[key]!r}. {supported}")
@@ -74,5 +76,8 @@ def scheduler_beside(weights: Path) -> Schedule | None:
     paths = [path for place in places if (path := place / "scheduler_config.json").is_file()]
     found = {read_scheduler(path) for path in paths}
     if len(found) > 1:
-        raise InputError(f"{' and '.join(map(str, paths))} give different schedules. Keep only the one that holds.")
+        raise InputError(
+            f"{' and '.join(map(str, paths))} give different noise schedules. Keep only the file with the schedule "
+            "that the model was trained on."
+        )
     return found.pop() if found else None

@@ -100,7 +100,8 @@ def _attention_levels(tensors: Tensors, widths: tuple[int, ...], blocks: int, im
         fitting = {levels for levels in fitting if size_attending_at_16(levels) == image_size}
     if not fitting:
         raise InputError(
-            f"no level of its attention's width is 16x16 for images of {image_size}x{image_size}. Give --image-size."
+            f"for images of {image_size}x{image_size}, no level at 16x16 has the width of its attention layers, so "
+            "their position cannot be inferred. Give the size of its training images with --image-size."
         )
     return fitting.pop()
 

@@ -1,4 +1,4 @@
-"""The default models, and what a checkpoint's shapes do not tell."""
+"""The default models, and the settings that cannot be inferred from the shapes of a checkpoint's tensors."""
 
 import dataclasses
 from typing import Any
@@ -12,29 +12,58 @@ ATTENTION_ORDERS = ("legacy", "new")
 
 @dataclasses.dataclass(kw_only=True)
 class Overrides(Settings):
-    """Each replaces the default of the checkpoint's family."""
+    """Settings that a checkpoint may not record. Each given value replaces the default of the model's family."""
 
     mean: tuple[float, ...] | None = setting(
-        None, "The classifier's channel means, if not its family's.", keep_order=True
+        None,
+        "The per-channel mean that normalises the classifier's input, on the [0, 1] pixel scale. Default: the "
+        "checkpoint's value, or the usual one for its family.",
+        keep_order=True,
     )
     std: tuple[float, ...] | None = setting(
-        None, "The classifier's channel deviations, if not its family's.", keep_order=True
+        None,
+        "The per-channel standard deviation that normalises the classifier's input, on the [0, 1] pixel scale. "
+        "Default: the checkpoint's value, or the usual one for its family.",
+        keep_order=True,
     )
     image_size: int | None = setting(
-        None, "The size that a model was trained at, if not its family's.", within=Range(1)
+        None,
+        "The side, in pixels, of the images that the model was trained on. Default: the checkpoint's value, or the "
+        "usual one for its family.",
+        within=Range(1),
     )
-    ema: bool | None = setting(None, "Take a checkpoint's moving average of the weights. Default: score_sde's alone.")
+    ema: bool | None = setting(
+        None,
+        "Load the moving average (EMA) of the weights, if the checkpoint has one beside the plain weights. By "
+        "default, only checkpoints in score_sde's format load their moving average.",
+    )
     schedule: str | None = setting(
-        None, "The score model's noise schedule, if not its family's: linear, cosine:steps=4000, sub-vp, ve and others."
+        None,
+        "The noise schedule that the score model was trained on, such as linear, cosine:steps=4000, sub-vp or ve. "
+        "Default: the checkpoint's schedule, or the usual one for its family.",
     )
-    prediction: str | None = setting(None, "What the score network predicts, if not the noise.", choices=PREDICTIONS)
-    fir: bool | None = setting(None, "Whether an NCSN++ filters when it resamples.")
+    prediction: str | None = setting(
+        None,
+        "What the score model's network predicts. Default: what the checkpoint states, and otherwise the noise.",
+        choices=PREDICTIONS,
+    )
+    fir: bool | None = setting(
+        None,
+        "Whether an NCSN++ applies a FIR filter when it resamples. Default: only if the network has an input pyramid.",
+    )
     attention_order: str | None = setting(
-        None, "How an ADM or IDDPM orders its queries, keys and values. Default: legacy.", choices=ATTENTION_ORDERS
+        None,
+        "The order of the queries, keys and values in the attention layers of an ADM or improved-diffusion U-Net. "
+        "Default: legacy.",
+        choices=ATTENTION_ORDERS,
     )
-    heads: int | None = setting(None, "A score model's number of attention heads, if that is fixed.", within=Range(1))
+    heads: int | None = setting(
+        None, "The number of attention heads, for a score model with the same number in every layer.", within=Range(1)
+    )
     head_width: int | None = setting(
-        None, "A score model's channels per attention head, if those are fixed.", within=Range(1)
+        None,
+        "The number of channels per attention head, for a score model whose heads all have the same width.",
+        within=Range(1),
     )
 
     @property

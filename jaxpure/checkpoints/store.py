@@ -38,7 +38,7 @@ def _checkpointer() -> Any:
 
 @doing("Saving the model")
 def save_model(model: Model, folder: Path) -> None:
-    """Write a new model folder, whole or not at all."""
+    """Write a new model folder atomically, so that a failed write leaves no partial folder."""
     weights = {path: np.asarray(variable.get_value()) for path, variable in variables(model.network).items()}
     description = {
         "format": FORMAT,
@@ -62,7 +62,7 @@ def save_assumed(model: Model, folder: Path) -> None:
 
 
 def _assumed(description: dict[str, Any]) -> tuple[str, ...]:
-    """A folder without the list does not say which flags it was converted with, so any of them may be a guess."""
+    """The folder's guessed settings. If it does not list them, every setting that a flag can give may be a guess."""
     origin = description["origin"]
     is_foreign = "file" in origin and "training" not in origin and not is_registered(origin)
     return tuple(description.get("assumed", FAMILIES[description["architecture"]].guessable if is_foreign else ()))
@@ -74,7 +74,7 @@ def restore_model(folder: Path) -> Model:
     try:
         family = FAMILIES[description["architecture"]]
         network = family.network(family.config(**_fields(description["config"])))
-        stored = description.get("schedule")  # A score model without one is on its family's.
+        stored = description.get("schedule")  # A score model without one uses its family's schedule.
         schedule = stored and Schedule(**_fields(stored))
         slots = variables(network)
         with _checkpointer() as checkpointer:
@@ -82,11 +82,16 @@ def restore_model(folder: Path) -> Model:
             for path, array in checkpointer.restore(folder.absolute() / "weights", empty).items():
                 slots[path].set_value(jax.device_put(array))
     except Exception as error:  # Orbax raises bare Exceptions for unreadable arrays.
-        raise InputError(f"{folder} is damaged ({str(error)[:120]!r}). Convert or copy it again.") from error
+        raise InputError(
+            f"The model folder {folder} is damaged ({str(error)[:120]!r}). Convert or copy it again."
+        ) from error
     mean, std = _list_as_tuple(description["mean"]), _list_as_tuple(description["std"])
     model = Model(network, mean, std, description["origin"], _assumed(description), schedule=schedule)
     if model.digest() != description["sha256"]:
-        raise InputError(f"{folder} is damaged: its weights do not match their hash. Convert or copy it again.")
+        raise InputError(
+            f"The model folder {folder} is damaged: its weights do not match their stored hash. Convert or copy it "
+            "again."
+        )
     return model
 
 

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors are the network: under what wrapper and prefix, and whether their moving average."""
+"""Selecting a network's tensors in a checkpoint: their wrapper key, their prefix, and plain or averaged weights."""
 
 import re
 from collections.abc import Iterator
@@ -25,8 +25,8 @@ _MOST_NETWORKS = 32
 class Weights(NamedTuple):
     """A network's float32 tensors, without their prefix.
 
-    `normalisation` has the `mean` and `std` that the file keeps as buffers. `remark` says which weights these are, if
-    the file has others.
+    `normalisation` has the `mean` and `std` that the file keeps as buffers. `remark` says which weights were loaded,
+    if the file has several sets.
     """
 
     tensors: Tensors
@@ -71,7 +71,10 @@ def _with_shadows(path: Path, network: _Network, wrapper: str, shadows: Tensors)
     """The network with its moving average, a list that follows the order of the trainable parameters."""
     trained = [key for key in network.tensors if not (_NOT_TRAINED.fullmatch(key) or STATISTIC.fullmatch(key))]
     if len(trained) != len(shadows):
-        raise InputError(f"{path} has {len(shadows)} EMA tensors for the {len(trained)} parameters of its model.")
+        raise InputError(
+            f"The moving average in {path} has {len(shadows)} tensors, but its model has {len(trained)} trainable "
+            "tensors. Give --no-ema or ema=False to load the plain weights."
+        )
     tensors = network.tensors | dict(zip(trained, shadows.values(), strict=True))
     return _Network(wrapper, "", tensors, network.beside, is_average=True)
 
@@ -82,16 +85,21 @@ def _single_network(path: Path, networks: list[_Network]) -> _Network:
     first, *others = (network for network in networks if not wrappers or network.wrapper == wrappers[0])
     for other in others:
         if not other.equals(first):
-            raise InputError(f"{path} holds several networks, {first.name} and {other.name}. Save one of them alone.")
+            raise InputError(
+                f"{path} holds several different networks, {first.name} and {other.name}. Save the one that you want "
+                "in a file of its own."
+            )
     return first
 
 
 def _choose_network(path: Path, states: dict[str, Tensors], ema: bool | None) -> tuple[_Network, str | None]:
     networks = [network for wrapper, state in states.items() for network in _networks_in(wrapper, state)]
-    if not networks:  # The largest state dict is returned, and later refused as no known family.
+    if not networks:  # The largest state dict is returned, and later refused because it matches no family.
         return _Network("", "", max(states.values(), key=len), {}, is_average=False), None
     if len(networks) > _MOST_NETWORKS:
-        raise InputError(f"{path} holds more than {_MOST_NETWORKS} networks. Save one of them alone.")
+        raise InputError(
+            f"{path} holds more than {_MOST_NETWORKS} networks. Save the one that you want in a file of its own."
+        )
     sizes = [tensor.size for network in networks for tensor in (network.beside | network.tensors).values()]
     refuse_oversized(path, 4 * sum(sizes), reading.MAX_BYTES)
     plain, averages = ([network for network in networks if network.is_average == flag] for flag in (False, True))
@@ -104,12 +112,16 @@ def _choose_network(path: Path, states: dict[str, Tensors], ema: bool | None) ->
     else:
         taken = _single_network(path, averages if averages and (ema or not plain) else plain)
     if taken.is_average:
-        return taken, f"took the moving average, {taken.name}."
+        return taken, f"jaxpure loaded the moving average of the weights, {taken.name}."
     if averages or shadows:
         average = averages[0].name if averages else repr(shadows)
-        return taken, f"took {taken.name}. It also holds a moving average, {average}, which --ema or ema=True takes."
+        return (
+            taken,
+            f"jaxpure loaded the weights under {taken.name}. The file also holds their moving average, {average}. "
+            "Give --ema or ema=True to load that instead.",
+        )
     others = [network.name for network in plain if not network.equals(taken)]
-    return taken, f"took {taken.name}, and not {', '.join(others)}." if others else None
+    return (taken, f"jaxpure loaded the network {taken.name}, not {', '.join(others)}." if others else None)
 
 
 def _normalisation(path: Path, buffers: list[tuple[str, np.ndarray]]) -> dict[str, tuple[float, ...]]:
@@ -118,14 +130,20 @@ def _normalisation(path: Path, buffers: list[tuple[str, np.ndarray]]) -> dict[st
         statistic = "mean" if key.endswith(("mean", "mu")) else "std"
         values = tuple(float(str(value)) for value in buffer.astype(np.float32).ravel())  # 0.485, not 0.48500001
         if found.setdefault(statistic, values) != values:
-            raise InputError(f"{path} has buffers with two values of the {statistic}: {found[statistic]} and {values}.")
+            raise InputError(
+                f"{path} has normalisation buffers with two different values of the {statistic}: {found[statistic]} "
+                f"and {values}."
+            )
     if len(found) == 1:
-        raise InputError(f"{path} has only half of a normalisation among its buffers: {buffers[0][0]}.")
+        raise InputError(
+            f"{path} has the normalisation buffer {buffers[0][0]}, but a normalisation needs both a mean and a "
+            "standard deviation."
+        )
     return found
 
 
 def read_weights(path: Path, ema: bool | None = None) -> Weights:
-    """The weights that inference uses. `ema` says whether to take a moving average, if there is one."""
+    """Read the weights that inference uses. `ema` says whether to load the moving average, if there is one."""
     states = reading.read_state_dicts(path)
     if any("first_stage_model." in key for state in states.values() for key in state):
         raise latent_model(path, "it holds an autoencoder, first_stage_model")
@@ -135,11 +153,15 @@ def read_weights(path: Path, ema: bool | None = None) -> Weights:
     no_weights = {key for key, _ in buffers} | {k for k, value in named if value.size == 1 and _COUNTER.fullmatch(k)}
     for key in network.beside:
         if key not in no_weights and not _UNUSED.fullmatch(key):
-            raise InputError(f"{path} has a network under {network.name}, but also {key}, which would be left out.")
+            raise InputError(
+                f"{path} has a network under {network.name}, but also the tensor {key} outside it. jaxpure would have "
+                "to ignore that tensor, which may change the model's outputs. If it is unused, save the network's "
+                "own state dict."
+            )
     tensors = {key: value for key, value in network.tensors.items() if key not in no_weights}
     refuse_oversized(path, 4 * sum(tensor.size for tensor in tensors.values()), reading.MAX_BYTES)
     for key, tensor in tensors.items():
         if tensor.dtype.kind == "c":
-            raise InputError(f"{key} in {path} holds complex numbers.")
+            raise InputError(f"The tensor {key} in {path} holds complex numbers, which are not supported.")
     tensors = {key: np.asarray(tensor, np.float32) for key, tensor in tensors.items()}
     return Weights(tensors, _normalisation(path, buffers), network.is_average, remark)

@@ -1,4 +1,4 @@
-"""The arrays behind PyTorch's storages and tensors, and behind NumPy's pickles. Each is checked against its bytes."""
+"""Building arrays from PyTorch's storages and tensors and from NumPy's pickles, checking sizes against the bytes."""
 
 import re
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ _STORAGE_TYPES = {
 
 def _counts(*values: Any) -> None:
     if not all(type(value) is int and 0 <= value < 2**48 for value in values):
-        raise ValueError("a size that is no count")
+        raise ValueError("a size is not a whole number in the valid range")
 
 
 class Storage(NamedTuple):
@@ -48,7 +48,7 @@ class Storage(NamedTuple):
         _counts(length)
         name = kind.name.replace("torch.cuda.", "torch.")
         if name not in _STORAGE_TYPES or not isinstance(key, str) or any(view):
-            raise ValueError(f"an unsupported storage, {name!r}")
+            raise ValueError(f"a storage of type {name!r} has an unsupported type or layout")
         return cls(name, key, length)
 
     @property
@@ -72,9 +72,9 @@ class Storage(NamedTuple):
 def tensor(elements: Any, offset: Any, shape: Any, strides: Any) -> np.ndarray:
     """A read-only view of a storage's elements. The strides count elements too."""
     if not (isinstance(elements, np.ndarray) and elements.ndim == 1 and elements.flags.c_contiguous):
-        raise ValueError("a tensor without a storage")
+        raise ValueError("a tensor does not have a valid storage")
     if not (isinstance(shape, tuple) and isinstance(strides, tuple) and len(shape) == len(strides) <= 32):
-        raise ValueError("a tensor without a shape")
+        raise ValueError("a tensor does not have a valid shape")
     _counts(offset, *shape, *strides)
     if 0 in shape:
         return np.empty(shape, elements.dtype)
@@ -85,7 +85,7 @@ def tensor(elements: Any, offset: Any, shape: Any, strides: Any) -> np.ndarray:
 
 
 def numpy_type(dtype: Any) -> np.dtype | None:
-    """The type that a pickled `numpy.dtype` stands for, if it is one of plain numbers."""
+    """The type that a pickled `numpy.dtype` describes, or None unless it is a boolean, integer or float type."""
     code = dtype.arguments[0] if isinstance(dtype, Call) and dtype.name == "numpy.dtype" else None
     if not (isinstance(code, str) and re.fullmatch("b1|[iu][1248]|f[248]", code)):
         return None
@@ -95,6 +95,6 @@ def numpy_type(dtype: Any) -> np.dtype | None:
 def numpy_array(raw: Any, dtype: np.dtype, shape: Any, *, fortran: bool) -> np.ndarray:
     """An array from the parts that NumPy pickles."""
     if not (isinstance(raw, bytes | bytearray) and isinstance(shape, tuple) and len(shape) <= 32):
-        raise ValueError("an array without bytes or shape")
+        raise ValueError("an array does not have valid data or a valid shape")
     _counts(*shape)
     return np.frombuffer(raw, dtype).reshape(shape, order="F" if fortran else "C")

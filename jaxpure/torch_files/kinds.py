@@ -5,23 +5,33 @@ from pathlib import Path
 
 from jaxpure.errors import InputError
 
-_SAVE_AGAIN = "Load it in PyTorch and write torch.save(model.state_dict(), FILE)."
+_SAVE_AGAIN = "Load it in PyTorch, and save its weights with torch.save(model.state_dict(), FILE)."
 _BY_START = {
     rb"\Z": "empty. Save or download it again.",
-    rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Fetch that with 'git lfs pull'.",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "a web page. Download the file itself from that page.",
+    rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Fetch the file with 'git lfs pull'.",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": (
+        "a web page, not the file itself. Download the file from that page."
+    ),
     rb"\x93NUMPY": "a NumPy .npy array, not a PyTorch file.",
     rb"\x89HDF": "an HDF5 file, as Keras writes, not a PyTorch file.",
     rb"\x1f\x8b": "compressed with gzip. Unpack it, and give the file inside.",
-    rb"(?s).{257}ustar": f"a tar archive. Unpack it, unless it is a checkpoint of PyTorch 0.1. Then: {_SAVE_AGAIN}",
+    rb"(?s).{257}ustar": (
+        "a tar archive. Unpack it, and give the file inside. A checkpoint of PyTorch 0.1 is also a tar archive, and "
+        f"must be saved again instead. {_SAVE_AGAIN}"
+    ),
 }
 _BY_ENTRY = {
-    r"[^/]*/constants\.pkl": f"a TorchScript program, and running one is not safe. {_SAVE_AGAIN}",
+    r"[^/]*/constants\.pkl": (
+        f"a TorchScript program, which jaxpure does not load because it can run code. {_SAVE_AGAIN}"
+    ),
     r"([^/]*/)?(archive_format|serialized_exported_program\.json)": (
-        f"a torch.export program (.pt2), and loading one is not safe. {_SAVE_AGAIN}"
+        f"a torch.export program (.pt2), which jaxpure does not load because it can run code. {_SAVE_AGAIN}"
     ),
     r"[^/]*/data\.pkl": None,
-    r".*\.npy": "a NumPy .npz archive. Give images as --data, and save weights with torch.save.",
+    r".*\.npy": (
+        "a NumPy .npz archive, not a PyTorch file. If it holds images, give it as --data. If it holds weights, save "
+        "them with torch.save."
+    ),
     r".*": "a zip archive that torch.save did not write. Unpack it, and give the file inside.",
 }
 

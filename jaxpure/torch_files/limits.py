@@ -1,4 +1,4 @@
-"""Limits on the memory and the work that reading one file may take."""
+"""Limits on the memory and the work that reading one file may use."""
 
 import dataclasses
 from pathlib import Path
@@ -12,7 +12,7 @@ MAX_DEPTH = 150
 
 @dataclasses.dataclass
 class Allowance:
-    """Counts what a file expands to, and refuses it at a limit."""
+    """Counts the bytes and objects that a file expands to, and raises an `InputError` when a limit is exceeded."""
 
     path: Path
     max_bytes: int
@@ -28,14 +28,21 @@ class Allowance:
         """Count objects before they are built or visited, and refuse the file if the total exceeds the limit."""
         self.objects_taken += count
         if self.objects_taken > MAX_OBJECTS:
-            raise InputError(f"{self.path} holds more than {MAX_OBJECTS:,} objects, which is the limit.")
+            raise InputError(
+                f"{self.path} holds more than {MAX_OBJECTS:,} objects, which is jaxpure's limit for one file."
+            )
 
     def check_names(self, count: int) -> None:
         """Refuse a pickle that names too many classes and functions."""
         if count > MAX_NAMES:
-            raise InputError(f"{self.path} names more than {MAX_NAMES:,} classes and functions, which is the limit.")
+            raise InputError(
+                f"{self.path} refers to more than {MAX_NAMES:,} classes and functions, which is jaxpure's limit for "
+                "one file."
+            )
 
     def check_depth(self, depth: int) -> None:
         """Refuse a value that is nested too deeply."""
         if depth > MAX_DEPTH:
-            raise InputError(f"{self.path} is nested more than {MAX_DEPTH} deep, which is the limit.")
+            raise InputError(
+                f"{self.path} has values nested more than {MAX_DEPTH} levels deep, which is jaxpure's limit."
+            )

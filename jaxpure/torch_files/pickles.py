@@ -1,4 +1,4 @@
-"""Unpickling that imports nothing and calls nothing: each call that a pickle asks for is only written down."""
+"""Unpickling that imports nothing and calls nothing: each call that a pickle asks for is only recorded."""
 
 import io
 import pickle
@@ -66,7 +66,7 @@ def _checked(stream: io.BytesIO, allowance: Allowance) -> bytes:
         name, before = operation.name, operation.stack_before
         allowance.take_objects(memo[argument].objects if name in _FETCHES else 1)
         if name in _NEVER_WRITTEN or (name in _STORES and int(argument or 0) > count):
-            raise pickle.UnpicklingError(f"a stray {name}")
+            raise pickle.UnpicklingError(f"the pickle has an unexpected {name} opcode")
         if name == "FRAME":
             pieces.append(whole[begun:position])
             begun = stream.tell()
@@ -80,7 +80,7 @@ def _checked(stream: io.BytesIO, allowance: Allowance) -> bytes:
             marked = pickletools.markobject in before
             start = marks.pop() - before.index(pickletools.markobject) if marked else len(stack) - len(before)
             if start < (marks[-1] if marks else 0):
-                raise pickle.UnpicklingError(f"{name} lacks its operands")
+                raise pickle.UnpicklingError(f"the pickle opcode {name} lacks its operands")
             taken, stack[start:] = stack[start:], []
             if operation.stack_after:
                 depths = [part.depth + (index > 0 or name not in _FILLS) for index, part in enumerate(taken)]
@@ -105,7 +105,7 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, address: Any) -> Any:
         if not isinstance(address, tuple) or address[0] not in ("storage", "module"):
-            raise pickle.UnpicklingError("a reference to something other than a storage")
+            raise pickle.UnpicklingError("the pickle refers to something other than a storage")
         if address[0] == "module":  # The legacy format keeps the source code of a module's class beside it.
             return address[1]
         self.references.append(StorageReference(*address[1:7]))

@@ -1,4 +1,4 @@
-"""The three forms of a PyTorch file: a zip archive, the legacy row of pickles, and a plain pickle."""
+"""The three forms of a PyTorch file: a zip archive, the legacy sequence of pickles, and a plain pickle."""
 
 import io
 import pickle
@@ -48,7 +48,7 @@ def _read_pickles(raw: bytes, allowance: Allowance, depth: int) -> Any:
     for key in keys:
         storage = storages[key]
         if int.from_bytes(stream.read(8), "little") != storage.length:
-            raise ValueError("a tensor is missing or has another length")
+            raise ValueError("a tensor is missing or has the wrong length")
         elements[key] = storage.elements(stream.read(storage.bytes_stored))
     return _values(content, elements, allowance, depth)
 
@@ -67,7 +67,10 @@ def _read_zip(path: Path, allowance: Allowance) -> Any:
                 return handle.read(entry.file_size)
 
         if pickled.removesuffix("data.pkl") + "byteorder" in archive.namelist() and read("byteorder") == b"big":
-            raise InputError(f"{path} was saved on a big-endian machine. Load it in PyTorch here, and save it again.")
+            raise InputError(
+                f"{path} was saved on a big-endian machine, which is not supported. Load it in PyTorch on this "
+                "machine, and save it again."
+            )
         content, references = unpickle(io.BytesIO(read("data.pkl")), allowance)
         storages = _storages(references, allowance)
         elements = {key: storage.elements(read(f"data/{key}")) for key, storage in storages.items()}
@@ -79,7 +82,7 @@ def read_torch_file(path: Path, max_bytes: int) -> Any:
     start, allowance = first_bytes(path), Allowance(path, max_bytes)
     refuse_oversized(path, path.stat().st_size, max_bytes)
     if not start.startswith((b"PK", pickle.PROTO)):
-        raise InputError(f"{path} does not begin as a PyTorch file does, but with {start[:12]!r}.")
+        raise InputError(f"{path} is not a PyTorch file: it starts with the bytes {start[:12]!r}.")
     try:
         return _read_zip(path, allowance) if start.startswith(b"PK") else _read_pickles(path.read_bytes(), allowance, 0)
     except InputError:
@@ -87,4 +90,6 @@ def read_torch_file(path: Path, max_bytes: int) -> Any:
     except _MALFORMED as error:
         # A missing key may be anything that the file holds, and too deep to print.
         detail = "a part is missing" if isinstance(error, LookupError) else str(error)[:100]
-        raise InputError(f"{path} begins as a PyTorch file does, but is truncated or damaged ({detail}).") from None
+        raise InputError(
+            f"{path} looks like a PyTorch file, but is truncated or damaged ({detail}). Save or download it again."
+        ) from None

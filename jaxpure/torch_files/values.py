@@ -1,4 +1,4 @@
-"""From a pickle's written-down calls to values: arrays, dicts, lists, and a `Record` of anything else."""
+"""Turning a pickle's recorded calls into values: arrays, dicts, lists, and a `Record` for anything else."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -29,9 +29,10 @@ class Record:
 
 @dataclasses.dataclass
 class Values:
-    """Makes each value of one pickle once, so that what it shares stays shared. Tuples become lists.
+    """Builds each value of one pickle once, so that shared objects stay shared. Tuples become lists.
 
-    `storages` has the elements under each key. `read_nested` reads a whole file that the pickle holds as bytes.
+    `storages` has the elements of each storage by its key. `read_nested` reads a whole file that the pickle holds as
+    bytes.
     """
 
     storages: Mapping[str, np.ndarray]
@@ -40,7 +41,7 @@ class Values:
     _made: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def of(self, item: Any, depth: int) -> Any:
-        """The value of an item that lies inside `depth` others."""
+        """The value of an item that is nested `depth` levels deep."""
         if not isinstance(item, Call | dict | list | tuple | set | frozenset):
             return Record(item.name) if isinstance(item, type) and issubclass(item, Call) else item
         self.allowance.check_depth(depth)
@@ -94,7 +95,7 @@ class Values:
         """The bytes of an item. Pickle protocol 2 has no bytes type, and writes them as text."""
         value = self.of(item, depth)
         if not isinstance(value, str | bytes | bytearray):
-            raise ValueError("an array without bytes")
+            raise ValueError("an array does not have valid data")
         if not isinstance(value, str):
             return value
         self.allowance.take_bytes(len(value))
