@@ -1,4 +1,4 @@
-"""A PyTorch module, translated or behind a callback, as `score(x, s)`, `logits(x)` or `purify(keys, x)`."""
+"""A PyTorch module, translated or run through a callback, as `score(x, s)`, `logits(x)` or `purify(keys, x)`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TorchScore:
-    """The module `network(keys, x, s)` as a score. `image_size` is None unless it takes only one size."""
+    """The module `network(keys, x, s)` as a score. `image_size` is None unless it accepts only one size."""
 
     network: Callable[..., Array]
     image_size: int | None = static(None)
@@ -38,7 +38,7 @@ class TorchScore:
 class TorchClassifier:
     """The module `network(keys, x)` as `logits(x)`, or as `logits(keys, x)`, which a random module needs.
 
-    `image_size` is None unless the module takes only one size.
+    `image_size` is None unless the module accepts only one size.
     """
 
     network: "Translated | TorchCallback"
@@ -53,13 +53,18 @@ class TorchClassifier:
         trial = self.network.trial(x.shape[1:])
         if trial.draws_from:
             if keys is None:
-                raise needs_keys(trial.caller.name, f"it draws from {', '.join(sorted(trial.draws_from))}")
+                raise needs_keys(
+                    trial.caller.name, f"it draws random numbers from {', '.join(sorted(trial.draws_from))}"
+                )
             check_keys(keys, x)
         return self.network(keys if trial.draws_from else None, x.astype(jnp.float32))
 
 
 def ready_for_keys(logits: Callable[..., Any]) -> Logits:
-    """A classifier that may be random as a `RandomClassifier`. Whether a module is random shows only on images."""
+    """Wrap a classifier that may be random in a `RandomClassifier`.
+
+    Every PyTorch classifier is wrapped, since only a run on images shows whether a module is random.
+    """
     return RandomClassifier(logits) if isinstance(logits, TorchClassifier) or takes_keys(logits) else logits
 
 

@@ -36,7 +36,7 @@ def _warn_once(message: str) -> None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Pass:
-    """The module's forward pass, or the backward pass `of` another one. Every tensor leads with the batch."""
+    """The module's forward pass, or the backward pass `of` another pass. Every tensor's first axis is the batch."""
 
     trial: Trial
     of: "_Pass | None" = None
@@ -68,7 +68,7 @@ class _Pass:
                 with torch.set_grad_enabled(caller.form.needs_autograd):
                     outputs = self.in_torch(times, seed, *inputs)
                 return [output.detach().cpu().numpy().copy() for output in outputs], bool(drawn_from())
-        except torch.OutOfMemoryError as error:  # With XLA's word for it, the job goes on at half the batch.
+        except torch.OutOfMemoryError as error:  # XLA's error code makes the job continue at half the batch size.
             raise MemoryError(f"RESOURCE_EXHAUSTED: {caller.name} ran out of memory. {cause_of(error)}") from None
         except Exception as error:  # The user's code may raise anything.
             raise RunError(f"{caller.name} failed in PyTorch. {cause_of(error)}") from None
@@ -83,8 +83,11 @@ class _Pass:
         if straight_through and self.of is not None:
             try:
                 return self._with_straight_through()._on_batch(*arguments)
-            except RunError as error:  # These images took a branch of the module that the trial's did not.
-                _warn_once(f"A batch gets the exact gradient in place of the straight-through gradient. {error}")
+            except RunError as error:  # These images reached a branch of the module that the test images did not.
+                _warn_once(
+                    "The straight-through gradient failed on a batch of images, so that batch uses the exact "
+                    f"gradient instead. {error}"
+                )
         return self._on_batch(*arguments)
 
     def _on_batch(self, times: Sequence[Any], seeds: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
@@ -126,7 +129,7 @@ _call.defvjp(_forward, _backward)
 
 
 class _StraightThroughTrial(NamedTuple):
-    """Why a module has no straight-through gradient, if it has none, and whether that differs from its exact one."""
+    """Why a module lacks a straight-through gradient (or None), and whether that gradient differs from the exact."""
 
     refusal: str | None
     hides_gradient: bool
@@ -157,7 +160,7 @@ def _is_exact(gradient: Tensor, work: _Pass, seed: int, inputs: Sequence[Tensor]
 
 def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
     caller = work.trial.caller
-    refusal = f"{caller.name} has no straight-through gradient in PyTorch"
+    refusal = f"{caller.name} does not have a straight-through gradient in PyTorch"
     passing = dataclasses.replace(work, straight_through=True)
     is_connected = differs = False
     for seed, inputs in enumerate(examples(caller.role, shape)):
@@ -165,15 +168,18 @@ def _try_straight_through(work: _Pass, shape: Shape) -> _StraightThroughTrial:
             output, gradient = _output_and_gradient(passing, seed, *inputs)
             (plain_output,), _ = work.run(inputs[1:], seed, [inputs[0].movedim(1, -1)])
         except Exception as error:  # The user's code may raise anything.
-            cause = f"it fails when the gradient passes detach and no_grad. {cause_of(error)}"
+            cause = f"it fails when jaxpure passes the gradient through detach and no_grad. {cause_of(error)}"
             return _StraightThroughTrial(f"{refusal}: {cause}", True)
         if not output_error(output, plain_output) <= output_tolerance(caller):
-            cause = "its output changes when the gradient passes detach and no_grad, since it takes gradients itself."
+            cause = (
+                "its output changes when jaxpure passes the gradient through detach and no_grad, because the module "
+                "computes gradients itself."
+            )
             return _StraightThroughTrial(f"{refusal}: {cause}", True)
         if gradient is not None:
             is_connected = True
             differs = differs or not _is_exact(gradient, work, seed, inputs)
-    cause = "its output is computed through integers, or outside PyTorch."
+    cause = "its output is computed through integer tensors, or outside PyTorch."
     return _StraightThroughTrial(None if is_connected else f"{refusal}: {cause}", differs)
 
 
@@ -182,7 +188,9 @@ def device_beside_jax(name: str) -> torch.device:
     if jax.default_backend() == "gpu":
         if torch.cuda.is_available():
             return torch.device("cuda", jax.local_devices()[0].local_hardware_id)
-        _log.warning("This PyTorch cannot use the GPU, so %s runs on the CPU, many times slower.", name)
+        _log.warning(
+            "The installed PyTorch cannot use the GPU, so %s runs on the CPU, which is many times slower.", name
+        )
     return torch.device("cpu")
 
 
@@ -198,7 +206,11 @@ class Host:
         with without_tf32():
             trial = try_module(self.name, self.module, self._role, shape)
         if trial.batches == "differ":
-            _log.warning("%s mixes the images of a batch, so it is run on one image at a time.", self.name)
+            _log.warning(
+                "The output of %s for one image depends on the other images in its batch, so jaxpure runs it on one "
+                "image at a time.",
+                self.name,
+            )
         return _Pass(trial)
 
     def _guard(self, shape: Shape) -> Guard:
@@ -218,7 +230,7 @@ class Host:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TorchCallback:
-    """The module on a batch of NHWC images. A backward pass repeats the forward one, from the same seeds."""
+    """Runs the module on a batch of NHWC images. A backward pass repeats the forward pass with the same seeds."""
 
     host: Host = static()
 
@@ -243,5 +255,12 @@ class TorchCallback:
         if keys is not None:
             seeds = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys)
         x, straight_through = guarded(x, self.host.guard(x.shape[1:]))
-        times = tuple(without_derivative(s, f"{name} stays in PyTorch, and has no derivative in s") for s in times)
+        times = tuple(
+            without_derivative(
+                s,
+                f"{name} runs in PyTorch through a callback, so it cannot be differentiated with respect to the "
+                "diffusion time s",
+            )
+            for s in times
+        )
         return _call(work, straight_through, times, seeds, [x])[0]

@@ -24,7 +24,7 @@ from jaxpure.pytorch.values import Weights
 
 GRADIENT_TOLERANCE = 5e-3
 MAX_OPERATORS = 20_000
-NOISE = "images of noise"
+NOISE = "images of random noise"
 _JITTER_MARGIN = 4
 _RANDOM_NAMES = {name.split(".")[0] for name in RANDOM}
 
@@ -51,7 +51,10 @@ class _Recorder(TorchDispatchMode):
         self.floor_divides |= operator_name(function).startswith("floor_divide")
         if operator_name(function).split(".")[0].removesuffix("_") in _RANDOM_NAMES:
             if (kwargs or {}).get("generator") is not None or torch.initial_seed() != self._seed:
-                raise Untranslatable("seeds its own noise, which a translation would draw afresh.")
+                raise Untranslatable(
+                    "seeds its own noise or uses its own torch.Generator, but a translation would draw fresh noise "
+                    "instead."
+                )
             self.noise_samples.append(output.detach().numpy().copy())
         return output
 
@@ -83,7 +86,8 @@ def _record_example(trial: Trial, index: int, description: str, x: Tensor, *time
         output = trial.caller(x, *times)
     if seen.operators > MAX_OPERATORS:
         raise TooLong(
-            f"runs {seen.operators:,} operators a call; the limit is {MAX_OPERATORS:,}, since exporting unrolls loops."
+            f"runs {seen.operators:,} operators per call, but at most {MAX_OPERATORS:,} can be translated, because "
+            "exporting unrolls loops."
         )
     cotangent = torch.from_numpy(np.random.default_rng(index).standard_normal(output.shape, np.float32))
 
@@ -116,23 +120,24 @@ def record(trial: Trial, shape: Shape) -> list[Example]:
 
 
 def record_ties(trial: Trial, shape: Shape) -> list[Example]:
-    """Record the module on the images with ties. It may fail on the black one, which no data set needs."""
+    """Record the module on the images with ties. A failure on the black image is ignored, as no data set needs it."""
     recorded = []
     for index, (description, inputs) in enumerate(tied_examples(trial.caller.role, shape).items()):
         try:
             recorded.append(_record_example(trial, index, description, *inputs))
         except Untranslatable:
             raise
-        except Exception as error:  # The user's code may raise anything, and a translation would go on silently.
+        except Exception as error:  # The user's code may raise anything, and a translation would not fail.
             if description != BLACK:
                 raise Untranslatable(f"fails in PyTorch on {description}. {cause_of(error)}") from error
     return recorded
 
 
 class Agreement(NamedTuple):
-    """The worst `output_error`, and the worst gradient's error in relative L2 if the module has a gradient.
+    """How far a translation is from its module, at most, over the test images.
 
-    `output_on` and `gradient_on` describe the images that gave them.
+    `output` is the largest `output_error`. `gradient` is the largest error of the gradient in relative L2, or None if
+    the module does not have a gradient. `output_on` and `gradient_on` describe the images that gave these errors.
     """
 
     output: float
@@ -149,7 +154,7 @@ def _gradient_error(ours: Any, theirs: np.ndarray) -> float:
 
 
 def _output_errors(output: np.ndarray, example: Example) -> Iterator[float]:
-    """The error, if it says something. A norm amplifies rounding on a black image, or divides by 0."""
+    """Yield the error if it is meaningful. On a black image, a normalisation amplifies rounding or divides by 0."""
     theirs = example.outcome.output
     if example.description != NOISE and not np.isfinite(theirs).all():
         return
@@ -160,7 +165,7 @@ def _output_errors(output: np.ndarray, example: Example) -> Iterator[float]:
 
 
 def _gradient_errors(gradient: np.ndarray, example: Example) -> Iterator[float]:
-    """The error, if it says something. After a convolution of a flat part, rounding decides which maximum wins."""
+    """Yield the error if it is meaningful. After a convolution of a flat region, rounding decides the maximum."""
     theirs, is_tied = example.outcome.gradient, example.description != NOISE
     if theirs is None or (is_tied and not (np.isfinite(theirs).all() and np.isfinite(example.outcome.output).all())):
         return
@@ -171,7 +176,7 @@ def _gradient_errors(gradient: np.ndarray, example: Example) -> Iterator[float]:
 
 
 def _worst(errors: list[tuple[float, str]]) -> tuple[float, str]:
-    """The largest error and its image. Noise is named if it shows half as much, since ties are then not the cause."""
+    """The largest error and its image. Random noise is named if its error is half as large, which rules out ties."""
     largest, description = max(errors)
     return largest, NOISE if any(2 * error >= largest for error, on in errors if on == NOISE) else description
 
@@ -179,7 +184,9 @@ def _worst(errors: list[tuple[float, str]]) -> tuple[float, str]:
 def compare(program: Program, weights: Weights, precision: str, recorded: list[Example]) -> Agreement:
     """Run the program on the recorded examples, with the module's own noise samples, and measure its errors."""
     if any(len(example.noise_samples) != program.random_calls for example in recorded):
-        raise Untranslatable("makes other draws when it is exported than when it runs.")
+        raise Untranslatable(
+            "draws a different number of random tensors when it is exported than when it runs normally."
+        )
     has_gradient = any(example.outcome.gradient is not None for example in recorded)
 
     @jax.jit

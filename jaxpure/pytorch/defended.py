@@ -99,7 +99,7 @@ class _Calls:
             return self._count - 1
 
     def width_for(self, images: int) -> int:
-        """The batch size to pad to. Attacks drop images as they go, and padding is cheaper than recompiling."""
+        """The batch size to pad to. Attacks drop broken images, and padding is cheaper than recompiling."""
         with self._lock:
             width = min((width for width in self._widths if images <= width < 2 * images), default=images)
             self._widths.add(width)
@@ -117,7 +117,10 @@ class Defended(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         is_nhwc = x.ndim == 4 and x.shape[1] > 4 and (x.shape[3] == 3 or x.shape[2:] == (x.shape[1], 1))
         if x.ndim != 4 or not x.is_floating_point() or is_nhwc:
-            raise InputError(f"The module takes NCHW floats in [0, 1], not {x.dtype} of shape {tuple(x.shape)}.")
+            raise InputError(
+                "The module from to_torch needs a batch of floating-point images in [0, 1] with shape (batch, "
+                f"channels, height, width), but got {x.dtype} of shape {tuple(x.shape)}."
+            )
         arguments = (*self._arguments, np.uint32(self._calls.next_number()))
         missing = self._calls.width_for(len(x)) - len(x)
         padded = torch.cat([x, x[:missing].detach()]).float() if missing else x.float()

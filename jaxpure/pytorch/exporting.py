@@ -174,7 +174,10 @@ def _program(
     traced = _Traced(copy_with_same_weights(module), replaying)
     exported = _decomposed(traced, inputs)
     if exported.range_constraints or any(node.target is _ITEM for node in exported.graph.nodes):
-        raise Untranslatable("takes a Python number or a shape from the values in a tensor, as item() or a mask does.")
+        raise Untranslatable(
+            "reads a Python number or a shape from the values in a tensor, as item() or indexing with a boolean mask "
+            "does."
+        )
     calls, signature = _calls(exported.graph), exported.graph_signature
     names = {id(tensor): name for name, tensor in weights.items()}
     held = dict([*traced.named_parameters(remove_duplicate=False), *traced.named_buffers(remove_duplicate=False)])
@@ -192,7 +195,7 @@ def _program(
 
 
 class Exported(NamedTuple):
-    """A program, and the reasons to refuse it. With any reason, the program only serves to find further ones."""
+    """A program, and the reasons to refuse it. If there is a reason, the program serves only to find further ones."""
 
     program: Program
     reasons: list[str]
@@ -201,14 +204,15 @@ class Exported(NamedTuple):
 def export(module: nn.Module, inputs: tuple[Tensor, ...], weights: Mapping[str, Tensor]) -> Exported:
     """Export the module at the shapes of `inputs`. The program reads `weights` by name; other tensors are constants.
 
-    A module that fails is run for real, and exported again with the constant values that Python read in that run.
+    If the export fails, the module is run on real tensors, and is exported again with the constant values that Python
+    read in that run.
     """
     try:
         return Exported(_program(module, inputs, weights), [])
     except Untranslatable as error:
         failure = error
     recording = Recording(inputs)
-    with contextlib.suppress(Exception), recording.dependence, recording:  # The export's failure then stands.
+    with contextlib.suppress(Exception), recording.dependence, recording:  # The export's error is then raised.
         module(*inputs)
     constant = {place: read for place, read in recording.reads.items() if read.line is None}
     if constant:
@@ -226,5 +230,8 @@ def export(module: nn.Module, inputs: tuple[Tensor, ...], weights: Mapping[str, 
 
 
 def _reasons_of(replaying: Replaying) -> list[str]:
-    reason = "reads values in Python that depend on the image or on noise, as an if, item(), numpy() or a mask does."
+    reason = (
+        "reads tensor values in Python that depend on the image or on noise, as an if statement, item(), numpy() or "
+        "indexing with a boolean mask does."
+    )
     return ["\n  ".join([reason, *replaying.lines])] if replaying.lines else []

@@ -1,8 +1,8 @@
 """Identifying a module by what it computes: a hash of every operator that it dispatches on one image.
 
 Code, globals, attributes, hooks and modes reach a result only through those operators, their arguments and the memory
-that they read. So two modules with one fingerprint are one function of images of that size, unless Python looks at a
-tensor's values and could take another path for another image. A module that does so has no fingerprint.
+that they read. So two modules with the same fingerprint compute the same function on images of that size, unless Python
+reads a tensor's values and could take another path for another image. A module that does so has no fingerprint.
 """
 
 import contextlib
@@ -134,7 +134,7 @@ def _fingerprint(trial: Trial, shape: Shape, weights: Mapping[str, Tensor]) -> F
     caller, operators = trial.caller, _Operators(weights)
     x, *times = examples(caller.role, shape)[0]
     operators.note(caller.role, caller.form, trial.batches, sorted(trial.draws_from))
-    # As in the comparison, the module runs once for its output and once for its gradient. It may tell them apart.
+    # As in the comparison, the module runs once for its output and once for its gradient. The runs may differ.
     with _observed(trial, operators, caller.form.needs_autograd):
         output = caller(x, *times)
     if not operators.is_complete or operators.count > MAX_OPERATORS:
@@ -148,7 +148,7 @@ def _fingerprint(trial: Trial, shape: Shape, weights: Mapping[str, Tensor]) -> F
 
 
 def fingerprint(trial: Trial, shape: Shape, weights: Mapping[str, Tensor]) -> Fingerprint | None:
-    """The fingerprint of the module's forward and backward pass and of its trial, or None if one run cannot tell."""
+    """The fingerprint of the module's forward pass, backward pass and trial, or None if one run cannot identify it."""
     try:
         return _fingerprint(trial, shape, weights)
     except Exception:  # The user's code may raise anything. The comparison then reports it.

@@ -30,7 +30,7 @@ def seed_all(generators: list[Generator], seed: int) -> None:
 
 @contextlib.contextmanager
 def seeded(generators: list[Generator], seed: int) -> Iterator[Callable[[], set[str]]]:
-    """Seed the generators within the context. It yields a function that names the generators used since."""
+    """Seed the generators within the context. It yields a function that names the generators used since seeding."""
     with _in_use if generators else contextlib.nullcontext(), states_restored(generators):
         seed_all(generators, seed)
         fresh = [(generator, generator.get_state()) for generator in generators]

@@ -1,4 +1,4 @@
-"""A module's own gradient, and what to say if it has none."""
+"""Computing a module's gradient with autograd, and the message for a module that does not have one."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -54,4 +54,7 @@ def pull_back(
 
 def no_gradient(name: str) -> str:
     """The message for a module whose output autograd does not connect with its input."""
-    return f"{name} has no gradient in PyTorch: its output is detached from its input, or made under no_grad"
+    return (
+        f"{name} does not have a gradient in PyTorch: its output is detached from its input, or is computed under "
+        "no_grad"
+    )

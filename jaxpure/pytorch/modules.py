@@ -1,4 +1,4 @@
-"""Our own copy of a user's module, in evaluation mode. The user's object is never run or changed."""
+"""jaxpure's private copy of a user's module, in evaluation mode. The user's object is never run or changed."""
 
 import contextlib
 import copy
@@ -13,7 +13,7 @@ from jaxpure.errors import InputError
 
 
 class Normalised(nn.Module):
-    """module((x - mean) / std), on blue, green and red if it `reverses` the channels."""
+    """Computes module((x - mean) / std). If `reverses` is true, the channels are first put in BGR order."""
 
     def __init__(self, module: nn.Module, mean: Sequence[float], std: Sequence[float], reverses: bool = False) -> None:
         super().__init__()
@@ -39,14 +39,16 @@ def _uncopyable_attributes(module: nn.Module) -> Iterator[Any]:
 def private_copy(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     """Copy a module to the CPU in `dtype`. Without a `dtype`, the copy keeps the module's device and precision."""
     if any(map(nn.parameter.is_lazy, _named_tensors(module).values())):
-        raise InputError(f"{type(module).__name__} has lazy layers, whose weights are not loaded.")
+        raise InputError(
+            f"{type(module).__name__} has lazy layers whose weights are not initialised. Load its weights first."
+        )
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
         module = getattr(module, "_orig_mod", None) or module.module
     with torch.inference_mode(False), torch.no_grad():
         copies: dict[int, Any] = {id(value): value for value in _uncopyable_attributes(module)}
         shared = set(copies)
         own = copy.deepcopy(module, copies)
-        # Layers in a plain list are no submodules, and the module's own `eval` would miss them.
+        # Layers in a plain list are not submodules, and the module's own `eval` would miss them.
         others = [part for key, part in copies.items() if isinstance(part, nn.Module) and key not in shared]
         registered = set(own.modules())
         for root in [*(part for part in others if part not in registered), own]:

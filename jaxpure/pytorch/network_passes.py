@@ -24,9 +24,9 @@ def _of_most_weights(passes: dict[nn.Module, float]) -> int:
 
 @contextlib.contextmanager
 def counting_passes(images: int) -> Iterator[Callable[[], int]]:
-    """Count within the context, for a call on so many images. It yields a function that gives the passes per image.
+    """Count passes within the context, for a call on `images` images. It yields a function giving passes per image.
 
-    A backward pass that the module takes itself counts too, and so do the copies of an image in a convolution's batch.
+    A backward pass that the module runs itself counts too, and so do the copies of an image in a convolution's batch.
     """
     passes: dict[nn.Module, float] = collections.defaultdict(float)
 

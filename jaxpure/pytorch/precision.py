@@ -1,6 +1,6 @@
-"""Keeping a module's float32 true. By default PyTorch rounds a convolution's operands to TF32 on a GPU.
+"""Keeping a module in full float32 precision. By default PyTorch rounds a convolution's operands to TF32 on a GPU.
 
-Its switches belong to the whole process, and exist in an older and a newer interface. The older one raises an error
+PyTorch's switches apply to the whole process, and have an older and a newer interface. The older one raises an error
 when it is read while the two disagree, and `cudnn.flags` and `torch.compile` read it, so both are set.
 """
 
@@ -68,4 +68,4 @@ class _Holder:
 
 
 without_tf32 = _Holder()
-"""A context in which PyTorch rounds the operands of no float32 product or convolution, to TF32 or to bfloat16."""
+"""A context in which PyTorch does not round the operands of float32 products or convolutions to TF32 or bfloat16."""

@@ -47,14 +47,16 @@ def _evaluate(call: Call, is_exact: bool, draw: Callable[..., Array]) -> list[Va
     function = (EXACT_ROWS if is_exact else FUSED_OPERATORS).get(operator) or OPERATORS[operator]
     if operator in RANDOM:
         if results[0].dtype.kind == "c":
-            raise NotImplementedError("it draws complex noise. Join two real draws with torch.complex.")
+            raise NotImplementedError(
+                "it draws complex noise. Draw two real noise tensors instead, and join them with torch.complex."
+            )
         found: Any = draw(lambda key: function(key, results[0].shape, *arguments))
     else:
         found = function(*arguments, **options)
     found = found if isinstance(found, list | tuple) else [found]
     values = [_cast(found[place], result.dtype) for place, result in results.items()]
     if [shape_of(value) for value in values] != [result.shape for result in results.values()]:
-        raise ValueError("its result would have another shape.")
+        raise ValueError("the translated result would have a different shape from PyTorch's.")
     return list(map(sealed, values)) if is_exact else values
 
 
@@ -114,7 +116,7 @@ class Program:
                     other_forms[operator.split(".")[0].strip("_")] = str(error).partition("\n")[0]
             else:
                 missing.add(operator)
-            if outputs is None:  # Zeros stand in, so that the refusal can name what the later calls lack too.
+            if outputs is None:  # Zeros replace the result, so that the error can also name later problems.
                 outputs = [_cast(np.zeros(result.shape), result.dtype) for result in results.values()]
             for result, value in zip(results.values(), outputs, strict=True):
                 # Each reader would otherwise add its own operation to the convolution, and compute it again.

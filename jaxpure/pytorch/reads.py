@@ -41,7 +41,7 @@ def reads_values(operator: Any, args: Any) -> bool:
 
 
 class _Spliced(tuple):
-    """Several indices that stand in the place of one mask."""
+    """Several indices that replace one mask."""
 
 
 def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -99,7 +99,7 @@ class _Dependence(TorchDispatchMode):
 class Read(NamedTuple):
     """What a real run found at one call. `line` is the module's line of code if the values vary, and else None.
 
-    The call is made with `arguments` in place of the tensors at those positions. Without any, `result` stands for it.
+    The call is made with `arguments` in place of the tensors at those positions. Without any, `result` replaces it.
     """
 
     line: str | None
@@ -111,7 +111,7 @@ Reads = dict[Hashable, Read]
 
 
 class _ByPlace(TorchFunctionMode):
-    """Tells calls apart by the module's stack of lines, and by how often those have made the same call."""
+    """Identifies a call by the module's stack of source lines, and by how often that stack has made the same call."""
 
     def __enter__(self) -> Self:
         self._root, self._counts = sys._getframe(1), collections.Counter[Hashable]()

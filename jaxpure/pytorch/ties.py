@@ -1,4 +1,4 @@
-"""Images with the ties, zeros and bounds that noise lacks, and finding out where only rounding breaks a tie."""
+"""Test images with the ties, zeros and bounds that random noise lacks, and a test of whether rounding breaks a tie."""
 
 import re
 from typing import Any
@@ -18,7 +18,7 @@ _SUMMING = re.compile(
 _PATCH = 6
 """The side of a patch of one colour. A small filter fits inside it."""
 _JITTER = 1e-5
-"""About ten times the rounding error of our convolution, relative to the largest value."""
+"""About ten times the rounding error of jaxpure's convolution, relative to the largest value."""
 
 
 def tied_examples(role: Role, shape: Shape) -> dict[str, tuple[Tensor, ...]]:

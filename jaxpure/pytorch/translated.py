@@ -32,10 +32,16 @@ from jaxpure.pytorch.values import Weights
 _FLIPPED_RELUS = 0.1
 """In a network as deep as ResNet-152, rounding flips enough ReLUs to move a gradient by 2%. Float64 then decides."""
 _OUTPUT_AT_TIES = (
-    " Rounding or thresholding a sum, as after a blur, depends on its last bit, and sorting on how ties break."
+    " A likely cause is that the module rounds or thresholds a sum, as after a blur, which depends on the sum's last "
+    "bit, or that it sorts values with ties."
 )
-_GRADIENT_AT_TIES = "PyTorch breaks a tie in its own way, as topk and sort do, or has another derivative at a bound."
-_OWN_BACKWARD = "A torch.autograd.Function's own backward pass, or a hook, is not exported."
+_GRADIENT_AT_TIES = (
+    "A likely cause is that PyTorch breaks ties differently, as topk and sort do, or uses a different derivative at "
+    "a bound."
+)
+_OWN_BACKWARD = (
+    "A likely cause is a hook or a custom backward pass in a torch.autograd.Function, because neither is exported."
+)
 
 
 class Translation(NamedTuple):
@@ -48,14 +54,14 @@ class Translation(NamedTuple):
 def _reasons_in(trial: Trial) -> list[str]:
     reasons = []
     if others := sorted(trial.draws_from - {"torch"}):
-        reasons.append(f"draws from {', '.join(others)}, and exporting would fix those draws for good.")
+        reasons.append(f"draws random numbers from {', '.join(others)}, and exporting would freeze them as constants.")
     if trial.batches == "differ":
-        reasons.append("gives an image an output that depends on the other images in its batch.")
+        reasons.append("has an output for one image that depends on the other images in its batch.")
     return reasons
 
 
 def _translation(trial: Trial, shape: Shape, tensors: Mapping[str, Tensor], weights: Weights) -> Translation:
-    """Export the module and compare it. A refusal goes on as far as it can, so that it gives all reasons at once."""
+    """Export the module and compare it. It continues after a failure where it can, to report all reasons at once."""
     reasons, precision = _reasons_in(trial), str(trial.caller.dtype).removeprefix("torch.")
     try:
         recorded = record(trial, shape)
@@ -78,7 +84,7 @@ def _translation(trial: Trial, shape: Shape, tensors: Mapping[str, Tensor], weig
 
 
 def _agreement_in_float64(trial: Trial, shape: Shape) -> Agreement | None:
-    """The translation's agreement in float64 on the CPU, or None if the module or JAX cannot run so."""
+    """The translation's agreement in float64 on the CPU, or None if the module or JAX cannot run in float64."""
     caller = trial.caller
     try:
         with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
@@ -102,13 +108,14 @@ def _mismatch(agreement: Agreement) -> str | None:
     output, gradient, output_on, gradient_on = agreement
     if not output <= OUTPUT_TOLERANCE:
         return (
-            f"and its translation differ in their outputs, by {output:.1e} on {output_on}; the bound is "
+            f"and its JAX translation differ in their outputs, by {output:.1e} on {output_on}. The tolerance is "
             f"{OUTPUT_TOLERANCE:.0e}.{'' if output_on == NOISE else _OUTPUT_AT_TIES}"
         )
     if gradient is not None and not gradient <= GRADIENT_TOLERANCE:
         return (
-            f"and its translation differ in their gradients, by {gradient:.1e} in relative L2 on {gradient_on}; "
-            f"the bound is {GRADIENT_TOLERANCE:.0e}. {_OWN_BACKWARD if gradient_on == NOISE else _GRADIENT_AT_TIES}"
+            f"and its JAX translation differ in their gradients, by {gradient:.1e} in relative L2 on {gradient_on}. "
+            f"The tolerance is {GRADIENT_TOLERANCE:.0e}. "
+            f"{_OWN_BACKWARD if gradient_on == NOISE else _GRADIENT_AT_TIES}"
         )
     return None
 
@@ -126,7 +133,7 @@ class Translator:
     def translated(self, precision: str, kernels: Collection[str] | None) -> "Translated":
         """The translated module as a pytree. Its weights stay float32, and are rounded to `precision` when used."""
         kernels = chosen_kernels(precision) if kernels is None else tuple(kernels)
-        # Each has layers of its own, so that an edit in place reaches neither another nor the comparison.
+        # Each result has its own layers, so that an in-place edit affects neither other results nor the comparison.
         return Translated(nnx.clone(self._weights(kernels)), self, precision)
 
     def _translate(self, shape: Shape, reuse: bool) -> Translation:
@@ -134,7 +141,9 @@ class Translator:
             trial = self._trials[shape] = try_module(self.name, self._module, self._role, shape)
         except InputError as error:
             if error.__cause__ and re.search("cuda|nvidia", str(error.__cause__), re.IGNORECASE):
-                raise Untranslatable(f"is exported on the CPU, and fails there. {cause_of(error.__cause__)}") from error
+                raise Untranslatable(
+                    f"fails on the CPU, where it must run to be exported. {cause_of(error.__cause__)}"
+                ) from error
             raise
         kernels = chosen_kernels("float32")
         weights = self._weights(kernels)
@@ -151,7 +160,8 @@ class Translator:
         listed = "".join(f"\n- It {reason}" for reason in reasons)
         why = reasons[0] if len(reasons) == 1 else f"cannot be translated to JAX, for {len(reasons)} reasons.{listed}"
         return InputError(
-            f"{self.name} {why}\nWith --in-torch, or in_torch=True, it stays in PyTorch and is called back."
+            f"{self.name} {why}\nGive --in-torch (or in_torch=True) to run the module in PyTorch through a callback, "
+            "instead of translating it to JAX."
         )
 
     def unchecked(self, shape: Shape, *, reuse: bool = False) -> Translation:
@@ -171,7 +181,7 @@ class Translator:
         return translation
 
     def trial(self, shape: Shape) -> Trial:
-        """How the module behaves on images of that shape, for which it must translate."""
+        """How the module behaves on images of that shape. It raises an `InputError` if the translation fails."""
         self.checked(shape)
         return self._trials[shape]
 

@@ -33,7 +33,7 @@ _SOURCE = source_digest()
 
 
 def _environment(kernels: Kernels) -> list[object]:
-    """What decides, beside the module, how it is exported and what its translation computes."""
+    """Everything besides the module that determines how it is exported and what its translation computes."""
     versions = [library.__version__ for library in (torch, jax, jaxlib, flax, np)]
     device = [jax.local_devices()[0].device_kind, get_backend().platform_version]
     processor = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
@@ -42,11 +42,11 @@ def _environment(kernels: Kernels) -> list[object]:
 
 
 class Entry:
-    """The place of one translation. `weights` are the arrays that it is compared with, on those `kernels`."""
+    """The cache entry of one translation. `weights` and `kernels` are those with which the translation is checked."""
 
     def __init__(self, module: Fingerprint, weights: Weights, kernels: Kernels) -> None:
         key = hashlib.sha256(repr([module.sha256, _environment(kernels)]).encode())
-        # They were copied on loading, so they are not the module's own if its first call changed those.
+        # The weights were copied on loading, so they differ from the module's if its first call changed them.
         for leaf in jax.tree.leaves(weights):
             key.update(np.ascontiguousarray(leaf).data)
         self._key = key.hexdigest()
@@ -62,7 +62,7 @@ class Entry:
         return None
 
     def write(self, program: Program, agreement: Agreement) -> None:
-        """Store the translation, whole or not at all. A folder that cannot be written to is no error."""
+        """Store the translation atomically. If the cache folder is not writable, nothing happens."""
         with contextlib.suppress(OSError, TypeError):
             content = gzip.compress(json.dumps(self._json.encoded([self._key, program, agreement])).encode(), 6)
             if len(content) <= _MOST_BYTES:

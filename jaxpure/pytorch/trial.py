@@ -1,4 +1,4 @@
-"""Calling a user's module, and finding out on a few images of one size which form it takes and how it behaves."""
+"""Calling a user's module, and finding out on a few images of one size how it must be called and how it behaves."""
 
 import concurrent.futures
 import contextlib
@@ -28,14 +28,14 @@ _Result = TypeVar("_Result")
 
 
 class Form(NamedTuple):
-    """The form in which a module must be called. Most modules take the defaults."""
+    """The form in which a module must be called. The defaults suit most modules."""
 
     time_per_image: bool = False
-    """Whether s has one entry for each image, and is no scalar."""
+    """Whether s has one entry for each image, instead of being a scalar."""
     fewest_images: int = 1
     """The smallest batch that works. A module that squeezes its batch axis away gets a single image twice."""
     needs_autograd: bool = False
-    """Whether the module takes gradients of its own without enabling autograd."""
+    """Whether the module computes gradients itself without enabling autograd."""
 
 
 class Caller(nn.Module):
@@ -59,8 +59,9 @@ class Caller(nn.Module):
     def _checked_output(self, output: Any, given: torch.Size) -> Tensor:
         if self.role == "score" and hasattr(output, "sample"):
             raise InputError(
-                f"{self.name} is a diffusers network, which takes a timestep and predicts the noise. Give its folder "
-                "or hub id, or wrap it in a module that takes s in (0, 1] and returns the score."
+                f"{self.name} is a diffusers network, which accepts a timestep and predicts the noise instead of the "
+                "score. Give its folder or hub id, or wrap it in a module that accepts a diffusion time s in (0, 1] "
+                "and returns the score."
             )
         is_classifier = self.role == "classifier"
         if is_classifier and not isinstance(output, Tensor):
@@ -108,9 +109,11 @@ def as_arguments(role: Role, images: list[Tensor]) -> list[tuple[Tensor, ...]]:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`draws_from` names the generators that the module uses. `batches` compares a batch with its images run alone.
+    """How a module behaved on the test images.
 
-    `network_passes` counts how often an image goes through the module's network, and is 0 if it has none.
+    `draws_from` names the random generators that the module uses. `batches` says whether its outputs for a batch agree
+    with those for the same images run one at a time. `network_passes` counts how often an image goes through the
+    module's network, and is 0 for a module without a network.
     """
 
     caller: Caller
@@ -130,8 +133,8 @@ def _only_own_layers(caller: Caller) -> Iterator[None]:
     def check(layer: nn.Module, _: Any) -> None:
         if layer.training and isinstance(layer, has_modes) and layer not in own:
             raise InputError(
-                f"{caller.name} calls a {type(layer).__name__} that is in training mode, through a closure or a global "
-                "name. Call eval() on the network that has it."
+                f"{caller.name} calls a {type(layer).__name__} that is in training mode, through a closure or a "
+                "global name. Call eval() on the network that contains this layer."
             )
 
     with nn.modules.module.register_module_forward_pre_hook(check):
@@ -152,15 +155,16 @@ def _run_trial(caller: Caller, shape: Shape) -> Trial:
     with _only_own_layers(caller):
         alone = np.concatenate([run(x, *times) for x in images])
     if not np.isfinite(alone).all():
-        raise InputError(f"The output of {caller.name} is not finite, for images of noise.")
+        raise InputError(f"The output of {caller.name} contains NaN or infinite values on test images of random noise.")
     tolerance = output_tolerance(caller)
     with counting_passes(caller.form.fewest_images) as passes:
         again = run(first, *times)
     if not output_error(again, alone[:1]) <= tolerance:
         raise InputError(
-            f"{caller.name} gives another output when it is called again with the same seeds, so no gradient would "
-            "belong to its forward pass. It may draw from torch, numpy.random, Python's random, or a generator that is "
-            "its attribute, and must keep no state between calls."
+            f"{caller.name} gives a different output when it is called again with the same input and seeds, so its "
+            "gradient would not match its forward pass. The module must not keep state between calls, and may draw "
+            "random numbers only from torch, numpy.random, Python's random, or a generator that is one of its "
+            "attributes."
         )
     try:
         together = run(torch.cat(images), *times)
@@ -173,7 +177,7 @@ def _run_trial(caller: Caller, shape: Shape) -> Trial:
 
 
 def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
-    """The trial of the first form that runs. A score takes the form of s under which its batches agree."""
+    """The trial of the first calling form that runs. For a score, it prefers the form of s for which batches agree."""
     trials: list[Trial] = []
     for time_per_image in (False, True) if role == "score" else (False,):
         errors = []
@@ -191,13 +195,14 @@ def try_module(name: str, module: nn.Module, role: Role, shape: Shape) -> Trial:
     if not trials:
         height, width, channels = shape
         raise InputError(
-            f"{name} fails as {CALLS[role]} on x of shape (1, {channels}, {height}, {width}). {cause_of(errors[0])}"
+            f"{name} fails when it is called as {CALLS[role]} on x of shape (1, {channels}, {height}, {width}). "
+            f"{cause_of(errors[0])}"
         ) from errors[0]
     trial = trials[-1] if trials[-1].batches == "agree" else trials[0]
     if trial.draws_from and role == "score":
         raise InputError(
-            f"{name} is random: it draws from {', '.join(sorted(trial.draws_from))}. A score has no key to fix its "
-            "noise, so give the random part as a purifier."
+            f"{name} is random: it draws random numbers from {', '.join(sorted(trial.draws_from))}. A score model "
+            "must be deterministic, because it is not given a random key. Give the random part as a purifier instead."
         )
     return trial
 

@@ -1,6 +1,6 @@
 """The values and the weights of a translated program.
 
-Operators think in PyTorch's order of axes, but images are stored channels last from one convolution to the next. A
+Operators refer to PyTorch's order of axes, but images are stored channels last from one convolution to the next. A
 normalisation or a convolution is not computed until it is needed, so that what follows it can join the fused operation.
 """
 
@@ -82,7 +82,7 @@ class Convolving(ChannelsLast):
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """A parameter of shape (out, in, ...), kept as our layers keep theirs. `precision` is that of its products."""
+    """A parameter of shape (out, in, ...), stored as jaxpure's layers store it. `precision` applies to its products."""
 
     layer: Linear
     precision: str
@@ -169,7 +169,7 @@ def _as_leaf(tensor: Tensor) -> Linear | nnx.Variable:
     if array.ndim < 2:
         return nnx.Param(jnp.array(array))
     cout, cin, *sides = array.shape
-    # A depthwise kernel has one input channel, and is no `Conv`.
+    # A depthwise kernel has one input channel, and is not stored as a `Conv`.
     is_square = len(sides) == 2 and sides[0] == sides[1] and cin > 1
     layer: Linear
     if is_square:
@@ -181,7 +181,7 @@ def _as_leaf(tensor: Tensor) -> Linear | nnx.Variable:
 
 
 class Weights(nnx.Module):
-    """A module's float tensors, by their names there. Matrices and kernels are in layers of ours."""
+    """A module's float tensors, by their PyTorch names. Matrices and kernels are stored in jaxpure's layers."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = nnx.data({name: _as_leaf(tensor) for name, tensor in tensors.items()})

@@ -1,1 +1,1 @@
-"""Rewriting an exported program, so that the CPU kernel takes the layers of transformers and ConvNeXts."""
+"""Rewriting an exported program, so that the CPU kernel computes the layers of transformers and ConvNeXts."""

@@ -10,7 +10,7 @@ from jaxpure.pytorch.calls import Call, Named, Result
 from jaxpure.pytorch.fusing.graph import Graph, Shape, constant_factor
 
 _MOST_STEPS = 4
-"""So many scalings and sums may lie between the first product and the softmax. Swin adds a bias and a mask."""
+"""The most scalings and sums allowed between the first product and the softmax. Swin adds a bias and a mask."""
 
 
 class _Logits(NamedTuple):

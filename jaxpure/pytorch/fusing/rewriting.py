@@ -1,4 +1,4 @@
-"""Replacing the calls that the CPU kernel can take by the operators in operators.py."""
+"""Replacing the calls that the CPU kernel can compute with the operators in operators.py."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -60,7 +60,7 @@ def _replacement(graph: Graph, call: Call) -> list[Call] | None:
 
 
 def _without_unread(calls: Sequence[Call], output: str) -> list[Call]:
-    """An unread random call stays, since the later ones take their noise by their place among all."""
+    """Drop calls whose results are unread. Random calls stay, since later ones find their noise by their position."""
     read, kept = {output}, []
     for call in reversed(calls):
         if call.operator in RANDOM or any(result.name in read for result in call.results.values()):

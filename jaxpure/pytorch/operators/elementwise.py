@@ -84,7 +84,7 @@ def _clamp(x: Array, low: Any, high: Any) -> Array:
 
 
 def absolute(x: Array) -> Array:
-    """|x|, whose derivative at 0 is 0. It avoids `sign`, which the straight-through gradient takes as the identity."""
+    """|x|, whose derivative at 0 is 0. It avoids `sign`, which the straight-through gradient treats as the identity."""
     return jnp.where(x == 0, jnp.zeros_like(x.real), jnp.abs(x))
 
 
@@ -185,4 +185,4 @@ ROWS: dict[str, Callable[..., Value]] = {
     "gelu": lambda x, *, approximate: (_elementwise(jax.nn.gelu) if approximate == "tanh" else _activation("gelu"))(x),
 }
 EXACT_ROWS = dict.fromkeys(_DIVISIONS.split(), _elementwise(functools.partial(_divide, true_divide)))
-"""The slower rows for operands that are PyTorch's to the last bit."""
+"""Slower rows, which are used where the operands equal PyTorch's bit for bit."""

@@ -25,7 +25,7 @@ def sealed(x: Value) -> Value:
 
 
 def true_divide(a: Any, b: Any) -> Array:
-    """a / b by a true division, since to a compiler this divisor is no constant."""
+    """a / b by a true division. The divisor is disguised so that the compiler cannot treat it as a constant."""
     dtype = jnp.result_type(a, b, float)
     a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
     return a / jnp.where(jnp.isnan(a), jnp.nan, b)

@@ -27,7 +27,10 @@ def _of_real(x: Array, dims: Sequence[int], norm: int, one_sided: bool) -> Array
 
 
 def _to_real(x: Array, dims: Sequence[int], norm: int, length: int) -> Array:
-    """The inverse of a one-sided transform. Devices differ on a spectrum that no real signal has, so none gets one."""
+    """The inverse of a one-sided transform.
+
+    Devices disagree on a spectrum that no real signal has, so the imaginary parts that must be zero are dropped first.
+    """
     *others, last = dims
     x = jnp.moveaxis(jnp.fft.ifftn(x, axes=others, norm=_INVERSE_NORMS[norm]) if others else x, last, -1)
     is_own_mirror = 2 * jnp.arange(x.shape[-1]) % length == 0

@@ -143,7 +143,7 @@ def _attention(
     enable_gqa: bool,
 ) -> Array:
     if dropout:
-        raise NotImplementedError("attention with dropout")
+        raise NotImplementedError("attention with dropout is not supported.")
     query, key, value, mask = map(plain, (query, key, value, mask))
     if enable_gqa:
         key, value = (jnp.repeat(each, query.shape[-3] // each.shape[-3], -3) for each in (key, value))

@@ -1,8 +1,8 @@
 """The one table from ATen operator to JAX.
 
 A row's function takes all positional arguments of the operator's schema, and those that are keywords there as keywords.
-It is not told of devices or types: its result is cast to the type that PyTorch's has. An operator without a row is
-decomposed toward core ATen, and refused if some part still has none.
+The function is not given devices or types: its result is cast to the type of PyTorch's result. An operator without a
+row is decomposed toward core ATen, and is refused if one of its parts does not have a row either.
 """
 
 from collections.abc import Callable
@@ -19,4 +19,4 @@ OPERATORS: dict[str, Callable[..., Value]] = {
 RANDOM = {name for name, function in OPERATORS.items() if function in sampling.ROWS.values()}
 """The names of the random operators, whose functions take a key and the result's shape first."""
 LAYERS = {name for name, function in OPERATORS.items() if function in layers.ROWS.values() or "_fft" in name}
-"""The names of the convolutions, norms, matrix products and Fourier transforms, whose last bits are never PyTorch's."""
+"""The names of the convolutions, norms, matrix products and Fourier transforms, which round differently in PyTorch."""
