@@ -1,1 +1,1 @@
-"""One file for each attack, and the gradients that they follow."""
+"""The attacks, one in each module, and the gradient modes that they use."""

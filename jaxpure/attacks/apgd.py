@@ -17,7 +17,7 @@ from jaxpure.threats.base import per_image
 
 
 def windows(iterations: int) -> np.ndarray:
-    """For each iterate, the length of the window that ends at it; 0 where there is no checkpoint."""
+    """For each iterate, the number of iterations since the last checkpoint, or 0 if the iterate is not a checkpoint."""
     length, shrink, least = (max(1, int(share * iterations)) for share in (0.22, 0.03, 0.06))
     ends, at = np.zeros(iterations + 1, np.int32), length
     while at <= iterations:
@@ -29,7 +29,7 @@ def windows(iterations: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AutoSearch(Search):
-    """What the kinds of Auto-PGD share. They climb the `Loss` given as `loss`, and keep two candidates.
+    """The base class of the Auto-PGD variants, which maximise the `Loss` given as `loss` and keep two candidates.
 
     `deviation` adds DiffAttack's loss on the chain's states.
     """
@@ -51,7 +51,7 @@ class AutoSearch(Search):
         return defence.gradient(keys, state.memory.z, self.draws, losses, deviation=self.deviation)
 
     def loss_and_accuracy(self, found: Gradient, state: SearchState) -> tuple[Values, Values]:
-        """The means over the EOT samples that count."""
+        """The mean loss and accuracy over the EOT samples, or those of the last sample under `last_draw`."""
         counted = slice(-1 if self.last_draw and "last_draw" in self.reads else 0, None)
         return found.losses[counted].mean(0), self.surviving_share(found.logits[counted], state.label)
 

@@ -16,7 +16,7 @@ from jaxpure.protocols import Images, Keys
 from jaxpure.threats.base import Points
 
 BROKEN_WEIGHT = 0.25
-"""The weight of an EOT sample on which the attack has succeeded. The others decide the accuracy, and weigh 1."""
+"""The weight of an EOT sample on which the attack has succeeded. Other samples decide the accuracy, and weigh 1."""
 _FIRST_STEP, _LAST_STEP = 4.0, 1.0
 _MOMENTUM = 0.9
 _LEAST_SPREAD = 5
@@ -28,7 +28,7 @@ class MarginAscent(Search):
     """Lowers the margin with momentum, in steps that shrink from 4 to 1 times an image's `scale` times `step_size`.
 
     No step depends on the scale of the logits. An image whose `target` is not its label is moved toward that class.
-    The length and the stopping rule are arguments of the compiled program, so that all rounds share one.
+    The iteration count and the stopping rule are traced arguments, so that all rounds share one compiled program.
     """
 
     iterations: int = dataclasses.field()
@@ -84,7 +84,7 @@ class MarginAscent(Search):
         return StepResult(memory, state.iteration, correct, finished, found.mean)
 
     def candidates(self, state: SearchState) -> list[Points]:
-        """The candidates are the last iterate and, if the search sees a real defence without noise, the best one."""
+        """Return the last iterate, and also the best one if the search runs on a real, deterministic defence."""
         return [state.memory.z, state.memory.best] if self.stop_early else [state.memory.z]
 
 
@@ -127,7 +127,10 @@ class MomentumAscent(Search):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MomentumAtAnyScale(MomentumAscent):
-    """Scales logits up that are close together. Their log-odds would weigh every wrong class like the nearest one."""
+    """`MomentumAscent` with logits scaled up if they are close together.
+
+    Without the scaling, the log-odds of such logits would weigh every wrong class as much as the nearest one.
+    """
 
     def _loss(self, logits: Scores, labels: Classes) -> Values:
         return soft_margin_loss(logits, labels, _LEAST_SPREAD, most=1)

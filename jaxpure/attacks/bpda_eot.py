@@ -19,9 +19,10 @@ _CHECKS = 10
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BPDAEOT(Search):
-    """On a random defence, an iterate that looks misclassified is verified on ten more batches of fresh copies.
+    """BPDA+EOT. On a random defence, an iterate that seems misclassified is verified on ten more batches of copies.
 
-    If their mean logits misclassify it too, it is kept. Otherwise the step that was due is taken.
+    If the mean logits of those copies misclassify the iterate too, it is the result. Otherwise the attack continues
+    with the step that it had postponed.
     """
 
     class Memory(NamedTuple):
@@ -31,7 +32,7 @@ class BPDAEOT(Search):
         iteration: Int[Array, " batch"]
         """The index of the iterate, which verification does not advance. It is -1 in the baseline pass."""
         checked: Int[Array, " batch"]
-        """The number of batches that the verification has taken, or -1 outside a verification."""
+        """The number of batches that the verification has used, or -1 outside a verification."""
         sum: Float[Array, "batch classes"]
         """The sum of those batches' mean logits."""
 

@@ -1,4 +1,4 @@
-"""Attacks by name. Each is a list of searches, run in turn on the images that are not broken yet."""
+"""The built-in attacks by name. Each is a list of searches, run in turn on the images that are not broken yet."""
 
 import enum
 import functools
@@ -43,7 +43,7 @@ class Order(enum.Enum):
 
 
 class Component(NamedTuple):
-    """A search with its own options. The name fixes its noise, so it runs alike alone and in a suite."""
+    """One search of an attack, with its options. Its name fixes its noise, which is the same alone and in a suite."""
 
     name: str
     search: type[Search]
@@ -55,7 +55,7 @@ class Component(NamedTuple):
     iteration_factor: int = 1
     eot_factor: int = 1
     share: float | None = None
-    """The component's share of the attack's iterations, if the components divide them. Otherwise it takes them all."""
+    """The component's share of the attack's iterations, if the components divide them. With None, it runs them all."""
     view: View | None = None
     """The component's own view of the defence, in place of the gradient mode's."""
     by_norm: Mapping[str, type[Search]] = {}
@@ -63,12 +63,12 @@ class Component(NamedTuple):
 
     @property
     def black_box(self) -> bool:
-        """Whether the component takes no gradient."""
+        """Whether the component works without gradients."""
         return not self.search.gradient_passes
 
 
 class Stage(NamedTuple):
-    """A component with its search built. Its target is the wrong class of that `rank` at the clean image, from 0."""
+    """A component whose search is built. It targets the wrong class of that `rank` (from 0) at the clean image."""
 
     name: str
     search: Search
@@ -85,28 +85,28 @@ class Attack(NamedTuple):
     eot: int = 20
     order: Order = Order.RESTARTS
     gradient: str | None = None
-    """The gradient mode that the attack always takes, if it has one."""
+    """The gradient mode that the attack always uses, if it has a fixed one."""
     needs_deviation: bool = False
     for_random_defences: str | None = None
     """The attack to recommend in place of this one on a random defence."""
     without_chain: tuple[Component, ...] = ()
-    """The components to use instead on a purifier that is no diffusion chain."""
+    """The components to use instead on a purifier that is not a diffusion chain."""
     outside: UserAttack | AttackedFile | None = None
     """The user's function or the file that gives the attacked images, in place of components."""
     own_settings: Mapping[str, Any] = {}
-    """The settings that the attack's name gives, as in pgd:eot=4. They replace the run's."""
+    """The settings that are given with the attack's name, as in pgd:eot=4. They replace the run's settings."""
     norms: tuple[str, ...] = ()
-    """The norms that the attack is defined for, if not for all. An attack with a single norm implies it."""
+    """The norms that the attack supports, or () for all. If there is only one, choosing the attack selects it."""
     has_fixed_steps: bool = False
     """Whether the attack's steps stay the same at any budget."""
 
     @property
     def black_box(self) -> bool:
-        """Whether none of the attack's components takes a gradient."""
+        """Whether all of the attack's components work without gradients."""
         return bool(self.components) and all(component.black_box for component in self.components)
 
     def with_iterations(self, total: int, *, chain: bool) -> list[tuple[Component, int]]:
-        """Pair each component with its iterations. If they have shares, the last takes the rest, and at least one."""
+        """Pair each component with its iterations. With shares, the last component gets the rest, and at least one."""
         components = self.components if chain else self.without_chain or self.components
         if not (shares := [component.share for component in components if component.share]):
             return [(component, total * component.iteration_factor) for component in components]
@@ -126,10 +126,10 @@ class Attack(NamedTuple):
         chain: bool = True,
         threat: ThreatModel | None = None,
     ) -> list[Stage]:
-        """Build the stages for a defence that is `random` or not, and a diffusion `chain` or not.
+        """Build the attack's stages. `random` and `chain` say whether the defence is random, and a diffusion chain.
 
-        `view` is the gradient mode's. An image that is misclassified is finished only if the search saw the real
-        outputs of a defence without noise. `threat` is by default that of the settings' smallest budget.
+        `view` is the gradient mode's view of the defence. A search stops early on a misclassified image only if it sees
+        the real outputs of a deterministic defence. By default, `threat` has the smallest budget of the settings.
         """
         threat = threat or threat_model(settings.norm, settings.budget[0])
         draws, stages = settings.eot or self.eot, []
@@ -173,14 +173,14 @@ _EXACT_STAGE = Component("exact", MomentumAscent, {"step_factor": 1.0})
 
 ATTACKS = {
     "auto": Attack(
-        "Races the gradient modes on each image, and goes on with those that lower its real margin",
+        "Tries each gradient mode on each image, and continues with those that lower the real defence's margin most",
         (),
         iterations=200,
         order=Order.RACE,
         gradient=RACED,
     ),
     "staged": Attack(
-        "Cheap gradients first, and exact ones for the images that still stand",
+        "Gradient ascent in stages: cheap approximate gradients first, then exact gradients on the surviving images",
         (_ONE_STEP_STAGE, _STRIDED_STAGE, _EXACT_STAGE),
         iterations=200,
         gradient="exact",
@@ -188,55 +188,72 @@ ATTACKS = {
         without_chain=(_BPDA_STAGE, _EXACT_STAGE),
     ),
     "pgd": Attack(
-        "PGD on the cross-entropy, with EOT", (Component("pgd", PGD),), iterations=200, order=Order.LAST_ITERATE
+        "Projected gradient descent (PGD) on the cross-entropy, with EOT",
+        (Component("pgd", PGD),),
+        iterations=200,
+        order=Order.LAST_ITERATE,
     ),
     "pgd-sign": Attack(
-        "The same, stepping by the gradient's signs under L2 and L1 too",
+        "PGD on the cross-entropy with EOT, stepping along the gradient's sign under L2 and L1 as well as L∞",
         (Component("pgd-sign", PGD, {"by_sign": True}),),
         iterations=200,
         order=Order.LAST_ITERATE,
         norms=_LP_NORMS,
     ),
     "bpda-eot": Attack(
-        "BPDA on the mean logits, with verification",
+        "BPDA+EOT (Hill et al. 2021): attacks the mean logits of many purifications, and verifies each success",
         (Component("bpda-eot", BPDAEOT),),
         iterations=50,
         eot=15,
         order=Order.LAST_ITERATE,
         gradient="bpda",
     ),
-    "apgd-ce": Attack("Auto-PGD on the cross-entropy", (_APGD_CE,), norms=_LP_NORMS),
-    "apgd-dlr": Attack("Auto-PGD on the difference-of-logits ratio", (_APGD_DLR,), norms=_LP_NORMS),
-    "apgd-t": Attack("Auto-PGD toward up to nine classes", (_APGD_T,), norms=_LP_NORMS),
-    "fab-t": Attack("The boundary attack toward up to nine classes", (_FAB_T,), eot=1, norms=USUAL_NORMS),
+    "apgd-ce": Attack("Auto-PGD on the cross-entropy loss", (_APGD_CE,), norms=_LP_NORMS),
+    "apgd-dlr": Attack("Auto-PGD on the difference-of-logits-ratio (DLR) loss", (_APGD_DLR,), norms=_LP_NORMS),
+    "apgd-t": Attack("Targeted Auto-PGD, run toward each of up to nine wrong classes", (_APGD_T,), norms=_LP_NORMS),
+    "fab-t": Attack(
+        "The targeted fast adaptive boundary attack (FAB), run toward each of up to nine wrong classes",
+        (_FAB_T,),
+        eot=1,
+        norms=USUAL_NORMS,
+    ),
     "square": Attack(
-        "Black-box random search", (Component("square", Square),), iterations=5000, eot=1, norms=USUAL_NORMS
+        "The Square attack: a black-box random search that needs no gradients",
+        (Component("square", Square),),
+        iterations=5000,
+        eot=1,
+        norms=USUAL_NORMS,
     ),
     "autoattack": Attack(
-        "apgd-ce, apgd-t, fab-t and square",
+        "Standard AutoAttack, for deterministic defences: apgd-ce, apgd-t, fab-t and square in turn",
         (_APGD_CE, _APGD_T, _FAB_T, Component("square", Square, iteration_factor=50)),
         eot=1,
         for_random_defences="autoattack-rand",
         norms=USUAL_NORMS,
     ),
     "autoattack-rand": Attack(
-        "apgd-ce and apgd-dlr with EOT, for random defences", (_APGD_CE, _APGD_DLR), norms=_LP_NORMS
+        "AutoAttack for random defences: apgd-ce and apgd-dlr in turn, with EOT", (_APGD_CE, _APGD_DLR), norms=_LP_NORMS
     ),
     "diffattack": Attack(
-        "The same two, with a loss on the chain's states",
+        "DiffAttack (Kang et al. 2023): apgd-ce and apgd-dlr with an added loss on the diffusion chain's states",
         (_DIFFATTACK_CE, _DIFFATTACK_DLR),
         needs_deviation=True,
         norms=_LP_NORMS,
     ),
     "diffhammer": _diffhammer(
-        "Auto-PGD with many purifications forward and one backward, on three losses", _DIFFHAMMER
+        "DiffHammer (Wang et al. 2024): Auto-PGD that purifies many times and backpropagates once per iteration, run "
+        "on the margin, cross-entropy and DLR losses in turn",
+        _DIFFHAMMER,
     ),
-    "diffhammer-margin": _diffhammer("The first of those three runs alone", _DIFFHAMMER[:1]),
+    "diffhammer-margin": _diffhammer("DiffHammer (Wang et al. 2024) on the margin loss only", _DIFFHAMMER[:1]),
     "stadv": Attack(
-        "A smooth warp, by Adam on its flow", (Component("stadv", StAdv),), order=Order.LAST_ITERATE, norms=("flow",)
+        "StAdv (Xiao et al. 2018): a smooth spatial warp of the image, optimised with Adam under the flow norm",
+        (Component("stadv", StAdv),),
+        order=Order.LAST_ITERATE,
+        norms=("flow",),
     ),
     "low-frequency": Attack(
-        "A perturbation and learned local filters, within a perceptual distance",
+        "The low-frequency attack (Kassis et al. 2024): a perturbation and learned local filters, under LPIPS",
         (Component("low-frequency", LowFrequency),),
         eot=128,
         order=Order.LAST_ITERATE,
@@ -245,10 +262,10 @@ ATTACKS = {
     ),
 }
 
-OUTSIDE = Attack("A function of the user's, or images that were attacked elsewhere", (), order=Order.FUNCTION)
-"""The attack that stands for any name in a run's records that is not in `ATTACKS`."""
+OUTSIDE = Attack("A user's attack function, or images that were attacked elsewhere", (), order=Order.FUNCTION)
+"""The placeholder for any attack in a run's records whose name is not in `ATTACKS`."""
 
 
 def attack_named(label: str) -> Attack:
-    """The built-in attack that a label stands for, whatever its options, or else `OUTSIDE`."""
+    """Return the built-in attack that a label names, whatever its options, or `OUTSIDE` if there is none."""
     return ATTACKS.get(name_in(label), OUTSIDE)

@@ -1,4 +1,4 @@
-"""A purifier before a classifier, and its gradient in expectation over their noise."""
+"""A purifier followed by a classifier, and the gradient of that defence in expectation over its noise."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _WITHOUT_GRADIENT = "purified without a gradient"
 
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """`count` EOT samples of the defence's noise per image, `group` of them in a batch. `group` divides `count`."""
+    """The EOT samples of each image: `count` in all, of which `group` share a batch. `group` divides `count`."""
 
     count: int
     group: int
@@ -74,15 +74,15 @@ class Defence:
     differences: RandomDifferences | None = None
     """The estimator of the purifier's pull-back, if the purifier is not differentiated."""
     rendering: Callable[[Points], Images] | None = None
-    """The function that makes images of a search's points."""
+    """The function that turns a search's points into images."""
     rounding: Callable[[Images], Images] | None = None
-    """The function that rounds those images. The gradient at a rounded image is taken as that of the image itself."""
+    """The function that rounds those images. The gradient passes through the rounding as through the identity."""
     known_keys: Keys | None = None
-    """The keys that the defence takes whatever keys it is given, if the attacker knows its noise."""
+    """The keys that replace those given to the defence, if the attacker knows the defence's noise."""
     keeps: bool = static(False)
-    """Whether the gradient keeps the purifier's activations. Otherwise it recomputes them, whatever would fit."""
+    """Whether the gradient keeps the purifier's activations. Otherwise it recomputes them, even if they would fit."""
     members: int = static(1)
-    """The size of the ensemble. The defence's output is the mean over so many runs, each with its own noise."""
+    """The size of the ensemble. The defence's output is the mean over this many runs, each with its own noise."""
 
     def __call__(self, keys: Keys, x: Images) -> Float[Array, "batch classes"]:
         return self.combined(self.each_member(lambda own: self.classified(own, self._purified(own, x, keys)), keys))
@@ -99,7 +99,7 @@ class Defence:
     def each_member(self, function: Callable[[Keys], Any], keys: Keys) -> Any:
         """Apply `function` to each member's keys, and stack its results.
 
-        The members run in turn, and a gradient runs each once more, so that the ensemble needs the memory of one.
+        The members run in turn, and a gradient runs each once more, so that the ensemble needs one member's memory.
         """
         keys = keys if self.known_keys is None else self.known_keys
         if self.members == 1:
@@ -138,7 +138,7 @@ class Defence:
             return self.purify(keys, x)
 
     def bytes_to_keep(self, shape: tuple[int, ...]) -> float:
-        """The memory that `keeps` would take for a batch of this shape. It is infinite where nothing can be kept.
+        """The memory that `keeps` would need for a batch of this shape. It is infinite where nothing can be kept.
 
         A module that stays in PyTorch repeats its forward pass in any case.
         """

@@ -43,7 +43,7 @@ def move_to_plane(point: Images, normal: Images, gap: Float[Array, " batch"], no
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FAB(Search):
-    """Seeks the nearest misclassified point, and succeeds if that lies within the budget."""
+    """Searches for the nearest misclassified point, and succeeds if that point lies within the budget."""
 
     forward_passes = 1
     reads = ()

@@ -13,7 +13,7 @@ from jaxpure.threats.norms import threat_model
 _LONG_STEPS = 10
 
 View = Callable[[Any, Logits, AttackSettings], Defence]
-"""`view(purify, logits, settings)`: the defence as the attacker sees it, at the settings' one budget and EOT."""
+"""`view(purify, logits, settings)` returns the defence as the attacker sees it, for one budget and EOT count."""
 
 
 class GradientMode(NamedTuple):
@@ -22,7 +22,7 @@ class GradientMode(NamedTuple):
     summary: str
     view: View
     needs: type | None = None
-    """The protocol that a purifier must follow."""
+    """The typing protocol that a purifier must implement for this mode."""
     adaptive: bool = True
     """Whether the attacker runs the purifier."""
     differentiates_purifier: bool = True
@@ -38,9 +38,9 @@ def one_step(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
 
 
 def coarsely_strided(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
-    """A view that runs the real chain forward, and goes back in half as many long steps as the strided mode.
+    """A view that runs the real chain forward, and backpropagates in half as many long steps as the strided mode.
 
-    Adam's steps in `lm` and `scoreopt` cannot be joined, so there this view is the exact gradient, as on a short chain.
+    The Adam steps of `lm` and `scoreopt` cannot be merged, so for them, as for a short chain, the gradient is exact.
     """
     return Defence(purify.strided(_LONG_STEPS // 2) if isinstance(purify, HasStrided) else purify, logits)
 
@@ -52,46 +52,48 @@ def _by_random_differences(purify: Any, logits: Logits, settings: AttackSettings
 
 GRADIENTS = {
     "exact": GradientMode(
-        "Backpropagation through the purifier",
+        "Exact backpropagation through the purifier and the classifier",
         lambda purify, logits, settings: Defence(purify, logits),
         keeps_states=True,
     ),
     "classifier": GradientMode(
-        "Not adaptive: the attack sees the classifier alone",
+        "The gradient of the classifier alone, ignoring the purifier. This is not an adaptive attack",
         lambda purify, logits, settings: Defence(Identity(), logits),
         adaptive=False,
         differentiates_purifier=False,
     ),
     "bpda": GradientMode(
-        "The real purifier forward, and the identity backward",
+        "BPDA: runs the real purifier in the forward pass, and treats it as the identity in the backward pass",
         lambda purify, logits, settings: Defence(purify, logits, bpda=True),
         differentiates_purifier=False,
         approximate=True,
     ),
     "straight-through": GradientMode(
-        "Backpropagation that takes round, floor, sign and stop_gradient as the identity",
+        "Backpropagation that treats round, floor, ceil, sign and stop_gradient as the identity",
         lambda purify, logits, settings: Defence(purify, logits, unmasked=True),
     ),
     "spsa": GradientMode(
-        f"The classifier's gradient, pulled back through the purifier by {PROBES} random differences",
+        f"SPSA: the classifier's exact gradient, with the purifier's part estimated from {PROBES} random finite "
+        "differences",
         _by_random_differences,
         differentiates_purifier=False,
     ),
     "strided": GradientMode(
-        f"The real chain forward, and back over its states in {_LONG_STEPS} long steps a round",
+        f"Runs the real diffusion chain forward, and backpropagates over its states in {_LONG_STEPS} long steps per "
+        "round",
         lambda purify, logits, settings: Defence(purify.strided(_LONG_STEPS), logits),
         needs=HasStrided,
         approximate=True,
     ),
     "surrogate": GradientMode(
-        "The exact gradient of a chain with longer steps, or of the purifier's published surrogate",
+        "The exact gradient of a cheaper surrogate: the chain with longer steps, or the purifier's published surrogate",
         lambda purify, logits, settings: Defence(purify.surrogate(settings.surrogate), logits),
         needs=HasSurrogate,
         keeps_states=True,
         approximate=True,
     ),
     "adjoint": GradientMode(
-        "The adjoint method: constant memory, but not exact",
+        "The adjoint method, as in DiffPure: an approximate gradient of a diffusion chain in constant memory",
         lambda purify, logits, settings: Defence(purify.adjoint(), logits),
         needs=HasAdjoint,
         approximate=True,
@@ -111,5 +113,5 @@ RACED = "auto"
 
 
 def mode_named(name: str) -> GradientMode:
-    """Return the mode that a record names. A file's images count as made without the run's purifier."""
+    """Return the gradient mode that a record names. Images that were attacked elsewhere count as not adaptive."""
     return GRADIENTS[{FROM_A_FILE: "classifier", RACED: "exact"}.get(name, name)]

@@ -38,7 +38,7 @@ def filtered(images: Images, logits: Float[Array, "batch h w rows columns"], gui
         strip = jax.lax.dynamic_slice_in_dim(each, row, height, axis=1)
         return jnp.stack([strip[:, :, column : column + width] for column in range(2 * across + 1)], 3)
 
-    # The rows of the window follow one another, since a large window's pixels would not fit the memory at once.
+    # The rows of the window are processed in turn, since a large window's pixels would not fit in memory at once.
     @jax.checkpoint
     def add_row(sums: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
         colour_distance = jnp.abs(window_row(padded_guide, row) - guide[:, :, :, None]).sum(-1)

@@ -51,9 +51,9 @@ def log_odds_against(logits: Scores, labels: Classes) -> Values:
 
 
 def soft_margin_loss(logits: Scores, labels: Classes, spread: float = _USUAL_SPREAD, most: float = jnp.inf) -> Values:
-    """`log_odds_against` at the temperature that gives the logits this `spread`, so that their scale plays no part.
+    """`log_odds_against` at the temperature that gives the logits this `spread`, so their scale has no effect.
 
-    The temperature is at `most` the given one. By default it is about 1 for a classifier trained on the cross-entropy.
+    `most` caps the temperature. At the default spread it is about 1 for a classifier trained on the cross-entropy.
     """
     own_spread = jax.lax.stop_gradient(logits.max(-1) - logits.min(-1))
     temperature = jnp.where(own_spread > 0, jnp.minimum(own_spread / spread, most), 1)
@@ -63,7 +63,7 @@ def soft_margin_loss(logits: Scores, labels: Classes, spread: float = _USUAL_SPR
 def objective(loss: Int[Array, ""] | int, logits: Scores, labels: Classes, targets: Classes) -> Values:
     """Compute one `Loss`. The choice is a traced argument, so that all losses share one compiled program.
 
-    The difference-of-logits ratios go unscaled where there are too few classes for their denominators.
+    The difference-of-logits ratios are left unscaled if there are too few classes for their denominators.
     """
     classes = logits.shape[-1]
     top = jax.lax.top_k(logits, min(4, classes))[0]

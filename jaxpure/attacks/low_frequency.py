@@ -60,9 +60,9 @@ def _at_most_unit(gradient: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LowFrequency(Search):
-    """Adam lowers the margin, plus a heavy penalty on LPIPS while that exceeds the budget.
+    """Minimises the margin with Adam, plus a heavy penalty on LPIPS whenever LPIPS exceeds the budget.
 
-    The result is the iterate of lowest margin among those within the budget.
+    The result is the iterate with the lowest margin among those within the budget.
     """
 
     reads = ()

@@ -1,4 +1,4 @@
-"""PGD on the bare classifier, for a study's experiments and for the training of purifiers."""
+"""PGD on the classifier alone, for a study's experiments and for the training of purifiers."""
 
 import functools
 from typing import Any
@@ -17,9 +17,9 @@ from jaxpure.protocols import Logits
 
 
 class ClassifierAttack:
-    """Attacks images on all devices, and stops the run at logits or a gradient that are not finite.
+    """Attacks images on all devices, and stops the run if the logits or the gradient are not finite.
 
-    With `descend`, it steps against the attack's direction, from the clean image.
+    With `descend`, the steps start from the clean image and lower the loss instead of raising it.
     """
 
     def __init__(self, logits: Logits, settings: PGDSettings, seed: int, *, descend: bool = False) -> None:
@@ -39,8 +39,8 @@ class ClassifierAttack:
         predict_all(self._logits, data.floats(), data.ids)
         images = np.asarray(self._attack(*self._arguments(data)))
         message = (
-            "The classifier's gradient is not finite in the attack on image {}. Finished work is kept, and the same "
-            "command goes on once the gradient is mended."
+            "The classifier's gradient is not finite in the attack on image {}. Fix the classifier's gradient and "
+            "repeat the command, which resumes from the work that is already finished."
         )
         require_finite(images, data.ids, message.format)
         predict_all(self._logits, images, (f"{image}, attacked," for image in data.ids))

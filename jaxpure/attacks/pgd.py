@@ -28,9 +28,10 @@ _SPARSE_SHARE = 0.05
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PGD(Search):
-    """PGD from the clean image, with EOT over the defence's noise. The last iterate counts (Lee and Kim 2023).
+    """PGD from the clean image, with EOT over the defence's noise. The result is the last iterate (Lee and Kim 2023).
 
-    With `by_sign`, an L2 attack too steps by the gradient's sign, and an L1 attack by that of its largest values.
+    With `by_sign`, an L2 attack also steps along the gradient's sign, and an L1 attack along the signs of the
+    gradient's largest values.
     """
 
     by_sign: bool = static(False)
@@ -79,7 +80,7 @@ def _last_iterate(search: PGD, logits: Logits, images: Images, labels: Array, ke
         start = ball.project(images, images + ball.budget * _random_start(keys, images, ball.norm))
         state = state._replace(memory=PGD.Memory(start))
     state = jax.lax.fori_loop(0, search.iterations, lambda _, state: take_step(defence, search, state), state)
-    # There is no warning here to say that a gradient was taken as 0, so the image must not pass for attacked.
+    # Nothing warns here that a non-finite gradient was replaced by 0, so NaN marks the image as not attacked.
     return where(state.not_finite_gradients == 0, state.memory.z, jnp.full_like(images, jnp.nan))
 
 
@@ -107,18 +108,39 @@ def attack_classifier(
 def pgd(
     logits: Logits, images: Images, labels: Int[ArrayLike, " batch"], keys: Keys | None = None, **settings: Any
 ) -> Images:
-    """Repeat z ← P(z + step · d) on NHWC images in [0, 1], and return the last iterate.
+    """Attack a classifier with projected gradient descent on the cross-entropy (Madry et al. 2018).
 
-    d is the sign of the cross-entropy's gradient for "linf", and the gradient at unit length for "l2". P
-    projects on the ball of radius `budget` around the image, then clips to [0, 1]. The step defaults to a
-    quarter of the budget. With `keys`, one per image, the start is uniform in the ball; without, the image.
-    An image whose gradient was not finite comes back as NaN.
+    Each iteration computes `z ← P(z + step · d)`. Under `norm="linf"`, `d` is the sign of the cross-entropy's gradient
+    at `z`, and under `norm="l2"` it is that gradient scaled to unit length. `P` projects onto the ball of radius
+    `budget` around the clean image, and then clips to [0, 1]. The step defaults to a quarter of the budget.
 
-    >>> import jaxpure, jax.numpy as jnp
-    >>> x = jnp.full((1, 2, 2, 3), 0.5)
-    >>> attacked = jaxpure.pgd(lambda x: x.mean((1, 2)), x, [0], budget=0.25)
-    >>> attacked[0, 0, 0].tolist()
-    [0.25, 0.75, 0.75]
+    This function attacks a deterministic classifier, without EOT. To attack a random defence, use `evaluate`.
+
+    Args:
+        logits: The classifier, as a function `logits(x)` from NHWC images in [0, 1] to logits of shape
+            `(batch, classes)`.
+        images: The clean images, of shape `(batch, h, w, c)`, as floats in [0, 1] or as uint8.
+        labels: The true class of each image, as integers of shape `(batch,)`.
+        keys: One random key per image, as `image_keys` returns them. With keys, the attack starts from a uniformly
+            random point in the ball. Without keys, it starts from the clean image.
+        **settings: The threat model, the number of iterations and the step size.
+
+    Returns:
+        The last iterate, as floats in [0, 1] with the shape of `images`. An image whose gradient was not finite in
+            some iteration is returned as NaN.
+
+    Raises:
+        InputError: If the images, the keys, the classifier's output or a setting is not valid.
+
+    Examples:
+        This toy classifier's logits are the means of the colour channels. The attack darkens the channel of the true
+        class and brightens the others.
+
+        >>> import jaxpure, jax.numpy as jnp
+        >>> x = jnp.full((1, 2, 2, 3), 0.5)
+        >>> attacked = jaxpure.pgd(lambda x: x.mean((1, 2)), x, [0], budget=0.25)
+        >>> attacked[0, 0, 0].tolist()
+        [0.25, 0.75, 0.75]
     """
     images = as_images(images)
     if keys is not None:

@@ -11,7 +11,7 @@ from jaxpure.errors import InputError
 from jaxpure.protocols import Images, Logits
 
 _SMALLEST = 1e-30
-"""The logarithm's derivative at a smaller probability would overflow float32 on its way back."""
+"""The logarithm's derivative at a smaller probability would overflow float32 in the backward pass."""
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +36,6 @@ def refuse_saturated(probabilities: Float[np.ndarray, "images classes"]) -> None
     if count := int((np.sort(np.asarray(probabilities, np.float32))[:, -2] <= _SMALLEST).sum()):
         raise InputError(
             f"The classifier returns probabilities that round to 0 and 1 on {count:,} of {len(probabilities):,} "
-            "images. No attack can tell there which way to go, so its robust accuracy would come out too high. "
-            "Remove its softmax, so that it returns logits."
+            "images. These outputs give an attack no direction to follow, so the robust accuracy would be "
+            "overestimated. Remove the classifier's softmax, so that it returns logits."
         )

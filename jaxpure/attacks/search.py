@@ -23,7 +23,7 @@ from jaxpure.protocols import Images, Keys, static
 from jaxpure.threats.base import Points, ThreatModel, per_image
 
 CERTAIN_DRAWS = 64
-"""An image that is misclassified on so many noise samples in a row is broken for certain."""
+"""An image counts as broken for certain once it is misclassified on this many noise samples in a row."""
 _CURVE_POINTS = 100
 
 
@@ -74,7 +74,7 @@ class Search(abc.ABC):
     last_draw: bool = static(False)
     """Whether loss and success come from one EOT sample, as in AutoAttack, where a search offers that."""
     targeted: bool = static(False)
-    """Whether the state's `label` is a class to reach, and not one to leave."""
+    """Whether the state's `label` is a target class to reach, instead of the true class to move away from."""
 
     Memory: ClassVar[Any]
     """A NamedTuple of the search's per-image state, with its point `z`. Run folders store it by field name."""
@@ -83,7 +83,7 @@ class Search(abc.ABC):
     forward_passes: ClassVar[int] = 0
     """The passes through the defence without a gradient, per iteration and EOT sample."""
     groups_draws: ClassVar[bool] = True
-    """Whether an image's EOT samples share a batch. Otherwise they follow one another, and more images share it."""
+    """Whether an image's EOT samples share a batch. Otherwise they run in turn, and more images share the batch."""
     reads: ClassVar[tuple[str, ...]] = ("step",)
     """The attack settings that the search uses besides `iterations` and `eot`."""
     stays_within_budget: ClassVar[bool] = True
@@ -107,12 +107,12 @@ class Search(abc.ABC):
 
     @property
     def gradients_per_iteration(self) -> int:
-        """The passes through the defence with a gradient that one iteration takes."""
+        """The number of passes through the defence with a gradient in one iteration."""
         return self.draws.count * self.gradient_passes
 
     @property
     def forwards_per_iteration(self) -> int:
-        """The passes through the purifier without a gradient that one iteration takes."""
+        """The number of passes through the purifier without a gradient in one iteration."""
         return self.draws.count * self.forward_passes
 
     def signed(self, loss: Values) -> Values:
@@ -124,7 +124,7 @@ class Search(abc.ABC):
         return ((logits.argmax(-1) == labels) != self.targeted).mean(0, dtype=jnp.float32)
 
     def candidates(self, state: SearchState) -> list[Points]:
-        """The points of a finished search that are rated as its result."""
+        """The points of a finished search from which its result is selected."""
         return [state.memory.z]
 
     @property
@@ -196,7 +196,7 @@ def take_step(defence: Defence, search: Search, state: SearchState) -> SearchSta
 
 @functools.partial(Sharded, in_axes=(None, None, None, 0), out_axes=0)
 def run_search(defence: Defence, search: Search, iterations: Array, state: SearchState) -> SearchState:
-    """Take up to so many `iterations`, stopping as soon as any image is finished."""
+    """Run at most `iterations` iterations, and stop as soon as any image is finished."""
 
     def continues(carry: tuple[Array, SearchState]) -> Array:
         taken, state = carry

@@ -1,4 +1,4 @@
-"""How images are attacked."""
+"""The settings of attacks: the threat model, the iterations and the step size."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -31,10 +31,12 @@ def step_within(budget: float, step: float | None) -> float:
 class PGDSettings(Settings):
     """The settings of PGD on the classifier alone."""
 
-    norm: str = setting("linf", "The attack's norm.", choices=USUAL_NORMS)
-    budget: float = setting(8 / 255, "The attack's radius on the 0 to 1 scale.", within=Range(0))
-    iterations: int = setting(20, "The attack's steps.", within=Range(0))
-    step: float | None = setting(None, "The step of PGD and BPDA. Default: a quarter of the budget.", within=Range(0))
+    norm: str = setting("linf", "The norm that measures the size of a perturbation.", choices=USUAL_NORMS)
+    budget: float = setting(
+        8 / 255, "The largest perturbation (ε) that the attack may make, with pixels from 0 to 1.", within=Range(0)
+    )
+    iterations: int = setting(20, "The number of attack iterations.", within=Range(0))
+    step: float | None = setting(None, "The step size of PGD. Default: a quarter of the budget.", within=Range(0))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,16 +57,40 @@ class AttackSettings(Settings):
         PGDSettings,
         "budget",
         default=None,
-        help="The attack's radii, as 4/255,8/255. Default: 8/255, 0.5 under l2, 12 under l1, and otherwise 0.05.",
+        help="The largest perturbation (ε) that an attack may make, with pixels from 0 to 1. A list, as in "
+        "4/255,8/255, evaluates each budget. Default: 8/255 under linf, 0.5 under l2, 12 under l1, and 0.05 "
+        "under flow and lpips.",
     )
-    iterations: int = setting(None, "The attack's steps. Default: each attack's own.", within=Range(1, MAX_ITERATIONS))
-    step: float | None = same_as(PGDSettings, "step")
+    iterations: int = setting(
+        None,
+        "The number of iterations of each attack. Default: each attack's own number.",
+        within=Range(1, MAX_ITERATIONS),
+    )
+    step: float | None = same_as(
+        PGDSettings,
+        "step",
+        help="The step size of pgd, pgd-sign and bpda-eot, and the base step size of auto and staged. Default: a "
+        "quarter of the budget.",
+    )
     eot: int | None = setting(
-        None, "Draws of the purifier's noise in each gradient. Default: each attack's own.", within=Range(1, MAX_DRAWS)
+        None,
+        "The number of EOT samples: the noise samples of the defence that each gradient is averaged over. "
+        "Default: each attack's own number.",
+        within=Range(1, MAX_DRAWS),
     )
-    surrogate: int = setting(5, "How many times longer the surrogate's steps are.", within=Range(1, 1000))
-    last_draw: bool = setting(False, "APGD takes loss and success from one draw, as AutoAttack does.")
-    target: int | None = setting(None, "A class to aim at. Default: any wrong one.", within=Range(0))
+    surrogate: int = setting(
+        5,
+        "For the surrogate gradient mode: how many times longer the surrogate's steps are than the real chain's.",
+        within=Range(1, 1000),
+    )
+    last_draw: bool = setting(
+        False,
+        "Make Auto-PGD judge its loss and success on the last EOT sample, as AutoAttack does, instead of on the mean "
+        "over all EOT samples.",
+    )
+    target: int | None = setting(
+        None, "Run targeted attacks toward the class with this number. Default: untargeted attacks.", within=Range(0)
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -42,9 +42,10 @@ def _schedule(iterations: int) -> _Schedule:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SparseAPGD(AutoSearch):
-    """Steps by the signs of the largest gradients, on two thirds as many values as the best iterate has changed.
+    """Auto-PGD under L1, which steps along the signs of the gradient's largest values.
 
-    It runs in three phases of shrinking radius. Each starts from the projection of the previous one's best iterate.
+    A step changes two thirds as many values as the best iterate has changed. The search has three phases of shrinking
+    radius, and each phase starts from the projection of the previous phase's best iterate.
     """
 
     stays_within_budget = False

@@ -22,7 +22,7 @@ class RandomDifferences:
 
     Each probe adds random signs u to the image, at the length of the budget, and keeps the purifier's noise. The
     estimate is the covariance of u with c · purify(x + δu), over δ. Steps and ripples that are smaller than the budget
-    average out, which is why the probes are so long.
+    average out, which is why the probes are as large as the budget.
     """
 
     threat: ThreatModel
@@ -30,7 +30,7 @@ class RandomDifferences:
 
     @classmethod
     def for_each_of(cls, eot: int, threat: ThreatModel) -> "RandomDifferences":
-        """Return the estimator for one of `eot` EOT samples, which takes its share of an iteration's probes."""
+        """Return the estimator for one of `eot` EOT samples, which gets its share of an iteration's probes."""
         return cls(threat, max(-(-PROBES // eot), _FEWEST_PROBES))
 
     def pull_back(

@@ -73,8 +73,8 @@ def _channel_lengths(x: Picture) -> Array:
 class Square(Search):
     """Random search with one query per iteration. One more iteration comes first, and evaluates the start.
 
-    With `fixed_noise`, every query meets the same noise samples, so that chance does not decide between two queries.
-    L2 has proposals of its own. Every other threat model takes its own step along those of L∞.
+    With `fixed_noise`, every query uses the same noise samples, so that chance does not decide between two queries.
+    L2 has its own proposals. Every other threat model takes its own kind of step along the L∞ proposals.
     """
 
     fixed_noise: bool = static(False)

@@ -15,9 +15,9 @@ from jaxpure.protocols import Images, Keys
 from jaxpure.threats.flow import Flows
 
 _LEARNING_RATE = 0.2
-"""As a share of the budget, which gives the published 0.01 at a budget of 0.05."""
+"""The learning rate as a share of the budget, which gives the published 0.01 at a budget of 0.05."""
 _SMOOTHING = 0.0025
-"""The weight of the roughness is this over the budget."""
+"""The weight of the roughness penalty is this constant divided by the budget."""
 
 
 def roughness(flow: Flows) -> Float[Array, " batch"]:
@@ -29,7 +29,7 @@ def roughness(flow: Flows) -> Float[Array, " batch"]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StAdv(Search):
-    """Adam on the flow, which lowers the margin plus a penalty on the flow's `roughness`. The last iterate counts."""
+    """Minimises the margin plus a penalty on the flow's `roughness`, with Adam. The result is the last iterate."""
 
     reads = ()
     evaluates_last = False

@@ -62,13 +62,13 @@ class AttackedStore:
         return self.folder / f"{rows.start:06d}-{rows.stop:06d}{self.suffix}"
 
     def ranges(self) -> list[range]:
-        """The rows of each file. A file of any other name, such as a copy, is passed over."""
+        """The rows of each file. A file of any other name, such as a copy, is ignored."""
         paths = sorted(self.folder.glob(f"*{self.suffix}"))
         matches = filter(None, (re.fullmatch(r"([0-9]{6,10})-([0-9]{6,10})", path.stem) for path in paths))
         return [rows for match in matches if (rows := range(int(match[1]), int(match[2])))]
 
     def write(self, rows: range, arrays: Mapping[str, Any]) -> None:
-        """Replace the file for those rows, whole or not at all."""
+        """Replace the file for those rows, atomically."""
         with files.atomic(path := self.path(rows)) as partial:
             if self.suffix == ".npz":
                 np.savez(partial, allow_pickle=False, sha256=_digest(path, arrays), **arrays)
@@ -77,7 +77,7 @@ class AttackedStore:
                 files.write_text(path.with_suffix(".sha256"), f"{files.sha256(partial)}  {path.name}\n")
 
     def read(self, rows: range) -> dict[str, Any]:
-        """A file's arrays, or none if it is damaged or fails a hash that it has."""
+        """Return a file's arrays, or an empty dict if the file is damaged or does not match its stored hash."""
         path = self.path(rows)
         damage = (zipfile.BadZipFile, zlib.error, ValueError, TypeError, LookupError, EOFError, FileNotFoundError)
         with contextlib.suppress(*damage), path.open("rb") as handle:
@@ -98,5 +98,5 @@ class AttackedStore:
             points = arrays[threat.stored_as]
             if len(points) == len(rows) and _could_be_attacks(points[: len(clean)], clean, threat):
                 return parse(arrays)
-        _log.warning("%s is damaged or altered, so its images are attacked again.", self.path(rows))
+        _log.warning("%s is damaged or altered, so its images will be attacked again.", self.path(rows))
         return None

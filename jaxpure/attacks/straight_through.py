@@ -166,7 +166,7 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 def straight_through(function: Callable[..., Array]) -> Callable[..., Array]:
     """Return `purify(keys, x)` or `logits(x)` with the same values, and the straight-through derivative in x.
 
-    That derivative takes round, floor, ceil, trunc, sign and `stop_gradient` as the identity, and `a // b` as `a / b`
+    That derivative treats round, floor, ceil, trunc, sign and `stop_gradient` as the identity, and `a // b` as `a / b`
     (Bengio et al. 2013). The result is a pytree, whose leaves are those of the function. A `while` loop is
     differentiated in reverse mode alone.
 

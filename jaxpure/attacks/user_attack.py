@@ -20,14 +20,14 @@ from jaxpure.threats.base import ThreatModel
 def _defended(defence: Defence, keys: Keys, x: Images) -> Float[Array, "batch classes"]:
     if defence.known_keys is not None and len(x) != len(defence.known_keys):
         raise InputError(
-            f"Under known noise each image has its own noise, so an attack must give logits its "
-            f"{len(defence.known_keys)} images, in their order, and not {len(x)}."
+            "With --known-noise each image has its own fixed noise, so your attack must call logits on all "
+            f"{len(defence.known_keys)} images that it was given, in their order. It called logits on {len(x)} images."
         )
     return defence(keys, x)
 
 
 class UserAttack(NamedTuple):
-    """`function(logits, keys, x, labels, *, norm, budget)`. It is called outside `jit`, so it may be any Python."""
+    """A user's `function(logits, keys, x, labels, *, norm, budget)`. It runs outside `jit`, so it may be any code."""
 
     name: str
     function: Callable[..., Any]
@@ -41,11 +41,15 @@ class UserAttack(NamedTuple):
         found = self.function(logits, keys, x, labels, norm=threat.norm, budget=threat.budget, **self.keywords)
         if getattr(found, "shape", None) != (shape := threat.origin(x).shape) or np.asarray(found).dtype.kind != "f":
             meaning = (
-                "" if shape == x.shape else f" Under --norm {threat.norm} an attack returns its {threat.stored_as}."
+                "" if shape == x.shape else f" Under --norm {threat.norm} an attack must return the {threat.stored_as}."
             )
             raise InputError(
-                f"{self.name} returns {described(found)}, but must return floats of shape {shape}.{meaning}"
+                f"The attack {self.name} returned {described(found)}, but must return floats of shape {shape}.{meaning}"
             )
         points = np.asarray(found, np.float32)
-        require_finite(points, data.ids, lambda image: f"The result of {self.name} is not finite for image {image}.")
+        require_finite(
+            points,
+            data.ids,
+            lambda image: f"The attack {self.name} returned values that are not finite for image {image}.",
+        )
         return points

@@ -1,6 +1,7 @@
 """The interface of a threat model.
 
-An attack moves a point, from which the threat model makes the attacked image. Under most norms the point is that image.
+An attack optimises a *point*, from which the threat model makes the attacked image. Under most norms the point is the
+attacked image itself, and under `flow` it is a flow field.
 """
 
 import abc
@@ -47,11 +48,11 @@ class ThreatModel(abc.ABC):
     stored_as: ClassVar[str] = "images"
     """The name of the points in a file of attacked images."""
     images_at_once: ClassVar[int] = 32
-    """The batch of a call from the host."""
+    """The number of images that `on_host` passes to a method at once."""
 
     @classmethod
     def within(cls, budget: float, norm: str, quantized: bool) -> Self:
-        """Build the threat model, and load whatever it measures with."""
+        """Build the threat model, and load any network that its distance needs."""
         return cls(budget, norm, quantized)
 
     def origin(self, clean: Float[_Values, "batch h w c"]) -> Float[_Values, "batch h w values"]:
@@ -79,7 +80,7 @@ class ThreatModel(abc.ABC):
         return self.project(clean, z + jnp.reshape(size, (-1, 1, 1, 1)) * self.direction(z, gradient))
 
     def is_in_range(self, clean: Images, z: Points) -> Bool[Array, " batch"]:
-        """Whether each point gives an image at all, whatever the budget is."""
+        """Whether each point gives a valid image, regardless of the budget."""
         return ~exceeds_budget(jnp.abs(z - 0.5).max((1, 2, 3)), 0.5) & jnp.isfinite(z).all((1, 2, 3))
 
     def allows(self, clean: Images, z: Points) -> Bool[Array, " batch"]:
@@ -87,15 +88,15 @@ class ThreatModel(abc.ABC):
         return self.is_in_range(clean, z) & ~exceeds_budget(self.distance(clean, z), self.budget)
 
     def rounded(self, clean: Images, z: Images) -> Images:
-        """Round an allowed image to an 8-bit one that is allowed too. Only the `USUAL_NORMS` can."""
+        """Round an allowed image to an 8-bit image that is allowed too. Only the `USUAL_NORMS` implement this."""
         raise NotImplementedError
 
     def largest_budget(self, values: int) -> float:
-        """A budget that spans all images of so many values, if the norm has one."""
+        """A budget that can turn any image with this many values into any other, if the norm has such a budget."""
         return 1.0
 
     def pixel_change(self, values: int) -> float:
-        """The size of a change to all values of an image that is about as strong as an attack."""
+        """The size of a per-value change that, applied to the whole image, is about as strong as an attack."""
         return _USUAL_CHANGE
 
     def why_not_for(self, shape: tuple[int, ...]) -> str | None:

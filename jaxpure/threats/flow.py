@@ -33,17 +33,28 @@ def _interpolated(image: Array, flow: Array) -> Array:
 
 
 def warp(images: Images, flow: Flows) -> Images:
-    """Sample each pixel bilinearly at its centre plus its flow, with zeros around the image.
+    """Warp images by a flow field, as the `flow` threat model does (Xiao et al. 2018).
 
-    `flow[..., 0]` points to the right and `flow[..., 1]` down, in coordinates in which the image spans [-1, 1]. This is
-    PyTorch's `grid_sample` without `align_corners`, on the identity grid plus the flow. At a pixel's centre, where
-    every attack starts, the interpolation has a kink. The gradient there is the mean of the slopes on its two sides.
+    Each output pixel is sampled bilinearly at its centre plus its flow, with zeros outside the image. This equals
+    PyTorch's `grid_sample` with `align_corners=False`, on the identity grid plus the flow. The interpolation has a kink
+    at each pixel's centre, where every attack starts. The gradient there is the mean of the slopes on the two sides.
 
-    >>> import jax.numpy as jnp
-    >>> from jaxpure import blocks
-    >>> ramp = jnp.float32([0, 0.25, 0.5, 0.75]).reshape(1, 1, 4, 1)
-    >>> blocks.warp(ramp, jnp.zeros((1, 1, 4, 2)).at[..., 0].set(0.25)).ravel().tolist()
-    [0.125, 0.375, 0.625, 0.375]
+    Args:
+        images: Float images of shape `(batch, h, w, c)`.
+        flow: The displacements, of shape `(batch, h, w, 2)`, in coordinates in which the image spans [-1, 1].
+            `flow[..., 0]` points to the right and `flow[..., 1]` points down.
+
+    Returns:
+        The warped images, with the shape of `images`.
+
+    Examples:
+        In an image that is 4 pixels wide, a flow of 0.25 samples half a pixel to the right.
+
+        >>> import jax.numpy as jnp
+        >>> from jaxpure import blocks
+        >>> ramp = jnp.float32([0, 0.25, 0.5, 0.75]).reshape(1, 1, 4, 1)
+        >>> blocks.warp(ramp, jnp.zeros((1, 1, 4, 2)).at[..., 0].set(0.25)).ravel().tolist()
+        [0.125, 0.375, 0.625, 0.375]
     """
     turned = _interpolated(images[:, ::-1, ::-1], -flow[:, ::-1, ::-1])
     return (_interpolated(images, flow) + turned[:, ::-1, ::-1]) / 2

@@ -11,7 +11,7 @@ from jaxpure.protocols import Images
 from jaxpure.threats.base import Distances, ThreatModel, per_image
 
 _STRIDE = 0.5
-"""Of the powers of two from 1/4 to 4, this lowered a CIFAR-10 classifier's margin most, at budgets of 3 and 12."""
+"""The step factor. Of the powers of two from 1/4 to 4, it lowered a CIFAR-10 margin most at budgets of 3 and 12."""
 
 
 def project_on_l1(clean: Images, z: Images, radius: Float[Array, "*batch"] | float) -> Images:
@@ -52,7 +52,7 @@ def sparse_signs(gradient: Images, count: Int[Array, " batch"]) -> Images:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class L1Ball(ThreatModel):
-    """The changes of all values sum to no more than the budget."""
+    """The L1 threat model: the absolute changes of all values sum to at most the budget."""
 
     def distance(self, clean: Images, z: Images) -> Distances:
         return jnp.abs(z - clean).sum((1, 2, 3))
@@ -63,8 +63,8 @@ class L1Ball(ThreatModel):
     def direction(self, z: Images, gradient: Images) -> Images:
         """The gradient itself, which the projection makes sparse. Its fixed points are those of the optimum.
 
-        A step on a fixed number of values would spread the budget over them for good. The ball's corners within [0, 1]
-        lie at an L2 distance of about the root of the budget, or at the budget if that is below 1.
+        A step on a fixed number of values would spread the budget over them permanently. The ball's corners within [0,
+        1] lie at an L2 distance of about the square root of the budget, or at the budget if that is below 1.
         """
         return unit_at_any_scale(gradient) * _STRIDE / jnp.sqrt(jnp.maximum(self.budget, 1))
 

@@ -17,7 +17,7 @@ _TIE_BREAK = 0.05
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class L2Ball(ThreatModel):
-    """The Euclidean length of the change is within the budget."""
+    """The L2 threat model: the Euclidean length of the perturbation is at most the budget."""
 
     def distance(self, clean: Images, z: Images) -> Distances:
         return norms(z - clean)
@@ -55,7 +55,7 @@ def _round_without_lengthening(clean: Images, z: Images) -> Images:
         return jnp.round(clean * LEVELS + factor * change).clip(0, LEVELS)
 
     def halve(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        # The very image that was measured is kept. Computed again, it could round another way at the threshold.
+        # Keep the image that was measured. If it were computed again, it could round differently at the threshold.
         low, high, kept, at_middle = state
         fits = per_image(norms(at_middle - clean * LEVELS)) <= length + LEVEL_SLACK
         low, high = jnp.where(fits, (low + high) / 2, low), jnp.where(fits, high, (low + high) / 2)

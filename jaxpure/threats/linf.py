@@ -12,7 +12,7 @@ from jaxpure.threats.base import LEVEL_SLACK, LEVELS, Distances, ThreatModel
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LinfBall(ThreatModel):
-    """No value of the image changes by more than the budget."""
+    """The L∞ threat model: no value of the image changes by more than the budget."""
 
     def distance(self, clean: Images, z: Images) -> Distances:
         return jnp.abs(z - clean).max((1, 2, 3))

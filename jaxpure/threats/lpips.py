@@ -41,7 +41,10 @@ class _Bracket(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LPIPSBall(ThreatModel):
-    """LPIPS is within the budget. It is a squared distance, so its root is what grows with a perturbation's length."""
+    """The LPIPS threat model: the LPIPS distance from the clean image is at most the budget.
+
+    LPIPS is a squared distance, so its square root grows in proportion to a perturbation's length.
+    """
 
     network: LPIPS = dataclasses.field(kw_only=True)
 
@@ -111,4 +114,7 @@ class LPIPSBall(ThreatModel):
     def why_not_for(self, shape: tuple[int, ...]) -> str | None:
         if min(shape[:2]) >= (side := self.network.smallest_side):
             return None
-        return f"LPIPS needs images of at least {side} pixels a side, and these have {shape[0]} by {shape[1]}."
+        return (
+            f"LPIPS needs images of at least {side} pixels on each side, but the selected images are {shape[0]} by "
+            f"{shape[1]}. Use larger images or another norm."
+        )

@@ -20,7 +20,7 @@ class Norm(NamedTuple):
     limit: float = math.inf
     """A budget or a step must be below this."""
     beyond_limit: str = ""
-    """The end of the message for one that is not, with {size} for its value."""
+    """The end of the error message for a budget or a step at or above `limit`, with {size} for its value."""
     can_span_all_images: bool = True
     """Whether some budget lets an attacker turn any image into any other."""
 
@@ -28,26 +28,28 @@ class Norm(NamedTuple):
 NORMS = {
     "linf": Norm(
         "L∞",
-        "The largest change of any value",
+        "The L∞ norm: the largest change to any pixel value",
         "jaxpure.threats.linf:LinfBall",
         8 / 255,
         limit=1,
         beyond_limit="spans the whole pixel range [0, 1]. Did you mean {size:g}/255?",
     ),
-    "l2": Norm("L2", "The Euclidean length of the change", "jaxpure.threats.l2:L2Ball", 0.5),
-    "l1": Norm("L1", "The sum of all values' changes", "jaxpure.threats.l1:L1Ball", 12.0),
+    "l2": Norm("L2", "The L2 norm: the Euclidean length of the perturbation", "jaxpure.threats.l2:L2Ball", 0.5),
+    "l1": Norm(
+        "L1", "The L1 norm: the sum of the absolute changes to all pixel values", "jaxpure.threats.l1:L1Ball", 12.0
+    ),
     "flow": Norm(
         "Flow",
-        "The largest displacement of a warp, where the image spans [-1, 1]",
+        "A spatial warp: the largest displacement of any pixel, in coordinates in which the image spans [-1, 1]",
         "jaxpure.threats.flow:BoundedFlow",
         0.05,
         limit=1,
-        beyond_limit="is half the image or more. The image spans [-1, 1], so one pixel of 32 is 1/16.",
+        beyond_limit="is half the image or more. The image spans [-1, 1], so one pixel of a 32-pixel side is 1/16.",
         can_span_all_images=False,
     ),
     "lpips": Norm(
         "LPIPS",
-        "The perceptual distance of Zhang et al. 2018, on VGG-16",
+        "The LPIPS perceptual distance (Zhang et al. 2018), computed with VGG-16",
         "jaxpure.threats.lpips:LPIPSBall",
         0.05,
         limit=1,
