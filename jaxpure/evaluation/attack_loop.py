@@ -1,4 +1,8 @@
-"""One attack on one chunk of images. Its procedure says what to do next, and the loop searches, rates and saves."""
+"""The loop that runs one attack on one chunk of images.
+
+The attack's procedure decides what to do next. The loop runs the searches, evaluates their candidates on selection
+samples and saves the progress.
+"""
 
 import math
 import time
@@ -34,8 +38,9 @@ RANDOM_STEPS = 4
 class AttackLoop:
     """Runs a plan's attack on `data`.
 
-    `report` is told of network calls. `save` is given the progress every `seconds_between_saves` and before a
-    stop, which are the only times within a stage that its state leaves the device.
+    `report` is called with the number of network calls made. `save` is called with the progress every
+    `seconds_between_saves` and before a stop. Within a stage, the search's state leaves the device only for these
+    saves.
     """
 
     def __init__(
@@ -107,7 +112,7 @@ class AttackLoop:
             yield self.allowed(on_host(self.plan.threat.step, self.clean[rows], start, noise, sizes), rows)
 
     def rate(self, selector: Selector, progress: AttackProgress, rows: Rows, points: HostPoints) -> Rating:
-        """Rate candidates for those rows, and add the cost to `progress.spent`."""
+        """Evaluate candidates for those rows on selection samples, and add the cost to `progress.spent`."""
         return selector.rate(self.ids[rows], self.images(points, rows), self.labels[rows], progress.spent)
 
     def save_if_due(self, progress: AttackProgress, running: RunningSearch | None = None) -> None:

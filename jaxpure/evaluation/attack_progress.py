@@ -12,7 +12,7 @@ RowValues = Float[np.ndarray, " rows"]
 RowMask = Bool[np.ndarray, " rows"]
 HostImages = Float[np.ndarray, "rows h w c"]
 HostPoints = Float[np.ndarray, "rows h w values"]
-"""What an attack moves: the attacked images, or what the threat model makes them from."""
+"""The points that an attack optimises: the attacked images, or what the threat model makes them from, such as flows."""
 
 CARRIED = -2
 """The value of `broken_by` for an image that the attack at a smaller budget had broken."""
@@ -20,7 +20,11 @@ CARRIED = -2
 
 @dataclasses.dataclass
 class Spent:
-    """An attack's time, and its passes through the defence with padding: with a gradient, without, and for ratings."""
+    """An attack's time, and its passes through the defence, including those for a batch's padding.
+
+    `gradients` counts the passes with a gradient, `forwards` those without, and `selections` those on selection
+    samples.
+    """
 
     seconds: float = 0.0
     gradients: float = 0.0
@@ -29,7 +33,7 @@ class Spent:
     gradients_by_stage: Float[np.ndarray, " stages"] | None = None
     """The gradients of each stage, recorded only if the stages' gradients differ in cost."""
     spared_calls: float = 0.0
-    """The recomputations that kept activations have spared, of all the purifier's networks."""
+    """The calls of all the purifier's networks that were saved by keeping activations instead of recomputing them."""
     spared_score_calls: float = 0.0
 
 
@@ -46,7 +50,7 @@ class RaceProgress:
     misled: Bool[np.ndarray, " batch"]
     """Whether no gradient of the race did clearly better than random perturbations."""
     queue: Int[np.ndarray, "batch gradients"]
-    """The gradients that are worth a turn, in order, and then -1."""
+    """The indices of the gradients that get a turn, in order, padded with -1."""
     turn: Int[np.ndarray, " batch"]
     """The place in the queue of the gradient whose turn it is."""
     gradient: Int[np.ndarray, " batch"]
@@ -55,7 +59,7 @@ class RaceProgress:
     scale: Float[np.ndarray, " batch"]
     """The size of the next round's steps, as a share of the race's."""
     stalls: Int[np.ndarray, " batch"]
-    """The number of latest rounds in a row that hardly lowered the margin."""
+    """The number of consecutive rounds, up to the latest, that hardly lowered the margin."""
     restarts: Int[np.ndarray, " batch"]
     """The number of finished restarts toward a wrong class."""
     restarting: Bool[np.ndarray, " batch"]

@@ -64,7 +64,7 @@ def _from_arrays(arrays: Mapping[str, Any], plan: AttackPlan) -> AttackProgress:
 
 
 class AttackFiles:
-    """Progress by attack and range of images. Plans that are `attacked_as` the same combination share theirs."""
+    """Stores progress by attack and range of images. Plans with the same `attacked_as` share their stored progress."""
 
     def __init__(self, run: RunFolder) -> None:
         self._attacked, self._translation = run.path / "attacked", run.translation
@@ -86,7 +86,7 @@ class AttackFiles:
         return any("race.queue" in (store.read(rows) or ()) for rows in store.ranges()[:1])
 
     def load(self, plan: AttackPlan, rows: range, data: Dataset) -> AttackProgress | None:
-        """The progress on `data`, or None if there is none to go on from."""
+        """The progress on `data`, or None if there is none to resume from."""
         store, threat = self._store(plan.attacked_as), threat_of_stored_images(plan.threat, data.image_shape)
         if not store.path(rows).exists():
             return None
@@ -98,7 +98,7 @@ class AttackFiles:
         self._store(plan.attacked_as).write(rows, _to_arrays(progress, plan, data))
 
     def results(self, attacked_as: Combination, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The ids and attacked images of each finished range that meets those rows. It needs no plan of the attack."""
+        """Yield the ids and attacked images of each finished range that overlaps those rows, without needing a plan."""
         store = self._store(attacked_as)
         for arrays in (store.read(own) for own in store.ranges() if own.start < rows.stop and rows.start < own.stop):
             if arrays and not any(key in arrays for key in UNFINISHED_KEYS):

@@ -1,4 +1,4 @@
-"""Shortening an attack to a cap on its calls, so that purifiers of different cost meet attacks of equal cost."""
+"""Shortening an attack to a cap on its network calls, so that every purifier is attacked at the same cost."""
 
 import bisect
 import dataclasses
@@ -15,10 +15,10 @@ def can_be_capped(plan: AttackPlan) -> bool:
 
 
 def within_call_cap(plan: AttackPlan) -> AttackPlan:
-    """Return the longest version of the plan whose searches take at most `max_calls` nominal calls per image.
+    """Return the longest version of the plan whose searches make at most `max_calls` nominal calls per image.
 
     The EOT samples shrink in proportion to the iterations, unless the user has set their number. The iterations then
-    take up the calls that remain.
+    use up the calls that remain.
     """
     cap = plan.options.max_calls
     if cap is None or not can_be_capped(plan) or plan.procedure.capped_calls <= cap:
@@ -38,7 +38,7 @@ def within_call_cap(plan: AttackPlan) -> AttackPlan:
     if not iterations:
         purifier, attack, gradient = plan.combination[:3]
         raise InputError(
-            f"--max-calls {cap} is too low for the attack {attack_label(attack, gradient)} on {purifier}: a single "
-            f"iteration takes {math.ceil(calls(1, eot))} calls."
+            f"--max-calls {cap} is too low for the attack {attack_label(attack, gradient)} on the purifier "
+            f"{purifier}: a single iteration needs {math.ceil(calls(1, eot))} network calls. Raise --max-calls."
         )
     return shortened(iterations, eot)

@@ -1,6 +1,7 @@
 """Checks of a finished attack on a few images that survived it, after Athalye et al. 2018 and Carlini et al. 2019.
 
-For each image a check gives `found`, its standard `error` and a `reference`, of which `verdicts.py` makes a verdict.
+For each image, a check records a value `found`, its standard `error` and a `reference` value to compare it with.
+`verdicts.py` decides from these whether the check passes.
 """
 
 import dataclasses
@@ -78,7 +79,7 @@ class _Planned(NamedTuple):
 
 
 def most_work(plan: AttackPlan, images: int) -> int:
-    """About the most work that the checks of a run on so many images take, in the unit of its progress."""
+    """An approximate bound on the work of the checks in a run on this many images, in the unit of its progress."""
     if not applicable_checks(*plan.combination[1:4], norm=plan.options.norm, random=plan.random):
         return 0
     sizes = _COUNTED if all_calls(plan.defence.purify) > 0 else _CHEAP
@@ -86,9 +87,10 @@ def most_work(plan: AttackPlan, images: int) -> int:
 
 
 class Checker:
-    """Checks the attack that `progress` ends, on its surviving `rows` of `data`. `images` is the whole run's count.
+    """Checks a finished attack on the `rows` of `data` that survived it. `images` is the size of the whole run.
 
-    `calls` has the purifier's calls so far, by the function that counts them. `report` is told of the work.
+    `calls` holds the purifier's calls so far, for each function that counts them. `report` is called with the work
+    done.
     """
 
     def __init__(
@@ -114,8 +116,8 @@ class Checker:
     def records(self, checked_before: int) -> pd.DataFrame | None:
         """Run the checks and return a row for each check and image. Earlier chunks had `checked_before` survivors.
 
-        The cheapest check goes first, and each takes as many images as its share of the calls that are left affords.
-        Under the standard protocol, a check that they do not afford still takes one image.
+        The cheapest check runs first, and each check uses as many images as its share of the remaining calls allows.
+        Under the standard protocol, a check that exceeds the remaining calls still runs on one image.
         """
         combination = self._plan.combination
         planners = {
@@ -150,7 +152,12 @@ class Checker:
         except Exception as error:  # A user's attack may raise anything.
             if out_of_memory(error) or not (isinstance(error, RunError) or self._plan.attack.outside):
                 raise
-            _log.warning("The %s check of %s is not run. %s", name, self._plan.combination.purifier, cause_of(error))
+            _log.warning(
+                "The %s check on the purifier %s was skipped because of an error. %s",
+                name,
+                self._plan.combination.purifier,
+                cause_of(error),
+            )
             return None
 
     def _counted_calls(self, purify: Any, gradient: bool) -> float:
@@ -161,7 +168,7 @@ class Checker:
         return self._plan.seen_through(stage.view, stage.search.draws.count, self._plan.tried.with_logits)
 
     def _calls_of(self, *stages: Stage, purifications: int) -> float:
-        """The calls per image that those stages take, with so many purifications for ratings."""
+        """The calls per image of those stages, plus those of this many purifications to evaluate their results."""
         defence = self._plan.defence
         calls = purifications * (forward_calls(defence, self._counted_calls) + defence.members)
         for stage in stages:
@@ -174,7 +181,7 @@ class Checker:
             self.calls[calls_of] += calls(calls_of)
 
     def _rate(self, rows: Rows, points: HostPoints, draws: int) -> Rating:
-        """Rate the points. Every rating uses the same noise samples, which neither the attack nor the scoring saw."""
+        """Evaluate the points, always on the same noise samples, which neither the attack nor the scoring used."""
         plan, spent, loop = self._plan, Spent(), self._loop
         scorer = dataclasses.replace(plan.scorer(len(loop.ids), draws, plan.tried.with_logits), narrows=True)
         selector = Selector(scorer, plan.options.target, stream=Stream.CHECKS)
@@ -272,7 +279,7 @@ class Checker:
         return _Planned(self._calls_of(more, purifications=3 * self._draws), run)
 
     def _eot(self) -> _Planned:
-        """Plan further iterations with more EOT samples, to compare with as many on the attack's own number."""
+        """Plan further iterations with more EOT samples, to compare with as many iterations at the attack's EOT."""
         own = self._ascent("converged", _ITERATIONS, self._plan.eot)
         more = self._ascent("eot", _ITERATIONS, max(_EOT_FACTOR * self._plan.eot, _FEWEST_MORE_EOT))
         return _Planned(

@@ -1,4 +1,4 @@
-"""Which attacks, gradient modes and budgets apply to which purifiers, and which attacks are rivals."""
+"""Which attacks, gradient modes and budgets apply to which purifiers, and which attacks share a worst case."""
 
 import itertools
 import logging
@@ -31,7 +31,7 @@ class Combination(NamedTuple):
         """The combination whose attacked images this one scores.
 
         Without a purifier, the modes that differ only in how they treat one are all `exact`. An attack on the
-        classifier alone serves every purifier.
+        classifier alone is shared by all purifiers.
         """
         if isinstance(purify, Identity) and self.gradient not in (FROM_A_FILE, RACED, "straight-through"):
             return self._replace(gradient="exact")
@@ -49,7 +49,7 @@ def attack_label(attack: str, gradient: str) -> str:
 
 
 def rated_name(measurement: str) -> str:
-    """The measurement that a chunk finishes by rating its own attack's images."""
+    """The name of the measurement that evaluates an attack's images on the worst case's selection samples."""
     return f"rated {measurement}"
 
 
@@ -69,19 +69,28 @@ def rivals_among(names: Iterable[str], combination: Combination) -> list[Combina
 def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str | None:
     name, gradient, mode = combination.purifier, combination.gradient, mode_named(combination.gradient)
     if attack.needs_deviation and not (isinstance(purify, HasDeviation) and mode.keeps_states):
-        needs = "a diffusion chain and the exact or surrogate gradient"
-        return f"{combination.attack} needs {needs}, not {name} with {gradient}."
+        needs = "a diffusion chain and the exact or surrogate gradient mode"
+        return (
+            f"The attack {combination.attack} needs {needs}, but got the purifier {name} with the {gradient} gradient "
+            "mode."
+        )
     if mode.needs and not isinstance(purify, (mode.needs, Identity)):
         if isinstance(purify, HasStrided):
-            return f"The {gradient} gradient cannot undo the steps of {name}, whose guide has a carry."
-        return f"The {gradient} gradient needs a diffusion chain, which {name} has not. The exact one needs none."
+            return (
+                f"The {gradient} gradient mode cannot reverse the steps of the purifier {name}, because its guide "
+                "keeps a carry between steps. Use the exact gradient mode."
+            )
+        return (
+            f"The {gradient} gradient mode needs a diffusion chain, which the purifier {name} does not have. Use the "
+            "exact gradient mode, which does not need a chain."
+        )
     return None
 
 
 def refuse_if_none_applies(
     purifiers: Mapping[str, Purify], attacks: Mapping[str, Attack], gradients: Iterable[str]
 ) -> None:
-    """Refuse an evaluation in which every attack and gradient mode needs what its purifier lacks."""
+    """Refuse an evaluation in which no attack and gradient mode applies to any of the purifiers."""
     obstacles = [
         _obstacle(Combination(name, label, attack.gradient or gradient, 0, 0), attack, purify)
         for (name, purify), (label, attack), gradient in itertools.product(
@@ -103,14 +112,14 @@ def _budgets_for(attack: Attack, options: EvaluationOptions, data: Dataset) -> t
     if cause := obstacles[max(obstacles)]:
         raise InputError(cause)
     for obstacle in filter(None, obstacles.values()):
-        _log.warning("Left out: %s", obstacle)
+        _log.warning("Skipping a budget that the attacked images exceed. %s", obstacle)
     return tuple(budget for budget, obstacle in obstacles.items() if not obstacle)
 
 
 def applicable(
     purifiers: Mapping[str, Purify], attacks: Mapping[str, Attack], options: EvaluationOptions, data: Dataset
 ) -> list[Combination]:
-    """Every combination that makes sense, budgets last and rising. The others are left out with a message."""
+    """List the combinations that apply, each with its budgets in rising order. Skip the others with a warning."""
     budgets = {name: _budgets_for(attack, options, data) for name, attack in attacks.items()}
     gradients = choose_each("gradient", options.gradient, GRADIENTS)
     refuse_if_none_applies(purifiers, attacks, gradients)
@@ -121,5 +130,5 @@ def applicable(
             combination = Combination(name, attack, attacks[attack].gradient or gradient, budget, seed)
             obstacles[combination] = _obstacle(combination, attacks[attack], purifiers[name])
     for obstacle in dict.fromkeys(filter(None, obstacles.values())):
-        _log.warning("Left out: %s", obstacle)
+        _log.warning("Skipping a combination that does not apply. %s", obstacle)
     return [combination for combination, obstacle in obstacles.items() if obstacle is None]

@@ -1,7 +1,7 @@
-"""What an attack costs: counted from what it spent, and bounded before it runs.
+"""What an attack costs: an upper bound before it runs, and a count afterwards.
 
-Nominal calls count every gradient as one that recomputes its steps. They are the same on every device and at every
-batch, so they alone may decide what runs. Records and forecasts give the calls that are really made.
+*Nominal* calls count every gradient as if it recomputed its steps. They are the same on every device and at every batch
+size, so only they may decide what runs. Records and forecasts give the calls that are really made.
 """
 
 import dataclasses
@@ -30,12 +30,12 @@ def calls_or_passes(purify: Purify, gradient: bool = False) -> float:
 
 
 def forward_calls(view: Defence, calls_of: Counter = score_calls) -> float:
-    """The calls that one pass through the defence takes, for one image and one noise sample."""
+    """The calls in one pass through the defence, for one image and one noise sample."""
     return view.members * calls_of(view.purify, False)
 
 
 def gradient_calls(view: Defence, calls_of: Counter) -> float:
-    """The calls that one gradient takes, for one image and one EOT sample."""
+    """The calls in one gradient, for one image and one EOT sample."""
     forward = forward_calls(view, calls_of)
     if view.bpda:
         return forward
@@ -48,14 +48,14 @@ def gradient_calls(view: Defence, calls_of: Counter) -> float:
 
 
 def spared_calls(view: Defence, calls_of: Counter) -> float:
-    """The calls that one gradient spares by keeping activations, for one image and one EOT sample."""
+    """The calls that one gradient saves by keeping activations, for one image and one EOT sample."""
     if not view.keeps:
         return 0
     return gradient_calls(dataclasses.replace(view, keeps=False), calls_of) - gradient_calls(view, calls_of)
 
 
 def iteration_calls(view: Defence, search: Search, calls_of: Counter) -> float:
-    """The calls that one iteration of the search takes, for one image."""
+    """The calls in one iteration of the search, for one image."""
     forward = search.forwards_per_iteration * forward_calls(view, calls_of)
     return search.gradients_per_iteration * gradient_calls(view, calls_of) + forward
 
@@ -77,7 +77,7 @@ class Bound:
         return self.plan.procedure.most_work + self.plan.draws * scoring_work(self.plan)
 
     def evaluations(self, images: int) -> int:
-        """The calls of the score network that are really made, in a chunk of so many images."""
+        """The calls of the score network that are really made, per image, in a chunk of this many images."""
         plan = self.plan
         searches = plan.procedure.most_per_image(
             lambda stage: iteration_calls(plan.as_run(stage, images), stage.search, score_calls)
@@ -86,7 +86,7 @@ class Bound:
 
 
 def nominal_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
-    """The network calls behind what was spent, had every gradient recomputed its steps. Budgets are set in these."""
+    """The network calls of the passes in `spent`, as if every gradient had recomputed its steps. Caps count these."""
     if spent.gradients_by_stage is None:
         gradients = spent.gradients * gradient_calls(plan.view, calls_of)
     else:
@@ -96,18 +96,18 @@ def nominal_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
 
 
 def spared_in(spent: Spent, calls_of: Counter) -> float:
-    """The calls that kept activations have spared, as `all_calls` or `score_calls` counts them."""
+    """The calls that were saved by keeping activations, as `all_calls` or `score_calls` counts them."""
     spared: dict[Counter, float] = {all_calls: spent.spared_calls, score_calls: spent.spared_score_calls}
     return spared[calls_of]
 
 
 def attack_calls(plan: "AttackPlan", spent: Spent, calls_of: Counter) -> float:
-    """The network calls that were really made for what was spent, as `all_calls` or `score_calls` counts them."""
+    """The network calls really made for the passes in `spent`, as `all_calls` or `score_calls` counts them."""
     return nominal_calls(plan, spent, calls_of) - spared_in(spent, calls_of)
 
 
 def classifier_calls(plan: "AttackPlan", spent: Spent) -> float:
-    """The classifier's forward and backward passes behind what was spent. An ensemble's gradient repeats the first."""
+    """The classifier's forward and backward passes in `spent`. An ensemble's gradient repeats the forward pass."""
     members = plan.view.members
     differentiated = 2 if members == 1 else 3
     if any(isinstance(stage.search, DiffHammer) for stage in plan.stages):  # Its gradients pass the purifier alone.

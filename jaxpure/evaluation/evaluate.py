@@ -1,4 +1,4 @@
-"""Robust accuracy in one call: the command's job, on objects in place of names, and without a run folder."""
+"""Robust accuracy in one call: `jaxpure evaluate` for Python objects, without a run folder."""
 
 import collections
 import dataclasses
@@ -41,9 +41,33 @@ _log = logging.getLogger("jaxpure")
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """The tables that `jaxpure evaluate` writes, and the attacked images by (purifier, attack, gradient).
+    """The result of `evaluate`: the tables that `jaxpure evaluate` writes, and the attacked images.
 
-    With several budgets or seeds, a key is (purifier, attack, gradient, budget, seed).
+    Accuracies are fractions from 0 to 1.
+
+    Attributes:
+        table: The main table, with a row for each purifier, attack, gradient mode, budget, seed and scoring. The
+            columns `clean` and `robust` hold the accuracies, and `clean_low`, `clean_high`, `robust_low` and
+            `robust_high` their 95% intervals. `failed_checks` names the checks that the attack failed. If a purifier
+            has several attacks, the rows whose attack is `worst-case` use each image's strongest attack.
+        curve: The accuracy during each attack, by `iteration`. Its column `in_loop_accuracy` is measured within the
+            attack, and not on the scoring's noise samples, so it is not a robust accuracy.
+        cost: The seconds and the network calls per image of each attack and defence.
+        adjoint: The relative error of the `adjoint` gradient against the exact gradient, or `None` if that gradient
+            mode was not used.
+        attacked: The attacked images, as NHWC floats in [0, 1]. The keys are `(purifier, attack, gradient)`, or
+            `(purifier, attack, gradient, budget, seed)` if there are several budgets or seeds.
+        warnings: The warnings about the inputs and the results, as text.
+        gradient: The median cosine similarity between each approximate gradient and the exact gradient, or `None` if
+            no approximate gradient mode was chosen.
+        paired: The paired differences in accuracy between every two purifiers, with intervals and p-values, or `None`
+            if there is nothing to compare.
+        checks: The checks for signs that an attack was too weak, with a row for each attack and check. Its column
+            `result` says whether the check passed.
+        resubmission: The probability that an attacked image is still classified correctly every time when the
+            attacker submits it several times, or `None` if no defence was scored on several noise samples.
+        flows: Under `norm="flow"`, the flow fields that give the attacked images, of shape `(batch, h, w, 2)` and with
+            the same keys as `attacked`. Under any other norm, `None`.
     """
 
     table: pd.DataFrame
@@ -57,7 +81,6 @@ class Evaluation:
     checks: pd.DataFrame | None = None
     resubmission: pd.DataFrame | None = None
     flows: dict[tuple[Any, ...], Float[np.ndarray, "batch h w 2"]] | None = None
-    """Under the norm `flow`, the flows that give the attacked images, by the same keys."""
 
 
 @with_keywords(EvaluationOptions)
@@ -69,24 +92,46 @@ def evaluate(
     labels: Int[ArrayLike, " batch"],
     **keywords: Any,
 ) -> Evaluation:
-    """Attack `logits(purifier(keys, x))`, and score it on `draws` draws of noise that no attack saw.
+    """Measure the clean and the robust accuracy of a classifier behind one or more purifiers.
 
-    `purifier` is a callable, None for the bare classifier, or a mapping from names to either. Every purifier
-    meets every `attack` under every `gradient` mode. The default is the auto attack, which chooses its own gradients; a
-    `gradient` without an `attack` means PGD. `checks` says whether each result can be trusted. A random classifier
-    is given as `logits(keys, x)`, and with `ensemble=K` the model is the mean logits of K purifications.
+    The defence is `logits(purifier(keys, x))`. Each purifier is attacked with each `attack` under each `gradient` mode.
+    The clean and the attacked images are then scored on `draws` noise samples that no attack used, and each attack is
+    checked for signs that it was too weak. The default attack is `auto`, which chooses its own gradient modes. If
+    `gradient` is given without `attack`, the attack is PGD.
 
-    Images are uint8 or in [0, 1], as NHWC or NCHW, and grey ones are repeated for colour models. The budget defaults
-    to 8/255 for "linf", 0.5 for "l2", 12 for "l1", and 0.05 for "flow" and "lpips". The keywords are the flags of
-    `jaxpure evaluate`. As there, images go through in chunks, and the batch is halved if memory runs out. `attack` may
-    hold functions, and `attacked` arrays; a mapping gives them names. A `protocol` sets the attack and the scoring, and
-    leaves the purifier and the images as given.
+    This function runs the same evaluation as the command `jaxpure evaluate`, but keeps no run folder. It processes the
+    images in chunks, and halves the batch if the device runs out of memory.
 
-    >>> import jaxpure, numpy as np
-    >>> x = np.full((4, 8, 8, 3), 0.5, np.float32) + np.float32([0.1, 0, 0])
-    >>> result = jaxpure.evaluate(None, lambda x: x.mean((1, 2)), x, [0] * 4, budget=0.2, iterations=4)
-    >>> result.table.loc[0, ["scoring", "clean", "robust"]].tolist()
-    ['mean', np.float64(1.0), np.float64(0.0)]
+    Args:
+        purifier: A function `purify(keys, x)`, which gets one random key per image and NHWC images in [0, 1]. Give
+            `None` to evaluate the classifier alone, or a mapping from labels to functions or `None` to compare several
+            defences.
+        logits: The classifier, as a function `logits(x)` from NHWC images in [0, 1] to logits of shape
+            `(batch, classes)`. Give a random classifier as `logits(keys, x)`.
+        images: The clean images, NHWC or NCHW, as uint8 or as floats in [0, 1]. The channel of grey images is repeated
+            for colour models.
+        labels: The true class of each image, as integers of shape `(batch,)`.
+        **keywords: The settings of the attacks and the scoring, named as the flags of `jaxpure evaluate`. `attack`
+            also accepts your own attack functions, and `attacked` accepts arrays. Give either in a mapping to label
+            them. A `protocol` sets only the attack and the scoring, and leaves the purifier and the images as given.
+
+    Returns:
+        An `Evaluation`, whose `table` holds the accuracies. Read its `checks` and `warnings` before you report them.
+
+    Raises:
+        InputError: If an argument or a setting is not valid, or if no attack applies to any of the purifiers.
+
+    Examples:
+        This toy classifier predicts the brightest colour channel. A budget of 0.2 is enough to change that channel in
+        every image.
+
+        >>> import jaxpure, numpy as np
+        >>> x = np.full((4, 8, 8, 3), 0.5, np.float32) + np.float32([0.1, 0, 0])
+        >>> result = jaxpure.evaluate(None, lambda x: x.mean((1, 2)), x, [0] * 4, budget=0.2, iterations=4)
+        >>> result.table.loc[0, ["scoring", "clean", "robust"]].tolist()
+        ['mean', np.float64(1.0), np.float64(0.0)]
+        >>> result.attacked["none", "auto", "auto"].shape
+        (4, 8, 8, 3)
     """
     data = Dataset.from_arrays("The input", np.asarray(images), np.asarray(labels))
     given = with_default_attack(label_objects(keywords, ATTACKS, EvaluationOptions))
@@ -97,7 +142,8 @@ def evaluate(
     bare = [each.named.label for each in purifiers if method_of(each.named) == "none"]
     if unloaded := [each.named for each in purifiers if each.options.diffuses]:
         raise InputError(
-            f"{unloaded[0]} needs a score model. Give it to jaxpure.load_purifier, and evaluate the result."
+            f"The purifier {unloaded[0]} needs a score model. Load it with jaxpure.load_purifier(name, score), and "
+            "pass the result to evaluate."
         )
     settings = InputSettings(classifier=Named("The classifier", logits), batch=options.batch)
     inputs = open_inputs(settings, ["classifier"], purifiers, images=data, takes_random_classifier=True)

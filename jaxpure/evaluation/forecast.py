@@ -1,4 +1,4 @@
-"""The memory and the time that an attack will take, from compiling its programs and timing a little of them."""
+"""Estimates of an attack's memory and time, from compiling its programs and timing short runs of them."""
 
 import dataclasses
 import math
@@ -54,9 +54,10 @@ def _states(plan: AttackPlan, stage: Stage, data: Dataset) -> int:
 
 
 def has_room_to_keep(plan: AttackPlan, data: Dataset) -> bool:
-    """Whether a CPU holds what the gradients keep for a full batch. It would kill a process that found out by trying.
+    """Whether the activations that the gradients keep for a full batch fit in a CPU's memory.
 
-    An accelerator's batch is fitted to its compiled programs, and halved if one of them fails.
+    On a CPU, the system kills a process that runs out of memory, so this is computed beforehand. On an accelerator, the
+    batch is fitted to the compiled programs instead, and halved if one of them fails.
     """
     room = KEPT_SHARE * total_bytes()
     if device_bytes() or activation_bytes((plan.batch, *data.image_shape)) <= room:
@@ -74,7 +75,7 @@ def memory_needed(plan: AttackPlan, data: Dataset) -> int:
 
 
 def _shortened(purify: Purify) -> tuple[Purify, Purify] | None:
-    """Shorten a chain to one step a round and to a few steps, if it is long enough to take a CPU minutes."""
+    """Shorten a chain to one step a round and to a few steps, if it would run for minutes on a CPU."""
     if jax.default_backend() != "cpu" or not (isinstance(purify, HasStrided) and isinstance(purify, HasSurrogate)):
         return None
     shortest = purify.in_one_step()
@@ -99,10 +100,10 @@ def _pace(plan: AttackPlan, data: Dataset) -> _Pace:
 
 
 def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
-    """The longest time per image, from timing the scoring and one iteration of each kind of search on `data`.
+    """An upper bound on the time per image, from timing the scoring and one iteration of each kind of search.
 
-    A CPU runs no long chain for this. An iteration through one, or with probes of one, takes its count of calls at
-    the pace of a purification.
+    On a CPU, a long chain is not run for this. The time of an iteration that runs or probes such a chain is estimated
+    from its number of calls and the time of a purification.
     """
     pace = _pace(plan, data)
 

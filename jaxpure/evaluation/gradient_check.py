@@ -60,7 +60,11 @@ def _cosines(plan: AttackPlan, data: Dataset) -> list[float] | float:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not out_of_memory(error):
             raise
-    _log.warning("The exact gradient of %s does not fit the device, so no cosine is given.", plan.combination.purifier)
+    _log.warning(
+        "The exact gradient of the purifier %s does not fit in the device's memory, so its cosine similarity to the "
+        "approximate gradient is not reported.",
+        plan.combination.purifier,
+    )
     return np.nan
 
 

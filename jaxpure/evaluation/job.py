@@ -1,4 +1,4 @@
-"""An evaluation as a job. A chunk is one attack on some images, at each budget in turn: attacked, then scored."""
+"""An evaluation as a resumable job. Each chunk attacks and then scores some images, at each budget in turn."""
 
 import dataclasses
 import functools
@@ -44,9 +44,11 @@ _log = logging.getLogger("jaxpure")
 
 
 class EvaluationChunk(NamedTuple):
-    """`plans` differ in their budgets alone, which rise. `work` bounds the network calls, with those of the checks.
+    """One attack on the images at `rows`, with one plan for each budget, in rising order.
 
-    `to_rate` has, for each plan whose attack has rivals, the finished rivals that are still to be rated with it.
+    `work` is an upper bound on the network calls, including those of the checks. `to_rate` has an entry for each plan
+    whose purifier has other attacks (rivals). It lists the finished rivals whose images still have to be evaluated on
+    the worst case's selection samples.
     """
 
     plans: Sequence[AttackPlan]
@@ -57,14 +59,14 @@ class EvaluationChunk(NamedTuple):
 
     @property
     def plan(self) -> AttackPlan:
-        """The first plan, which stands for all of them where the budget plays no part."""
+        """The first plan, which represents all of them wherever the budget does not matter."""
         return self.plans[0]
 
 
 class EvaluationJob(Job[EvaluationChunk]):
-    """Every purifier under every attack and gradient mode that applies to it, at every budget and seed.
+    """Evaluates every purifier under every attack and gradient mode that applies to it, at every budget and seed.
 
-    With `class_names`, which may be empty, the first images' pictures are recorded.
+    If `class_names` is given, even empty, the first few images are recorded for the report's figure.
     """
 
     def __init__(
@@ -100,10 +102,12 @@ class EvaluationJob(Job[EvaluationChunk]):
         while self.batch > 1 and not all(has_room_to_keep(plan, data) for plan in self.plans):
             self.batch //= 2
         if self.batch < inputs.batch:
-            _log.warning("So that the gradients' activations fit the memory, this run takes --batch %d.", self.batch)
+            _log.warning(
+                "This run uses --batch %d, so that the activations that its gradients keep fit in memory.", self.batch
+            )
 
     def _without_idle_eot(self, combination: Combination) -> Combination:
-        """A defence without noise is attacked once, however many numbers of EOT samples the attack is given."""
+        """Drop the `eot` option for a deterministic defence, which is attacked once for all EOT counts."""
         attack = self.attacks[combination.attack]
         is_random = self._tried[combination.purifier].random and not self.options.known_noise
         if is_random or "eot" not in attack.own_settings:
@@ -141,7 +145,7 @@ class EvaluationJob(Job[EvaluationChunk]):
         begun = (rows for plan in plans for rows in self.store.begun(plan))
         longest_begun_at = {rows.start: rows for rows in sorted(begun, key=len) if rows.stop <= missing.stop}
         most = self.batch * jax.local_device_count()
-        if not isinstance(plans[0].attack.outside, UserAttack):  # That cannot be saved while it runs.
+        if not isinstance(plans[0].attack.outside, UserAttack):  # A user's attack cannot be saved while it runs.
             most = max(_CHUNK_PIXELS // self.data.image_size**2, _FEWEST_CHUNK_IMAGES, most)
         size, start = min(most, math.ceil(len(missing) / jax.process_count())), missing.start
         while start < missing.stop:
@@ -186,7 +190,9 @@ class EvaluationJob(Job[EvaluationChunk]):
 
     def estimate(self, chunks: list[EvaluationChunk]) -> Estimate:
         for name in (name for name, attack in self.attacks.items() if isinstance(attack.outside, UserAttack)):
-            _log.warning("What %s itself takes cannot be told before it runs, and is left out.", name)
+            _log.warning(
+                "The cost of the attack %s cannot be determined before it runs, so the estimate leaves it out.", name
+            )
         per_image = {plan.combination[:3]: seconds_per_image(plan, data) for plan, data in self._first_of_each(chunks)}
         evaluations, seconds = 0, 0.0
         for chunk in chunks:

@@ -1,4 +1,4 @@
-"""From a finished attack on a chunk of images to its records: scores, checks, ratings and cosines."""
+"""Turning a finished attack on a chunk of images into records: scores, checks, selection results and cosines."""
 
 import collections
 from collections.abc import Sequence
@@ -43,16 +43,16 @@ def _checked_images(plan: AttackPlan, data: Dataset, attack: AttackProgress) -> 
     clean, threat = data.floats(), threat_of_stored_images(plan.threat, data.image_shape)
     if len(refused := data.ids[~on_host(threat.allows, clean, attack.points)]):
         raise RunError(
-            f"The result of {plan.combination.attack} for image {refused[0]} is beyond the {threat.norm} budget. "
-            "It was not scored."
+            f"The attack {plan.combination.attack} returned a result beyond the {threat.norm} budget for image "
+            f"{refused[0]}, so the image was not scored."
         )
     return on_host(threat.image, clean, attack.points)
 
 
 class Judge:
-    """Judges attacks on the run's `data`. With `class_names`, the first images' pictures are recorded.
+    """Scores and checks attacks on the run's `data`. With `class_names`, it records the first images for a figure.
 
-    Pictures, checks and cosines are made under the `first_seed` alone.
+    Those images, the checks and the cosines are recorded under the `first_seed` only.
     """
 
     def __init__(self, data: Dataset, first_seed: int, class_names: Sequence[str] | None) -> None:
@@ -95,11 +95,11 @@ class Judge:
         evaluations = attack_calls(plan, attack.spent, score_calls) + purifications * forward_calls(plan.defence)
         return ChunkResult(records, int(evaluations + check_calls[score_calls]))
 
-    @doing("Rating the attack against its rivals")
+    @doing("Finding the strongest attack on each image")
     def rate(
         self, plan: AttackPlan, rows: range, attack: AttackProgress, rivals: Sequence[Combination], store: AttackFiles
     ) -> ChunkResult:
-        """Rate the attack's images for the worst case, and the stored ones of `rivals` that have no rating yet."""
+        """Evaluate the attack's images, and the stored images of `rivals`, on the worst case's selection samples."""
         data, spent = self._data[rows.start : rows.stop], Spent()
         tables = [
             rating_records(
@@ -114,7 +114,7 @@ class Judge:
         return ChunkResult({"evaluate_ratings": pd.concat(tables, ignore_index=True)}, evaluations)
 
     def most_check_work(self, plan: AttackPlan, rows: range) -> int:
-        """The work that progress sets aside for the checks. The run's first chunk has it all, as it usually does."""
+        """The work that the progress meter reserves for the checks, all in the first chunk, where they usually run."""
         is_checked = rows.start == 0 and plan.combination.seed == self._first_seed
         return most_work(plan, len(self._data)) if is_checked else 0
 

@@ -1,6 +1,6 @@
-"""What a run's protocol states: DiffPure's (Nie et al. 2022), Lee and Kim's of 2023, or that of `standard.py`.
+"""The settings that a protocol fixes: DiffPure's (Nie et al. 2022), Lee and Kim's (2023), or the standard one.
 
-Settings come as a mapping here, since they are read from a run's `run.json` too.
+These functions accept settings as a mapping, since the settings may be read from a run's `run.json`.
 """
 
 import re
@@ -28,7 +28,10 @@ _SCORINGS = {
     "diffpure": {"autoattack-rand": "mean", "bpda-eot": ENSEMBLE},
     "lee-kim": {"diffpure": "mean", "multi-round": "majority"},
 }
-"""The scoring of each attack of the one paper, and of each purifier of the other. One draw estimates the mean."""
+"""The scoring of each attack in DiffPure's paper, and of each purifier in Lee and Kim's.
+
+Where a paper scores on one noise sample, that is an estimate of the `mean` scoring.
+"""
 
 Identities = Mapping[str, Mapping[str, Any]]
 
@@ -63,7 +66,7 @@ def stated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stated_options(settings: Mapping[str, Any], method: str | None) -> dict[str, Any]:
-    """The options that the protocol gives a built-in purifier. It has none for one that its paper did not evaluate."""
+    """The options that the protocol sets for a built-in purifier, or none if its paper did not evaluate that one."""
     if settings.get("protocol") in ("diffpure", "lee-kim") and method == "diffpure":
         on_cifar = {"horizon": 100 if settings["norm"] == "linf" else 75}
         return ({"horizon": 150, "size": _ADM_SIDE} if is_imagenet(settings) else on_cifar) | {"clip": False}

@@ -1,4 +1,4 @@
-"""From a study file's [evaluate] section and from flags to `EvaluationSettings`, and on to the table's purifiers."""
+"""Parsing flags and a study file's [evaluate] section into `EvaluationSettings`, and opening the purifiers."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,7 +30,7 @@ _Options = TypeVar("_Options", bound=EvaluationOptions)
 
 
 def _offered_to(purifier: Named, settings: EvaluationSettings) -> dict[str, Any]:
-    """The options that a purifier takes if it has them and leaves them open: the flags', and else the protocol's."""
+    """The options for a purifier that has them and does not set them: from the flags, or else from the protocol."""
     flags = {key: value for key, value in settings.purifier_defaults.items() if value is not None}
     stored, method = settings.as_stored(), method_of(purifier)
     return protocol_options_as_begun(stated_options(stored, method), stored, method) | flags
@@ -47,11 +47,11 @@ def _rows_of(named: Named, settings: EvaluationSettings) -> Iterator[Named]:
 
 
 def distinct_purifiers(purifiers: Iterable[Named]) -> list[Named]:
-    """The purifiers without repeats. A label must stand for one purifier, and must not be the name of another."""
+    """The purifiers without repeats. A label must identify one purifier, and must not be the name of another."""
     by_label: dict[str, Named] = {}
     for named in purifiers:
         if named.own_label in PURIFIERS and named.own_label != method_of(named):
-            raise InputError(f"The label {named.own_label!r} is the name of one of ours. Choose another.")
+            raise InputError(f"The label {named.own_label!r} is the name of a built-in purifier. Choose another label.")
         first = by_label.setdefault(named.label, named)
         if first.unlabelled != named.unlabelled or (callable(named.source) and first.source is not named.source):
             raise InputError(f"Two purifiers have the label {named.label!r}. Give each a label of its own.")
@@ -59,19 +59,22 @@ def distinct_purifiers(purifiers: Iterable[Named]) -> list[Named]:
 
 
 def open_purifiers(settings: EvaluationSettings) -> list[PurifierSource]:
-    """The purifiers of the table's rows: among several horizons, a chain has a row for each.
+    """Open the purifier of each row of the table. With several horizons, a diffusion purifier has a row for each.
 
     This imports the user's code, which may start JAX.
     """
     purifiers = distinct_purifiers(row for named in settings.purifier for row in _rows_of(named, settings))
     attacks = len(settings.attack) * len(settings.gradient) + len(settings.attacked or ())
     if (rows := len(purifiers) * attacks * len(settings.budget) * len(settings.seed)) > MAX_COMBINATIONS:
-        raise InputError(f"The evaluation has {rows:,} rows; the limit is {MAX_COMBINATIONS:,}.")
+        raise InputError(
+            f"The evaluation has {rows:,} combinations of purifier, attack, gradient mode, budget and seed, but the "
+            f"limit is {MAX_COMBINATIONS:,}. Split it into several runs."
+        )
     return [open_purifier(named, _offered_to(named, settings), settings.in_torch) for named in purifiers]
 
 
 def default_attack_in(out: Path) -> str:
-    """The default attack that a run folder began under."""
+    """The default attack that a run folder was begun with."""
     stored = RunFolder(out, adopt=True).description()
     return stored.get("default_attack", DEFAULT_ATTACK) if stored else default_attack_of_work(out, DEFAULT_ATTACK)
 
@@ -88,7 +91,7 @@ def _at_each_eot(attack: Named, counts: tuple[int, ...]) -> list[Named]:
 
 
 def _with_norm(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The given settings with the norm that an attack implies. An attack that does not take the norm is refused."""
+    """Add the norm that an attack implies to the given settings. Refuse an attack that does not support the norm."""
     own = declared(EvaluationOptions)
     attacks = [
         named.label for named in distinct_attacks(own["attack"].read(given.get("attack", ()))) if not named.is_code
@@ -98,16 +101,16 @@ def _with_norm(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in attacks:
         if (norms := attack_named(name).norms) and norm not in norms:
             raise InputError(
-                f"The attack {name} takes the norm {' or '.join(norms)}, not {norm}. A run has one norm, and the "
-                "attacks auto, staged and pgd take any."
+                f"The attack {name} supports the norm {' or '.join(norms)}, but this run's norm is {norm}. A run has "
+                "one norm, so change --norm or the attack. The attacks auto, staged and pgd support every norm."
             )
     return dict(given) if norm == own["norm"].default else {**given, "norm": norm}
 
 
 def with_protocol(kind: type[_Options], given: Mapping[str, Any], **of_data: Any) -> _Options:
-    """Make the settings from the `given` ones, and from their protocol where they leave a value open.
+    """Make the settings from the `given` values, and take any value that is not given from their protocol.
 
-    `of_data` stands in for the settings `data` and `crop`, where `kind` has none. A list in `eot` makes an attack for
+    `of_data` supplies the settings `data` and `crop` if `kind` does not have them. A list in `eot` makes one attack for
     each of its values.
     """
     counts = _listed_eot(given.get("eot"))
@@ -129,7 +132,7 @@ def with_protocol(kind: type[_Options], given: Mapping[str, Any], **of_data: Any
 def parse_evaluation(
     content: Mapping[str, Any], flags: Mapping[str, Any], out: Path | None = None
 ) -> EvaluationSettings:
-    """Read a file's keys, at the top or under [evaluate], and the flags, which win.
+    """Read a file's keys, at the top or under [evaluate], and the flags, which override them.
 
     The run folder `out`, if it has been begun, keeps its default attack, its version of the protocol and its subsets.
     """

@@ -55,7 +55,7 @@ class AttackPlan:
     batch: int
     smaller: "AttackPlan | None" = None
     begun_as_race: Callable[[], bool] = lambda: False
-    """A function that says whether the folder holds a race of this attack, which then goes on however short it is."""
+    """A function that says whether the folder holds a race of this attack, which then resumes however short it is."""
     _views: dict[tuple[View | None, int], Defence] = dataclasses.field(default_factory=dict, init=False, repr=False)
     _kept: dict[tuple[Any, int], float] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
@@ -66,7 +66,7 @@ class AttackPlan:
 
     @property
     def attacked_defence(self) -> Defence:
-        """The real defence, with the outputs that the attack works on. The auto attack takes logits."""
+        """The real defence, with the outputs that the attack works on. The auto attack needs logits."""
         return self.tried.with_logits if self.attack.order is Order.RACE else self.defence
 
     @property
@@ -122,11 +122,11 @@ class AttackPlan:
 
     @property
     def eot(self) -> int:
-        """The EOT samples in each gradient. A first, cheap stage may take more."""
+        """The EOT samples in each gradient. A first, cheap stage may use more."""
         return self.procedure.eot
 
     def seen_through(self, view: View | None, eot: int, defence: Defence | None = None) -> Defence:
-        """The defence as a search with so many EOT samples sees it, by default under the plan's gradient mode."""
+        """The defence as a search with this many EOT samples sees it, by default under the plan's gradient mode."""
         view, defence = view or mode_named(self.attacked_as.gradient).view, defence or self.attacked_defence
         settings = AttackSettings(
             norm=self.threat.norm,
@@ -150,15 +150,16 @@ class AttackPlan:
         return self._views[kind]
 
     def kept_per_state(self, stage: Stage, images: int, view: Defence | None = None) -> float:
-        """The bytes that the stage's gradient keeps for each state, in a search on so many images. At 0 it recomputes.
+        """The bytes that the stage's gradient keeps per state in a search on this many images, or 0 if it recomputes.
 
-        It keeps them if they are within what batches are sized for, times the purifier's `room_to_keep` if it has one.
-        The batch then gives way to the device's memory, which matters here only if a single state would not fit.
+        The gradient keeps its activations if they fit the memory that batch sizes allow per state, times the purifier's
+        `room_to_keep` if it has one. The batch is reduced to fit the device, so the device's memory matters here only
+        if a single state would not fit.
         """
         view = view or self.view_in(stage)
         if not stage.search.gradient_passes:
             return 0
-        # At the search's own width, most of the trace serves again when the search is compiled.
+        # At the search's own width, most of the trace is reused when the search is compiled.
         states = self.widest(stage, images) // jax.local_device_count() * stage.search.draws.group
         if (key := (jax.tree.structure(view), states)) not in self._kept:
             shape = (states, *self.tried.image_shape)
@@ -169,7 +170,7 @@ class AttackPlan:
         return self._kept[key]
 
     def as_run(self, stage: Stage, images: int, view: Defence | None = None) -> Defence:
-        """The stage's view as it runs on so many images. Its calls are reported, but must never decide anything."""
+        """The stage's view as it runs on this many images. Its calls are reported, but must never decide anything."""
         view = view or self.view_in(stage)
         always_keeps = isinstance(view.purify, CountedModule) and view.purify.always_keeps
         keeps = always_keeps or self.kept_per_state(stage, images, view)
@@ -181,7 +182,7 @@ class AttackPlan:
         return self.options.draws if self.random else 1
 
     def scorer(self, images: int, draws: int | None = None, defence: Defence | None = None) -> Scorer:
-        """A scorer for so many images, by default on the real defence and with the scoring's count of samples."""
+        """A scorer for this many images, by default on the real defence and with the scoring's count of samples."""
         draws = draws or self.draws
         width = min(self.batch * jax.local_device_count(), images * draws)
         return Scorer(
@@ -189,11 +190,11 @@ class AttackPlan:
         )
 
     def selector(self, images: int, draws: int = SELECTION_DRAWS, confirmations: int = CONFIRMATIONS) -> Selector:
-        """A selector for so many images on the real defence. A defence without noise takes one sample."""
+        """A selector for this many images on the real defence. A deterministic defence needs only one sample."""
         scorer = self.scorer(images, draws if self.random else 1, self.attacked_defence)
         return Selector(dataclasses.replace(scorer, narrows=True), self.options.target, confirmations * self.random)
 
     def widest(self, stage: Stage, images: int) -> int:
-        """The most images, out of so many, whose EOT samples fit a batch."""
+        """The largest number of images, up to `images`, whose EOT samples fit a batch."""
         per_device = max(1, self.batch // stage.search.draws.group)
         return padded_count(min(per_device * jax.local_device_count(), images))

@@ -95,7 +95,7 @@ def cost_records(plan: AttackPlan, progress: AttackProgress, robust: Predictions
 def picture_records(
     plan: AttackPlan, data: Dataset, attacked: HostImages, robust: Predictions, class_names: Sequence[str]
 ) -> pd.DataFrame:
-    """A row for each pictured image: its clean, attacked and purified pictures, flattened, each with its class."""
+    """A row for each image in the figure: its clean, attacked and purified versions, flattened, with their classes."""
     count = len(robust.purified)
     attacked, labels = attacked[:count], data.require_labels()[:count]
     stages = {
@@ -113,10 +113,11 @@ def picture_records(
 def rating_records(
     plan: AttackPlan, combination: Combination, data: Dataset, images: HostImages, spent: Spent
 ) -> pd.DataFrame:
-    """Rate the images of the `combination` on the plan's defence, with the same noise samples for every attack.
+    """Evaluate the `combination`'s images on the plan's defence, with the same selection samples for every attack.
 
-    These ratings choose each image's worst case among several attacks on a random defence. To take the lowest score
-    instead would favour the attack that was lucky on the scoring's noise. An attack without a rival is not rated.
+    On a random defence, these results choose each image's strongest attack for the worst case. Choosing by the lowest
+    score instead would favour the attack that was lucky on the scoring's noise. A purifier's only attack is not
+    evaluated in this way.
     """
     selector = Selector(plan.scorer(len(data), SELECTION_DRAWS), plan.options.target, stream=Stream.WORST_CASE)
     rating = selector.rate(data.ids, images, data.require_labels(), spent)

@@ -23,7 +23,7 @@ from jaxpure.threats.base import exceeds_budget
 
 
 def check_attacks(options: EvaluationOptions, purifiers: Sequence[PurifierSource]) -> None:
-    """Before any model is loaded, refuse an attack that cannot be called, or that none of the purifiers admits."""
+    """Before any model is loaded, refuse an attack that cannot be called, or that applies to none of the purifiers."""
     attacks = attacks_by_label(options.attack, options.attacked or (), options.target)
     outlines = {source.named.label: outline for source in purifiers if (outline := source.outline) is not None}
     if len(outlines) == len(purifiers):
@@ -39,13 +39,16 @@ def check_selection(options: EvaluationOptions, selected: Dataset) -> None:
 
 
 def check_target(target: int | None, classes: int, data: Dataset) -> None:
-    """Refuse a target that is no class, or that leaves no image to attack."""
+    """Refuse a target that is not one of the classes, or that leaves no image to attack."""
     if target is None:
         return
     if target >= classes:
-        raise InputError(f"The target is class {target}, but the classifier's go from 0 to {classes - 1}.")
+        raise InputError(f"--target is {target}, but the classifier's classes are numbered from 0 to {classes - 1}.")
     if (data.require_labels() == target).all():
-        raise InputError(f"Every selected image is of the target class {target}, so there is nothing to attack.")
+        raise InputError(
+            f"Every selected image already belongs to the target class {target}, so there is nothing to attack. "
+            "Choose another --target, or other images."
+        )
 
 
 def check_images(options: EvaluationOptions, data: Dataset) -> None:
@@ -62,18 +65,19 @@ def _check_rounding(options: EvaluationOptions, data: Dataset) -> None:
     distance = float(norms(to_bytes(data.images) / np.float32(255) - data.images).max())
     if exceeds_budget(distance, options.budget[0]):
         raise InputError(
-            f"The images of {data.name} have more than 8 bits, and rounding alone moves one by {distance:.3g}, "
-            f"beyond the budget of {options.budget[0]:g}. Give 8-bit images, or leave --quantize out."
+            f"The images of {data.name} have more than 8 bits per value, and rounding to 8 bits alone changes one of "
+            f"them by an L2 distance of {distance:.3g}, which exceeds the budget of {options.budget[0]:g}. Give 8-bit "
+            "images, or leave out --quantize."
         )
 
 
 def check_derivative(combination: Combination, attack: Attack, purify: Purify, shape: Shape) -> None:
-    """Refuse a purifier that an attack would differentiate, and JAX cannot."""
+    """Refuse a purifier that an attack needs to differentiate, if JAX cannot differentiate it."""
     gradient = combination.gradient
     if gradient == RACED or attack.black_box or attack.outside or not mode_named(gradient).differentiates_purifier:
         return
     if cause := why_not_differentiable(straight_through(purify) if gradient == "straight-through" else purify, shape):
-        advice = "Use the bpda gradient" + (
-            f", with another attack than {combination.attack}" if attack.gradient else ""
+        advice = "Use --gradient bpda" + (f" with an attack other than {combination.attack}" if attack.gradient else "")
+        raise InputError(
+            f"JAX cannot differentiate the purifier {combination.purifier} ({cause}). {advice}, or use --attack auto."
         )
-        raise InputError(f"JAX cannot differentiate {combination.purifier} ({cause}). {advice}, or --attack auto.")

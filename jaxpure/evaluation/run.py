@@ -1,4 +1,4 @@
-"""An evaluation from its settings, in a run folder. It resumes at a finished chunk, or inside an attack."""
+"""Opening an evaluation from its settings and run folder. It resumes after a finished chunk or within an attack."""
 
 import dataclasses
 import functools
@@ -28,7 +28,10 @@ _ADDED_FREELY = (
     *("purifier", "attack", "attacked", "gradient", "budget", "seed", "scoring"),
     *("horizons", "sampler", "stride", "weights"),
 )
-"""Rows may be added to a folder. A purifier's label keeps its meaning, since its options are in its identity."""
+"""The settings that may change when a run resumes, since they only add rows to its folder.
+
+A purifier's label keeps its meaning, since the purifier's options are part of its stored identity.
+"""
 
 
 def open_evaluation(settings: EvaluationSettings, out: Path) -> Run:

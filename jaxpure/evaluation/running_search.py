@@ -52,7 +52,7 @@ def _iterations_per_call(view: Defence, search: Search) -> int:
 
 
 class RunningSearch:
-    """Steps the images of `state`, at most `widest` at a time. The state is padded to `capacity`, to compile less."""
+    """Advances the images of `state`, at most `widest` at a time. The state is padded to `capacity` to compile less."""
 
     def __init__(self, view: Defence, search: Search, state: SearchState, widest: int, capacity: int) -> None:
         self._view, self._search, self._widest, self._capacity = view, search, widest, capacity

@@ -46,7 +46,7 @@ def run_defence(
 
 
 class Predictions(NamedTuple):
-    """Each noise sample's logits, the images that the purifier took out of range, and the cost with padding."""
+    """Each noise sample's logits, which images the purifier moved outside [0, 1], and the cost with padding."""
 
     logits: Float[np.ndarray, "draws batch classes"]
     outside: Bool[np.ndarray, " batch"] | np.bool
@@ -58,7 +58,7 @@ class Predictions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """Purifies each image `draws` times, `width` at a time. If it `narrows`, the last few take a smaller batch."""
+    """Purifies each image `draws` times, `width` at a time. With `narrows`, the last few use a smaller batch."""
 
     defence: Defence
     seed: int
@@ -67,7 +67,7 @@ class Scorer:
     first_draw: int = 0
     narrows: bool = False
     known_noise: bool = False
-    """Whether each image always meets the noise that the attacker knows, whatever the stream is."""
+    """Whether each image is always run with the noise that the attacker knows, regardless of the stream."""
 
     def __call__(
         self,
@@ -81,7 +81,7 @@ class Scorer:
         logits_of_calls, outside_of_calls, seconds, start, purifications = [], [], 0.0, 0, 0
         while start < total:
             width = width_for(total - start, self.width) if self.narrows else self.width
-            # The last call is filled up with its last purification, so that few shapes are compiled.
+            # The last call is padded with its last purification, so that few shapes are compiled.
             draws, rows = np.divmod(np.arange(start, start + width).clip(max=total - 1), len(ids))
             keys, x = keys_at(self.seed, ids[rows], stream, self.first_draw + draws), images[rows]
             keys = known_keys(self.seed, ids[rows]) if self.known_noise else keys
@@ -110,5 +110,5 @@ class Scorer:
             try:
                 self.defence.purify.check_finite(keys[row : row + 1], x[row : row + 1])
             except NonFiniteError as error:
-                place = f"after the step from t = {error.t}"
-        return f"Image {ids[row]} is not finite {place}. It was not scored."
+                place = f"after the diffusion step from t = {error.t}"
+        return f"Image {ids[row]} has values that are not finite {place}, so it was not scored."

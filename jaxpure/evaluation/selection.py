@@ -1,4 +1,4 @@
-"""Rating an attack's candidates on noise samples that neither the attack nor the scoring sees."""
+"""Evaluating an attack's candidates on selection samples: noise that neither the attack nor the scoring uses."""
 
 import dataclasses
 from typing import NamedTuple
@@ -13,21 +13,25 @@ from jaxpure.evaluation.scoring import Scorer
 
 SELECTION_DRAWS = 16
 CONFIRMATIONS = CERTAIN_DRAWS // SELECTION_DRAWS - 1
-"""An image is broken for certain after 16 misclassified samples, and three more such sets.
+"""An image is broken for certain once it is misclassified on 16 selection samples and on three more such sets.
 
-One that is classified correctly with probability p passes for broken with probability (1 - p)⁶⁴. Whatever p is, to
-stop there adds at most 0.6 points to the robust accuracy.
+An image that is classified correctly with probability p is taken to be broken with probability (1 - p)⁶⁴. For any p,
+stopping its attack then adds at most 0.6 percentage points to the robust accuracy.
 """
 _GRADIENTS_PER_DRAW = 10
 
 
 def draws_in_proportion(gradients: int, fewest: int, most: int) -> int:
-    """The noise samples per rating in an attack of so many gradients. A fixed number would outweigh a short attack."""
+    """The selection samples for an attack of this many gradients. A fixed number would dominate a short attack."""
     return min(max(gradients // _GRADIENTS_PER_DRAW, fewest), most)
 
 
 class Rating(NamedTuple):
-    """The share of samples on which the attack fails, each sample's margin, and the wrong classes' mean logits."""
+    """Candidates' results on selection samples.
+
+    `correct` is the share of samples on which the attack fails, `margins` has each sample's margin, and `wrong_logits`
+    has the mean logits of the wrong classes.
+    """
 
     correct: RowValues
     margins: Float[np.ndarray, "draws rows"]
@@ -40,10 +44,11 @@ class Rating(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Selector:
-    """A sequential test: a candidate that is misclassified on all of the scorer's samples gets as many again.
+    """A sequential test: a candidate that is misclassified on all of the scorer's samples gets another set of samples.
 
-    That repeats up to `confirmations` times, and ends at the first correct sample. With a `target`, the attack fails on
-    a sample unless that gives the target, and the margin is that of the strongest other class over the target.
+    This repeats up to `confirmations` times, and ends at the first set with a correctly classified sample. With a
+    `target`, the attack fails on a sample unless the sample is classified as the target, and the margin is the
+    strongest other logit minus the target's.
     """
 
     scorer: Scorer
@@ -54,7 +59,7 @@ class Selector:
     def rate(
         self, ids: Int[np.ndarray, " rows"], images: HostImages, labels: Int[np.ndarray, " rows"], spent: Spent
     ) -> Rating:
-        """Rate the images, and add the time and the purifications that this takes to `spent`."""
+        """Evaluate the images on selection samples, and add the time and the number of purifications to `spent`."""
 
         targeted = self.target is not None
         labels = np.full_like(labels, self.target) if targeted else labels

@@ -1,4 +1,4 @@
-"""An evaluation's settings: the keywords of `jaxpure.evaluate`, and what the command needs besides."""
+"""An evaluation's settings: the keywords of `jaxpure.evaluate`, and the further flags of the command."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -21,16 +21,16 @@ DEFAULT_IMAGES = 512
 SCORINGS, ENSEMBLE = ("mean", "majority", "worst"), "ensemble"
 STANDARD = "standard"
 PROTOCOLS = {
-    STANDARD: "Our proposal for a common table. It writes an entry for the leaderboard",
-    "diffpure": "The evaluation of Nie et al. 2022",
-    "lee-kim": "The evaluation of Lee and Kim 2023",
+    STANDARD: "jaxpure's proposed protocol for comparable results. It also writes an entry for the leaderboard",
+    "diffpure": "The evaluation protocol of the DiffPure paper (Nie et al. 2022)",
+    "lee-kim": "The evaluation protocol of Lee and Kim 2023: PGD with EOT on a surrogate gradient",
 }
 PROTOCOL_VERSIONS = {STANDARD: 1, "diffpure": 2, "lee-kim": 2}
-"""A version rises when its protocol's values change, since a run folder keeps those that it began under."""
+"""A protocol's version rises when its values change, since a run folder keeps the values that it was begun with."""
 
 
 def is_imagenet(settings: Mapping[str, Any]) -> bool:
-    """Whether a protocol takes its values for ImageNet, and not those for CIFAR-10."""
+    """Whether a protocol uses its values for ImageNet, and not those for CIFAR-10."""
     return settings["data"].lower() == "imagenet" or (settings.get("crop") or 0) >= IMAGENET_SIDE
 
 
@@ -45,13 +45,13 @@ class Subsets(NamedTuple):
 
 
 def diffpure_attacks(settings: Mapping[str, Any]) -> tuple[str, ...]:
-    """Those of the run's attacks that DiffPure's paper has, or else its first."""
+    """The run's attacks that appear in DiffPure's paper, or `autoattack-rand` if none does."""
     attacks = dict.fromkeys(map(name_in, settings["attack"]))
     return tuple(name for name in attacks if name in ("autoattack-rand", "bpda-eot")) or ("autoattack-rand",)
 
 
 def subsets_of(settings: Mapping[str, Any]) -> Subsets:
-    """DiffPure's subsets for the run's data and attacks. A run with both attacks takes AutoAttack's."""
+    """DiffPure's subsets for the run's data and attacks. A run with both attacks uses those of AutoAttack."""
     if is_imagenet(settings):
         return Subsets(32, 16)
     return Subsets(5, 200) if diffpure_attacks(settings) == ("bpda-eot",) else Subsets(8, 64)
@@ -60,7 +60,7 @@ def subsets_of(settings: Mapping[str, Any]) -> Subsets:
 def with_default_attack(given: Mapping[str, Any], default: str = DEFAULT_ATTACK) -> dict[str, Any]:
     """The given settings, with the attack that they imply if they name none.
 
-    Images that were attacked elsewhere need none, a protocol brings its own, and a gradient mode alone means PGD.
+    Images that were attacked elsewhere need no attack, a protocol sets its own, and a gradient mode alone means PGD.
     """
     if given.get("attacked"):
         return {"attack": ()} | dict(given)
@@ -75,7 +75,8 @@ class EvaluationOptions(AttackSettings):
 
     attack: tuple[Named, ...] = setting(
         DEFAULT_ATTACK,
-        "Attacks, as 'jaxpure list' shows, or package.module:name. With --gradient alone, it is pgd.",
+        "The attacks to run: names from 'jaxpure list', with options as in pgd:eot=4, or your own function as "
+        "package.module:name. If --gradient is given without --attack, the attack is pgd.",
         repeatable=True,
         may_be_empty=True,
         has_options=True,
@@ -83,45 +84,83 @@ class EvaluationOptions(AttackSettings):
     eot: int | None = same_as(
         AttackSettings,
         "eot",
-        help="Draws of the defence's noise in each gradient. 1,4,16 makes a column each. Default: each attack's own.",
+        help="The number of EOT samples: the noise samples of the defence that each gradient is averaged over. A "
+        "list, as in 1,4,16, runs each attack at each number. Default: each attack's own number.",
         metavar="LIST",
     )
     max_calls: int | None = setting(
         None,
-        "Shorten each attack until its search takes at most this many calls of the purifier's networks per image.",
+        "Shorten each built-in attack so that its search makes at most this many calls of the purifier's networks "
+        "per image. Default: no limit.",
         within=Range(1),
     )
     attacked: tuple[Named, ...] | None = setting(
-        None, "Score images that were attacked elsewhere: an .npz, a .pth or a run folder.", repeatable=True
+        None,
+        "Score images that were attacked elsewhere: an .npz, .npy or .pth file, a folder of image files, or a "
+        "run folder.",
+        repeatable=True,
     )
-    gradient: tuple[str, ...] = setting("exact", "Gradient modes, as 'jaxpure list' shows.", repeatable=True)
-    draws: int = setting(10, "Draws that each image is scored on.", within=Range(1, MAX_DRAWS))
-    scoring: str = setting("mean", "What the paper's table and the figures count.", choices=(*SCORINGS, ENSEMBLE))
-    quantize: bool = setting(False, "Allow only 8-bit attacked images, as a PNG holds them.")
-    known_noise: bool = setting(False, "The attacker knows each image's noise, and is scored on that same noise.")
-    ensemble: int = setting(1, "Attack and score the mean logits of so many purifications.", within=Range(1, 1000))
-    seed: tuple[int, ...] = same_as(InputSettings, "seed", help="Each fixes all noise of one repetition, as 0,1,2.")
+    gradient: tuple[str, ...] = setting(
+        "exact",
+        "How attacks obtain their gradient through the purifier: gradient modes from 'jaxpure list'. The attacks "
+        "auto, staged and bpda-eot choose their own.",
+        repeatable=True,
+    )
+    draws: int = setting(
+        10,
+        "The number of noise samples that each image is scored on, if the defence is random.",
+        within=Range(1, MAX_DRAWS),
+    )
+    scoring: str = setting(
+        "mean",
+        "How an image is scored from its noise samples in the main table, the findings and the figures: by the share "
+        "that is classified correctly (mean), by the most frequent class (majority), as correct only if all samples "
+        "are (worst), or by the mean logits (ensemble).",
+        choices=(*SCORINGS, ENSEMBLE),
+    )
+    quantize: bool = setting(False, "Restrict attacks to 8-bit images, such as a PNG file can hold.")
+    known_noise: bool = setting(
+        False, "Let the attacker know the defence's noise for each image, and score the image on that same noise."
+    )
+    ensemble: int = setting(
+        1,
+        "Make the defence an ensemble: attack and score the mean logits of this many purifications.",
+        within=Range(1, 1000),
+    )
+    seed: tuple[int, ...] = same_as(
+        InputSettings,
+        "seed",
+        help="The random seed, which fixes all noise. A list, as in 0,1,2, repeats the evaluation for each seed.",
+    )
     batch: int | None = same_as(InputSettings, "batch")
     protocol: str | None = setting(
-        None, "Take the standard settings or a paper's, where no flag says otherwise.", choices=tuple(PROTOCOLS)
+        None,
+        "Use the settings of jaxpure's standard protocol or of a paper's protocol. Any setting that you give "
+        "overrides the protocol's.",
+        choices=tuple(PROTOCOLS),
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for flag, is_given in (("--quantize", self.quantize), (f"--protocol {self.protocol}", self.protocol)):
             if is_given and self.norm not in USUAL_NORMS:
-                raise InputError(f"{flag} takes the norm {' or '.join(USUAL_NORMS)}, not {self.norm}.")
+                raise InputError(
+                    f"{flag} supports only the norm {' or '.join(USUAL_NORMS)}, but this run's norm is {self.norm}."
+                )
         if self.known_noise and self.protocol:
-            raise InputError(f"--protocol {self.protocol} scores on fresh noise, so it cannot take --known-noise.")
+            raise InputError(
+                f"--protocol {self.protocol} scores each image on fresh noise, so it cannot be combined with "
+                "--known-noise. Leave out one of them."
+            )
         if self.known_noise and self.attacked:
             raise InputError(
-                "Images that were attacked elsewhere were made without knowing this run's noise, so --attacked cannot "
-                "take --known-noise."
+                "--attacked cannot be combined with --known-noise, because images that were attacked elsewhere were "
+                "made without knowledge of this run's noise. Leave out one of them."
             )
         if self.quantize and self.budget[0] * 255 < 1 - 1e-3:
             raise InputError(
                 f"A budget of {as_text(self.budget[0])} is below one pixel step, 1/255, so with --quantize no attack "
-                "could change an image. Raise the budget, or leave --quantize out."
+                "could change an image. Raise the budget, or leave out --quantize."
             )
 
     def threat_model(self, budget: float | None = None) -> "ThreatModel":
@@ -136,14 +175,16 @@ class EvaluationSettings(EvaluationOptions, InputSettings):  # type: ignore[misc
     classifier: Named = same_as(
         InputSettings,
         "classifier",
-        help="The classifier, given as a score model is. LABEL=MODEL names it in the tables.",
+        help="The classifier: a name from 'jaxpure list', a checkpoint, a folder, a hub id, package.module:name "
+        "or file.py:name. Write LABEL=MODEL to name it in the tables.",
         may_have_label=True,
     )
     purifier: tuple[Named, ...] = same_as(
         SharedOptions,
         "purifier",
-        help="As 'jaxpure list' shows, package.module:name or file.py:name. LABEL=NAME labels a row, and an option "
-        "with several numbers, as in blur:sigma=0.5,0.9, makes a row for each.",
+        help="The purifiers to evaluate: names from 'jaxpure list', or your own as package.module:name or "
+        "file.py:name. Write LABEL=NAME to label a purifier's row. An option with several numbers, as in "
+        "blur:sigma=0.5,0.9, makes one row for each number.",
         repeatable=True,
         may_have_label=True,
     )
@@ -151,27 +192,32 @@ class EvaluationSettings(EvaluationOptions, InputSettings):  # type: ignore[misc
         ImageCount,
         "images",
         default=None,
-        help=f"How many images. A larger number extends a run. Default: {DEFAULT_IMAGES}, or the protocol's.",
+        help="The number of images to evaluate. A larger number extends an existing run. Default: "
+        f"{DEFAULT_IMAGES}, or the protocol's number, or the number of images in --attacked.",
     )
     subset_size: int | None = setting(
-        None, "Take random subsets of this size in turn, with the seeds from --subset-seed on.", within=Range(1)
+        None,
+        "Select the images as consecutive random subsets of this size, as DiffPure does. The first subset has "
+        "the seed --subset-seed, and each later subset has the next seed.",
+        within=Range(1),
     )
     horizons: tuple[int, ...] | None = same_as(
         SharedOptions,
         "horizon",
         default=None,
-        help="Steps of 1000 to start from, as 100,200. Default: each purifier's own.",
+        help="The noise level (t*), out of 1000, at which purification starts. A list, as in 100,200, makes one "
+        "row for each level. Default: each purifier's own level.",
         may_be_empty=True,
     )
     sampler: str | None = same_as(SharedOptions, "sampler", default=None)
     stride: int | None = same_as(SharedOptions, "stride", default=None)
     weights: str | None = same_as(SharedOptions, "weights")
     protocol_version: int | None = None
-    """The version of the protocol that the run's folder began under. The folder sets it."""
+    """The version of the protocol that the run folder was begun with. It is read from the folder."""
 
     @property
     def purifier_defaults(self) -> dict[str, Any]:
-        """The options that go to each purifier whose name leaves them open."""
+        """The options that are passed to each purifier that does not set them after its name."""
         horizon = self.horizons[0] if self.horizons else None
         return {"horizon": horizon, "sampler": self.sampler, "stride": self.stride, "weights": self.weights}
 
@@ -191,8 +237,8 @@ class EvaluationSettings(EvaluationOptions, InputSettings):  # type: ignore[misc
 
         if self.protocol and source.image_size >= IMAGENET_SIDE and not is_imagenet(self.as_stored()):
             raise InputError(
-                f"{source.name} has images of ImageNet's size. Give --crop {source.image_size}, for the protocol's "
-                "values there."
+                f"{source.name} has images of ImageNet's size. Give --crop {source.image_size}, so that the protocol "
+                "uses its ImageNet settings."
             )
         count = self.image_counts(source)["images"]
         if self.subset_size:

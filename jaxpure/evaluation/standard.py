@@ -1,6 +1,6 @@
 """The standard protocol of docs/protocol.md. It fixes the images, the attack and the scoring, and never the defence.
 
-Settings come as a mapping here, since they are read from a run's `run.json` too.
+These functions accept settings as a mapping, since the settings may be read from a run's `run.json`.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _DATA = "the test set of CIFAR-10, CIFAR-100 or ImageNet"
 
 
 def stated_threat(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """RobustBench's budget for the run's data and norm. On ImageNet it has L∞ alone."""
+    """RobustBench's budget for the run's data and norm. On ImageNet, RobustBench has only L∞."""
     if not is_imagenet(settings):
         return {"budget": (standard_budget(settings["norm"]),)}
     if settings["norm"] != "linf":

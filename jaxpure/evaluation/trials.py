@@ -24,7 +24,7 @@ from jaxpure.purifiers.counting import CountedModule, operations
 from jaxpure.purifiers.user_guide import user_guide_of
 
 _CHEAP_OPERATIONS = 4000
-"""The most operations per value of an image that a cheap purifier takes. ResNet-20 takes about 13,000."""
+"""The most operations per value of an image in a cheap purifier. ResNet-20 needs about 13,000."""
 _TRIED_IMAGES = 16
 
 
@@ -37,7 +37,7 @@ def _call(purify: Purify, keys: Keys, x: Images) -> Images:
 
 
 def is_random(purify: Purify, shape: Shape) -> bool:
-    """Whether the purifier's output depends on its keys. A built-in one says so, and a user's is tried with several."""
+    """Whether the purifier's output depends on its keys. A built-in one declares it, and a user's is tested."""
     if isinstance(purify, DeclaresRandomness):
         return bool(purify.random)
     x = jax.random.uniform(jax.random.key(0), (4, *shape))
@@ -64,7 +64,7 @@ def why_not_differentiable(purify: Purify, shape: Shape) -> str | None:
 class TriedDefence:
     """The real `defence`, with its properties on the run's `data`. Each trial runs when its result is first needed.
 
-    An ensemble of a defence without noise is that defence, and so has one member.
+    An ensemble of a deterministic defence equals that defence, so it is reduced to one member.
     """
 
     def __init__(self, defence: Defence, data: Dataset) -> None:
@@ -79,7 +79,7 @@ class TriedDefence:
 
     @functools.cached_property
     def is_cheap(self) -> bool:
-        """Whether the purifier has no network, and takes far less arithmetic than a small classifier."""
+        """Whether the purifier has no network, and needs far less arithmetic than a small classifier."""
         purify, shape = self.defence.purify, self._data.image_shape
         has_network = all_calls(purify) > 0 and not isinstance(purify, CountedModule)
         return not has_network and operations(purify, shape) <= _CHEAP_OPERATIONS * math.prod(shape)
@@ -99,7 +99,7 @@ class TriedDefence:
 
     @functools.cached_property
     def distinct_gradients(self) -> list[str]:
-        """The gradient modes that JAX can take of this defence, without a chain's own or those that repeat `exact`."""
+        """The gradient modes that work on this defence, except those specific to a chain and those equal to `exact`."""
         purify, classify, shape = self.defence.purify, self.defence.classify, self._data.image_shape
         keys, x = _one_image(shape)
         classifier_has_gradient = not _why_no_gradient(lambda keys, x: classify(x), shape)

@@ -44,14 +44,14 @@ class Procedure(abc.ABC):
 
     @property
     def eot(self) -> int:
-        """The EOT samples that the table states."""
+        """The EOT samples that the table reports."""
         return self.stages[-1].search.draws.count if self.stages else 1
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:  # noqa: B027  # Most need nothing more.
         """Add the procedure's own fields to the progress at the clean images."""
 
     def continue_from(self, loop: AttackLoop, progress: AttackProgress, points: HostPoints) -> None:
-        """Start from a smaller budget's result. An image that it has broken for certain is carried, and left alone."""
+        """Start from a smaller budget's result. An image that is broken for certain there is not attacked again."""
         rows = np.flatnonzero(progress.correct > 0)
         self.take_as_start(loop, progress, rows, points[rows])
         progress.correct[rows] = np.maximum(progress.correct[rows], UNCERTAIN)
@@ -69,7 +69,7 @@ class Procedure(abc.ABC):
 
     @abc.abstractmethod
     def run(self, loop: AttackLoop, progress: AttackProgress) -> None:
-        """Take the progress to the attack's end."""
+        """Run the attack to its end, and update the progress."""
 
     def most_per_image(self, cost: IterationCost) -> float:
         """The cost of the searches on an image that none of them breaks."""

@@ -17,7 +17,7 @@ _MOST_WARM_START_DRAWS = 25
 
 
 def _fresh_start(loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows) -> SearchState:
-    """The search's own start. Only the first stage goes on from a smaller budget's result."""
+    """The search's own start. Only the first stage continues from a smaller budget's result."""
     goes_on = loop.plan.smaller and not (progress.stage or loop.plan.transfers)
     return loop.first_state(stage, rows, **({"z": progress.points[rows]} if goes_on else {}))
 
@@ -53,9 +53,9 @@ class LastIterate(_InTurn):
 
 
 class UnratedRestarts(_InTurn):
-    """DiffHammer's runs. Each starts afresh, on the images that are still correct on at least half of their samples.
+    """DiffHammer's runs. Each starts afresh, on the images that are correctly classified on at least half the samples.
 
-    The search's own samples choose the result, so that no call is spent on ratings.
+    The search's own EOT samples choose the result, so that no calls are spent on selection samples.
     """
 
     def rows_in(self, progress: AttackProgress, stage: Stage) -> Rows:
@@ -76,7 +76,7 @@ class UnratedRestarts(_InTurn):
 
 
 class _KeepsTheBest(_InTurn):
-    """Keeps the candidate that is classified correctly least often, and of several such the one of lowest margin."""
+    """Keeps the candidate that is classified correctly least often, breaking ties by the lowest margin."""
 
     def selector(self, images: int, confirmations: int) -> Selector:
         """The selector for the candidates, which uses the real defence unless the attack is not adaptive."""
@@ -93,7 +93,7 @@ class _KeepsTheBest(_InTurn):
         progress.targets = rating.likeliest_wrong(ranks)
 
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
-        # To confirm that the last stage broke an image would spare no work.
+        # To confirm that the last stage broke an image would save no work.
         confirmations = 0 if stage is self.stages[-1] else CONFIRMATIONS
         self.keep_candidates(loop, progress, stage, rows, last, confirmations)
 
@@ -106,7 +106,7 @@ class _KeepsTheBest(_InTurn):
         last: SearchState,
         confirmations: int,
     ) -> None:
-        """Rate the search's candidates, with so many further sets of samples for those that seem broken."""
+        """Evaluate the search's candidates, with `confirmations` further sets of samples for those that seem broken."""
         for is_new, points in self.candidates(loop, stage, rows, last):
             self._keep_if_better(loop, progress, rows[is_new], points[is_new], confirmations)
 
@@ -146,7 +146,7 @@ class WarmStarts(_KeepsTheBest):
             super().begin(loop, progress)
 
     def selector(self, images: int, confirmations: int) -> Selector:
-        """The selector's samples grow with the attack, since a fixed number would outweigh what a short one saves."""
+        """A selector whose samples grow with the attack's length, since a fixed number would dominate a short one."""
         draws = draws_in_proportion(self.plan.iterations * self.eot, 1, _MOST_WARM_START_DRAWS)
         return self.plan.selector(images, draws, confirmations)
 

@@ -25,9 +25,9 @@ _SHORT_SEARCH, _LONG_SEARCH = 3, 25
 """The black-box search's purifications per iteration of the attack, if a gradient has worked and if none has."""
 _FEWEST_DRAWS = 2
 _RATINGS_SHARE = 0.2
-"""The most that all ratings of an image's rounds may cost together, as a share of its cap."""
+"""The most that the selection samples of all an image's rounds may cost together, as a share of its cap."""
 _FEWEST_TO_RACE = 8
-"""On a chain, fewer noise samples do not show that a round has failed. One margin can rise while the mean falls."""
+"""On a chain, fewer noise samples do not show that a round has failed. One margin can rise while the mean decreases."""
 _BRIEF = 0.1
 _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 
@@ -35,7 +35,7 @@ _NOISY_MOMENTUM, _MOMENTUM = 0.9, 0.5
 def margin_ascent(
     plan: "AttackPlan", iterations: int, eot: int, gradient: str, *, stop_early: bool = False
 ) -> MarginAscent:
-    """Build the search of one round, under the gradient mode of that name. Only without noise can it `stop_early`."""
+    """Build the search of one round, under the named gradient mode. `stop_early` applies only without noise."""
     random = plan.is_random_for(sees_purifier=gradient != "classifier")
     return MarginAscent(
         threat=plan.threat,
@@ -51,7 +51,7 @@ def margin_ascent(
 
 
 def black_box_search(plan: "AttackPlan", purifications: float) -> Square:
-    """Build a Square search on a few fixed noise samples, with as many queries as `purifications` pays for."""
+    """Build a Square search on a few fixed noise samples, with as many queries as `purifications` allows."""
     draws = min(plan.options.eot or _BLACK_BOX_EOT, _BLACK_BOX_EOT) if plan.random else 1
     return Square(
         threat=plan.threat,
@@ -66,7 +66,7 @@ def black_box_search(plan: "AttackPlan", purifications: float) -> Square:
 
 
 class Contender(NamedTuple):
-    """A gradient that may take a round."""
+    """A gradient mode that the auto attack may use for a round."""
 
     name: str
     view: View
@@ -76,10 +76,12 @@ class Contender(NamedTuple):
 
 
 class Lineup:
-    """Round 0 is the race. Each later round has a stage for every contender, and an image takes one of them.
+    """The gradients (contenders), rounds and cap on calls of the auto attack on one defence.
 
-    On a diffusion chain, the first contenders are the staged attack's, from the cheapest to the exact one. They are the
-    `ladder`: only its first rung is raced, and the others follow it.
+    Round 0 is the race. Each later round has a stage for every contender, and each image runs one of those stages.
+
+    On a diffusion chain, the first contenders are the staged attack's gradients, from the cheapest to the exact one.
+    They are called the `ladder`, and each of them a rung. Only the first rung is raced, and the others follow it.
     """
 
     def __init__(self, plan: "AttackPlan") -> None:
@@ -126,7 +128,7 @@ class Lineup:
 
     @functools.cached_property
     def cap(self) -> float:
-        """The purifier's calls that an image may take: the staged attack's on a chain, and otherwise exact PGD's."""
+        """The purifier's calls that an image may use: the staged attack's on a chain, and otherwise exact PGD's."""
         if self._plan.tried.is_cheap:
             return math.inf
         if self.ladder:
@@ -159,7 +161,7 @@ class Lineup:
 
     @functools.cached_property
     def rating_draws(self) -> int:
-        """The noise samples per rating. On an expensive purifier, a fixed number would outweigh a short attack."""
+        """Selection samples per candidate. On an expensive purifier, a fixed number would dominate a short attack."""
         if self._plan.tried.is_cheap or not self._plan.random:
             return SELECTION_DRAWS
         affordable = _RATINGS_SHARE * self.cap / (1 + len(self.round_iterations)) / self._purification_calls
@@ -167,21 +169,21 @@ class Lineup:
 
     @property
     def is_too_short_to_race(self) -> bool:
-        """Whether the defence is a random chain, and the ratings have too few samples to overrule its own gradients."""
+        """Whether the defence is a random chain with too few selection samples to overrule the staged gradients."""
         return bool(self.ladder) and self._plan.random and self.rating_draws < _FEWEST_TO_RACE
 
     def confirmations_after(self, round: int) -> int:
-        """The further sets of samples that confirm an image as broken in that round, or 0 if they spare no work."""
+        """The further sets of samples that confirm an image as broken in that round, or 0 if they save no work."""
         if not (self.ladder and self._plan.random):
             return CONFIRMATIONS * (round + 1 < len(self.round_iterations) + self._plan.tried.is_cheap)
-        # Fewer samples in a rating must not weaken this test, since each image that it stops wrongly adds accuracy.
+        # Fewer selection samples must not weaken this test, since each image that it stops wrongly adds accuracy.
         sets = math.ceil((1 + CONFIRMATIONS) * self._proportional_draws / self.rating_draws) - 1
         by_iteration = np.repeat(self._iteration_calls[: len(self.ladder)], [rung.share for rung in self.ladder])
         spared = by_iteration[sum(self.round_iterations[: round + 1]) :].sum()
         return sets if sets * self.rating_draws * self._purification_calls < spared else 0
 
     def always_races(self, stage: Stage) -> bool:
-        """Whether every image races the stage. On a chain, an expensive stand-in races only if the first rung fails."""
+        """Whether every image races the stage. On a chain, an expensive one is raced only if the first rung fails."""
         if not self.ladder or stage.name not in ("bpda", "classifier"):
             return True
         rating = self.rating_draws * self._purification_calls
@@ -208,7 +210,7 @@ class Lineup:
         return [Stage("square", black_box_search(plan, length), after_rounds) for length in lengths]
 
     def fallbacks(self) -> list[Stage]:
-        """List a search for each stand-in, and the black-box search. Each may take half the cap."""
+        """List a search for each gradient outside the ladder, and the black-box search. Each may use half the cap."""
         stages = []
         for contender, calls in zip(self.contenders, self._iteration_calls, strict=True):
             if contender not in self.ladder and contender.name != "spsa":

@@ -34,7 +34,7 @@ class UserFunction(Procedure):
 
 
 class FromFile(Procedure):
-    """Takes the images of a file as they are, unless they are to be rounded to 8 bits."""
+    """Uses the images of a file as they are, unless they are to be rounded to 8 bits."""
 
     def run(self, loop: AttackLoop, progress: AttackProgress) -> None:
         if progress.stage:

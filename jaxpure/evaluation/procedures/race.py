@@ -1,6 +1,7 @@
-"""The auto attack: each image races the gradients, and then takes rounds with those that lower its real margin.
+"""The auto attack: try each gradient on each image, and continue with those that lower its real margin most.
 
-Every decision rests on that image's own ratings on the real defence, so no result depends on the rest of the batch.
+Every decision depends only on that image's selection samples on the real defence, so no result depends on the rest of
+the batch.
 """
 
 import collections
@@ -35,7 +36,7 @@ def _race_of(progress: AttackProgress) -> RaceProgress:
 
 
 class Race(StageByStage):
-    """Runs the lineup's stages, and rates their results. `Turns` says which image takes which of them."""
+    """Runs the lineup's stages, and evaluates their results on selection samples. `Turns` assigns images to stages."""
 
     @property
     def _lineup(self) -> Lineup:
@@ -76,7 +77,7 @@ class Race(StageByStage):
         return rating if is_certain else rating._replace(correct=np.maximum(rating.correct, UNCERTAIN))
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
-        # Only the whole sequential test spares an image all attack.
+        # An image skips the attack only if the full sequential test finds it misclassified.
         may_skip = self._lineup.rating_draws == SELECTION_DRAWS
         rating = self._rate(loop, progress, loop.all_rows, progress.points, CONFIRMATIONS * may_skip)
         progress.correct = rating.correct
@@ -155,7 +156,7 @@ class Race(StageByStage):
     def _take_result(
         self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState
     ) -> None:
-        """Rate the stage's candidates, and tell `Turns` of the one with the lowest margin."""
+        """Evaluate the stage's candidates on selection samples, and pass the one with the lowest margin to `Turns`."""
         assert progress.velocity is not None
         race, has_gradient = _race_of(progress), stage.search.gradient_passes
         confirmations = self._lineup.confirmations_after(stage.rank)

@@ -1,6 +1,6 @@
 """The auto attack on a random chain, if it is too short for a race: the staged attack, and other searches if it fails.
 
-A race needs ratings that show whether a round has lowered the mean margin, and a few noise samples do not.
+A race must determine whether a round has lowered the mean margin, and a few selection samples cannot show that.
 """
 
 import functools
@@ -22,10 +22,11 @@ _CLEAR_DECREASE = 0.25
 
 
 class StagedFirst(WarmStarts):
-    """Runs the staged attack on its own noise, so that no image's result is rated worse than that attack's.
+    """Runs the staged attack first, with that attack's own noise, and then other searches where it fails.
 
-    The stand-ins for the gradient then take the images whose margin has not clearly decreased, one after another. A
-    black-box search takes those whose margin has not decreased at all.
+    On the selection samples, no image's result is therefore weaker than the staged attack's. The other gradient modes
+    attack, one after another, the images whose margin has not clearly decreased. A black-box search attacks the images
+    whose margin has not decreased at all.
     """
 
     @functools.cached_property
@@ -66,7 +67,7 @@ class StagedFirst(WarmStarts):
         self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState | None
     ) -> None:
         super().end_stage(loop, progress, stage, rows, last)
-        if not self._is_staged(progress):  # A stand-in's own accuracy is not that of the real defence.
+        if not self._is_staged(progress):  # A fallback's own accuracy is not that of the real defence.
             progress.curve[-len(stage.search.curve_at) :] = progress.correct.sum()
 
     def keep(self, loop: AttackLoop, progress: AttackProgress, stage: Stage, rows: Rows, last: SearchState) -> None:
@@ -74,7 +75,7 @@ class StagedFirst(WarmStarts):
         before, was_surviving = progress.points[rows], progress.correct[rows] >= 0.5
         if progress.stage < len(self._staged) - 1:
             super().keep(loop, progress, stage, rows, last)
-        else:  # To confirm that an image is broken would cost more than the rating of the clean image that it spares.
+        else:  # Confirming that an image is broken would cost more than it saves, which is evaluating the clean image.
             self.keep_candidates(loop, progress, stage, rows, last, confirmations=0)
             progress.correct[rows] = np.maximum(progress.correct[rows], UNCERTAIN)
         progress.broken_by[rows[was_surviving & (progress.points[rows] != before).any((1, 2, 3))]] = progress.stage

@@ -1,4 +1,4 @@
-"""Which gradient each image takes in the auto attack's next round, and when it has converged."""
+"""Which gradient each image uses in the auto attack's next round, and when it has converged."""
 
 import dataclasses
 
@@ -27,11 +27,12 @@ _SHORTEST_DECAY = 8
 
 @dataclasses.dataclass(frozen=True)
 class Turns:
-    """A gradient keeps its turn while the margin decreases, and its steps halve when a round stalls.
+    """Schedules each image's gradients. A gradient keeps its turn while the margin decreases.
 
-    Two stalls in a row pass the turn on. The race's winner also restarts from the clean image toward each likely wrong
-    class, and a restart that lowers the margin opens the queue again. A true gradient does so at the end of its own
-    turn, so that a chain's expensive rungs refine the best start. A stand-in waits for the end of the queue.
+    A round that stalls halves the steps, and two stalls in a row pass the turn to the next gradient. The race's winner
+    also restarts from the clean image toward each likely wrong class, and a restart that lowers the margin reopens the
+    queue. If the winner is the exact or the one-step gradient, it restarts at the end of its own turn, so that a
+    chain's expensive rungs refine the best start. Any other winner restarts at the end of the queue.
     """
 
     lineup: Lineup
@@ -60,7 +61,7 @@ class Turns:
         )
 
     def takes_part(self, race: RaceProgress, stage: Stage, *, is_last: bool) -> Bool[np.ndarray, " batch"]:
-        """The images that take the stage if they are not broken. The last stage is the long black-box search."""
+        """The images that run the stage if they are not broken. The last stage is the long black-box search."""
         if stage.rank == 0:
             return (race.falls[:, 0] <= 0) | self.lineup.always_races(stage)
         if stage.search.gradient_passes:
@@ -112,7 +113,7 @@ class Turns:
         least_decrease = np.minimum(_STALL * whole_decrease, _NEAR_BOUNDARY * abs(lowest))
         stalled = decrease <= least_decrease
 
-        # A restart that is behind goes on for as long as two more such rounds would catch up.
+        # A restart that is behind continues for as long as two more such rounds would catch up.
         before, gap = race.trial_margin[rows], margins - lowest
         catches_up = before > margins + np.maximum(gap / 2, least_decrease)
         is_promising = restarted & stalled & np.where(np.isinf(before), gap <= _PROMISING * whole_decrease, catches_up)
