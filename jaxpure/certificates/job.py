@@ -1,4 +1,4 @@
-"""Certification as a job. A chunk is one σ on some images."""
+"""Certification as a resumable job. Each chunk certifies some images at one σ."""
 
 import math
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from jaxpure.runs.job import ChunkResult, Done, Estimate, Job, stretches
 
 _CHUNK_STEPS, _MOST_CHUNK_IMAGES = 200, 256
 _MOST_CHECKS = 50
-"""The most times that an image is checked for whether it can still reach a certificate."""
+"""The largest number of times that an image is checked for whether it can still be certified."""
 _TIMED_STEPS = 2
 
 Counts = Int[np.ndarray, " images"]
@@ -33,7 +33,7 @@ def _measurement(sigma: float) -> str:
 
 
 class CertificateChunk(NamedTuple):
-    """One σ on the images at `rows`. `work` is the most noise samples that the chunk can take."""
+    """One σ on the images at `rows`. `work` is the most noise samples that the chunk can need."""
 
     sigma: float
     rows: range
@@ -46,10 +46,11 @@ class CertificateChunk(NamedTuple):
 
 
 class CertificateJob(Job[CertificateChunk]):
-    """Counts each image's votes under each σ. If the inputs have no score model, nothing is denoised.
+    """Counts each image's votes at each σ. If the inputs have no score model, the images are not denoised.
 
-    A score of another size needs white noise at its own size. So the clean image is scaled, and σ is multiplied by the
-    most that scaling can lengthen a perturbation. The radius then holds for the image as the data set has it.
+    A score model for another image size needs white noise at its own size. So the clean image is resized, and σ is
+    multiplied by the largest factor by which resizing can lengthen a perturbation. The radius then holds for the image
+    at its original size.
     """
 
     def __init__(self, inputs: Inputs, settings: CertificateSettings) -> None:
@@ -78,7 +79,7 @@ class CertificateJob(Job[CertificateChunk]):
         return sorted(chunks, key=lambda chunk: chunk.rows.start)
 
     def _inputs(self, chunk: CertificateChunk) -> tuple[Any, ...]:
-        """The first arguments of `count_votes`. Every chunk is filled up to one size, so that one program serves."""
+        """The first arguments of `count_votes`. Every chunk is padded to one size, so that one program is compiled."""
         data = self.data[(chunk.rows.start + np.arange(self._chunk_images)).clip(max=chunk.rows.stop - 1)]
         sigma: Any = np.float32(chunk.sigma * self._noise_factor)
         base = BaseClassifier(self._score, self._logits, sigma, self.classes, data.sides)
@@ -111,7 +112,8 @@ class CertificateJob(Job[CertificateChunk]):
                 votes += np.asarray(count_votes(*inputs, np.int32(stream), np.int32(steps), batch)).sum(0)[:count]
                 for image in data.ids[votes[:, -1] > 0]:
                     raise RunError(
-                        f"Image {image} is not finite under noise of σ = {chunk.sigma:g}. It was not scored."
+                        f"The denoised image or the logits of image {image} are not finite under noise of σ = "
+                        f"{chunk.sigma:g}, so the image was not scored. Check the models at this noise level."
                     )
                 all_steps += steps
                 progress(real)
@@ -137,7 +139,7 @@ class CertificateJob(Job[CertificateChunk]):
         return ChunkResult({"certify": pd.DataFrame(columns)}, evaluations, settings.sigmas.index(chunk.sigma))
 
     def _next_sample_counts(self, wins: Counts, drawn: Counts) -> Counts:
-        """How many noise samples each image takes before its next check; 0 once it must abstain or has had them all."""
+        """Count each image's noise samples before its next check: 0 once it must abstain or has used them all."""
         samples = self.settings.samples
         needed = fewest_wins(samples, self.settings.alpha)
         losses_to_spare, left = samples - needed - (drawn - wins), samples - drawn

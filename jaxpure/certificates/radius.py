@@ -16,7 +16,7 @@ def lower_bound(wins: Int[ArrayLike, "..."], samples: int, alpha: float) -> Floa
 
 
 def fewest_wins(samples: int, alpha: float) -> int:
-    """The fewest votes for the top class that bring the bound to a half. With fewer, the classifier abstains."""
+    """The fewest votes for the top class at which `lower_bound` reaches 1/2. With fewer, the classifier abstains."""
     return bisect.bisect_left(range(samples + 1), 0.5, key=lambda wins: float(lower_bound(wins, samples, alpha)))
 
 

@@ -1,4 +1,4 @@
-"""Certification from its settings, in a run folder."""
+"""Opening a certification run from its settings and its run folder."""
 
 from pathlib import Path
 

@@ -19,25 +19,47 @@ class CertificateSettings(InputSettings):
     """A certification's settings. The defaults are those of Cohen, Rosenfeld and Kolter 2019."""
 
     sigmas: tuple[float, ...] = setting(
-        (0.25, 0.5, 1.0), "The noise's deviations, on the 0 to 1 scale.", within=Range(0, 50, open_low=True)
+        (0.25, 0.5, 1.0),
+        "The standard deviations (σ) of the Gaussian smoothing noise, with pixels from 0 to 1. Each image is "
+        "certified at each σ.",
+        within=Range(0, 50, open_low=True),
     )
-    samples: int = setting(100_000, "The draws that bound the top class's chance.", within=Range(1, MAX_SAMPLES))
-    selection_samples: int = setting(100, "The draws that choose that class.", within=Range(1, MAX_SAMPLES))
-    alpha: float = setting(0.001, "The chance that a certificate is wrong.", within=Range(0, 0.5, open_low=True))
-    purifier: str = setting("diffusion", "What removes the noise, in one call.", choices=("diffusion", "none"))
+    samples: int = setting(
+        100_000,
+        "The number of noise samples per image (n) that give the lower bound on the top class's probability.",
+        within=Range(1, MAX_SAMPLES),
+    )
+    selection_samples: int = setting(
+        100,
+        "The number of noise samples per image (n0) that choose the top class before it is certified.",
+        within=Range(1, MAX_SAMPLES),
+    )
+    alpha: float = setting(
+        0.001,
+        "The largest allowed probability that an image's certificate is wrong.",
+        within=Range(0, 0.5, open_low=True),
+    )
+    purifier: str = setting(
+        "diffusion",
+        "The denoiser in front of the classifier: diffusion removes the noise in one call of the score model, and "
+        "none classifies the noisy image.",
+        choices=("diffusion", "none"),
+    )
     images: int | None = same_as(
         ImageCount,
         "images",
         default=None,
-        help=f"How many images. A larger number extends a run. Default: {PUBLISHED_IMAGES}, or all that --skip takes.",
+        help="The number of images to certify. A larger number extends an existing run. Default: "
+        f"{PUBLISHED_IMAGES}, or all the images that --skip selects.",
     )
     skip: int | None = setting(
         None,
-        f"Take every k-th image. Default: what spreads {PUBLISHED_IMAGES} over the data, as 20 does on CIFAR-10.",
+        f"Certify every N-th image of the data set. Default: the N that spreads {PUBLISHED_IMAGES} images over the "
+        "data set, which is 20 on CIFAR-10.",
         within=Range(1, 2**31 - 1),
     )
     default_skip: int | None = None
-    """The `skip` that the run's folder began under, where that is not today's default. The folder sets it."""
+    """The `skip` that the run folder was begun with, if the default has changed since. It is read from the folder."""
 
     def as_stored(self) -> dict[str, Any]:
         return {key: value for key, value in super().as_stored().items() if key != "default_skip"}
@@ -45,12 +67,14 @@ class CertificateSettings(InputSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.alpha ** (1 / self.samples) < 0.5:
-            raise InputError(f"{self.samples} samples can certify nothing at alpha = {self.alpha:g}. Give more.")
+            raise InputError(
+                f"--samples {self.samples} is too few to certify any radius at --alpha {self.alpha:g}. Raise --samples."
+            )
         if self.subset_seed is not None and self.skip not in (None, 1):
-            raise InputError("--skip and --subset-seed are two ways to choose the images. Give one of them.")
+            raise InputError("--skip and --subset-seed are two ways to choose the images. Give only one of them.")
 
     def selection(self, source: "Dataset") -> dict[str, int]:
-        """The `skip` and the number of `images` that the run takes from that source."""
+        """The `skip` and the number of `images` that the run selects from that source."""
         from jaxpure.data.subsets import passes
 
         spread = 1 if self.subset_seed is not None else max(1, len(source) // PUBLISHED_IMAGES)
@@ -60,7 +84,10 @@ class CertificateSettings(InputSettings):
         rows = passes(source, self.skip or 1)[0]
         held = sum(label in self.classes for label in source.require_labels()[rows]) if self.classes else len(rows)
         if self.skip and held <= self.offset:
-            raise InputError(f"--skip {skip} takes {held} images of {source.name}, too few for offset {self.offset}.")
+            raise InputError(
+                f"--skip {skip} selects {held} images of {source.name}, which is too few for --offset {self.offset}. "
+                "Lower --skip or --offset."
+            )
         left = max(1, held - self.offset)  # `Dataset.select` refuses an offset past the end.
         return {"skip": skip, "images": left if self.skip else min(left, PUBLISHED_IMAGES)}
 

@@ -24,7 +24,7 @@ _MOST_STEPS = 16
 def denoised(score: Score, noisy: Images, sigma: float) -> Images:
     """The clipped estimate of x₀ from images with noise of deviation `sigma`, both on the [0, 1] scale.
 
-    The score is asked at the time s at which σ(s) / α(s) is exactly 2 `sigma`, which need not be on the grid of levels.
+    The score is evaluated at the time s at which σ(s) / α(s) is exactly 2 `sigma`, which may lie between two levels.
     """
     squared_ratio = 4 * sigma**2
     x, s = (2 * for_score(score, noisy) - 1) / jnp.sqrt(1 + squared_ratio), time_at(jnp.log1p(squared_ratio))
@@ -36,9 +36,9 @@ def denoised(score: Score, noisy: Images, sigma: float) -> Images:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BaseClassifier:
-    """The classifier behind a one-step denoiser. Without a `score`, it takes the noisy image as it is, unclipped.
+    """A one-step denoiser followed by the classifier. Without a `score`, the noisy image is classified, unclipped.
 
-    The classifier takes images of those `sides`, to which the denoised images of a score of another size are scaled.
+    `sides` is the classifier's input size. If the score model has another size, the denoised images are resized.
     """
 
     score: Score | None
