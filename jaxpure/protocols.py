@@ -1,6 +1,6 @@
-"""The callables that the package works on, what else they may be able to do, and how they enter compiled programs.
+"""The callables that the package works with, their optional abilities, and how they enter compiled programs.
 
-A plain function is enough everywhere. Code asks for a further ability with `isinstance` and one of the protocols here.
+A plain function is enough everywhere. Code tests for a further ability with `isinstance` and one of these protocols.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ Role = Literal["score", "classifier", "purifier"]
 Sides = tuple[int, int]
 """The height and the width of an image."""
 Progress = Callable[[int], None]
-"""A function that is called with each number of finished units of work."""
+"""A function that is called with the number of units of work that have just finished."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -44,7 +44,7 @@ class HasImageSize(Protocol):
 
 
 def other_size(model: object, sides: tuple[int, ...]) -> int | None:
-    """The size that a model was trained at, if neither side of the images has it. Otherwise the model takes them."""
+    """The size that a model was trained at, if neither side of the images has that size, and otherwise None."""
     return model.image_size if isinstance(model, HasImageSize) and model.image_size not in sides else None
 
 
@@ -54,15 +54,15 @@ class HasChannels(Protocol):
 
     @property
     def channels(self) -> int | None:
-        """The number of channels. A classifier or purifier that says 3 takes grey images too."""
+        """The number of channels. A classifier or purifier that declares 3 also accepts grey images."""
 
 
 @runtime_checkable
 class ChecksShape(Protocol):
-    """A purifier or a network whose weights may serve one kind of image alone."""
+    """A purifier or a network whose weights may suit only one shape of image."""
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        """Raise an `InputError` for images of that height, width and number of channels, if they are another kind."""
+        """Raise an `InputError` if the weights do not suit images of this height, width and number of channels."""
 
 
 @runtime_checkable
@@ -75,7 +75,7 @@ class HasVariance(Protocol):
 
 @runtime_checkable
 class HasDiffPureTime(Protocol):
-    """A score whose network DiffPure gives another time input than its authors do."""
+    """A score whose network gets a different time input in DiffPure than in its authors' code."""
 
     def as_in_diffpure(self, x: Images, s: Float[Array, ""]) -> Images:
         """The score with DiffPure's time input."""
@@ -83,7 +83,7 @@ class HasDiffPureTime(Protocol):
 
 @runtime_checkable
 class DeclaresRandomness(Protocol):
-    """A purifier that need not be tried with several keys."""
+    """A purifier that states whether it is random, so that it need not be tested with several keys."""
 
     @property
     def random(self) -> bool:
@@ -97,12 +97,12 @@ class NetworkCalls(NamedTuple):
     parameters: int
     chain_steps: int = 0
     differentiated: float = 1.0
-    """The share of the calls that a gradient goes back over."""
+    """The fraction of the calls that a gradient backpropagates through."""
 
 
 @runtime_checkable
 class DeclaresCost(Protocol):
-    """A purifier whose cost can be told before it runs."""
+    """A purifier whose cost is known before it runs."""
 
     @property
     def network_calls(self) -> Sequence[NetworkCalls]:
@@ -115,7 +115,7 @@ class KeepsActivations(Protocol):
 
     @property
     def steps_to_keep(self) -> int:
-        """The steps that a gradient goes back over for each image, or 0 unless it can keep all of them."""
+        """The number of steps per image that a gradient backpropagates through, or 0 if it cannot keep them all."""
 
 
 @runtime_checkable
@@ -123,7 +123,7 @@ class HasSurrogate(Protocol):
     """A purifier that the surrogate gradient applies to."""
 
     def surrogate(self, factor: int) -> Purify:
-        """The same noise level, removed in steps `factor` times as long, or else the authors' own surrogate."""
+        """A purifier that removes the same noise in steps `factor` times as long, or else the authors' surrogate."""
 
 
 @runtime_checkable
@@ -131,7 +131,7 @@ class HasAdjoint(Protocol):
     """A purifier that the adjoint gradient applies to."""
 
     def adjoint(self) -> Purify:
-        """The same outputs, with the adjoint method's gradient."""
+        """A purifier with the same outputs, whose gradient is that of the adjoint method."""
 
 
 @runtime_checkable
@@ -139,7 +139,7 @@ class HasOneStep(Protocol):
     """A purifier with a cheap approximation, which the staged attack and the auto attack differentiate first."""
 
     def in_one_step(self) -> Purify:
-        """The same noise levels, each removed in one step."""
+        """A purifier that adds the same noise, and removes each round's noise in one step."""
 
 
 @runtime_checkable
@@ -147,7 +147,7 @@ class HasStrided(HasOneStep, Protocol):
     """A diffusion chain, which the strided gradient applies to."""
 
     def strided(self, long_steps: int) -> Purify:
-        """The same outputs, with a gradient that goes back over each round in so many steps."""
+        """A purifier with the same outputs, whose gradient crosses each round in `long_steps` steps."""
 
 
 @runtime_checkable
@@ -169,7 +169,7 @@ class ChecksStride(Protocol):
 
 @runtime_checkable
 class NamesFailedStep(Protocol):
-    """A purifier that can tell where its state stopped being finite."""
+    """A purifier that can find the step at which its state became NaN or infinite."""
 
     def check_finite(self, keys: Keys, x: Images) -> None:
         """Raise a `NonFiniteError` that names the step, if there is one."""
@@ -180,12 +180,12 @@ class HasGuideCost(Protocol):
     """A guide that calls networks beyond the step's one evaluation of the score."""
 
     def calls_per_step(self) -> tuple[int, Any]:
-        """Its further passes through the score network, and the network of its own that it calls once, or None."""
+        """The guide's extra passes through the score network, and its own network (called once) or None."""
 
 
 @runtime_checkable
 class Carries(Protocol):
-    """A guide that hands a pytree of arrays from step to step."""
+    """A guide that passes a pytree of arrays from step to step."""
 
     def first_carry(self, image: Images) -> Any:
         """The carry before the first step, from the purifier's input as a state in [-1, 1]."""
@@ -197,18 +197,18 @@ class RunsInTorch(Protocol):
 
     @property
     def torch_name(self) -> str:
-        """What messages call the module."""
+        """The name of the module in messages."""
 
     @property
     def torch_parameters(self) -> int:
-        """Its trained values, which are no leaves of the pytree."""
+        """The number of the module's parameters, which are not leaves of the pytree."""
 
 
 def parts_in_torch(tree: Any) -> list[RunsInTorch]:
     """The parts of a pytree that stay in PyTorch."""
 
     def runs_in_torch(node: Any) -> bool:
-        # To ask a protocol is slow, and a network has thousands of nodes.
+        # Testing a protocol is slow, and a network has thousands of nodes.
         return hasattr(type(node), "torch_name") and isinstance(node, RunsInTorch)
 
     return list(filter(runs_in_torch, jax.tree.leaves(tree, is_leaf=runs_in_torch)))
@@ -248,7 +248,7 @@ def as_pytree(function: _Function) -> _Function:
     """Make any callable a valid argument of `jax.jit`. A plain function then computes in true float32 in any program.
 
     A callable pytree passes through, so that its weights are arguments and not compiled-in constants, and it keeps its
-    type and abilities. Its float32 is true in the commands, and in the public functions under `true_float32`.
+    type and abilities. It computes in true float32 in the commands, and in the public functions under `true_float32`.
     """
     if is_torch_module(function):
         raise InputError(

@@ -1,1 +1,1 @@
-"""The schedule, addressed noise, the step rule and scans over chains."""
+"""The noise schedule, reproducible noise, the step rule, and the scans that run chains."""

@@ -1,6 +1,6 @@
 """The scan that every purifier's steps run in. Its gradient keeps their activations if they fit, or recomputes them.
 
-A chain keeps all of its steps or none. To keep only the last few would compile the network twice, for a small share
+A chain keeps all of its steps or none. Keeping only the last few would compile the network twice, to save a small part
 of a long chain's time. The gradient is the same either way, up to rounding.
 """
 
@@ -16,23 +16,37 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 from jaxpure.devices.memory import activation_bytes, total_bytes
 
 MOST_KEPT_STEPS = 32
-"""A longer chain of any real network does not fit, and it takes a trace of the gradient to find that out."""
+"""A real network's activations never fit for a longer chain, and testing that would cost a trace of the gradient."""
 _SHARE_OF_DEVICE = 0.25
-"""What one call may keep where nobody has sized the batch, since the rest of the caller's program is not known."""
+"""The fraction of the device's memory that one call may keep by default. The caller's other needs are unknown."""
 _CHEAP = {"broadcast_in_dim", "concatenate", "pad", "reshape", "slice", "split", "squeeze", "stack", "transpose"}
 _CHEAP |= {"unstack", "convert_element_type", "select_n", "eq", "gt", "lt", "max", "min"}
 _CHEAP |= {"add", "sub", "mul", "div", "neg", "exp", "logistic", "rsqrt", "integer_pow"}
-"""The primitives that are repeated in any case. Their results take about as long to copy as to compute."""
+"""The primitives that are always recomputed. Their results take about as long to copy as to compute."""
 
 # Unlike a ContextVar, this is part of the key under which `jax.jit` caches a trace.
 _share = jax.make_user_context(1.0)
 
 
 def recomputing() -> contextlib.AbstractContextManager[Any]:
-    """A context in which the purifiers that are called keep one state a step, and recompute all else on the way back.
+    """Return a context in which the gradients of purifiers recompute their activations, to save memory.
 
-    Each call of a purifier knows only its own batch. So use this where one gradient spans many calls, as in a loop or
-    under `jax.vmap`.
+    By default, a purifier's gradient keeps the activations of all steps if they fit in memory. Each call decides that
+    from its own batch alone, so it can run out of memory if one gradient spans many calls, as in a loop or under
+    `jax.vmap`. A purifier that is called inside this context stores only one state per step, and recomputes everything
+    else in the backward pass. The gradient is the same, up to rounding.
+
+    Returns:
+        A context manager, for use in a `with` statement around the calls of the purifier.
+
+    Examples:
+        >>> import jax, jaxpure, jax.numpy as jnp
+        >>> from jaxpure import blocks
+        >>> purify, keys = jaxpure.diffusion_purifier(lambda x, s: -x, horizon=5), jaxpure.image_keys(0, [0])
+        >>> with blocks.recomputing():
+        ...     gradient = jax.grad(lambda x: purify(keys, x).sum())(jnp.full((1, 8, 8, 3), 0.5))
+        >>> gradient.shape
+        (1, 8, 8, 3)
     """
     return _share(0.0)
 
@@ -43,14 +57,14 @@ def keeping() -> contextlib.AbstractContextManager[Any]:
 
 
 def is_keeping() -> bool:
-    """Whether this is within `keeping`."""
+    """Whether the caller is inside a `keeping` context."""
     return _share.value == math.inf
 
 
 def sharing(parts: float) -> contextlib.AbstractContextManager[Any]:
-    """A context for a purifier that takes each image through so many chains, which divide its memory among them.
+    """A context for a purifier that runs `parts` chains on each image, which share its memory equally.
 
-    Less than one part gives more room than a batch is sized for, but no more of the device.
+    A value below 1 allows more memory than the batch was sized for, but not a larger fraction of the device.
     """
     return _share(_share.value / parts)
 
@@ -81,7 +95,7 @@ def _checkpointed(step: Callable[..., Any], keeps: Callable[[], bool]) -> Callab
 
 
 def _fits_once_asked(step: Callable[..., Any], carry: Any, entry: Any, steps: int, share: float) -> Callable[[], bool]:
-    """Whether so many such steps fit. By the time of asking, what the step has closed over may be dead tracers."""
+    """A test of whether `steps` such steps fit. When it runs, the step's closure may hold dead tracers."""
     traced = jax.make_jaxpr(step)(carry, entry)
     program, constants = traced.jaxpr, [each.aval for each in traced.jaxpr.constvars]
     images, *others = traced.in_avals

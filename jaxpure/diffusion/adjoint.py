@@ -1,7 +1,7 @@
-"""The adjoint gradient of a chain: constant memory, but not exact.
+"""The adjoint gradient of a chain, which needs constant memory but is not exact.
 
-No state is stored. On the way back each one is guessed by taking the step's move, evaluated at the later state,
-off that state again, as a stochastic adjoint solver does (Li et al. 2020).
+No state is stored. The backward pass reconstructs each state by evaluating the step's update at the later state and
+subtracting it, as a stochastic adjoint solver does (Li et al. 2020).
 """
 
 import dataclasses

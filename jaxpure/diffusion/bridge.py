@@ -1,4 +1,4 @@
-"""The sampler of the adversarial diffusion bridge model (ADBM, Li et al. 2025), as its released code has it."""
+"""The sampler of the adversarial diffusion bridge model (ADBM, Li et al. 2025), following its released code."""
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from jaxpure.protocols import Images
 
 
 class ADBM(DDIM):
-    """DDIM on a schedule whose β starts at 1e-6. It clips the estimate of x₀, and keeps the noise that it came from."""
+    """DDIM on a schedule whose β starts at 1e-6. It clips the estimate of x₀, but not the predicted noise."""
 
-    summary = "ADBM's deterministic sampling, with its own noise levels"
+    summary = "ADBM's deterministic sampler, which is DDIM on ADBM's own noise schedule"
     estimates_clean = False
     alpha_bar = np.concatenate([[1.0], np.cumprod(1 - np.linspace(1e-6, 0.02, STEPS))])
 
@@ -20,5 +20,5 @@ class ADBM(DDIM):
         return self.alpha_bar[min(level + 1, STEPS)]
 
     def limit(self, estimate: Images, step: Step) -> Images:
-        """The step's rates would take the noise from this result too, so only the share of x₀ itself is clipped."""
+        """Clip only the estimate's contribution as x₀. The step also derives the predicted noise from this result."""
         return estimate + step.signal_after / step.estimate_rate * (estimate.clip(-1, 1) - estimate)

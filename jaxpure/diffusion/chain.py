@@ -27,7 +27,7 @@ def to_images(states: _States) -> _States:
 
 
 def reverse_noise(keys: Keys, like: Images) -> Callable[[Step], Images]:
-    """The noise of each step of an image's own chain."""
+    """A function that gives the noise of each reverse step, from each image's key."""
     return lambda step: normal(keys, Stream.REVERSE, step.t, like)
 
 
@@ -41,8 +41,8 @@ def denoise(
 ) -> tuple[Images, Float[Array, "steps batch h w c"]]:
     """Run stacked `steps` from x. Returns the last state, and the state before each step.
 
-    The gradient is exact. It keeps the activations if they fit, and otherwise stores one state a step and evaluates
-    the network again on the way back. When neither the gradient nor the earlier states are used, nothing is stored.
+    The gradient is exact. It keeps the activations if they fit, and otherwise stores one state per step and evaluates
+    the network again in the backward pass. If neither the gradient nor the earlier states are used, nothing is stored.
     """
 
     def body(position: Position, step: Step) -> tuple[Position, Images]:

@@ -11,7 +11,7 @@ from jaxpure.protocols import Images, Score
 def denoised(score: Score, x: Images, sigma: Float[ArrayLike, "#batch"]) -> Images:
     """The mean of the clean state u, given x = u + σ z. This is Tweedie's formula at the time where 1 / ᾱ = 1 + σ².
 
-    A score takes one time for all its images, so several σ map it over the batch.
+    A score accepts one time for the whole batch, so with one σ per image it is mapped over the images.
     """
     sigma = jnp.asarray(sigma, x.dtype)
     if sigma.ndim:

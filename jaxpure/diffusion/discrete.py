@@ -26,7 +26,7 @@ class Ancestral(Solver):
     Its variance is β, or the model's own if it learned one. The last step adds no noise.
     """
 
-    summary = "Ancestral sampling"
+    summary = "DDPM's ancestral sampling (Ho et al. 2020)"
     longest_stride = 5
     estimates_clean = True
 
@@ -49,7 +49,7 @@ class Ancestral(Solver):
 class DDIM(Solver):
     """Song, Meng and Ermon 2021, without noise and unclipped."""
 
-    summary = "Deterministic sampling"
+    summary = "DDIM's deterministic sampling (Song, Meng and Ermon 2021)"
     estimates_clean = True
 
     def step(self, level: int, after: int, start: int) -> Step:

@@ -1,4 +1,4 @@
-"""Euler-Maruyama on the reverse SDE, as the paper takes it and as DiffPure does."""
+"""Euler-Maruyama on the reverse SDE, in the paper's version and in DiffPure's."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ def _euler_step(level: int, after: int, s: float, length: float) -> Step:
 class Euler(Solver):
     """x ← x + β(s) (x/2 + ψ) Δs + √(β(s) Δs) z, with noise in the last step too."""
 
-    summary = "The paper's Euler-Maruyama step"
+    summary = "Euler-Maruyama on the reverse SDE"
     longest_stride = 5
 
     def step(self, level: int, after: int, start: int) -> Step:
@@ -46,7 +46,7 @@ def diffpure_grid(horizon: int) -> np.ndarray:
 class DiffPureEuler(Solver):
     """The Euler-Maruyama step from DDPM's discrete noise level, on DiffPure's float32 grid, which ends at 1e-5."""
 
-    summary = "Euler-Maruyama with DiffPure's starting level and time grid"
+    summary = "Euler-Maruyama with DiffPure's starting noise level and time grid"
     longest_stride = Euler.longest_stride
 
     def step(self, level: int, after: int, start: int) -> Step:
@@ -57,7 +57,7 @@ class DiffPureEuler(Solver):
         return posterior_step(level, after)
 
     def undoing(self, level: int, after: int, start: int) -> Step:
-        """Going back, DiffPure's solver takes the time at the step's end."""
+        """In the backward pass, DiffPure's solver uses the time at the end of the step."""
         tau = diffpure_grid(start)[::-1]
         return _euler_step(level, after, float(1 - tau[after]), float(tau[after] - tau[level]))
 

@@ -22,7 +22,7 @@ Slots = Float[Array, "slots batch h w c"]
 
 
 class NonFiniteError(RunError):
-    """The state of the image at `row` of the batch stopped being finite in the step out of level `t`."""
+    """The state of the image at `row` of the batch became NaN or infinite in the step from level `t`."""
 
     def __init__(self, row: int, t: int) -> None:
         super().__init__(f"The state of image {row} of the batch is not finite after the step from t = {t}.")
@@ -30,7 +30,7 @@ class NonFiniteError(RunError):
 
 
 class Outcome(NamedTuple):
-    """The distances and states that a tree asked for."""
+    """The distances and states that were requested from a tree."""
 
     gaps: Float[np.ndarray, "gaps batch"]
     states: dict[int, Float[np.ndarray, "batch h w c"]]

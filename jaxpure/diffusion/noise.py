@@ -1,4 +1,4 @@
-"""Noise with an address: each sample is a function of (seed, image id, stream, step) and of nothing else."""
+"""Reproducible noise: each sample is a function of its address (seed, image id, stream, step) and of nothing else."""
 
 import enum
 
@@ -33,7 +33,26 @@ class Stream(enum.IntEnum):
 
 
 def image_keys(seed: int, ids: Int[ArrayLike, " batch"]) -> Keys:
-    """One key per image, which depends on the image's id and not on its place in a batch."""
+    """Make one random key per image, from a seed and the image's id.
+
+    Purifiers and attacks draw all of an image's noise from its key. The key does not depend on the image's position in
+    the batch, so neither does the noise.
+
+    Args:
+        seed: The random seed.
+        ids: One integer per image, of shape `(batch,)`, such as the images' indices in the data set.
+
+    Returns:
+        An array of JAX random keys, of shape `(batch,)`.
+
+    Examples:
+        >>> import jaxpure
+        >>> keys = jaxpure.image_keys(0, [5, 6, 7])
+        >>> keys.shape
+        (3,)
+        >>> bool(keys[2] == jaxpure.image_keys(0, [7])[0])
+        True
+    """
     return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), jnp.asarray(ids))
 
 

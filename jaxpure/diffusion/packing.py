@@ -35,7 +35,7 @@ class Table(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """A tree made ready to scan, `segment` rows at a time."""
+    """A tree that is ready to be scanned, `segment` rows at a time."""
 
     table: Table
     slots: int
@@ -58,9 +58,9 @@ class Packing:
 
 
 def _schedule(tree: Tree, lanes: int) -> list[list[int]]:
-    """Hu's rule: of the steps whose parent is done, run those with the longest way still to go.
+    """Hu's rule: of the steps whose parent is done, run those with the longest remaining path.
 
-    Ties go to the older state, which keeps the chains of a pair level, so that few states wait to be measured.
+    Ties go to the older state, which keeps the chains of a pair in step, so that few states wait to be measured.
     """
     children = collections.defaultdict(list)
     height = [0] * len(tree.nodes)

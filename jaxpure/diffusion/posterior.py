@@ -1,4 +1,4 @@
-"""The sampler for short chains: a step of any length leaves as much noise as its level holds."""
+"""The sampler for short chains: a step of any length ends with the right amount of noise for its level."""
 
 import math
 
@@ -30,7 +30,7 @@ class Posterior(Solver):
     That is the smaller of the two variances of Ho et al. 2020. Nothing is clipped, and a learned variance is not used.
     """
 
-    summary = "Ancestral sampling with the posterior's variance, for short chains"
+    summary = "Ancestral sampling with the posterior's variance, which suits chains with a long stride"
     estimates_clean = True
 
     def step(self, level: int, after: int, start: int) -> Step:

@@ -1,6 +1,6 @@
-"""A reverse process: a solver's steps over strides and rounds, and taking one of them.
+"""A reverse process: the steps of a solver over strides and rounds, and the code that takes one step.
 
-A guide transforms the step, and a later round begins by noising the state again.
+A guide modifies the step, and each round after the first begins by noising the state again.
 """
 
 import dataclasses
@@ -47,7 +47,7 @@ Evaluation = tuple[Images, Images | None]
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """One step on a score, at fixed noise. From the state, a call gives the next state and the estimate of x₀."""
+    """One step of a score model at fixed noise. Calling it on a state gives the next state and the estimate of x₀."""
 
     score: Score
     take: Callable[[Images], tuple[Images, Images]]
@@ -57,7 +57,7 @@ class Rule:
 
 
 class Position(NamedTuple):
-    """All that one step hands to the next: the state, and the pytree that its guide carries, if any."""
+    """Everything that one step passes to the next: the state, and the guide's carry if it has one."""
 
     x: Images
     carry: Any = None
@@ -75,9 +75,9 @@ A guide that `Carries` takes its carry as a fifth argument, and returns the next
 class Sampler:
     """A reverse process that visits every `stride`-th level from the horizon down to 0.
 
-    `name` is one of `SAMPLERS`. `rounds` holds each round's depth as a share of the horizon. `damping` is (a, K),
-    as for `damped`. `strides`, if given, has each round's own stride in place of `stride`. A chain `from_noise`
-    starts with nothing of the image.
+    `name` is one of `SAMPLERS`. `rounds` holds each round's noise level as a fraction of the horizon. `damping` is (a,
+    K), as for `damped`. `strides`, if given, has each round's own stride in place of `stride`. If `from_noise` is true,
+    the chain starts from pure noise instead of the noised image.
     """
 
     name: str = static("euler")
@@ -94,7 +94,7 @@ class Sampler:
 
     @property
     def solver(self) -> Solver:
-        """The solver that `name` stands for."""
+        """The solver that `name` refers to."""
         return SAMPLERS[self.name]
 
     def _depths(self, horizon: int) -> list[int]:
@@ -104,7 +104,7 @@ class Sampler:
         return self.strides or (self.stride,) * len(self.rounds)
 
     def merged(self, horizon: int, deepest_steps: int) -> "Sampler":
-        """The sampler with one round of each depth. The deepest takes `deepest_steps` steps, and each other one."""
+        """The sampler with one round per distinct level. The highest has `deepest_steps` steps, and the others one."""
         depths = list(dict.fromkeys(self._depths(horizon)))
         strides = tuple(math.ceil(depth / deepest_steps) if depth == max(depths) else depth for depth in depths)
         return dataclasses.replace(self, rounds=tuple(depth / horizon for depth in depths), strides=strides)
@@ -130,7 +130,7 @@ class Sampler:
         return (0.0, 1.0) if self.from_noise else self.scales(self._depths(horizon)[0])
 
     def steps(self, horizon: int, *, undoing: bool = False) -> list[Step]:
-        """The steps in the order they run; with `undoing`, as the adjoint method takes them off again."""
+        """The steps in the order that they run. With `undoing`, these are the steps that the adjoint method undoes."""
         step_between = self.solver.undoing if undoing else self.solver.step
         steps: list[Step] = []
         for depth, stride in zip(self._depths(horizon), self._round_strides(), strict=True):
@@ -147,8 +147,9 @@ class Sampler:
         if longest <= self.solver.longest_stride:
             return None
         return (
-            f"A stride of {self.stride} is too long for the {self.name} sampler: above {self.solver.longest_stride}, "
-            "its steps add too much noise, and accuracy falls. The posterior sampler is made for short chains."
+            f"A stride of {self.stride} is too long for the {self.name} sampler: steps that cross more than "
+            f"{self.solver.longest_stride} noise levels add too much noise, which lowers accuracy. Use a shorter "
+            "stride, or the posterior sampler, which is designed for long steps."
         )
 
     def advance(self, score: Score, x: Images, step: Step, z: Images, anchor: Anchor | None = None) -> Images:
@@ -157,7 +158,7 @@ class Sampler:
 
     @property
     def carries(self) -> bool:
-        """Whether the guide hands a carry from step to step."""
+        """Whether the guide passes a carry from step to step."""
         return isinstance(self.guide, Carries)
 
     def first_position(self, x: Images, anchor: Anchor | None) -> Position:

@@ -34,7 +34,7 @@ def time_at(b: Array) -> Array:
 
 
 def sigma(s: Array) -> Array:
-    """The noise's standard deviation; `expm1` keeps its digits at small s."""
+    """The noise's standard deviation; `expm1` keeps it accurate at small s."""
     return jnp.sqrt(-jnp.expm1(-integrated_beta(s)))
 
 
@@ -50,6 +50,6 @@ def log_alpha_bar(level: ArrayLike, like: Array) -> Array:
 
 
 def at_level(u: Array, level: ArrayLike, z: Array) -> Array:
-    """√ᾱ u + √(1 - ᾱ) z: states taken to a discrete level, which broadcasts against them."""
+    """√ᾱ u + √(1 - ᾱ) z: the states u noised to a discrete level, which broadcasts against them."""
     log_signal = log_alpha_bar(level, u)
     return jnp.exp(log_signal / 2) * u + jnp.sqrt(-jnp.expm1(log_signal)) * z

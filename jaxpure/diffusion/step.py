@@ -1,4 +1,4 @@
-"""The step rule that every sampler takes, and the `Solver` interface that gives its coefficients.
+"""The step rule that every sampler uses, and the `Solver` interface that gives its coefficients.
 
 A step moves a state x, given the score ψ at it and standard normal noise z, by
 
@@ -23,9 +23,9 @@ from jaxpure.protocols import Images, Score
 class Step(NamedTuple):
     """One reverse step from `level` to `after`; each field is a number, or an array with an entry per step.
 
-    t counts the levels still to descend in this round and all later ones, and addresses the step's noise.
+    t counts the levels still to descend in this round and all later ones, and identifies the step's noise.
     The first step of a later round starts with x ← renoise_alpha · x + renoise_sigma · z. `least_noise` is the lower
-    end of a learned deviation.
+    end of a learned standard deviation.
     """
 
     t: Any
@@ -44,7 +44,7 @@ class Step(NamedTuple):
 
     @property
     def signal_after(self) -> Any:
-        """√ᾱ at `after`, if the estimate is that of x₀. A step moves so far with it, under the same predicted noise."""
+        """√ᾱ at `after`: the derivative of the next state in the estimate of x₀, at fixed predicted noise."""
         return (1 + self.state_rate) / self.from_state + self.estimate_rate
 
 
@@ -55,7 +55,7 @@ class Solver(abc.ABC):
     alpha_bar: ClassVar[Float[np.ndarray, " levels"]] = ALPHA_BAR
     """The signal's variance at each level, for a solver on the discrete levels."""
     longest_stride: ClassVar[int] = STEPS
-    """The longest safe stride. A longer step adds so much more noise than the next level holds that accuracy falls."""
+    """The longest safe stride. A longer step adds much more noise than the next level has, which lowers accuracy."""
     estimates_clean: ClassVar[bool] = False
     """Whether the estimate in the solver's steps is that of the clean state x₀."""
 
@@ -64,7 +64,7 @@ class Solver(abc.ABC):
         """The coefficients from `level` down to `after`, in a round that began at level `start`."""
 
     def undoing(self, level: int, after: int, start: int) -> Step:
-        """The step that the adjoint method takes off again."""
+        """The step that the adjoint method undoes in its backward pass."""
         return self.step(level, after, start)
 
     def long_step(self, level: int, after: int, start: int) -> Step:
@@ -90,5 +90,5 @@ def stack(steps: Sequence[Step]) -> Step:
 
 
 def damped(steps: Sequence[Step], damping: float, count: int) -> list[Step]:
-    """Scale the moves out of the first `count` levels, noise included: x ← x + damping · (D(x, t) - x)."""
+    """Scale the updates from the first `count` levels, noise included: x ← x + damping · (D(x, t) - x)."""
     return [step._replace(damping=damping * step.damping) if step.t > steps[0].t - count else step for step in steps]

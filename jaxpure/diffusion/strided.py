@@ -1,6 +1,6 @@
-"""The strided gradient of a chain: the real chain forward, and a few long steps back over its states.
+"""The strided gradient of a chain: the forward pass is the real chain, and the backward pass takes a few long steps.
 
-For a plain chain, going back over a long step is u ← (u + v (∂ψ/∂x)ᵀ u) / √(1 - v), with ψ at the real state where
+For a plain chain, the backward pass of a long step is u ← (u + v (∂ψ/∂x)ᵀ u) / √(1 - v), with ψ at the real state where
 that step begins. A guide and the noising between rounds are differentiated as part of the long step.
 """
 
@@ -59,7 +59,7 @@ def way_back(sampler: Sampler, horizon: int, long_steps: int) -> WayBack:
 def denoise_strided(score: Score, sampler: Sampler, steps: Step, back: WayBack, x: Images, anchor: Anchor) -> Images:
     """The last state of `denoise`, differentiable in x and the anchor's image by the long steps of `back`.
 
-    The gradient stores states alone, and evaluates the network again for each long step.
+    The gradient stores only states, and evaluates the network again for each long step.
     """
     return _forward(score, sampler, steps, back, x, anchor)[0]
 

@@ -1,7 +1,7 @@
 """Derivatives of a stored chain: forward sweeps of tangents, and backward sweeps of cotangents.
 
 Any number of vectors share one evaluation of the network per step, and each is carried only over its own
-stretch of the chain. Memory is one state a step, plus one step's activations.
+stretch of the chain. Memory is one state per step, plus one step's activations.
 """
 
 import dataclasses

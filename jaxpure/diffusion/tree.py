@@ -50,12 +50,12 @@ class Tree:
         return states
 
     def keep(self, state: int) -> int:
-        """Ask for the whole of a state, and return its number."""
+        """Request a state as an output of the tree, and return its number."""
         self.kept.add(state)
         return state
 
     def gap(self, first: int, second: int) -> int:
-        """Ask for the L2 distance between two states, and return its row in the result."""
+        """Request the L2 distance between two states, and return its row in the result."""
         return self.gaps.setdefault((first, second), len(self.gaps))
 
     @property

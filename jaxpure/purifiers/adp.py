@@ -22,7 +22,10 @@ _PROBE, _LEAST_STEP, _SHARE = 1e-3, 1e-3, 0.05
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ADP(TrainedPurifier):
-    """Add noise, then follow `network(2 x - 1)`, a score times its noise level, by steps from its curvature."""
+    """Adds noise, then takes steps along a learned score, with step sizes that adapt to its curvature.
+
+    `network(2 x - 1)` gives the score multiplied by the noise level.
+    """
 
     sigma: float
     steps: int = static()
@@ -36,7 +39,7 @@ class ADP(TrainedPurifier):
             x, going = carry
             d = self.network(2 * x - 1)
             square = jnp.square(d).sum((1, 2, 3))
-            # 1 - ρ, from the difference itself: ρ is so near 1 that float32 would lose the rest.
+            # Compute 1 - ρ from the difference itself: ρ is so close to 1 that float32 would round it away.
             fall = (d * (d - self.network(2 * (x + _PROBE * d) - 1))).sum((1, 2, 3)) / jnp.where(square > 0, square, 1)
             size = _SHARE * _PROBE / jnp.maximum(fall, _SHARE * _PROBE / 0.1)
             going &= (square > 0) & (fall >= 0) & (size > _LEAST_STEP)
@@ -48,7 +51,7 @@ class ADP(TrainedPurifier):
 
     @property
     def steps_to_keep(self) -> int:
-        """A gradient goes back over every step."""
+        """The gradient backpropagates through every step."""
         return self.steps
 
     @functools.cached_property
@@ -59,10 +62,10 @@ class ADP(TrainedPurifier):
 
 @dataclasses.dataclass(kw_only=True)
 class ADPOptions(TrainedOptions):
-    """Noise, then denoising with adaptive step sizes"""
+    """Adaptive denoising purification adds noise, then denoises with a trained network and adaptive step sizes"""
 
-    sigma: float = setting(0.25, "The deviation of the added noise, on the 0 to 1 scale.", within=Range(0, 1))
-    steps: int = setting(10, "The most denoising steps.", within=Range(0, MAX_STEPS))
+    sigma: float = setting(0.25, "The standard deviation of the added noise, for images in [0, 1].", within=Range(0, 1))
+    steps: int = setting(10, "The maximum number of denoising steps.", within=Range(0, MAX_STEPS))
     trained_by = ("adp",)
 
     def make(self, score: Score | None, network: Any) -> Purify:

@@ -1,4 +1,4 @@
-"""Purifiers without a network, to compare the others with."""
+"""Purifiers without a network, which serve as baselines."""
 
 import dataclasses
 import math
@@ -42,7 +42,7 @@ class Blur:
 
 @dataclasses.dataclass(kw_only=True)
 class IdentityOptions(PurifierOptions):
-    """No purification: the bare classifier"""
+    """Applies no purification, so the classifier sees the input unchanged"""
 
     def make(self, score: Score | None, network: Any) -> Purify:
         return Identity()
@@ -50,9 +50,9 @@ class IdentityOptions(PurifierOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class BlurOptions(PurifierOptions):
-    """Baseline: a Gaussian blur"""
+    """Applies a Gaussian blur, as a baseline"""
 
-    sigma: float = setting(0.7, "The Gaussian's deviation in pixels.", within=Range(0.01, 32))
+    sigma: float = setting(0.7, "The standard deviation of the Gaussian blur, in pixels.", within=Range(0.01, 32))
 
     def make(self, score: Score | None, network: Any) -> Purify:
         return Blur(self.sigma)

@@ -59,10 +59,13 @@ def _can_take(option: Setting | None, value: Any) -> bool:
 
 
 def options_of(named: Named, defaults: Mapping[str, Any] = {}, **keywords: Any) -> PurifierOptions:  # noqa: B006
-    """A built-in purifier's options. A default applies if the purifier accepts it and nothing else sets it."""
+    """The options of a built-in purifier.
+
+    A value in `defaults` applies if the purifier accepts it, and neither the name nor a keyword sets that option.
+    """
     name = choose("purifier", "none" if named.source is None else named.source, PURIFIERS)
     kind = PURIFIERS[name]
     if not declared(kind) and (named.options or keywords):
-        raise InputError(f"The purifier {name} has no options.")
+        raise InputError(f"The purifier {name} has no options. Give its name alone.")
     fitting = {key: value for key, value in defaults.items() if _can_take(declared(kind).get(key), value)}
     return kind(**fitting | proper_keys(name, named.options | keywords, kind))

@@ -1,4 +1,4 @@
-"""The purifiers that are one chain on the score model: plain, damped, in several rounds, or guided."""
+"""The purifiers that run one chain on the score model: plain, damped, in several rounds, or guided."""
 
 import abc
 import dataclasses
@@ -16,16 +16,16 @@ from jaxpure.settings import Range, require, same_as, setting
 
 
 def round_depths(text: str) -> list[int]:
-    """Parse the rounds' levels from text such as 30+50, where 30x4 stands for four rounds of 30."""
+    """Parse the noise level of each round from text such as 30+50. The term 30x4 means four rounds at level 30."""
     terms = [re.fullmatch(r"\s*(\d{1,4})(?:[x*](\d{1,2}))?\s*", term.lower()) for term in text.split("+")]
     depths = [check_horizon(int(term[1])) for term in terms if term for _ in range(int(term[2] or 1))]
     is_valid = all(terms) and 1 <= len(depths) <= MAX_ROUNDS
-    require(is_valid, "rounds", text, f"up to {MAX_ROUNDS} levels, such as 30x4+50")
+    require(is_valid, "rounds", text, f"the noise levels of up to {MAX_ROUNDS} rounds, such as 30x4+50")
     return depths
 
 
 def round_shares(text: str) -> tuple[float, ...]:
-    """Parse the rounds' levels as shares of the deepest one, which is how a `Sampler` takes them."""
+    """Parse the noise level of each round as a fraction of the highest one, which is what a `Sampler` expects."""
     depths = round_depths(text)
     return tuple(depth / max(depths) for depth in depths)
 
@@ -47,7 +47,7 @@ class ChainOptions(ScoreOptions):
 
     @abc.abstractmethod
     def make_sampler(self, network: Any) -> Sampler:
-        """The reverse process, with its guide. Without the guide's trained network, it serves for planning alone."""
+        """The reverse process, with its guide. If a trained guide's `network` is None, it can only be used to plan."""
 
     def make(self, score: Score | None, network: Any) -> Purify:
         assert score is not None
@@ -56,7 +56,7 @@ class ChainOptions(ScoreOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class DiffusionOptions(ChainOptions):
-    """Noising, then the reverse process"""
+    """Adds noise to the image up to the horizon, then removes the noise with the reverse diffusion process"""
 
     sampler: str = same_as(SharedOptions, "sampler")
 
@@ -66,9 +66,9 @@ class DiffusionOptions(ChainOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class DiffPureOptions(ChainOptions):
-    """The same on DiffPure's noise level and time grid"""
+    """DiffPure adds noise, then solves the reverse SDE with the noise level and time grid of its authors' code"""
 
-    clip: bool = setting(True, "Clip the result to [0, 1], which DiffPure does not.")
+    clip: bool = setting(True, "Clip the purified image to [0, 1]. DiffPure's own code does not clip it.")
 
     def make_sampler(self, network: Any) -> Sampler:
         return Sampler("diffpure", self.stride)
@@ -80,7 +80,7 @@ class DiffPureOptions(ChainOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class ADBMOptions(ChainOptions):
-    """ADBM's five deterministic steps, for a --score that 'jaxpure train adbm' has fine-tuned"""
+    """ADBM denoises in five deterministic steps, with a --score that 'jaxpure train adbm' has fine-tuned"""
 
     stride: int = same_as(SharedOptions, "stride", default=20)
 
@@ -90,10 +90,19 @@ class ADBMOptions(ChainOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class DampedOptions(DiffusionOptions):
-    """The first moves of the chain scaled by alpha"""
+    """Runs diffusion purification with the first updates of the reverse process scaled down by alpha"""
 
-    alpha: float = setting(0.5, "The damping factor a.", within=Range(0, 1))
-    steps: int | None = setting(None, "How many are damped. Default: 30% of the horizon.", within=Range(0, STEPS))
+    alpha: float = setting(
+        0.5,
+        "The damping factor, which multiplies the first updates of the chain. 1 means no damping.",
+        within=Range(0, 1),
+    )
+    steps: int | None = setting(
+        None,
+        "The number of noise levels, counted down from the horizon, whose updates are damped. Default: 30% of "
+        "the horizon.",
+        within=Range(0, STEPS),
+    )
 
     def make_sampler(self, network: Any) -> Sampler:
         steps = round(0.3 * self.horizon) if self.steps is None else self.steps
@@ -102,15 +111,20 @@ class DampedOptions(DiffusionOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class MultiRoundOptions(DiffusionOptions):
-    """Several rounds of noising and denoising"""
+    """Adds noise and denoises several times, with a separate noise level for each round"""
 
     horizon: int = same_as(SharedOptions, "horizon", default=None)
     sampler: str = same_as(SharedOptions, "sampler", default="ddpm")
-    rounds: str = setting("30x4+50x2+125x2", "Each round's level. A horizon scales them all.")
-    clip: bool = same_as(DiffPureOptions, "clip", help="Clip the result to [0, 1], which Lee and Kim do not.")
+    rounds: str = setting(
+        "30x4+50x2+125x2",
+        "The noise level of each round: 30x4+50 means four rounds at level 30, then one at level 50. If a "
+        "horizon is given, all levels are scaled so that the highest equals it.",
+    )
+    clip: bool = same_as(DiffPureOptions, "clip", help="Clip the purified image to [0, 1]. Lee and Kim do not clip it.")
     surrogate: str = setting(
         "longer",
-        "The surrogate has longer steps, or one round of each level, as Lee and Kim's has.",
+        "The chain that the surrogate gradient differentiates: every round in longer steps (longer), or one "
+        "round at each distinct noise level, as in Lee and Kim 2023 (merged).",
         choices=("longer", "merged"),
     )
 
@@ -128,19 +142,29 @@ class MultiRoundOptions(DiffusionOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class GuidedOptions(ChainOptions):
-    """A guide transforms an ancestral step, so only the two ancestral samplers will do."""
+    """The options of a guided chain. A guide modifies an ancestral step, so it needs an ancestral sampler."""
 
     sampler: str = same_as(SharedOptions, "sampler", default="ddpm", choices=("ddpm", "posterior"))
 
 
 @dataclasses.dataclass(kw_only=True)
 class GDMPOptions(GuidedOptions):
-    """Rounds guided toward the input, by MSE or SSIM"""
+    """GDMP runs several rounds of diffusion purification, guided toward the input by MSE or SSIM"""
 
     horizon: int = same_as(SharedOptions, "horizon", default=None)
-    distance: str = setting("mse", "The distance to the noised input.", choices=("mse", "ssim"))
-    rounds: int = setting(None, "How often the chain runs.", within=Range(1, MAX_ROUNDS))
-    strength: float = setting(None, "The guide's scale, per image.", within=Range(0))
+    distance: str = setting(
+        "mse", "The distance between the state and the noised input that the guide reduces.", choices=("mse", "ssim")
+    )
+    rounds: int = setting(
+        None,
+        "The number of rounds of noising and denoising. Default: 4 with mse, and 2 with ssim.",
+        within=Range(1, MAX_ROUNDS),
+    )
+    strength: float = setting(
+        None,
+        "The guidance scale, for a distance that is computed per image. Default: 600 with mse, and 10 with ssim.",
+        within=Range(0),
+    )
 
     def fill_defaults(self) -> None:
         """Fill in the published horizon, rounds and strength for the distance."""
@@ -155,10 +179,18 @@ class GDMPOptions(GuidedOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class ILVROptions(GuidedOptions):
-    """Low frequencies taken from the noised input"""
+    """ILVR runs a diffusion chain whose steps copy their low frequencies from the noised input"""
 
-    factor: int = setting(4, "How far the low-pass filter shrinks the image.", within=Range(1, MAX_SIZE))
-    stop: int = setting(20, "The level at which guidance ends.", within=Range(0, STEPS))
+    factor: int = setting(
+        4,
+        "The downsampling factor of the low-pass filter. A larger factor passes only lower frequencies.",
+        within=Range(1, MAX_SIZE),
+    )
+    stop: int = setting(
+        20,
+        "The noise level at which guidance ends. Steps from this level and below are not guided.",
+        within=Range(0, STEPS),
+    )
 
     def make_sampler(self, network: Any) -> Sampler:
         return Sampler(self.sampler, self.stride, guide=guides.ILVR(self.stop, self.factor))
@@ -166,10 +198,10 @@ class ILVROptions(GuidedOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class DDAOptions(GuidedOptions):
-    """The estimate's low frequencies guided to the input's"""
+    """DDA guides a diffusion chain so that its estimate of the clean image has the input's low frequencies"""
 
     factor: int = same_as(ILVROptions, "factor")
-    strength: float = setting(0.1, "The guide's step per level.", within=Range(0))
+    strength: float = setting(0.1, "The size of the guide's gradient step, per noise level.", within=Range(0))
 
     def make_sampler(self, network: Any) -> Sampler:
         return Sampler(self.sampler, self.stride, guide=guides.DDA(self.strength, self.factor))
@@ -177,9 +209,13 @@ class DDAOptions(GuidedOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class OAPGuidedOptions(TrainedOptions, GuidedOptions):
-    """A chain guided by the opposite-path network"""
+    """Guides a diffusion chain toward the output of a network trained on the opposite adversarial path"""
 
-    strength: float = setting(0.0025, "The share of the way to the network's output, per level.", within=Range(0, 1))
+    strength: float = setting(
+        0.0025,
+        "The fraction of the distance to the network's output that the state moves, per noise level.",
+        within=Range(0, 1),
+    )
     trained_by = ("oap-guided", "oap")
     shipped = "oap-guided"
 

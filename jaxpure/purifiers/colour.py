@@ -14,7 +14,7 @@ _WEIGHT, _ITERATIONS = 0.01, 100
 
 
 def cloud(picture: Picture, side: int) -> Points:
-    """The pixels of an even grid of at most side x side."""
+    """The colours of the pixels on an evenly spaced grid of at most `side` x `side` pixels."""
     rows, columns = (((np.arange(min(n, side)) + 0.5) * n / min(n, side)).astype(int) for n in picture.shape[:2])
     return picture[rows][:, columns].reshape(-1, picture.shape[2])
 
@@ -49,7 +49,7 @@ def transport_cost(s: Points, r: Points) -> Float[Array, ""]:
 
 
 def transfer(source: Picture, reference: Picture, side: int) -> Picture:
-    """The layout of `source` in the colours of `reference`. Transport is solved between clouds of side x side."""
+    """Recolour `source` with the colours of `reference`. Transport is solved between grids of `side` x `side`."""
     pixels, own = source.reshape(-1, source.shape[2]), cloud(source, side)
 
     @jax.checkpoint

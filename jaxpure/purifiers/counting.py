@@ -1,4 +1,4 @@
-"""Counting a user's purifier's passes through the score network, in its trace on a stand-in for that network."""
+"""Counting a user's purifier's passes through the score network, by tracing it with a placeholder score."""
 
 import dataclasses
 import logging
@@ -24,7 +24,7 @@ _MARK = "jaxpure_stand_in"
 def stand_in_score(x: Images, s: jax.Array) -> Images:
     """The score of standard normal data. It is one negation, and so is each derivative pass through it.
 
-    Run folders store a probe of what factories make of it, so its values are part of their format.
+    Run folders store the outputs of purifiers that factories build from it, so its values are part of their format.
     """
     with jax.named_scope(_MARK):
         return jax.lax.neg(x)
@@ -52,7 +52,7 @@ def _traced(purify: Purify, shape: Shape) -> Any:
 
 
 def _score_passes(equation: Any) -> float:
-    """The number of images on which an equation calls the stand-in score."""
+    """The number of images on which an equation calls the placeholder score."""
     is_call = equation.primitive.name == "neg" and _MARK in str(equation.source_info.name_stack)
     return math.prod(equation.outvars[0].aval.shape[:-3]) if is_call else 0
 
@@ -68,7 +68,7 @@ def _operations(equation: Any) -> float:
 
 
 def operations(purify: Purify, shape: Shape) -> float:
-    """The arithmetic operations that purify one image. They are infinite where a kernel or a callback hides them."""
+    """The number of arithmetic operations that purify one image, or infinity if a kernel or callback hides them."""
     return _total_cost(_traced(purify, shape), _operations)
 
 
@@ -89,7 +89,7 @@ class _Counted:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CountedModule(_Counted):
-    """A PyTorch purifier with the passes through its network, which may be as small as one filter."""
+    """A PyTorch purifier with a count of the passes through its network, which may be as small as one filter."""
 
     @classmethod
     def of(cls, purify: Purify, passes: int) -> "CountedModule":
@@ -108,7 +108,7 @@ def with_counted_calls(name: str, purify: Purify, shape: Shape, on_stand_in: Pur
     `on_stand_in` is the same purifier with `stand_in_score` in place of `score`, if a factory can make that.
     """
     guide = user_guide_of(purify)
-    # A guide is checked below, on the stand-in. That leaves out the score, which may be the user's too.
+    # A guide is checked below, with the placeholder score. The real score may be the user's too, and is not checked.
     if on_stand_in is None and has_user_code(purify.score if guide else purify):  # type: ignore[attr-defined]
         check_function(name, purify, "purifier", shape)
     if on_stand_in is None and not guide:
@@ -120,7 +120,11 @@ def with_counted_calls(name: str, purify: Purify, shape: Shape, on_stand_in: Pur
         return purify
     passes = _total_cost(_traced(on_stand_in, traced), _score_passes)
     if math.isinf(passes):
-        _log.warning("%s calls the score in a while loop, so the counts of network evaluations fall short.", name)
+        _log.warning(
+            "%s calls the score model inside a while loop. Those calls cannot be counted, so the reported numbers of "
+            "network evaluations are too low.",
+            name,
+        )
         return purify
     if guide and isinstance(purify, DiffusionPurifier):
         guide = dataclasses.replace(guide, passes=int(passes) // len(purify.sampler.steps(purify.horizon)))

@@ -33,10 +33,11 @@ _DEEPEST_STEPS = 5
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DiffusionPurifier:
-    """Any sampler as a purifier. With a `size`, the chain runs on the image scaled to it, and is scaled back.
+    """A purifier that runs any sampler. With `size`, images are resized for the chain, and the result is resized back.
 
-    The gradient is exact, unless it is taken `by_adjoint` or in `long_steps`. The result is in [0, 1] if it `clips`.
-    If it `merges_rounds`, its surrogate is that of Lee and Kim 2023, which has one round of each depth.
+    The gradient is exact, unless `by_adjoint` selects the adjoint method or `long_steps` selects the strided gradient.
+    If `clips` is true, the result is clipped to [0, 1]. If `merges_rounds` is true, the surrogate is that of Lee and
+    Kim 2023, which has one round at each distinct noise level.
     """
 
     score: Score
@@ -124,7 +125,7 @@ class DiffusionPurifier:
         return declared_channels(self.score) or declared_channels(self._guide_calls()[1])
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        """Refuse images that the weights of the guide's network are not for."""
+        """Refuse images whose shape does not suit the weights of the guide's network."""
         check_shape_for(self._guide_calls()[1], shape)
 
     @property
@@ -137,7 +138,11 @@ class DiffusionPurifier:
 
     @property
     def steps_to_keep(self) -> int:
-        """The adjoint goes back over other states, and a long step shares no work with a guide's network calls."""
+        """The number of steps that the gradient backpropagates through, or 0 if it cannot keep their activations.
+
+        The adjoint method differentiates at other states than those of the forward pass. A long step of the strided
+        gradient cannot reuse the network calls of a guide.
+        """
         is_unshared = self._steps_back < self._steps and isinstance(self.sampler.guide, HasGuideCost)
         return 0 if self.by_adjoint or is_unshared else self._steps_back
 
@@ -155,7 +160,7 @@ class DiffusionPurifier:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CarryingPurifier(DiffusionPurifier):
-    """A chain whose guide has a carry. The adjoint method could not undo a step's change to it."""
+    """A chain whose guide has a carry. It has no adjoint gradient, which would have to undo the carry's updates."""
 
     adjoint = None  # type: ignore[assignment]
 
@@ -174,15 +179,34 @@ def diffusion_purifier(
     sampler: str = SharedOptions.sampler,
     stride: int = SharedOptions.stride,
 ) -> Purify:
-    """Return `purify(keys, x)`: noise NHWC images in [0, 1] to level `horizon` of 1,000, then denoise them.
+    """Build a purifier that adds noise to images and removes it with the reverse diffusion process.
 
-    `sampler` is "euler", "diffpure", "ddpm", "ddim" or "posterior", which is best where `stride` makes the steps
-    fewer and longer. The result is clipped to [0, 1]. The purifier is a pytree, compiled, and exactly
-    differentiable in both modes. For a colour score, grey images are repeated, and the result's channels averaged.
+    The purifier maps an image x to the state `√ᾱ (2x - 1) + √(1 - ᾱ) z`, where z is standard normal noise and ᾱ is the
+    signal variance at the noise level `horizon`. It then runs the sampler from that level down to level 0, and clips
+    the result to [0, 1]. This is the method of Nie et al. 2022, "Diffusion Models for Adversarial Purification".
 
-    >>> import jaxpure, jax.numpy as jnp
-    >>> purify = jaxpure.diffusion_purifier(lambda x, s: -x, horizon=10)
-    >>> purify(jaxpure.image_keys(0, [0, 1]), jnp.zeros((2, 8, 8, 3))).shape
-    (2, 8, 8, 3)
+    Args:
+        score: The score model `score(x, s)`, for NHWC states x on the scale from -1 to 1 and a diffusion time s in (0,
+            1]. It can be the result of `load_score`, or any JAX function.
+        horizon: The noise level at which purification starts, from 1 to 1,000. A paper's t* = 0.1 is 100.
+        sampler: The rule for one reverse step: `"euler"`, `"diffpure"`, `"ddpm"`, `"ddim"`, `"posterior"` or `"adbm"`.
+            Prefer `"posterior"` if `stride` is above 1.
+        stride: The number of noise levels that one step crosses. A larger stride gives fewer, longer steps. A warning
+            is logged if the steps are too long for the sampler.
+
+    Returns:
+        A function `purify(keys, x)`, which accepts one key per image (see `image_keys`) and images of shape
+        `(batch, height, width, channels)` in [0, 1], and returns purified images of the same shape and range. It is a
+        pytree, it is compiled, and its forward-mode and reverse-mode derivatives are exact. If the score model needs
+        colour images, a grey image is repeated over three channels, and the channels of the result are averaged.
+
+    Raises:
+        InputError: If the sampler is unknown, or if `horizon` or `stride` is not a whole number from 1 to 1,000.
+
+    Examples:
+        >>> import jaxpure, jax.numpy as jnp
+        >>> purify = jaxpure.diffusion_purifier(lambda x, s: -x, horizon=10)
+        >>> purify(jaxpure.image_keys(0, [0, 1]), jnp.zeros((2, 8, 8, 3))).shape
+        (2, 8, 8, 3)
     """
     return warned_of_stride(DiffusionPurifier(as_pytree(score), Sampler(sampler, stride), check_horizon(horizon)))

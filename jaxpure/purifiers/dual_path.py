@@ -34,9 +34,10 @@ class Round(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DualPath:
-    """Each round purifies the image and a copy in the nearest palette's colours, and gives the copy the first's.
+    """A purifier that purifies the image and a recoloured copy of it, and merges the two by colour transfer.
 
-    `rounds` holds each round's purifier.
+    In each round, the copy gets the colours of the nearest palette. After both are purified, the copy gets the colours
+    of the purified image, and becomes the round's result. `rounds` holds each round's purifier.
     """
 
     rounds: tuple[Any, ...]
@@ -54,7 +55,7 @@ class DualPath:
         return self.palettes.shape[3]
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        """Refuse images that the weights of the paths' network are not for."""
+        """Refuse images whose shape does not suit the weights of the paths' network."""
         check_shape_for(self.rounds[0], shape)
 
     def _targets(self, x: Images) -> Images:
@@ -71,7 +72,7 @@ class DualPath:
         return _map_images(lambda pair: transfer(pair[0], pair[1], self.side), (sources, references))
 
     def trace(self, keys: Keys, x: Images, *, deviation: bool = False) -> tuple[Round, Float[Array, " batch"]]:
-        """The images of every round, along a new first axis, and the chains' mean deviation if it is asked for."""
+        """The images of every round, stacked on a new first axis, and with `deviation` DiffAttack's mean loss."""
 
         def run(purify: Any, x: Images, index: Array) -> tuple[Images, tuple[Round, Array]]:
             target = self._targets(x)
@@ -102,7 +103,7 @@ class DualPath:
 
     @property
     def steps_to_keep(self) -> int:
-        """The steps of both paths in every round, if each round can keep its own."""
+        """The steps of both paths in all rounds, or 0 if any round cannot keep its activations."""
         steps = [purify.steps_to_keep for purify in self.rounds]
         return 2 * sum(steps) if all(steps) else 0
 
@@ -115,7 +116,7 @@ class DualPath:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DiffusingDualPath(DualPath):
-    """A dual path of chains, with their gradient modes."""
+    """A dual path whose paths are diffusion chains, so that it supports their gradient modes."""
 
     def with_deviation(self, keys: Keys, x: Images) -> tuple[Images, Float[Array, " batch"]]:
         """The purified images, and DiffAttack's loss averaged over both paths."""
@@ -145,21 +146,32 @@ class DiffusingDualPath(DualPath):
 
 
 def _map_images(function: Any, images: Any) -> Array:
-    """Map a function over images. A CPU takes one image at a time, so that its cost matrix stays in the cache."""
+    """Map a function over images. A CPU processes one image at a time, so that its cost matrix stays in the cache."""
     return jax.lax.map(function, images, batch_size=None if jax.default_backend() == "cpu" else 32)
 
 
 @dataclasses.dataclass(kw_only=True)
 class DualPathOptions(OAPGuidedOptions):
-    """Two such chains, joined by colour transfer"""
+    """Purifies the image and a recoloured copy with oap-guided chains, then merges the two by colour transfer"""
 
-    rounds: str = setting(None, "Each round's level. Default: two rounds of half the horizon.")
-    paths: str = setting("chain", "What purifies each path.", choices=("chain", "network"))
-    side: int = setting(32, "The most pixels a side that colour transfer matches.", within=Range(1, 64))
+    rounds: str = setting(
+        None,
+        "The noise level of each round: 50x2 means two rounds at level 50. Default: two rounds at half the horizon.",
+    )
+    paths: str = setting(
+        "chain",
+        "How each of the two paths is purified: by a guided diffusion chain, or by the trained network alone.",
+        choices=("chain", "network"),
+    )
+    side: int = setting(
+        32,
+        "Colour transfer matches a grid of at most this many pixels along each side of an image.",
+        within=Range(1, 64),
+    )
 
     def fill_defaults(self) -> None:
         self.rounds = self.rounds or f"{max(1, self.horizon // 2)}x2"
-        round_depths(self.rounds)  # Refuses other text.
+        round_depths(self.rounds)  # Refuses malformed text.
 
     @property
     def diffuses(self) -> bool:

@@ -23,7 +23,7 @@ Potential = Callable[[Images], Float[Array, " batch"]]
 
 
 def langevin(energy: Potential, keys: Keys, u: Images, steps: int) -> Images:
-    """Repeat u ← u - ∇U(u) + τ z, unclipped. U holds the factor τ²/2 already."""
+    """Repeat u ← u - ∇U(u) + τ z, without clipping. The energy U already includes the factor τ²/2."""
 
     def step(u: Images, index: Array) -> tuple[Images, None]:
         return u - jax.grad(lambda u: energy(u).sum())(u) + TAU * normal(keys, Stream.REVERSE, index, u), None
@@ -46,12 +46,12 @@ class EBM(TrainedPurifier):
         return to_images(langevin(self.network, keys, 2 * x - 1, self.steps))
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        """Refuse images of another size than the energy was trained on."""
+        """Refuse images whose size differs from the size that the energy model was trained on."""
         check_shape_for(self.network, shape)
 
     @property
     def steps_to_keep(self) -> int:
-        """A gradient goes back over every step."""
+        """The gradient backpropagates through every step."""
         return self.steps
 
     @functools.cached_property
@@ -62,9 +62,9 @@ class EBM(TrainedPurifier):
 
 @dataclasses.dataclass(kw_only=True)
 class EBMOptions(TrainedOptions):
-    """Langevin dynamics on a learned energy"""
+    """Runs Langevin dynamics on a trained energy-based model, starting from the image"""
 
-    steps: int = setting(1500, "The chain's length.", within=Range(0, MAX_STEPS))
+    steps: int = setting(1500, "The number of Langevin steps.", within=Range(0, MAX_STEPS))
     trained_by = ("ebm",)
 
     def make(self, score: Score | None, network: Any) -> Purify:

@@ -37,7 +37,7 @@ def low_pass(x: Images, factor: int) -> Images:
 
 
 def gaussian(x: Images, sigma: float, radius: int, *, mirrored: bool) -> Images:
-    """Blur with a window of 2 radius + 1 pixels. Outside the image lie its mirror image, or else zeros."""
+    """Blur with a window of 2 `radius` + 1 pixels. The image is padded by reflection if `mirrored`, or with zeros."""
 
     def matrix(size: int) -> Matrix:
         positions = np.arange(-radius, size + radius)

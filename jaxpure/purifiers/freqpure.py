@@ -38,7 +38,11 @@ def _polar(spectrum: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def with_low_frequencies(x: Images, reference: Images, radius: float, phase_radius: float, slack: float) -> Images:
-    """Give x the reference's amplitudes within `radius`, and its phases up to `slack` within `phase_radius`."""
+    """Replace the low frequencies of x by those of `reference`.
+
+    Amplitudes are copied up to the frequency `radius`. Up to `phase_radius`, phases are limited to within `slack` of
+    the reference's.
+    """
     own, other = (jnp.fft.fft2(images, axes=(1, 2)) for images in (x, reference))
     if radius == phase_radius and not slack:
         spectrum = jnp.where(_within(radius, x), other, own)
@@ -53,18 +57,18 @@ def with_low_frequencies(x: Images, reference: Images, radius: float, phase_radi
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LowFrequencies:
-    """A guide that carries the round's input, which each step noises afresh and denoises for its reference."""
+    """A guide whose carry is the round's input. Each step noises and denoises that input to get its reference."""
 
     radius: float = static()
     phase_radius: float = static()
     phase_slack: float = static()
 
     def first_carry(self, image: Images) -> Images:
-        """The first round's input is the purifier's."""
+        """The input of the first round is the input of the purifier."""
         return image
 
     def calls_per_step(self) -> tuple[int, None]:
-        """The reference takes one more call of the score network."""
+        """Computing the reference costs one more call of the score network."""
         return 1, None
 
     def __call__(self, rule: Rule, x: Images, step: Step, anchor: Anchor, round_input: Images) -> tuple[Images, Images]:
@@ -79,10 +83,10 @@ class LowFrequencies:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FreqPure(CarryingPurifier):
-    """The chain, with the authors' surrogate."""
+    """FreqPure's chain, with the surrogate that its authors attack."""
 
     def surrogate(self, factor: int) -> DiffusionPurifier:
-        """What the authors attack, whatever the factor: one round of the deepest level, in one step."""
+        """The authors' surrogate: one round at the highest noise level, in one step. `factor` is ignored."""
         return dataclasses.replace(self, sampler=Sampler("posterior", self.horizon, guide=self.sampler.guide))
 
     def in_one_step(self) -> DiffusionPurifier:
@@ -92,18 +96,33 @@ class FreqPure(CarryingPurifier):
 
 @dataclasses.dataclass(kw_only=True)
 class FreqPureOptions(ScoreOptions):
-    """FreqPure: rounds whose estimates keep the lowest frequencies of the round's input"""
+    """FreqPure runs rounds of diffusion purification that preserve the lowest frequencies of each round's input"""
 
-    rounds: str = setting("20x5+50x5", "Each round's level.")
-    steps: int = setting(5, "The steps of each round.", within=Range(1, STEPS))
-    radius: float = setting(3.0, "The highest frequency that takes the input's amplitude.", within=Range(0))
-    phase_radius: float = setting(None, "The same for the input's phase. Default: radius.", within=Range(0))
-    phase_slack: float = setting(0.0, "How far the phase may differ, in radians.", within=Range(0, math.pi))
+    rounds: str = setting(
+        "20x5+50x5", "The noise level of each round: 20x5+50x5 means five rounds at level 20, then five at level 50."
+    )
+    steps: int = setting(5, "The number of denoising steps in each round.", within=Range(1, STEPS))
+    radius: float = setting(
+        3.0,
+        "The highest spatial frequency, in cycles per image, whose amplitude is taken from the input.",
+        within=Range(0),
+    )
+    phase_radius: float = setting(
+        None,
+        "The highest spatial frequency, in cycles per image, whose phase is taken from the input. Default: the "
+        "value of radius.",
+        within=Range(0),
+    )
+    phase_slack: float = setting(
+        0.0,
+        "How far the phase of a low frequency may differ from the input's phase, in radians.",
+        within=Range(0, math.pi),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.phase_radius = self.radius if self.phase_radius is None else self.phase_radius
-        round_depths(self.rounds)  # Refuses other text.
+        round_depths(self.rounds)  # Refuses malformed text.
 
     def make(self, score: Score | None, network: Any) -> Purify:
         assert score is not None

@@ -1,7 +1,7 @@
-"""Guidance, as transforms of the ancestral step rule.
+"""Guides, which modify the ancestral step rule.
 
-Guides draw from a stream of their own, so switching one off leaves the chain's other noise as it was. The
-sources give strengths per step of one level; a longer step takes as much as the levels that it spans.
+Guides draw noise from a stream of their own, so switching a guide off leaves the chain's other noise unchanged. The
+papers give strengths for a step of one noise level. A longer step is guided as much as all the levels that it crosses.
 """
 
 import dataclasses
@@ -68,7 +68,7 @@ class ILVR:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DDA:
-    """Gao et al. 2023: bring the low frequencies of the estimate of x₀ to the input's, through the network."""
+    """Gao et al. 2023: match the low frequencies of the estimate of x₀ to the input's, by a gradient step."""
 
     strength: float
     factor: int = static()
@@ -90,7 +90,7 @@ class DDA:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class OppositePath:
-    """Yeh, Yu and Lu 2024, reconstructed: move a share `strength` of the way to a trained purifier's output."""
+    """Yeh, Yu and Lu 2024, reconstructed: move a fraction `strength` of the way to a trained purifier's output."""
 
     strength: float
     network: Callable[[Images], Images]

@@ -1,4 +1,4 @@
-"""A purifier that updates the image itself so many times, where a chain would go down the noise levels."""
+"""A purifier that updates the image a fixed number of times, instead of descending through the noise levels."""
 
 import dataclasses
 import functools
@@ -19,19 +19,34 @@ from jaxpure.purifiers.user_guide import checked_update
 
 
 class Iteration(NamedTuple):
-    """What an update is told of the iteration that is due."""
+    """The information about the current iteration that `iterate` passes to an update function.
+
+    Attributes:
+        denoise: The denoiser of the score model. `denoise(x, sigma)` estimates the clean state u from `x = u + σ z`.
+            `sigma` is one number, or one number per image.
+        t: The index of the iteration, from 0, as a traced integer. Pass it to `noise` to get fresh noise in each
+            iteration.
+        keys: One random key per image.
+        image: The purifier's input as a clean state in [-1, 1], of shape `(batch, height, width, channels)`.
+
+    Examples:
+        >>> import jaxpure, jax.numpy as jnp
+        >>> from jaxpure import blocks
+        >>> def update(x, step: blocks.Iteration):
+        ...     return (step.denoise(x, 1.0) + step.image) / 2
+        >>> purify = blocks.iterate(lambda x, s: -x, 1, update)
+        >>> round(purify(jaxpure.image_keys(0, [0]), jnp.ones((1, 1, 1, 1))).item(), 3)
+        0.875
+    """
 
     denoise: Callable[[Images, ArrayLike], Images]
-    """`denoise(x, sigma)`: the estimate of the clean state u from x = u + σ z, for one σ or one for each image."""
     t: Int[Array, ""]
-    """The iterations before this one, which addresses noise."""
     keys: Keys
     image: Images
-    """The purifier's input, as a clean state in [-1, 1]."""
 
 
 def iterated(update: Callable[..., tuple[Images, Any]], first: Iteration, x: Images, carry: Any, steps: int) -> Images:
-    """The state after so many times `x, carry = update(x, iteration, carry)`, as one scan."""
+    """Apply `x, carry = update(x, iteration, carry)` `steps` times in one scan, and return the last state."""
 
     def body(both: tuple[Images, Any], t: Array) -> tuple[tuple[Images, Any], None]:
         return update(both[0], first._replace(t=t), both[1]), None
@@ -40,7 +55,7 @@ def iterated(update: Callable[..., tuple[Images, Any]], first: Iteration, x: Ima
 
 
 def first_iteration(score: Score, keys: Keys, x: Images, size: int | None = None) -> Iteration:
-    """The first iteration on images in [0, 1], which a `size` scales for the score."""
+    """The first `Iteration` for images in [0, 1]. With `size`, the images are resized for the score model."""
     image = 2 * as_score_takes(score, x, size, declared_channels(score)) - 1
     return Iteration(functools.partial(denoised, score), jnp.int32(0), keys, image)
 
@@ -48,7 +63,7 @@ def first_iteration(score: Score, keys: Keys, x: Images, size: int | None = None
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class UserIteration:
-    """A user's `update`, from the input itself. With `first_carry`, it also takes and returns a carry."""
+    """A purifier that repeats a user's `update`, starting from the input. With `first_carry`, it has a carry."""
 
     score: Score
     update: Callable[..., Any]

@@ -73,9 +73,11 @@ class JPEG:
 
 @dataclasses.dataclass(kw_only=True)
 class JPEGOptions(PurifierOptions):
-    """Baseline: JPEG compression"""
+    """Applies JPEG compression, as a baseline"""
 
-    quality: int = setting(50, "As Pillow takes it.", within=Range(1, 100))
+    quality: int = setting(
+        50, "The JPEG quality on Pillow's scale, from 1 (strongest compression) to 100.", within=Range(1, 100)
+    )
 
     def make(self, score: Score | None, network: Any) -> Purify:
         return JPEG(self.quality)

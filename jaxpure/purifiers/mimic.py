@@ -1,4 +1,4 @@
-"""MimicDiffusion (Song et al. 2024): a chain from pure noise, pushed toward the input by a sign."""
+"""MimicDiffusion (Song et al. 2024): a chain from pure noise, guided by the sign of its difference from the input."""
 
 import dataclasses
 from typing import Any
@@ -33,7 +33,7 @@ _sign.defjvps(lambda change, _, gap: change * (1 - jnp.tanh(gap / _SIGN_WIDTH) *
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TowardTheInput:
-    """A step down the L1 distance between the estimate of x₀ and the input, with the predicted noise held constant."""
+    """A guide that lowers the L1 distance from the estimate of x₀ to the input, at constant predicted noise."""
 
     strength: float
 
@@ -46,10 +46,10 @@ class TowardTheInput:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mimic(DiffusionPurifier):
-    """Its chain in a few steps would have no guided one, so a plain chain from the input stands in for it."""
+    """MimicDiffusion's chain. A version with few steps would skip the guided levels, so plain chains approximate it."""
 
     def surrogate(self, factor: int) -> DiffusionPurifier:
-        """The chain that the authors attack, whatever the factor: 5 steps from level 200, without a guide."""
+        """The chain that the authors attack: 5 steps from level 200, without a guide. `factor` is ignored."""
         return DiffusionPurifier(self.score, Sampler("posterior", _SURROGATE_STRIDE), _SURROGATE_HORIZON, self.size)
 
     def in_one_step(self) -> DiffusionPurifier:
@@ -59,10 +59,14 @@ class Mimic(DiffusionPurifier):
 
 @dataclasses.dataclass(kw_only=True)
 class MimicOptions(ScoreOptions):
-    """MimicDiffusion: a chain from pure noise, pushed toward the input by the sign of the difference"""
+    """MimicDiffusion runs a chain from pure noise, guided toward the input by the sign of their difference"""
 
     stride: int = same_as(SharedOptions, "stride", default=10)
-    strength: float = setting(6000 / (16 * 32 * 32), "The push in each guided step.", within=Range(0))
+    strength: float = setting(
+        6000 / (16 * 32 * 32),
+        "The size of the correction toward the input in each guided step, for states in [-1, 1].",
+        within=Range(0),
+    )
 
     def make(self, score: Score | None, network: Any) -> Purify:
         assert score is not None

@@ -17,7 +17,7 @@ MAX_ROUNDS, MAX_STEPS, MAX_SIZE = 100, 100_000, 1024
 
 @dataclasses.dataclass(kw_only=True)
 class PurifierOptions(Settings, abc.ABC):
-    """A subclass's fields are the options, and its docstring is what `jaxpure list` says of it."""
+    """The options of a purifier. A subclass's fields are the options, and `jaxpure list` shows its docstring."""
 
     @property
     def diffuses(self) -> bool:
@@ -36,14 +36,18 @@ class PurifierOptions(Settings, abc.ABC):
 
     @abc.abstractmethod
     def make(self, score: Score | None, network: Any) -> Purify:
-        """The purifier, given the score model if it `diffuses`, and its own network if it is trained."""
+        """Build the purifier from the score model, if it needs one, and from its own trained network, if it has one."""
 
 
 @dataclasses.dataclass(kw_only=True)
 class ScoreOptions(PurifierOptions):
-    """The options that every purifier on the score model has."""
+    """The options of every purifier that uses the score model."""
 
-    size: int | None = setting(None, "Scale images to the model's size and back.", within=Range(1, MAX_SIZE))
+    size: int | None = setting(
+        None,
+        "Resize images to this many pixels a side for the score model, and resize the result back.",
+        within=Range(1, MAX_SIZE),
+    )
 
     @property
     def diffuses(self) -> bool:
@@ -63,7 +67,7 @@ class TrainedOptions(PurifierOptions):
     trained_by: ClassVar[tuple[str, ...]]
     """The `jaxpure train` commands whose models the purifier accepts."""
     shipped: ClassVar[str | None] = None
-    """The folder of the package's own weights, among its assets, that the purifier takes if it is given none."""
+    """The folder, among the package's assets, of the weights that the purifier uses if none are given."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,12 +34,12 @@ class Restoring(TrainedPurifier):
         return scan_steps(once, jnp.asarray(x), jnp.arange(self.cascade))[0]
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        """Refuse images that the network's weights are not for."""
+        """Refuse images whose shape does not suit the network's weights."""
         check_shape_for(self.network, shape)
 
     @property
     def steps_to_keep(self) -> int:
-        """A gradient goes back over every stage of the cascade."""
+        """The gradient backpropagates through every stage of the cascade."""
         return self.cascade
 
     @functools.cached_property
@@ -50,9 +50,11 @@ class Restoring(TrainedPurifier):
 
 @dataclasses.dataclass(kw_only=True)
 class DiscoOptions(TrainedOptions):
-    """A network from attacked to clean images"""
+    """DISCO applies a network that was trained to map attacked images to clean images"""
 
-    cascade: int = setting(1, "How often the network is applied.", within=Range(1, MAX_ROUNDS))
+    cascade: int = setting(
+        1, "The number of times that the network is applied in succession.", within=Range(1, MAX_ROUNDS)
+    )
     trained_by: ClassVar[tuple[str, ...]] = ("disco",)
     shipped: ClassVar[str | None] = "disco"
 
@@ -62,7 +64,7 @@ class DiscoOptions(TrainedOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class OAPOptions(DiscoOptions):
-    """A network from attacked images to a point beyond the clean ones: the opposite adversarial path"""
+    """Applies a network trained to map attacked images beyond the clean ones, on the opposite adversarial path"""
 
     trained_by = ("oap", "oap-guided")
     shipped = "oap"

@@ -1,4 +1,4 @@
-"""Taking images to the size and the channels that a score model has, and its result back."""
+"""Converting images to the size and channels that a score model needs, and converting its result back."""
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,6 @@ def as_score_takes(score: Score, x: Images, size: int | None, channels: int | No
 
 
 def as_given(states: Images, x: Images, *, clips: bool = True) -> Images:
-    """States in [-1, 1] as images of the size and the channels of x."""
+    """Convert states in [-1, 1] to images with the size and the channels of x."""
     states = _scaled(states, x.shape[1:3])
     return grey_like(to_images(states) if clips else (states + 1) / 2, x)

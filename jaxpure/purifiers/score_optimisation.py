@@ -20,17 +20,18 @@ from jaxpure.purifiers.scaling import as_given
 from jaxpure.settings import Range, require, same_as, setting
 
 _UNDER_THE_ROOT = 1e-32
-"""Far too small to change a step of Adam, but it keeps the root's derivative finite where a gradient is 0."""
+"""Far too small to change a step of Adam, but it keeps the square root's derivative finite where a gradient is 0."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ScoreOptimisation:
-    """Takes `steps` of Adam on each image's own loss. The exact gradient differentiates through all of them.
+    """Takes `steps` steps of Adam on each image's own loss. The exact gradient differentiates through all of them.
 
-    The clean form starts at the input, and lowers the error of denoising it from fresh noise of a level within `spread`
-    of `sigma`. With a `bound`, it stays that near to the input. The form that `is_noised` starts at the input with one
-    noise sample, lowers the error in the estimate of that sample, and returns the denoised result.
+    By default, Adam starts at the input and lowers the error of denoising it from fresh noise, whose standard deviation
+    is within `spread` of `sigma`. With `bound`, no pixel moves further than that from the input. If `is_noised` is
+    true, Adam starts at the input plus one noise sample and lowers the error in the estimate of that sample, and the
+    result is denoised.
     """
 
     score: Score
@@ -44,7 +45,7 @@ class ScoreOptimisation:
 
     random = True
     room_to_keep = 4
-    """Its gradient may keep so many times what a chain's may. To recompute a step would take two passes."""
+    """Its gradient may keep this many times as much memory as a chain's, since recomputing a step costs two passes."""
 
     def _error(self, v: Images, iteration: Iteration) -> Float[Array, " batch"]:
         if self.is_noised:
@@ -75,11 +76,11 @@ class ScoreOptimisation:
         return as_given(first.denoise(v, self.sigma) if self.is_noised else v, x)
 
     def in_one_step(self) -> "ScoreOptimisation":
-        """Noise of level `sigma`, denoised at once."""
+        """The purifier that adds noise of standard deviation `sigma`, and denoises it in one step."""
         return dataclasses.replace(self, steps=0, is_noised=True)
 
     def surrogate(self, factor: int) -> "ScoreOptimisation":
-        """ScoreOpt's authors differentiate the one-step denoiser, so the factor plays no part."""
+        """The one-step denoiser, which ScoreOpt's authors differentiate. `factor` is ignored."""
         return self.in_one_step()
 
     @property
@@ -89,7 +90,7 @@ class ScoreOptimisation:
 
     @property
     def steps_to_keep(self) -> int:
-        """A gradient goes back over every step."""
+        """The gradient backpropagates through every step."""
         return self.steps
 
     @functools.cached_property
@@ -104,13 +105,23 @@ def _check_spread(spread: float, sigma: float) -> None:
 
 @dataclasses.dataclass(kw_only=True)
 class LMOptions(ScoreOptions):
-    """Likelihood maximisation: Adam on the image, to lower the error of denoising it"""
+    """Likelihood maximisation optimises the image with Adam, to lower the score model's error in denoising it"""
 
-    sigma: float = setting(0.5, "The noise's deviation, for states in [-1, 1].", within=Range(0, 80, open_low=True))
-    spread: float = setting(0.1, "Each step draws its deviation from within this of sigma.", within=Range(0))
-    steps: int = setting(5, "The steps of Adam.", within=Range(0, MAX_STEPS))
+    sigma: float = setting(
+        0.5, "The standard deviation of the added noise, for states in [-1, 1].", within=Range(0, 80, open_low=True)
+    )
+    spread: float = setting(
+        0.1,
+        "Each step draws the noise's standard deviation uniformly from sigma - spread to sigma + spread.",
+        within=Range(0),
+    )
+    steps: int = setting(5, "The number of Adam steps.", within=Range(0, MAX_STEPS))
     rate: float = setting(0.1, "Adam's learning rate, for states in [-1, 1].", within=Range(0))
-    bound: float | None = setting(None, "The most that a pixel may change, as 8/255.", within=Range(0, 1))
+    bound: float | None = setting(
+        None,
+        "The largest change that the purifier may make to a pixel in [0, 1], such as 8/255. Default: no bound.",
+        within=Range(0, 1),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,9 +134,13 @@ class LMOptions(ScoreOptions):
 
 @dataclasses.dataclass(kw_only=True)
 class ScoreOptOptions(ScoreOptions):
-    """ScoreOpt: Adam on the image (form o), or on the noised image, which is then denoised (form n)"""
+    """ScoreOpt uses Adam to lower a denoising error, by optimising the image (form o) or a noised copy (form n)"""
 
-    form: str = setting("o", "What Adam moves: the image, or the noised image.", choices=("o", "n"))
+    form: str = setting(
+        "o",
+        "What Adam optimises: the image itself (o), or a noised copy that is denoised at the end (n).",
+        choices=("o", "n"),
+    )
     sigma: float = same_as(LMOptions, "sigma", default=0.25)
     spread: float = same_as(LMOptions, "spread", default=None)
     steps: int = same_as(LMOptions, "steps", default=None)

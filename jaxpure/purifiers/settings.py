@@ -1,4 +1,4 @@
-"""The choice of a purifier, and the options that several purifiers have and commands offer as flags."""
+"""The choice of a purifier, and the options that several purifiers share and that commands offer as flags."""
 
 import dataclasses
 
@@ -9,18 +9,28 @@ from jaxpure.settings import Settings, setting
 
 @dataclasses.dataclass(kw_only=True)
 class SharedOptions(Settings):
-    """A flag's value goes to each purifier that has the option, unless the purifier's name sets it."""
+    """Options that are also flags. A flag applies to each purifier that has the option, unless its name sets it."""
 
     purifier: Named = setting(
         "diffusion",
-        "As 'jaxpure list' shows, with options as in gdmp:distance=ssim, package.module:name or file.py:name.",
+        "The purifier: a name from 'jaxpure list', which options may follow as in gdmp:distance=ssim, or your "
+        "own as package.module:name or file.py:name.",
         has_options=True,
     )
-    horizon: int = setting(100, "The step of 1000 to start from.", check=check_horizon)
-    sampler: str = setting("euler", "The reverse process, as 'jaxpure list' shows.")
-    stride: int = setting(1, "Take fewer steps, each this long.", check=check_stride)
+    horizon: int = setting(
+        100,
+        "The noise level at which purification starts, from 1 to 1000. A paper's t* = 0.1 is 100.",
+        check=check_horizon,
+    )
+    sampler: str = setting("euler", "The sampler of the reverse process. 'jaxpure list' shows the samplers.")
+    stride: int = setting(
+        1,
+        "The number of noise levels that one step crosses. A larger stride gives fewer, longer steps.",
+        check=check_stride,
+    )
     weights: str | None = setting(
         None,
-        "The folder of 'jaxpure train', for a trained purifier. Default: ours for CIFAR-10, if any.",
+        "The weights of a trained purifier, as the folder that 'jaxpure train' wrote. Default: the built-in "
+        "weights for CIFAR-10, if the purifier has any.",
         metavar="DIR",
     )

@@ -1,4 +1,4 @@
-"""A user's guide, as a sampler calls it."""
+"""The adapter through which a sampler calls a user's guide."""
 
 import dataclasses
 import functools
@@ -19,22 +19,42 @@ from jaxpure.purifiers.diffusion import DiffusionPurifier
 
 
 class Step(NamedTuple):
-    """What a guide is told of the step that is due. The numbers are traced."""
+    """The information about the current step that `chain` passes to a guide.
+
+    The numbers are traced JAX values, so use `jnp.where` and not `if` to branch on them.
+
+    Attributes:
+        take: The unguided step. `take(x)` applies it to any state x, with this step's noise, and returns the next state
+            and the estimate of the clean state.
+        level: The noise level at which the step starts.
+        after: The noise level at which the step ends, which is lower than `level`.
+        s: The diffusion time at which `take` evaluates the score model.
+        t: The number of noise levels that remain in this round and all later rounds. It differs between any two steps,
+            so pass it to `noise` to get fresh noise in each step.
+        keys: One random key per image.
+        image: The purifier's input as a clean state in [-1, 1], of shape `(batch, height, width, channels)`.
+        denoise: The denoiser of the score model. `denoise(x, sigma)` estimates the clean state u from `x = u + σ z`.
+            `sigma` is one number, or one number per image.
+
+    Examples:
+        >>> import jaxpure, jax.numpy as jnp
+        >>> from jaxpure import blocks
+        >>> def guide_above_level_10(x, step: blocks.Step):
+        ...     moved, estimate = step.take(x)
+        ...     return jnp.where(step.level > 10, moved + 0.1 * (step.image - estimate), moved)
+        >>> purify = blocks.chain(lambda x, s: -x, 20, guide_above_level_10)
+        >>> purify(jaxpure.image_keys(0, [0]), jnp.zeros((1, 8, 8, 3))).shape
+        (1, 8, 8, 3)
+    """
 
     take: Callable[[Images], tuple[Images, Images]]
-    """`take(x)`: the unguided step from any state, under this step's noise. Also the estimate of the clean state."""
     level: Int[Array, ""]
     after: Int[Array, ""]
-    """The level that the step goes down to."""
     s: Float[Array, ""]
-    """The time at which `take` asks the score."""
     t: Int[Array, ""]
-    """The levels still to go in all rounds. No two steps share it, so it addresses noise."""
     keys: Keys
     image: Images
-    """The purifier's input, as a clean state in [-1, 1]."""
     denoise: Callable[[Images, ArrayLike], Images]
-    """`denoise(x, sigma)`: the estimate of the clean state u from x = u + σ z, for one σ or one for each image."""
 
 
 def _form(carry: Any) -> Any:
@@ -44,7 +64,7 @@ def _form(carry: Any) -> Any:
 def checked_update(
     name: str, function: Callable[..., Any], carries: bool, x: Images, told: Any, carry: Any
 ) -> tuple[Images, Any]:
-    """Call a user's guide or update, and refuse a result that the next step could not take."""
+    """Call a user's guide or update, and refuse a result that the next step could not use."""
     result = function(x, told, carry) if carries else (function(x, told), None)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise InputError(f"The {name} returns {described(result)}, but must return the next state and the next carry.")
@@ -52,7 +72,10 @@ def checked_update(
     if getattr(moved, "shape", None) != x.shape:
         raise InputError(f"The {name} returns {described(moved)}, but must return the next state, of shape {x.shape}.")
     if _form(next_carry) != _form(carry):
-        raise InputError(f"The {name} takes the carry {_form(carry)}, and must not change it to {_form(next_carry)}.")
+        raise InputError(
+            f"The {name} was given the carry {_form(carry)} and returned {_form(next_carry)}. "
+            "It must return a carry with the same structure, shapes and dtypes."
+        )
     return moved.astype(x.dtype), next_carry
 
 
@@ -79,7 +102,7 @@ class UserGuide:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CarryingUserGuide(UserGuide):
-    """A user's guide that also takes and returns a carry."""
+    """A user's guide that also accepts and returns a carry."""
 
     first_carry: Callable[[Images], Any]
 
