@@ -16,7 +16,7 @@ from jaxpure.threats.norms import threat_model
 
 
 class AttackedImages:
-    """The images are attacked when they are first asked for, and kept under `attacked/` in the run folder."""
+    """Attacks images when they are first requested, and stores them under `attacked/` in the run folder."""
 
     def __init__(self, run: Path, study: Study, logits: Logits, data: Dataset) -> None:
         self.store = AttackedStore(run / "attacked", ".npy")
@@ -26,7 +26,7 @@ class AttackedImages:
         self._ranges: set[range] = set()
 
     def find_files(self) -> None:
-        """Learn of the files that an earlier call or another host wrote."""
+        """Find the files that an earlier call or another host wrote."""
         self._ranges = set(self.store.ranges())
 
     def at(self, rows: range) -> Float[np.ndarray, "rows h w c"]:
@@ -39,7 +39,7 @@ class AttackedImages:
         return np.stack([images[row] for row in rows])
 
     def memory(self, images: int) -> int:
-        """The bytes that an attack on so many images needs on a device."""
+        """The bytes that an attack on this many images needs on a device."""
         return self._attack.memory(self._data[np.arange(images) % len(self._data)])
 
     def _stored(self, rows: range) -> dict[int, np.ndarray]:

@@ -41,25 +41,31 @@ def open_chain(study: Study) -> PurifierSource:
 
 
 def sampler_at(study: Study, horizon: int, guide: Guide | None = None) -> Sampler:
-    """The sampler at a horizon. Without the `guide` of the study's loaded chain, it serves for planning alone."""
+    """The sampler at a horizon. Without the `guide` of the study's loaded chain, it can only be used to plan."""
     options = _options_at(study, horizon)
     if options.values.get("horizon", horizon) != horizon or options.scaled_size:
-        raise InputError("In an experiment, give --horizons and --crop in place of the purifier's horizon and size.")
+        raise InputError(
+            "The experiments do not accept the purifier options horizon and size. Use --horizons and --crop instead."
+        )
     if options.values.get("clip") is False and not isinstance(options, UserOptions):
-        raise InputError("The experiments clip each purified image. Leave out clip=false, or use 'jaxpure evaluate'.")
+        raise InputError(
+            "The experiments always clip the purified image. Leave out clip=false, or use 'jaxpure evaluate'."
+        )
     if isinstance(options, UserOptions):
         return dataclasses.replace(planned_chain(options.name, options.factory).sampler, guide=guide)
     if not isinstance(options, ChainOptions) or isinstance(options, DualPathOptions):
-        hint = " Each path of dual-path is a chain of oap-guided." if isinstance(options, DualPathOptions) else ""
+        hint = " To study one of its paths, use oap-guided." if isinstance(options, DualPathOptions) else ""
         if isinstance(options, MimicOptions | FreqPureOptions):
-            hint = " They need a chain that noises the input to any horizon, and hands on its state alone."
-        raise InputError(f"The experiments follow one diffusion chain, and {study.purifier} is not one.{hint}")
+            hint = " The chain must start from the input noised to any horizon, and pass only its state between steps."
+        raise InputError(
+            f"The experiments need a purifier that is a single diffusion chain, and {study.purifier} is not one.{hint}"
+        )
     sampler = options.make_sampler(None)
     return dataclasses.replace(sampler, guide=guide or sampler.guide)
 
 
 def unused_chain_settings(study: Study) -> set[str]:
-    """The settings among `sampler`, `accuracy_sampler` and `stride` that no experiment's chain takes."""
+    """The settings among `sampler`, `accuracy_sampler` and `stride` that no experiment's chain uses."""
     unused = {"sampler", "accuracy_sampler", "stride"}
     for name in study.experiments:
         seen = study.seen_by(name)
@@ -71,7 +77,7 @@ def unused_chain_settings(study: Study) -> set[str]:
 
 
 def check_user_guides(study: Study, sides: Sides) -> None:
-    """Refuse a user's chain whose guide differs between the horizons, since one tree takes it at all of them."""
+    """Refuse a user's chain whose guide differs between horizons, since one tree runs them all with one guide."""
     everywhere = [
         _options_at(study.seen_by(name), h) for name, each in study.experiments.items() for h in each.horizons
     ]
@@ -84,13 +90,13 @@ def _crowding(study: Study, injection: Injection) -> Iterator[str]:
         levels = [sampler.level_at(horizon, q) for q in injection.positions]
         if len(set(levels)) < len(levels):
             yield (
-                f"Horizon {horizon} at stride {study.stride} has too few steps to tell the positions apart: "
-                f"they fall on levels {', '.join(map(str, levels))}."
+                f"The chain at horizon {horizon} and stride {study.stride} has so few steps that some injection "
+                f"positions coincide: they fall on levels {', '.join(map(str, levels))}."
             )
 
 
 def chain_warnings(study: Study) -> Iterator[TableWarning]:
-    """Warnings of chains that have too few steps."""
+    """Yield warnings about chains that have too few steps."""
     for name, experiment in study.experiments.items():
         for horizon in experiment.horizons:
             if warning := sampler_at(study.seen_by(name), horizon).stride_warning(horizon):
@@ -105,6 +111,9 @@ def check_chains(study: Study) -> None:
         levels = sum(len(sampler_at(study.seen_by(name), horizon).levels(horizon)) for horizon in experiment.horizons)
         steps = experiment.chains * len(study.coupling) * levels
         if steps > MAX_STEPS:
-            raise InputError(f"The {name} grid has up to {steps:,} steps per image; the limit is {MAX_STEPS:,}.")
+            raise InputError(
+                f"The {name} experiment would need up to {steps:,} steps per image, and the limit is {MAX_STEPS:,}. "
+                "Give its settings fewer values, or use a longer --stride."
+            )
     for warning in warning_texts(chain_warnings(study)):
         _log.warning("%s", warning)

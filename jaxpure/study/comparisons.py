@@ -1,4 +1,4 @@
-"""Settings of the horizon and damping experiments against each other, image by image."""
+"""Paired comparisons between the settings of the horizon experiment, and between those of the damping experiment."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence

@@ -36,7 +36,7 @@ _ACCELERATOR_CHUNK_STEPS = 4000
 
 
 class Networks(NamedTuple):
-    """The score model at a computation's precision, the classifier, and the `guide` that `sampler_at` takes."""
+    """The score model at a computation's precision, the classifier, and the `guide` to pass to `sampler_at`."""
 
     score: Score
     logits: Logits | None
@@ -44,13 +44,13 @@ class Networks(NamedTuple):
 
 
 class Computation(abc.ABC):
-    """Measurements that run together, `images` at a time on each device, for `evaluations` per image.
+    """Measurements that run together, on `images` images at a time per device, at `evaluations` per image.
 
-    `available` is how many images each device has to do in all.
+    `available` is the total number of images that each device has to process.
     """
 
     lanes = 1
-    """The number of one image's states that the network takes at once."""
+    """The number of one image's states that the network processes at once."""
     _programs: tuple[Sharded, ...]
     """The main compiled programs. All take the same arguments, and the first is the one that is timed."""
 
@@ -127,7 +127,7 @@ class TreeComputation(Computation):
         return experiments.predictions(*common)
 
     def _score_and_sampler(self, networks: Networks) -> tuple[Score, Sampler]:
-        """The score and one horizon's sampler. Any horizon serves, since the packed steps hold all that differs."""
+        """The score and one horizon's sampler. Any horizon works, since the packed steps hold all that differs."""
         return networks.score, sampler_at(self.study, self.study.first_horizon, networks.guide)
 
     @property
@@ -223,6 +223,6 @@ class SensitivityComputation(_SweepComputation):
                 progress=progress,
             )
             assert result.margin is not None
-            message = "The classifier's logits or their gradient are not finite for image {}, purified."
+            message = "The classifier's logits or their gradient are not finite for image {} after purification."
             require_finite(result.margin.T, batch.ids, message.format)
             yield sensitivity_records(result, horizon, batch)

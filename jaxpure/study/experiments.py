@@ -1,4 +1,4 @@
-"""The paper's four experiments, each as chains added to a tree and a reader of the tree's outcome."""
+"""The paper's four experiments. Each adds chains to a tree, and returns a function that reads the tree's outcome."""
 
 import dataclasses
 import itertools
@@ -21,12 +21,15 @@ from jaxpure.study.gains import entries_at
 
 _STRIP_LEVELS = 7
 _SECOND_NOISE = {"shared": Stream.REVERSE, "independent": Stream.INDEPENDENT}
-"""Under each coupling, the reverse noise of the second chain of a pair. The first always takes `Stream.REVERSE`."""
+"""Under each coupling, the reverse noise of the second chain of a pair. The first always uses `Stream.REVERSE`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Images under measurement. `sources` has "clean" and, if needed, "attacked"; `examples` get pictures."""
+    """A batch of images to measure.
+
+    `sources` has "clean" and, if needed, "attacked". For the first `examples` images, states are stored for figures.
+    """
 
     ids: Int[np.ndarray, " batch"]
     sources: Mapping[str, Float[np.ndarray, "batch h w c"]]

@@ -9,7 +9,7 @@ from jaxpure.study.spectrum import BAND_EDGES
 
 
 def sensitivity_records(gains: Gains, horizon: int, batch: Batch) -> Records:
-    """Turn gains into tables by step, by step and frequency band, and by worst-case position."""
+    """Turn gains into tables by step, by step and frequency band, and by position for the largest gain."""
 
     def rows(levels: np.ndarray, **columns: np.ndarray | None) -> list[dict[str, object]]:
         present = {name: values for name, values in columns.items() if values is not None}

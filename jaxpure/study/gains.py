@@ -35,31 +35,53 @@ _log = logging.getLogger("jaxpure")
 
 @dataclasses.dataclass(frozen=True)
 class Gains:
-    """Per-image results. `t` lists the levels from the horizon down; the optional fields are None if not asked for."""
+    """The per-image gains that `gains` returns.
+
+    `J_t` is the Jacobian of the chain's output with respect to its state at level t. The attributes whose names begin
+    with `worst` describe the largest gain and the most amplified direction, and they are None unless `worst_at` was
+    given.
+
+    Attributes:
+        t: The noise level at the start of each step, from the horizon down, of shape `(steps,)`.
+        rms: The root mean square of `‖J_t v‖` over random unit vectors v, of shape `(steps, batch)`.
+        bands: The root-mean-square gain for v within each of 8 rings of spatial frequency, of shape
+            `(steps, batch, 8)`. The rings are 1/16 cycle per pixel wide, except that the last reaches the corners of
+            the spectrum. A ring that holds no frequency of the image gives NaN.
+        worst_t: The noise level of each position in `worst_at`, of shape `(positions,)`.
+        worst: The largest gain that was found, of shape `(positions, batch)`. It is a lower bound on the largest
+            singular value of `J_t`, and `worst_direction` attains it.
+        worst_residual: The relative residual of the Lanczos iteration, of shape `(positions, batch)`. It approaches 0
+            as `worst` converges.
+        worst_direction: The most amplified direction that was found, as unit vectors of shape
+            `(positions, batch, height, width, channels)`.
+        worst_effect: The change in the output along that direction, which is `J_t` times `worst_direction`.
+        adversarial: The gain of the attack's perturbation from level t to the output, of shape `(steps, batch)`. It is
+            `‖v_0‖ / ‖v_t‖`, where `v_t` is the perturbation after the linearised chain has carried it from the horizon
+            to level t. It is None unless `attacked` was given.
+        adversarial_growth: The growth of the attack's perturbation from the horizon H to level t, `‖v_t‖ / ‖v_H‖`, of
+            shape `(steps, batch)`. It is None unless `attacked` was given.
+        margin: The norm of the gradient of the classifier's margin with respect to the state at level t, of shape
+            `(steps, batch)`. The margin is the label's logit minus the largest other logit, on the purified image. It
+            is None unless `logits` and `labels` were given.
+        worst_iterations: The number of Lanczos iterations that each image used, of shape `(positions, batch)`. It is
+            None unless `residual` was given.
+        worst_converged: Whether `worst_residual` is below `residual`, of shape `(positions, batch)`. It is None unless
+            `residual` was given.
+    """
 
     t: Int[np.ndarray, " steps"]
     rms: Float[np.ndarray, "steps batch"]
-    """The root mean square of ‖J_t v‖ over random unit vectors v."""
     bands: Float[np.ndarray, "steps batch bands"]
-    """`rms` for v within each of 8 rings of spatial frequency, 1/16 cycle per pixel wide; NaN for an empty ring."""
     worst_t: Int[np.ndarray, " positions"] | None = None
     worst: Float[np.ndarray, "positions batch"] | None = None
-    """A lower bound on the largest singular value of J_t, attained by `worst_direction`."""
     worst_residual: Float[np.ndarray, "positions batch"] | None = None
-    """Lanczos's relative residual; it falls to 0 as `worst` converges."""
     worst_direction: Float[np.ndarray, "positions batch h w c"] | None = None
     worst_effect: Float[np.ndarray, "positions batch h w c"] | None = None
-    """J_t times `worst_direction`."""
     adversarial: Float[np.ndarray, "steps batch"] | None = None
-    """‖v₀‖ / ‖v_t‖, where v_t is the attack's perturbation as the chain has carried it from the horizon to t."""
     adversarial_growth: Float[np.ndarray, "steps batch"] | None = None
-    """‖v_t‖ / ‖v_H‖: how much the attack's perturbation has grown from the horizon to t."""
     margin: Float[np.ndarray, "steps batch"] | None = None
-    """‖∂m/∂x_t‖, where m is the label's logit minus the largest other one, on the purified image."""
     worst_iterations: Int[np.ndarray, "positions batch"] | None = None
-    """With `residual`, the iterations that each image took."""
     worst_converged: Bool[np.ndarray, "positions batch"] | None = None
-    """With `residual`, whether `worst_residual` is under it."""
 
 
 def entries_at(sampler: Sampler, horizon: int, positions: Sequence[float]) -> np.ndarray:
@@ -79,7 +101,10 @@ def gains_evaluations(
     margin: bool,
     residual: float | None = None,
 ) -> int:
-    """The network passes per image that `gains` makes, a derivative pass counting as one; with `residual`, the most."""
+    """The network passes per image that `gains` makes, where a derivative pass counts as one.
+
+    With `residual`, this is an upper bound.
+    """
     steps, entries = len(sampler.steps(horizon)), entries_at(sampler, horizon, worst_at)
     together = [entries] if residual is None else np.unique(entries)[:, None]
     worst = sum(sweep_evaluations(steps, each) for each in together) if worst_at else 0
@@ -146,10 +171,10 @@ def _product(sweep: _Sweeper, entry: int, vectors: np.ndarray, running: np.ndarr
 def _worst_directions_within(
     sweep: _Sweeper, horizon: int, entries: np.ndarray, most: int, residual: float
 ) -> Singular:
-    """Run Lanczos from the latest position to the earliest. J Jᵀ acts on the output at all, so warm starts apply."""
+    """Run Lanczos from the latest position to the earliest. J Jᵀ always acts on the output, so warm starts apply."""
     chain, found, neighbour = sweep.chain, {}, None
     for turn, entry in enumerate(sorted(set(entries), reverse=True)):
-        # Each position gets new noise: one start nearly orthogonal to the worst direction would always miss it.
+        # Each position gets new noise: a start nearly orthogonal to the most amplified direction would always miss it.
         start = np.asarray(direction(chain.keys, Stream.PROBE, turn, chain.final)).reshape(len(chain.final), -1)
         apply, transpose = (functools.partial(_product, sweep, entry, backward=each) for each in (False, True))
         start = start if neighbour is None else warm_start(start, neighbour.image)
@@ -179,22 +204,47 @@ def gains(
     stride: int = SharedOptions.stride,
     progress: Progress = lambda evaluations: None,
 ) -> Gains:
-    """Measure the gain from every step of a purification to its output, for NHWC images in [0, 1].
+    """Measure how much the reverse process amplifies a small perturbation, from every step to the output.
 
-    For random unit u and v, E‖J v‖² = E‖Jᵀ u‖², so each of the `probes` backward passes gives the
-    root-mean-square gain of all steps at once. `worst_at` adds the worst direction at levels H (1 - q), by
-    `iterations` (8) Lanczos steps; `attacked` adds the gain along `attacked - images`; `logits` with `labels` adds
-    the gradient of the classifier's margin. `sampler` is a name, or the `sampler` of a diffusion purifier, whose guide
-    then keeps its target fixed. `progress` is told of network passes as they finish.
+    Let `J_t` be the Jacobian of the chain's output, before clipping, with respect to its state at noise level t, at
+    fixed noise. The gain in a unit direction v is `‖J_t v‖`, and a gain above 1 is amplification. For random unit
+    vectors u and v, `E‖J_t v‖² = E‖J_tᵀ u‖²`, so one backward pass estimates the root-mean-square gain of all steps at
+    once. The largest gain, which is the largest singular value of `J_t`, is found by Lanczos iteration.
 
-    With `residual`, each image stops once its own Lanczos residual is under that, after at most `iterations` (32), and
-    each position starts from the next later one's result. Images that do not get there are warned of, and are False
-    in `worst_converged`.
+    Args:
+        score: The score model `score(x, s)`.
+        keys: One random key per image, such as the result of `image_keys`.
+        images: Images in [0, 1], of shape `(batch, height, width, channels)`.
+        horizon: The noise level at which purification starts, from 1 to 1,000.
+        probes: The number of random backward passes that the root-mean-square gain is estimated from.
+        worst_at: The positions at which to find the largest gain and the most amplified direction. A position q is a
+            fraction of the chain in [0, 1), and means the step nearest to the noise level `horizon * (1 - q)`.
+        iterations: The number of Lanczos iterations, or with `residual` their maximum. The default is 8, or 32 with
+            `residual`.
+        residual: If given, the Lanczos iteration stops for each image once its relative residual is below this value,
+            such as 0.05. Each position then starts from the result of the next later position. If an image does not
+            converge, a warning is logged, and its entry in `worst_converged` is False.
+        attacked: Attacked versions of `images`. If given, the gain along `attacked - images` is measured too.
+        logits: A classifier `logits(x)`. If given with `labels`, the gradient of its margin is measured too.
+        labels: The label of each image, of shape `(batch,)`.
+        sampler: The name of a sampler, or the `sampler` attribute of a diffusion purifier. If that sampler has a guide,
+            the guide's target is held fixed in the derivatives.
+        stride: The number of noise levels that one step crosses. It applies only if `sampler` is a name.
+        progress: A function that is called with the number of network passes that have just finished.
 
-    >>> import jaxpure, jax.numpy as jnp
-    >>> result = jaxpure.gains(lambda x, s: -x, jaxpure.image_keys(0, [0]), jnp.zeros((1, 8, 8, 3)), 100)
-    >>> print(f"{result.rms[0, 0]:.3f}")
-    0.946
+    Returns:
+        A `Gains` object, which holds the results for each step and image as NumPy arrays.
+
+    Raises:
+        InputError: If an argument is out of range, if only one of `logits` and `labels` is given, or if `residual` is
+            given without `worst_at`. It is also raised if `worst_at` or `attacked` is given for a score model that runs
+            in PyTorch through a callback, since they need forward-mode derivatives.
+
+    Examples:
+        >>> import jaxpure, jax.numpy as jnp
+        >>> result = jaxpure.gains(lambda x, s: -x, jaxpure.image_keys(0, [0]), jnp.zeros((1, 8, 8, 3)), 100)
+        >>> print(f"{result.rms[0, 0]:.3f}")
+        0.946
     """
     ranges = declared(Sensitivity)
     ranges["probes"].read(probes)
@@ -202,11 +252,14 @@ def gains(
     iterations = dataclasses.replace(ranges["lanczos"], name="iterations").read(iterations)
     search = Sensitivity(lanczos=iterations, residual=residual)
     if search.residual is not None and not worst_at:
-        raise InputError("residual is that of the worst direction, so it needs positions in worst_at.")
+        raise InputError(
+            "residual applies to the search for the largest gain, but worst_at is empty. Give positions in worst_at, "
+            "such as [0.1], or leave out residual."
+        )
     if (logits is None) != (labels is None):
-        raise InputError("The margin needs both logits and labels.")
+        raise InputError("The gradient of the margin needs both logits and labels. Give both, or neither.")
     if worst_at or attacked is not None:
-        require_forward_mode(score, "The gain along the worst or the attack's direction")
+        require_forward_mode(score, "Measuring the largest gain, or the gain of the attack's perturbation,")
     score = as_pytree(score)
     images = for_score(score, as_images(images))
     attacked = None if attacked is None else for_score(score, as_images(attacked))
@@ -230,7 +283,7 @@ def gains(
     if attacked is not None:
         start = unit(jnp.asarray(attacked - images))
         lengths = np.vstack([norms(start), sweep(start, np.zeros(1, int), backward=False)[1][:, 0]])
-        with np.errstate(invalid="ignore"):  # An image that the attack left alone has no direction.
+        with np.errstate(invalid="ignore"):  # An image that the attack left unchanged has no direction.
             optional |= {"adversarial": lengths[-1] / lengths[:-1], "adversarial_growth": lengths[:-1] / lengths[0]}
     if worst_at:
         entries = entries_at(sampler, horizon, worst_at)
@@ -255,7 +308,7 @@ def tangent_ratios(
     images: Images,
     progress: Progress,
 ) -> Float[np.ndarray, "positions batch"]:
-    """Injection's R in the limit ε → 0 under shared noise: ‖J_t v‖ for the directions that differences use."""
+    """The injection's gain R in the limit ε → 0 under shared noise: ‖J_t v‖ for the finite differences' directions."""
     chain = stored_chain(score, sampler, horizon, keys, images)
     progress(len(chain.states) * len(keys))
     entries = entries_at(sampler, horizon, positions)

@@ -52,7 +52,7 @@ class StudyJob(Job[StudyChunk]):
         return plan(self.study, self.precisions, done, self.batch)
 
     def _fullest_of_each(self, chunks: list[StudyChunk]) -> Iterator[tuple[Computation, Networks, np.ndarray]]:
-        """For each program, the computation with the most states at once, with its networks and so many images."""
+        """For each program, the computation with the most states at once, with its networks and a full batch."""
         by_states = sorted(chunks, key=lambda chunk: chunk.width * chunk.computation.lanes)
         for chunk in {_program(chunk.computation): chunk for chunk in by_states}.values():
             images = self.data[np.arange(chunk.width) % self.images].floats()
@@ -75,7 +75,7 @@ class StudyJob(Job[StudyChunk]):
         )
 
     def prepare(self, chunks: list[StudyChunk]) -> None:
-        """Two hosts may need one attacked image, so with several, all attacks come first."""
+        """With several hosts, run all attacks first, because two hosts may need the same attacked image."""
         if not self.attacked:
             return
         self.attacked.find_files()
@@ -119,8 +119,8 @@ class StudyJob(Job[StudyChunk]):
             results = list(computation.run(self._networks(computation), batch, count))
         except NonFiniteError as error:
             raise RunError(
-                f"Image {data.ids[error.row]} is not finite after the step from t = {error.t}, "
-                f"in {computation.precision}. Nothing of its chunk was stored."
+                f"The state of image {data.ids[error.row]} is not finite after the step from t = {error.t}, "
+                f"in {computation.precision}. No results were stored for the batch that holds this image."
             ) from None
         if spared := chunk.work - sum(made):
             progress(spared)

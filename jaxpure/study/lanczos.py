@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 Vectors = Float[np.ndarray, "*maps n"]
 Product = Callable[[Vectors], Vectors]
 PartialProduct = Callable[[Vectors, Bool[np.ndarray, " maps"]], Vectors]
-"""A product that is told which maps are still running, and may return any finite vector for the others."""
+"""A product that is given which maps are still running, and may return any finite vector for the others."""
 
 _HEAD_START = 2
 """The weight of a warm start. On synthetic spectra, 2 saves up to a quarter of the iterations. 4 saves little more,
@@ -47,7 +47,7 @@ def _krylov(apply: Product, transpose: Product, start: Vectors) -> Iterator[_Spa
     candidate = start.astype(np.float64)
     while True:
         before = _length(candidate)
-        for u in space.basis * 2:  # A second pass restores what cancellation costs the first.
+        for u in space.basis * 2:  # A second pass restores the orthogonality that cancellation loses.
             candidate = candidate - u * np.vecdot(u, candidate)[..., None]
         # Once the Krylov space is exhausted only rounding is left, and a zero vector does no harm.
         space.basis.append(np.where(_length(candidate) > 1e-10 * before, candidate / _length(candidate), 0))
@@ -91,8 +91,9 @@ def largest_singular_within(
 def warm_start(random: Vectors, guess: Vectors) -> Vectors:
     """A random unit vector, with `_HEAD_START` times a typical component added along `guess`.
 
-    Every singular vector has a residual of 0, and the random vector holds only about 1/√n of the largest. So beside a
-    guess of comparable length that is a lesser singular vector, the residual is small before the largest has grown.
+    The guess gets so little weight because every singular vector has a residual of 0, and the random vector's component
+    along the top one is only about 1/√n. If a guess of comparable length were another singular vector, the residual
+    would be small before the top component had grown.
     """
     side = np.where(np.vecdot(random, guess) < 0, -1, 1)[..., None]
     return random + side * _HEAD_START / np.sqrt(random.shape[-1]) * guess / _length(guess)

@@ -14,7 +14,7 @@ class Measurement:
     experiment: str
     coupling: str
     role: Literal["main", "control", "tangent", "tangent check"]
-    """A tangent check takes the tangents of the checked images again, in the precision of their differences."""
+    """A tangent check recomputes the tangents of the checked images, in the precision of their finite differences."""
     images: int
 
     @property
@@ -29,7 +29,7 @@ class Measurement:
 
     @property
     def single_lane(self) -> bool:
-        """Whether it must run in one lane to give exactly 0, since a matrix library may round each row differently."""
+        """Whether the measurement needs one lane to give exactly 0, as a matrix library may round rows differently."""
         return self.role == "control" and self.coupling == "shared"
 
     @property

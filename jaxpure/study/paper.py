@@ -14,7 +14,7 @@ _NOT_STATED = (
 )
 _PAPER = {key: value for key, value in _DEFAULTS.items() if key not in _NOT_STATED} | {
     "score": "checkpoint_8.pth",
-    "classifier": "one with 94.6% clean accuracy",
+    "classifier": "a classifier with 94.6% clean accuracy",
     "purifier": "diffusion",
     "accuracy_sampler": "euler",
     "coupling": "shared",
@@ -36,7 +36,7 @@ def departures(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def unlike_paper(experiment: str, settings: Mapping[str, Any], data_sha256: str) -> list[str]:
-    """The settings that make an experiment another measurement than the paper's, so that its values do not apply.
+    """The settings in which an experiment differs so much from the paper's that the paper's values do not apply.
 
     The networks and the number of images may differ. Horizons, ε and dampings are matched row by row.
     """

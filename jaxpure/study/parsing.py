@@ -1,4 +1,4 @@
-"""From a study file's tables and from flags to a `Study`."""
+"""Building a `Study` from the tables of a study file and from flags."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,10 +20,10 @@ def _taken(table: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
 
 
 def parse_study(content: Mapping[str, Any], flags: Mapping[str, Any]) -> Study:
-    """Build a study from a file's tables and from flags, which win.
+    """Build a study from a file's tables and from flags. A flag overrides the file.
 
-    A flag goes to the section that has a setting of its name. What all experiments have may also stand at the top
-    of the file, and then holds for each that does not say otherwise.
+    A flag applies to the section that has a setting of its name. A setting that all experiments share may also appear
+    at the top of the file, and then applies to each experiment that does not set it.
     """
     top, flags = proper_keys("study", content, Study, tuple(declared(Experiment))), dict(flags)
     common_in_file, common_flags = _taken(top, Experiment), _taken(flags, Experiment)

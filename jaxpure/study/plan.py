@@ -17,7 +17,7 @@ from jaxpure.study.settings import Study
 
 @dataclasses.dataclass(frozen=True)
 class StudyChunk:
-    """A computation on the images at `rows` of the run's selection, filled up to `width` images."""
+    """A computation on the images at `rows` of the run's selection, padded to `width` images."""
 
     computation: Computation
     rows: range
@@ -72,7 +72,7 @@ def _chunks(study: Study, precisions: Mapping[str, str], done: Done, batch: int)
 
 
 def plan(study: Study, precisions: Mapping[str, str], done: Done, batch: int) -> list[StudyChunk]:
-    """List the chunks still to run. A resumed run keeps the whole run's chunks where it can, and so their rounding."""
+    """List the remaining chunks. A resumed run reuses the original chunks where it can, to get the same rounding."""
     whole = _chunks(study, precisions, {}, batch)
     kept = [c for c in whole if all(done.get(name, set()).isdisjoint(c.rows) for name in c.measurements)]
     covered = collections.defaultdict(set, {name: set(rows) for name, rows in done.items()})

@@ -1,4 +1,4 @@
-"""A study from its settings, in a run folder."""
+"""Opening a study in a run folder, from its settings."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -42,8 +42,9 @@ def _refuse_colour_chain(inputs: Inputs) -> None:
     classifier = inputs.models.get("classifier")
     for name in (name for name in inputs.repeated_for if not classifier or name != classifier.source):
         raise InputError(
-            f"{name} is for colour, and another model takes one channel. The experiments need a chain on one "
-            "channel then; 'jaxpure evaluate' takes a colour one."
+            f"{name} needs colour images, but another model of this run accepts only one channel. The experiments "
+            "cannot combine the two. Use a score model and purifier for one channel, or use 'jaxpure evaluate', which "
+            "can combine them."
         )
 
 
@@ -57,7 +58,7 @@ def open_study(study: Study, out: Path) -> Run:
     roles: list[Role] = ["classifier"] if study.attacks else []
     inputs = open_inputs(study, roles, [chain], works=works, stored=folder.description())
     if "derivatives" in works:
-        work = "The sensitivity experiment" if study.sensitivity else "Injection by --method tangent"
+        work = "The sensitivity experiment" if study.sensitivity else "The injection experiment with --method tangent"
         require_forward_mode(inputs.scores, work)
     _refuse_colour_chain(inputs)
 

@@ -22,7 +22,10 @@ class Experiment(ImageCount):
     """The settings that every experiment has."""
 
     horizons: tuple[int, ...] = same_as(
-        SharedOptions, "horizon", default=(100, 200, 300, 400), help="Steps of 1000 to start from."
+        SharedOptions,
+        "horizon",
+        default=(100, 200, 300, 400),
+        help="The noise levels at which purification starts, each from 1 to 1000.",
     )
 
     attacks: ClassVar[bool] = True
@@ -39,7 +42,7 @@ class Experiment(ImageCount):
 
 @dataclasses.dataclass(kw_only=True)
 class Trajectory(Experiment):
-    """Follow the distance between a clean and an attacked chain."""
+    """Measure the distance between the chains of a clean and an attacked image, at every step."""
 
     horizons: tuple[int, ...] = same_as(Experiment, "horizons", default=(200,))
 
@@ -48,23 +51,28 @@ class Trajectory(Experiment):
 
 @dataclasses.dataclass(kw_only=True)
 class Injection(Experiment):
-    """Push the chain at nine steps, and measure the gain to the output."""
+    """Perturb the chain at several steps, and measure how much each perturbation is amplified at the output."""
 
     images: int = same_as(Experiment, "images", default=500)
     epsilons: tuple[float, ...] = setting(
         (1e-4, 3e-4, 1e-3),
-        "Lengths of the injected push.",
-        within=Range(0, open_low=True, hint="the null control, ε = 0, is added for you"),
+        "The L2 norms of the injected perturbation.",
+        within=Range(0, open_low=True, hint="the control with ε = 0 is added automatically"),
     )
     positions: tuple[float, ...] = setting(
         (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
-        "Where to inject, as fractions q of the chain.",
+        "Where to inject the perturbation, as fractions q of the chain: 0 is the horizon, and 1 the output.",
         within=_FRACTION_OF_THE_CHAIN,
     )
     method: str = setting(
-        "difference", "Tangents give the limit ε → 0 under shared noise.", choices=("difference", "tangent")
+        "difference",
+        "How the gain is measured: by finite differences, or by tangents (forward-mode derivatives), which give "
+        "the limit ε → 0 under shared noise.",
+        choices=("difference", "tangent"),
     )
-    check_images: int = setting(0, "With tangents, also take differences on the first N images.", within=Range(0))
+    check_images: int = setting(
+        0, "With --method tangent, also measure finite differences on the first N images, as a check.", within=Range(0)
+    )
 
     attacks = False
     has_control = True
@@ -76,17 +84,25 @@ class Injection(Experiment):
 
 @dataclasses.dataclass(kw_only=True)
 class Horizon(Experiment):
-    """Measure accuracy after purification, clean and attacked, at each horizon."""
+    """Measure the accuracy on clean and attacked images after purification, at each horizon."""
 
 
 @dataclasses.dataclass(kw_only=True)
 class Damping(Experiment):
-    """Measure accuracy when the first steps are damped, beside the undamped chain."""
+    """Measure the accuracy when the first steps of the chain are damped, and compare it with the undamped chain."""
 
     images: int = same_as(Experiment, "images", default=500)
     horizons: tuple[int, ...] = same_as(Experiment, "horizons", default=(200,))
-    alphas: tuple[float, ...] = setting((0.5, 0.7, 0.9), "Damping factors a.", within=Range(0, 1))
-    steps: tuple[int, ...] = setting((20, 40, 60, 80), "Numbers K of damped steps.", within=Range(0))
+    alphas: tuple[float, ...] = setting(
+        (0.5, 0.7, 0.9),
+        "The damping factors, which multiply the first updates of the chain. 1 means no damping.",
+        within=Range(0, 1),
+    )
+    steps: tuple[int, ...] = setting(
+        (20, 40, 60, 80),
+        "The numbers K of noise levels, counted down from the horizon, whose updates are damped.",
+        within=Range(0),
+    )
 
     @property
     def chains(self) -> int:
@@ -95,26 +111,31 @@ class Damping(Experiment):
 
 @dataclasses.dataclass(kw_only=True)
 class Sensitivity(Experiment):
-    """Differentiate the chain: random, adversarial and worst-case gains."""
+    """Differentiate the chain to measure its gain in random, adversarial and most amplified directions."""
 
     images: int = same_as(Experiment, "images", default=500)
     horizons: tuple[int, ...] = same_as(Experiment, "horizons", default=(100,))
-    probes: int = setting(2, "Backward passes for the root-mean-square gain.", within=Range(1, 256))
+    probes: int = setting(
+        2,
+        "The number of random backward passes that the root-mean-square gain is estimated from.",
+        within=Range(1, 256),
+    )
     worst_at: tuple[float, ...] = setting(
         (0.1, 0.5, 0.9),
-        "Positions q for the worst direction, or none.",
+        "Where to search for the largest gain, as fractions q of the chain from the horizon. Give 'none' to skip "
+        "the search.",
         within=_FRACTION_OF_THE_CHAIN,
         may_be_empty=True,
     )
     lanczos: int | None = setting(
         None,
-        f"Iterations toward the worst direction; with --residual, the most. Default: {_ITERATIONS}, and "
-        f"{_MOST_ITERATIONS} with --residual.",
+        "The number of Lanczos iterations in the search for the largest gain, or with --residual their maximum. "
+        f"Default: {_ITERATIONS}, or {_MOST_ITERATIONS} with --residual.",
         within=Range(1, 256),
     )
     residual: float | None = setting(
         None,
-        "Stop each image's iterations once its residual is under this, such as 0.05.",
+        "Stop the Lanczos iterations for an image once its relative residual is below this value, such as 0.05.",
         within=Range(0, 1, open_low=True, open_high=True),
     )
 
@@ -145,18 +166,27 @@ EXPERIMENTS: dict[str, type[Experiment]] = {
 
 @dataclasses.dataclass(kw_only=True)
 class Study(InputSettings):
-    """Any set of experiments on one model and data set. An experiment runs if its section is there."""
+    """Any set of experiments on one model and data set. An experiment runs if the study has its section."""
 
     purifier: Named | None = setting(
         None,
-        "A chain in place of the plain one, with options: gdmp:distance=ssim, or file.py:make:strength=0.3.",
+        "A diffusion purifier to study instead of the plain chain, with its options, such as gdmp:distance=ssim "
+        "or file.py:make:strength=0.3.",
         has_options=True,
     )
-    coupling: tuple[str, ...] = setting(COUPLINGS, "The reverse noise of a pair of chains.", choices=COUPLINGS)
+    coupling: tuple[str, ...] = setting(
+        COUPLINGS,
+        "Whether two chains that are compared use the same reverse noise (shared) or different noise (independent).",
+        choices=COUPLINGS,
+    )
     sampler: str = same_as(SharedOptions, "sampler")
-    accuracy_sampler: str | None = setting(None, "Another sampler for the horizon and damping experiments.")
+    accuracy_sampler: str | None = setting(
+        None, "The sampler for the horizon and damping experiments, if it differs from that of the others."
+    )
     stride: int = same_as(SharedOptions, "stride")
-    control_images: int = setting(32, "Run the null control on the first N images.", within=Range(0))
+    control_images: int = setting(
+        32, "Run the control, which has no attack or perturbation, on the first N images.", within=Range(0)
+    )
     preview: bool = setting(False, "Mark the report as a preview.")
     attack: PGDSettings = dataclasses.field(default_factory=PGDSettings)
     trajectory: Trajectory | None = None
@@ -169,9 +199,14 @@ class Study(InputSettings):
         super().__post_init__()
         self.attack = dataclasses.replace(self.attack, step=self.attack.step_size)
         if not self.experiments:
-            raise InputError(f"The study has no experiment. Add a section: [{'], ['.join(EXPERIMENTS)}].")
+            raise InputError(
+                f"The study has no experiment. Add at least one of these sections: [{'], ['.join(EXPERIMENTS)}]."
+            )
         if self.injection and self.injection.method == "tangent" and "shared" not in self.coupling:
-            raise InputError("The tangent method needs shared coupling: with independent noise R has no limit.")
+            raise InputError(
+                "The tangent method needs shared coupling, because with independent noise the gain has no limit as "
+                "ε → 0. Add shared to --coupling, or use --method difference."
+            )
 
     @property
     def experiments(self) -> dict[str, Experiment]:
@@ -180,7 +215,7 @@ class Study(InputSettings):
 
     @property
     def images(self) -> int:
-        """The most images that an experiment takes."""
+        """The largest number of images that any of the experiments uses."""
         return max(experiment.images for experiment in self.experiments.values())
 
     @property
@@ -198,13 +233,13 @@ class Study(InputSettings):
         return bool(self.sensitivity and self.sensitivity.worst_at and self.sensitivity.residual)
 
     def seen_by(self, experiment: str) -> "Study":
-        """The same study, with the `sampler` that this experiment takes."""
+        """A copy of the study, with the `sampler` that this experiment uses."""
         measures_accuracy = experiment in ACCURACY_EXPERIMENTS
         return dataclasses.replace(self, sampler=(measures_accuracy and self.accuracy_sampler) or self.sampler)
 
     @property
     def unused(self) -> set[str]:
-        """The dotted names of the experiments' settings that do nothing beside the others."""
+        """The dotted names of the experiments' settings that have no effect, given the other settings."""
         experiments, injection = self.experiments.values(), self.injection
         takes_tangents = injection is not None and injection.method == "tangent"
         only_tangents = injection and takes_tangents and not injection.check_images and self.coupling == ("shared",)

@@ -1,4 +1,4 @@
-"""From per-image records to the tables of a run, each mean and share with its interval."""
+"""From per-image records to the tables of a run. Each mean and proportion has its confidence interval."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -34,7 +34,7 @@ _INJECTION = [*_PAIR, "epsilon"]
 
 
 def _per_group(records: pd.DataFrame, keys: list[str], rows: Callable[[pd.DataFrame], list[Row]]) -> pd.DataFrame:
-    """Summarise each group; a row whose values are arrays stands for several rows."""
+    """Summarise each group; a row whose values are arrays expands to several rows."""
     pieces = []
     for values, group in records.groupby(keys):
         for row in rows(group):
@@ -75,7 +75,7 @@ def _trajectory_summary(group: pd.DataFrame) -> list[Row]:
 
 
 def _difference(result: np.ndarray, control: np.ndarray) -> Row:
-    """A result is distinct from its control when the sign-flip test of their per-image differences is significant."""
+    """A result differs from its control if the sign-flip test of their per-image differences is significant."""
     differences = result - control
     p = paired_p(differences)
     return {"distinct": p < SIGNIFICANCE, "images": len(result)} | student(differences).columns("difference") | {"p": p}

@@ -14,15 +14,19 @@ from jaxpure.purifiers.diffusion import DiffusionPurifier
 
 @functools.lru_cache(maxsize=64)
 def planned_chain(name: str, factory: Factory | None) -> DiffusionPurifier:
-    """The factory's chain for a stand-in score. The experiments keep its sampler, and use their own score."""
+    """The factory's chain for a placeholder score. The experiments keep its sampler, and use their own score."""
     made = factory.make(stand_in_score) if factory and factory.takes_score else None
     if not (isinstance(made, DiffusionPurifier) and made.score is stand_in_score and made.size is None):
         raise InputError(
-            f"The experiments follow one diffusion chain, and {name} is not one. Yours must be a factory that takes "
-            "`score`, and returns jaxpure.blocks.chain of that very score."
+            f"The experiments need a purifier that is a single diffusion chain, and {name} is not one. Write your "
+            "purifier as a factory that has a parameter `score` and returns jaxpure.blocks.chain(score, ...), with "
+            "that score unchanged."
         )
     if made.sampler.carries:
-        raise InputError(f"The experiments follow a chain's state alone, and the guide of {name} also has a carry.")
+        raise InputError(
+            f"The guide of {name} has a carry, but the experiments need a chain that passes only its state between "
+            "steps. Remove the carry, or use 'jaxpure evaluate'."
+        )
     return made
 
 
@@ -39,6 +43,6 @@ def check_one_guide(factories: Iterable[Factory], sides: Sides) -> None:
         first, *others = map(outputs, chains)
         if not all(probes_agree(first, other) for other in others):
             raise InputError(
-                "The experiments run all horizons under one guide, and yours depends on the horizon or the sampler. "
-                "Give each its own --out."
+                "The experiments run all horizons with one guide, but your guide depends on the horizon or the "
+                "sampler. Run each horizon and sampler separately, with its own --out."
             )

@@ -1,4 +1,4 @@
-"""Summaries of the per-image worst gains: early against late levels, and the images that did not converge."""
+"""Summaries of the per-image largest gains: early against late levels, and the images that did not converge."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,11 +12,12 @@ from jaxpure.runs.warnings import TableWarning
 
 
 def unconverged_warning(horizon: int, t: int, count: int, images: int, residual: float, iterations: int) -> str:
-    """The warning that the worst gain at level t did not reach the residual for `count` of the `images`."""
+    """The warning that the largest gain at level t did not converge to `residual` for `count` of the `images`."""
     return (
-        f"The worst gain at horizon {horizon}, t = {t} did not reach a residual under {residual:g} for {count:,} of "
-        f"{images:,} image{'s' * (images > 1)} in {iterations} iteration{'s' * (iterations > 1)}, so it may be far "
-        "too low there. Allow more (--lanczos, or iterations in Python), or use float32 if the residual has stalled."
+        f"The search for the largest gain at horizon {horizon}, t = {t} did not reach a residual under {residual:g} "
+        f"for {count:,} of {images:,} image{'s' * (images > 1)} in {iterations} iteration{'s' * (iterations > 1)}, so "
+        "the gain may be greatly underestimated there. Allow more iterations (--lanczos, or iterations in Python), or "
+        "use float32 if the residual has stopped decreasing."
     )
 
 
@@ -27,7 +28,10 @@ def unconverged_warnings(records: Tables, residual: float | None) -> Iterator[Ta
     for (horizon, t), rows in records["sensitivity_worst"].groupby(["horizon", "t"]):
         if len(short := rows[~rows.converged]):
             text = unconverged_warning(horizon, t, len(short), len(rows), residual, int(short.iterations.max()))
-            yield TableWarning(f"{text} The column converged of sensitivity_images says which.", "sensitivity")
+            yield TableWarning(
+                f"{text} The column 'converged' of the table sensitivity_images shows which images converged.",
+                "sensitivity",
+            )
 
 
 def _early_against_late(early: pd.DataFrame, late: pd.DataFrame) -> dict[str, float]:
@@ -39,7 +43,7 @@ def _early_against_late(early: pd.DataFrame, late: pd.DataFrame) -> dict[str, fl
 
 
 def worst_paired(worst: pd.DataFrame) -> pd.DataFrame:
-    """For each two levels of a horizon, the geometric mean over images of the earlier gain over the later one."""
+    """For each pair of levels of a horizon, the geometric mean over images of the earlier gain over the later one."""
     return pd.DataFrame(
         {"horizon": horizon, "t_early": early, "t_late": late}
         | _early_against_late(rows[rows.t == early], rows[rows.t == late])

@@ -27,20 +27,20 @@ Draw = Callable[[Int[np.ndarray, " batch"], np.random.Generator], Any]
 
 
 class Task(NamedTuple):
-    """An untrained network, its loss and its batches. `saved` makes the model of the trained network."""
+    """An untrained network, its loss and its batches. `saved` turns the trained network into a `Model`."""
 
     network: Any
     loss: Loss
     draw: Draw
     saved: Callable[[Any], Model] = Model
     optimizer: optax.GradientTransformation | None = None
-    """What replaces Adam with its warm-up and cosine decay."""
+    """An optimiser to use instead of Adam with warm-up and cosine decay."""
 
 
 def train_with_adam(
     start: Callable[[], Task], config: Any, data: Dataset, settings: AdamTraining, out: Path, meter: Meter, **more: Any
 ) -> None:
-    """Train `start()` unless the folder `out` holds its model. It records `config`, Adam's settings and `more`."""
+    """Train `start()` unless `out` already holds its model. The folder records `config`, Adam's settings and `more`."""
     steps, seed = settings.steps, settings.seed
 
     def train(precision: str) -> Model:

@@ -1,4 +1,4 @@
-"""The classifier that a training attacks."""
+"""The classifier that is attacked during training."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -26,7 +26,7 @@ from jaxpure.training.settings import ADBMTraining, DiscoTraining
 def classifier_and_data(
     settings: DiscoTraining | ADBMTraining, folder: Path, recorded: Collection[str]
 ) -> tuple[Opened, Logits, Dataset]:
-    """The classifier to attack, checked against the training images, and these with its labels.
+    """Load the classifier to attack and the training images, check that they match, and label the images for it.
 
     A folder that was begun with other values of the `recorded` settings is refused before the classifier is loaded.
     """
@@ -36,7 +36,7 @@ def classifier_and_data(
     refuse_other_flags(folder, settings, recorded)
     classifier = open_source(settings.classifier, mean=settings.mean, std=settings.std, in_torch=settings.in_torch)
     built = as_classifier(classifier)
-    if data.channels == COLOUR:  # Images of one channel make a network of one, whatever the classifier takes.
+    if data.channels == COLOUR:  # Grey images give a grey network, whatever the classifier accepts.
         data, _ = with_agreed_channels(data, [Part(classifier.source, built, "classifier")])
     check_size(classifier, built, data.sides, data.name)
     logits, classes = finish_classifier(classifier, built, data.image_shape)

@@ -10,19 +10,21 @@ from jaxpure.training.settings import AdamTraining, Training
 
 
 def training_data(settings: Training, size: int | None = None, size_multiple: int = 1) -> Dataset:
-    """Load the training images, at `size` if given, and refuse those that the network or the batch cannot take."""
+    """Load the training images, at `size` if given, and refuse them if they do not suit the network or the batch."""
     label_flags = settings.labels, settings.label_column, settings.first_label
     source = load_data(settings.data, "train", size, *label_flags, labels_optional=True)
     data = source.select(settings.images, classes=settings.classes)
     if settings.grey:
         if not is_grey(data.images):
-            raise InputError(f"{data.name} has colour images. Leave out --grey.")
+            raise InputError(f"--grey needs grey images, but {data.name} has colour images. Leave out --grey.")
         data = data.with_channels(1)
     for side in (side for side in data.sides if side % size_multiple):
-        hint = " Give --size." if isinstance(settings, AdamTraining) else ""
-        raise InputError(f"This network needs an image size that {size_multiple} divides, not {side}.{hint}")
+        hint = " Resize the images with --size." if isinstance(settings, AdamTraining) else ""
+        raise InputError(f"This network needs an image size that is a multiple of {size_multiple}, not {side}.{hint}")
     if settings.batch > len(data):
-        raise InputError(f"Training needs a --batch from 1 to the {len(data)} images, not {settings.batch}.")
+        raise InputError(
+            f"--batch must be at most the number of training images, which is {len(data)}, not {settings.batch}."
+        )
     return data
 
 

@@ -33,7 +33,7 @@ _WARM_UP_SHARE = 5000 / 30_000
 
 
 class Batch(NamedTuple):
-    """Clean states with their labels, and all that is random in a step. A batch's images have the same `horizon`."""
+    """Clean states with their labels, and every random value of a step. All images of a batch share one `horizon`."""
 
     clean: Images
     labels: Int[Array, " batch"]
@@ -41,13 +41,13 @@ class Batch(NamedTuple):
     time: Float[Array, " batch"]
     noise: Images
     start: Images
-    """Where the attack starts, from -1 to 1 times its budget."""
+    """The attack's starting perturbation, as a multiple of its budget from -1 to 1."""
 
 
 def bridged(batch: Batch, perturbation: Images) -> tuple[Images, Images]:
     """The state at the batch's time, and the noise that would take it to the clean state.
 
-    The state has the perturbation's whole share √ᾱ at the horizon, and none of it at time 0.
+    The perturbation enters the state with the full weight √ᾱ at the horizon, and with weight 0 at time 0.
     """
     deviation, alpha = per_image(sigma(batch.time)), per_image(jnp.exp(-integrated_beta(batch.time) / 2))
     share = deviation**2 / alpha / per_image(jnp.expm1(integrated_beta(batch.horizon)))
@@ -56,7 +56,7 @@ def bridged(batch: Batch, perturbation: Images) -> tuple[Images, Images]:
 
 
 def bridge_attack(score: Score, logits: Logits, batch: Batch, budget: float, iterations: int) -> Images:
-    """The perturbation of the clean states after sign steps up the cross-entropy of the denoised images."""
+    """The perturbation of the clean states after signed gradient ascent on the denoised images' cross-entropy."""
     radius = 2 * budget
 
     def allowed(perturbation: Images) -> Images:
@@ -83,7 +83,7 @@ def bridge_loss(logits: Logits, budget: float, iterations: int, score: Any, batc
 def drawn_batch(
     images: Float[np.ndarray, "batch h w c"], labels: Int[np.ndarray, " batch"], rng: np.random.Generator
 ) -> Batch:
-    """A batch of images in [0, 1], with one horizon for all, and for each a time before that."""
+    """Draw a `Batch` for images in [0, 1], with one horizon for all images and an earlier time for each."""
     horizon = np.full(len(images), rng.uniform(*_HORIZONS), np.float32)
     time = rng.uniform(_EARLIEST_TIME, horizon).astype(np.float32)
     noise, start = rng.standard_normal(images.shape, np.float32), rng.uniform(-1, 1, images.shape).astype(np.float32)
@@ -95,13 +95,19 @@ def train_adbm(settings: ADBMTraining, folder: Path, meter: Meter) -> None:
     """Minimise the bridge's loss with Adam at a constant rate after its warm-up, on gradients clipped to norm 1."""
     model = open_source(settings.score)
     if not isinstance(model, Model):
-        raise InputError(f"{model.source} is your own code. 'jaxpure train adbm' fine-tunes a checkpoint's network.")
+        raise InputError(
+            f"{model.source} is your own code, which 'jaxpure train adbm' cannot fine-tune. "
+            "Give a checkpoint as --score."
+        )
     warn_of_assumptions(model)
     untuned = as_score(model, "float32", kernels=())
     classifier, logits, data = classifier_and_data(settings, folder, (*_OF_ATTACK, *OF_ADAM))
     check_size(model, untuned, data.sides, data.name)
     if data.channels != untuned.channels:
-        raise InputError(f"{data.name} has {data.channels} channels, and {model.source} takes {untuned.channels}.")
+        raise InputError(
+            f"The images of {data.name} have {data.channels} channel{'s' * (data.channels > 1)}, but the score model "
+            f"{model.source} needs {untuned.channels}."
+        )
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> Batch:
         images = mirrored(data[rows].floats(), rng) if may_be_mirrored(data) else data[rows].floats()

@@ -42,7 +42,7 @@ def _batch(data: Dataset, settings: ClassifierTraining, step: int) -> tuple[np.n
     padded = np.pad(chosen.floats(), ((0, 0), (_SHIFT, _SHIFT), (_SHIFT, _SHIFT), (0, 0)), "reflect")
     corners = np.random.default_rng([settings.seed, 1, step]).integers(0, 2 * _SHIFT + 1, (settings.batch, 2))
     images = np.stack([x[i : i + height, j : j + width] for x, (i, j) in zip(padded, corners, strict=True)])
-    # Each image is mirrored in every second epoch, which covers both views sooner than a coin does.
+    # Each image is mirrored in every second epoch, which covers both views sooner than random flips do.
     mirrored = ((chosen.ids + epoch) % 2 == 1) & may_be_mirrored(data)
     images[mirrored] = images[mirrored, :, ::-1]
     return (images - np.float32(_MEAN)) / np.float32(_STD), chosen.require_labels()
@@ -68,7 +68,7 @@ def _optimizer(steps: int) -> optax.GradientTransformation:
 
 
 def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -> TestAccuracy | None:
-    """Train into `folder`, or go on from what it holds. Returns the accuracy on the test data, if there is any."""
+    """Train into `folder`, or resume from it. Returns the accuracy on the test data, if there is any."""
     data = training_data(settings, size_multiple=4)
     config = ConvNetConfig(
         pooled=(0, 1, 3) if math.gcd(*data.sides) % 8 == 0 else (0, 2),
@@ -77,7 +77,7 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
         channels=data.channels,
     )
     if config.classes == 1:
-        raise InputError(f"{data.name} has one class, and a classifier needs two or more.")
+        raise InputError(f"{data.name} has only one class, but a classifier needs two or more.")
     label_flags: dict[str, Any] = {
         "label_column": None if settings.labels else settings.label_column,
         "first_label": settings.first_label,
@@ -89,12 +89,19 @@ def train_classifier(settings: ClassifierTraining, folder: Path, meter: Meter) -
             raise InputError(f"{test.name} must hold labelled images of the training size, {width}x{height}.")
         test = test.select(None, classes=settings.classes)
         if data.channels == 1 and not is_grey(test.images):
-            raise InputError(f"{test.name} has colour images, but the training is on one channel.")
+            raise InputError(
+                f"{test.name} has colour images, but the classifier is trained on grey images of one channel."
+            )
         test = test.with_channels(data.channels)
         if (top := test.require_labels().max()) >= config.classes:
-            raise InputError(f"{test.name} has labels up to {top}, but the training has {config.classes} classes.")
+            raise InputError(
+                f"{test.name} has labels up to {top}, but the training data has only {config.classes} classes."
+            )
         if None not in (test.class_names, data.class_names) and test.class_names != data.class_names:
-            raise InputError(f"{test.name} has other class folders than {data.name}, so their labels differ.")
+            raise InputError(
+                f"The class folders of {test.name} differ from those of {data.name}, so their labels do not match. "
+                "Give test data with the same class folders."
+            )
     steps_per_epoch = len(data) // settings.batch
     steps = settings.epochs * steps_per_epoch
 

@@ -1,4 +1,4 @@
-"""Training an energy by persistent contrastive divergence."""
+"""Training an energy-based model by persistent contrastive divergence."""
 
 from pathlib import Path
 
@@ -31,8 +31,8 @@ class _WithBank(nnx.Module):
 def train_energy(settings: EnergyTraining, folder: Path, meter: Meter) -> None:
     """Lower U on the data and raise it on a bank of chains, which start at the training images."""
     data = training_data(settings, settings.size, size_multiple=4)
-    require(data.image_size >= 8, "An energy's image size", data.image_size, "at least 8")
-    require(len(set(data.sides)) == 1, "The shape of an energy's images", data.sides, "square")
+    require(data.image_size >= 8, "The image size for an energy-based model", data.image_size, "at least 8")
+    require(len(set(data.sides)) == 1, "The images for an energy-based model", data.sides, "square")
     config = EnergyConfig(width=settings.width, image_size=data.image_size, channels=data.channels)
 
     def draw(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -43,8 +43,8 @@ def refuse_other_flags(folder: Path, training: Training, names: Collection[str])
 def trained_in(
     folder: Path, training: Training, recipe: Mapping[str, Any], data: Dataset, train: Callable[[str], Model]
 ) -> Model:
-    """Return the folder's model, calling `train(precision)` if it has none. Another recipe or other data is refused."""
-    digest = digest_as_begun(data, begun_with(folder))  # This refuses a folder of other things, before it is locked.
+    """Return the folder's model, calling `train(precision)` if there is none. A changed recipe or data is refused."""
+    digest = digest_as_begun(data, begun_with(folder))  # This refuses an unrelated folder, before it is locked.
     settings = {"format": FORMAT, **recipe, "images": len(data), "channels": data.channels, "data": digest}
     record = folder / "training.json"
     with hosts.exclusive(folder):

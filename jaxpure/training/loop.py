@@ -25,7 +25,7 @@ _Network = TypeVar("_Network", bound=nnx.Module)
 
 
 def read_losses(folder: Path) -> Float[np.ndarray, " steps"]:
-    """The loss of every step up to the newest checkpoint or a little beyond; NaN where none was kept."""
+    """The loss of every step up to the newest checkpoint or a little beyond; NaN where no loss was stored."""
     path = folder / "loss.csv"
     return np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2)[:, 1] if path.exists() else np.empty(0)
 
@@ -50,7 +50,7 @@ def fit(
     precision: str = "float32",
     ema: float | None = None,
 ) -> _Network:
-    """Minimise `loss(network, batch_at(step))`, going on from the newest checkpoint under `folder`.
+    """Minimise `loss(network, batch_at(step))`, resuming from the newest checkpoint under `folder`.
 
     With `ema`, the result is the moving average of the weights at that decay.
     """
@@ -69,7 +69,10 @@ def fit(
             try:
                 leaves = manager.restore(done, args=ocp.args.StandardRestore(_leaves(state)))
             except Exception as error:  # Orbax raises bare Exceptions for unreadable arrays.
-                raise InputError(f"{checkpoints / str(done)} is damaged. Delete it to go on from before.") from error
+                raise InputError(
+                    f"The checkpoint {checkpoints / str(done)} is damaged. Delete it, and run the command again to "
+                    "resume from the previous checkpoint."
+                ) from error
             state = jax.tree.unflatten(jax.tree.structure(state), leaves)
         losses = [*read_losses(folder), *[math.nan] * done][:done]
         hosts.meet()
@@ -80,7 +83,7 @@ def fit(
             for value in updates.take(batch_at(step - 1), step) + (updates.finish() if saves else []):
                 losses.append(value)
                 if not math.isfinite(value):
-                    advice = "Lower --learning-rate, with another --out."
+                    advice = "Train again with a lower --learning-rate and a new --out folder."
                     raise RunError(f"The loss is not finite at step {len(losses)}. {advice}")
                 on_step(len(losses), value)
             if saves and hosts.leads():

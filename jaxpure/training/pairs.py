@@ -23,7 +23,7 @@ _PIXELS_AT_ONCE = 100 * 32 * 32
 
 
 class Pairs(NamedTuple):
-    """PGD's images and their targets, in 8 bits."""
+    """The images that PGD attacked, and their training targets, in 8 bits."""
 
     inputs: UInt8[np.ndarray, "n h w c"]
     targets: UInt8[np.ndarray, "n h w c"]
@@ -48,7 +48,7 @@ def _cached(data: Dataset, facts: Mapping[str, Any], make: ClassifierAttack, don
 def make_pairs(
     logits: Logits, identity: Mapping[str, Any], data: Dataset, settings: DiscoTraining, done: Progress
 ) -> Pairs:
-    """Attack the images, and step against the attack for their targets. `identity` is the classifier's."""
+    """Attack the images, and make their targets by steps against the attack. `identity` identifies the classifier."""
     budget, steps, seed = settings.budget, settings.opposite_steps, settings.seed
     attack = ClassifierAttack(logits, settings.attack, seed)
     oppose = ClassifierAttack(logits, PGDSettings(budget=budget, iterations=steps), seed, descend=True)

@@ -69,7 +69,7 @@ def _draw_pairs(
     both = np.concatenate([inputs, targets], axis=3)
     if not settings.logit_weight:
         both = _turned(both, rng)
-    elif may_be_mirrored(data):  # The logits of an image on its side say nothing of its class.
+    elif may_be_mirrored(data):  # The logits of a rotated image do not reflect its class.
         both = mirrored(both, rng)
     inputs, targets = np.split(both, 2, axis=3)
     levels = rng.integers(0, settings.horizon + 1, len(rows))
@@ -80,10 +80,16 @@ def _earlier_model(source: str, config: RestorerConfig) -> Model:
     """The model to start from. It may have been trained for another purpose, and on images of another size."""
     model = open_model(source)
     if not isinstance(model.network, Restorer) or model.role == "adp":
-        raise InputError(f"{source} holds a {model.role} network. --start-from takes one of disco, oap or oap-guided.")
+        raise InputError(
+            f"--start-from needs a network that was trained for disco, oap or oap-guided, but the network in {source} "
+            f"is of another kind ({model.role})."
+        )
     for name in ("width", "blocks", "hidden", "channels"):
         if (own := getattr(model.network.config, name)) != (wanted := getattr(config, name)):
-            raise InputError(f"The network of {source} has {name} = {own}, and the one to train has {wanted}.")
+            raise InputError(
+                f"The network of {source} has {name} = {own}, but the network to train has {name} = {wanted}. "
+                "--start-from needs a network of the same size."
+            )
     return model
 
 
@@ -122,7 +128,7 @@ def _denoising_loss(network: Restorer, batch: tuple[Array, Array]) -> Array:
 
 
 def train_adp(settings: ADPTraining, folder: Path, meter: Meter) -> None:
-    """Train the network to predict minus the unit noise, without being told which of 232 levels it has."""
+    """Train the network to predict minus the unit noise. The network is not given which of 232 levels the noise has."""
     data = training_data(settings, settings.size)
     config = RestorerConfig("adp", settings.width, settings.blocks, settings.hidden, 0, data.image_size, data.channels)
     levels = np.geomspace(settings.noise, 0.01, _ADP_LEVELS, dtype=np.float32)

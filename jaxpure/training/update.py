@@ -17,7 +17,7 @@ from jaxpure.errors import HOST_LOST, RunError
 from jaxpure.models.tuning import cast_layers
 
 Loss = Callable[[Any, Any], Float[Array, ""]]
-"""`loss(network, batch)`. Of a `jax.tree_util.Partial`, the arrays are arguments of the program, and not constants."""
+"""`loss(network, batch)`. The arrays of a `jax.tree_util.Partial` become arguments of the program, not constants."""
 
 
 def _sharding(*axes: str) -> NamedSharding:
@@ -34,7 +34,7 @@ def update_program(
 ) -> tuple[Any, Any]:
     """The compiled `update(state, batch, step, parts)` and the first state.
 
-    The batch goes through in `parts` equal parts, one after another, each divided among all devices. The
+    The batch is processed in `parts` equal parts, one after another, each divided among all devices. The
     layers compute in `precision`, from weights that stay float32.
     """
     graph = nnx.graphdef(network)
@@ -88,7 +88,9 @@ class Updates:
             yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if out_of_memory(error) and self._parts:  # The state was donated, so this step cannot be tried again.
-                raise RunError("The device ran out of memory in a step. The same command goes on.") from error
+                raise RunError(
+                    "The device ran out of memory during a training step. Run the same command again to resume."
+                ) from error
             if jax.process_count() > 1 and not out_of_memory(error):
                 raise RunError(f"{str(error).splitlines()[0]}\n{HOST_LOST}") from error
             raise
@@ -110,7 +112,7 @@ class Updates:
         )
 
     def take(self, batch: Any, step: int) -> list[float]:
-        """Begin to update `state`, and return the unread losses of the steps before."""
+        """Start the update of `state`, and return the losses of earlier steps that have not been read yet."""
         value = self._in(self._parts, self.state, batch, step) if self._parts else self._first(batch, step)
         earlier, self._unread = self.finish(), [value]
         return earlier
