@@ -1,4 +1,4 @@
-"""`jaxpure.load_data`."""
+"""Loading a data set as NumPy arrays: `jaxpure.load_data`."""
 
 import os
 from collections.abc import Sequence
@@ -26,14 +26,35 @@ def load_data(
     label_column: str | int | None = None,
     first_label: int | None = None,
 ) -> tuple[Float[np.ndarray, "images h w c"], Int[np.ndarray, " images"] | None]:
-    """Return NHWC floats in [0, 1] and their labels, or None if there are none: the first `images`, or all.
+    """Load images and their labels as NumPy arrays.
 
-    `source` is whatever `--data` takes, and `split` is "test" or "train". The other keywords are as the flags.
+    The keyword arguments other than `split` have the meaning of the command-line flags of the same names.
 
-    >>> import jaxpure
-    >>> images, labels = jaxpure.load_data("demo-images", 4)
-    >>> images.shape, labels.shape
-    ((4, 32, 32, 3), (4,))
+    Args:
+        source: Anything that `--data` accepts: the name of a data set, such as `"cifar10"`, or the path of a file or a
+            folder.
+        images: The number of images to load, starting at `offset`. By default, all of them are loaded.
+        split: `"test"` or `"train"`, for a source that has splits.
+        offset: The index of the first image.
+        subset_seed: If given, the images are taken in the order of DiffPure's random subset with this seed.
+        classes: If given, only the images of these classes are loaded. They keep their labels.
+        crop: If given, the images are resized and their centre is cropped to this many pixels a side.
+        labels: A file that holds the labels: `.npy`, `.pt`, or a table as text.
+        label_column: The column that holds the labels, by its heading or by its number, counted from 1.
+        first_label: The number of the first class in the source's labels, 0 or 1. The returned labels count from 0.
+
+    Returns:
+        The images, as floats in [0, 1] of shape `(images, height, width, channels)`, and their integer labels, of shape
+        `(images,)`. The labels are None if the source has no labels.
+
+    Raises:
+        InputError: If the source cannot be read, or if it holds fewer images than were requested.
+
+    Examples:
+        >>> import jaxpure
+        >>> images, labels = jaxpure.load_data("demo-images", 4)
+        >>> images.shape, labels.shape
+        ((4, 32, 32, 3), (4,))
     """
     count = None if images is None else ImageCount(images=images).images
     checked = InputSettings(
@@ -50,6 +71,6 @@ def load_data(
         os.fspath(source), split, checked.crop, checked.labels, checked.label_column, checked.first_label
     )
     data = whole.select(count, checked.offset, checked.subset_seed, checked.classes)
-    # Only a classifier's class names could say which label the pictures of one named folder have.
+    # If all images are in one class folder, their label could only be found from a classifier's class names.
     is_unlabelled = data.labels is None or (data.class_folders is not None and len(data.class_names or ()) == 1)
     return np.array(data.floats()), None if is_unlabelled else np.array(data.labels)

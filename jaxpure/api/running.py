@@ -1,4 +1,4 @@
-"""`jaxpure.run`: any command that fills a run folder, with objects in place of paths."""
+"""`jaxpure.run`, which runs a command from Python and accepts objects in place of paths."""
 
 import os
 from collections.abc import Mapping
@@ -40,30 +40,46 @@ def run(study: Study, out: Out = None, *, dry_run: Literal[False] = False, **fla
 def run(study: Study, out: Out = None, *, dry_run: Literal[True], **flags: Any) -> Estimate: ...
 @true_float32()
 def run(study: Study, out: Out = None, *, dry_run: bool = False, **flags: Any) -> Result | Estimate:
-    """Run a study in the folder `out`, write its report, and return it as `load_run` does. The same call resumes.
+    """Run an evaluation, a certification or a study in a run folder, write its report, and return its results.
 
-    `study` is a command ("evaluate", "certify", "injection" and so on), a study's name or file, or a dict with a file's
-    tables. The keywords are the command's flags. `score` and `classifier` may be functions or PyTorch modules, and
-    `data` a pair of images and labels. `purifier`, `attack` and `attacked` may hold objects too, which a mapping names.
-    A list of tables under "evaluate" runs each into a subfolder, and returns them joined.
-    In an evaluation or a certification, `purifier=None` is the bare classifier.
-    With `dry_run`, nothing is written, and the result has the `evaluations`, `memory` and `seconds` that are left.
-    Where images can stop early, as under an attack or with `residual`, evaluations and seconds are upper bounds.
+    If a run is interrupted, the same call resumes it.
 
-    >>> import jaxpure, numpy as np, tempfile
-    >>> images = np.full((2, 8, 8, 3), 0.5)
-    >>> with tempfile.TemporaryDirectory() as out:
-    ...     study = {"injection": {"horizons": 10, "epsilons": 0.1, "positions": [0.2, 0.8]}, "coupling": "shared"}
-    ...     result = jaxpure.run(study, out, score=lambda x, s: -x, data=images, control_images=0)
-    >>> result.table("injection").q.tolist(), len(result.records("injection"))
-    ([0.2, 0.8], 4)
+    Args:
+        study: What to run. This is the name of a command (`"evaluate"`, `"certify"`, `"injection"` and so on), the name
+            of a built-in study, the path of a study file, or a dict with the tables of such a file. If `"evaluate"`
+            holds a list of tables, each evaluation runs in its own subfolder, and their results are joined.
+        out: The run folder. The default is `runs/NAME`, after the command or the study.
+        dry_run: If true, estimate the cost of the remaining work, and write nothing.
+        **flags: The command's flags, with underscores in place of hyphens. `score` and `classifier` may be functions or
+            PyTorch modules. `data` may be an array of images, or a pair of images and labels. `purifier`, `attack` and
+            `attacked` also accept objects, and a dict from names to objects gives them names. In an evaluation or a
+            certification, `purifier=None` means the classifier without a purifier.
+
+    Returns:
+        A `Result`, as `load_run` returns it. With `dry_run`, the result is instead a named tuple with the remaining
+        network `evaluations`, the `memory` in bytes per device, and the remaining `seconds`. The evaluations and
+        seconds are upper bounds if images can stop early, as they do under an attack or with `residual`.
+
+    Raises:
+        InputError: If a setting, a model or the data cannot be used, or if `out` holds a run with conflicting settings.
+
+    Examples:
+        >>> import jaxpure, numpy as np, tempfile
+        >>> images = np.full((2, 8, 8, 3), 0.5)
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     study = {"injection": {"horizons": 10, "epsilons": 0.1, "positions": [0.2, 0.8]}, "coupling": "shared"}
+        ...     result = jaxpure.run(study, out, score=lambda x, s: -x, data=images, control_images=0)
+        >>> result.table("injection").q.tolist(), len(result.records("injection"))
+        ([0.2, 0.8], 4)
     """
     if isinstance(study, Mapping):
         name = next((key.lower() for key in study if key.lower() in _COMMANDS), "study")
     elif isinstance(study, str | os.PathLike):
         name = command if (command := os.fspath(study).lower()) in _COMMANDS else Path(study).stem
     else:
-        raise InputError(f"A study is a name, a file or a dict, not a {type(study).__name__}.")
+        raise InputError(
+            f"study must be the name of a command or a study, a path or a dict, not a {type(study).__name__}."
+        )
     folder = Path(out).expanduser() if out else Path("runs", name)
     if not dry_run:
         refuse_unwritable(folder)
