@@ -47,7 +47,7 @@ def _constant(value: Any) -> float:
 
 
 def _turns(loop: Any) -> float:
-    """A scan counts up in ones, from one constant to another. The length of any other loop is not known."""
+    """The iterations of a scan, which counts up in ones between two constants. Any other loop gives NaN."""
     condition, body = (list(region.blocks[0].operations)[-1] for region in loop.regions)
     comparison = condition.operands[0].owner
     if not isinstance(comparison, stablehlo.CompareOp) or "LT" not in str(comparison.comparison_direction):
@@ -64,8 +64,9 @@ def _turns(loop: Any) -> float:
 def matrix_flops(lowered: jax.stages.Lowered) -> float:
     """The floating-point operations in the products of one call, which are two for each multiplication.
 
-    A Winograd convolution counts by its own, fewer multiplications. Padding counts, and so does what a gradient
-    computes again. The result is NaN if a callback, a library's kernel or a loop of unknown length hides a product.
+    A Winograd convolution is counted by the multiplications that it really performs, which are fewer than a direct
+    convolution's. Padding is counted, and so is the work that a gradient recomputes. The result is NaN if a callback,
+    a library's kernel or a loop of unknown length hides a product.
     """
     module: Any = lowered.compiler_ir("stablehlo")
     functions = {each.name.value: each for each in module.body.operations if each.operation.name == "func.func"}

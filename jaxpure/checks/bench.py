@@ -1,4 +1,4 @@
-"""Running the benchmark. Each measurement has a process, and so the device and a memory peak, to itself."""
+"""Running the benchmark. Each measurement runs in its own process, so it has the device and its own memory peak."""
 
 import dataclasses
 import importlib.metadata
@@ -32,14 +32,14 @@ _ACCELERATOR_SIZES = {
     "injection": ((16,), 50),
 }
 _SIZED_FOR = 32
-"""The image size that those batches are for. Larger images get batches of as many pixels."""
+"""The image size that the batch sizes above are for. Larger images get batches with the same number of pixels."""
 
 
 def _runtime_versions(runtimes: list[str]) -> dict[str, str]:
-    """The versions of the runtimes, which are not imported for that. Refuse any that cannot be timed here."""
+    """Return the runtimes' versions without importing the runtimes. Refuse a runtime that cannot be timed here."""
     if runtimes and (platform := jax.default_backend()) != "cpu":
         raise InputError(
-            f"{runtimes[0]} is timed on a CPU only, and JAX has a {platform.upper()}. Set JAX_PLATFORMS=cpu."
+            f"{runtimes[0]} can be timed on a CPU only, but JAX is using a {platform.upper()}. Set JAX_PLATFORMS=cpu."
         )
     for package in (*runtimes, "onnxscript") if runtimes else ():
         if not importlib.util.find_spec(package):
@@ -65,7 +65,10 @@ def survey(settings: BenchSettings) -> dict[str, Any]:
     reference = reference_module(model, path, settings.reference)[1]
     platform = jax.default_backend()
     if platform != "cpu" and not (platform == "gpu" and torch.cuda.is_available()):
-        raise InputError(f"This PyTorch cannot use the {platform.upper()}, so both sides cannot share one device.")
+        raise InputError(
+            f"The installed PyTorch cannot use the {platform.upper()}, so jaxpure and PyTorch cannot be timed on the "
+            "same device. Set JAX_PLATFORMS=cpu to compare them on the CPU, or leave out --against."
+        )
     # Emulated bfloat16 is many times slower than float32, and would make a weak baseline.
     has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
     half = platform == "gpu" or (has_bfloat16 and settings.precision != "float32")
@@ -149,7 +152,7 @@ class BenchTable:
         self.facts["every_batch"] += [names | row for row in measured]
         best = max(measured, key=lambda row: row["images_per_s" if workload.purifier else "evals_per_s"])
         row = names | best | {"steps": workload.steps}
-        # Only our own programs are counted. The others convolve directly, forward, backward and perhaps again.
+        # Only jaxpure's programs are counted. The others cost a direct convolution in each pass, recomputed or not.
         passes = 1 if workload.task != "gradient" else 2 if workload.keeps else 3
         row.setdefault("matrix_flops_per_evaluation", passes * self.facts["flops_per_evaluation"])
         self.rows.append(row)
@@ -175,7 +178,7 @@ def run_bench(
     """After each measurement, yield the table so far and the device's facts."""
     facts = isolated(survey, settings)
     table = BenchTable(facts)
-    # PyTorch compiles for minutes per shape, so it goes last. At its slowest, it takes only eager's best batch.
+    # PyTorch compiles for minutes per shape, so it goes last. Where it is slowest, it uses eager's best batch.
     for workload in sorted(workloads(settings, facts), key=lambda workload: workload.implementation == "torch-best"):
         eager = [
             row["batch"] for row in table.rows if (row["implementation"], row["task"]) == ("torch-eager", workload.task)
@@ -183,7 +186,7 @@ def run_bench(
         slow_to_compile = facts["device"]["platform"] == "cpu" or workload.task == "gradient"
         if workload.implementation == "torch-best" and slow_to_compile and eager:
             workload = dataclasses.replace(workload, batches=tuple(eager))
-        announce(f"Timing {workload.task} for {workload.implementation}")
+        announce(f"Timing the {workload.task} task for {workload.implementation}")
         try:
             measured, problem = isolated(measure, workload, facts["device"]["platform"])
         except ProcessFailed as error:
@@ -191,7 +194,7 @@ def run_bench(
         if problem and not measured and workload.implementation == "jaxpure":
             raise RunError(f"The {workload.task} task failed: {problem}")
         if problem:
-            _log.warning("%s was not measured at every batch: %s", workload.implementation, problem)
+            _log.warning("%s could not be timed at every batch size: %s", workload.implementation, problem)
         if measured:
             table.add(workload, measured)
             yield table.frame(), facts

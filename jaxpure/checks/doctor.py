@@ -1,6 +1,6 @@
 """`jaxpure doctor`: does this device compute correctly in each precision, and which kernels are fastest on it?
 
-This process never starts JAX. Each trial has a process, and so the device, to itself.
+This process never starts JAX. Each trial runs in its own process, so that it has the device to itself.
 """
 
 import concurrent.futures
@@ -26,7 +26,7 @@ from jaxpure.storage import files
 
 FORMAT = 1
 SECONDS = 170.0
-"""The time limit for all trials. It leaves ten seconds of three minutes for starting and writing."""
+"""The time limit for all trials together. Of three minutes, it leaves ten seconds for start-up and for writing."""
 _TRIAL_SECONDS = 60.0
 _MARGIN = 1.03
 """The speed-up by which other kernels must beat the default, since a smaller one may be timing noise."""
@@ -52,7 +52,11 @@ TOLERANCES = {
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`verdict` is right, wrong, failed, out of time, or reference. Only a sound trial has a speed."""
+    """The result of running the test network in one precision with one set of kernels.
+
+    `verdict` is "right" (within the tolerances), "wrong" (outside them), "failed", "out of time" or "reference". Only
+    a trial that `is_sound` has a speed.
+    """
 
     precision: str
     kernels: Kernels
@@ -74,7 +78,7 @@ class Trial:
 
 
 class Diagnosis(NamedTuple):
-    """`winners` is for the survey's precision, and None if the trials did not decide."""
+    """The doctor's results. `winners` are the fastest kernels in the survey's precision, or None if undecided."""
 
     survey: trials.Survey
     trials: list[Trial]
@@ -92,7 +96,7 @@ def _errors(found: trials.Outputs, expected: trials.Outputs) -> Errors:
 
 def _trial(precision: str, kernels: Kernels, expected: trials.Outputs, deadline: float) -> Trial:
     if (seconds := min(_TRIAL_SECONDS, deadline - time.monotonic())) <= 0:
-        return Trial(precision, kernels, "out of time", problem="it was not begun")
+        return Trial(precision, kernels, "out of time", problem="the trial was not started")
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
         try:
             outputs, speed = isolated(trials.run_trial, precision, kernels, seconds=seconds, log=Path(log.name))
@@ -140,7 +144,7 @@ def _all_trials(survey: trials.Survey, reference: tuple[trials.Outputs, float], 
 
 
 def diagnose(out: Path, surveyed: Callable[[trials.Survey], None], tried: Callable[[Trial], None]) -> Diagnosis:
-    """Run the trials and cache the winners. doctor.json in `out` is rewritten after each stage."""
+    """Run the trials and cache which kernels are fastest. doctor.json in `out` is rewritten after each stage."""
     deadline, done = time.monotonic() + SECONDS, []
     report: dict[str, Any] = {
         "format": FORMAT,
@@ -163,7 +167,9 @@ def diagnose(out: Path, surveyed: Callable[[trials.Survey], None], tried: Callab
             reference = on_the_cpu.result()
         except (RunError, TimeoutError) as error:
             note(problem=str(error))
-            raise RunError(f"The checks could not begin: {error}\nA bug report takes {out / 'doctor.json'}.") from None
+            raise RunError(
+                f"The checks could not begin: {error}\nIf you report this as a bug, attach {out / 'doctor.json'}."
+            ) from None
     for trial in _all_trials(survey, reference, deadline):
         done.append(trial)
         note(trials=[each.as_json() for each in done])

@@ -1,4 +1,4 @@
-"""Calling a function in a process of its own, which has the device to itself and whose crash harms no other."""
+"""Calling a function in a process of its own, which has the device to itself and can crash without harm."""
 
 import contextlib
 import multiprocessing
@@ -55,14 +55,14 @@ class IsolatedCall:
         """Return the function's result, or None if it has paused. Raise its error, or TimeoutError after `seconds`."""
         try:
             if not self._pipe.poll(seconds):
-                raise TimeoutError(f"it did not finish within {seconds:.0f} s")
+                raise TimeoutError(f"the subprocess did not finish within {seconds:.0f} s")
             result, error = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._process.join()
             status = self._process.exitcode or 0
             cause = signal.Signals(-status).name if status < 0 else f"status {status}"
             hint = ", most likely for lack of memory" if status == -signal.SIGKILL else ""
-            raise ProcessFailed(f"its process ended with {cause}{hint}") from None
+            raise ProcessFailed(f"the subprocess ended with {cause}{hint}") from None
         if not self._pauses:
             self._process.join(5)
         if error:
@@ -87,6 +87,6 @@ class IsolatedCall:
 def isolated(
     function: Callable[..., Any], *arguments: Any, seconds: float | None = None, log: Path | None = None
 ) -> Any:
-    """Return the function's result, or raise TimeoutError after `seconds`. `log` takes its standard error."""
+    """Return the function's result, or raise TimeoutError after `seconds`. Its standard error goes to `log`."""
     with contextlib.closing(IsolatedCall(function, *arguments, log=log)) as call:
         return call.wait(seconds)

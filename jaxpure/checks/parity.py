@@ -28,7 +28,7 @@ _PURIFICATION_KEYS = ("x0", "e", "states")
 
 
 class Check(NamedTuple):
-    """One compared quantity."""
+    """The relative error of one compared quantity, and the largest error that passes."""
 
     quantity: str
     error: float
@@ -48,22 +48,22 @@ class Parity(NamedTuple):
 
 
 def read_golden(path: Path) -> Golden:
-    """A stored reference: a network's outputs, its scores at some times, or a purification's states."""
+    """Read a golden file, which stores a reference's outputs, its scores at some times, or a purification's states."""
     try:
         with np.load(path, allow_pickle=False) as stored:
             golden = dict(stored)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"Cannot read the golden file {path}: {error}") from None
+        raise InputError(f"Cannot read the reference outputs in {path}: {error}") from None
     if {"score", "grad_x"} <= golden.keys() and "y" not in golden:  # The score at a single time.
         golden |= {"score": golden["score"][None], "grad_score": golden["grad_x"][None]}
     if not any(set(keys) <= golden.keys() for keys in (_NETWORK_KEYS, _SCORE_KEYS, _PURIFICATION_KEYS)):
         wanted = "; or ".join(", ".join(keys) for keys in (_NETWORK_KEYS, _SCORE_KEYS, _PURIFICATION_KEYS))
-        raise InputError(f"{path} is no golden file: it needs {wanted}.")
+        raise InputError(f"{path} is not a file of reference outputs. It must hold the arrays {wanted}.")
     return golden
 
 
 def layer_names(model: Model) -> set[str]:
-    """The PyTorch modules whose outputs we can produce."""
+    """The names of the PyTorch modules that correspond to layers of jaxpure's network."""
     return set(key_table(model).module_names(model.network).values())
 
 
@@ -86,7 +86,10 @@ def _worst_error(ours: Any, theirs: np.ndarray) -> float:
 def _check_network(model: Model, network: Any, golden: Golden) -> Parity:
     x, classifier = _nhwc(golden["x"]), model.mean is not None
     if classifier == ("t" in golden) or x.ndim != 4 or x.shape[3] != getattr(network.config, "channels", 3):
-        raise InputError(f"The reference is of another kind of model than this {model.architecture}.")
+        raise InputError(
+            f"The reference is for a different kind of model than this {model.architecture} network. Both must be "
+            "classifiers or both score models, with the same number of channels. Check --reference."
+        )
     order: list[tuple[str, bool]] = []
 
     def forward(network: Any, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
@@ -114,7 +117,8 @@ def _check_network(model: Model, network: Any, golden: Golden) -> Parity:
         if inside:
             ours, theirs = outputs[inside[-1]], golden[key]
             theirs = _nhwc(theirs.reshape(1, *theirs.shape[-ours.ndim :]))[0]
-            theirs = np.asarray(jax.nn.silu(theirs)) if order[inside[-1]][1] else theirs  # Our norm includes its SiLU.
+            # jaxpure's GroupNorm includes the SiLU that follows it.
+            theirs = np.asarray(jax.nn.silu(theirs)) if order[inside[-1]][1] else theirs
             layers[inside[-1], key] = Check(key[4:], _error(ours, theirs), _LAYER_TOLERANCE)
     # Per sample, since a VE model's scale goes as 1/σ.
     output_error = _error(y, golden["y"]) if classifier else _worst_error(y, _nhwc(golden["y"]))
@@ -165,7 +169,7 @@ def _check_purification(score: ScoreModel, golden: Golden) -> Iterator[Check]:
 
 
 def compare(model: Model, golden: Golden, precision: str = "float32") -> Parity:
-    """Check the model, on the paths that experiments use, against everything that the golden holds."""
+    """Compare the model with every array of the reference, using the same kernels as the experiments do."""
     network = tuned(model.network, precision)
     checks, layers = _check_network(model, network, golden) if "y" in golden else ([], [])
     if layers:
@@ -175,6 +179,9 @@ def compare(model: Model, golden: Golden, precision: str = "float32") -> Parity:
     for key, check in (("grad_score", _check_scores), ("states", _check_purification)):
         if key in golden:
             if model.schedule is None:
-                raise InputError("The reference is of a score model, and the model is a classifier.")
+                raise InputError(
+                    "The reference outputs are those of a score model, but the model to check is a classifier. "
+                    "Give the score model with --score, or use another --reference."
+                )
             checks += check(ScoreModel(network, model.schedule), golden)
     return Parity(checks, layers)

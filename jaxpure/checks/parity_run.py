@@ -1,4 +1,4 @@
-"""The parity check from its settings: a model, and a reference that is run or read."""
+"""Running the parity check: loading the model, and running its PyTorch reference or reading stored outputs."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from jaxpure.protocols import Role
 
 
 class ParityResult(NamedTuple):
-    """The names of the two sides, our side's precision, and how they compare."""
+    """The names of the model and of its reference, the precision that the model ran in, and the comparison."""
 
     source: str
     reference: str
@@ -29,7 +29,10 @@ def _translation_parity(model: TorchModel, settings: ParitySettings) -> ParityRe
     from jaxpure.pytorch.trial import OUTPUT_TOLERANCE, usual_shape
 
     if settings.reference or settings.precision not in ("auto", "float32"):
-        raise InputError(f"{model.source} is compared with itself, in float32. Leave out --reference and --precision.")
+        raise InputError(
+            f"{model.source} is a PyTorch module, so it is compared with its own translation to JAX, in float32. "
+            "Leave out --reference and --precision."
+        )
     size = model.image_size or MODULE_IMAGE_SIZE
     role: Role = "classifier" if settings.classifier else "score"
     agreement = model.network(role).translator.unchecked(usual_shape(model.source, model.module, role, size)).agreement
@@ -45,7 +48,7 @@ def run_parity(settings: ParitySettings) -> ParityResult:
     model = open_source(source, **settings.overrides)
     warn_of_assumptions(model)
     if isinstance(model, UserFunction):
-        raise InputError(f"{source} is a JAX function. Parity takes a checkpoint or a PyTorch module.")
+        raise InputError(f"{source} is a JAX function, but 'jaxpure parity' needs a checkpoint or a PyTorch module.")
     if isinstance(model, TorchModel):
         return _translation_parity(model, settings)
     if reference and reference.lower().endswith(".npz"):
@@ -55,7 +58,10 @@ def run_parity(settings: ParitySettings) -> ParityResult:
             from jaxpure.checks.recording import record
             from jaxpure.checks.references import reference_module
         except ImportError:
-            raise InputError("Parity needs a golden .npz, or PyTorch: install jaxpure's 'reference' extra.") from None
+            raise InputError(
+                "Running the reference model needs PyTorch. Install jaxpure's 'reference' extra, or give --reference "
+                "an .npz file of stored reference outputs."
+            ) from None
         module, reference = reference_module(model, locate(source, settings.ema)[0], reference)
         golden = record(module, model, layer_names(model), settings.horizon, settings.seed)
     precision = "float32" if settings.precision == "auto" else settings.precision

@@ -1,4 +1,4 @@
-"""Running a PyTorch reference and writing down what it does, in the layout of a golden file.
+"""Running a PyTorch reference and recording its outputs, in the layout of a golden file.
 
 Arrays are NCHW: `x`, `t`, `y`, `cotangent`, `grad_x` and `act/<module>` for the network, and `x0`, `e`, `z` and
 `states` for a purification. Importing this module imports torch.
@@ -43,7 +43,7 @@ def record(module: torch.nn.Module, model: Model, layers: set[str], horizon: int
         found["y"] = output_tensor(module, *inputs)
     except (RuntimeError, TypeError) as error:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in inputs)
-        raise InputError(f"The reference cannot be called on tensors of shape {shapes}: {error}") from None
+        raise InputError(f"The reference module cannot be called on tensors of shape {shapes}: {error}") from None
     for hook in hooks:
         hook.remove()
     found["cotangent"] = torch.randn(found["y"].shape, generator=generator)

@@ -1,4 +1,4 @@
-"""Refusing a --reference that names nothing, before the model that it is for is loaded."""
+"""Refusing a --reference that does not exist, before any model is loaded."""
 
 from pathlib import Path
 
@@ -9,15 +9,16 @@ _BUILT_IN = ("diffusers", "twin")
 
 
 def refuse_missing_reference(name: str | None, *, takes_golden: bool) -> None:
-    """A reference is built in, the user's code, or for a command that `takes_golden` files an .npz file."""
+    """Refuse a name that is not a built-in reference, the user's code or, with `takes_golden`, an .npz file."""
     if not name or name.lower() in _BUILT_IN:
         return
     if takes_golden and name.lower().endswith(".npz"):
         if not Path(name).is_file():
-            raise InputError(f"There is no file {name}.")
+            raise InputError(f"--reference names the file {name}, which does not exist.")
     elif is_import_path(name):
         refuse_missing_code(name)
     else:
         raise InputError(
-            f"{name!r} is not {' or '.join(_BUILT_IN)}, and not of the form package.module:name or file.py:name."
+            f"--reference {name!r} is not a built-in reference ({' or '.join(_BUILT_IN)}), and it is not of the form "
+            "package.module:name or file.py:name."
         )

@@ -27,7 +27,9 @@ def _diffusers(model: Model, path: Path | None) -> Any:
     try:
         from diffusers import UNet2DModel
     except ImportError:
-        raise InputError("This model's reference is diffusers: install jaxpure's 'reference' extra.") from None
+        raise InputError(
+            "This model's PyTorch reference needs the diffusers package. Install jaxpure's 'reference' extra."
+        ) from None
     if path and (saved := read_unet_config(path)):
         return UNet2DModel.from_config(saved)
     return UNet2DModel(**diffusers_arguments(model.network.config))
@@ -47,7 +49,7 @@ class _PredictsNoise(nn.Module):
 
 
 def state_shape(model: Model | TorchModel) -> tuple[int, int, int]:
-    """The channels, height and width of a state that the score model takes."""
+    """The channels, height and width of the score model's input."""
     if isinstance(model, TorchModel):
         height, width, channels = usual_shape(model.source, model.module, "score", model.image_size or 0)
         return channels, height, width
@@ -56,13 +58,14 @@ def state_shape(model: Model | TorchModel) -> tuple[int, int, int]:
 
 
 def reference_module(model: Model | TorchModel, path: Path | None, name: str | None) -> tuple[nn.Module, str]:
-    """The reference and its name: the user's "package.module:name", or the family's own.
+    """Return the reference and its name: the user's "package.module:name", or the model family's built-in reference.
 
-    Its weights come straight from the checkpoint at `path`. Without one in its layout, they come from `model`.
+    A built-in reference reads its weights directly from the checkpoint at `path`. If there is no checkpoint in the
+    reference's layout, the weights come from `model`.
     """
     if isinstance(model, TorchModel):
         if name:
-            raise InputError(f"{model.source} is its own reference. Leave out --reference.")
+            raise InputError(f"{model.source} is a PyTorch module, so it is its own reference. Leave out --reference.")
         return _PredictsNoise(model), model.source
     own = BUILT_IN_REFERENCES.get(model.architecture)
     if name and name.lower() not in BUILT_IN_REFERENCES.values():
@@ -72,8 +75,9 @@ def reference_module(model: Model | TorchModel, path: Path | None, name: str | N
         return module.eval().requires_grad_(False), name
     if own is None or (name or own).lower() != own:
         raise InputError(
-            f"The {model.architecture} family has no {name or 'built-in'} reference. "
-            "Give --reference a golden .npz file, or package.module:name."
+            f"Models of the {model.architecture} family do not have a {name or 'built-in'} reference. Give "
+            "--reference a function that returns the PyTorch module, as package.module:name. 'jaxpure parity' also "
+            "accepts an .npz file of stored reference outputs."
         )
     path = path if path and path.is_file() else None
     tensors = modern_diffusers_names(read_weights(path, "moving_average" in model.origin).tensors) if path else {}

@@ -1,4 +1,4 @@
-"""Timing our side: the same functions that the commands run."""
+"""Timing jaxpure, with the same functions that the commands run."""
 
 import contextlib
 import math
@@ -87,7 +87,7 @@ def injection_packing(steps: int, lanes: int) -> Packing:
 
 
 class _Program(NamedTuple):
-    """`run` does a task by making so many `calls` of the program that `lower` gives."""
+    """`run` does a task by calling the program that `lower` gives, `calls` times."""
 
     lower: Callable[[], jax.stages.Lowered]
     run: Callable[[], object]
@@ -121,7 +121,7 @@ def _program(workload: Workload, score: ScoreModel, batch: int) -> _Program:
 
 
 def bytes_touched(compiled: Any) -> float:
-    """The bytes that a program accesses: XLA's count, plus the operands and results of our own kernels."""
+    """The bytes that a program accesses: XLA's count, plus the operands and results of jaxpure's kernels."""
     calls = "\n".join(re.findall(r'.*custom_call_target="jaxpure_.*', compiled.as_text()))
     floats = sum(math.prod(map(int, sides.split(","))) for sides in re.findall(r"f32\[([\d,]+)\]", calls))
     return compiled.cost_analysis()["bytes accessed"] + 4 * floats

@@ -25,7 +25,7 @@ from jaxpure.errors import RunError
 from jaxpure.inputs.models import as_score
 
 Network = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""An exported network, which takes NCHW states and a time for each."""
+"""An exported network, which accepts NCHW states and a time for each state."""
 
 TOLERANCE = 1e-4
 """The relative L2 error of the score that `parity` allows. bfloat16 is far outside it."""
@@ -107,7 +107,10 @@ def _measure_batch(workload: Workload, batch: int, threads: int, timer: Timer) -
         loading = time.perf_counter() - start
         step = functools.partial(exported.chain.step, functools.partial(_call, network))
         if not (error := _score_error(step, exported)) <= TOLERANCE:
-            raise RunError(f"its score differs from jaxpure's by {error:.1e}, where {TOLERANCE:.0e} is allowed")
+            raise RunError(
+                f"the runtime's score differs from jaxpure's by {error:.1e} in relative L2, "
+                f"but at most {TOLERANCE:.0e} is allowed"
+            )
         elapsed = timer(chain_task(workload, step, torch.rand(exported.states.shape)))
     return {
         "batch": batch,
@@ -120,7 +123,7 @@ def _measure_batch(workload: Workload, batch: int, threads: int, timer: Timer) -
 
 
 def measure(workload: Workload, timer: Timer = median_seconds) -> Iterator[dict[str, float]]:
-    """Yield a row per batch size. A runtime is timed only if its score agrees with ours, on PyTorch's threads."""
+    """Yield a row per batch size. A runtime gets as many threads as PyTorch, and its score must match jaxpure's."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # PyTorch only adds up the step, and its idle threads would spin on the runtime's cores.
     try:

@@ -1,4 +1,4 @@
-"""Timing PyTorch, as people run it and at its best. Importing this module imports torch."""
+"""Timing PyTorch, in eager mode and fully optimised. Importing this module imports torch."""
 
 import functools
 import os
@@ -65,7 +65,7 @@ def chain_task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[
         return x.sum().item()
 
     def gradient() -> float:
-        """A long chain is checkpointed at every step, as ours is: no device holds the activations of 100 steps."""
+        """A long chain is checkpointed at every step, as in jaxpure: no device holds 100 steps' activations."""
         leaf = images.clone().requires_grad_()
         x = start(leaf)
         take = step if workload.keeps else functools.partial(checkpoint, step, use_reentrant=True)
@@ -93,7 +93,7 @@ def chain_task(workload: Workload, step: TorchStep, images: Tensor) -> Callable[
 
 
 def measure(workload: Workload, device: str, timer: Timer = median_seconds) -> Iterator[dict[str, float]]:
-    """Yield a row per batch size that fits. Compile time is what the first call takes beyond a later call."""
+    """Yield a row per batch size that fits. The compile time is the first call's time minus a later call's."""
     model, path = workload.open_model()
     module, name = reference_module(model, path, workload.reference)
     module = module.to(device)

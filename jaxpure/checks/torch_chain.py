@@ -1,4 +1,4 @@
-"""The reverse process as a PyTorch user writes it: from the formulas, not from our sampler. It imports torch."""
+"""The reverse process in PyTorch, written from the formulas and independent of jaxpure's sampler. It imports torch."""
 
 import math
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def noised(x: Tensor, horizon: int, z: Tensor) -> Tensor:
 
 
 class TorchChain:
-    """Steps with a PyTorch network of the model's family and schedule. It keeps none of the model's weights."""
+    """Reverse steps for a PyTorch network of the model's family and schedule. It does not hold the model's weights."""
 
     def __init__(self, model: Model | TorchModel, device: str = "cpu") -> None:
         self.architecture, self.schedule, self.fourier = "ddpm", Schedule(), False

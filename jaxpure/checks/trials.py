@@ -1,4 +1,4 @@
-"""What the doctor's processes do: look at the device, and run a reduced DDPM++ on it."""
+"""The work of the doctor's subprocesses: describing the device, and running a reduced DDPM++ on it."""
 
 import os
 import statistics
@@ -29,7 +29,7 @@ _FEWEST_TIMINGS, _TIMING_SECONDS = 3, 0.5
 
 
 class Survey(NamedTuple):
-    """`precision` is the one that chains take by default, and `kernels` are the platform's default for it."""
+    """A description of the device. `precision` is the default for chains, and `kernels` are its default kernels."""
 
     versions: dict[str, str]
     device: dict[str, Any]

@@ -1,6 +1,6 @@
-"""A plain PyTorch NCSN++/DDPM++, the reference where users have none of their own. Importing it imports torch.
+"""A plain PyTorch NCSN++/DDPM++, the default reference for that family. Importing this module imports torch.
 
-It shares no code with the Flax port, and takes score_sde's state dict as it is.
+It shares no code with the Flax port, and loads score_sde's state dict unchanged.
 """
 
 import math

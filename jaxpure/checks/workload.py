@@ -1,4 +1,4 @@
-"""What a benchmark times, and how; both sides share this."""
+"""The benchmark's workloads and timers, which jaxpure and the other implementations share."""
 
 import dataclasses
 import resource
@@ -42,9 +42,9 @@ Timer = Callable[[Callable[[], object]], float]
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """One task for one implementation, tried at each batch. For injection the batch is the number of images.
+    """One task for one implementation, tried at each batch size. For injection, that is the number of images.
 
-    A named `purifier` stands in for the plain chain; `steps` of 0 leave it its own horizon.
+    A named `purifier` replaces the plain chain. If `steps` is 0, that purifier uses its own default horizon.
     """
 
     implementation: str
@@ -58,7 +58,7 @@ class Workload:
     image_size: int | None = None
     in_torch: bool = False
     keeps: bool = False
-    """Whether the plain chain's gradient keeps its activations, on both sides. Otherwise both recompute each step."""
+    """Whether the plain chain's gradient keeps its activations or recomputes each step, in JAX and PyTorch alike."""
 
     def open_model(self) -> tuple[Any, Path | None]:
         """The workload's score model, and its checkpoint file if it has one."""
@@ -83,15 +83,15 @@ def with_random_weights(network: Any) -> Any:
 
 
 def bench_model(source: str, image_size: int | None = None, in_torch: bool = False) -> tuple[Any, Path | None]:
-    """A score model and its file, or a full-size one with random weights, which take as long as trained ones."""
+    """Return a score model and its file. A `RANDOM_MODELS` name gives random weights, which do not affect the time."""
     if source.lower() in RANDOM_MODELS:
         if image_size:
-            raise InputError(f"{source} has a size of its own. Leave out --image-size.")
+            raise InputError(f"{source} has a fixed image size. Leave out --image-size.")
         return Model(with_random_weights(RANDOM_MODELS[source.lower()]())), None
     model = open_source(source, image_size=image_size, in_torch=in_torch)
     warn_of_assumptions(model)
     if isinstance(model, UserFunction):
-        raise InputError(f"{source} is a JAX function. The benchmark takes a checkpoint or a PyTorch module.")
+        raise InputError(f"{source} is a JAX function, but the benchmark needs a checkpoint or a PyTorch module.")
     as_score(model, "float32", kernels=())
     if isinstance(model, TorchModel):
         return dataclasses.replace(model, image_size=image_size or MODULE_IMAGE_SIZE), None

@@ -17,7 +17,12 @@ from jaxpure.storage.files import refuse_unwritable
 
 @with_flags(declared(ParitySettings).values())
 def parity(**flags: Any) -> None:
-    """Compare a score model, or else a classifier, with its PyTorch reference. A failure exits with 1."""
+    """Check that a score model or a classifier computes the same values as its PyTorch reference.
+
+    The command compares outputs, input gradients, the output of each layer and, for a score model, a purification.
+
+    It prints the relative errors and a verdict. The exit status is 1 if any error is above its tolerance.
+    """
     from jaxpure.checks.parity_run import run_parity
 
     settings = ParitySettings(**given(flags))
@@ -26,27 +31,35 @@ def parity(**flags: Any) -> None:
     with doing("Comparing the model with its reference"):
         source, reference, precision, (checks, layers) = run_parity(settings)
     if precision != "float32":
-        say(f"The tolerances are for float32, so {precision} is expected to fail: the errors show its rounding.")
+        say(
+            f"The tolerances are meant for float32, so the check is expected to fail in {precision}. "
+            f"The errors show how large the rounding of {precision} is."
+        )
     rows = [(c.quantity, f"{c.error:.1e}", f"{c.tolerance:.0e}", "pass" if c.passed else "FAIL") for c in checks]
-    show_table(f"{source} against {reference}", ("quantity", "relative error", "tolerance", "verdict"), rows)
+    show_table(f"{source} compared with {reference}", ("quantity", "relative error", "tolerance", "verdict"), rows)
     if all(check.passed for check in checks):
         say("Verdict: PASS")
         return
     first = next((layer for layer in layers if not layer.passed), None)
     if first:
-        say(f"The first layer that differs is {first.quantity}, by {first.error:.1e}.")
+        say(f"The first layer that differs is {first.quantity}, with a relative error of {first.error:.1e}.")
     elif layers:
-        say(f"None of the {len(layers)} layers that both sides name alike differs.")
+        say(f"All {len(layers)} layers that have the same name in the model and the reference agree.")
     say("Verdict: FAIL")
     raise typer.Exit(1)
 
 
 @with_flags(declared(BenchSettings).values())
 def bench(
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write bench.csv and the plot.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder for bench.csv, bench.json and a plot of the results.")
+    ] = None,
     **flags: Any,
 ) -> None:
-    """Measure evaluations per second, compile time and memory."""
+    """Measure a score model's speed on this device: network evaluations per second, compile time and peak memory.
+
+    With --against, the same tasks are also timed in PyTorch, ONNX Runtime or OpenVINO.
+    """
     from jaxpure.checks.bench import run_bench
     from jaxpure.report.bench import bench_display, ceilings_note, write_bench
 

@@ -1,4 +1,4 @@
-"""What the commands print. Text is never read as markup, so users' names stay text."""
+"""What the commands print. Text is never interpreted as markup, so names that users chose are printed unchanged."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,7 +13,7 @@ def say(text: str) -> None:
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table; in a log file, at its natural width."""
+    """Print a table. It fits the terminal's width, and in a log file it may be up to 200 columns wide."""
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
     for name in header:
         table.add_column(name, overflow="fold")

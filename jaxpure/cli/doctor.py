@@ -1,4 +1,4 @@
-"""The command that checks and tunes this device."""
+"""The command that checks this device and chooses its fastest kernels."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,7 +27,8 @@ def _show_survey(survey: "Survey") -> None:
     say(", ".join(f"{name} {version}" for name, version in survey.versions.items()))
     device = survey.device
     say(f"{device['count']} x {device['kind']}, with {device['memory_bytes'] / 2**30:.1f} GiB of memory for JAX")
-    say("A reduced DDPM++ with random weights. Errors are relative L2, against float32 on the CPU.\n")
+    say("Each row tests a reduced DDPM++ with random weights. The columns network, gradient and chain are the relative")
+    say("L2 errors of its output, its input gradient and a short purification, compared with float32 on the CPU.\n")
     say(_ROW.format("precision", "kernels", "network", "gradient", "chain", "evaluations/s", "verdict"))
 
 
@@ -38,19 +39,34 @@ def _show_trial(trial: "Trial") -> None:
     say(_ROW.format(trial.precision, _named(trial.kernels), *errors, speed, verdict))
 
 
-def doctor(out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write doctor.json.")] = Path()) -> None:
-    """Check this device against the CPU and find its fastest kernels, offline and within three minutes."""
+def doctor(
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder to write the results into, as doctor.json.")
+    ] = Path(),
+) -> None:
+    """Check that this device computes correctly in each precision, and find its fastest kernels.
+
+    The command compares a small network with float32 on the CPU. It works offline and ends within three minutes.
+
+    The fastest correct kernels are cached, and new runs on this kind of device use them.
+    """
     from jaxpure.checks.doctor import diagnose
 
     refuse_unwritable(out)
     with doing("Compiling and trying the kernels"):
         found = diagnose(out, _show_survey, _show_trial)
     if found.winners is None:
-        say("\nThe trials did not decide, so the choice of kernels stays as it was.")
+        say("\nThe trials did not determine the fastest kernels, so the choice of kernels is unchanged.")
     else:
-        say(f"\nNew runs in {found.survey.precision} on this kind of device take: {_named(found.winners)}.")
+        say(
+            f"\nNew runs in {found.survey.precision} on this kind of device will use these kernels: "
+            f"{_named(found.winners)}."
+        )
     if any(trial.verdict == "out of time" for trial in found.trials):
-        say("What was compiled is cached, so a second call may get further.")
-    say(f"For a bug report: {(out / 'doctor.json').absolute()}")
+        say("Some trials ran out of time. Compiled programs are cached, so running the command again may finish them.")
+    say(f"Details, to attach to a bug report: {(out / 'doctor.json').absolute()}")
     if found.unsound_precisions:
-        raise RunError(f"This device was not shown to be right in {', '.join(found.unsound_precisions)}.")
+        raise RunError(
+            f"This device did not pass the check in {', '.join(found.unsound_precisions)}. "
+            "The verdict column of the table gives the reason."
+        )

@@ -16,12 +16,19 @@ from jaxpure.storage.files import refuse_unwritable
 @with_flags(declared(Overrides).values())
 def convert(
     file: Annotated[
-        str, typer.Argument(help="A PyTorch, safetensors, EDM or Flax file, a library's saved folder, or a name.")
+        str,
+        typer.Argument(
+            help="The checkpoint: a PyTorch, safetensors, EDM or Flax file, a folder that a library such as diffusers "
+            "has saved, or the name of a built-in model."
+        ),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The new folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to create.")],
     **flags: Any,
 ) -> None:
-    """Convert a checkpoint to an Orbax folder, which keeps the flags that it was read with."""
+    """Convert a checkpoint to a model folder in jaxpure's own format, which is based on Orbax.
+
+    The folder records flags such as --mean and --schedule, so you do not need to repeat them when you load it.
+    """
     from jaxpure.checkpoints.loading import convert
 
     overrides = Overrides(**given(flags))
@@ -36,7 +43,7 @@ def convert(
 
 
 def list_names() -> None:
-    """List the models, data sets, studies, samplers, purifiers, attacks, norms, gradient modes and protocols."""
+    """List built-in models, data sets, studies, samplers, purifiers, attacks, norms, gradient modes and protocols."""
     from jaxpure.attacks.catalogue import ATTACKS
     from jaxpure.attacks.gradients import GRADIENTS
     from jaxpure.checkpoints.registry import MODELS
@@ -56,4 +63,4 @@ def list_names() -> None:
     rows += [("norm", name, norm.summary) for name, norm in NORMS.items()]
     rows += [("gradient", name, mode.summary) for name, mode in GRADIENTS.items()]
     rows += [("protocol", name, summary) for name, summary in PROTOCOLS.items()]
-    show_table("Names", ("kind", "name", "what it is"), rows)
+    show_table("Names", ("kind", "name", "description"), rows)

@@ -1,4 +1,4 @@
-"""The `jaxpure` program: `main`, in a process that runs nothing else and so may be set up for it."""
+"""The entry point of the `jaxpure` program. It owns its process, so it may change process-wide settings."""
 
 import gc
 import os

@@ -19,11 +19,18 @@ _SHOWN = 20
 
 @with_flags(declared(PurifySettings).values())
 def purify(
-    inputs: Annotated[list[Path], typer.Argument(help="Picture files, or folders of them.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go, as PNG.")],
+    inputs: Annotated[list[Path], typer.Argument(help="Image files, or folders of image files.")],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder to write the purified images into, as PNG files.")
+    ],
     **flags: Any,
 ) -> None:
-    """Purify your own images, with a before-and-after sheet, and predictions if a classifier is given."""
+    """Purify your own image files.
+
+    The command writes the purified images, and a sheet that shows images before and after purification.
+
+    If you give a classifier, the command also reports each image's predicted class before and after purification.
+    """
     from jaxpure.pictures.files import SHEET
     from jaxpure.pictures.purify import purify_pictures
     from jaxpure.report.sheet import write_purified
@@ -36,6 +43,6 @@ def purify(
         stop_if_requested()
         predictions = write_purified(out, result)
     if predictions is not None:
-        title = f"Predicted classes of the first {_SHOWN}" if len(predictions) > _SHOWN else "Predicted classes"
+        title = f"Predicted classes of the first {_SHOWN} images" if len(predictions) > _SHOWN else "Predicted classes"
         show_table(title, predictions.columns, predictions.head(_SHOWN).itertuples(index=False))
-    say(f"Results and {SHEET}: {out.absolute()}")
+    say(f"Purified images and {SHEET}: {out.absolute()}")

@@ -1,4 +1,4 @@
-"""The command that makes a report from finished work, and how every command prints one."""
+"""The command that makes a report from finished work, and the function that prints a report for every command."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,16 +13,26 @@ if TYPE_CHECKING:
     from jaxpure.report.pages import Report
 
 _FOLDERS = (
-    "Run folders, or leaderboard entries as JSON files or folders of them. LABEL=FOLDER tells apart different models "
-    "that have one name."
+    "Run folders, or leaderboard entries as JSON files or folders of JSON files. Write LABEL=FOLDER to distinguish "
+    "different models that have the same name."
 )
 
 
 def report(
     folders: Annotated[list[str], typer.Argument(help=_FOLDERS, metavar="FOLDER...")],
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write. Several folders need it.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The folder to write the report into. It is required with several folders."),
+    ] = None,
 ) -> None:
-    """Make a run's tables, figures and page again, join several evaluations into one table, or draw a leaderboard."""
+    """Rebuild a run's report, join several evaluations into one table, or make a leaderboard.
+
+    Given one run folder, the command rebuilds its tables, figures and report page from the stored records.
+
+    Given several run folders, it joins their evaluations into one report in --out.
+
+    Given leaderboard entries, it makes a leaderboard from them.
+    """
     from jaxpure.report.build import build_joined_report, build_report
     from jaxpure.report.joining.folders import is_joined, is_run
     from jaxpure.report.leaderboard.boards import build_leaderboard
@@ -31,7 +41,7 @@ def report(
     named = [Named.parse_labelled(folder, has_options=False) for folder in folders]
     first, *_ = paths = [Path(each.source).expanduser() for each in named]
     if len(named) > 1 and out is None:
-        raise InputError("Several folders are joined into a new one. Give it with --out DIR.")
+        raise InputError("Joining several folders needs a folder for the joined report. Give one with --out DIR.")
     if any(not (is_run(path) or is_joined(path)) and any(entry_files_in(path)) for path in paths):
         show_report(build_leaderboard(paths, out or (first.parent if first.is_file() else first)))
         return
@@ -52,5 +62,5 @@ def show_report(built: "Report") -> None:
     for warning in built.warnings:
         say(f"Warning: {warning}")
     if built.preview:
-        say("This is a preview: few images and long steps. 'jaxpure run paper' is the whole study.")
+        say("This is a preview, with few images and shortened chains. 'jaxpure run paper' runs the whole study.")
     say(f"Report: {built.page.absolute()}")

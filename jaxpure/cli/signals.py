@@ -2,7 +2,7 @@
 
 The handler only sets a flag. An exception from it could surface anywhere: in a callback of XLA's, which does not
 survive that, or in a finaliser, which swallows it. A thread ends the process if no loop reads the flag in time. That is
-as safe as a kill, since files appear whole or not at all.
+as safe as a kill, since files are written atomically.
 """
 
 import contextlib
@@ -21,10 +21,10 @@ from jaxpure.devices.cluster import cluster, sign_off
 from jaxpure.devices.stopping import stop_request
 from jaxpure.storage import files
 
-STOPPED = "Stopped. Finished work is kept; the same command goes on from it."
+STOPPED = "Stopped. Finished work is kept; run the same command again to resume."
 GRACE_SECONDS = 1.0
 SAVING_SECONDS = 20.0
-"""The grace of a loop that has work to save. By default Slurm kills a job 30 seconds after its SIGTERM."""
+"""The time allowed to a loop that has work to save. By default Slurm kills a job 30 seconds after its SIGTERM."""
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _POLL_SECONDS = 0.05
@@ -74,7 +74,7 @@ class _Watcher(threading.Thread):
                 deadline = min(time.monotonic() + GRACE_SECONDS, latest)
                 if should_explain and time.monotonic() > begun + GRACE_SECONDS:
                     should_explain = False
-                    print("Saving once this step is done. Press Ctrl-C again to stop at once.", file=sys.stderr)
+                    print("Saving the work after this step. Press Ctrl-C again to stop immediately.", file=sys.stderr)
         self._end(latest)
 
     def _outlast_other_hosts(self, deadline: float) -> None:

@@ -17,14 +17,14 @@ from jaxpure.runs.progress import duration
 
 QUIET_SECONDS = 5.0
 _REPEATS_AFTER = 1 / 120
-"""A log repeats a step after this share of the command's time so far: every five seconds for the first ten minutes."""
+"""A log repeats a status line after this fraction of the elapsed time: every 5 seconds in the first 10 minutes."""
 _LONGEST_SILENCE = 60.0
 _POLL_SECONDS = 0.1
 _ERASE_LINE = "\r\x1b[K"
 
 
 class Announcer:
-    """Is told of all output, and breaks a silence on `stream`."""
+    """Sees all of a command's output, and writes a status line to `stream` when there has been none for a while."""
 
     def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         self._stream, self._clock, self._is_terminal = stream, clock, stream.isatty()
@@ -42,7 +42,7 @@ class Announcer:
             return stream.write(text)
 
     def erase(self) -> None:
-        """Take the line off the terminal, if it is there."""
+        """Erase the status line from the terminal, if it is shown."""
         if self._shown:
             self._shown = ""
             self._put(_ERASE_LINE)

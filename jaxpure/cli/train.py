@@ -1,4 +1,4 @@
-"""The commands that train a model. Each writes a folder whose `model` can be loaded, and resumes in it."""
+"""The commands that train a model. Each writes a training folder, which holds the `model`, and resumes from it."""
 
 import pkgutil
 from pathlib import Path
@@ -15,9 +15,11 @@ from jaxpure.settings import declared
 from jaxpure.storage.files import refuse_unwritable
 from jaxpure.training import settings
 
-train = typer.Typer(help="Train a model.", no_args_is_help=True)
+train = typer.Typer(help="Train a classifier, a score model or the network of a purifier.", no_args_is_help=True)
 
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The training folder; the same command resumes.")]
+Out = Annotated[
+    Path, typer.Option(metavar="DIR", help="The folder to train in. Run the same command again to resume from it.")
+]
 
 # Each command's settings, and its function, which is imported only when the command runs.
 _COMMANDS: dict[str, tuple[type[settings.Training], str]] = {
