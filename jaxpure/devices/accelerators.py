@@ -28,7 +28,7 @@ def _cuda_build() -> str | None:
     gpus = [line.split(", ") for line in answer.stdout.strip().splitlines()]
     try:
         recent = all(int(v.split(".")[0]) >= _DRIVER and float(level) >= _COMPUTE_CAPABILITY for v, level in gpus)
-    except ValueError:  # It gives [N/A] for what a device does not tell. CUDA 12 runs on more of them.
+    except ValueError:  # nvidia-smi gives [N/A] for a value that it lacks. CUDA 12 runs on more devices.
         recent = False
     return "cuda13" if recent else "cuda12"
 

@@ -6,7 +6,7 @@ _AMD_WITHOUT_BFLOAT16 = ("gfx900", "gfx906", "gfx10")
 
 
 def local_architecture() -> str | None:
-    """The architecture of the device that JAX computes on, or None if that is no GPU."""
+    """The architecture of the device that JAX computes on, or None if that device is not a GPU."""
     return getattr(jax.local_devices()[0], "compute_capability", None)
 
 
@@ -17,7 +17,7 @@ def is_nvidia_before(major: int, architecture: str | None) -> bool:
 
 
 def fastest_precision(architecture: str | None) -> str:
-    """The format of an accelerator's matrix units, or float32 for a GPU without any. It only emulates the others."""
+    """The precision of an accelerator's matrix units, or float32 for a GPU that only emulates half precision."""
     if is_nvidia_before(7, architecture) or (architecture or "").startswith(_AMD_WITHOUT_BFLOAT16):
         return "float32"
     return "float16" if is_nvidia_before(8, architecture) else "bfloat16"

@@ -1,4 +1,4 @@
-"""Joining the other hosts of a job, from flags or from what Slurm and TPU machines tell."""
+"""Joining the other hosts of a job, as the flags or the environment of Slurm or of a TPU pod describe them."""
 
 import dataclasses
 import re
@@ -12,7 +12,7 @@ from jaxpure.errors import HOST_LOST, InputError, RunError
 
 @dataclasses.dataclass
 class Cluster:
-    """The cluster flags that stand before a command, and whether this process has joined."""
+    """The cluster flags, which come before a command's name, and whether this process has joined the other hosts."""
 
     coordinator: str | None = None
     hosts: int | None = None
@@ -28,13 +28,15 @@ _NOT_FOUND = "JAX cannot find the other hosts. Give --coordinator, --hosts and -
 
 def _explicit() -> dict[str, Any]:
     if cluster.coordinator is None or cluster.hosts is None or cluster.index is None:
-        raise InputError("--coordinator, --hosts and --host-index go together.")
+        raise InputError("--coordinator, --hosts and --host-index must be given together. Give all three, or none.")
     if not (address := re.fullmatch(r"(.+):(\d{1,5})", cluster.coordinator)):
         raise InputError(
-            f"--coordinator is the name and a free port of host 0, as node1:8476, not {cluster.coordinator}."
+            f"--coordinator must be the name of host 0 and a free port, such as node1:8476, not {cluster.coordinator}."
         )
     if cluster.index >= cluster.hosts:
-        raise InputError(f"--host-index counts from 0, so it must be below --hosts {cluster.hosts}.")
+        raise InputError(
+            f"--host-index counts from 0, so it must be below --hosts {cluster.hosts}, but it is {cluster.index}."
+        )
     return {
         "coordinator_address": cluster.coordinator,
         "num_processes": cluster.hosts,
@@ -45,7 +47,7 @@ def _explicit() -> dict[str, Any]:
 
 
 def _start_watchdog() -> None:
-    """JAX aborts a process whose peer is lost, past any handler. A child outlives it, to say what that means."""
+    """JAX aborts a process whose peer is lost, and no handler runs. So a child process stays to print the error."""
     script = ["sh", "-c", 'read -r line || echo "$0" >&2', f"Error: {HOST_LOST}"]
     cluster.watchdog = subprocess.Popen(script, stdin=subprocess.PIPE, start_new_session=True)
 
@@ -73,7 +75,7 @@ def join(options: dict[str, Any]) -> None:
     """Join the other hosts. This must come before JAX computes anything."""
     import jax
 
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    jax.config.update("jax_enable_preemption_service", False)  # It would intercept SIGTERM.
     # Only host 0 fills the cache, and its cached program deadlocks with the others' freshly compiled ones.
     jax.config.update("jax_enable_compilation_cache", False)
     try:
@@ -88,7 +90,7 @@ def check_hosts() -> None:
     """Refuse hosts that cannot share a job."""
     import jax
 
-    if jax.process_count() > 1 and not jax.distributed.is_initialized():  # A pod's chips find each other unasked.
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():  # A TPU pod's chips connect by default.
         raise InputError(_NOT_FOUND)
     if jax.device_count() != jax.process_count() * jax.local_device_count():
-        raise RunError("Every host of a job must have the same number of devices.")
+        raise RunError("The hosts of this job have different numbers of devices. Every host must have the same number.")

@@ -1,7 +1,7 @@
 """Keeping JAX and PyTorch on one version of CUDA.
 
 NVIDIA's packages of cuDNN, NCCL and NVSHMEM for CUDA 12 and for CUDA 13 have different names but the same files, so pip
-installs one over the other. PyTorch's wheels take CUDA 12 up to 2.10, and CUDA 13 from 2.11 on.
+installs one over the other. PyTorch's wheels use CUDA 12 up to 2.10, and CUDA 13 from 2.11 on.
 """
 
 import importlib.metadata
@@ -24,7 +24,7 @@ def _pip(*arguments: str) -> str:
 
 
 def _build_of_torch() -> str | None:
-    """The build of JAX that takes the same cuDNN as the installed PyTorch, or None if that takes none."""
+    """The build of JAX that uses the same cuDNN as the installed PyTorch, or None if PyTorch does not use cuDNN."""
     torch = _installed("torch")
     required = " ".join(torch and torch.requires or ())
     return next((f"cuda{version}" for version in _VERSIONS if f"nvidia-cudnn-cu{version}" in required), None)
@@ -55,14 +55,14 @@ def commands_to_install(for_hardware: str) -> list[str]:
 
 
 def two_cudnns() -> str | None:
-    """A warning with the commands that mend it, if this machine has an NVIDIA GPU and both packages of cuDNN."""
+    """A warning with the commands that fix the problem, if this machine has an NVIDIA GPU and both cuDNN packages."""
     has_both = all(_installed(f"nvidia-cudnn-cu{version}") for version in _VERSIONS)
     if not has_both or (build := jax_build()) not in _TORCH_FOR:
         return None
     return "\n  ".join(
         [
             "cuDNN is installed for both CUDA 12 and CUDA 13, and one has replaced the other's files, so JAX or "
-            "PyTorch may fail on the GPU. To keep one:",
+            "PyTorch may fail on the GPU. To keep only one version, run:",
             *commands_to_install(build),
         ]
     )

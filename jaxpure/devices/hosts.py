@@ -1,4 +1,4 @@
-"""Several hosts on one job. They share its folder, and talk through the coordinator of `jax.distributed`."""
+"""Running one job on several hosts, which share its folder and communicate through `jax.distributed`'s coordinator."""
 
 import contextlib
 import hashlib
@@ -21,16 +21,16 @@ _log = logging.getLogger("jaxpure")
 _meetings = itertools.count()
 _WEEK_MS = 7 * 24 * 3600 * 1000
 CACHED_SECONDS = 90.0
-"""By default NFS trusts what it knows of a folder for up to 60 seconds."""
+"""How long to wait for a file to become visible. By default NFS caches a folder's listing for up to 60 seconds."""
 
 
 def leads() -> bool:
-    """Whether this is the host that writes what only one may."""
+    """Whether this is host 0, which writes the files that only one host may write."""
     return jax.process_index() == 0
 
 
 def shares(costs: Sequence[float], hosts: int) -> list[list[int]]:
-    """Each host's items, in their order. The costliest are dealt first, each to the host that has least to do."""
+    """The indices of each host's items. The costliest items are assigned first, each to the least loaded host."""
     dealt: list[list[int]] = [[] for _ in range(hosts)]
     loads = [0.0] * hosts
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
@@ -41,12 +41,15 @@ def shares(costs: Sequence[float], hosts: int) -> list[list[int]]:
 
 
 def own_share(items: Sequence[_Item], cost: Callable[[_Item], float]) -> list[_Item]:
-    """This host's items, of a list that is the same on all."""
+    """This host's share of `items`, which must be the same list on every host."""
     return [items[index] for index in shares(list(map(cost, items)), jax.process_count())[jax.process_index()]]
 
 
 def exchanged(value: Any) -> list[Any]:
-    """Every host's JSON value, once all are here. They come hours apart, which no collective on devices survives."""
+    """Wait for every host, and return each host's JSON value.
+
+    Hosts can arrive hours apart, and a collective operation on the devices would time out in that time.
+    """
     if jax.process_count() == 1:
         return [value]
     import orbax.checkpoint as ocp
@@ -68,7 +71,7 @@ def _listing(folder: Path) -> str:
 
 @doing("Waiting for the other hosts")
 def meet(folder: Path | None = None) -> None:
-    """Wait until every host is here, and sees the same files in `folder`."""
+    """Wait until every host has reached this call and sees the same files in `folder`."""
     exchanged(None)
     if folder is None or jax.process_count() == 1:
         return
@@ -78,7 +81,7 @@ def meet(folder: Path | None = None) -> None:
         if len(set(listings)) == 1:
             return
         if any(late):
-            raise InputError(f"The hosts do not see the same files in {folder}. All must share that folder.")
+            raise InputError(f"The hosts do not see the same files in {folder}. Use a folder that all hosts share.")
         if attempt == 5 and leads():
             _log.warning("Waiting for every host to see the new files in %s.", folder)
         time.sleep(1)
@@ -86,7 +89,7 @@ def meet(folder: Path | None = None) -> None:
 
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Hold `folder` for this job: the leading host takes the lock, and the others check that they see its folder."""
+    """Lock `folder` for this job. Host 0 holds the lock, and the other hosts check that they see the same folder."""
     with files.exclusive(folder) if leads() else contextlib.nullcontext():
         with files.marked(folder) if leads() else contextlib.nullcontext():
             meet(folder)

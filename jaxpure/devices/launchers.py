@@ -1,4 +1,4 @@
-"""What Slurm and TPU machines tell a process: whether it has peers, and which GPUs are its own."""
+"""Reading the environment of Slurm or of a TPU pod: whether this process has peers, and which GPUs are its own."""
 
 import logging
 import os
@@ -26,11 +26,14 @@ def _typed_in_a_slurm_shell() -> bool:
 
 
 def has_slurm_peers() -> bool:
-    """Whether srun started this command several times. A batch script's own shell is no step."""
+    """Whether srun started this command several times. A batch script's own shell is not a job step."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return False
     if alone := _typed_in_a_slurm_shell():
-        _log.warning("This is a shell of 'srun --pty', so the command works alone, on the devices that it sees.")
+        _log.warning(
+            "This command was started from an interactive 'srun --pty' shell, so it runs as a single process on the "
+            "devices that it sees, without joining the job's other tasks."
+        )
     return not alone
 
 
@@ -49,13 +52,13 @@ def slurm_devices() -> list[int]:
         return [own]
     if visible % tasks:
         raise InputError(
-            f"{tasks} tasks cannot share this node's {visible} GPUs evenly. Start one task per GPU or node."
+            f"{tasks} Slurm tasks cannot share this node's {visible} GPUs evenly. Start one task per GPU or per node."
         )
     return list(range(own * visible // tasks, (own + 1) * visible // tasks))
 
 
 def _workers_of_a_cloud_vm() -> list[str]:
-    """Cloud TPU VMs name a pod's workers in their metadata, and not in variables. A notebook has none."""
+    """Cloud TPU VMs name a pod's workers in their metadata, and not in variables. A notebook has neither."""
     if "TPU_SKIP_MDS_QUERY" in os.environ:
         return []
     host = os.environ.get("GCE_METADATA_IP", "metadata.google.internal")

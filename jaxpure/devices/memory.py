@@ -1,4 +1,4 @@
-"""A device's memory: the batch that fits it, and going on when one does not."""
+"""A device's memory: choosing a batch size that fits, and retrying with a smaller one when memory runs out."""
 
 import contextlib
 import logging
@@ -18,13 +18,13 @@ _Result = TypeVar("_Result")
 
 LARGEST_BATCH = 256
 _USABLE = 0.75
-"""The share of the memory that a batch may fill. The rest is for other weights, waiting results and gaps."""
+"""The share of the memory that a batch may fill. The rest is for other weights, results and fragmentation."""
 _STATE_BYTES = 2**28
-"""The memory that batches are sized for, for each image of 32x32 pixels."""
+"""The memory that is allowed for each 32x32 image when a batch size is chosen."""
 
 
 def device_bytes() -> int | None:
-    """The bytes that JAX may use on one device. A CPU states no limit."""
+    """The bytes that JAX may use on one device. It is None on a CPU, which does not report a limit."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
@@ -40,7 +40,7 @@ def _control_group_limits(own: Path = Path("/proc/self/cgroup"), root: Path = Pa
 
 
 def total_bytes() -> int:
-    """The memory of one device, whether it is free or not. The devices of a CPU divide the process's among them."""
+    """The total memory of one device, free or not. CPU devices share the process's memory equally."""
     if limit := device_bytes():
         return limit
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -64,9 +64,10 @@ def out_of_memory(error: Exception) -> bool:
 
 
 def fitting_batch(needed: Callable[[int], int], first: int, most: int = LARGEST_BATCH) -> int:
-    """The batch whose programs fill the device, given the bytes that they need at a batch. On a CPU, `first`.
+    """The batch size that fills the device, given the bytes that are `needed` at each size. On a CPU it is `first`.
 
-    Each question costs a compilation. So the answer at `first` is scaled to a power of two, which is then checked.
+    Each call of `needed` costs a compilation. So the memory at `first` is extrapolated to a batch size that is a power
+    of two, which is then checked.
     """
     if (limit := device_bytes()) is None:
         return first
@@ -100,10 +101,10 @@ def halvings(batch: int) -> list[int]:
 def with_first_that_fits(
     attempt: Callable[[int], _Result], batches: Iterable[int], describe: Callable[[int], str] = "--batch {}".format
 ) -> _Result:
-    """Call `attempt` at ever smaller batches, until the memory suffices. `describe` words a batch for the messages."""
+    """Call `attempt` at ever smaller batches, until one fits in memory. `describe` names a batch in the messages."""
     for index, batch in enumerate(batches):
         if index:
-            _log.warning("The device ran out of memory; going on with %s.", describe(batch))
+            _log.warning("The device ran out of memory; continuing with %s.", describe(batch))
         try:
             return attempt(batch)
         except Exception as error:
@@ -113,7 +114,7 @@ def with_first_that_fits(
 
 
 def equal_parts(rows: range, most: int) -> np.ndarray:
-    """The rows as the fewest parts of one length, so that one shape is compiled. The last row fills the last part."""
+    """Split the rows into the fewest equal parts, so that one shape is compiled. The last row repeats as padding."""
     parts = math.ceil(len(rows) / most)
     return np.arange(parts * math.ceil(len(rows) / parts)).reshape(parts, -1).clip(max=len(rows) - 1) + rows.start
 
@@ -121,7 +122,7 @@ def equal_parts(rows: range, most: int) -> np.ndarray:
 def default_batch(image_size: int) -> int:
     """A batch that fills one device, whatever the model: 16 CIFAR images on a small CPU, 256 on an accelerator.
 
-    There it is a first guess, which `fitting_batch` corrects. It allows each CIFAR image 256 MiB.
+    On an accelerator it is a first guess, which `fitting_batch` corrects. It allows each CIFAR image 256 MiB.
     """
     limit = device_bytes()
     states = min(64, max(16, 4 * (os.cpu_count() or 1))) if limit is None else min(LARGEST_BATCH, limit // _STATE_BYTES)

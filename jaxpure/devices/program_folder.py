@@ -1,4 +1,4 @@
-"""Where this process stores compiled programs, and for which source. This imports no JAX, so `--help` stays instant."""
+"""The folder in which this process stores compiled programs. This module does not import JAX, to keep `--help` fast."""
 
 import dataclasses
 import hashlib
@@ -27,7 +27,7 @@ class ProgramFolder:
     source: str = ""
 
     def open(self, path: Path) -> None:
-        """Use that folder from now on. The source is hashed now, before most of it is imported."""
+        """Store programs in `path` from now on. The source is hashed now, before most of it is imported."""
         self.path, self.source = path, source_digest()
 
     def close(self) -> None:

@@ -93,7 +93,7 @@ def _structure(tree: Any) -> Any:
 def program_key(source: str, function: Any, arguments: tuple[Any, ...]) -> str:
     """The key of `function` on those arguments, under the `source_digest` and JAX's present settings.
 
-    `function` is any static value that tells the jitted function apart from others.
+    `function` is any static value that distinguishes the jitted function from others.
     """
     leaves, tree = jax.tree.flatten(arguments)
     forms = [(aval.shape, str(aval.dtype), aval.weak_type) for aval in map(jax.typeof, leaves)]

@@ -29,7 +29,7 @@ def replicated(tree: _Tree) -> _Tree:
 
 
 def divided(tree: _Tree) -> _Tree:
-    """Each device gets its share of the arrays' first axis, which they must divide. Nothing passes through the host."""
+    """Split the arrays' first axis evenly among the devices. The data do not pass through the host."""
     if jax.local_device_count() == 1:
         return tree
     return jax.device_put(tree, NamedSharding(_mesh(), PartitionSpec("images")))
@@ -58,7 +58,7 @@ def _resized(axes: Any, tree: Any, count: int) -> Any:
 
 @contextlib.contextmanager
 def padded_to(images: int) -> Iterator[None]:
-    """Fill smaller batches up to so many images, so that they take the program that is already compiled."""
+    """Pad smaller batches to this many images, so that they use the program that is already compiled."""
     before = _fewest_images.set(images)
     try:
         yield
@@ -67,13 +67,13 @@ def padded_to(images: int) -> Iterator[None]:
 
 
 def padded_count(images: int) -> int:
-    """The images that are really computed, since every device takes the same number."""
+    """The number of images that are computed, padding included, since every device gets the same number."""
     images = max(images, _fewest_images.get())
     return images + -images % jax.local_device_count()
 
 
 class Sharded:
-    """A compiled function that each device runs on its own share of the images, so that none talks to another.
+    """A compiled function that each device runs on its own share of the images, without communication.
 
     `in_axes` and `out_axes` name the image axis of each argument and result, as for `jax.vmap`.
     """
@@ -85,7 +85,7 @@ class Sharded:
 
     @functools.cached_property
     def program(self) -> Any:
-        """The jitted function, for a number of images that the devices divide."""
+        """The jitted function, for a number of images that is a multiple of the number of devices."""
         if jax.local_device_count() == 1:
             return jax.jit(self._function, donate_argnums=self._donate)
         in_specs, out_specs = (

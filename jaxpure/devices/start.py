@@ -19,9 +19,10 @@ def _add_gpu_flags(flags: str) -> None:
 
 
 def open_devices(*, in_torch: bool = False) -> None:
-    """Start JAX. Callbacks need the CPU, so it is added to what JAX_PLATFORMS names, but never takes its place.
+    """Start JAX. Callbacks need the CPU, so it is added to the platforms in JAX_PLATFORMS, but never replaces them.
 
-    With `in_torch`, JAX takes a GPU's memory as it needs it, and not three quarters at once, to leave some for PyTorch.
+    With `in_torch`, JAX allocates a GPU's memory as needed, instead of three quarters at once, to leave some for
+    PyTorch.
     """
     import jax
 
@@ -38,14 +39,17 @@ def open_devices(*, in_torch: bool = False) -> None:
     finally:
         if excludes_cpu:
             jax.config.update("jax_platforms", asked)
-    if found == "cpu" and excludes_cpu:  # JAX passes over cuda where there is no GPU.
-        raise RunError(f"JAX_PLATFORMS is {asked}, but this machine shows no such device.")
+    if found == "cpu" and excludes_cpu:  # JAX skips cuda where there is no GPU.
+        raise RunError(
+            f"JAX_PLATFORMS is {asked}, but JAX found no such device on this machine. Unset the variable, or set "
+            "JAX_PLATFORMS=cpu to run on the CPU."
+        )
     if in_torch and excludes_cpu:
         try:
             jax.local_devices(backend="cpu")
         except RuntimeError:
             raise InputError(
-                "A module that stays in PyTorch is called back through JAX's CPU device, but JAX has already started "
+                "Running a module in PyTorch through a callback needs JAX's CPU device, but JAX has already started "
                 f"without one. Set JAX_PLATFORMS={asked},cpu."
             ) from None
 
@@ -65,12 +69,13 @@ def unseen_accelerator() -> str | None:
         return None
     return (
         f"JAX sees no accelerator, so everything runs on the CPU, many times slower. {how}\n"
-        "If that is installed, look at JAX's own message and at CUDA_VISIBLE_DEVICES. JAX_PLATFORMS=cpu means the CPU."
+        "If that build is already installed, check JAX's own message and CUDA_VISIBLE_DEVICES. To choose the CPU and "
+        "silence this warning, set JAX_PLATFORMS=cpu."
     )
 
 
 def start(*, deterministic: bool = False, shared: bool = False, in_torch: bool = False) -> None:
-    """Set XLA's flags, and say if the accelerator goes unused. Work that can be `shared` joins the other hosts."""
+    """Set XLA's flags, start JAX and warn if an accelerator is unused. With `shared`, also join the other hosts."""
     import jax
 
     jax.config.update("jax_default_matmul_precision", "highest")  # As `true_float32`, for every thread of a command.

@@ -1,6 +1,7 @@
-"""Whether the command has been asked to stop. Loops read that where stopping loses least.
+"""Whether the command has been asked to stop. Loops check this at the points where stopping loses the least work.
 
-Only the command line asks. In a Python call nothing here has an effect, and Ctrl-C raises KeyboardInterrupt as usual.
+Only the command line makes such a request. In a Python call this module has no effect, and Ctrl-C raises
+KeyboardInterrupt as usual.
 """
 
 import contextlib
@@ -9,7 +10,10 @@ from collections.abc import Iterator
 
 
 class Stopped(SystemExit):
-    """A loop has met the request to stop. Typer would swallow a KeyboardInterrupt, and many a handler an Exception."""
+    """Raised by a loop that has seen the request to stop.
+
+    It is a SystemExit because Typer would swallow a KeyboardInterrupt, and many handlers would swallow an Exception.
+    """
 
 
 @dataclasses.dataclass

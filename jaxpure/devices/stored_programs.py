@@ -36,7 +36,7 @@ def _folder() -> Path | None:
 
 
 def stored_path(function: Any, arguments: tuple[Any, ...]) -> Path | None:
-    """The place in the folder for that `program_key`, or None if there is no key or the folder is not in use."""
+    """The path at which a program is stored under its `program_key`, or None without a key or a folder."""
     if folder := _folder():
         with contextlib.suppress(Indescribable):
             return folder / program_key(program_folder.source, function, arguments)
@@ -67,9 +67,10 @@ def _read_entry(path: Path) -> Any:
 
 
 def remembered(name: Any, arguments: tuple[Any, ...], trace: Callable[[], _Result]) -> _Result:
-    """The result of `trace`, or that of an earlier command. It may depend on shapes, but on no array's value.
+    """Return the result of `trace`, or the result that an earlier command stored.
 
-    `name` says what is traced, with every option that is not among the `arguments`.
+    The result may depend on the shapes of arrays, but not on their values. `name` identifies what is traced, and must
+    include every option that is not among the `arguments`.
     """
     if not (path := stored_path(name, arguments)):
         return trace()
@@ -92,7 +93,7 @@ def _compile_into(path: Path, function: Callable[..., Any], donate: Any, argumen
 
 
 def stored_program(function: Callable[..., Any], donate: Any, arguments: tuple[Any, ...]) -> jax.stages.Compiled | None:
-    """The function compiled for those arguments: read, or else compiled and written. None if it cannot be stored."""
+    """Load the compiled function for these arguments, or compile and store it. Return None if it cannot be stored."""
     if not (path := stored_path((function, donate), arguments)):
         return None
     with contextlib.suppress(Exception):  # The entry is missing or damaged, which can show in many ways.
@@ -101,7 +102,7 @@ def stored_program(function: Callable[..., Any], donate: Any, arguments: tuple[A
 
 
 def signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """What tells the programs of one function apart within a process."""
+    """The key that distinguishes the programs of one function within a process."""
     leaves, structure = jax.tree.flatten(arguments)
     return structure, *map(jax.typeof, leaves)
 
@@ -112,7 +113,7 @@ def may_be_stored(arguments: tuple[Any, ...]) -> bool:
 
 
 class StoredJit:
-    """`jax.jit`, whose programs a command takes from `stored_program` where it can."""
+    """Like `jax.jit`, except that a command loads the compiled programs with `stored_program` where it can."""
 
     def __init__(self, function: Callable[..., Any], donate: Any = ()) -> None:
         self._function, self._donate, self.program = function, donate, jax.jit(function, donate_argnums=donate)

@@ -47,5 +47,5 @@ _with_kernels = with_kernels("attention", lambda qkv, _: attend(qkv), {"cpu": cp
 
 
 def attend_fused(qkv: QKV) -> Heads:
-    """Equal to `attend`. In float32 on a CPU, values and first derivatives take the compiled kernel."""
+    """Equal to `attend`. In float32 on a CPU, values and first derivatives use the compiled kernel."""
     return _with_kernels(qkv, None)

@@ -1,4 +1,4 @@
-"""Which kernels a network may take, and which it takes unless a measurement says otherwise."""
+"""Which kernels a network can use, and which it uses by default until `jaxpure doctor` finds faster ones."""
 
 import functools
 import logging
@@ -42,7 +42,11 @@ def _best_on_the_cpu() -> str:
     try:
         library.load()
     except library.Unavailable as reason:
-        _log.warning("Taking the slower path without the CPU kernel: %s. Install jaxpure again to build it.", reason)
+        _log.warning(
+            "jaxpure's compiled CPU kernel is not available, so networks will run more slowly: %s. "
+            "Reinstall jaxpure to build the kernel.",
+            reason,
+        )
         return "winograd"
     return "fused-cpu"
 
@@ -55,6 +59,6 @@ def default_kernels(platform: str, precision: str) -> Kernels:
 
 
 def usable(kernels: Collection[str], platform: str, precision: str) -> bool:
-    """Whether kernels that were chosen elsewhere or earlier can be taken here."""
+    """Whether kernels that were chosen elsewhere or earlier can be used on this platform and in this precision."""
     written_for_it = set(kernels) <= set(candidates(platform, precision))
     return written_for_it and ("fused-cpu" not in kernels or _best_on_the_cpu() == "fused-cpu")

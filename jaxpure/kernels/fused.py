@@ -1,7 +1,7 @@
 """Normalise, activate, convolve and add as one operation, and its derivatives.
 
 A platform's kernel supplies the passes that `plain_fused` defines, and joins `_KERNELS`. It then serves values and
-derivatives of any order along the images. Weight gradients take the plain version.
+derivatives of any order along the images. Weight gradients use the plain version.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ _KERNELS = {"cpu": cpu.PASSES}
 def _output(normalized: Any, weights: Filter) -> Any:
     x, (cin, cout) = normalized.x, weights.kernel.shape[2:]
     if x.shape[3] != cin:  # Padding would hide it from the kernel.
-        raise TypeError(f"The convolution takes {cin} channels, not {x.shape[3]}.")
+        raise TypeError(f"The convolution needs {cin} input channels, not {x.shape[3]}.")
     return x.update(shape=(*x.shape[:3], cout))
 
 
@@ -92,7 +92,7 @@ def _strided(operands: Operands, weights: Filter) -> Images:
 def fused_convolve(operands: Operands, weights: Filter) -> Features:
     """(convolve(activation(x · gain + shift)) · gain + bias + residual) · scale, and the next norm's sums.
 
-    In float32, weights on the "fused-cpu" path take the platform's kernel. All others take `plain_fused.forward`.
+    In float32, weights on the "fused-cpu" path use the platform's kernel. All others use `plain_fused.forward`.
     """
     x = operands.input.x
     single = all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves((operands, weights)))

@@ -1,7 +1,7 @@
 """A convolution of any rank, with groups, dilation and a spread-out input.
 
 XLA's CPU compiler runs grouped convolutions several times slower than their arithmetic needs, so there they are
-written out as what they are made of.
+written out as simpler operations.
 """
 
 import functools
@@ -64,7 +64,7 @@ def _group_by_group(x: Array, kernel: Array, geometry: Geometry) -> Array:
 def convolve_generally(
     x: Float[Array, "batch *sides cin"], kernel: Float[Array, "*taps cin_of_a_group cout"], geometry: Geometry
 ) -> Float[Array, "batch *new_sides cout"]:
-    """Cross-correlate, in as many groups as the kernel's input channels go into the image's."""
+    """Cross-correlate. The number of groups is the image's channels divided by the kernel's input channels."""
     *taps, inside, cout = kernel.shape
     if inside == 1 and cout == x.shape[-1] and math.prod(taps) <= _MOST_TAPS:
         on_cpu = _tap_by_tap

@@ -1,7 +1,7 @@
 """GroupNorm and SiLU in one pass over memory, as a Mosaic GPU kernel for Hopper.
 
 A block holds all pixels of a slab of whole groups in shared memory, so the image is read once and written once.
-The benchmark times it as a candidate. It is no default until it has won there on a real GPU.
+The benchmark times it as a candidate. It is not a default until it has proved faster on a real GPU.
 """
 
 import math
@@ -63,9 +63,9 @@ def pallas_group_norm(
     silu: bool,
     interpret: Any = None,
 ) -> Normalized:
-    """Equal to `group_norm`, which takes over for derivatives and for shapes that fit no block.
+    """Equal to `group_norm`, which is used instead for derivatives and for shapes that fit no block.
 
-    `interpret` takes Pallas's parameters for simulating the GPU on a CPU.
+    `interpret` accepts Pallas's parameters for simulating the GPU on a CPU.
     """
 
     def plain(x: Array, scale: Array, bias: Array) -> Array:

@@ -25,7 +25,7 @@ class Operands(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Filter:
-    """The weights. `fast_path` is "fused-cpu" or "winograd", which are taken where the convolution's form allows."""
+    """The weights. `fast_path` is "fused-cpu" or "winograd", which is used where the convolution's form allows."""
 
     kernel: Float[Array, "k k cin cout"]
     gain: Float[Array, " cout"] | None = None

@@ -1,8 +1,8 @@
 """An operation with a plain version and a kernel for some platforms, as JAX primitives.
 
 The kernel is chosen when a program is lowered, so one trace serves every platform. Derivatives along the weights,
-`vmap` over them, and second derivatives that no kernel serves take the plain version. So does `jax.export`, whose
-programs must run without us.
+`vmap` over them, and second derivatives that no kernel serves use the plain version. So does `jax.export`, whose
+programs must run without jaxpure.
 """
 
 import functools
@@ -127,7 +127,7 @@ def per_platform(
     """The passes as primitives, `tangent` and `backward` being each other's transpose.
 
     Two functions give abstract values: `results` those of `forward`, and `output` that of `tangent`, from its input.
-    `in_parts` may give `tangent` and `backward` in a form whose own derivatives still take the kernel.
+    `in_parts` may give `tangent` and `backward` in a form whose own derivatives still use the kernel.
     """
 
     def make(which: str, shapes: Function, transpose: Any = None) -> _Pass:
@@ -148,7 +148,7 @@ def per_platform(
 
 
 def with_zeros(tangents: Any, weights: Any) -> tuple[Any, bool]:
-    """The tangents with arrays in place of symbolic zeros, and whether any of the `weights` among them moves."""
+    """The tangents with arrays in place of symbolic zeros, and whether any tangent in `weights` is nonzero."""
     weights_move = not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(weights))
     filled = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype) if isinstance(t, SymbolicZero) else t, tangents)
     return filled, weights_move
@@ -166,7 +166,7 @@ def plain_passes(plain: Function) -> Passes:
 def with_kernels(name: str, plain: Function, kernels: Mapping[str, Passes], output: Function) -> Function:
     """`plain(x, weights)`, from one array to another, whose abstract value `output` gives.
 
-    In float32, values and first derivatives along x take the platform's kernel.
+    In float32, values and first derivatives along x use the platform's kernel.
     """
     passes = per_platform(name, plain_passes(plain), kernels, output, output)
     differentiable = jax.custom_jvp(lambda x, weights: passes.forward(x, weights))
@@ -188,7 +188,7 @@ def with_kernels(name: str, plain: Function, kernels: Mapping[str, Passes], outp
 
 
 def with_plain_derivatives(fast: Callable[..., jax.Array], plain: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Evaluate by `fast`; under any derivative, forward or reverse and of any order, `plain` takes over."""
+    """Evaluate by `fast`; under any derivative, forward or reverse and of any order, `plain` is used instead."""
     function = jax.custom_jvp(fast)
 
     @function.defjvp

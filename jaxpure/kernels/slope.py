@@ -1,4 +1,4 @@
-"""A cotangent's way back through an activation, as an operation that can itself be differentiated quickly."""
+"""The backward pass through an activation, as an operation that can itself be differentiated quickly."""
 
 from typing import Any
 
@@ -48,7 +48,7 @@ _through_silu.defjvp(lambda primals, tangents: (_through_silu(*primals), _passes
 def through_activation(primal: Normalized, cotangent: Images) -> Normalized:
     """The cotangents of x, gain and shift, from that of `primal.values`. All have a row for each image.
 
-    The CPU's kernel takes the form that score networks have: SiLU after a normalisation, in float32.
+    The CPU's kernel supports the form that score networks have: SiLU after a normalisation, in float32.
     """
     takes_kernel = primal.activation == "silu" and primal.gain is not None and cotangent.dtype == jnp.float32
     return _through_silu((primal, cotangent)) if takes_kernel else _plain((primal, cotangent), None)

@@ -16,7 +16,7 @@ from jaxpure.protocols import static
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scoring:
-    """The logits are q kᵀ · scale + bias. The heads of the whole batch take the biases in turn, and begin again."""
+    """The logits are q kᵀ · scale + bias. The biases are assigned cyclically to the heads of the whole batch."""
 
     bias: Float[Array, "biases positions positions"] | None
     scale: float = static()

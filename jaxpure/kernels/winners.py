@@ -23,7 +23,7 @@ def keep_winners(device_kind: str, precision: str, winners: Kernels, default: Ke
 
 
 def chosen_kernels(precision: str) -> Kernels:
-    """The cached winners for this device, or the default if there are none or the default has changed since."""
+    """The cached fastest kernels for this device, or the default if none are cached or the default has changed."""
     platform, path = jax.default_backend(), _path(jax.local_devices()[0].device_kind)
     default = default_kernels(platform, precision)
     try:
@@ -31,5 +31,8 @@ def chosen_kernels(precision: str) -> Kernels:
         if kept and tuple(kept["default"]) == default and usable(kept["winners"], platform, precision):
             return tuple(kept["winners"])
     except (InputError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged or of a newer jaxpure. Delete it, or run 'jaxpure doctor'.") from None
+        raise InputError(
+            f"The cached choice of kernels in {path} is damaged, or was written by a newer version of jaxpure. "
+            "Delete the file, or run 'jaxpure doctor' to replace it."
+        ) from None
     return default

@@ -101,7 +101,7 @@ mlir.register_lowering(_primitive, mlir.lower_fun(_tiled, multiple_results=False
 
 
 def takes_winograd(kernel: Float[Array, "k k cin cout"], stride: int, padding: tuple[int, int] | None) -> bool:
-    """Whether `winograd_convolve` computes a convolution of this form, and is worth taking for it."""
+    """Whether `winograd_convolve` computes a convolution of this form, and is faster for it."""
     return (len(kernel), stride, padding, kernel.dtype) == (3, 1, None, jnp.float32) and min(
         kernel.shape[2:]
     ) >= _MIN_WIDTH

@@ -1,1 +1,1 @@
-"""Flax NNX networks, and the adapters that make them scores and classifiers."""
+"""Flax NNX networks, and the adapters that turn them into score models and classifiers."""

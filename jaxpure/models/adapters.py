@@ -1,4 +1,4 @@
-"""Networks as `score(x, s)` and `logits(x)`. Time scales and pixel normalisation live here alone."""
+"""Networks as `score(x, s)` and `logits(x)`. Only this module handles time scales and pixel normalisation."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -27,16 +27,28 @@ def _checked(x: Images, channels: int, multiple: int) -> Images:
     fits = x.ndim == 4 and x.shape[3] == channels and not (x.shape[1] % multiple or x.shape[2] % multiple)
     if not (fits and jnp.issubdtype(x.dtype, jnp.floating)):
         raise InputError(
-            f"The model takes NHWC floats with {channels} channels and sides that {multiple} divides, "
-            f"not {x.dtype} of shape {x.shape}."
+            f"The model needs floating-point NHWC images with {channels} channels, whose height and width are "
+            f"multiples of {multiple}, but it got {x.dtype} images of shape {x.shape}."
         )
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 class ScoreModel(nnx.Module):
-    """score(x, s) = -ε / σ(s), for the noise ε that the network predicts. `schedule` defaults to its family's.
+    """A diffusion network as the function `score(x, s)`.
 
-    `guessed` and `stated` name the settings that no file told, which a job tests against its images.
+    The score is `-ε / σ(s)`, where ε is the noise that the network predicts and σ(s) is the standard deviation of the
+    noise at diffusion time s. The states x have the shape `(batch, height, width, channels)` and are on the scale
+    from -1 to 1. The time s is the noise level divided by 1,000. The score has the shape of x.
+
+    Attributes:
+        network: The U-Net, as a Flax NNX module.
+        schedule: The noise schedule that the network was trained on. It defaults to that of the network's family.
+        image_size: The side of the images that the network was trained on, in pixels.
+        channels: The number of image channels.
+        guessed: The names of the settings that the checkpoint does not record and that jaxpure guessed. A run tests
+            them against its images.
+        stated: The names of the settings that the checkpoint does not record and that the user gave. A run tests
+            these too.
     """
 
     def __init__(
@@ -58,11 +70,14 @@ class ScoreModel(nnx.Module):
         return -noise / sigma(s).reshape(-1, 1, 1, 1), code
 
     def with_variance(self, x: Images, s: Float[Array, ""] | float) -> tuple[Images, Images | None]:
-        """The score, and the code in [-1, 1] for the step's variance if the network learned one on our levels."""
+        """Return the score, and the network's output in [-1, 1] that encodes the variance of the reverse step.
+
+        The second result is None unless the network learned a variance on the noise levels of jaxpure's samplers.
+        """
         return self._evaluate(x, s, self.network.timestep)
 
     def as_in_diffpure(self, x: Images, s: Float[Array, ""] | float) -> Images:
-        """The score with the time input that DiffPure gives this family."""
+        """Return the score, with the time input that DiffPure's code gives to networks of this family."""
         return self._evaluate(x, s, self.network.diffpure_timestep)[0]
 
     def __call__(self, x: Images, s: Float[Array, ""] | float) -> Images:
@@ -70,9 +85,22 @@ class ScoreModel(nnx.Module):
 
 
 class Classifier(nnx.Module):
-    """logits(x) = network((x - mean) / std), for x in [0, 1]. For a colour network, grey images are repeated.
+    """A classification network as the function `logits(x) = network((x - mean) / std)`.
 
-    `guessed` and `stated` are as for a `ScoreModel`.
+    The images x have the shape `(batch, height, width, channels)` and pixels in [0, 1]. The logits have the shape
+    `(batch, classes)`. If the network expects colour images, the channel of a grey image is repeated.
+
+    Attributes:
+        network: The network, which receives normalised images.
+        mean: The mean of each channel, for the normalisation.
+        std: The standard deviation of each channel, for the normalisation.
+        image_size: The side of the images that the network was trained on, in pixels.
+        classes: The number of classes.
+        channels: The number of image channels that the network expects.
+        guessed: The names of the settings that the checkpoint does not record and that jaxpure guessed. A run tests
+            them against its images.
+        stated: The names of the settings that the checkpoint does not record and that the user gave. A run tests
+            these too.
     """
 
     def __init__(
@@ -103,7 +131,7 @@ def _predict(logits: Logits, images: Images) -> jax.Array:
 def logits_all(
     logits: Logits, images: Float[np.ndarray, "n h w c"], names: Iterable[object] | None = None
 ) -> Float[np.ndarray, "n classes"]:
-    """The logits of each image in [0, 1], as many at a time as fit. `names` are for a message."""
+    """The logits of each image in [0, 1], in batches that fit the device. `names` identify the images in errors."""
     rows = range(len(images))
 
     def needed(batch: int) -> int:
@@ -115,7 +143,7 @@ def logits_all(
     most = min(len(rows), LARGEST_BATCH)
     batches = halvings(fitting_batch(needed, most, most))
     values = with_first_that_fits(predict, batches, "predictions of {} images at a time".format)
-    message = "The classifier's logits for image {} are not finite, so it has no class."
+    message = "The classifier's logits for image {} are not finite, so the image cannot be classified."
     require_finite(values, rows if names is None else names, message.format)
     return values
 

@@ -17,7 +17,7 @@ from jaxpure.models.unet import Layout, UNet, Upsample
 class ADMConfig:
     """The defaults are those of `256x256_diffusion_uncond.pt`. Attention has `heads` heads if `head_width` is None.
 
-    `attention_order` is the order of the columns of `qkv` in the checkpoint. Our own order is always the legacy one.
+    `attention_order` is the order of the columns of `qkv` in the checkpoint. jaxpure always uses the legacy order.
     """
 
     image_size: int = 256
@@ -53,7 +53,7 @@ class IDDPMConfig:
 
 
 class ADM(UNet):
-    """Returns the predicted noise and then, with a learned variance, as many channels of a code for it."""
+    """Returns the predicted noise. With a learned variance, the same number of further channels encode the variance."""
 
     architecture = "adm"
 

@@ -1,4 +1,4 @@
-"""The ImageNet ResNet-50 and its deeper kin, with the stride in the 3x3 convolution as in torchvision and timm."""
+"""The ImageNet ResNet-50 and its deeper variants, with the stride in the 3x3 convolution as in torchvision and timm."""
 
 import dataclasses
 

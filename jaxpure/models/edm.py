@@ -15,7 +15,7 @@ from jaxpure.protocols import Images
 
 @dataclasses.dataclass(frozen=True)
 class EDMConfig:
-    """The defaults are those of `edm-cifar10-32x32-uncond-vp.pkl`. `sigma_data` is the deviation of clean states."""
+    """The defaults are those of `edm-cifar10-32x32-uncond-vp.pkl`. `sigma_data` is the std of clean states."""
 
     image_size: int = 32
     channels: int = 3
@@ -28,7 +28,9 @@ class EDMConfig:
 
 
 class EDM(UNet):
-    """D(u, r), the clean state under u, whose noise has deviation r. For d = `sigma_data` and the U-Net F,
+    """The denoiser D(u, r): the estimate of the clean state from u, whose noise has standard deviation r.
+
+    For d = `sigma_data` and the U-Net F,
 
     D = d² / (r² + d²) · u + r d / √(r² + d²) · F(u / √(r² + d²), ln(r) / 4).
     """

@@ -1,4 +1,4 @@
-"""The convolutional energy of Hill, Mitchell and Zhu 2021."""
+"""The convolutional energy-based model of Hill, Mitchell and Zhu 2021."""
 
 import dataclasses
 
@@ -22,7 +22,7 @@ class EnergyConfig:
 
 
 class Energy(nnx.Module):
-    """U(u) for states on the [-1, 1] scale. Past 32x32, the energies of all windows are added."""
+    """The energy U(u) of states on the [-1, 1] scale. Above 32x32, the energies of all windows are added."""
 
     architecture = "energy"
 
@@ -34,9 +34,12 @@ class Energy(nnx.Module):
         self.out = Conv(8 * config.width, 1, rngs, size=min(4, config.image_size // 8), padding=(0, 0))
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        """Refuse images of another size than the energy was trained on."""
+        """Refuse images whose size differs from the size that the model was trained on."""
         if shape[:2] != (size := self.config.image_size, size):
-            raise InputError(f"The images are {shape[1]}x{shape[0]}, but the energy was trained on {size}x{size}.")
+            raise InputError(
+                f"The images are {shape[1]}x{shape[0]}, but the energy-based model was trained on {size}x{size} "
+                "images. Train a model for these images with 'jaxpure train ebm'."
+            )
 
     def __call__(self, u: Images) -> Float[Array, " batch"]:
         h = u

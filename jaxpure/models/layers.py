@@ -36,7 +36,7 @@ def _filled(width: int, value: float, rngs: Rngs) -> Any:
 
 
 class Linear(nnx.Module):
-    """A kernel and perhaps a bias. `tuning.tuned` may set its `fast_path`, which reads this same kernel."""
+    """A kernel and an optional bias. `tuning.tuned` may set its `fast_path`, which reads this same kernel."""
 
     stride = 1
     padding: tuple[int, int] | None = None
@@ -98,7 +98,7 @@ class Dense(Linear):
 
 
 class TokenMatrix(Linear):
-    """A matrix of a translated module. Over tokens it is a 1x1 convolution, and takes that one's fast path."""
+    """A matrix of a translated module. Over tokens it is a 1x1 convolution, and uses the same fast path."""
 
 
 class Conv(Linear):

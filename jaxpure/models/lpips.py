@@ -12,7 +12,7 @@ from jaxpure.models.layers import Conv, Rngs, random_weight
 from jaxpure.protocols import Images
 
 VGG16_BLOCKS = ((64,) * 2, (128,) * 2, (256,) * 3, (512,) * 3, (512,) * 3)
-"""The widths of the convolutions between two poolings. The distance takes each block's last features."""
+"""The widths of the convolutions between two poolings. The distance uses each block's last features."""
 _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
@@ -33,7 +33,7 @@ class LPIPS(nnx.Module):
 
     @property
     def smallest_side(self) -> int:
-        """The side of the smallest image of which the poolings leave a pixel."""
+        """The smallest image side that leaves at least one pixel after all the poolings."""
         return 2 ** (len(self.depths) - 1)
 
     def features(self, x: Images) -> list[Images]:

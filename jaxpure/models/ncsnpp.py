@@ -21,7 +21,7 @@ STYLE = Style(min_group_width=4, residual_scale=math.sqrt(0.5), project_when_res
 class NCSNppConfig:
     """The defaults are the deep DDPM++ of `checkpoint_8.pth`.
 
-    `fourier` marks the variance-exploding models, which take images in [0, 1] and a noise level σ, and
+    `fourier` marks the variance-exploding models, which accept images in [0, 1] and a noise level σ, and
     return the score itself.
     """
 

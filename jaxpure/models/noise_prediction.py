@@ -1,6 +1,7 @@
 """The noise ε in a state x = α x₀ + σ ε, from a network that was trained on any schedule.
 
-The network is asked at its own time with the same ratio r = σ/α, so a horizon means the same noise for every model.
+The network is evaluated at the time in its own schedule that has the same ratio r = σ/α. So a horizon means the same
+amount of noise for every model.
 """
 
 import math
@@ -27,7 +28,7 @@ def _ve_noise(network: Any, u: Images, r: PerImage) -> Images:
     level = jnp.clip(r / 2, least, most)
     if network.config.fourier:
         return -_per_image(r / 2) * network((u + 1) / 2, level)
-    # With sinusoids, the network takes an index among 1,000 geometrically falling levels, and gives score times level.
+    # With sinusoids, the input is an index into 1,000 geometrically decreasing levels, and the output is score · level.
     return -_per_image(r / 2 / level) * network(u, 999 * jnp.log(most / level) / math.log(most / least))
 
 
@@ -47,9 +48,10 @@ _CONTINUOUS: dict[str, Callable[[Any, Images, PerImage], Images]] = {
 def predict_noise(
     network: Any, schedule: Schedule, x: Images, s: PerImage, timestep: Callable[[Array], Array]
 ) -> tuple[Images, Images | None]:
-    """ε at time s, and the code of a learned variance, which holds on the samplers' own levels alone.
+    """Return the noise ε at time s, and the network's output that encodes a learned variance, or None.
 
-    On those levels, the network's time input is `timestep(s)`.
+    A learned variance is valid only if the network was trained on the samplers' own noise levels. In that case the
+    network's time input is `timestep(s)`.
     """
     alpha, deviation, channels = jnp.exp(-integrated_beta(s) / 2), sigma(s), x.shape[3]
     if schedule.name in _CONTINUOUS:

@@ -1,3 +1,3 @@
-"""The formats that a network can run in. It imports no JAX, so that the settings can refer to it."""
+"""The precisions that a network can run in. This module does not import JAX, so the settings can import it."""
 
 PRECISIONS = ("float32", "bfloat16", "float16")

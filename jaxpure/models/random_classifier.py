@@ -1,4 +1,4 @@
-"""A random classifier, `logits(keys, x)`, in the place of a `logits(x)`."""
+"""Wrapping a random classifier, `logits(keys, x)`, so that it can be called as `logits(x)`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,10 +16,10 @@ from jaxpure.protocols import Images, Keys, Logits
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RandomClassifier:
-    """Calls `logits` with the keys that `with_keys` has put in, so that whatever wraps a classifier need not pass them.
+    """Calls `logits` with the keys that `with_keys` has set, so that code that wraps a classifier need not pass keys.
 
-    Without keys, each place in a batch has one fixed noise sample. That serves to check and to identify the classifier,
-    and never to attack or to score it.
+    Without keys, each position in a batch gets one fixed noise sample. That is used to check and to identify the
+    classifier, and never to attack or to score it.
     """
 
     logits: Callable[[Keys, Images], Float[Array, "batch classes"]]
@@ -29,12 +29,12 @@ class RandomClassifier:
 
     @property
     def image_size(self) -> int | None:
-        """The size that the classifier was trained at, if it says so."""
+        """The image size that the classifier was trained at, or None if the classifier does not record it."""
         return getattr(self.logits, "image_size", None)
 
     @property
     def channels(self) -> int | None:
-        """The channels that the classifier was trained on, if it says so."""
+        """The number of channels that the classifier was trained on, or None if the classifier does not record it."""
         return getattr(self.logits, "channels", None)
 
     def __call__(self, x: Images) -> Float[Array, "batch classes"]:
@@ -51,7 +51,7 @@ def is_random_classifier(logits: Logits) -> bool:
 
 
 def with_keys(logits: Logits, keys: Keys) -> Logits:
-    """The classifier for the batch of these keys. Its noise is independent of a purifier's under the same keys."""
+    """Bind a batch's keys to the classifier. Its noise is independent of a purifier's noise under the same keys."""
     if not is_random_classifier(logits):
         return logits
     own = addressed(keys, Stream.CLASSIFIER, 0)

@@ -66,13 +66,13 @@ class Restorer(nnx.Module):
         self.out.bias.set_value(jnp.full(count, -3, jnp.float32))
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        """Refuse other images than it was trained on, if the weights are the package's own, which no user chose."""
+        """Refuse images of a different shape than the network was trained on, if its weights come with jaxpure."""
         size, (height, width, channels) = self.config.image_size, shape
         if self.is_shipped and (height, width, channels) != (size, size, self.channels):
             raise InputError(
-                f"The weights that come with jaxpure are for CIFAR-10's {size}x{size} colour images, and these are "
-                f"{width}x{height}{' and grey' * (channels == 1)}. Make your own with "
-                f"'jaxpure train {self.config.purpose} --out DIR', and give them as the purifier's weights."
+                f"The weights that come with jaxpure are for CIFAR-10's {size}x{size} colour images, but these "
+                f"images are {width}x{height}{' and grey' * (channels == 1)}. Train your own weights with "
+                f"'jaxpure train {self.config.purpose} --out DIR', and give them as the purifier's weights option."
             )
 
     def __call__(self, x: Images) -> Images:

@@ -1,4 +1,4 @@
-"""The noise that a score network was trained on. Samplers know nothing of it: `adapters.ScoreModel` translates."""
+"""The noise schedule that a score network was trained on. `adapters.ScoreModel` hides it from the samplers."""
 
 import dataclasses
 import hashlib
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 Table = Float[np.ndarray, " steps"]
 
 VE_LEVELS = (0.01, 50.0)
-"""The least and the most noise of score_sde's VE models, on the [0, 1] scale."""
+"""The lowest and highest noise levels of score_sde's VE models, on the [0, 1] scale."""
 _MOST_BETA = 0.999
 
 
@@ -58,7 +58,7 @@ class Schedule:
         return self == Schedule(prediction=self.prediction)
 
     def __str__(self) -> str:
-        """The schedule as --schedule takes it, which is without the prediction."""
+        """The schedule in the form that --schedule accepts, which does not include the prediction."""
         if self.is_the_samplers or self.name in CONTINUOUS:
             return self.name
         text = f"{self.name}:steps={self.steps}"
@@ -84,7 +84,7 @@ class Schedule:
         return np.array(self.betas)
 
     def log_ratios(self) -> Table:
-        """log √((1 - ᾱ) / ᾱ) at each index of a table, but for last ones that have no signal left."""
+        """log √((1 - ᾱ) / ᾱ) at each index of a table, except for final indices that have no signal left."""
         signal = np.cumprod(1 - self._betas())
         if self.zero_snr:
             root = np.sqrt(signal)
@@ -93,7 +93,7 @@ class Schedule:
         return (np.log1p(-signal) - np.log(signal)) / 2
 
     def index_at(self, ratio: Float[Array, " n"]) -> Float[Array, " n"]:
-        """The fractional index of a table at which σ/α is `ratio`, or the nearer end's."""
+        """The fractional index of a table at which σ/α is `ratio`, clipped to the ends of the table."""
         table, wanted = self.log_ratios(), jnp.log(ratio)
         starts, lengths = (jnp.asarray(each.astype(ratio.dtype)) for each in (table[:-1], np.diff(table)))
         # jnp.interp would search in a loop, which costs an accelerator a dozen launches.

@@ -53,7 +53,9 @@ class SwinBlock(nnx.Module):
         width, heads, side = config.width << stage, config.heads[stage], config.image_size // config.patch >> stage
         self.window = min(config.window, side)
         if not side or side % self.window or config.image_size % (config.patch << stage):
-            raise InputError(f"windows of {config.window} do not tile images of {config.image_size}.")
+            raise InputError(
+                f"attention windows of size {config.window} do not tile images of size {config.image_size}."
+            )
         self.shift = self.window // 2 if shifted and side > self.window else 0
         self.reach = max(1, (config.trained_windows[stage] or self.window) - 1)
         self.query, self.value, self.out = (Dense(width, width, rngs) for _ in range(3))
@@ -127,7 +129,10 @@ class Swin(nnx.Module):
 
     def __call__(self, x: Images, tap: Tap = untapped) -> Float[Array, "batch classes"]:
         if x.shape[1:3] != (self.config.image_size,) * 2:
-            raise InputError(f"This SwinV2 takes sides of {self.config.image_size}, not shape {x.shape}.")
+            raise InputError(
+                f"This SwinV2 needs images of {self.config.image_size}x{self.config.image_size} pixels, but it got a "
+                f"batch of shape {x.shape}."
+            )
         h = self.embed_norm(tap(self.embed, self.embed(x)))
         for block in self.blocks:
             h = block(h)

@@ -29,7 +29,7 @@ def _modules(tree: Any) -> Iterator[nnx.Module]:
 
 
 def cast_layers(network: nnx.Module, precision: str) -> None:
-    """Round the weights of convolutions and dense layers in place, but for the time embedding's."""
+    """Round the weights of convolutions and dense layers in place, except those of the time embedding."""
     layers = list(_modules(network))
     kept = {id(layer) for m in layers if isinstance(m, TimeMLP) for layer in (m.dense1, m.dense2)}
     for layer in layers:
@@ -84,7 +84,7 @@ def _fast_path(layer: Linear, kernels: Collection[str]) -> str | None:
 def with_hashed_arrays(networks: _Tree) -> _Tree:
     """A copy of a pytree, with the arrays whose hash identifies it in a run folder.
 
-    These are its leaves, and the transformed kernel of each layer that takes Winograd without the CPU kernel.
+    These are its leaves, and the transformed kernel of each layer that would use Winograd without the CPU kernel.
     """
     networks = jax.tree.map(lambda leaf: leaf, networks)
     for layer in _modules(networks):
@@ -94,7 +94,7 @@ def with_hashed_arrays(networks: _Tree) -> _Tree:
 
 
 def kernels_in(networks: Any) -> list[str]:
-    """The fast paths that the networks in a pytree take, under the names that `tuned` accepts."""
+    """The fast paths that the networks in a pytree use, under the names that `tuned` accepts."""
     found = set()
     for layer in _modules(networks):
         if isinstance(layer, Linear) and layer.fast_path == "fused-cpu":
@@ -111,6 +111,6 @@ def kernels_in(networks: Any) -> list[str]:
 
 
 def refuse_idle_cudnn(networks: Any, kernels: Collection[str]) -> None:
-    """Refuse to time cuDNN's attention on networks in which no layer took it. It could otherwise win untried."""
+    """Refuse to time cuDNN's attention if no layer uses it. It could otherwise be chosen without having run."""
     if "cudnn-attention" in kernels and "cudnn-attention" not in kernels_in(networks):
-        raise NotImplementedError("on this GPU, cuDNN takes none of this network's attention heads")
+        raise NotImplementedError("on this GPU, cuDNN does not support any of this network's attention heads")

@@ -14,7 +14,7 @@ def _padded(floats: int) -> int:
 
 
 def _convolution(operands: Shapes, results: Shapes) -> int:
-    """A 3x3 kernel takes a row in each of Winograd's products for every tile, and a 1x1 a row for every pixel."""
+    """A 3x3 kernel costs a row in each of Winograd's products for every tile, and a 1x1 a row for every pixel."""
     (images, height, width, channels_in), kernel, *_ = operands
     tiles = math.ceil(height / _TILE) * math.ceil(width / _TILE)
     rows = _WINOGRAD_PLANES * tiles if kernel[0] == 3 else height * width

@@ -30,7 +30,7 @@ def _forward(operands: Operands, weights: Filter) -> Features:
 
 
 def _tangent(images: tuple[Normalized, Normalized], weights: Filter) -> Images:
-    """XLA takes the activation's derivative, and the forward kernel convolves it."""
+    """XLA computes the activation's derivative, and the forward kernel convolves it."""
     return _forward(Operands(Normalized(activation_tangent(*images))), dataclasses.replace(weights, relu=False)).values
 
 

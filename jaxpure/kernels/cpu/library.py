@@ -1,4 +1,4 @@
-"""Loading the library that the package's build makes of this folder's C++, and calling its handlers."""
+"""Loading the library that is compiled from this folder's C++ at installation, and calling its handlers."""
 
 import ctypes
 import functools
@@ -21,7 +21,7 @@ _VECTORS = {4: "128-bit", 8: "AVX2", 16: "AVX-512"}
 
 
 class Unavailable(Exception):
-    """Why the library cannot be used."""
+    """The compiled library cannot be used. The message gives the reason."""
 
 
 @functools.cache
@@ -29,14 +29,14 @@ def load() -> str:
     """Register the handlers with XLA, and return the name of the vectors that they use on this processor."""
     found = importlib.util.find_spec("jaxpure.kernels.cpu._built")
     if not (found and found.origin):
-        raise Unavailable("it was not built, which takes a C++17 compiler at install")
+        raise Unavailable("it was not built, and building it needs a C++17 compiler during installation")
     jax.devices("cpu")  # Until the back end has started, JAX may put off registering, and would fail only then.
     try:
         library = ctypes.CDLL(found.origin)
         for name in _HANDLERS:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
-        raise Unavailable(f"its build does not fit this system or this jaxlib ({error})") from error
+        raise Unavailable(f"its build is not compatible with this system or this jaxlib ({error})") from error
     return _VECTORS[library.jaxpure_lanes()]
 
 
