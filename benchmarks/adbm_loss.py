@@ -2,7 +2,7 @@
 
     python -m benchmarks.adbm_loss --classifier resnet56-4bfd9763.th --tuned runs/adbm
 
-The training's own loss varies from batch to batch by far more than a short run lowers it.
+The loss that training logs cannot show this change: it varies between batches by far more than a short run lowers it.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def main() -> None:
     low, high = stats.ttest_rel(after, before).confidence_interval()
     print(f"The loss on {len(data)} images is {before.mean():.5f} before the fine-tuning and {after.mean():.5f} after.")
     print(f"The change is {(after - before).mean():+.5f}, with a 95% interval from {low:+.5f} to {high:+.5f}.")
-    print(f"The loss fell on {(after < before).sum()} of {len(batches)} batches.")
+    print(f"The loss decreased on {(after < before).sum()} of {len(batches)} batches.")
 
 
 if __name__ == "__main__":

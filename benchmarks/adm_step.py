@@ -64,10 +64,10 @@ def main() -> None:
     error = abs(change / np.vdot(gradient, moved - x) - 1)
     memory = " and ".join(f"{memory_of(program) / 2**30:.2f}" for program in (forward, backward))
     print(f"{source}: {model.parameters:,} parameters, on {', '.join(kernels_in(score)) or 'plain XLA'}.")
-    print(f"XLA counts {memory} GiB for the two programs, the weights included.")
-    print(f"The gradient differs from a finite difference by {error:.1e}.")
+    print(f"XLA counts {memory} GiB for the forward and gradient programs, including the weights.")
+    print(f"The gradient's relative error against a finite difference is {error:.1e}.")
     if not error <= _TOLERANCE:
-        raise RunError(f"That is more than {_TOLERANCE:g}.")
+        raise RunError(f"The gradient's relative error of {error:.1e} is above the tolerance of {_TOLERANCE:g}.")
 
 
 if __name__ == "__main__":

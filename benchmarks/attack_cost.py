@@ -1,4 +1,4 @@
-"""What an attack costs beside one purification, under each gradient mode, and how near each is to the exact one."""
+"""An attack's cost in each gradient mode, relative to one purification, and how close each gradient is to exact."""
 
 import jaxpure
 from benchmarks.common import default_setting, parser

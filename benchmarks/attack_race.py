@@ -1,7 +1,8 @@
 """Robust accuracy against network calls, for several attacks on a chain of 20 steps.
 
 Each attack runs as in `jaxpure evaluate`, but without the checks and the worst case, which would double the time. The
-table gets a row for each attack and image. The same command resumes, and several may add to one table at once.
+table gets a row for each attack and image. Run the same command again to resume. Several commands may add to one table
+at the same time.
 """
 
 import tempfile
@@ -28,7 +29,7 @@ _IMAGES_AT_ONCE = 16
 
 
 def attack_and_score(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
-    """A row per image. The calls are the mean over these images, and include the attack's ratings."""
+    """A row per image. The calls are the mean over these images, and include the attack's selection samples."""
     loop = AttackLoop(plan, data)
     progress = loop.run(loop.begin())
     scoring = Selector(plan.scorer(len(data)), stream=Stream.SCORING)
@@ -46,12 +47,16 @@ def attack_and_score(plan: AttackPlan, data: Dataset) -> pd.DataFrame:
 @true_float32()
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("attacks", nargs="+", help="Each with its options, as in pgd:iterations=8:eot=1.")
+    arguments.add_argument(
+        "attacks", nargs="+", help="The attacks, each with its options, as in pgd:iterations=8:eot=1."
+    )
     arguments.add_argument("--classifier", default="cifar10-resnet56")
     arguments.add_argument("--data", default="cifar10")
     arguments.add_argument("--images", type=int, default=32)
     arguments.add_argument("--offset", type=int, default=0)
-    arguments.add_argument("--stride", type=int, default=5, help="A longer one makes the chain cheaper, for tuning.")
+    arguments.add_argument(
+        "--stride", type=int, default=5, help="The chain's stride. A longer stride is cheaper, for tuning."
+    )
     arguments.add_argument("--out", type=Path, default=Path("runs/attack-race.csv"))
     options = arguments.parse_args()
     flags = {name: getattr(options, name) for name in ("score", "classifier", "data", "images", "offset", "stride")}
@@ -68,7 +73,10 @@ def main() -> None:
             if len(data):
                 rows = attack_and_score(plan, data)
                 rows.to_csv(options.out, mode="a", header=not options.out.exists(), index=False)
-                print(f"{label}: {rows.accuracy.mean():.1%} of {len(rows)} images, for {rows.calls[0]:,.0f} calls each")
+                print(
+                    f"{label}: robust accuracy {rows.accuracy.mean():.1%} on {len(rows)} images, "
+                    f"with {rows.calls[0]:,.0f} network calls per image"
+                )
 
 
 if __name__ == "__main__":

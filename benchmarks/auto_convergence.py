@@ -1,6 +1,7 @@
-"""Whether exact PGD with 15,000 network calls breaks what the auto attack leaves with about 5,000, on a 5-step chain.
+"""Whether a long PGD attack with exact gradients breaks the images that survive the auto attack, on a 5-step chain.
 
-No image's result depends on the others, so --offset and --images can divide the work. The same command resumes.
+PGD uses 15,000 network calls per image, and the auto attack about 5,000. No image's result depends on the others, so
+--offset and --images can divide the work. Run the same command again to resume.
 """
 
 from pathlib import Path
@@ -17,7 +18,7 @@ PGD = {"attack": "pgd", "iterations": 200, "eot": 5}
 
 
 def accuracies(records: pd.DataFrame, side: str) -> np.ndarray:
-    """Each image's share of correctly classified draws."""
+    """For each image, the share of noise samples on which it is correctly classified."""
     return (np.stack(records[side].tolist()) == records.label.to_numpy()[:, None]).mean(1)
 
 
@@ -47,8 +48,13 @@ def main() -> None:
         table.loc[row, "pgd"] = accuracies(result.records("evaluate"), "robust").item()
     table.to_csv(options.out / f"convergence-from-{options.offset}.csv", index=False)
     print(table.to_string(index=False))
-    print(f"Calls of auto for each image, with ratings: {auto.table('evaluate_cost').attack_calls[0]:,.0f}")
-    print(f"PGD breaks {(table.pgd < 0.5).sum()} of the {(table.auto >= 0.5).sum()} images that survive it.")
+    print(
+        "Network calls of the auto attack per image, including selection samples: "
+        f"{auto.table('evaluate_cost').attack_calls[0]:,.0f}"
+    )
+    print(
+        f"PGD breaks {(table.pgd < 0.5).sum()} of the {(table.auto >= 0.5).sum()} images that survive the auto attack."
+    )
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Each component of AutoAttack, and the suite, against pyautoattack on the same images: verdicts and time.
+"""Compare jaxpure's AutoAttack, and each of its components, with pyautoattack: the images broken, and the time.
 
     taskset -c 0 python -m benchmarks.autoattack_peer --classifier resnet20-12fca82f.th --data cifar10 --out runs/peer
 
-Every (side, attack) is kept in --out, so the comparison can be spread over calls. Time is processor time, compiling
-included; pin the process to one core, so that neither side's threads count waiting as work.
+The result of each library and attack is kept in --out, so the comparison can be spread over several commands. Times
+are processor times and include compilation. Pin the process to one core, so that waiting threads do not count as work.
 """
 
 import argparse
@@ -87,7 +87,7 @@ def main() -> None:
                 attacked = SIDES[side](options.classifier, attack, images, labels, options.budget)
                 seconds = time.process_time() - start
                 if np.abs(attacked - images).max() > options.budget + 1e-6:
-                    raise SystemExit(f"{side}'s {attack} left the budget.")
+                    raise SystemExit(f"{side}'s {attack} made a perturbation that exceeds the budget.")
                 np.savez(path, robust=predict_all(logits, attacked) == labels, seconds=seconds)
     table = compare(out)
     table.to_csv(out / "autoattack_peer.csv", index=False)

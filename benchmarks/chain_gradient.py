@@ -1,6 +1,7 @@
-"""A chain's gradient over its forward pass, in time and memory: as it is by default, and recomputing every step.
+"""The time and memory of a chain's gradient relative to its forward pass, by default and with every step recomputed.
 
-Each row has its own process. Its three programs take turns, and a ratio is the median over the rounds.
+Each row runs in its own process. The three programs are timed in alternation, and each ratio is the median over the
+rounds.
 """
 
 import contextlib

@@ -13,7 +13,7 @@ from jaxpure.models.adapters import ScoreModel
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
-    """A parser that takes --score."""
+    """A parser that accepts --score."""
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--score", default="ddpm-cifar10")
     return result

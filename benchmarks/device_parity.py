@@ -1,6 +1,7 @@
-"""Parity of this device's float32 with PyTorch on the CPU, or without PyTorch, with our plain network on the CPU.
+"""Compare a score model in float32 on this device with its PyTorch reference on the CPU.
 
-Unlike `jaxpure parity`, it takes random weights.
+Without PyTorch, the reference is jaxpure's own network on the CPU, without fast kernels. Unlike `jaxpure parity`, this
+script also accepts the models with random weights.
 """
 
 import sys
@@ -56,13 +57,13 @@ def main() -> None:
 
         module = reference_module(model, path, None)[0]
     except (ImportError, InputError) as error:
-        print(f"No PyTorch reference ({error}). Comparing with our own plain network on the CPU.")
+        print(f"No PyTorch reference ({error}). Comparing with jaxpure's plain network on the CPU.")
         golden, reference = on_the_cpu(model), "our plain network"
     else:
         golden, reference = record(module, model, layer_names(model), horizon=3, seed=0), "PyTorch"
     checks = compare(model, golden).checks
     for check in checks:
-        print(f"{check.quantity}: {check.error:.1e} of {check.tolerance:.0e} allowed")
+        print(f"{check.quantity}: relative error {check.error:.1e}, tolerance {check.tolerance:.0e}")
     if arguments.out:
         write_parity(arguments.out, checks, arguments.score, reference)
     sys.exit(not all(check.passed for check in checks))

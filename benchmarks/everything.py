@@ -1,8 +1,8 @@
 """Check and time this device, and run the study and an attack on it, offline and within a time limit.
 
-It runs from a checkout that is not installed. Each stage has its own process, and one that fails does not stop the
-others. DIR gets three files as the work goes on: tables.md, results.zip and everything.log. The same command resumes
-from DIR/results.zip, or from a copy of that file with --resume.
+The script runs from a checkout that is not installed. Each stage has its own process, and a stage that fails does not
+stop the others. Three files in DIR are updated during the work: tables.md, results.zip and everything.log. Run the same
+command again to resume from DIR/results.zip, or give a copy of that file with --resume.
 """
 
 import argparse
@@ -40,18 +40,18 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR")
-    add("--pack", type=Path, help="What benchmarks.pack made. The study and the attack need it.")
-    add("--minutes", type=_minutes, help="The time limit of this call. Default: 20 with a pack, and else none.")
-    add("--total-minutes", type=_minutes, help="The time of all calls together, which the stages then share.")
+    add("--pack", type=Path, help="The file that benchmarks.pack made. The study and the attack need it.")
+    add("--minutes", type=_minutes, help="The time limit of this call. Default: 20 with --pack, otherwise no limit.")
+    add("--total-minutes", type=_minutes, help="The time limit of all calls together, which the stages share.")
     add("--resume", type=Path, metavar="FILE", help=f"The {ARCHIVE} of an earlier call, if DIR has none.")
-    add("--stages", nargs="+", choices=STAGES, help="Run only these. One that failed is tried again.")
+    add("--stages", nargs="+", choices=STAGES, help="Run only these stages, even if they failed before.")
     add("--tiny", action="store_true", help="Rehearse the study and the attack with a few steps on two images.")
-    add("--score", default="random-ddpmpp-deep", help="The model that is checked and timed.")
-    add("--data", default="demo-images", help="For fast_paths.")
-    add("--classifier", default="demo-classifier", help="For fast_paths.")
+    add("--score", default="random-ddpmpp-deep", help="The score model to check and time.")
+    add("--data", default="demo-images", help="The images for the fast_paths stage.")
+    add("--classifier", default="demo-classifier", help="The classifier for the fast_paths stage.")
     arguments = parser.parse_args()
     if not arguments.pack and (needy := [name for name in arguments.stages or () if name in GROWING]):
-        parser.error(f"{needy[0]} needs --pack")
+        parser.error(f"the stage {needy[0]} needs --pack")
     arguments.minutes = arguments.minutes or arguments.total_minutes or (20 if arguments.pack else math.inf)
     return arguments
 
@@ -75,7 +75,7 @@ class Call:
                 print(line.rstrip("\n"), file=stream, flush=True)
 
     def _words(self, stage: str, seconds: float) -> list[str]:
-        """The module and the flags that run a stage in about so many seconds."""
+        """The module and the flags that run a stage in about this many seconds."""
         given = self.arguments
         score, out = ["--score", given.score], ["--out", str(self.results.folder / stage)]
         if stage in GROWING:
@@ -96,7 +96,7 @@ class Call:
         return [f"benchmarks.{stage}", *flags.get(stage, score)]
 
     def _environment(self) -> dict[str, str]:
-        """The doctor's choice of kernels stays with the results. Compiled programs are too large to travel."""
+        """The doctor's choice of kernels stays with the results. Compiled programs are too large to archive."""
         compiled = Path(os.environ.get("JAXPURE_CACHE") or ROOT / "runs", "compiled")
         defaults = {"JAXPURE_CACHE": str(self.results.folder / "cache"), "JAX_COMPILATION_CACHE_DIR": str(compiled)}
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -167,11 +167,11 @@ class Call:
         out = self.arguments.out
         self.say(f"Tables: {(out / PAGE).absolute()}")
         if left := [name for name, state in self.stages.items() if state.status in (NOT_RUN, STOPPED)]:
-            self.say(f"Not finished: {', '.join(left)}. The same command goes on from {out / ARCHIVE}.")
+            self.say(f"Not finished: {', '.join(left)}. Run the same command again to resume from {out / ARCHIVE}.")
         if any(self.stages[name].status == STOPPED and name not in GROWING for name in left):
-            self.say("A check that was stopped runs again once it can have more time, or if --stages names it.")
+            self.say("A stopped check restarts when a call has more time for it, or when --stages names it.")
         if (size := (out / ARCHIVE).stat().st_size) > RESULTS_BYTES:
-            self.say(f"{ARCHIVE} has {size / 2**20:.1f} MiB, which is more than the room that a pack leaves for it.")
+            self.say(f"{ARCHIVE} is {size / 2**20:.1f} MiB, which is more than the space that a pack reserves for it.")
         if failed := [name for name, state in self.stages.items() if state.status == FAILED]:
             sys.exit(f"Failed: {', '.join(failed)}")
         if self.is_interrupted:

@@ -1,4 +1,4 @@
-"""The error of each fast path against plain float32: for one evaluation, for a chain, and in purified accuracy."""
+"""Each fast path's error against plain float32: in one network evaluation, in a chain, and in the accuracy."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The first input gradient of a translated timm model: in a first process, and in later ones that find its caches."""
+"""The time to the first input gradient of a translated timm model, with empty caches and then with filled caches."""
 
 import argparse
 import contextlib
@@ -79,10 +79,17 @@ def first_call(name: str, batch: int, cache: str, with_compile_cache: bool) -> T
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS, help="Names in timm, of models that take 224x224 images.")
+    parser.add_argument("models", nargs="*", default=MODELS, help="The timm names of models for 224x224 images.")
     parser.add_argument("--batch", type=int, default=1)
     arguments = parser.parse_args()
-    columns = ["Network", "Process", *(f"{phase}, s" for phase in PHASES), "Total, s", "Of the first", "Processor, s"]
+    columns = [
+        "Network",
+        "Process",
+        *(f"{phase}, s" for phase in PHASES),
+        "Total, s",
+        "Relative to the first",
+        "Processor, s",
+    ]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in arguments.models:
         totals = []

@@ -1,4 +1,4 @@
-"""The time of the all-steps gain curve, in plain purifications per probe."""
+"""The time to compute the gain from every step of a chain, in units of plain purifications per probe."""
 
 import functools
 
@@ -17,7 +17,7 @@ def main() -> None:
     plain = median_seconds(lambda: purify(keys, images).block_until_ready())
     for probes in (1, 2):
         curve = functools.partial(jaxpure.gains, score, keys, images, horizon, probes=probes)
-        print(f"{probes} probe(s): {median_seconds(curve) / plain / probes:.2f} purifications a probe")
+        print(f"{probes} probe(s): {median_seconds(curve) / plain / probes:.2f} purifications per probe")
 
 
 if __name__ == "__main__":

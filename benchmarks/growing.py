@@ -1,7 +1,7 @@
 """One of the paper's experiments, or `auto` on `diffpure`, on a pack's models: a stage of `benchmarks.everything`.
 
 The work grows in steps, first by horizons and then by images, and the tables are written again after each. A run folder
-cannot change its horizons, so each horizon has its own, and the tables are made from the records of all.
+cannot change its horizons, so each horizon has its own folder, and the tables are made from the records of all folders.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from jaxpure.runs.study_files import read_study
 from jaxpure.storage import files
 from jaxpure.study.parsing import parse_study
 
-# The images of the first step, and of each later one. The first 32 also take the null controls. Equal steps have equal
+# The images of the first step, and of each later one. The first 32 also run the null controls. Equal steps have equal
 # shapes, which are compiled once, and an experiment with few chains needs more images to fill a device.
 _IMAGES = {"trajectory": (32, 128), "horizon": (64, 64), "damping": (32, 32), "injection": (32, 32), "auto": (4, 4)}
 _TINY_IMAGES = 2

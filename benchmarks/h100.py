@@ -1,7 +1,7 @@
-"""What XLA's CUDA compiler makes of the deep DDPM++ for an H100, on a machine without a GPU.
+"""Compile the deep DDPM++ for an H100 with XLA's CUDA compiler, on a machine without a GPU.
 
-It gives a compiler's counts, and no speed: nothing runs, so nothing is autotuned either. It needs Python 3.12,
-`pip install "jax[cuda13]==0.11.2"` and JAX_PLATFORMS=cpu.
+The script reports the compiler's counts of kernels and bytes, and not a speed. Nothing runs, so nothing is autotuned.
+It needs Python 3.12, `pip install "jax[cuda13]==0.11.2"` and JAX_PLATFORMS=cpu.
 """
 
 import argparse
@@ -88,7 +88,7 @@ def gradient(score: ScoreModel) -> Program:
 
 
 def attack(score: ScoreModel) -> Program:
-    """PGD with 16 draws for each of 8 images, through the chain and ResNet-56."""
+    """PGD with 16 EOT samples for each of 8 images, through the chain and ResNet-56."""
     classifier = Model(ResNet(ResNetConfig(blocks=9), nnx.Rngs(0)), (0.5,) * 3, (0.25,) * 3)
     logits = as_classifier(classifier, kernels=default_kernels("gpu", "float32"))
     defence, labels = Defence(jaxpure.diffusion_purifier(score, horizon=STEPS), logits), np.zeros(8, np.int32)
@@ -126,7 +126,7 @@ def compiled_for_h100(program: Program) -> Any:
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--out", type=Path, required=True, help="Gets h100.csv, and the text of each program.")
+    options.add_argument("--out", type=Path, required=True, help="A folder for h100.csv and each program's text.")
     options.add_argument("--programs", nargs="+", choices=cases(), default=list(cases()))
     arguments = options.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The kernels that a compiled GPU program launches in one step of its chain, and the bytes that they move.
 
-A kernel reads each of its operands once and writes its results. Caches, and what cuDNN moves inside a call, are unseen.
+The count assumes that a kernel reads each of its operands once and writes its results. It ignores caches, and the bytes
+that cuDNN moves inside a call.
 """
 
 import math
@@ -82,7 +83,7 @@ def _kernels(module: dict[str, Computation], name: str) -> list[Kernel]:
 
 
 def step_kernels(text: str) -> list[Kernel]:
-    """Those of one turn of each innermost loop that convolves: a gradient has one forward and one back."""
+    """The kernels of one iteration of each innermost loop that convolves. A gradient has two such loops."""
     module = _parsed(text)
 
     def within(instruction: Instruction) -> list[Instruction]:

@@ -1,4 +1,4 @@
-"""How often each 95% interval holds the true value, in simulated samples of images. Prints a Markdown table."""
+"""How often each 95% interval contains the true value, in simulated samples of images. Prints a Markdown table."""
 
 import argparse
 import functools

@@ -1,4 +1,4 @@
-"""The auto attack beside exact PGD, on defences that hide their gradient and stop nothing."""
+"""Compare the auto attack with exact PGD, on defences that mask their gradient but are not robust."""
 
 import argparse
 import functools
@@ -26,7 +26,7 @@ def jitter(keys: Keys, x: Images) -> Images:
 
 
 def upside_down_integers(keys: Keys, x: Images) -> Images:
-    """Its classifier turns the image back. No rule passes the cast, and the identity is no stand-in for the turn."""
+    """Its classifier turns the image back. The cast has no gradient, and the identity is unlike the flip."""
     return (15 * x[:, ::-1] + 0.5).astype(jnp.int32) / 15
 
 

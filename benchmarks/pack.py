@@ -1,7 +1,7 @@
 """Pack the score model, the classifier and the images that `benchmarks.everything` needs to run offline.
 
-The checkout, the pack and the results of earlier calls must fit the limit together. For that the score model's kernels
-are rounded. What this changes is measured here, and every table that is made from the pack says it.
+The checkout, the pack and the results of earlier calls must together fit within --limit. To save space, the score
+model's weights are rounded. This script measures the effect, and every table that is made from the pack states it.
 """
 
 import argparse
@@ -71,7 +71,7 @@ def _described(model: Model) -> dict[str, Any]:
 
 
 def rounding_errors(exact: Model, rounded: Model, logits: Logits, data: Dataset) -> dict[str, float]:
-    """How far the rounded model is from the exact one in float32, on the chain that `benchmarks.fast_paths` takes."""
+    """How far the rounded model is from the exact one in float32, on the chain that `benchmarks.fast_paths` uses."""
     keys, images = jaxpure.image_keys(0, data.ids), data.floats()
 
     @jax.jit
@@ -97,13 +97,13 @@ def rounding_errors(exact: Model, rounded: Model, logits: Logits, data: Dataset)
 def _note(errors: dict[str, float]) -> str:
     return (
         f"The score model's weights are rounded, by {errors['weights']:.1e} in relative L2. That changes one "
-        f"evaluation by {errors['evaluation']:.1e}, and {errors['changed_predictions']} of {errors['images']} "
+        f"network evaluation by {errors['evaluation']:.1e}, and {errors['changed_predictions']} of {errors['images']} "
         f"predictions after a {_HORIZON // _STRIDE}-step chain."
     )
 
 
 def _account(pack: Path, checkout: int, limit: float) -> str:
-    """The sizes of all that travels. Refuse a total over `limit` MiB."""
+    """The sizes of everything that is copied to the other machine. Refuse a total over `limit` MiB."""
     sizes = {"the pack": pack.stat().st_size, "the checkout": checkout, "room for results": RESULTS_BYTES}
     total = sum(sizes.values()) / 2**20
     account = f"{total:.2f} MiB: " + ", ".join(f"{name} {size / 2**20:.2f}" for name, size in sizes.items()) + "."
@@ -114,10 +114,12 @@ def _account(pack: Path, checkout: int, limit: float) -> str:
 
 def _arguments() -> argparse.Namespace:
     options = parser(__doc__)
-    options.add_argument("--out", type=Path, required=True, help="The pack, in a folder that git ignores.")
+    options.add_argument(
+        "--out", type=Path, required=True, help="The pack file to write, in a folder that git ignores."
+    )
     options.add_argument("--classifier", default="cifar10-resnet56")
     options.add_argument("--data", default="cifar10")
-    options.add_argument("--images", type=int, default=1000, help="So many of the first images. The paper takes 1000.")
+    options.add_argument("--images", type=int, default=1000, help="Pack the first N images. The paper uses 1000.")
     options.add_argument("--limit", type=float, default=64, metavar="MIB")
     return options.parse_args()
 
@@ -132,9 +134,9 @@ def main() -> None:
         description = open_study(parse_study({"horizon": {}, "batch": 1}, flags), Path(folder)).description
     inputs, data = description.inputs, description.inputs.data
     for role in (role for role in ROLES if not isinstance(inputs.models[role], Model)):
-        raise InputError(f"{flags[role]} runs as code. A pack takes a checkpoint of one of jaxpure's own families.")
+        raise InputError(f"{flags[role]} is a model in code, but a pack needs a checkpoint of a built-in model family.")
     if data.images.dtype != np.uint8:
-        raise InputError(f"{arguments.data} holds floats. A pack takes images of 8 bits.")
+        raise InputError(f"{arguments.data} holds floating-point images, but a pack needs 8-bit images.")
 
     exact, classifier = (inputs.models[role] for role in ROLES)
     encoded = {role: encode(_weights(inputs.models[role]), rounds=role == "score") for role in ROLES}
@@ -156,7 +158,7 @@ def main() -> None:
         }
         add_manifest(partial, manifest)
         account = _account(partial, checkout, arguments.limit)
-    print(f"{manifest['note']} The chain's end moves by {errors['chain']:.2g} in L2.\n{account}")
+    print(f"{manifest['note']} The chain's output changes by {errors['chain']:.2g} in L2.\n{account}")
 
 
 if __name__ == "__main__":

@@ -38,16 +38,18 @@ def add_manifest(path: Path, manifest: dict[str, Any]) -> None:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """What the pack says of itself, once all of its checksums have been found right."""
+    """Verify all of the pack's checksums, and return its manifest."""
     try:
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             manifest = json.loads(archive.read("pack.json"))
     except (OSError, zipfile.BadZipFile, zlib.error, KeyError, ValueError) as error:
-        raise InputError(f"{path} is no whole pack ({error}). Make one with python -m benchmarks.pack.") from None
+        raise InputError(f"{path} is not a complete pack ({error}). Make one with python -m benchmarks.pack.") from None
     if manifest.get("format") != FORMAT:
-        raise InputError(f"{path} has format {manifest.get('format')}, not {FORMAT}. Make it again.")
+        raise InputError(
+            f"{path} has format {manifest.get('format')}, not {FORMAT}. Make it again with python -m benchmarks.pack."
+        )
     return manifest
 
 

@@ -1,4 +1,4 @@
-"""Where the time of one evaluation, and of one gradient, goes: XLA's trace, summed by kind of operation."""
+"""A profile of one network evaluation and of one gradient: the times in XLA's trace, summed by kind of operation."""
 
 import collections
 import gzip
@@ -57,7 +57,7 @@ def profile(
             )
             totals[kind] += ends[name] - event["ts"] if name in ends else event["dur"]
     if not totals.total():
-        raise RunError("XLA's trace shows no operation of this device.")
+        raise RunError("XLA's trace does not contain any operation on this device.")
     return {kind: spent / totals.total() for kind, spent in totals.most_common()}
 
 

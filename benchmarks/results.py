@@ -46,7 +46,9 @@ class Results:
         if archive:
             stored = self._extract(archive)
             if changed := [key for key, value in identity.items() if stored["identity"].get(key) != value]:
-                raise InputError(f"{archive} was made with another --{', --'.join(changed)}. Start in a new --out.")
+                raise InputError(
+                    f"{archive} was made with a different --{', --'.join(changed)}. Use a new --out folder."
+                )
             self.stages = {name: StageState(**state) for name, state in stored["stages"].items()}
             self.minutes_given = stored["minutes_given"]
 
@@ -56,7 +58,7 @@ class Results:
                 opened.getinfo(_STATE)
                 opened.extractall(self.folder)
         except (OSError, zipfile.BadZipFile, zlib.error, KeyError) as error:
-            raise InputError(f"{archive} is no whole {ARCHIVE} of this command ({error}).") from None
+            raise InputError(f"{archive} is not a complete {ARCHIVE} from this command ({error}).") from None
         return files.read_json(self.folder / _STATE, FORMAT)
 
     def state(self, stage: str) -> StageState:

@@ -1,7 +1,7 @@
 """Time and peak memory of whole commands at N images and at ten times N: `python -m benchmarks.scaling --out DIR`.
 
-The default models cost next to nothing, so that what could grow faster than the images is not hidden behind a
-network: planning, records and the report. A first run fills the compile cache and is not counted.
+The default models cost almost nothing, so that the network does not hide the parts that could grow faster than the
+number of images: planning, records and the report. A first run fills the compile cache and is not counted.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def timed(arguments: list[str]) -> dict[str, float]:
 
 
 def measure(command: list[str], count: int, folder: Path) -> list[dict[str, Any]]:
-    """A run on a file of just so many random images, and then its report alone."""
+    """A run on a file of exactly this many random images, and then its report alone."""
     images = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
     np.savez(folder / "images.npz", images=images, labels=images.mean((1, 2)).argmax(1))
     out = Path(tempfile.mkdtemp(dir=folder))

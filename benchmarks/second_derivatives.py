@@ -1,4 +1,4 @@
-"""The exact gradient of a purifier that takes gradients itself, in units of that purifier's own time."""
+"""The time of the exact gradient of a purifier that computes gradients itself, relative to the purifier's own time."""
 
 import contextlib
 import time
@@ -29,8 +29,8 @@ def main() -> None:
     x, keys = x[: options.batch], jaxpure.image_keys(0, np.arange(options.batch))
     forms: dict[str, tuple[Any, Any]] = {
         "purifier": (contextlib.nullcontext, purified),
-        "gradient that keeps": (keeping, jax.value_and_grad(purified, 2)),
-        "gradient that recomputes": (recomputing, jax.value_and_grad(purified, 2)),
+        "gradient with stored activations": (keeping, jax.value_and_grad(purified, 2)),
+        "gradient with recomputed activations": (recomputing, jax.value_and_grad(purified, 2)),
     }
     for name in options.purifiers:
         purify, programs, compiling = jaxpure.load_purifier(name, score), {}, {}
@@ -49,8 +49,8 @@ def main() -> None:
             ratio = np.median(np.divide(seconds[form], seconds["purifier"]))
             megabytes = program.memory_analysis().temp_size_in_bytes / len(x) / 2**20
             print(
-                f"{name}, {form}: {np.median(seconds[form]) / len(x):.2f} s and {megabytes:,.0f} MiB an image, "
-                f"{ratio:.2f} times the purifier, after {compiling[form]:.0f} s of compiling"
+                f"{name}, {form}: {np.median(seconds[form]) / len(x):.2f} s and {megabytes:,.0f} MiB per image, "
+                f"{ratio:.2f} times the purifier's time, after {compiling[form]:.0f} s of compiling"
             )
 
 

@@ -1,6 +1,7 @@
-"""The table of `jaxpure bench --against torch` in minutes, on a GPU with many cores beside it.
+"""Make the table of `jaxpure bench --against torch` within minutes, on a machine with a GPU and many CPU cores.
 
-All rows compile at once, at one batch a task, and are then timed one at a time. So compile times are a busy machine's.
+All rows compile at the same time, at one batch size per task, and are then timed one at a time. So the compile times
+are those of a busy machine.
 """
 
 import dataclasses
@@ -41,7 +42,7 @@ def surveyed(settings: BenchSettings) -> tuple[BenchSettings, dict[str, Any]]:
     try:
         return settings, isolated(bench.survey, settings)
     except InputError as error:
-        print(f"Without PyTorch: {error}")
+        print(f"Timing jaxpure alone, without PyTorch: {error}")
         alone = dataclasses.replace(settings, against=None)
         return alone, isolated(bench.survey, alone)
 
@@ -50,7 +51,9 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--out", type=Path, required=True)
     options.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    options.add_argument("--compile-seconds", type=float, default=900, help="A row that takes longer is left out.")
+    options.add_argument(
+        "--compile-seconds", type=float, default=900, help="Omit a row that compiles for longer than this."
+    )
     arguments = options.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # All rows hold the device's memory together.
     settings, facts = surveyed(BenchSettings(score=arguments.score, against="torch", tasks=tuple(arguments.tasks)))
@@ -68,7 +71,7 @@ def main() -> None:
             write_bench(arguments.out, table.frame(), facts)
         if table.rows:
             notes = [ceilings_note(facts), _BUSY, *[f"Not measured: {', '.join(failed)}."] * bool(failed)]
-            title = f"{arguments.score} at one batch a task"
+            title = f"{arguments.score} at one batch size per task"
             display = dataclasses.replace(bench_display(table.frame()), title=title, notes=notes)
             write_tables(arguments.out, {}, [display])
     if table.rows:

@@ -1,8 +1,8 @@
-"""A whole `evaluate` of one iteration with warm caches, in this checkout and in another, timed in turns.
+"""Time a whole `evaluate` of one iteration with warm caches, alternately in this checkout and in another.
 
 python -m benchmarks.start_up ../release --classifier resnet20-12fca82f.th --data cifar10_test.npz
 
-Both checkouts run under this Python, each with its own cache. Build the other's CPU kernel in place first.
+Both checkouts run under this Python, each with its own cache. First build the other checkout's CPU kernel in place.
 """
 
 import argparse
@@ -27,7 +27,7 @@ _UNSET = ("JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SE
 
 
 class Timing(NamedTuple):
-    """The seconds of one command by the clock and on the processor, its peak memory, and the kernels that it took."""
+    """The seconds of one command by the clock and on the processor, its peak memory, and the kernels that it used."""
 
     wall: float
     processor: float
@@ -60,7 +60,7 @@ def compared(checkouts: dict[str, Path], flags: list[str], caches: Path, turns: 
             timings[side].append(timed(checkout, flags, caches / side))
     ours, theirs = (own[0].kernels for own in timings.values())
     if ours != theirs:
-        print(f"The checkouts take different kernels: {ours} and {theirs}.", file=sys.stderr)
+        print(f"The checkouts use different kernels: {ours} and {theirs}.", file=sys.stderr)
     return {side: own[1:] for side, own in timings.items()}
 
 

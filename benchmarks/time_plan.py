@@ -7,7 +7,7 @@ from benchmarks.results import FAILED, NOT_RUN, STOPPED, StageState
 CHECKS = {"device_parity": 1.5, "doctor": 3.0, "side_by_side": 4.0, "profile_step": 1.0}
 """Stages that run to their end, with their minutes in a plan of twenty. These are allowances, and not measured."""
 GROWING = {"trajectory": 1.5, "horizon": 1.5, "damping": 1.5, "injection": 2.0, "auto": 4.0}
-"""Stages that take the pack, and add horizons and images for as long as their share of the time lasts."""
+"""Stages that use the pack, and add horizons and images for as long as their share of the time lasts."""
 EXTRAS = dict.fromkeys(("fast_paths", "gain_cost", "attack_cost", "translated", "scaling"), 2.0)
 """Further checks, which run if they are named or if there is no pack."""
 MINUTES = CHECKS | GROWING | EXTRAS

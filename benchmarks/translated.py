@@ -1,4 +1,4 @@
-"""The input gradient of classifiers that are translated from PyTorch, beside eager PyTorch and our own ports."""
+"""Time the input gradient of classifiers translated from PyTorch, against eager PyTorch and jaxpure's own ports."""
 
 import argparse
 import statistics
@@ -92,7 +92,7 @@ def compare(name: str, module: nn.Module, shape: tuple[int, ...]) -> None:
     if isinstance(module, ResNet):
         with tempfile.TemporaryDirectory() as folder:
             torch.save(module.state_dict(), Path(folder, "weights.pt"))
-            sides["our port"] = jaxpure.load_classifier(Path(folder, "weights.pt"), **normalisation)
+            sides["built-in port"] = jaxpure.load_classifier(Path(folder, "weights.pt"), **normalisation)
     device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
     sides["--in-torch"] = jaxpure.load_classifier(module.to(device), in_torch=True, **normalisation)
     x = jax.random.uniform(jax.random.key(0), shape)
@@ -110,9 +110,9 @@ def compare(name: str, module: nn.Module, shape: tuple[int, ...]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = "ResNet-56, ResNet-50, or names in timm of models that take 224x224 images."
+    names = "ResNet-56, ResNet-50, or the timm names of models for 224x224 images."
     parser.add_argument("models", nargs="*", default=(*RESNETS, *MODELS), help=names)
-    parser.add_argument("--batch", type=int, help="The default is 8 on a CPU, or 64. ResNet-56 takes 8 times as many.")
+    parser.add_argument("--batch", type=int, help="Default: 8 on a CPU, otherwise 64. ResNet-56 uses 8 times this.")
     arguments = parser.parse_args()
     batch = arguments.batch or (8 if jax.default_backend() == "cpu" else 64)
     for name in arguments.models:

@@ -41,7 +41,7 @@ def _wait_for(call: IsolatedCall, position: int, seconds: float) -> Outcome | No
     except TimeoutError:
         outcome = Outcome(position, problem="out of time")
     except ProcessFailed:
-        outcome = Outcome(position, problem="its process died")
+        outcome = Outcome(position, problem="the job's process died")
     if outcome:
         call.close()
     return outcome
@@ -60,7 +60,7 @@ def in_turns(jobs: Sequence[Job], compile_seconds: float, turn_seconds: float = 
                 waiting.append((position, call))
         for position, call in waiting:
             call.resume()
-            yield _wait_for(call, position, turn_seconds) or Outcome(position, problem="it asked for a second turn")
+            yield _wait_for(call, position, turn_seconds) or Outcome(position, problem="the job called the timer twice")
     finally:
         for call in calls:
             call.close()
