@@ -41,13 +41,13 @@ def _array(path: Path, what: str, value: Any) -> np.ndarray:
     if isinstance(value, list) and all(isinstance(v, int | float) or getattr(v, "ndim", 1) == 0 for v in value):
         value = np.array(value)
     if not isinstance(value, np.ndarray):
-        raise InputError(f"The {what} in {path} are not one array or tensor. Stack them before saving.")
+        raise InputError(f"The {what} in {path} are not a single array or tensor. Stack them before saving.")
     limits.check_expansion(path, value.nbytes)
     return value
 
 
 def _by_name(path: Path, stored: Mapping[Any, Any], split: str, first: tuple[str, ...]) -> Arrays:
-    """Find the images and labels under a usual name, which may have the split in it, as Keras's x_test does."""
+    """Find the images and labels under a common name, which may include the split, as Keras's x_test does."""
     names = {name.lower(): name for name in stored if isinstance(name, str)}
     for pattern in ("{}", f"{{}}_{split}", f"{split}_{{}}"):
         images, labels = (
@@ -59,12 +59,12 @@ def _by_name(path: Path, stored: Mapping[Any, Any], split: str, first: tuple[str
                 _array(path, "images", stored[images]), _array(path, "labels", stored[labels]) if labels else None
             )
     held, other = ", ".join(names.values()) or "none", first[0] if first else f"x_{split}"
-    raise InputError(f"{path} has no array named 'images' or '{other}'; it has {held}.")
+    raise InputError(f"{path} does not have an array named 'images' or '{other}'. Its arrays are: {held}.")
 
 
 @contextlib.contextmanager
 def opened_npz(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
-    """An .npz file within the size limit, whose arrays are loaded only when they are asked for."""
+    """Open an .npz file that is within the size limit. Its arrays are loaded only when they are accessed."""
     with _reading(path, "an .npz file of plain arrays"):
         with zipfile.ZipFile(path) as archive:
             limits.check_expansion(path, sum(entry.file_size for entry in archive.infolist()))
@@ -93,7 +93,10 @@ def _read_tensors(path: Path, split: str, first: tuple[str, ...]) -> Arrays:
         return Arrays(_array(path, "images", content[0]), _array(path, "labels", content[1]))
     if isinstance(content, np.ndarray):
         return Arrays(_array(path, "images", content), None)
-    raise InputError(f"{path} holds no tensor, pair or dict of tensors. Write torch.save((images, labels), FILE).")
+    raise InputError(
+        f"{path} does not contain a tensor, a pair of tensors or a dict of tensors. Save the data with "
+        "torch.save((images, labels), FILE)."
+    )
 
 
 def read_arrays(path: Path, split: str, first: tuple[str, ...] = ()) -> Arrays:
@@ -104,7 +107,7 @@ def read_arrays(path: Path, split: str, first: tuple[str, ...] = ()) -> Arrays:
 
 
 def read_array(path: Path, what: str) -> np.ndarray:
-    """Read the one array of an .npy or PyTorch file. `what` is what a message calls its values."""
+    """Read the single array of an .npy or PyTorch file. `what` names its values in messages."""
     if path.suffix.lower() == ".npy":
         return read_npy(path)
     return _array(path, what, read_torch_file(path, limits.MAX_BYTES))

@@ -30,11 +30,11 @@ class _ArrayUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] in ("numpy", "_codecs") and name in _PICKLED:
             return _PICKLED[name]
-        raise pickle.UnpicklingError(f"it would run code ({module}.{name})")
+        raise pickle.UnpicklingError(f"loading it would run code ({module}.{name})")
 
 
 def batch_files(folder: Path, split: str) -> list[Path]:
-    """The split's batches in an unpacked archive, or in the folder that it was unpacked into."""
+    """Find the split's batch files in an unpacked archive, or in the folder into which it was unpacked."""
     paths = [*folder.glob("*"), *folder.glob("cifar-10*/*")]
     return sorted(path for path in paths if _BATCHES[split].fullmatch(path.name) and path.is_file())
 
@@ -74,6 +74,6 @@ def read_cifar(path: Path, split: str) -> Dataset:
         cause = str(error).splitlines()[0]
         raise InputError(f"{path} is truncated or not a CIFAR archive: {cause}.") from None
     if not batches:
-        raise InputError(f"{path} holds no CIFAR {split} batch.")
+        raise InputError(f"{path} does not contain a CIFAR batch file for the {split} split.")
     pixels, labels = map(np.concatenate, zip(*batches, strict=True))
     return Dataset.from_arrays(str(path), pixels.reshape(-1, 3, 32, 32), labels)

@@ -1,4 +1,4 @@
-"""Large sets of pictures of any size, read and cropped only when some are selected."""
+"""Large sets of images of any size, of which only the selected images are read and cropped."""
 
 import dataclasses
 import hashlib
@@ -16,10 +16,10 @@ from jaxpure.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Cropping:
-    """Scale a picture's short side to `scaled`, and keep the centre square of `size`. The default is ImageNet's usual.
+    """A preprocessing that scales an image's short side to `scaled` and keeps the centre square of side `size`.
 
-    The `mode` "squash" scales both sides to `scaled`. A margin of half a pixel is rounded to even, as torchvision does,
-    unless it `rounds_down`, as transformers does.
+    The defaults are ImageNet's standard preprocessing. The `mode` "squash" scales both sides to `scaled`. An offset of
+    half a pixel is rounded to even, as in torchvision, or down with `rounds_down`, as in transformers.
     """
 
     size: int = 224
@@ -29,19 +29,19 @@ class Cropping:
     rounds_down: bool = False
 
     def __call__(self, pixels: UInt8[np.ndarray, "h w c"], size: int) -> UInt8[np.ndarray, "size size c"]:
-        """Crop to any size, in the same proportion. A picture that has the size already is taken as it is."""
+        """Crop to any size, with the same ratio of scaling to cropping. An image of that size is left unchanged."""
         if pixels.shape[:2] == (size, size):
             return pixels
         resampling = Image.Resampling.__members__.get(self.interpolation.upper())
         if self.mode not in ("center", "squash") or self.scaled < self.size or resampling is None:
             raise InputError(
-                f"The classifier prepares its pictures in a way that jaxpure does not have ({self}). "
-                f"Prepare them with its own library, at {size}x{size}."
+                f"The classifier specifies an image preprocessing that jaxpure does not support ({self}). Preprocess "
+                f"the images to {size}x{size} with the classifier's own library first."
             )
         short, sides = size * self.scaled // self.size, pixels.shape[:2]
         height, width = (short if self.mode == "squash" else int(short * side / min(sides)) for side in sides)
         top, left = ((math.floor if self.rounds_down else round)((side - size) / 2) for side in (height, width))
-        # Only the kept part is computed, so that a thin picture cannot swell past the memory.
+        # Only the kept part is computed, so that scaling a very thin image cannot exhaust the memory.
         across, down = sides[1] / width, sides[0] / height
         box = (left * across, top * down, (left + size) * across, (top + size) * down)
         return np.asarray(as_picture(pixels).resize((size, size), resampling, box)).reshape(size, size, -1)
@@ -49,7 +49,7 @@ class Cropping:
 
 @dataclasses.dataclass(frozen=True)
 class Cropped:
-    """A lazy array of `count` images. `read` returns one picture, and `identity` identifies the set."""
+    """A lazy array of `count` images. `read` returns one image, and `identity` identifies the set."""
 
     read: Callable[[int], UInt8[np.ndarray, "h w c"]]
     count: int
@@ -75,6 +75,6 @@ class Cropped:
         return images
 
     def fingerprint(self) -> bytes:
-        """A hash that identifies the images without reading any picture."""
+        """A hash that identifies the images without reading any of them."""
         cropping = "" if self.cropping == Cropping() else f" {dataclasses.astuple(self.cropping)}"
         return hashlib.sha256(f"{self.identity} {self.size}{cropping}".encode(errors="replace")).digest()

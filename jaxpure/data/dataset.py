@@ -1,4 +1,4 @@
-"""Images with their labels and ids, checked once on the way in."""
+"""Images with their labels and ids, which are checked once when they are loaded."""
 
 import dataclasses
 import hashlib
@@ -21,15 +21,17 @@ _MOST_CHANNELS = 4
 def class_numbers(name: str, labels: np.ndarray, count: int) -> Int[np.ndarray, " n"]:
     """Check that the labels of `count` images are class numbers or one-hot rows, and return the numbers."""
     if labels.dtype.kind not in "uifb":
-        raise InputError(f"The labels of {name} must be whole class numbers from 0, not of type {labels.dtype}.")
+        raise InputError(
+            f"The labels of {name} must be integer class numbers from 0, not values of type {labels.dtype}."
+        )
     if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
         if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
             raise InputError(f"The labels of {name} have {labels.shape[1]} columns, but are not one-hot.")
         labels = labels.argmax(1)
     if labels.size != count:
-        raise InputError(f"{name} holds {count} images but {labels.size} labels.")
+        raise InputError(f"{name} has {count} images but {labels.size} labels.")
     if not (np.all((labels >= 0) & (labels < np.float64(2**31))) and np.all(labels % 1 == 0)):
-        raise InputError(f"The labels of {name} must be whole class numbers from 0.")
+        raise InputError(f"The labels of {name} must be integer class numbers from 0.")
     return labels.reshape(-1).astype(np.int32)
 
 
@@ -37,25 +39,31 @@ def _channels_last(name: str, images: np.ndarray, labels: np.ndarray | None) -> 
     """Convert NHWC, NCHW, or grey NHW images to NHWC."""
     shape = images.shape
     if len(shape) == 3 and shape[0] == 3 and (labels is None or labels.size == 1):
-        raise InputError(f"{name} holds shape {shape}: one RGB image, or three grey ones? Give it a fourth axis.")
+        raise InputError(
+            f"{name} has the shape {shape}, which could be one RGB image or three grey images. Add a fourth axis, for "
+            "the batch or for the channel."
+        )
     layouts = [images[..., None]] if len(shape) == 3 else [images, np.moveaxis(images, 1, 3)] if len(shape) == 4 else []
     for turned in layouts:
         _, height, width, channels = turned.shape
         if channels in (1, 3) and (height == width or min(height, width) > _MOST_CHANNELS):
             return turned
-    raise InputError(f"{name} holds shape {shape}, not a batch of RGB or grey images as NHWC, NCHW or NHW.")
+    raise InputError(
+        f"{name} has the shape {shape}, which is not a batch of RGB or grey images in NHWC, NCHW or NHW layout."
+    )
 
 
 def is_grey(images: Shaped[np.ndarray, "n h w channels"]) -> bool:
-    """Whether the images have one channel, or three equal channels, as grey picture files have once read."""
+    """Whether the images have one channel, or three equal channels, as grey image files do after reading."""
     return all((image == image[..., :1]).all() for image in images)
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """`images` are uint8, or float32 in [0, 1]. An id is a position in the whole source; it addresses noise.
+    """Images with their labels and ids. The `images` are uint8, or float32 in [0, 1].
 
-    The images of a whole source may be `Cropped`; those of any selection from it are an array.
+    An image's id is its position in the whole source, and determines its noise. The images of a whole source may be a
+    lazy `Cropped` array, but those of any selection from it are a NumPy array.
     """
 
     name: str
@@ -67,25 +75,28 @@ class Dataset:
     class_folders: Mapping[int, str] | None = None
     """For a source with one folder for each class, the folder of each label."""
     by_class: Int[np.ndarray, " n"] | None = None
-    """For a whole source of picture files, the rows in order of class and then of file name."""
+    """For a whole source of image files, the rows sorted by class and then by file name."""
     files: Shaped[np.ndarray, " n"] | None = None
-    """Each picture's file name below the source's folder, where the source has file names."""
+    """Each image's path relative to the source's folder, if the source has file names."""
 
     @classmethod
     def from_arrays(
         cls, name: str, images: np.ndarray, labels: np.ndarray | None = None, class_names: tuple[str, ...] | None = None
     ) -> "Dataset":
-        """Accept grey or RGB images, as integers in 0..255 or floats in [0, 1]. Labels may be one-hot."""
+        """Build a data set from grey or RGB images: integers in 0..255 or floats in [0, 1]. Labels may be one-hot."""
         if images.size == 0:
-            raise InputError(f"{name} holds no images.")
+            raise InputError(f"{name} does not contain any images.")
         images = _channels_last(name, images, labels)
         check_side(name, max(images.shape[1:3]))
         if images.dtype.kind not in "uif":
-            raise InputError(f"{name} holds images of type {images.dtype}, not numbers.")
+            raise InputError(f"{name} has pixels of type {images.dtype}, but pixels must be integers or floats.")
         kind, top = ("floats", 1) if images.dtype.kind == "f" else ("integers", 255)
         low, high = float(images.min()), float(images.max())
         if not (low >= -_ROUNDING and high <= top + _ROUNDING):
-            raise InputError(f"{name} holds {kind} from {low:g} to {high:g}; {kind} must lie in [0, {top}].")
+            raise InputError(
+                f"{name} has pixel values from {low:g} to {high:g}, but pixels that are {kind} must lie in [0, "
+                f"{top}]. Rescale the images to that range."
+            )
         labels = None if labels is None else class_numbers(name, labels, len(images))
         images = images.astype(np.float32 if top == 1 else np.uint8, copy=False)
         images = images.clip(0, top) if low < 0 or high > top else images
@@ -99,7 +110,7 @@ class Dataset:
         labels: Int[np.ndarray, " n"] | None,
         class_names: tuple[str, ...] | None = None,
     ) -> "Dataset":
-        """A source too large to hold, of which only the selected pictures are read."""
+        """Build a data set that is too large for memory, of which only the selected images are read."""
         labels = None if labels is None else labels.astype(np.int32)
         return cls(name, cast(np.ndarray, images), labels, np.arange(len(images), dtype=np.int32), class_names)
 
@@ -134,10 +145,10 @@ class Dataset:
         return self.images.shape[3]
 
     def with_channels(self, channels: int) -> "Dataset":
-        """The data set with that many channels. To change their number, the images must be grey."""
+        """Return the data set with that many channels. The number can change only if the images are grey."""
         if self.channels == channels:
             return self
-        check_expansion("The grey images, repeated,", self.images[..., 0].nbytes * channels)
+        check_expansion("Repeating the grey images' channel", self.images[..., 0].nbytes * channels)
         return dataclasses.replace(self, images=np.repeat(self.images[..., :1], channels, 3))
 
     def floats(self) -> Float[np.ndarray, "n h w channels"]:
@@ -145,10 +156,11 @@ class Dataset:
         return self.images / np.float32(255) if self.images.dtype == np.uint8 else self.images
 
     def require_labels(self) -> Int[np.ndarray, " n"]:
-        """The labels, or an error that says how to give them."""
+        """Return the labels, or raise an error that says how to provide them."""
         if self.labels is None:
             raise InputError(
-                f"{self.name} has no labels. Give --labels, --label-column, a 'labels' array, or class folders."
+                f"{self.name} does not have labels. Give them with --labels or --label-column, as an array named "
+                "'labels', or as one subfolder for each class."
             )
         return self.labels
 
@@ -161,11 +173,11 @@ class Dataset:
         *,
         by_class: bool = False,
     ) -> "Dataset":
-        """`count` images from `offset`, in the source's order or in that of DiffPure's random subset.
+        """Select `count` images from `offset`, in the source's order or in that of DiffPure's random subset.
 
-        `RandomState(seed).choice(n, k, replace=False)` is the first k of this permutation, so a larger count
-        extends a smaller one. With `classes`, the images of other classes are not counted. With `by_class`, the
-        subset indexes picture files as torchvision lists them.
+        `RandomState(seed).choice(n, k, replace=False)` returns the first k entries of the permutation used here, so a
+        larger count extends a smaller one. With `classes`, the images of other classes are not counted. With
+        `by_class`, the subset indexes image files in the order in which torchvision lists them.
         """
         rows = (
             np.arange(len(self)) if subset_seed is None else np.random.RandomState(subset_seed).permutation(len(self))
@@ -174,16 +186,20 @@ class Dataset:
             rows = self.by_class[rows]
         if classes:
             for missing in sorted(set(classes) - set(self.require_labels())):
-                raise InputError(f"{self.name} has no image of class {missing}.")
+                raise InputError(f"{self.name} does not have any image of class {missing}. Leave it out of --classes.")
             rows = rows[np.isin(self.require_labels()[rows], classes)]
         stop = len(rows) if count is None else offset + count
         if not offset < stop <= len(rows):
             held = f"{len(rows)} images" + (" of those classes" if classes else "")
-            raise InputError(f"{self.name} holds {held}, too few for {count} from offset {offset}. Lower --images.")
+            wanted = "start" if count is None else f"select {count}"
+            raise InputError(
+                f"{self.name} has {held}, which is too few to {wanted} from offset {offset}. Lower --images or "
+                "--offset."
+            )
         return self[offset:stop] if subset_seed is None and not (classes or by_class) else self[rows[offset:stop]]
 
     def digest(self) -> str:
-        """A SHA-256 of pixels and labels, the same whichever file they came from."""
+        """A SHA-256 of the pixels and labels, which does not depend on the file that they came from."""
         pixels = (
             self.images.fingerprint() if isinstance(self.images, Cropped) else np.ascontiguousarray(self.images).data
         )

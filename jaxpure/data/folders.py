@@ -1,4 +1,4 @@
-"""A folder of pictures, labelled by its class folders or by a table."""
+"""Reading a folder of images, which are labelled by their class folders or by a table."""
 
 import dataclasses
 from pathlib import Path
@@ -24,7 +24,7 @@ class _Classes(NamedTuple):
 
 
 class _Listed(NamedTuple):
-    """The pictures in the order of the data set, and their labels."""
+    """The image files in the order of the data set, and their labels."""
 
     paths: list[Path]
     labels: Labels
@@ -36,18 +36,19 @@ def _classes(folder: Path, with_pictures: set[str]) -> _Classes:
     empty = [folder / name for name in names if name not in with_pictures]
     if all(name.isdecimal() for name in with_pictures):
         for path in empty:
-            warn_of_input(f"{path} holds no images.")
+            warn_of_input(f"The folder {path} does not contain any images.")
         return _Classes({name: int(name) for name in with_pictures}, None)
     for path in empty:
         raise InputError(
-            f"{path} holds no {FORMAT_NAMES} images. Leaving a class out shifts the later labels: "
-            "fill it, or name each class folder by its label. If it is no class, remove it or give --labels."
+            f"The class folder {path} does not contain any {FORMAT_NAMES} images, and skipping it would shift the "
+            "labels of the later classes. Add images to it, or rename each class folder to its label. If this folder "
+            "is not a class, remove it or give --labels."
         )
     return _Classes({name: label for label, name in enumerate(names)}, tuple(names))
 
 
 def _by_subfolder(folder: Path, paths: list[Path]) -> dict[str, list[Path]]:
-    """The pictures below each subfolder. Those in the folder itself have the key ""."""
+    """The image files below each subfolder. Those in the folder itself have the key ""."""
     groups: dict[str, list[Path]] = {}
     for path in paths:
         parts = path.relative_to(folder).parts
@@ -57,7 +58,10 @@ def _by_subfolder(folder: Path, paths: list[Path]) -> dict[str, list[Path]]:
 
 def _in_class_folders(folder: Path, groups: dict[str, list[Path]]) -> _Listed:
     if "" in groups:
-        raise InputError(f"{groups[''][0]} lies beside the class folders of {folder}, so it has no label.")
+        raise InputError(
+            f"{groups[''][0]} is not inside any of the class folders of {folder}, so it does not have a label. Move "
+            "it into a class folder, or give --labels."
+        )
     classes = _classes(folder, set(groups))
     rows = sorted((turn, classes.labels[name], path) for name in groups for turn, path in enumerate(groups[name]))
     labels = Labels(np.array([label for _, label, _ in rows]), classes.names)
@@ -82,18 +86,20 @@ def _listed(folder: Path, table: LabelFile | None) -> _Listed:
 def read_folder(
     folder: Path, split: str, crop: int | None = None, table: LabelFile | None = None, labels_optional: bool = False
 ) -> Dataset:
-    """The pictures of a folder, with the labels of the `table` or else of their class folders.
+    """Read the images of a folder, with labels from the `table` or else from their class folders.
 
-    Class folders are numbered by their names if those are numbers, and otherwise from A to Z. Subfolders take turns,
-    so that the first N images are not all of one class. With `crop`, pictures may have any size.
+    Class folders are numbered by their names if those are numbers, and otherwise in alphabetical order. The subfolders'
+    images are interleaved, so that the first N images are not all of one class. With `crop`, the images may have any
+    size.
     """
     root = layouts.root_of(folder, split)
     inner = layouts.pictures_subfolder(root)
     paths, labels, class_folders = _listed(inner or root, table)
     if inner and labels.numbers is None and not labels_optional and (beside := layouts.label_files(root)):
         raise InputError(
-            f"{inner} is no class folder: it lies beside {', '.join(path.name for path in beside[:5])}. Give --labels, "
-            f"a table with a file name and a label in each row. For pictures without labels, give {inner} itself."
+            f"{inner} does not look like a class folder, and the labels seem to be in "
+            f"{', '.join(path.name for path in beside[:5])} beside it. Give --labels with a table that has a file "
+            f"name and a label in each row. To read the images without labels, give {inner} itself."
         )
     if crop:
         listing = "".join(f"{path.relative_to(root).as_posix()} {path.stat().st_size}\n" for path in paths)

@@ -32,13 +32,13 @@ _UNSIGNED_BYTES = 0x800
 
 
 def _set_of(path: Path, content: str) -> str | None:
-    """The start that the names of a set's two files share, if the file holds that content."""
+    """The prefix that a set's two file names share, or None if the file does not hold that `content`."""
     match = _NAME.fullmatch(path.name)
     return match["set"].lower() if match and match["content"].lower().startswith(content) else None
 
 
 def is_idx(path: Path) -> bool:
-    """Whether the file is named as IDX images or labels are."""
+    """Whether the file has the name of an IDX file of images or labels."""
     return bool(_NAME.fullmatch(path.name))
 
 
@@ -49,8 +49,8 @@ def read_idx_array(path: Path, axes: int) -> np.ndarray:
             magic, *shape = struct.unpack(f">{1 + axes}I", stream.read(4 * (1 + axes)))
             if magic != _UNSIGNED_BYTES + axes:
                 raise InputError(
-                    f"{path} does not begin as an IDX file of {'images' if axes > 1 else 'labels'} does. "
-                    "If it is compressed, its name must end in .gz."
+                    f"{path} does not have the header of an IDX file of {'images' if axes > 1 else 'labels'}. If the "
+                    "file is compressed, its name must end in .gz."
                 )
             size = math.prod(shape)
             check_expansion(path, size)
@@ -59,20 +59,22 @@ def read_idx_array(path: Path, axes: int) -> np.ndarray:
     except (struct.error, gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise InputError(f"{path} is truncated or not an IDX file: {error}.") from None
     if len(content) != size:
-        raise InputError(f"{path} is truncated or too long: its header announces {size:,} values.")
+        raise InputError(f"{path} is truncated or too long: its header declares {size:,} values.")
     return np.frombuffer(content, np.uint8).reshape(shape)
 
 
 def read_idx(path: Path) -> Arrays:
     """Read a file of images, and the file of labels beside it if there is one."""
     if (name := _set_of(path, "images")) is None:
-        raise InputError(f"{path} holds labels. Give the file of images beside it, or their folder.")
+        raise InputError(
+            f"{path} is an IDX file of labels. Give the file of images instead, or the folder with both files."
+        )
     labels = [file for file in sorted(path.parent.iterdir()) if _set_of(file, "labels") == name and file.is_file()]
     return Arrays(read_idx_array(path, 3)[..., None], read_idx_array(labels[0], 1) if labels else None)
 
 
 def images_file(folder: Path, files: list[Path], split: str) -> Path:
-    """The split's file of images, among the IDX files below a folder."""
+    """Find the split's file of images among the IDX files below a folder."""
     # torchvision keeps each file both plain and gzipped.
     sets = {(path.parent, _set_of(path, "images")): path for path in sorted(files, reverse=True)}
     names = sorted(path.relative_to(folder).as_posix() for (_, name), path in sets.items() if name is not None)
@@ -80,7 +82,8 @@ def images_file(folder: Path, files: list[Path], split: str) -> Path:
     if len(found) != 1:
         cause = f"IDX images of several {split} sets" if found else f"no IDX images of the {split} split"
         raise InputError(
-            f"{folder} holds {cause}. Give one file of images: {', '.join(found or names) or 'it has none'}."
+            f"{folder} contains {cause}. Give a single file of images. The candidates are: "
+            f"{', '.join(found or names) or 'none'}."
         )
     return folder / found[0]
 

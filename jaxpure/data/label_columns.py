@@ -37,7 +37,7 @@ def _share_of_file_names(column: Column) -> float:
 
 
 def has_heading(cells: np.ndarray, chosen: str | None, *, first_row_is_spare: bool) -> bool:
-    """Whether the first row is a heading. It is spare if it can belong to no image."""
+    """Whether the first row is a heading. `first_row_is_spare` says that the row cannot belong to any image."""
     if len(cells) < 2 or any(cell.lower().endswith(SUFFIXES) for cell in cells[0]):
         return False
     first, below = cells[0], cells[1:]
@@ -62,8 +62,8 @@ def chosen_column(source: object, columns: Sequence[Column], chosen: str) -> Col
     ]
     if len(found) != 1:
         raise InputError(
-            f"{source} has {'several columns' if found else 'no column'} {chosen!r}. Give --label-column a number from "
-            f"1 to {len(columns)}, or a heading. Its columns are {', '.join(map(str, columns))}."
+            f"{source} has {'several columns' if found else 'no column'} named {chosen!r}. Give --label-column a "
+            f"heading, or a number from 1 to {len(columns)}. The columns are {', '.join(map(str, columns))}."
         )
     return found[0]
 
@@ -83,7 +83,7 @@ def without_ids(columns: Sequence[Column]) -> list[Column]:
 
 
 def only_label_column(source: object, columns: Sequence[Column]) -> Column:
-    """The one of the columns that can hold the labels. If several can, the user must choose."""
+    """Return the only column that can hold the labels. If several can, the user must choose one."""
 
     def can_hold_labels(column: Column) -> bool:
         known = column.numbers[np.isfinite(column.numbers)]
@@ -92,25 +92,31 @@ def only_label_column(source: object, columns: Sequence[Column]) -> Column:
     candidates = [column for column in columns if is_headed_as_labels(column) or can_hold_labels(column)]
     candidates = candidates or list(columns)
     if not candidates:
-        raise InputError(f"{source} seems to have only file names and ids. Name its labels with --label-column.")
+        raise InputError(
+            f"{source} seems to contain only file names and ids. If it has a column of labels, name that column with "
+            "--label-column."
+        )
     return one_of(source, candidates)
 
 
 def one_of(source: object, candidates: Sequence[Column]) -> Column:
-    """The only candidate for the labels, or the one called label or class if no other heading speaks of labels."""
+    """Return the only candidate, or the one headed label or class if no other heading suggests labels."""
     headed = [column for column in candidates if is_headed_as_labels(column)]
     if len(headed) == 1 and is_plain_label(headed[0]):
         return headed[0]
     if len(candidates) > 1:
         listed = ", ".join(map(str, headed if len(headed) > 1 else candidates))
-        raise InputError(f"Several columns of {source} could hold the labels: {listed}. Choose with --label-column.")
+        raise InputError(
+            f"Several columns of {source} could hold the labels: {listed}. Choose one with --label-column."
+        )
     return candidates[0]
 
 
 def rows_in_order(source: object, others: Sequence[Column], *, labels_are_distinct: bool) -> np.ndarray | slice:
-    """The table's row for each image of an array. `others` are the columns that hold no labels.
+    """Find the table's row for each image of an array. `others` are the columns that do not hold labels.
 
-    Ids that are consecutive numbers in any order are the images' positions. Any other ids say nothing of the order.
+    Ids that are consecutive numbers, in any order, are treated as the images' positions. Other ids do not affect the
+    order.
     """
     ids = [column for column in others if _is_headed_as_ids(column) and column.heading]
     ids = ids or [column for column in others if column.number == 1 or (len(others) == 1 and not column.heading)]
@@ -125,15 +131,15 @@ def rows_in_order(source: object, others: Sequence[Column], *, labels_are_distin
         return slice(None)
     if labels_are_distinct and not _is_headed_as_ids(positions[0]):
         raise InputError(
-            f"Column {positions[0]} of {source} could be each image's position, or another label. "
-            "Give it the heading id if it is the position, and otherwise remove it."
+            f"Column {positions[0]} of {source} could hold either each image's position or a second label. If it "
+            "holds the positions, give it the heading 'id'. Otherwise, remove it."
         )
     _log.info("Ordering the rows of %s by its column %s.", source, positions[0])
     return np.argsort(positions[0].numbers)
 
 
 def name_column(source: object, columns: Sequence[Column], bare_names: Collection[str]) -> Column | None:
-    """The column that names the most pictures, or None if no column names any."""
+    """Return the column that names the most image files, or None if no column names any."""
 
     def fit(column: Column) -> tuple[int, float, bool, bool]:
         named = len({name for name in map(bare_name, column.cells) if name in bare_names})
@@ -143,7 +149,7 @@ def name_column(source: object, columns: Sequence[Column], bare_names: Collectio
     best = [column for column in columns if fits[column][0] and fits[column] == max(fits.values())]
     if len({tuple(map(bare_name, column.cells)) for column in best}) > 1:
         raise InputError(
-            f"The columns {' and '.join(map(str, best))} of {source} could each name the pictures. Give the file "
-            "names with their suffix, or name the column of labels with --label-column."
+            f"The columns {' and '.join(map(str, best))} of {source} could each hold the images' file names. Write "
+            "the file names with their suffix, or name the column of labels with --label-column."
         )
     return max(best, key=lambda column: len(set(column.cells)), default=None)

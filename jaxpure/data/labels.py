@@ -1,4 +1,4 @@
-"""Labels that come from a file of their own, or that are class names."""
+"""Reading labels from a separate file, and converting class names to class numbers."""
 
 import dataclasses
 import logging
@@ -28,16 +28,16 @@ class Labels(NamedTuple):
     names: tuple[str, ...] | None = None
 
     def of_rows(self, rows: np.ndarray | slice) -> "Labels":
-        """The labels of those rows. The classes keep their numbers."""
+        """Select the labels of those rows. The classes keep their numbers."""
         return self if self.numbers is None else self._replace(numbers=self.numbers[rows])
 
     def checked(self, source: object, count: int) -> "Labels":
-        """The same labels, which must be a class number or a one-hot row for each of `count` images."""
+        """Check that there is a class number or a one-hot row for each of `count` images, and return the labels."""
         return self if self.numbers is None else self._replace(numbers=class_numbers(str(source), self.numbers, count))
 
 
 def numbered(source: object, values: np.ndarray | None) -> Labels:
-    """Numbers as they are, also if they are written as text. Class names are numbered in sorted order."""
+    """Convert values to labels. Numbers are kept, even if written as text. Class names are numbered in sorted order."""
     if values is None or values.dtype.kind not in "OUS":
         return Labels(values)
     cells = np.array([str(cell.decode(errors="replace") if isinstance(cell, bytes) else cell) for cell in values.flat])
@@ -52,12 +52,15 @@ def numbered(source: object, values: np.ndarray | None) -> Labels:
     for row in np.flatnonzero(is_odd):
         found = repr(str(cells[row])) if cells[row] else "empty"
         raise InputError(
-            f"Label {row + 1:,} of {source} is {found}. The labels must be all class numbers or all class names."
+            f"Label {row + 1:,} of {source} is {found}. The labels must be either all class numbers or all class names."
         )
     spellings: dict[str, str] = {}
     for name in map(str, names):
         if (other := spellings.setdefault(name.casefold(), name)) != name:
-            raise InputError(f"{source} has the classes {other!r} and {name!r}. Spell each class in one way.")
+            raise InputError(
+                f"{source} has the classes {other!r} and {name!r}, which differ only in letter case. Use one spelling "
+                "for each class."
+            )
     return Labels(numbers, tuple(spellings.values()))
 
 
@@ -90,9 +93,12 @@ class LabelFile:
 
     def __post_init__(self) -> None:
         if not self.path.is_file():
-            raise InputError(f"The labels {self.path} are no file.")
+            raise InputError(f"The label file {self.path} does not exist, or is not a file.")
         if self.column and self._is_array:
-            raise InputError(f"--label-column goes with a table or a parquet file, and {self.path} is an array.")
+            raise InputError(
+                f"--label-column applies only to a table or a parquet file, but {self.path} is an array. Leave out "
+                "--label-column."
+            )
 
     @property
     def _is_array(self) -> bool:
@@ -108,11 +114,11 @@ class LabelFile:
             candidates = [label_columns.only_label_column(self.path, candidates)]
             labels = numbered(self.path, candidates[0].cells)
             if not chosen and len(columns) > 1:
-                _log.info("Taking the labels of %s from its column %s.", self.path, candidates[0])
+                _log.info("Reading the labels of %s from its column %s.", self.path, candidates[0])
         return labels, [column for column in columns if column not in candidates]
 
     def for_ordered(self, count: int, files: np.ndarray | None = None) -> Labels:
-        """The labels of `count` images that have an order. A table that names their `files` may have another order."""
+        """Read the labels of `count` ordered images. A table that names their `files` may list them in any order."""
         if self._is_array:
             return numbered(self.path, arrays.read_array(self.path, "labels")).checked(self.path, count)
         cells = read_cells(self.path)
@@ -136,13 +142,16 @@ class LabelFile:
         return labels.of_rows(label_columns.rows_in_order(self.path, others, labels_are_distinct=are_distinct))
 
     def for_pictures(self, pictures: Sequence[str]) -> Labels:
-        """The labels of picture files, from a table that names each. Its other rows still count toward the classes."""
+        """Read the labels of image files from a table that names each file.
+
+        Rows for other files still count when the classes are numbered.
+        """
         names, labels = self._named_rows(pictures)
         pairs = pair_by_name(pictures, list(names.cells), self.path)
         if missing := [picture for picture, rows in zip(pictures, pairs, strict=True) if not rows]:
             raise InputError(
-                f"{self.path} has no row for {len(missing):,} of the {len(pictures):,} pictures, such as {missing[0]}. "
-                "Add their rows, or move them out of the folder."
+                f"{self.path} does not have a row for {len(missing):,} of the {len(pictures):,} images, such as "
+                f"{missing[0]}. Add rows for these images, or move them out of the folder."
             )
         numbers = labels.numbers
         for picture, (first, *repeats) in zip(pictures, pairs, strict=True):
@@ -153,14 +162,15 @@ class LabelFile:
                 )
         if spare := sorted(set(range(len(names.cells))).difference(*pairs)):
             counts = f"{len(spare):,} of the {len(names.cells):,}"
-            warn_of_input(f"{counts} rows of {self.path} have no picture, such as {names.cells[spare[0]]}.")
+            warn_of_input(f"{counts} rows of {self.path} do not match any image file, such as {names.cells[spare[0]]}.")
         return labels.of_rows(np.array([rows[0] for rows in pairs])).checked(self.path, len(pictures))
 
     def _named_rows(self, pictures: Sequence[str]) -> tuple[Column, Labels]:
         """The table's column of file names, and the label of each of its rows."""
         needs_names = InputError(
-            f"The pictures of a folder have no order, so {self.path} must be a table with a file name and a label in "
-            f"each row, such as '{Path(pictures[0]).name},3'. It has no such pair of columns for these pictures."
+            f"The images of a folder are matched to their labels by file name, so {self.path} must be a table with a "
+            f"file name and a label in each row, such as '{Path(pictures[0]).name},3'. It does not have such columns "
+            "for these images."
         )
         if self._is_array or (cells := read_cells(self.path)).shape[1] < 2:
             raise needs_names
@@ -175,11 +185,11 @@ class LabelFile:
 
 
 def counted_from_one(data: Dataset) -> Dataset:
-    """The data set with one subtracted from each label, as --first-label 1 asks."""
+    """Subtract one from each label, as --first-label 1 requires."""
     labels = data.require_labels()
     if labels.min() == 0:
-        cause = "names its classes, which are numbered from 0" if data.class_names else "has the label 0"
-        raise InputError(f"{data.name} {cause}. Leave out --first-label 1.")
+        cause = "has class names, which are numbered from 0" if data.class_names else "contains the label 0"
+        raise InputError(f"{data.name} {cause}, so its labels do not count from 1. Leave out --first-label 1.")
     return dataclasses.replace(
         data,
         labels=labels - 1,

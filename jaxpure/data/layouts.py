@@ -1,4 +1,4 @@
-"""Where a folder keeps the pictures of a split: below an archive's one folder, a split's folder, or `images/`."""
+"""Finding where a folder keeps a split's images: in an archive's single folder, a split's folder, or `images/`."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ _ANY_PICTURES = re.compile(
     r"(?<![a-z])(image|img|jpegimage|pic|picture|photo|jpe?g|png|data|dataset|file|sample|all|unlabell?ed|unknown"
     r"|train|val|valid|validation|test)s?(?![a-z])"
 )
-"""A word that says nothing of what the pictures show. A folder with such a name is no class if it is the only one."""
+"""Words that do not describe what the images show. A lone subfolder with such a name is not a class."""
 _ANNOTATIONS = re.compile(r"(annotation|segmentation|imageset|ground.?truth|trimap).*|masks?|labels?|gt")
 _LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml", ".xlsx", ".mat", ".npy", ".parquet")
 _NO_LABELS = re.compile(r"readme|licen[cs]e|notes|citation")
@@ -32,7 +32,7 @@ def label_files(folder: Path) -> list[Path]:
 
 
 def pictures_subfolder(folder: Path) -> Path | None:
-    """The subfolder that holds all the pictures and is no class, as `images/` beside a label file or `masks/` is."""
+    """The subfolder that holds all the images and is not a class, such as `images/` beside a label file or `masks/`."""
     if any(map(is_picture, entries(folder))):
         return None
     inside, beside = subfolders(folder), label_files(folder)
@@ -47,8 +47,8 @@ def pictures_subfolder(folder: Path) -> Path | None:
     for path in (path for path in candidates if path.name.casefold() in _NEVER_A_CLASS):
         other = next(other for other in candidates if other != path)
         raise InputError(
-            f"{path} is no class, but {other.name} beside it holds pictures too. Give the folder that you mean, with "
-            "--labels if it has no subfolder for each class."
+            f"{path} does not look like a class folder, but {other.name} beside it also contains images. Give the "
+            "folder that you want to read, and add --labels if it does not have a subfolder for each class."
         )
     return None
 
@@ -60,9 +60,12 @@ def _split_folder(folder: Path, split: str) -> Path | None:
     if not (all(splits.values()) or 0 < len(inside) == sum(map(len, splits.values()))):
         return None
     if not splits[split]:
-        raise InputError(f"{folder} has no {split} split, only {', '.join(inside)}. Give the subfolder itself.")
+        raise InputError(
+            f"{folder} does not have a {split} split, only {', '.join(inside)}. Give the subfolder that you want to "
+            "read."
+        )
     taken = next(filter(tiny_imagenet.is_validation_folder, splits[split]), splits[split][0])
-    _log.info("%s has splits; taking %s.", folder, taken.name)
+    _log.info("%s contains splits. Reading the subfolder %s.", folder, taken.name)
     return taken
 
 
@@ -71,7 +74,7 @@ def _holds_only_folders(folder: Path) -> bool:
 
 
 def root_of(folder: Path, split: str | None) -> Path:
-    """The folder that holds the split's pictures, its class folders, or its one `pictures_subfolder`.
+    """Find the folder that holds the split's images, its class folders, or its one `pictures_subfolder`.
 
     `split` is None inside the folder of a split.
     """

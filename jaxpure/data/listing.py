@@ -12,7 +12,7 @@ _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "t
 
 
 def in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    """The paths with 2 before 10, in any letter case."""
+    """Sort paths so that 2 comes before 10, ignoring letter case."""
 
     def key(path: Path) -> list[int | str]:
         return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.as_posix().casefold())]
@@ -21,7 +21,7 @@ def in_natural_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def is_picture(path: Path) -> bool:
-    """Whether the path has the suffix of a picture file."""
+    """Whether the path has the suffix of an image file."""
     return path.suffix.lower() in SUFFIXES
 
 
@@ -40,20 +40,20 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The files below a folder and its links. `above` holds the folders that led here."""
+    """Yield the files below a folder, following links. `above` holds the enclosing folders, to detect cycles."""
     if folder.resolve() in above:
-        raise InputError(f"{folder} is a link back to {folder.resolve()}, which holds it.")
+        raise InputError(f"{folder} is a link to {folder.resolve()}, which contains the link itself. Remove the link.")
     for path in entries(folder):
         yield from files_below(path, above | {folder.resolve()}) if path.is_dir() else [path]
 
 
 def picture_files(folder: Path, is_expected: Callable[[Path], bool] = lambda path: False) -> list[Path]:
-    """The pictures below a folder, in natural order. Other files are counted in a warning, unless they are expected."""
+    """List the image files below a folder in natural order, and warn of other files unless they are expected."""
     found = list(files_below(folder))
     pictures = in_natural_order(filter(is_picture, found))
     if not pictures:
-        raise InputError(f"{folder} holds no {FORMAT_NAMES} images.")
+        raise InputError(f"{folder} does not contain any {FORMAT_NAMES} images.")
     if others := [path for path in found if not (is_picture(path) or is_expected(path))]:
         count = f"{len(others):,} file{'s' * (len(others) > 1)}"
-        warn_of_input(f"Passed over {count}, such as {others[0]}: only {FORMAT_NAMES} images are read.")
+        warn_of_input(f"Skipped {count}, such as {others[0]}, because only {FORMAT_NAMES} images are read.")
     return pictures

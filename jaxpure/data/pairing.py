@@ -1,4 +1,4 @@
-"""Pairing pictures with the names that a label table, or another folder, has for them."""
+"""Matching image files to their names in a label table or in another folder."""
 
 import collections
 import itertools
@@ -36,7 +36,7 @@ def _parse(path: str) -> _Name:
 
 
 def bare_name(path: str) -> str:
-    """The file name without its folders and its picture suffix, in lower case."""
+    """The file name without its folders and its image suffix, in lower case."""
     return _folded(_without_suffixes(path.replace("\\", "/").rpartition("/")[2]))
 
 
@@ -54,11 +54,11 @@ def _grouped(names: dict[int, _Name], depth: int, spelling: int) -> dict[tuple[s
 
 
 def pair_by_name(pictures: Sequence[str], names: Sequence[str], source: object) -> list[list[int]]:
-    """For each picture, the indices of the `names` that fit it best. The list is empty if no name fits.
+    """For each image file, find the indices of the `names` that match it best. The list is empty if no name matches.
 
-    A name may differ from the picture's path in its suffix, its letter case and its leading folders. The pairs that
-    share the most folders are made first, and among them those that are spelt alike. A name that fits two pictures
-    equally well is refused. `source` is where the names come from, for that message.
+    A name may differ from the file's path in its suffix, its letter case and its leading folders. Pairs that share the
+    most folders are matched first, and among them those with the same spelling. A name that matches two files equally
+    well is refused. `source` says where the names come from, for that error message.
     """
     free_pictures, free_names = (dict(enumerate(map(_parse, paths))) for paths in (pictures, names))
     endings = (
@@ -73,8 +73,8 @@ def pair_by_name(pictures: Sequence[str], names: Sequence[str], source: object) 
             found = [at for at in named.get(key, ()) if not _in_different_splits(free_pictures[row], free_names[at])]
             if found and rivals:
                 raise InputError(
-                    f"The name {names[found[0]]} in {source} fits both {pictures[row]} and {pictures[rivals[0]]}. "
-                    "Give each name with its subfolder and its suffix."
+                    f"The name {names[found[0]]} in {source} matches both {pictures[row]} and {pictures[rivals[0]]}. "
+                    "Write each name with its subfolder and its suffix."
                 )
             if found:
                 pairs[row] = found

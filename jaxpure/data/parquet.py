@@ -1,4 +1,4 @@
-"""The parquet files of the Hugging Face hub: a column of encoded pictures, and columns of labels."""
+"""Reading parquet files as the Hugging Face Hub stores them: a column of encoded images, and columns of labels."""
 
 import contextlib
 import dataclasses
@@ -53,7 +53,7 @@ def _image_field(path: Path, schema: pa.Schema) -> pa.Field:
     fields = [field for field in fields if field.name.lower() in ("image", "img")] or fields
     if len(fields) != 1:
         raise InputError(
-            f"{path} must have one column of encoded pictures, or one that is called image. "
+            f"{path} must have exactly one column of encoded images, or one such column named 'image'. "
             f"Its columns are {', '.join(schema.names)}."
         )
     return fields[0]
@@ -89,7 +89,9 @@ class _Shards:
             if path is paths[0]:
                 self._schema = schema
             if not schema.equals(self._schema) or _class_names(schema) != _class_names(self._schema):
-                raise InputError(f"{path} has other columns or classes than {paths[0]}. Give the files of one set.")
+                raise InputError(
+                    f"{path} has different columns or classes from {paths[0]}. Give the files of a single data set."
+                )
             for number in range(metadata.num_row_groups):
                 group = metadata.row_group(number)
                 check_expansion(f"A row group of {path}", group.total_byte_size)
@@ -98,14 +100,14 @@ class _Shards:
         self._starts = np.cumsum([0, *(group.rows for group in self._groups)])
         self.count = int(self._starts[-1])
         if not self.count:
-            raise InputError(f"{name} holds no images.")
+            raise InputError(f"{name} does not contain any images.")
         check_expansion(f"The list of images in {name}", 64 * self.count)
         cached = max(1, _CACHED_BYTES // max(1, *(group.size for group in self._groups)))
         self._encoded = functools.lru_cache(cached)(self._read_encoded)
 
     @property
     def identity(self) -> str:
-        """A text that identifies the pictures without reading them."""
+        """A string that identifies the images without reading them."""
         return f"{[path.stat().st_size for path in self._paths]} {[(group.rows, group.size) for group in self._groups]}"
 
     def _column(self, name: str) -> pa.ChunkedArray:
@@ -122,17 +124,17 @@ class _Shards:
             return file.read_row_group(group.number, [name]).flatten().column(name)
 
     def encoded(self, row: int) -> EncodedPicture:
-        """The picture file that the row holds."""
+        """Return the encoded image file in that row."""
         index = int(np.searchsorted(self._starts, row, "right")) - 1
         content = self._encoded(self._groups[index])[row - int(self._starts[index])].as_py()
         if content is None:
             raise InputError(
-                f"Row {row} of {self.name} holds no picture. Save the data set with its pictures embedded."
+                f"Row {row} of {self.name} does not contain an image. Save the data set with its images embedded."
             )
         return EncodedPicture(content, f"Row {row} of {self.name}")
 
     def file_names(self) -> np.ndarray | None:
-        """The name that each picture had as a file, if each has one of its own."""
+        """The original file name of each image, or None unless every image has a distinct name."""
         if _is_binary(self._image.type) or self._image.type.get_field_index("path") < 0:
             return None
         names = self._column(f"{self._image.name}.path").to_pylist()
@@ -150,24 +152,33 @@ class _Shards:
             and (field.name in declared or label_columns.is_headed_as_labels(column))
         ]
         if {column.heading for column in columns} == {"fine_label", "coarse_label"}:
-            _log.info("Taking the fine_label of %s. --label-column coarse_label takes the superclasses.", self.name)
+            _log.info(
+                "Reading the labels of %s from its column fine_label. For the superclasses, give --label-column "
+                "coarse_label.",
+                self.name,
+            )
             return "fine_label"
         return label_columns.one_of(self.name, columns).heading if columns else None
 
     def labels(self, chosen: str | None) -> Labels:
-        """The labels in the column that was chosen, or else in the usual one. The hub marks a missing label by -1."""
+        """Read the labels from the `chosen` column, or else from the usual one. The Hub marks a missing label by -1."""
         if not (name := self._label_column(chosen)):
             return Labels()
         kind = self._schema.field(name).type
         if pa.types.is_nested(kind) or _is_binary(kind):
-            raise InputError(f"The column {name} of {self.name} holds {kind}, not one label for each image.")
+            raise InputError(
+                f"The column {name} of {self.name} has the type {kind}, but it must hold one label for each image."
+            )
         column = self._column(name)
         values = np.array(column.to_pylist())
         missing = column.null_count + int(np.sum(values == _UNLABELLED))
         if missing == self.count:
             return Labels()
         if missing:
-            raise InputError(f"{missing:,} of the {self.count:,} images of {self.name} have no {name}. Remove them.")
+            raise InputError(
+                f"{missing:,} of the {self.count:,} images of {self.name} do not have a label in the column {name}. "
+                "Remove those rows."
+            )
         labels = numbered(self.name, values).checked(self.name, self.count)
         names = _class_names(self._schema).get(name)
         if names and labels.names is None:
@@ -182,7 +193,7 @@ def _one_set(folder: Path, names: list[str]) -> _Shards:
     patterns = sorted({_SHARD.sub("*.parquet", name) for name in names})
     if len(patterns) > 1:
         listed = ", ".join(f"'{folder / pattern}'" for pattern in patterns)
-        raise InputError(f"{folder} holds several sets of parquet files. Give one of: {listed}.")
+        raise InputError(f"{folder} contains several sets of parquet files. Give one of: {listed}.")
     return _Shards(str(folder), [folder / name for name in names])
 
 
@@ -190,21 +201,24 @@ def _shards_of_split(folder: Path, files: Sequence[Path], split: str, column: st
     names = [path.relative_to(folder).as_posix() for path in files]
     if not (groups := files_of_split(names, split)):
         pattern = folder / _SHARD.sub("*.parquet", names[0])
-        raise InputError(f"{folder} has no parquet file of the {split} split. Give the files, such as '{pattern}'.")
+        raise InputError(
+            f"{folder} does not have a parquet file for the {split} split. Give the files that you want to read, such "
+            f"as '{pattern}'."
+        )
     # The labels of a test split are often withheld, and then those of the validation split are the published ones.
     labelled = (group for group in groups if has_labels or _one_set(folder, group).labels(column).numbers is not None)
     names = next(labelled, groups[0]) if len(groups) > 1 else groups[0]
     shards = _one_set(folder, names)
-    _log.info("%s has parquet files; taking %s.", folder, _SHARD.sub("*.parquet", names[0]))
+    _log.info("%s contains parquet files. Reading %s.", folder, _SHARD.sub("*.parquet", names[0]))
     if (match := _SHARD.search(names[0])) and match["total"] and int(match["total"]) != len(names):
-        warn_of_input(f"{folder} holds {len(names)} of the {int(match['total'])} shards of its split.")
+        warn_of_input(f"{folder} contains {len(names)} of the {int(match['total'])} shards of its split.")
     return shards
 
 
 def read_parquet(
     source: Path, files: Sequence[Path], split: str, crop: int | None, labels: LabelFile | None, column: str | None
 ) -> Dataset:
-    """Read the `files`, or if `source` is their folder those of the split. With `crop`, pictures may have any size."""
+    """Read the `files`, or only those of the split if `source` is a folder. With `crop`, images may have any size."""
     if source.is_dir():
         shards = _shards_of_split(source, files, split, column, labels is not None)
     else:

@@ -1,4 +1,4 @@
-"""Picture files as RGB arrays."""
+"""Reading image files as RGB arrays."""
 
 import contextlib
 import io
@@ -22,7 +22,7 @@ _FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "PPM")
 
 
 class EncodedPicture(io.BytesIO):
-    """The content of a picture file, and what a message calls it."""
+    """The content of an image file, with a description that identifies it in messages."""
 
     def __init__(self, content: bytes, description: str) -> None:
         super().__init__(content)
@@ -51,7 +51,7 @@ def _opened(path: Path | IO[bytes]) -> Iterator[Image.Image]:
 
 
 def read_picture(path: Path | IO[bytes], size: int | None = None) -> UInt8[np.ndarray, "h w 3"]:
-    """The picture as a viewer shows it: upright, over white, in 8 bits. `size` crops a square and scales it."""
+    """Read an image as a viewer shows it: upright, on white, in 8 bits. `size` crops a square and scales it."""
     with _opened(path) as opened:
         picture = ImageOps.exif_transpose(opened)
         if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scale
@@ -62,9 +62,12 @@ def read_picture(path: Path | IO[bytes], size: int | None = None) -> UInt8[np.nd
 
 
 def stack_pictures(
-    source: object, count: int, file_of: Callable[[int], Path | IO[bytes]], advice: str = "Give --crop."
+    source: object,
+    count: int,
+    file_of: Callable[[int], Path | IO[bytes]],
+    advice: str = ("Give --crop to scale and crop them to one size."),
 ) -> UInt8[np.ndarray, "count h w 3"]:
-    """Read pictures of one size into an array. The size of the first decides whether all are within the limits."""
+    """Read images of one size into an array. The size limits are checked using the first image."""
     first = read_picture(file_of(0))
     check_side(source, max(first.shape[:2]))
     check_expansion(source, first.nbytes * count)
@@ -74,17 +77,18 @@ def stack_pictures(
         if picture.shape != first.shape:
             sizes = [f"{pixels.shape[1]}x{pixels.shape[0]}" for pixels in (picture, first)]
             raise InputError(
-                f"{file_of(row)} is {sizes[0]} but {file_of(0)} is {sizes[1]}; a data set has one size. {advice}"
+                f"{file_of(row)} is {sizes[0]} but {file_of(0)} is {sizes[1]}, and all images of a data set must have "
+                f"the same size. {advice}"
             )
         images[row] = picture
     return images
 
 
 def as_picture(pixels: UInt8[np.ndarray, "h w channels"]) -> Image.Image:
-    """The pixels as a Pillow image in mode L or RGB."""
+    """Convert the pixels to a Pillow image in mode L or RGB."""
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
 def to_bytes(images: Float[np.ndarray, "..."]) -> UInt8[np.ndarray, "..."]:
-    """Values in [0, 1] rounded to 8 bits."""
+    """Round values in [0, 1] to 8-bit integers."""
     return np.round(np.clip(images, 0, 1) * 255).astype(np.uint8)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 SPLIT_NAMES = {"train": ("train", "training"), "test": ("test", "testing", "t10k", "val", "valid", "validation")}
-"""The names that stand for each split, in order of preference."""
+"""The names that data sets use for each split, in order of preference."""
 
 
 def words_in(name: str) -> list[str]:
@@ -18,7 +18,7 @@ def split_called(name: str) -> str | None:
 
 
 def files_of_split(names: Iterable[str], split: str) -> list[list[str]]:
-    """The files that have a name of the split in their path, as one list for each name in order of preference.
+    """Find the files whose paths contain a name of the split, as one list for each name in order of preference.
 
     If no file names any split, all files form one list.
     """

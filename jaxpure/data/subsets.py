@@ -1,6 +1,6 @@
-"""The images that published evaluations take: random subsets in turn, or every k-th image.
+"""The images that published evaluations use: successive random subsets, or every k-th image.
 
-Each is an order of the whole source, so a larger count extends a smaller one.
+Each selection is an ordering of the whole source, so a larger count extends a smaller one.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ def union_size(total: int, first_seed: int, size: int, count: int) -> int:
 
 
 def subsets_in_turn(source: Dataset, first_seed: int, size: int) -> Rows:
-    """The rows of the random subsets of `first_seed`, the next seed and so on, each row where it first occurs.
+    """Order the rows by the random subsets of `first_seed`, the next seed and so on, without repeating a row.
 
     After `_MOST_SUBSETS` subsets, the remaining rows follow in the first seed's order.
     """
@@ -46,12 +46,13 @@ def subsets_in_turn(source: Dataset, first_seed: int, size: int) -> Rows:
 def passes(source: Dataset, skip: int) -> list[Rows]:
     """The rows at torchvision's indices 0, `skip`, 2 `skip` and so on, then those from index 1, from 2, and so on.
 
-    A pass keeps the source's order. There the classes of a folder take turns, so part of a pass is not of one class.
+    Each pass keeps the source's order, in which a folder's classes are interleaved, so that a partial pass covers
+    several classes.
     """
     listed = _as_torchvision_lists(source)
     return [np.sort(listed[start::skip]) for start in range(min(skip, len(source)))]
 
 
 def select_in_order(source: Dataset, order: Rows, count: int, offset: int, classes: Sequence[int] | None) -> Dataset:
-    """As `Dataset.select`, with the source's rows in that order."""
+    """Select images as `Dataset.select` does, with the source's rows in the given order."""
     return dataclasses.replace(source, by_class=order).select(count, offset, None, classes, by_class=True)

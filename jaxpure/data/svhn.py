@@ -1,4 +1,4 @@
-"""MATLAB files that are laid out as SVHN's cropped digits are."""
+"""Reading MATLAB files in the layout of SVHN's cropped digits."""
 
 import logging
 import math
@@ -24,8 +24,8 @@ def _read_variables(path: Path) -> dict[str, np.ndarray]:
     if not has_images or any(kind not in _NUMERIC for _, kind in wanted.values()):
         listed = ", ".join(f"{name} ({kind}, {shape})" for name, (shape, kind) in held.items()) or "nothing"
         raise InputError(
-            f"{path} is not laid out as SVHN's cropped digits are, with images X of shape (height, width, channels, "
-            f"images) and labels y. It holds {listed}."
+            f"{path} does not have the layout of SVHN's cropped digits: images X of shape (height, width, channels, "
+            f"images), and labels y. The file contains {listed}."
         )
     check_expansion(path, sum(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in wanted.values()))
     return scipy.io.loadmat(path, variable_names=list(wanted))
@@ -38,7 +38,10 @@ def read_mat(path: Path, ten_is_zero: bool) -> Arrays:
     except InputError:
         raise
     except NotImplementedError:
-        raise InputError(f"{path} is in MATLAB's HDF5 format, 7.3. Save it with -v7, or as an .npz file.") from None
+        raise InputError(
+            f"{path} is in MATLAB's HDF5-based format 7.3, which jaxpure cannot read. Save it with -v7, or as an .npz "
+            "file."
+        ) from None
     except (scipy.io.matlab.MatReadError, OSError, ValueError, TypeError, IndexError, zlib.error) as error:
         raise InputError(f"{path} is truncated or not a MATLAB file: {error}") from None
     images, labels = np.ascontiguousarray(np.moveaxis(variables["X"], 3, 0)), variables.get("y")

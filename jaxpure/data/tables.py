@@ -19,14 +19,14 @@ _BYTES_PER_CHARACTER = 32  # A cell of one digit becomes a Python string.
 
 
 def as_numbers(cells: np.ndarray) -> np.ndarray:
-    """The cells as floats, with NaN for each cell that is no number."""
+    """Convert the cells to floats, with NaN for each cell that is not a number."""
     numbers = np.asarray(pd.to_numeric(cells.ravel(), errors="coerce"), float).reshape(cells.shape)
     return numbers.clip(-1e300, 1e300)  # The difference of two infinite cells would be NaN, with a warning.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
-    """A column's `number` counts from 1. Its `heading` is None in a table without headings."""
+    """A column of a table. Its `number` counts from 1, and its `heading` is None in a table without headings."""
 
     number: int
     heading: str | None
@@ -38,7 +38,7 @@ class Column:
 
     @functools.cached_property
     def numbers(self) -> np.ndarray:
-        """The cells as floats, with NaN for each cell that is no number."""
+        """The cells as floats, with NaN for each cell that is not a number."""
         return as_numbers(self.cells)
 
     @property
@@ -71,13 +71,13 @@ def _has_title(lines: list[str], separator: str) -> bool:
 
 
 def read_cells(path: Path) -> np.ndarray:
-    """The table as rows of strings, without a title, empty rows and empty last columns. A heading is still a row."""
+    """Read the table as rows of strings, without any title, empty rows or trailing empty columns. Headings are kept."""
     check_expansion(path, _BYTES_PER_CHARACTER * path.stat().st_size)
     try:
         lines = path.read_text("utf-8-sig").split("\n")
         filled = [line for line in lines if _CONTENT.search(line)]
         if not filled:
-            raise InputError(f"{path} holds no labels.")
+            raise InputError(f"{path} does not contain any labels.")
         separator = _separator(filled)
         table = pd.read_csv(
             io.StringIO("\n".join(lines)),
@@ -89,7 +89,9 @@ def read_cells(path: Path) -> np.ndarray:
             skipinitialspace=True,
         )
     except UnicodeDecodeError:
-        raise InputError(f"{path} is no .npy or .pt file, and no UTF-8 text. Save the table as a UTF-8 CSV.") from None
+        raise InputError(
+            f"{path} is not an .npy or .pt file, and is not UTF-8 text. Save the table as a UTF-8 CSV file."
+        ) from None
     except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
         raise InputError(
             f"{path} cannot be read as a table: {str(error).split('C error: ')[-1].strip()}. "

@@ -109,7 +109,7 @@ def _data_source(kind: Any, split: str, check: Callable[[], object]) -> Any:
 
 
 def read_cifar_named(name: str, split: str) -> Dataset:
-    """Read a CIFAR split in the official order. It is prepared on first use, under `TFDS_DATA_DIR` or our cache."""
+    """Read a CIFAR split in the official order. It is prepared on first use, in `TFDS_DATA_DIR` or jaxpure's cache."""
     builder = JaxpureCifar10 if name == "cifar10" else JaxpureCifar100
     source = _data_source(builder, split, lambda: fetch(*ARCHIVES[name]))
     examples = sorted(source.__getitems__(range(len(source))), key=lambda example: example["id"])
@@ -124,7 +124,10 @@ def _imagenet_files(count: int) -> list[str]:
 def _check_imagenet(count: int) -> None:
     archive = _imagenet_archive()
     if not archive.is_file():
-        raise InputError(f"ImageNet needs a login. Get {archive.name} from image-net.org and save it as {archive}.")
+        raise InputError(
+            f"ImageNet cannot be downloaded automatically, because it requires a login. Download {archive.name} from "
+            f"image-net.org and save it as {archive}."
+        )
     try:
         with tarfile.open(archive) as opened:
             names = sorted(opened.getnames())
@@ -135,9 +138,11 @@ def _check_imagenet(count: int) -> None:
 
 
 def read_imagenet(split: str, size: int) -> Dataset:
-    """The validation images, of which only those that a run selects are decoded."""
+    """Open ImageNet's validation images. Only the images that a run selects are decoded."""
     if split == "train":
-        raise InputError("The name imagenet stands for the validation images. Give the folder of training images.")
+        raise InputError(
+            "The name 'imagenet' refers only to the validation images. For the training images, give their folder."
+        )
     synsets = _synsets("validation_labels")
     source = _data_source(JaxpureImagenet, "validation", lambda: _check_imagenet(len(synsets)))
     images = Cropped(lambda row: read_picture(io.BytesIO(source[row]["jpeg"])), len(source), size, IMAGENET_ARCHIVE)

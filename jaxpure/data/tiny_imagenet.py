@@ -1,4 +1,4 @@
-"""The labels of Tiny-ImageNet, whose validation pictures lie in one folder beside a table of their WordNet ids."""
+"""The labels of Tiny-ImageNet, whose validation images are in one folder beside a table of their WordNet ids."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ def is_validation_folder(folder: Path) -> bool:
 
 
 def is_annotation(path: Path) -> bool:
-    """Whether the file is one of those that Tiny-ImageNet keeps among its pictures."""
+    """Whether the file is one of the annotation files that Tiny-ImageNet keeps among its images."""
     return path.name in (ANNOTATIONS, f"{path.parent.name}_boxes.txt")
 
 
@@ -32,7 +32,7 @@ def _wnids(root: Path) -> tuple[str, ...]:
 
 
 def labels_of(folder: Path, pictures: Sequence[str]) -> Labels | None:
-    """The labels of the pictures in `val/images` or `train/<wnid>/images`, and None for any other flat folder."""
+    """Return the labels of the images in `val/images` or `train/<wnid>/images`, or None for any other flat folder."""
     folder = folder.absolute()
     owner = folder.parent if folder.name.casefold() == "images" else folder
     if (owner.parent.parent / _WNIDS).is_file() and owner.name in (wnids := _wnids(owner.parent.parent)):
