@@ -1,1 +1,1 @@
-"""Checks of what users' functions return, and of the arguments that callers give to ours."""
+"""Checks of what users' functions return, and of the arguments that callers pass to jaxpure's functions."""

@@ -1,4 +1,4 @@
-"""Grey and colour: how many channels a function takes, and giving grey images to one that takes three."""
+"""Finding how many channels a function accepts, and adapting grey images to a function that needs three."""
 
 import contextlib
 import dataclasses
@@ -17,13 +17,16 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def declared_channels(function: object) -> int | None:
-    """The channels that a function says it was trained on. An attribute of any other value is ignored."""
+    """The number of channels, 1 or 3, that a function declares in its `channels` attribute, or else None."""
     channels = function.channels if isinstance(function, HasChannels) else None
     return channels if isinstance(channels, int) and channels in (GREY, COLOUR) else None
 
 
 def channels_needed(name: str, function: Callable[..., Any], role: Role, sides: tuple[int, ...]) -> int | None:
-    """`GREY`, `COLOUR`, or None for a function that takes both. One that declares neither is traced on both."""
+    """Return `GREY` or `COLOUR`, or None for a function that accepts both.
+
+    A function that does not declare its channels is traced on both kinds of image.
+    """
     if declared := declared_channels(function):
         return declared
     if other_size(function, sides):
@@ -35,13 +38,13 @@ def channels_needed(name: str, function: Callable[..., Any], role: Role, sides: 
         except InputError as error:
             errors[channels] = str(error)
     if len(errors) == 2:
-        on_grey = "" if errors[GREY] == errors[COLOUR] else f"\nOn one channel: {errors[GREY]}"
+        on_grey = "" if errors[GREY] == errors[COLOUR] else f"\nOn images with one channel: {errors[GREY]}"
         raise InputError(errors[COLOUR] + on_grey)
     return COLOUR if GREY in errors else GREY if COLOUR in errors else None
 
 
 def usual_channels(function: Callable[..., Any], role: Role, sides: tuple[int, ...]) -> int:
-    """The channels of test images for a function: `COLOUR`, unless the function takes only grey images."""
+    """The channels of test images for a function: `COLOUR`, unless the function accepts only grey images."""
     if declared := declared_channels(function):
         return declared
     with contextlib.suppress(InputError):
@@ -56,7 +59,7 @@ def repeated(x: Images, channels: int | None) -> Images:
 
 
 def for_score(score: Callable[..., Any], x: Images) -> Images:
-    """The images with the channels that a score takes. A score that fails on test batches may still take x."""
+    """Give the images the channels that a score needs. If the score fails on test batches, x is left unchanged."""
     if x.shape[3] == GREY:
         with contextlib.suppress(InputError):
             return repeated(x, channels_needed("The score", score, "score", x.shape[1:3]))
@@ -87,13 +90,13 @@ class _ColourPurifier:
 
 
 def shape_taken(name: str, function: Callable[..., Any], role: Role, shape: outputs.Shape) -> outputs.Shape:
-    """The shape in which images of that shape reach a function: in colour, if it takes no grey ones."""
+    """The shape in which a function receives such images: with three channels, if it does not accept grey ones."""
     is_repeated = shape[2] == GREY and channels_needed(name, function, role, shape[:2]) == COLOUR
     return (*shape[:2], COLOUR) if is_repeated else shape
 
 
 def repeat_grey_channels(name: str, function: _Function, role: Role, shape: outputs.Shape) -> _Function:
-    """Make a colour classifier or purifier take grey images. One that declares its channels already does."""
+    """Adapt a colour classifier or purifier to grey images. A function that declares its channels adapts itself."""
     if declared_channels(function) or shape_taken(name, function, role, shape) == shape:
         return function
     wrapper: Any = _ColourClassifier if role == "classifier" else _ColourPurifier

@@ -1,4 +1,4 @@
-"""Finding noise that a user's function draws outside JAX, of which a compiled program would keep a single sample.
+"""Detecting noise that a user's function draws outside JAX, which a compiled program would freeze as a constant.
 
 The function is traced afresh several times. It draws such noise if a generator advances with every trace, or if the
 traces differ. A generator that the function seeds for a fixed constant does neither.
@@ -19,7 +19,7 @@ from jaxpure.contracts.generators import Generator, live_generators, same_state,
 
 _MOST_TRACES = 12
 _SECONDS = 0.1
-"""Two traces can agree by chance, as after a coin flip. A function that traces quickly is traced again for so long."""
+"""Two traces can agree by chance, as after a coin flip, so a function is traced repeatedly for this many seconds."""
 
 _trace_number = jax.make_user_context()
 """JAX's caches are keyed on its value, so a new value traces the bodies of `jit` and `scan` again."""
@@ -97,10 +97,10 @@ def _cause(trace: Callable[[], list[Any]], generators: Sequence[Generator]) -> s
         program = trace()
         for generator, state in zip(generators, states, strict=True):
             if not same_state(state, generator.get_state()):
-                return f"draws from {generator.name}"
+                return f"draws random numbers from {generator.name}"
         if not _same_program(reference, program):
             if number > 1:
-                return "computes something else each time it is traced, as with an unseeded random generator"
+                return "computes something different each time it is traced, as if it used an unseeded random generator"
             reference, deadline = program, math.inf  # The first call may only have filled a cache.
         elif time.monotonic() > deadline:
             break
@@ -108,9 +108,10 @@ def _cause(trace: Callable[[], list[Any]], generators: Sequence[Generator]) -> s
 
 
 def cause_of_frozen_noise(function: Callable[..., Any], arguments: Sequence[jax.ShapeDtypeStruct]) -> str | None:
-    """What a callable pytree does that compiling would freeze, as a phrase that follows its name, or None.
+    """Describe the randomness of a callable pytree that compiling would freeze, or return None if there is none.
 
-    The generators are left in the states that they had. An error in tracing the function is raised.
+    The description is a phrase that follows the function's name in a message. The generators' states are restored
+    afterwards. An error in tracing the function is raised.
     """
     call = (jax.tree.structure(function), tuple(arguments))
     if not has_user_code(function) or call in _accepted:

@@ -17,7 +17,7 @@ _GENERATOR_NAMES = {
 
 
 class Generator(NamedTuple):
-    """A stateful random generator, which messages call `name`."""
+    """A stateful random generator. `name` identifies it in messages."""
 
     name: str
     seed: Callable[[int], Any]
@@ -38,7 +38,7 @@ def _of_numpy(name: str, bits: np.random.BitGenerator) -> Generator:
 
 
 def as_generator(name: str, thing: Any) -> Generator | None:
-    """The interface to a generator, or to the module `numpy.random` or `random`. Anything else gives None."""
+    """Wrap a generator, or the module `numpy.random` or `random`, as a `Generator`. Return None for anything else."""
     if isinstance(thing, _of_torch("Generator")):
         return Generator(name, thing.manual_seed, thing.get_state, thing.set_state)
     if isinstance(thing, np.random.Generator):
@@ -69,7 +69,7 @@ def same_state(before: Any, after: Any) -> bool:
 
 
 def live_generators() -> list[Generator]:
-    """The global generators, and then the others that the garbage collector knows, wherever they are kept."""
+    """The global generators, followed by all other generators that the garbage collector can find."""
     names = {id(kind): name for kind, name in _GENERATOR_NAMES.items()}  # Not every class can be hashed.
     held = [(names[id(type(each))], each) for each in gc.get_objects() if id(type(each)) in names]
     return [found for name, thing in global_generators() + held if (found := as_generator(name, thing))]
@@ -77,7 +77,7 @@ def live_generators() -> list[Generator]:
 
 @contextlib.contextmanager
 def states_restored(generators: Sequence[Generator]) -> Iterator[None]:
-    """Put the generators back in the states that the user left them in."""
+    """Restore the generators' states when the block ends."""
     states = [generator.get_state() for generator in generators]
     try:
         yield

@@ -20,8 +20,8 @@ Shape = tuple[int, ...]
 
 _CALLS = {"score": "score(x, s)", "classifier": "logits(x)", "purifier": "purify(keys, x)"}
 _NOISE_ADVICE = {
-    "score": "A score has no keys, so move the noise to a purifier, and draw it from `keys` with jax.random.",
-    "classifier": "Write it as logits(keys, x), and draw each image's noise from `keys` with jax.random.",
+    "score": "A score does not receive keys. Move the noise into a purifier, and draw it from `keys` with jax.random.",
+    "classifier": "Write the classifier as logits(keys, x), and draw each image's noise from `keys` with jax.random.",
     "purifier": "Draw each image's noise from `keys` with jax.random, in the purifier or its guide.",
 }
 _NEEDS_VALUES = (
@@ -52,20 +52,20 @@ def takes_keys(logits: Callable[..., Any]) -> bool:
 
 
 def needs_keys(name: str, cause: str) -> InputError:
-    """The refusal of a random classifier where a deterministic one is needed."""
+    """Build the error for a random classifier where a deterministic one is needed."""
     return InputError(
-        f"{name} is random: {cause}. A random classifier is called as logits(keys, x), and only evaluate and to_torch "
-        "take one."
+        f"{name} is treated as random, because {cause}. A random classifier must be called as "
+        "logits(keys, x), and only evaluate and to_torch accept one."
     )
 
 
 def _batches(shape: Shape) -> list[Shape]:
-    """Several images find a function that returns one row for all, and one image a function that squeezes."""
+    """A batch of five detects a function that returns one row for all. A batch of one detects one that squeezes."""
     return [(5, *shape), (1, *shape)]
 
 
 def _check(name: str, call: str, function: Callable[..., Any], arguments: tuple[Any, ...], wanted: Shape) -> Shape:
-    """The shape of `function(*arguments)`, which must be `wanted`. There, -1 stands for the classes."""
+    """The shape of `function(*arguments)`, which must be `wanted`. In `wanted`, -1 means any number of classes."""
 
     def traced(function: Callable[..., Any], *arguments: Any) -> Any:
         output = function(*arguments)
@@ -83,7 +83,7 @@ def _check(name: str, call: str, function: Callable[..., Any], arguments: tuple[
     except InputError:
         raise
     except Exception as error:  # The function is the user's, and may raise anything.
-        advice = "\nIt is traced by JAX: use jax.numpy in place of NumPy, and jnp.where in place of a Python if."
+        advice = "\nUse jax.numpy instead of NumPy, and jnp.where instead of a Python if on array values."
         advice = advice if isinstance(error, _NEEDS_VALUES) else ""
         raise InputError(f"{name} cannot be traced by JAX as {call}. {cause_of(error)}{advice}") from error
 
@@ -104,15 +104,20 @@ def _output_shape(name: str, function: Callable[..., Any], role: Role, batch: Sh
     wanted = (batch[0], -1) if role == "classifier" else batch
     shape = _check(name, getattr(function, "called_as", _CALLS[role]), function, _arguments(role, batch), wanted)
     if role == "classifier" and shape[1] < 2:
-        raise InputError(f"{name} returns one value per image; it needs a logit for each of two or more classes.")
+        raise InputError(
+            f"{name} returns one value per image, but a classifier must return a logit for each of two or more classes."
+        )
     return shape
 
 
 def check_outputs(name: str, function: Callable[..., Any], role: Role, shape: Shape) -> Shape:
-    """Refuse a pytree that returns the wrong thing for images of that shape. Return the shape of one image's output."""
+    """Refuse a callable pytree whose output has the wrong shape or type. Return the shape of one image's output."""
     of_several, of_one = (_output_shape(name, function, role, batch)[1:] for batch in _batches(shape))
     if of_several != of_one:
-        raise InputError(f"{name} returns {of_several[0]} logits an image for five images, and {of_one[0]} for one.")
+        raise InputError(
+            f"{name} returns {of_several[0]} logits per image for a batch of five images, but {of_one[0]} for a batch "
+            "of one. The number of logits must not depend on the batch size."
+        )
     return of_one
 
 
@@ -123,8 +128,8 @@ def check_function(name: str, function: Callable[..., Any], role: Role, shape: S
     if cause := cause_of_frozen_noise(function, _arguments(role, traced)):
         advice = _NOISE_ADVICE[role]
         raise InputError(
-            f"{name} {cause}. JAX runs that code only while it compiles, so a single noise sample would be frozen, and "
-            f"the {role} would be taken as deterministic. {advice}"
+            f"{name} {cause}. JAX runs that code only once, while it compiles, so every call would reuse the same "
+            f"noise sample and the {role} would be evaluated as if it were deterministic. {advice}"
         )
     return output
 
@@ -137,9 +142,9 @@ def require_finite(values: Any, names: Iterable[Any], message: Callable[[Any], s
 
 
 def require_forward_mode(score: Any, work: str) -> None:
-    """Refuse a score that stays in PyTorch. `work` names what needs its tangents."""
+    """Refuse a score that runs in PyTorch. `work` names the computation that needs forward-mode derivatives."""
     for part in parts_in_torch(score):
         raise InputError(
-            f"{work} needs forward-mode derivatives of the score, and {part.torch_name} has none while it stays in "
-            "PyTorch. Load it without --in-torch."
+            f"{work} needs forward-mode derivatives of the score, which are not available while {part.torch_name} "
+            "runs in PyTorch through a callback. Load the model without --in-torch."
         )

@@ -1,1 +1,1 @@
-"""From settings to the checked, finished callables and data of a job."""
+"""Turning a job's settings into its checked models, purifiers, attacks and data."""

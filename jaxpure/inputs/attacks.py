@@ -21,7 +21,7 @@ _OPTIONS = ("iterations", "eot")
 
 
 def _spelt(named: Named) -> Named:
-    """A built-in attack in its one spelling, with its options checked."""
+    """Return a built-in attack under its canonical spelling, with its options checked."""
     spelt = Named.parse(choose("attack", named.name, ATTACKS))
     given = {choose(f"{spelt} option", key, _OPTIONS): value for key, value in named.options.items()}
     for key in (key for key in _OPTIONS if key in given):
@@ -34,7 +34,7 @@ def _built_in_attack(named: Named) -> Attack:
 
 
 def distinct_attacks(attacks: Iterable[Named]) -> tuple[Named, ...]:
-    """The attacks without repeats. Built-in ones are spelt as in `ATTACKS`."""
+    """Return the attacks without duplicates. Built-in attacks are spelt as in `ATTACKS`."""
     return tuple(dict.fromkeys(named if named.is_code else _spelt(named) for named in attacks))
 
 
@@ -46,18 +46,23 @@ def _user_attack(named: Named, target: int | None) -> Attack:
         inspect.signature(function).bind(*range(4), norm=None, budget=None, **keywords)
     except TypeError as error:
         call = f"attack(logits, keys, x, labels, *, {', '.join(['norm', 'budget', *keywords])})"
-        raise InputError(f"{named.name} cannot be called as {call}: {error}.") from None
+        raise InputError(f"The attack {named.name} cannot be called as {call}: {error}.") from None
     return OUTSIDE._replace(outside=UserAttack(named.name, function, keywords))
 
 
 def attacks_by_label(attacks: Iterable[Named], attacked: Iterable[Named], target: int | None) -> dict[str, Attack]:
-    """The attacks and the sources of attacked images, which are not read yet. A user's attack must take a `target`."""
+    """Open the attacks and the sources of attacked images, by label. The attacked images are not read yet.
+
+    If there is a `target`, a user's attack must accept it as a keyword.
+    """
     opened = {
         named.label: _user_attack(named, target) if named.is_code else _built_in_attack(named) for named in attacks
     }
     for named in attacked:
         if name_in(named.label) in ATTACKS or named.label in opened and opened[named.label].order is not Order.FILE:
-            raise InputError(f"{named} is the name of an attack. For a folder of that name, write ./{named}.")
+            raise InputError(
+                f"--attacked got {named}, which is the name of an attack. For a folder of that name, write ./{named}."
+            )
         opened[named.label] = OUTSIDE._replace(order=Order.FILE, gradient=FROM_A_FILE)
     return opened
 
@@ -65,7 +70,7 @@ def attacks_by_label(attacks: Iterable[Named], attacked: Iterable[Named], target
 def open_attacks(
     attacks: Iterable[Named], attacked: Collection[Named], data: Dataset, target: int | None, threat: ThreatModel
 ) -> dict[str, Attack]:
-    """`attacks_by_label`, with the attacked images that belong to `data`."""
+    """Open the attacks as `attacks_by_label` does, and read the attacked images that belong to `data`."""
     opened = attacks_by_label(attacks, attacked, target)
     for named in attacked:
         opened[named.label] = opened[named.label]._replace(outside=AttackedFile.open(named, data, threat))

@@ -1,11 +1,11 @@
-"""The names of a classifier's classes, where its source tells them, and those of the usual data sets."""
+"""The names of a classifier's classes, where its source provides them, and those of the common data sets."""
 
 from importlib import metadata
 
 from jaxpure.inputs.user_functions import Opened, UserFunction
 
 Aliases = list[tuple[str, ...]]
-"""For each class, the names that it goes by. The first is the one to show."""
+"""For each class, all its known names. The first name is the one to display."""
 
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 _CIFAR100 = """
@@ -32,7 +32,7 @@ def _imagenet() -> Aliases:
 
 
 def usual_classes(count: int) -> Aliases:
-    """The classes of CIFAR-10, CIFAR-100 or ImageNet, whichever has that many. For any other count there are none."""
+    """The classes of CIFAR-10, CIFAR-100 or ImageNet, whichever has `count` classes, or else an empty list."""
     if count == 1000:
         return _imagenet()
     return [(name, *_OTHER_NAMES.get(name, ())) for name in {10: CIFAR10, 100: _CIFAR100.split()}.get(count, ())]

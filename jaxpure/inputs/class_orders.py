@@ -1,4 +1,4 @@
-"""The ways to number a source's classes for a classifier: by their names, in the source's order, or as torchvision."""
+"""The ways to number a source's classes for a classifier: by name, in the source's order, or as torchvision does."""
 
 import collections
 import dataclasses
@@ -20,13 +20,13 @@ _SYNSET = re.compile(r"\bn\d{8}\b")
 
 
 def _plain(name: str) -> str:
-    """A name without letter case and punctuation, or the synset that it holds."""
+    """Normalise a name by removing letter case and punctuation. A name that contains a synset becomes that synset."""
     words = " ".join(re.findall(r"[^\W_]+", name.casefold()))
     return synset[0] if (synset := _SYNSET.search(words)) else words
 
 
 def _matches(names: Sequence[str], classes: Aliases) -> Numbering:
-    """The class of each name that belongs to exactly one. A class's first name comes before another's synonym."""
+    """Map each name that matches exactly one class to that class. First names have priority over synonyms."""
     by_first, by_any = collections.defaultdict(set), collections.defaultdict(set)
     for number, aliases in enumerate(classes):
         by_first[_plain(aliases[0])].add(number)
@@ -37,19 +37,19 @@ def _matches(names: Sequence[str], classes: Aliases) -> Numbering:
 
 
 def _lacking(source: Dataset, order: str | None) -> InputError:
-    lacks = "class folders" if order == "torchvision" else "class names that are all known"
+    lacks = "one folder for each class" if order == "torchvision" else "class names that all match the classifier's"
     return InputError(f"--class-order {order} needs {lacks}, which {source.name} does not have.")
 
 
 def check_class_order(source: Dataset, stated: str | None) -> None:
-    """Refuse an order that the source cannot have for any classifier."""
+    """Refuse a class order that cannot apply to this source, whatever the classifier."""
     if (stated == "torchvision" and not source.class_folders) or (stated == "names" and not source.class_names):
         raise _lacking(source, stated)
 
 
 @dataclasses.dataclass(frozen=True)
 class ClassOrders:
-    """The `numberings` of a source's classes, by their value of --class-order.
+    """The possible `numberings` of a source's classes, keyed by the value of --class-order that selects each.
 
     `doubt` says why the source's own order cannot be the default, if its names could not all be matched.
     """
@@ -60,7 +60,7 @@ class ClassOrders:
 
     @classmethod
     def of(cls, source: Dataset, classifier: Opened, classes: int) -> "ClassOrders":
-        """Match the source's class names to the classifier's own, or else to those of the usual data set."""
+        """Match the source's class names to the classifier's own, or else to those of the common data set."""
         names, folders = source.class_names or (), source.class_folders or {}
         labels = range(len(names)) if names else sorted(folders)
         numberings = {"natural": {label: label for label in labels}}
@@ -79,20 +79,21 @@ class ClassOrders:
             return cls(source, {"names": matched, **numberings})
         unknown = next(name for label, name in enumerate(names) if label not in matched)
         doubt = (
-            f"{source.name} has the class {unknown!r}, which is not a known name of one class of {classifier.source}"
+            f"{source.name} has the class {unknown!r}, which does not match exactly one class of {classifier.source}"
         )
         if len(names) != classes:
-            return cls(source, numberings, f"{doubt}, and it has {len(names):,} classes where that has {classes:,}")
+            counts = f"The data has {len(names):,} classes and the classifier has {classes:,}"
+            return cls(source, numberings, f"{doubt}. {counts}")
         if any(label != number for label, number in by_own_names.items()):
-            return cls(source, numberings, f"{doubt}, and its other classes come in another order")
+            return cls(source, numberings, f"{doubt}. The other classes are in a different order from the classifier's")
         return cls(source, numberings)
 
     def chosen(self, stated: str | None) -> str:
-        """The user's order, or by default that of the names if they are known."""
+        """Return the `stated` order. By default, classes are matched by name if all their names are known."""
         if stated is None and self.doubt:
             raise InputError(
-                f"{self.doubt}. Name each class by the classifier's number for it. If the classes are numbered from 0 "
-                "in their order, give --class-order natural or torchvision."
+                f"{self.doubt}. Rename each class to the classifier's number for it. Or, if the classifier numbers "
+                "these classes from 0 in sorted order, give --class-order natural or --class-order torchvision."
             )
         if stated not in (None, *self.numberings):
             raise _lacking(self.source, stated)

@@ -1,4 +1,4 @@
-"""Testing on the images what a classifier's file does not tell: its normalisation, its size and its classes' order."""
+"""Testing on the images the settings that a classifier's file does not record: normalisation, size and class order."""
 
 import contextlib
 import dataclasses
@@ -24,9 +24,9 @@ _TESTED_IMAGES = 128
 _MOST_PIXELS = 2**26
 _LEVEL = 0.05
 _FEWEST_GAINED = 5
-"""With fewer images gained, McNemar's one-sided p-value is above the level even if none is lost."""
+"""If an alternative corrects fewer images than this, McNemar's one-sided test cannot be significant."""
 _NEAR_CHANCE = 0.2
-"""The share of the way from chance to 100% below which an accuracy is near chance."""
+"""An accuracy is near chance if it is at most this fraction of the way from chance to 100%."""
 _NONE, _SYMMETRIC = ((0.0,), (1.0,)), ((0.5,), (0.5,))
 _USUAL: dict[int, list[Normalisation]] = {
     1: [_NONE, _SYMMETRIC, ((0.1307,), (0.3081,))],  # MNIST
@@ -53,7 +53,7 @@ def _rows_to_test(source: Dataset, among: np.ndarray) -> np.ndarray:
 
 
 def _renormalised(x: np.ndarray, own: Normalisation, other: Normalisation) -> np.ndarray:
-    """The input that a classifier's `own` normalisation turns into x under the `other`."""
+    """Return the input whose `own` normalisation equals the `other` normalisation of x."""
     return ((x - other[0]) / other[1] * own[1] + own[0]).astype(np.float32)
 
 
@@ -66,7 +66,7 @@ def _as_flags(normalisation: Normalisation) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class ClassifierTest:
-    """A classifier that takes the images of the whole `source`, once they have that many `channels`."""
+    """Tests of a classifier on the images of the whole `source`, which are converted to that many `channels`."""
 
     name: str
     logits: Logits
@@ -78,15 +78,17 @@ class ClassifierTest:
         return self.source[rows].with_channels(self.channels).floats()
 
     def _is_clearly_better(self, alternative: Correct, own: Correct, labels: Labels) -> bool:
-        """Whether it is significantly more accurate, and well above what always naming one class achieves."""
+        """Whether the alternative is significantly more accurate, and well above a constant prediction."""
         chance = max(1 / self.classes, np.bincount(labels).max() / len(labels))
         is_higher = alternative.sum() > own.sum() and mcnemar(alternative, own) / 2 < _LEVEL
         return is_higher and not is_near_chance(wilson(alternative).low, chance)
 
     def contest_labels(self, flags: str, labels: Labels, *, is_stated: bool, must_be_settled: bool = False) -> None:
-        """Stop if the `labels` that other `flags` give fit clearly better, or warn if the present ones are stated.
+        """Compare the current labels with the alternative `labels` that the given `flags` would produce.
 
-        The test takes images whose labels differ. If it `must_be_settled`, a warning says when neither fits better.
+        If the alternative fits clearly better, raise an error, or only warn if the user stated the current numbering.
+        The test uses the images whose two labels differ. With `must_be_settled`, it also warns if neither numbering
+        fits clearly better.
         """
         own = self.source.require_labels()
         if (labels == own).all():
@@ -95,16 +97,19 @@ class ClassifierTest:
         predicted = predict_all(self.logits, self._images(rows), self.source.ids[rows])
         correct, correct_otherwise = predicted == own[rows], predicted == labels[rows]
         finding = (
-            f"{self.name} has an accuracy of {correct.mean():.0%} on {len(rows)} images of {self.source.name} as their "
-            f"classes are numbered now, and of {correct_otherwise.mean():.0%} with {flags}."
+            f"{self.name} has an accuracy of {correct.mean():.0%} on {len(rows)} images of {self.source.name} with "
+            f"the current numbering of the classes, and of {correct_otherwise.mean():.0%} with {flags}."
         )
         if self._is_clearly_better(correct_otherwise, correct, labels):
-            report_misfit(finding, "Give that flag, or the value of it that does hold.", is_stated=is_stated)
+            advice = f"Give {flags}, or set that flag explicitly to the value that is correct."
+            report_misfit(finding, advice, is_stated=is_stated)
         elif must_be_settled and not self._is_clearly_better(correct, correct_otherwise, own):
-            warn_of_input(f"{finding} That does not settle which numbering the classifier has. Give --class-order.")
+            warn_of_input(
+                f"{finding} This test does not show which numbering the classifier uses. State it with --class-order."
+            )
 
     def contest_scaling(self, unscaled: Logits) -> None:
-        """Stop if the images are scaled to a guessed size, and the `unscaled` classifier fits them clearly better."""
+        """Raise an error if the images are scaled to a guessed size but the `unscaled` classifier is clearly better."""
         rows = _rows_to_test(self.source, np.arange(len(self.source)))
         x, labels = self._images(rows), self.source.require_labels()[rows]
         try:
@@ -114,20 +119,24 @@ class ClassifierTest:
         correct = predict_all(self.logits, x) == labels
         if self._is_clearly_better(correct_unscaled, correct, labels):
             raise InputError(
-                f"{self.name} has an accuracy of {correct.mean():.0%} on {len(rows)} images of {self.source.name} that "
-                f"are scaled to its family's size, and of {correct_unscaled.mean():.0%} with --image-size "
-                f"{self.source.image_size}. Its file does not tell its size, so give the one that it was trained at."
+                f"{self.name} has an accuracy of {correct.mean():.0%} on {len(rows)} images of {self.source.name} "
+                f"when they are scaled to the default size of its architecture, and of {correct_unscaled.mean():.0%} "
+                f"with --image-size {self.source.image_size}. The checkpoint does not record the size at which the "
+                "classifier was trained, so give that size with --image-size."
             )
 
     def _predict_in_pieces(self, x: Float[np.ndarray, "n h w c"], piece: int) -> Labels:
-        """Predict `piece` images at a time, so that the program for that many is the only one to be compiled."""
+        """Predict `piece` images at a time, so that only the program for that batch size is compiled."""
         rows = np.arange(-(-len(x) // piece) * piece).clip(max=len(x) - 1).reshape(-1, piece)
         return np.concatenate([predict_all(self.logits, x[part]) for part in rows])[: len(x)]
 
     def _better_normalisations(
         self, own: Normalisation, x: Float[np.ndarray, "n h w c"], labels: Labels, correct: Correct
     ) -> Iterator[tuple[float, Normalisation]]:
-        """Yield those that fit clearly better, with their accuracy. Most drop out on the misclassified images."""
+        """Yield the accuracy and the values of each common normalisation that fits clearly better.
+
+        Most candidates are ruled out on the misclassified images alone.
+        """
         if (~correct).sum() < _FEWEST_GAINED:
             return
         others = [other for other in _USUAL[x.shape[3]] if other != own]
@@ -139,7 +148,7 @@ class ClassifierTest:
                 yield correct_otherwise.mean(), other
 
     def contest_normalisation(self, own: Normalisation, *, is_stated: bool) -> None:
-        """Stop if a usual normalisation fits clearly better than the classifier's `own`, or warn if that is stated."""
+        """Raise an error if a common normalisation is clearly better than the `own` one. If that is stated, warn."""
         rows = _rows_to_test(self.source, np.arange(len(self.source)))
         if len(rows) < _FEWEST_GAINED:
             return
@@ -161,9 +170,11 @@ class ClassifierTest:
                 f"with {_as_flags(own)}, and of {accuracy:.0%} with {_as_flags(best)}."
             )
             if others:
-                finding += f" It also fits better with {', or with '.join(_as_flags(other) for _, other in others)}."
+                alternatives = ", or with ".join(_as_flags(other) for _, other in others)
+                finding += f" The accuracy is also significantly higher with {alternatives}."
             advice = (
-                "Its file does not tell its normalisation, so give the --mean and --std that it was trained with. "
-                "A PyTorch module that normalises its own input always works: give it as --classifier file.py:name."
+                "The checkpoint does not record its normalisation, so give the --mean and --std with which the "
+                "classifier was trained. Alternatively, give a PyTorch module that normalises its own input, as "
+                "--classifier file.py:name."
             )
             report_misfit(finding, advice, is_stated=is_stated)

@@ -12,7 +12,7 @@ from jaxpure.models.tuning import kernels_in
 
 
 def environment(networks: Any) -> dict[str, Any]:
-    """The versions and the devices in use, and the kernels of a pytree of networks."""
+    """Describe the versions and the devices in use, and the kernels that a pytree of networks uses."""
     device = jax.local_devices()[0]
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "numpy")}
     counts = {"count": jax.device_count(), "hosts": jax.process_count()}

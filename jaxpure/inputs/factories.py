@@ -1,4 +1,4 @@
-"""A user's function with options, written `my.module:make:strength=0.3`."""
+"""Calling a user's function with the options in its name, which is written `my.module:make:strength=0.3`."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def _value(key: str, text: str, parameter: inspect.Parameter | None) -> Any:
-    """The parameter's annotation or default says whether it is text, a flag or a number. Otherwise its form does."""
+    """Convert an option's text to the type of the parameter's annotation or default, or else infer the type."""
     hints = (parameter.annotation, type(parameter.default)) if parameter else ()
     kind = next((kind for hint in hints for kind in (str, bool, int, float) if hint in (kind, kind.__name__)), None)
     if kind is str:
@@ -43,21 +43,21 @@ def _value(key: str, text: str, parameter: inspect.Parameter | None) -> Any:
 def keywords_for(
     name: str, function: Callable[..., Any], written: Mapping[str, str], reserved: Collection[str]
 ) -> dict[str, Any]:
-    """Convert the written options to the function's keywords. The `reserved` parameters are no options."""
+    """Convert the written options to the function's keywords. The `reserved` parameters cannot be set as options."""
     own = {key.lower(): each for key, each in parameters_of(function).items() if key not in reserved}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
     keywords = {}
     for typed, text in written.items():
         key = typed.replace("-", "_")
         if not (own or takes_any):
-            raise InputError(f"{name} has no options.")
+            raise InputError(f"{name} does not have any options, but it was given {typed}={text}.")
         parameter = own.get(key if takes_any and key not in reserved else choose(f"{name} option", key, own))
         keywords[parameter.name if parameter else key] = _value(key, text, parameter)
     return keywords
 
 
 def is_factory(found: Any) -> bool:
-    """Whether a callable makes a purifier: it needs the score, needs nothing, or cannot take (keys, x)."""
+    """Whether a callable builds a purifier: it requires `score`, requires no argument, or cannot accept (keys, x)."""
     if not isinstance(found, type | types.FunctionType | types.MethodType | functools.partial):
         return False
     signature = inspect.signature(found)
@@ -70,7 +70,7 @@ def is_factory(found: Any) -> bool:
 
 
 class Factory(NamedTuple):
-    """A user's function that makes a purifier, with its options."""
+    """A user's function that builds a purifier, with its options."""
 
     name: str
     function: Callable[..., Any]
@@ -85,13 +85,16 @@ class Factory(NamedTuple):
         offered: Mapping[str, Any],
         given: Mapping[str, Any],
     ) -> "Factory":
-        """Bind the options `written` in the name or `given` in Python, and with a score the `offered` flags too."""
+        """Bind the options that are `written` in the name or `given` in Python.
+
+        A factory that has a `score` parameter also receives the `offered` flags for which it has parameters.
+        """
         own = parameters_of(function)
         keywords = {key: value for key, value in offered.items() if "score" in own and key in own and value is not None}
         keywords |= keywords_for(name, function, written, ("score",)) | dict(given)
         for key, parameter in own.items():
             if parameter.default is parameter.empty and key != "score" and key not in keywords:
-                raise InputError(f"{name} needs its option {key}, as in {name}:{key}=VALUE.")
+                raise InputError(f"{name} needs a value for its option {key}. Write {name}:{key}=VALUE.")
         return cls(name, function, tuple(keywords.items()))
 
     @property
@@ -100,12 +103,13 @@ class Factory(NamedTuple):
         return "score" in parameters_of(self.function)
 
     def make(self, score: Any) -> Any:
-        """Call the factory for its function or PyTorch module."""
+        """Call the factory, and return the function or PyTorch module that it builds."""
         made = call_factory(
             self.name, self.function, **dict(self.keywords), **({"score": score} if self.takes_score else {})
         )
         if not callable(made):
             raise InputError(
-                f"{self.name} is no purify(keys, x), so it must return one or a torch.nn.Module, not {described(made)}."
+                f"{self.name} returned {described(made)}. It does not have the form purify(keys, x), so it was called "
+                "as a factory, which must return such a function or a torch.nn.Module."
             )
         return made

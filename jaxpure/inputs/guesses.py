@@ -1,4 +1,4 @@
-"""Which settings of a job's models were guessed or stated, and so are tested on its images before it begins."""
+"""Choosing the guessed or stated settings of a job's models, and testing them on its images before it begins."""
 
 from typing import Any
 
@@ -34,7 +34,10 @@ def contest_labels(
 
 
 def contest_normalisation(test: ClassifierTest, model: Opened, built: Logits) -> None:
-    """Test a normalisation that no file told. That of a user's module, which is none by default, counts as stated."""
+    """Test a normalisation that no file recorded.
+
+    A user's module has no normalisation by default, and that counts as stated by the user.
+    """
     if isinstance(built, Classifier) and {"mean", "std"} & {*built.guessed, *built.stated}:
         test.contest_normalisation((built.mean, built.std), is_stated=bool({"mean", "std"} & {*built.stated}))
     if isinstance(model, TorchModel) and model.stated_normalisation:
@@ -42,7 +45,7 @@ def contest_normalisation(test: ClassifierTest, model: Opened, built: Logits) ->
 
 
 def contest_scores(name: str, holder: Any, data: Dataset) -> None:
-    """Test each of our score models in the pytree `holder`, on a few of the images."""
+    """Test each `ScoreModel` in the pytree `holder` on a few of the images."""
     for score in jax.tree.leaves(holder, is_leaf=lambda node: isinstance(node, ScoreModel)):
         if isinstance(score, ScoreModel) and (score.guessed or score.stated):
             size = other_size(score, data.sides)

@@ -1,4 +1,4 @@
-"""What must stay the same in a model, a purifier or an attack for a folder's work to go on.
+"""The identities of models, purifiers and attacks, which must not change when a run resumes.
 
 A checkpoint is identified by its weights, and a user's code by what it computes.
 """
@@ -35,16 +35,16 @@ _ATTACK_ROUNDING = 1e-3
 
 
 class Gradients(enum.Enum):
-    """Which gradients of a user's function a job's finished work can rest on."""
+    """The kinds of gradient of a user's function on which a job's finished work may depend."""
 
     NONE = enum.auto()
     FINITE = enum.auto()
-    """The job stops at a gradient that is not finite, and goes on once the user has mended it."""
+    """The job stops at a gradient that is not finite, and can resume once the user has fixed the function."""
     ANY = enum.auto()
 
 
 def identity_of(model: Opened, role: Role, sides: Sides, gradients: Gradients) -> dict[str, Any]:
-    """The model's own identity, and for a user's code its probes on images of that size."""
+    """Return the model's own identity. For a user's code, add its probes on images of that size."""
     if isinstance(model, Model):
         return model.identity()
     function = ready_for_keys(model.build(role)) if role == "classifier" else model.build(role)
@@ -116,7 +116,11 @@ def _code_and_values(function: Any) -> tuple[types.CodeType, list[Any]]:
 
 
 def attack_identity(attack: UserAttack, shape: Shape, classes: int, norm: str) -> dict[str, Any]:
-    """A probe of the attack. One that fails on the stand-in, or does not repeat, gets the hash of its source file."""
+    """Identify an attack by a probe on a toy defence.
+
+    An attack that fails on the toy defence, or whose result is not repeatable, is identified by the hash of its source
+    file instead.
+    """
     code, before = _code_and_values(attack.function)
     try:
         first, second = _attack_probes(attack, shape, classes, norm)

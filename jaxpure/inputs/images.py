@@ -22,7 +22,7 @@ class FittedSource(NamedTuple):
 
 
 class Begun(NamedTuple):
-    """The `digest` of the data that a folder was begun with, and whether the user stated the order of its classes."""
+    """The `digest` of the data with which a run was started, and whether the user stated the order of its classes."""
 
     digest: str
     was_order_stated: bool
@@ -37,19 +37,23 @@ def _with_own_crop(source: Dataset, classifier: Opened) -> Dataset:
 
 
 def _as_begun(source: Dataset, orders: ClassOrders, stated_order: str | None, begun: Begun) -> FittedSource | None:
-    """The source under the crop and the order that give it the digest that a folder stored, if any do."""
+    """Find the crop and the class order that give the source the digest which a run folder stored, if any do."""
     possible_orders = [orders.chosen(stated_order)] if stated_order else orders.numberings
     for images, order in itertools.product((orders.source.images, source.images), possible_orders):
         candidate = dataclasses.replace(orders.numbered(order), images=images)
         if candidate.digest() != begun.digest:
             continue
         if images is not orders.source.images:
-            warn_of_input("This run was begun with ImageNet's usual crop, and keeps it. The classifier has another.")
+            warn_of_input(
+                "This run was started with ImageNet's standard crop and continues to use it, although the classifier "
+                "specifies a different crop."
+            )
         is_default = not orders.doubt and orders.numberings[order] == orders.numberings[orders.chosen(None)]
         if not (is_default or stated_order or begun.was_order_stated):
             warn_of_input(
-                f"This run was begun with the classes of {source.name} numbered from 0 in their own order, and keeps "
-                "those labels. They may not be the classifier's: a run in a new folder matches the classes by name."
+                f"This run was started with the classes of {source.name} numbered from 0 in their own order, and "
+                "continues to use those labels. They may differ from the classifier's numbering. A run in a new "
+                "folder would match the classes by name."
             )
         return FittedSource(candidate, orders, order)
     return None
@@ -58,9 +62,9 @@ def _as_begun(source: Dataset, orders: ClassOrders, stated_order: str | None, be
 def fitted_to(
     classifier: Opened, classes: int, source: Dataset, stated_order: str | None, begun: Begun | None
 ) -> FittedSource:
-    """Crop and label a whole source as a classifier of that many `classes` needs it.
+    """Crop and label a whole source for a classifier that has this many `classes`.
 
-    A folder that is `begun` keeps the crop that it began with, and its order unless another is stated.
+    A run that is already `begun` keeps its crop, and also keeps its class order unless the user states another.
     """
     orders = ClassOrders.of(_with_own_crop(source, classifier), classifier, classes)
     has_choice = orders.source is not source or len(orders.numberings) > 1 or orders.doubt

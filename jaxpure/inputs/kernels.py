@@ -1,4 +1,4 @@
-"""Which kernels a run takes. They decide its rounding, so a resumed run keeps them."""
+"""Choosing the kernels of a run. They affect its rounding, so a resumed run keeps the same kernels."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -14,9 +14,10 @@ _log = logging.getLogger("jaxpure")
 
 
 def kernels_by_precision(precisions: Iterable[str], stored: Mapping[str, Any]) -> dict[str, Kernels]:
-    """The kernels that the `stored` run.json records, if it began on this kind of device, or else the device's own.
+    """Choose the kernels for each precision.
 
-    float32 is always among the precisions, for classifiers and purifiers' own networks.
+    A run that was started on this kind of device keeps the kernels that its `stored` run.json records. Otherwise the
+    device's own kernels are used. float32 is always included, for the classifier and for the purifiers' own networks.
     """
     recorded = stored.get("chosen_kernels", {})
     same_device = stored.get("device", {}).get("kind") == jax.local_devices()[0].device_kind
@@ -28,5 +29,10 @@ def kernels_by_precision(precisions: Iterable[str], stored: Mapping[str, Any]) -
             continue
         chosen[precision] = now = chosen_kernels(precision)
         if before is not None and set(before) != set(now):
-            _log.warning("The run's %s kernels were %s, and are %s here.", precision, as_text(before), as_text(now))
+            _log.warning(
+                "This run was started with the %s kernels %s and now uses %s, so its rounding may differ.",
+                precision,
+                as_text(before),
+                as_text(now),
+            )
     return chosen

@@ -11,14 +11,17 @@ from jaxpure.settings import Settings, declared
 
 
 def _default_label(key: str, given: Any, built_in: Collection[str]) -> str:
-    """A function's or a class's own name, with a prefix if a built-in method has that name."""
+    """The name of a function or a class, with a prefix if a built-in purifier or attack has the same name."""
     name = getattr(getattr(given, "func", given), "__name__", "")
     name = name if name.isidentifier() else key
     return f"own-{name}" if name.lower() in built_in else name
 
 
 def _labelled(key: str, value: Any, built_in: Collection[str], *, is_any_text: bool) -> list[Any]:
-    """A list of names, and of objects under labels. A mapping whose labels may be any text is left to its setting."""
+    """Convert a value to a list of names and labelled objects.
+
+    If the labels may be any text, a mapping is left as it is, for its setting to read.
+    """
     if isinstance(value, Mapping) and is_any_text:
         return [value]
     labelled: list[Any] = []
@@ -30,23 +33,33 @@ def _labelled(key: str, value: Any, built_in: Collection[str], *, is_any_text: b
             continue
         if isinstance(given, str | os.PathLike) or (given is None and (label is None or key != "purifier")):
             if label is not None:
-                raise InputError(f"{key} got a dict with {given!r} under {label!r}. Give names and paths in a list.")
+                example = "" if given is None else f", as in {key}=[{given!r}]"
+                raise InputError(
+                    f"The argument {key} got a dict with {given!r} under the label {label!r}, but a dict can only "
+                    f"label your own Python objects. Pass built-in names and paths in a list{example}."
+                )
             labelled.append("none" if given is None else os.fspath(given))
             continue
         label = _default_label(key, given, built_in) if label is None else label
         if re.search("[,:=]", label) or label != label.strip() or (label.lower() in built_in and given is not None):
-            raise InputError(f"The name {label!r} is one of ours, or has a comma, colon, equals sign or outer space.")
+            raise InputError(
+                f"The argument {key} cannot use the label {label!r}. Choose a label that is not a built-in name, does "
+                "not contain a comma, a colon or an equals sign, and does not start or end with a space."
+            )
         if objects.setdefault(label, given) is not given:
-            raise InputError(f"Two objects are called {label}. Give them in a mapping, each under a name of its own.")
+            raise InputError(
+                f"The argument {key} got two objects that are both named {label!r}. Pass them in a dict, with a "
+                "different label for each."
+            )
         labelled.append(Named(label, given))
     return labelled
 
 
 def label_objects(keywords: Mapping[str, Any], built_in: Collection[str], kind: type[Settings]) -> dict[str, Any]:
-    """The keywords with text in place of each path, and a `Named` in place of each object.
+    """Return the keywords with each path converted to a string, and each object wrapped in a `Named`.
 
-    Purifiers, attacks and attacked images may also come in a list, or in a mapping from labels. `kind` is the class
-    of the settings that the keywords are for.
+    Purifiers, attacks and attacked images may also be given in a list, or in a mapping whose keys are labels. `kind` is
+    the settings class that the keywords are for.
     """
     with_labels = {name for name, own in declared(kind).items() if own.declaration.may_have_label}
 

@@ -1,4 +1,4 @@
-"""The one way from a job's settings to its precisions, kernels, data, models, purifiers and identities."""
+"""Opening a job's inputs from its settings: its precisions, kernels, data, models, purifiers and identities."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -26,16 +26,17 @@ from jaxpure.purifiers.diffusion import warned_of_stride
 _ROLES: tuple[Role, ...] = ("classifier", "score")
 
 ReadImages = Callable[[int | None], Dataset]
-"""Reads unlabelled images, given the size that the models take if they tell one."""
+"""A function that reads unlabelled images, given the size that the models expect, or None if that is unknown."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """Checked pytrees that take the images of `data` as they are. `data` is selected from the whole `source`.
+    """A job's checked models and purifiers, as pytrees that accept the images of `data` without conversion.
 
-    `precisions` is by kind of work, `kernels` and `scores` by precision, and `purifiers` by label. `repeated_for` names
-    the parts for which the channel of grey images is repeated. `sides` are those of the images, or in a job that scales
-    its images those of each model. `warnings` are to be shown with the results.
+    `data` is selected from the whole `source`. `precisions` is keyed by kind of work, `kernels` and `scores` by
+    precision, and `purifiers` by label. `repeated_for` names the parts for which the channel of grey images is
+    repeated. `sides` holds the height and width of the images, or those that each model expects if the job scales its
+    images. `warnings` must be shown with the results.
     """
 
     source: Dataset
@@ -55,17 +56,17 @@ class Inputs:
 
     @property
     def unused(self) -> set[str]:
-        """The names of the settings that do nothing with these models."""
+        """The names of the settings that have no effect with these models."""
         return unused_with(self.models, self.purifier_sources)
 
     @doing("Identifying the models and the images")
     def identities(self, gradients: Gradients) -> dict[str, dict[str, Any]]:
-        """What must stay the same in the models and the data, for a folder's work to go on."""
+        """The identities of the models and the data, which must not change when a run resumes."""
         models = {role: identity_of(model, role, self.sides[role], gradients) for role, model in self.models.items()}
         return {**models, "data": {"sha256": self.source.digest(), "channels": self.data.channels}}  # type: ignore[dict-item]
 
     def warn_of_strides(self) -> None:
-        """Warn of each built-in chain whose steps are too long for its sampler. `blocks.chain` warns by itself."""
+        """Warn of each built-in chain whose stride is too long for its sampler. `blocks.chain` has its own warning."""
         for source in self.purifier_sources:
             if not source.imported:
                 warned_of_stride(self.purifiers[source.named.label])
@@ -86,13 +87,14 @@ def open_inputs(
 ) -> Inputs:
     """Load the models of those `roles`, and the score if a purifier needs it, and check them against the images.
 
-    `works` has the score's kinds of work, each under the key by which a run stores its precision. A run keeps the
-    precisions and kernels of its `stored` description, and its guessed settings are not tested again. The `images` are
-    by default those that the settings select. A caller's own `Dataset` may have any size that the networks can take,
-    and any few of the classes. A job that `scales` its images takes models of any size. Only a job that
-    gives the classifier fresh keys `takes_random_classifier`.
+    `works` maps each key under which a run stores a precision to the score's kind of work. A resumed run keeps the
+    precisions and kernels of its `stored` description, and its guessed settings are not tested again. By default, the
+    `images` are those that the settings select. A caller's own `Dataset` may have any image size that the networks
+    accept, and may cover only some of the classes. A job that `scales` its images accepts models of any input size.
+    `takes_random_classifier` may be set only by a job that gives the classifier fresh keys.
 
-    What can be refused without a model is refused before the first is loaded. `check_selection` may add to that.
+    Every check that does not need a model is made before the first model is loaded. `check_selection` is one more such
+    check, of the selected images.
     """
     precisions = {key: resolve(settings.precision, work, jax.default_backend()) for key, work in works.items()}
     precisions |= (stored or {}).get("precision", {})

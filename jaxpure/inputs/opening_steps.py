@@ -50,7 +50,7 @@ def _open_model(role: Role, settings: InputSettings) -> Opened:
 
 
 class Opening:
-    """The steps of `open_inputs`, in their order, and what each leaves for the next."""
+    """The steps of `open_inputs`, in order, with the state that each step leaves for the next."""
 
     source: Dataset
     data: Dataset
@@ -76,17 +76,17 @@ class Opening:
 
     @property
     def score(self) -> Score | None:
-        """The score in float32 if the job has that, which is the one to check and to build purifiers on."""
+        """The score that is checked and that purifiers are built on. It is the float32 one if the job has that."""
         return self.scores.get("float32", next(iter(self.scores.values()), None))
 
     @property
     def size_taken(self) -> int | None:
-        """The score's image size, unless the images are scaled for it, and otherwise the classifier's."""
+        """The score model's image size, or the classifier's if there is no score or the images are scaled for it."""
         unscaled = (part.function for part in reversed(self.parts) if part.size is None)
         return next((each.image_size for each in unscaled if isinstance(each, HasImageSize) and each.image_size), None)
 
     def check_flags(self, roles: Collection[Role]) -> None:
-        """Refuse a model that does not exist, and settings that none could take."""
+        """Refuse a model that does not exist, and settings that are invalid for every model."""
         check_overrides(vars(self.settings))
         for role in roles:
             check_source(getattr(self.settings, role), **_flags_of(role, self.settings))
@@ -98,10 +98,10 @@ class Opening:
         self.source = load_data(given.data.source, "test", given.crop, *label_flags, labels_optional=not needs_labels)
 
     def trial_selection(self, *, needs_labels: bool) -> Dataset:
-        """Select the images before the classifier has had its say, to refuse a selection that cannot be made.
+        """Select the images before the classifier is loaded, so that an impossible selection is refused early.
 
-        The classifier may choose the crop, so pictures that are read on demand are left without channels. It may
-        number named classes, so those are not selected by.
+        The classifier may determine the crop, so images that are read on demand are replaced by empty arrays. The
+        classifier may also renumber named classes, so the selection by class is skipped for such data.
         """
         source, settings = self.source, self.settings
         if needs_labels:
@@ -115,7 +115,7 @@ class Opening:
 
     @doing("Importing your code and loading trained purifiers")
     def open_own_parts(self, roles: Collection[Role]) -> None:
-        """Import the user's models, and then read the purifiers' small networks. A mistake in them shows soonest."""
+        """Import the user's models and read the purifiers' small networks, so that mistakes in them show early."""
         for source in (getattr(self.settings, role) for role in roles):
             if is_users_code(source):
                 import_object(source)
@@ -128,13 +128,13 @@ class Opening:
 
     @doing("Loading the classifier")
     def open_classifier(self, kernels: Kernels, *, may_be_random: bool) -> None:
-        """Read and build the classifier. Unless it `may_be_random`, the checks refuse a random one."""
+        """Read and build the classifier. Unless it `may_be_random`, the later checks refuse a random classifier."""
         self.models["classifier"] = _open_model("classifier", self.settings)
         built = as_classifier(self.models["classifier"], "float32", kernels)
         self._add_part("classifier", ready_for_keys(built) if may_be_random else built)
 
     def fit_source_to_classifier(self) -> None:
-        """Give the source the classifier's crop and its numbers for the classes."""
+        """Apply the classifier's crop and its numbering of the classes to the source."""
         model, part, classes = self.models["classifier"], self.parts[0], 0
         if self.source.class_names:
             check_size(model, part.function, part.sides_on(self.source), self.source.name)
@@ -162,7 +162,7 @@ class Opening:
 
     @doing("Checking the models")
     def check_models(self, *, has_callers_images: bool) -> None:
-        """Refuse models that do not take the images or their labels, and make the classifier take the images."""
+        """Refuse models that do not fit the images or their labels, and adapt the classifier to the images."""
         for part in self.parts:
             model, sides = self.models[part.role], part.sides_on(self.data)
             if not has_callers_images:
@@ -179,16 +179,20 @@ class Opening:
 
     @doing("Checking the purifiers")
     def finish_purifiers(self) -> None:
-        """Check the purifiers, and make them take the images."""
+        """Check the purifiers, and adapt them to the images."""
         for label, source in self.purifier_sources.items():
             self.purifiers[label] = source.finish(self.purifiers[label], self.score, self.data.image_shape)
 
     @doing("Testing the guessed settings on the images")
     def contest_guesses(self) -> None:
-        """Test on the images each model that the run does not have yet, also inside a purifier that a caller built."""
+        """Test the guessed settings of each model that is new to the run, including those inside a user's purifier."""
         known = self.stored["inputs"] if self.stored else ()
         for model in (model for model in self.models.values() if isinstance(model, Model) and model.assumed):
-            _log.info("%s: its shapes do not tell everything; assuming %s.", model.source, describe_assumptions(model))
+            _log.info(
+                "%s: some settings cannot be inferred from the shapes of the weights. Assuming %s.",
+                model.source,
+                describe_assumptions(model),
+            )
         if self.fitted and "classifier" not in known:
             classifier = self.models["classifier"]
             test = ClassifierTest(classifier.source, self.logits, self.classes, self.source, self.data.channels)

@@ -10,9 +10,10 @@ from jaxpure.devices.stored_programs import stored_path, write_entry
 
 
 class PassRecord:
-    """The record of a `test`, which is its name with its options, on a pytree of `inputs`: a model and its images.
+    """A cached record that a `test` passed on a pytree of `inputs`, which holds a model and its images.
 
-    Its key is that of a stored program, together with the value of every array. Only a pass is kept.
+    `test` is the test's name with its options. The record's key is that of a stored program, combined with a hash of
+    every array. Failures are not recorded.
     """
 
     def __init__(self, test: Any, inputs: tuple[Any, ...]) -> None:
@@ -25,7 +26,7 @@ class PassRecord:
 
     @property
     def exists(self) -> bool:
-        """Whether an earlier command passed this very test."""
+        """Whether an earlier command passed the same test on the same inputs."""
         return bool(self._path and self._path.exists())
 
     def keep(self) -> None:

@@ -1,4 +1,4 @@
-"""Which precision each kind of work runs in."""
+"""Choosing the precision of the score network for each kind of work."""
 
 import logging
 
@@ -15,20 +15,21 @@ _ON_ACCELERATORS = {
     "shared injection": "float32",
 }
 _WITH_FLOAT16_ALONE = {"chains": "float16"}
-"""The work that a GPU without bfloat16, such as a T4 or V100, runs in less than float32."""
+"""The kinds of work that run in float16 on a GPU without bfloat16, such as a T4 or V100."""
 _RISKS = {
-    "shared injection": "under shared noise an ε of 1e-4 moves a pixel by 2e-6, far below the network's rounding, "
-    "so R will measure rounding and can be tens of times too large. Use float32, or --method tangent",
-    "shared trajectory": "under shared noise the pair ends close together, and the network's rounding can be a "
-    "visible part of that gap. Use float32",
-    "derivatives": "tangents and gradients underflow in it. Use bfloat16 or float32",
+    "shared injection": "the injection experiment with shared noise. A perturbation of size 1e-4 changes a pixel by "
+    "2e-6, far less than the network's rounding error, so the gain R will measure rounding and can be tens of times "
+    "too large. Use --precision float32 or --method tangent",
+    "shared trajectory": "the trajectory experiment with shared noise. The two chains end close together, so the "
+    "network's rounding error can be a visible part of the gap between them. Use --precision float32",
+    "derivatives": "derivatives, because tangents and gradients underflow. Use --precision bfloat16 or float32",
 }
 
 
 def too_coarse(precision: str, work: str) -> str | None:
-    """A warning for a user who forces too little precision on a kind of work, or None."""
+    """Return a warning if the precision is too low for that kind of work, and otherwise None."""
     if work in _RISKS and precision not in ("float32", _ON_ACCELERATORS[work]):
-        return f"{precision} is too coarse for {work}: {_RISKS[work]}."
+        return f"{precision} is too coarse for {_RISKS[work]}."
     return None
 
 
@@ -37,16 +38,18 @@ def _automatic(work: str, fastest: str) -> str:
 
 
 def resolve(requested: str, work: str, platform: str, architecture: str | None = None) -> str:
-    """The network's precision for one kind of work, with a warning if the user forces too little.
+    """Choose the network's precision for one kind of work, and warn if the user requests one that is too low.
 
-    A GPU's `architecture` is by default the local device's. A process that must not start JAX gives it.
+    The GPU's `architecture` defaults to that of the local device. A process that must not start JAX passes it in.
     """
     requested = declared(InputSettings)["precision"].read(requested)
     fastest = fastest_precision(architecture or local_architecture()) if platform == "gpu" else "bfloat16"
     if requested == "auto":
         return "float32" if platform == "cpu" else _automatic(work, fastest)
     if requested == "bfloat16" != fastest:
-        _log.warning("This GPU only emulates bfloat16, which then has its rounding without its speed.")
+        _log.warning(
+            "This GPU only emulates bfloat16, so the run has the rounding error of bfloat16 without its gain in speed."
+        )
     if warning := too_coarse(requested, work):
         _log.warning("%s", warning)
     return requested

@@ -1,4 +1,4 @@
-"""Recognising a user's function by what it computes on fixed inputs.
+"""Probes, which identify a user's function by its outputs on fixed inputs.
 
 Run folders store these outputs, so the inputs and the digest are part of their format.
 """
@@ -43,7 +43,10 @@ def _digest(output: Any) -> list[float]:
 
 
 def as_probe(outputs: Iterable[Any], **facts: Any) -> dict[str, Any]:
-    """A digest of each output, and the kind of device that computed them. A `tolerance` among the facts holds later."""
+    """Build a probe from a digest of each output and the kind of device that computed them.
+
+    A `tolerance` among the `facts` applies to later comparisons with this probe.
+    """
     return {"device": jax.local_devices()[0].device_kind, "outputs": [_digest(output) for output in outputs], **facts}
 
 

@@ -1,4 +1,4 @@
-"""Loading a purifier in two steps, as a model is loaded: `open_purifier`, then `build`."""
+"""Loading a purifier in two steps, like a model: `open_purifier`, and then `PurifierSource.build`."""
 
 import dataclasses
 import functools
@@ -45,7 +45,7 @@ def method_of(named: Named) -> str | None:
 
 @dataclasses.dataclass(kw_only=True)
 class UserOptions(PurifierOptions):
-    """The user's own purifier: the callable that was `found`, or the one that their `factory` makes."""
+    """The user's own purifier: either the callable that was `found`, or the one that the user's `factory` builds."""
 
     name: str
     found: Any
@@ -65,7 +65,7 @@ class UserOptions(PurifierOptions):
 
     @functools.cached_property
     def imported(self) -> UserFunction | TorchModel:
-        """The purifier with a stand-in for the score, which makes it cheap to check, to count and to probe."""
+        """The purifier built with a placeholder for the score, which is cheap to check, to count and to probe."""
         return self._opened(stand_in_score)
 
     def make(self, score: Score | None, network: Any) -> Purify:
@@ -86,7 +86,7 @@ class PurifierSource:
 
     @property
     def outline(self) -> Purify | None:
-        """The purifier without its networks, which tells the protocols that it follows. None if that needs them."""
+        """The purifier without its networks, to show which protocols it follows. None if that needs the networks."""
         return (
             None if isinstance(self.options, UserOptions | DualPathOptions) else self.options.make(stand_in_score, None)
         )
@@ -104,7 +104,7 @@ class PurifierSource:
         return self.options.make(score, self.trained and tuned(self.trained.network, "float32", kernels))
 
     def finish(self, purify: Purify, score: Score | None, shape: Shape) -> Purify:
-        """Check what `build` gave, make it take images of that shape, and count the calls of its network."""
+        """Check the result of `build`, adapt it to images of that shape, and count the calls of its network."""
         label = self.named.label
         check_shape_for(purify, shape)
         built, purify = purify, repeat_grey_channels(label, purify, "purifier", shape)
@@ -116,12 +116,15 @@ class PurifierSource:
         return with_counted_calls(label, purify, shape, on_stand_in, score)
 
     def check_channels(self, of_score: int | None) -> None:
-        """Refuse a score whose states the guide's network does not take."""
+        """Refuse a score whose states have a different number of channels than the guide's network expects."""
         if self.trained and self.options.diffuses and of_score not in (None, self.trained.network.config.channels):
-            raise InputError(f"Of the score model and the network of {self.named}, one is for grey and one for colour.")
+            raise InputError(
+                f"The score model and the network of {self.named} do not match: one is for grey images and the other "
+                "is for colour images."
+            )
 
     def identity(self, sides: Sides, gradients: Gradients) -> dict[str, Any]:
-        """What must stay the same for a run on images of that size. A hash stands for the path of the weights."""
+        """The identity that must not change in a run on images of that size. Weights are identified by their hash."""
         if self.imported:
             options = {f"option {key}": value for key, value in self.options.values.items()}
             return identity_of(self.imported, "purifier", sides, gradients) | options
@@ -135,14 +138,15 @@ def _training_command(options: TrainedOptions) -> str:
 
 
 def _weights_of(name: str, options: TrainedOptions) -> str:
-    """The path of a trained purifier's weights. A purifier never runs on random ones."""
+    """The path of a trained purifier's weights. A purifier never runs with random weights."""
     weights, command = options.weights, _training_command(options)
     if weights is None and options.shipped:
         return str(ASSETS / "purifiers" / options.shipped)
     if not (weights and Path(weights).expanduser().exists()):
         missing = f", and {weights} does not exist" if weights else ""
         raise InputError(
-            f"{name} needs trained weights{missing}. Make them with {command}, then give {name}:weights=DIR."
+            f"The purifier {name} needs trained weights{missing}. Train them with {command}, and then give "
+            f"{name}:weights=DIR."
         )
     return weights
 
@@ -151,25 +155,31 @@ def _trained_model(name: str, options: TrainedOptions) -> Model:
     weights, command = _weights_of(name, options), _training_command(options)
     model = open_model(weights)
     if model.role not in options.trained_by:
-        raise InputError(f"{weights} holds a {model.role} network, which {name} cannot use. Make one with {command}.")
+        raise InputError(
+            f"{weights} contains a {model.role} network, which the purifier {name} cannot use. Train a suitable "
+            f"network with {command}."
+        )
     if options.weights is None:
         model.network.is_shipped = True
     return model
 
 
 def purifier_options(named: Named, offered: Mapping[str, Any], in_torch: bool = False, **given: Any) -> PurifierOptions:
-    """A built-in purifier's options, as `options_of` gives them, or the user's own function, factory or module."""
+    """Return the options of a built-in purifier, or `UserOptions` for the user's function, factory or module."""
     if method_of(named) is not None:
         return options_of(named, offered, **given)
     found = import_object(named)
     factory = Factory.of(named.name, found, named.options, offered, given) if is_factory(found) else None
     if not factory and (named.options or given):
-        raise InputError(f"The purifier {named.name} has no options. A factory that returns it could have some.")
+        raise InputError(
+            f"The purifier {named.name} does not have any options. To give it options, write a factory: a function "
+            "that accepts them and returns the purifier."
+        )
     return UserOptions(name=named.name, found=found, factory=factory, in_torch=in_torch)
 
 
 def open_purifier(named: Named, offered: Mapping[str, Any], in_torch: bool = False, **given: Any) -> PurifierSource:
-    """Read a purifier's options, and refuse a trained one whose weights do not exist."""
+    """Read a purifier's options, and refuse a trained purifier whose weights do not exist."""
     options = purifier_options(named, offered, in_torch, **given)
     if isinstance(options, TrainedOptions):
         refuse_missing(_weights_of(named.name, options))
@@ -179,23 +189,49 @@ def open_purifier(named: Named, offered: Mapping[str, Any], in_torch: bool = Fal
 def load_purifier(
     name: "str | torch.nn.Module", score: Score | Source = DEFAULT_SCORE, *, in_torch: bool = False, **options: Any
 ) -> Purify:
-    """Return `purify(keys, x)` for a name that `jaxpure list` shows, with options as keywords or in the name.
+    """Load a built-in purifier, or your own, as the function `purify(keys, x)`.
 
-    `score` is a function or a source for `load_score`, and is loaded only if the purifier needs it. Trained
-    purifiers take `weights`, the folder of `jaxpure train`; `disco`, `oap`, `oap-guided` and `dual-path` come with
-    weights for CIFAR-10. The result is a pytree, from [0, 1] to [0, 1].
+    Args:
+        name: A purifier name that `jaxpure list` shows, which may include options, as in `"gdmp:distance=ssim"`. The
+            forms `"package.module:name"` and `"file.py:name"` import your own purifier, or a factory that builds it.
+            For example, `"my.module:make:strength=0.3"` calls the factory `make` with that option, and also with the
+            score if it has a parameter `score`. `name` may also be, or refer to, a `torch.nn.Module` that maps NCHW
+            images to purified images. The module's random operations draw their noise from each image's key.
+        score: A function `score(x, s)`, or any source that `load_score` accepts. A source is loaded only if the
+            purifier needs a score model.
+        in_torch: Whether to run PyTorch modules in PyTorch through a callback, instead of translating them to JAX. A
+            callback is slower, and does not support forward-mode derivatives.
+        **options: The purifier's options, such as `horizon=100`, as an alternative to writing them in `name`. A trained
+            purifier has the option `weights`, which is a folder that `jaxpure train` wrote. `disco`, `oap`,
+            `oap-guided` and `dual-path` come with weights for CIFAR-10.
 
-    "my.module:make:strength=0.3" calls a factory with its options, and with the score if it has a parameter `score`.
-    `name` may also be, or name, a `torch.nn.Module` from NCHW images to purified ones. Its random operators draw from
-    each image's key. `in_torch` is as for `load_score`.
+    Returns:
+        The function `purify(keys, x)`, which is a pytree. `x` has the shape `(batch, height, width, channels)` and
+        values in [0, 1], and `keys` holds one random key per image, as `image_keys` returns them. The output is the
+        purified images, with the same shape and pixel scale.
 
-    >>> import jaxpure, jax.numpy as jnp
-    >>> purify = jaxpure.load_purifier("gdmp:distance=ssim", lambda x, s: -x, horizon=4)
-    >>> purify(jaxpure.image_keys(0, [0, 1]), jnp.zeros((2, 8, 8, 3))).shape
-    (2, 8, 8, 3)
+    Raises:
+        InputError: If the name or an option is unknown, an option has an invalid value, or a trained purifier does not
+            have weights.
+
+    Examples:
+        Load a purifier that does not need a score model:
+
+        >>> import jaxpure
+        >>> images, labels = jaxpure.load_data("demo-images", 2)
+        >>> keys = jaxpure.image_keys(0, [0, 1])
+        >>> blur = jaxpure.load_purifier("blur", sigma=0.7)
+        >>> blur(keys, images).shape
+        (2, 32, 32, 3)
+
+        Load guided diffusion, with the score of a standard normal distribution as a toy model:
+
+        >>> purify = jaxpure.load_purifier("gdmp:distance=ssim", lambda x, s: -x, horizon=4)
+        >>> purify(keys, images).shape
+        (2, 32, 32, 3)
     """
     if not isinstance(name, str) and not is_torch_module(name):
-        raise InputError(f"A purifier is a name or a torch.nn.Module, not a {type(name).__name__}.")
+        raise InputError(f"A purifier must be a name or a torch.nn.Module, not a {type(name).__name__}.")
     named = Named.parse(name) if isinstance(name, str) else Named(type(name).__name__, name)
     keywords = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
     source = open_purifier(named, {}, in_torch, **keywords)

@@ -1,4 +1,4 @@
-"""Scaling images for a model of another size."""
+"""Scaling images for a model that expects a different size."""
 
 import dataclasses
 import math
@@ -27,7 +27,7 @@ def largest_gain(before: Sides, after: Sides) -> float:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ScalingClassifier:
-    """A classifier that scales any images to the `sides` that its `logits` take."""
+    """A classifier that first scales its images to the `sides` that its `logits` function expects."""
 
     logits: Logits
     sides: Sides = static()

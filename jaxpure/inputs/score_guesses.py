@@ -1,6 +1,7 @@
-"""Testing on the images what a score model's file does not tell: its schedule, its prediction and its attention heads.
+"""Testing on the images the settings that a score model's file does not record: schedule, prediction and attention.
 
-A reading of the network is rated by the mean squared error of the noise that it predicts, at a few times.
+A "reading" is one way to call the network. Readings are compared by the mean squared error of the noise that they
+predict, at a few diffusion times.
 """
 
 import contextlib
@@ -37,12 +38,12 @@ from jaxpure.models.unet import UNet, apply_block
 _log = logging.getLogger("jaxpure")
 _TESTED_SETTINGS = {"schedule", "prediction", "attention_order", "heads"}
 _TIMES = np.array([0.02, 0.1, 0.3, 0.6, 0.9])
-"""The last of them is nearly all noise. It tells only what the network predicts, and does not enter the mean error."""
+"""The last time is almost pure noise. It shows only what the network predicts, and is left out of the mean error."""
 _MOST_IMAGES, _MOST_PIXELS = 4, 64 * 64
 _CLEARLY = 0.8
 """An error is clearly lower than another if it is below this share of it."""
 _NOTICEABLY = 0.95
-"""Wrong heads may add only a tenth to the error. But they add it at every time, which other images do not."""
+"""Wrong attention heads may add only a tenth to the error, but at every time, which a change of images does not."""
 _LEVEL_IN_NOISE = 1.5
 _NEGLIGIBLE_ERROR = 0.005
 """Only flat images give so low an error. On them even wrong heads can lower it."""
@@ -67,7 +68,7 @@ def _network_output(network: UNet, x: Array, t: Array) -> Array:
 
 
 def images_to_test(image_size: int) -> int:
-    """How many images the test takes."""
+    """Return the number of images that the test uses."""
     return max(1, min(_MOST_IMAGES, _MOST_PIXELS // image_size**2))
 
 
@@ -91,7 +92,7 @@ class _Remembering:
 
 
 class _Reading(NamedTuple):
-    """One way to call a network. `changes` words each setting in which it differs from the present one."""
+    """One way to call a network. `changes` describes each setting in which it differs from the current reading."""
 
     network: _Remembering
     schedule: Schedule
@@ -144,8 +145,8 @@ class _ScoreTest:
     def _most_error(self) -> float:
         """The error above which a reading shows nothing. Only images that are themselves noise have such a bound.
 
-        A model of natural images takes them for noisier states than they are, so a misreading can lower its error. But
-        it stays above that of the Wiener filter, which is the best linear prediction for independent pixels.
+        A model of natural images treats such images as noisier states than they are, so a wrong reading can lower its
+        error. That error still stays above the Wiener filter's, the best linear prediction for independent pixels.
         """
         clean, (_, signal, _, x) = 2 * self.images - 1, self._noised
         if np.square(np.diff(clean, axis=2)).mean() <= 2 * (1 - _LEAST_CORRELATION) * clean.var():
@@ -158,16 +159,17 @@ class _ScoreTest:
         return _mean_over_times(self.errors(reading))
 
     def has_learned(self, reading: _Reading) -> bool:
-        """Whether it clearly beats a network of zero output that is read in the same way.
+        """Whether the reading is clearly better than the same reading of a network whose output is zero.
 
-        An undertrained network that predicts a fraction of the noise can beat that as v. But in pure noise it is worse.
+        An undertrained network that predicts a fraction of the noise can pass when it is read as predicting v, but it
+        is then worse on pure noise.
         """
         zero = reading._replace(network=_Remembering(self.score.network, lambda network, x, t: jnp.zeros_like(x)))
         is_level_in_noise = self.errors(reading)[-1] < _LEVEL_IN_NOISE * self.errors(zero)[-1]
         return is_level_in_noise and self.error(reading) < min(_CLEARLY * self.error(zero), self._most_error)
 
     def with_other_schedules(self, reading: _Reading, varied: Collection[str]) -> Iterator[_Reading]:
-        """The reading under each usual schedule and prediction that its family can have."""
+        """Yield the reading with each common schedule and prediction that its architecture supports."""
         model = Model(self.score.network, schedule=self.score.schedule)
         schedules = (*_USUAL_SCHEDULES, *_USUAL_SCHEDULES_OF.get(model.architecture, ()))
         for text in (None, *(schedules if "schedule" in varied else ())):
@@ -179,7 +181,7 @@ class _ScoreTest:
                     yield _Reading(reading.network, schedule, reading.changes | flags)
 
     def with_other_attention(self, varied: Collection[str]) -> Iterator[_Reading]:
-        """The present reading under each usual order and number of heads, or under diffusers' default layers."""
+        """Yield the current reading with each common attention order and number of heads, or diffusers' defaults."""
         model, config = Model(self.score.network, assumed=tuple(varied)), vars(self.score.network.config)
         own = {key: config.get(key) for key in ("attention_order", "head_width")}
         own["heads"] = None if own["head_width"] else config.get("heads", 1)
@@ -191,12 +193,13 @@ class _ScoreTest:
         if "cosine_first" in varied:  # The weights are diffusers', and came without their config.json.
             defaults = {ours: default for ours, (_, default) in UNTOLD_BY_SHAPES.items()}
             network = _Remembering(tuned(reconfigured(model, **defaults).network))
-            yield _Reading(network, self.score.schedule, {"cosine_first": "diffusers' default config.json beside it"})
+            change = {"cosine_first": "diffusers' default config.json beside the weights"}
+            yield _Reading(network, self.score.schedule, change)
 
     def clearly_better(self, varied: Collection[str]) -> _Reading | None:
-        """The best reading that differs in the `varied` settings alone, if it is clearly better than the present.
+        """The best reading that differs only in the `varied` settings, if it is clearly better than the current one.
 
-        Trying every pair would be expensive, so the attention is chosen under the present and the best schedule alone.
+        Trying every pair would be expensive, so the attention is chosen under only the current and the best schedule.
         """
         if self.error(self.present) < _NEGLIGIBLE_ERROR:
             return None
@@ -216,20 +219,20 @@ class _ScoreTest:
 
 
 def contest_score(name: str, score: ScoreModel, images: Float[np.ndarray, "n h w c"]) -> None:
-    """Stop if the images contradict a guessed setting of the score model, and warn if they contradict a stated one."""
+    """Raise an error if the images contradict a guessed setting of the score model. For a stated setting, warn."""
     varied = {*score.guessed, *score.stated}
     if not varied & _TESTED_SETTINGS or score.network.usual_schedule().name in CONTINUOUS:
         return
     if (record := PassRecord("score", (score, images))).exists:
         return
-    _log.info("Testing the settings that the file of %s does not tell on %d of the images.", name, len(images))
+    _log.info("%s: testing the settings that the checkpoint does not record, on %d of the images.", name, len(images))
     test = _ScoreTest(score, images)
     if better := test.clearly_better(varied):
         finding = (
             f"{name} predicts the noise in these images with a mean squared error of {test.error(test.present):.2g} "
-            f"as it is read now, and of {test.error(better):.2g} with {' '.join(better.changes.values())}."
+            f"under the current settings, and of {test.error(better):.2g} with {' '.join(better.changes.values())}."
         )
-        advice = "Its file does not tell these settings, so give the ones that it was trained with."
+        advice = "The checkpoint does not record these settings, so give the ones with which the model was trained."
         report_misfit(finding, advice, is_stated=better.changes.keys() <= set(score.stated))
     else:
         record.keep()

@@ -1,4 +1,4 @@
-"""A PyTorch module as a score, classifier or purifier. Only making or building one imports torch."""
+"""A PyTorch module as a score, classifier or purifier. torch is imported only when such a model is created or built."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -13,7 +13,7 @@ from jaxpure.pytorch.adapters import TorchClassifier, TorchPurifier, TorchScore
 
 @dataclasses.dataclass(frozen=True)
 class TorchModel:
-    """A PyTorch module in the place of a `Model`. `module` is our own copy, with any given normalisation."""
+    """A PyTorch module that is used like a `Model`. `module` is a private copy, with any given normalisation."""
 
     source: str
     module: Any
@@ -21,7 +21,7 @@ class TorchModel:
     image_size: int | None = None
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     stated_normalisation: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-    """The mean and the deviation that are applied before the module, unless its library's configuration told them."""
+    """The mean and standard deviation that are applied before the module, or None if its library specified them."""
     _backers: dict[Role, Any] = dataclasses.field(default_factory=dict, repr=False)
     """The translator or callback host of each role. All callables that are built from this model share it."""
 
@@ -39,7 +39,10 @@ class TorchModel:
         origin: dict[str, Any] | None = None,
         is_normalisation_told: bool = False,
     ) -> "TorchModel":
-        """Copy the user's module, which is left unchanged. A library's classifier in PyTorch moves to JAX's GPU."""
+        """Copy the user's module, which is left unchanged.
+
+        With `in_torch`, a timm or transformers classifier is moved to the GPU that JAX uses.
+        """
         import torch
 
         from jaxpure.pytorch.callback import device_beside_jax
@@ -57,7 +60,7 @@ class TorchModel:
 
     @property
     def own_precision(self) -> str | None:
-        """The coarsest format among the parameters of a module that stays in PyTorch. None for a translated module."""
+        """The lowest precision among the parameters of a module that runs in PyTorch. None for a translated module."""
         if not self.in_torch:
             return None
         formats = {str(parameter.dtype).removeprefix("torch.") for parameter in self.module.parameters()}
@@ -81,7 +84,7 @@ class TorchModel:
         return TorchCallback(backer) if self.in_torch else backer.translated(precision, kernels)
 
     def build(self, role: Role, precision: str = "float32", kernels: Collection[str] | None = None) -> Any:
-        """The callable pytree for that role."""
+        """Build the callable pytree for that role."""
         network = self.network(role, precision, kernels)
         if role == "purifier":
             return TorchPurifier(network)

@@ -1,4 +1,4 @@
-"""Which of the settings that name models and purifiers do nothing in a job."""
+"""Finding the settings of models and purifiers that have no effect in a job."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from jaxpure.settings import same_value
 
 
 def unused_with(models: Mapping[Role, Opened], purifiers: Iterable[PurifierSource]) -> set[str]:
-    """The names of the settings that do nothing with these models and purifiers."""
+    """Return the names of the settings that have no effect with these models and purifiers."""
     networks = {role: model for role, model in models.items() if not isinstance(model, UserFunction)}
     score, everything = networks.get("score"), [*models.values(), *(source.imported for source in purifiers)]
     is_used = {
@@ -31,5 +31,5 @@ def unused_with(models: Mapping[Role, Opened], purifiers: Iterable[PurifierSourc
 
 
 def taken_by_none(purifiers: Sequence[PurifierOptions], offered: Mapping[str, Any]) -> set[str]:
-    """The names of the offered options whose values no purifier has."""
+    """Return the names of the `offered` options whose values none of the purifiers uses."""
     return {name for name in offered if not any(same_value(own.values.get(name), offered[name]) for own in purifiers)}

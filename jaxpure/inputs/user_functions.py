@@ -49,11 +49,11 @@ def _import(module: str) -> types.ModuleType:
         return importlib.import_module(module)
     if (path := Path(module).expanduser()).is_file():
         return _import_file(path.resolve())
-    raise InputError(f"There is no file {module}.")
+    raise InputError(f"The file {module} does not exist.")
 
 
 def import_object(named: Named) -> Any:
-    """The caller's own callable, or the one at "file.py:name" or "package.module:name"."""
+    """Return the caller's own callable, or import the one at "file.py:name" or "package.module:name"."""
     found = named.source
     if isinstance(found, str):
         if not is_import_path(found):
@@ -87,23 +87,26 @@ def call_factory(name: str, function: Callable[..., Any], /, **keywords: Any) ->
     except InputError:
         raise
     except Exception as error:  # The function is the user's, and may raise anything.
-        raise InputError(f"{name}() fails. {cause_of(error)}") from error
+        raise InputError(f"Calling {name}() raised an error. {cause_of(error)}") from error
 
 
 def import_model(named: Named) -> Any:
-    """The user's score or classifier. A function without arguments is called for the PyTorch module that it returns."""
+    """Import the user's score or classifier. A function without arguments is called, and must return a module."""
     found = import_object(named)
     if not _makes_a_module(found):
         return found
     module = call_factory(named.name, found)
     if not is_torch_module(module):
-        raise InputError(f"{named} takes no arguments, so it must return a torch.nn.Module, not {described(module)}.")
+        raise InputError(
+            f"{named} returned {described(module)}. It has no required arguments, so it was called as a factory, "
+            "which must return a torch.nn.Module."
+        )
     return module
 
 
 @dataclasses.dataclass(frozen=True)
 class UserFunction:
-    """A user's JAX function in the place of a `Model`. It is a pytree, and chooses its arrays' formats itself."""
+    """A user's JAX function that is used like a `Model`. It is a pytree, and it controls its own precision."""
 
     source: str
     function: Any
@@ -119,4 +122,4 @@ class UserFunction:
 
 
 Opened = Model | UserFunction | TorchModel
-"""What the name of a score or classifier may stand for."""
+"""The kinds of model that the name of a score or a classifier can refer to."""
