@@ -1,6 +1,6 @@
-"""What the process is doing, in words, for a command to say when it has been silent.
+"""A description of the current step, which a command prints when it has had no other output for a while.
 
-Code names its long steps with `doing`. That prints nothing, so it costs a Python call nothing either.
+Code names its long steps with `doing`, which prints nothing itself, so calls from Python stay silent.
 """
 
 import contextlib
@@ -10,10 +10,11 @@ from collections.abc import Iterator
 
 @dataclasses.dataclass
 class Activity:
-    """The `steps` under way, outermost first, each with its words while it runs and while it compiles.
+    """The current state of the process, for progress messages.
 
-    `compilations` counts the traces and compilations that JAX is within, and `compiled_for` has the seconds of those
-    that are over. `count` is the progress meter's text.
+    `steps` holds the steps in progress, outermost first, each with its text for running and its text for compiling.
+    `compilations` counts JAX's traces and compilations that are in progress, and `compiled_for` is the total time of
+    the finished ones, in seconds. `count` is the progress meter's text.
     """
 
     steps: list[tuple[str, str]] = dataclasses.field(default_factory=list)
@@ -22,7 +23,7 @@ class Activity:
     count: str = ""
 
     def __str__(self) -> str:
-        # Another thread reads this, and a slice is taken at once.
+        # Another thread calls this while the list changes. Taking a slice is atomic.
         ((running, compiling),) = self.steps[-1:] or [("Working", "Compiling")]
         return compiling if self.compilations > 0 else running
 
@@ -32,7 +33,10 @@ activity = Activity()
 
 @contextlib.contextmanager
 def doing(step: str, *, compiles: str | None = None) -> Iterator[None]:
-    """Name a block or a function, as "Running the attack". `compiles` names its program, as "the attack"."""
+    """Name the step that a block or a function performs, such as "Running the attack".
+
+    `compiles` names the program that the step compiles, such as "the attack".
+    """
     activity.steps.append((step, f"Compiling {compiles}" if compiles else f"{step} (compiling)"))
     try:
         yield

@@ -9,18 +9,33 @@ from pathlib import Path
 
 
 class InputError(ValueError):
-    """A file, flag or setting cannot be used. The command line exits with status 2."""
+    """The error that jaxpure raises when a file, a flag, a setting or an argument cannot be used.
+
+    The message says what is wrong and, where possible, how to correct it. `InputError` is a subclass of `ValueError`.
+    The command line prints the message without a traceback and exits with status 2.
+
+    Examples:
+        >>> import jaxpure
+        >>> try:
+        ...     jaxpure.load_purifier("jpg")
+        ... except jaxpure.InputError as error:
+        ...     print(str(error).partition(" Accepted")[0])
+        Unknown purifier 'jpg'. Did you mean 'jpeg'?
+    """
 
 
 class RunError(RuntimeError):
-    """Work that began from valid input cannot go on. The command line exits with status 1."""
+    """A run that began with valid input cannot continue. The command line exits with status 1."""
 
 
-HOST_LOST = "A host of this job was lost or failed. Finished work is kept; the same command, on any hosts, goes on."
+HOST_LOST = (
+    "One of this job's hosts failed or stopped responding. The finished work is saved. To resume, run the same "
+    "command again, on any number of hosts."
+)
 
 
 def choose(what: str, value: str, accepted: Collection[str]) -> str:
-    """Return the accepted name that `value` spells in any letter case, or refuse and suggest the nearest."""
+    """Return the accepted name that matches `value` in any letter case, or raise an error that suggests the nearest."""
     name = value.strip().lower()
     if name in accepted:
         return name
@@ -30,18 +45,18 @@ def choose(what: str, value: str, accepted: Collection[str]) -> str:
 
 
 def choose_each(what: str, values: Iterable[str], accepted: Collection[str]) -> tuple[str, ...]:
-    """`choose` for several values, in their order and without repeats."""
+    """Apply `choose` to several values, and return the names in the same order without duplicates."""
     return tuple(dict.fromkeys(choose(what, value, accepted) for value in values))
 
 
 def refuse_oversized(name: object, size: int, limit: int) -> None:
-    """Refuse what would expand to more than `limit` bytes."""
+    """Refuse data whose expanded `size` is more than `limit` bytes."""
     if size > limit:
         raise InputError(f"{name} expands to {size / 2**30:.1f} GiB; the limit is {limit // 2**30} GiB.")
 
 
 def line_of_user(frames: Iterable[traceback.FrameSummary]) -> str | None:
-    """The last line of the user's own code among the frames, with its file and number, or None if there is none."""
+    """Describe the last frame that is in the user's own code, by its file, line number and text, or return None."""
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     not_theirs = (*libraries, f"{Path(__file__).parent}/", "<")
     theirs = [frame for frame in frames if not frame.filename.startswith(not_theirs) and Path(frame.filename).is_file()]
@@ -53,7 +68,7 @@ def _described(frame: traceback.FrameSummary) -> str:
 
 
 def raised_by_user(error: BaseException) -> str | None:
-    """The error with the last line of the user's own code that led to it, or None if there is no such line."""
+    """Describe the error with the last line of the user's code that led to it. Return None if there is no such line."""
     line = line_of_user(traceback.extract_tb(error.__traceback__))
     if isinstance(error, SyntaxError) and error.filename:
         line = _described(traceback.FrameSummary(error.filename, error.lineno, "", line=error.text))
@@ -62,5 +77,5 @@ def raised_by_user(error: BaseException) -> str | None:
 
 
 def cause_of(error: BaseException) -> str:
-    """The error's first line, with the user's own line of code if there is one."""
+    """Return the first line of the error's message, followed by the user's line of code that led to it, if any."""
     return raised_by_user(error) or f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]

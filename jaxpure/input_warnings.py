@@ -1,4 +1,4 @@
-"""Warnings about a job's models and images, which a run stores so that its page and its tables show them."""
+"""Warnings about a job's models and images. A run stores them, so that its report and its tables can show them."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ _collected: contextvars.ContextVar[list[str]] = contextvars.ContextVar("input wa
 
 
 def warn_of_input(text: str) -> None:
-    """Log a warning that a reader of the results should see, and add it to those that are being collected."""
+    """Log a warning that a reader of the results should see, and add it to the warnings that are being collected."""
     collected = _collected.get([])
     if text not in collected:
         collected.append(text)
@@ -20,15 +20,18 @@ def warn_of_input(text: str) -> None:
 
 
 def report_misfit(finding: str, advice: str, *, is_stated: bool) -> None:
-    """The images contradict a setting. Refuse a guess with the `advice`, and obey the user's value with a warning."""
+    """Report that the images contradict a setting.
+
+    If jaxpure guessed the setting, raise an error with the `advice`. If the user stated it, only warn.
+    """
     if not is_stated:
         raise InputError(f"{finding} {advice}")
-    warn_of_input(f"{finding} The run keeps the setting that it was given.")
+    warn_of_input(f"{finding} The run continues with the setting that you gave.")
 
 
 @contextlib.contextmanager
 def collecting_input_warnings() -> Iterator[list[str]]:
-    """Yield the list that the warnings of this block go into."""
+    """Yield a list that collects the warnings which `warn_of_input` gives within the block."""
     token = _collected.set([])
     try:
         yield _collected.get()

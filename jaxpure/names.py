@@ -1,4 +1,4 @@
-"""A purifier, attack, model or data set as the user gave it, parsed once."""
+"""Parsing the names by which a user gives a purifier, an attack, a model or a data set, with their options."""
 
 import dataclasses
 import importlib.machinery
@@ -21,7 +21,7 @@ _NUMBERS = rf"{_NUMBER}(?:,{_NUMBER})*"
 _NAME_OR_FILE = r"\s*[\w.-]*\s*(?:[:,]|$)|[^,=]*\.py:"
 _MOST_VARIANTS = 1000
 AN_OBJECT = "<object>"
-"""What a run folder stores as the source of a label that a caller gave to an object."""
+"""The source that a run folder stores for a Python object that the caller gave under a label."""
 
 
 def is_import_path(name: str) -> bool:
@@ -30,11 +30,11 @@ def is_import_path(name: str) -> bool:
 
 
 def refuse_missing_code(path: str) -> None:
-    """Refuse an import path whose file or package does not exist. Nothing is imported, so no code of theirs runs."""
+    """Refuse an import path whose file or package does not exist, without importing or running any of its code."""
     module = path.rpartition(":")[0]
     if module.endswith(".py"):
         if not Path(module).expanduser().is_file():
-            raise InputError(f"There is no file {module}.")
+            raise InputError(f"The file {module} does not exist.")
         return
     package = module.partition(".")[0]
     is_here = importlib.machinery.PathFinder.find_spec(package, [os.getcwd()])
@@ -60,18 +60,18 @@ def split_names(text: str, *, may_have_labels: bool = False) -> list[str]:
 
 
 def name_in(label: str) -> str:
-    """The label without its options."""
+    """Return the label without its options."""
     return _BEFORE_AN_OPTION.split(label)[0]
 
 
 def options_in(label: str) -> dict[str, str]:
-    """The options that a label shows."""
+    """Return the options that are written in a label, as text."""
     pairs = (pair.partition("=") for pair in _BEFORE_AN_OPTION.split(label)[1:])
     return {key.strip().lower(): value.strip() for key, _, value in pairs}
 
 
 def without_option(label: str, option: str) -> str:
-    """The label that a row shares with the rows that differ from it in that option alone."""
+    """Remove one option from a label. Rows that differ only in that option get the same result."""
     others = (f"{key}={value}" for key, value in options_in(label).items() if key.replace("-", "_") != option)
     return ":".join([name_in(label), *others])
 
@@ -83,36 +83,39 @@ def short_name(name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Named:
-    """Tables, messages and run folders use the `label`. The `source` is a name, a path or a caller's object."""
+    """A purifier, attack, model or data set with its label and its options.
+
+    The `label` appears in tables, messages and run folders. The `source` is a name, a path or a Python object.
+    """
 
     label: str
     source: Any = dataclasses.field(compare=False, repr=False)
     options: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     own_label: str | None = dataclasses.field(default=None, compare=False)
-    """The label as the user chose it, if they did. `label` may show options after it."""
+    """The label that the user chose, if any. `label` is this text, possibly followed by options."""
 
     @classmethod
     def parse(cls, text: str) -> "Named":
-        """Read "name:key=value:key=value"."""
+        """Parse text of the form "name:key=value:key=value"."""
         options = options_in(text.strip())
         if len(options) < len(_BEFORE_AN_OPTION.findall(text)):
-            raise InputError(f"{text} gives an option twice.")
+            raise InputError(f"{text} sets the same option twice. Give each option once.")
         return cls(text, name_in(text.strip()), options)
 
     @classmethod
     def labelled(cls, label: object, source: Any, *, has_options: bool) -> "Named":
-        """A name, a path or an object under a label of the user's choice, which may be any text."""
+        """Give a name, a path or an object a label of the user's choice, which may be any text."""
         if not isinstance(label, str) or not label.strip():
-            raise InputError(f"A label must be some text, not {label!r}.")
+            raise InputError(f"A label must be a non-empty string, not {label!r}.")
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
         if isinstance(source, str) and not source.strip():
-            raise InputError(f"The label {label!r} has no name or path after it.")
+            raise InputError(f"The label {label!r} is not followed by a name or a path. Write it as LABEL=NAME.")
         plain = cls.parse(source) if has_options and isinstance(source, str) else cls(label, source)
         return cls(label.strip(), plain.source, plain.options, label.strip())
 
     @classmethod
     def parse_labelled(cls, text: str, *, has_options: bool) -> "Named":
-        """Read a name or a path that may have "LABEL=" before it. An existing path that is spelt like that wins."""
+        """Parse a name or a path that may follow "LABEL=". If the whole text is an existing path, it is not split."""
         if re.match(_LABEL, text) and not os.path.exists(os.path.expanduser(text)):
             label, _, source = text.partition("=")
             return cls.labelled(label, source.strip(), has_options=has_options)
@@ -123,7 +126,7 @@ class Named:
 
     @property
     def name(self) -> str:
-        """The name or the path without its options. For an object, it is the label without them."""
+        """The name or the path without its options. For a Python object, this is its label without the options."""
         return self.source if isinstance(self.source, str) else self.own_label or name_in(self.label)
 
     @property
@@ -134,7 +137,7 @@ class Named:
 
     @property
     def text(self) -> str:
-        """What a run folder stores among its settings: the label, and its source if the user chose the label."""
+        """The text that a run folder stores as a setting: the label, with its source if the user chose the label."""
         return f"{self.own_label}={self.unlabelled}" if self.own_label else self.label
 
     @property
@@ -143,11 +146,11 @@ class Named:
         return not isinstance(self.source, str) or is_import_path(self.source)
 
     def with_option(self, key: str, value: object) -> "Named":
-        """The same source with one more option, which the label shows."""
+        """Return a copy with one more option, which is also appended to the label."""
         return dataclasses.replace(self, label=f"{self.label}:{key}={value}", options=self.options | {key: str(value)})
 
     def variants(self) -> list["Named"]:
-        """A name for each combination of the values of those options that list several numbers."""
+        """Expand the options that list several numbers into one `Named` for each combination of their values."""
         lists = {
             key: list(dict.fromkeys(value.replace(" ", "").split(",")))
             for key, value in self.options.items()
@@ -157,7 +160,8 @@ class Named:
             return [self]
         if (count := math.prod(map(len, lists.values()))) > _MOST_VARIANTS:
             raise InputError(
-                f"The options of {self.name} have {count:,} combinations; the limit is {_MOST_VARIANTS:,}."
+                f"The options of {self.name} have {count:,} combinations of values, and the limit is "
+                f"{_MOST_VARIANTS:,}. List fewer values."
             )
         variants = []
         for values in itertools.product(*lists.values()):

@@ -1,1 +1,1 @@
-"""Purifying a user's own picture files."""
+"""Purifying a user's own image files."""

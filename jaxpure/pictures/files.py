@@ -1,4 +1,4 @@
-"""Finding and reading the input pictures, and writing each result under its input's name."""
+"""Finding and reading the input image files, and writing each result under its input's name."""
 
 import collections
 import math
@@ -27,7 +27,7 @@ class Pictures(NamedTuple):
 
 
 def _named(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
-    """Each file with its name below the folder that it was found in."""
+    """Map each input file to its path relative to the folder in which it was found."""
     named = {}
     for given in inputs:
         if not given.exists():
@@ -40,17 +40,17 @@ def _named(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
         # Earlier results in a subfolder of the input are not inputs.
         found = [path for path in picture_files(given) if not path.resolve().is_relative_to(out.resolve())]
         if not found:
-            raise InputError(f"{given} holds no {FORMAT_NAMES} images.")
+            raise InputError(f"{given} does not contain any {FORMAT_NAMES} images.")
         named |= {path: path.relative_to(given) for path in found}
     return named
 
 
 def _pixels(paths: list[Path], size: int | None, resize: bool) -> UInt8[np.ndarray, "n h w 3"]:
-    """The pictures, which must have one shape. If the models were trained at a `size`, one side must have it."""
+    """Read the images, which must have the same shape. If the models were trained at a `size`, one side must match."""
     sides = read_picture(paths[0]).shape[:2] if size is None or not resize else (size, size)
     taker = f"{paths[0]} is"
     if resize or size not in (None, *sides):
-        sides, taker = (size or min(sides),) * 2, "the model takes"
+        sides, taker = (size or min(sides),) * 2, "the model expects"
     check_expansion("The input", len(paths) * math.prod(sides) * 3)
     pixels = []
     for path in paths:
@@ -64,9 +64,11 @@ def _pixels(paths: list[Path], size: int | None, resize: bool) -> UInt8[np.ndarr
 
 
 def outputs_by_input(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
-    """Find every input file and settle its output's name, so that bad paths are refused before any work."""
+    """Find every input file and choose its output's name, so that bad paths are refused before any work."""
     if out.is_file() or (files.visible(out) and not (out / SHEET).exists()):
-        raise InputError(f"{out} is not empty and holds no earlier results of purify. Choose another --out.")
+        raise InputError(
+            f"{out} is not empty, and does not contain earlier results of 'jaxpure purify'. Choose another --out."
+        )
     named = _named(inputs, out)
     # Results are PNG, since JPEG would add its own filtering. a.jpg keeps its suffix if a.png is there too.
     stems = collections.Counter([SHEET, ROUNDS, *(str(name.with_suffix(".png")).casefold() for name in named.values())])
@@ -75,17 +77,20 @@ def outputs_by_input(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
         target = name.with_suffix(".png")
         target = target if stems[str(target).casefold()] == 1 else name.with_name(f"{name.name}.png")
         if (other := outputs.setdefault(str(target).casefold(), (path, out / target))[0]) != path:
-            raise InputError(f"{other} and {path} would both be written as {target}. Give their common folder instead.")
+            raise InputError(
+                f"The results for {other} and {path} would both be written to {target}. Give the folder that contains "
+                "both files instead."
+            )
     return dict(outputs.values())
 
 
 def read_pictures(outputs: Mapping[Path, Path], size: int | None, resize: bool) -> Pictures:
-    """Read the inputs that `outputs_by_input` found, for models that take that `size`."""
+    """Read the inputs that `outputs_by_input` found, for models that expect images of that `size`."""
     return Pictures(list(outputs), list(outputs.values()), _pixels(list(outputs), size, resize))
 
 
 def save_pictures(pictures: Pictures, purified: np.ndarray) -> None:
-    """Write each result under its name."""
+    """Write each purified image to its output path."""
     for target, pixels in zip(pictures.outputs, purified, strict=True):
         with files.atomic(target) as partial:
             as_picture(pixels).save(partial)

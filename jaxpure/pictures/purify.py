@@ -1,4 +1,4 @@
-"""Purifying picture files, and classifying them before and after."""
+"""Purifying image files, and classifying the images before and after purification."""
 
 import logging
 import zlib
@@ -34,7 +34,11 @@ _purified = Sharded(lambda purify, keys, x: purify(keys, x), (None, 0, 0), 0)
 
 
 class PurifiedPictures(NamedTuple):
-    """`classes` has the predictions before and after, with a classifier. `rounds` traces dual-path's first image."""
+    """The result of purifying image files.
+
+    `classes` holds the predictions before and after purification, if there is a classifier. `rounds` traces the first
+    image through the rounds of `dual-path`, if that is the purifier.
+    """
 
     pictures: Pictures
     purified: UInt8[np.ndarray, "n h w c"]
@@ -43,12 +47,12 @@ class PurifiedPictures(NamedTuple):
     class_names: tuple[str, ...] | None
 
     def class_text(self, label: int) -> str:
-        """The class's name if it is known."""
+        """Return the name of the class if it is known, and otherwise its number as text."""
         return self.class_names[label] if self.class_names else f"class {label}"
 
 
 def noise_ids(pixels: UInt8[np.ndarray, "n h w c"]) -> np.ndarray:
-    """An image's noise follows from its own pixels, not from what other files were given."""
+    """Derive each image's noise id from its pixels, so that its noise does not depend on the other input files."""
     return np.array([zlib.crc32(picture.tobytes()) >> 1 for picture in pixels])
 
 
@@ -67,7 +71,7 @@ def _in_batches(purify: Purify, pictures: Pictures, seed: int, batch: int | None
         nonlocal finished
         for rows in equal_parts(range(finished, len(ids)), batch * devices):
             purified = np.asarray(_purified(*arguments(rows)))
-            message = "The purified {} is not finite. Try --precision float32."
+            message = "Purifying {} gave NaN or infinite values. Try --precision float32."
             require_finite(purified, (pictures.paths[row] for row in rows), message.format)
             results[rows] = to_bytes(purified)
             done(int(rows[-1]) + 1 - finished)
@@ -80,16 +84,19 @@ def _in_batches(purify: Purify, pictures: Pictures, seed: int, batch: int | None
 def _announce(pictures: Pictures, settings: PurifySettings, unused: set[str]) -> None:
     count, height, width, _ = pictures.pixels.shape
     scaled = ", cropped to the centre square and scaled" if settings.resize else ""
-    subject = "1 image comes" if count == 1 else f"{count:,} images come"
-    _log.warning("%s back at %dx%d pixels%s.", subject, width, height, scaled)
+    subject = "1 image" if count == 1 else f"{count:,} images"
+    _log.warning("%s will be written at %dx%d pixels%s.", subject, width, height, scaled)
     defaults = vars(PurifySettings())
     if flags := [name for name, value in vars(settings).items() if name in unused and value != defaults[name]]:
-        _log.warning("Unused in this command: %s.", ", ".join(f"--{name.replace('_', '-')}" for name in flags))
+        _log.warning(
+            "These flags have no effect in this command: %s.",
+            ", ".join(f"--{name.replace('_', '-')}" for name in flags),
+        )
 
 
 @doing("Running the models on the images")
 def purify_pictures(paths: Sequence[Path], out: Path, settings: PurifySettings, begin: Begin) -> PurifiedPictures:
-    """Purify files and folders whose results are to go to `out`. Nothing is written."""
+    """Purify the images in the given files and folders. The results are named for `out`, but nothing is written."""
     outputs = outputs_by_input(paths, out)
     gathered: list[Pictures] = []
 

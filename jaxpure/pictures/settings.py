@@ -11,9 +11,9 @@ from jaxpure.settings import Settings, same_as, setting
 
 @dataclasses.dataclass(kw_only=True)
 class PurifySettings(Settings):
-    """With a classifier, each picture is also classified before and after."""
+    """The settings of `jaxpure purify`. With a classifier, each image is classified before and after purification."""
 
-    resize: bool = setting(False, "Crop the centre square and scale it to the model's size.")
+    resize: bool = setting(False, "Crop the centre square of each image and scale it to the model's input size.")
     purifier: Named = same_as(SharedOptions, "purifier")
     weights: str | None = same_as(SharedOptions, "weights")
     score: Named = same_as(InputSettings, "score")
@@ -38,5 +38,5 @@ class PurifySettings(Settings):
 
     @property
     def purifier_defaults(self) -> dict[str, Any]:
-        """The options that go to the purifier unless its name sets them."""
+        """The options that the purifier receives, unless its name sets them."""
         return {"horizon": self.horizon, "sampler": self.sampler, "stride": self.stride, "weights": self.weights}

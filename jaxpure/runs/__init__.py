@@ -1,1 +1,1 @@
-"""What every long job shares: its folder, chunks, resuming, progress, and the translation of older formats."""
+"""What all long jobs share: run folders, chunks, resuming, progress, and the translation of older formats."""

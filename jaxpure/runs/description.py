@@ -1,4 +1,4 @@
-"""The JSON file that says what a folder's work is, and refusing to go on under other settings."""
+"""The JSON file that describes a folder's work, and the check that a resumed run has the same settings."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,11 @@ _FREE_TO_CHANGE = {
     *("in_torch", "batch", "preview"),
     *declared(Overrides),
 }
-"""Hashes and probes stand for the sources, so a moved file is the same file. The other settings change no record."""
+"""The settings that may change when a run resumes.
+
+Models and data are identified by hashes and probes, so their files may move. The other settings do not affect any
+record.
+"""
 
 
 def _spare(path: Path) -> Path:
@@ -34,18 +38,18 @@ def _spare(path: Path) -> Path:
 
 
 def write_description(path: Path, content: Mapping[str, Any]) -> None:
-    """Write the file, and a hidden spare that stands in if it is lost."""
+    """Write the description, and a hidden backup copy that is read if the description is lost."""
     files.write_json(path, content)
     files.write_json(_spare(path), content)
 
 
 def is_lost(path: Path) -> bool:
-    """Whether neither the file nor its spare can be read."""
+    """Whether neither the description nor its backup copy can be read."""
     return _readable(path) is None
 
 
 def _readable(path: Path) -> Path | None:
-    """A spare that is alone in an emptied folder describes nothing."""
+    """Return the description or its backup, whichever can be read. A backup in an emptied folder is ignored."""
     for copy in (path, _spare(path)) if files.visible(path.parent) else ():
         with contextlib.suppress(InputError, FileNotFoundError):
             files.read_json(copy)
@@ -54,33 +58,38 @@ def _readable(path: Path) -> Path | None:
 
 
 def read_description(path: Path, newest_format: int, kind: str) -> dict[str, Any] | None:
-    """The file's content, or None if its folder is new or empty. A folder that holds other things is refused."""
+    """Read a description, or return None if its folder is new or empty. A folder with other content is refused."""
     if (copy := _readable(path)) or path.is_file():
         return files.read_json(copy or path, newest_format)
     if path.parent.is_file() or files.visible(path.parent):
-        raise InputError(f"{path.parent} is not empty and is not a {kind} folder (it has no {path.name}).")
+        raise InputError(
+            f"{path.parent} is not empty, and it is not a {kind} folder because it does not contain {path.name}."
+        )
     return None
 
 
 def _change(key: str, stored: Any, wanted: Any) -> str | None:
     if not key.endswith(" probe"):
-        return None if stored == wanted else f"{key} is {stored} there and {wanted} now"
+        return None if stored == wanted else f"{key} was {stored} and is now {wanted}"
     if not stored or (wanted and probes_agree(stored, wanted)):
         return None
     if key.endswith(" gradient probe"):
-        return f"the {key.removesuffix(' gradient probe')} has another gradient than it did there"
-    return f"the {key.removesuffix(' probe')} gives other outputs than it did there"
+        return f"the {key.removesuffix(' gradient probe')} now has a different gradient on fixed test inputs"
+    return f"the {key.removesuffix(' probe')} now gives different outputs on fixed test inputs"
 
 
 def refuse_changes(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    """Refuse to continue a folder's work under other settings, naming each difference."""
+    """Refuse to resume a folder's work with different settings. The error names each difference."""
     wanted = dict.fromkeys(stored) | json.loads(json.dumps(wanted))
     if changes := [change for key, value in wanted.items() if (change := _change(key, stored.get(key), value))]:
-        raise InputError(f"{folder} was started with other settings: {'; '.join(changes)}. Choose another --out.")
+        raise InputError(
+            f"Cannot resume {folder}, because it was started with different settings: {'; '.join(changes)}. Use the "
+            "original settings, or choose another --out."
+        )
 
 
 def _fixed_settings(settings: Mapping[str, Any], also_free: Collection[str]) -> dict[str, Any]:
-    """The settings that may not change while a run goes on. Image counts may: they only say how far to go."""
+    """The settings that must not change when a run resumes. Numbers of images may change, to extend the run."""
     free = {*_FREE_TO_CHANGE, *also_free}
     return {key: value for key, value in settings.items() if key not in free and not key.endswith("images")}
 
@@ -88,9 +97,10 @@ def _fixed_settings(settings: Mapping[str, Any], also_free: Collection[str]) -> 
 def refuse_other_settings(
     folder: Path, stored: Mapping[str, Any] | None, settings: Mapping[str, Any], passed_over: Collection[str]
 ) -> None:
-    """The part of `RunDescription.continuing` that needs no model.
+    """Make those checks of `RunDescription.continuing` that do not need a loaded model.
 
-    The settings that are `passed_over` are free to change, or may turn out to be unused, as the precision may.
+    The settings in `passed_over` are not compared, because they are free to change or may turn out to be unused. The
+    precision is not compared either.
     """
     if stored:
         free = ("precision", *passed_over)
@@ -99,11 +109,11 @@ def refuse_other_settings(
 
 @dataclasses.dataclass(frozen=True)
 class RunDescription:
-    """What `run.json` says of a run. `identities` has an entry for each model, purifier and attack, and for the data.
+    """The content of a run's `run.json`.
 
-    `unused` has the settings that do nothing in this call, with their values. `attacks` has the function behind each
-    identity that is of a user's attack. `labels` has the `label` and the `source` of each identity that the user has
-    given a label.
+    `identities` has an entry for each model, purifier and attack, and for the data. `unused` holds the settings that
+    have no effect in this call, with their values. `attacks` maps the identity of each user-defined attack to its
+    function. `labels` holds the `label` and the `source` of each identity that the user has labelled.
     """
 
     settings: dict[str, Any]
@@ -124,14 +134,14 @@ class RunDescription:
         return environment((self.inputs.scores, self.inputs.logits, self.inputs.purifiers))
 
     def _fixed(self, settings: Mapping[str, Any], identities: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-        """The values that may not change while a run goes on."""
+        """The settings and identities that must not change when a run resumes."""
         fixed = _fixed_settings(settings, self.also_free_to_change)
         for name, own in identities.items():
             fixed |= {f"{name} {key}": value[:12] if key.endswith("sha256") else value for key, value in own.items()}
         return fixed
 
     def continuing(self, folder: Path, stored: Mapping[str, Any] | None) -> "RunDescription":
-        """Refuse to differ from the `stored` description, and keep describing the inputs that only it names."""
+        """Check this description against the `stored` one, and add the inputs that only the stored one names."""
         if stored is None:
             return self
         identities = dict(self.identities)
@@ -153,7 +163,7 @@ class RunDescription:
         )
 
     def as_json(self) -> dict[str, Any]:
-        """The description under the keys of `run.json`."""
+        """Return the description as a dict with the keys of `run.json`."""
         origins = {
             role: model.origin for role, model in self.inputs.models.items() if not isinstance(model, UserFunction)
         }

@@ -21,7 +21,7 @@ from jaxpure.runs.records import Records, joined
 from jaxpure.storage import files
 
 FORMATS = {"evaluate": 3, "certify": 2, None: 1}
-"""The format that each command writes. The experiments store no command."""
+"""The version of the format that each command writes. The study's experiments do not store a command."""
 _log = logging.getLogger("jaxpure")
 
 
@@ -42,13 +42,13 @@ class Totals(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
-    """Chunks appear whole or not at all and never change, so whatever is there can be trusted and reported."""
+    """A run's folder. Chunks are written atomically and never change, so every stored chunk can be reported."""
 
     path: Path
     adopt: bool = False
-    """Whether the user vouches for records whose description is lost."""
+    """Whether the user confirms that the current command made the records of a folder whose `run.json` is lost."""
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """The stored form of the settings under which this call works in the folder."""
+    """The settings of the current call, in the form in which they are stored."""
     _read: dict[Path, dict[str, Any]] = dataclasses.field(default_factory=dict)
     _copies: set[Path] = dataclasses.field(default_factory=set)
 
@@ -58,8 +58,8 @@ class RunFolder:
             if self.adopt:
                 return None
             raise InputError(
-                f"{self.path} holds a run's work, but its run.json is lost or damaged, so its settings cannot be "
-                "checked. Give the command that made it once more, with --adopt."
+                f"{self.path} contains the work of a run, but its run.json is missing or damaged, so the run's "
+                "settings cannot be checked. To resume, repeat the command that made the folder and add --adopt."
             )
         return read_description(self.path / "run.json", max(FORMATS.values()), "run")
 
@@ -68,14 +68,14 @@ class RunFolder:
         return upgraded_run(stored) if (stored := self._stored()) else None
 
     def begun_under(self) -> Mapping[str, Any]:
-        """The settings that selected the folder's images, if it is begun. Without `run.json`, a chunk tells them."""
+        """The settings that selected the folder's images. Without `run.json`, they are read from a chunk, if any."""
         if description := self.description():
             return description["settings"]
         return next((chunk.get("selection", SELECTION_AT_FIRST) for chunk in self._chunks().values()), {})
 
     @functools.cached_property
     def translation(self) -> WorkTranslation:
-        """What gives today's names and columns to the folder's older work."""
+        """The translation of the folder's older work into the current names and columns."""
         measurements = (name for chunk in self._chunks().values() for name in chunk["parts"])
         return WorkTranslation.of(self.path, self._stored(), self.settings, measurements)
 
@@ -84,18 +84,18 @@ class RunFolder:
         return {"format": version, **description, **self.translation.as_json(), **totals._asdict()}
 
     def describe(self, description: Mapping[str, Any]) -> Totals:
-        """Write `run.json` and its spare, with the totals of the chunks so far."""
+        """Write `run.json` and its backup copy, with the total cost of the finished chunks."""
         chunks = self._chunks().values()
         totals = Totals(*(sum(chunk[key] for chunk in chunks) for key in Totals._fields))
         write_description(self.path / "run.json", self._content(description, totals))
         return totals
 
     def update_totals(self, description: Mapping[str, Any], totals: Totals) -> None:
-        """Write `run.json` without going through the chunks."""
+        """Write `run.json` with the given totals, without reading the chunks."""
         files.write_json(self.path / "run.json", self._content(description, totals))
 
     def _chunks(self) -> dict[Path, dict[str, Any]]:
-        """The finished chunks. A copy of a chunk is passed over, and two chunks that share a record are refused."""
+        """The finished chunks. A copy of a chunk is ignored, and two chunks that share a record are refused."""
         folders = [path for path in files.visible(self.path / "records") if (path / "chunk.json").is_file()]
         for folder in set(folders) - self._read.keys():
             with contextlib.suppress(InputError):  # It is damaged, and counts as not done.
@@ -109,22 +109,29 @@ class RunFolder:
                 chunks[folder] = chunk
                 owners |= dict.fromkeys(records, folder)
             elif self._read[other] != chunk:
-                raise InputError(f"{other} and {folder} hold records of the same images. Move one out of the run.")
+                raise InputError(
+                    f"{other} and {folder} both contain records of the same images. Move one of them out of the run "
+                    "folder."
+                )
             elif folder not in self._copies:
                 self._copies.add(folder)
-                _log.warning("%s is a copy of %s, and is passed over.", folder, other.name)
+                _log.warning("%s is a copy of %s, so it is ignored.", folder, other.name)
         return dict(sorted(chunks.items()))
 
     def _damaged(self) -> list[Path]:
         return [path for path in files.visible(self.path / "records") if path.is_dir() and _is_damaged(path)]
 
     def set_aside_damage(self) -> None:
-        """Move chunks that fail their hashes to `damaged/`, so that their rows are run again."""
+        """Move chunks whose files do not match their hashes to `damaged/`, so that their rows are computed again."""
         for folder in self._damaged():
             (self.path / "damaged").mkdir(exist_ok=True)
             aside = self.path / "damaged" / folder.name
             folder.rename(aside.with_name(f"{aside.name}-{uuid.uuid4().hex[:8]}") if aside.exists() else aside)
-            _log.warning("%s is damaged. It is moved to %s, and done again.", folder, self.path / "damaged")
+            _log.warning(
+                "%s is damaged. It was moved to %s, and its records will be computed again.",
+                folder,
+                self.path / "damaged",
+            )
 
     def done(self) -> dict[str, set[int]]:
         """The finished rows of each measurement."""
@@ -135,7 +142,7 @@ class RunFolder:
         return dict(rows)
 
     def add_chunk(self, chunk: Chunk, result: ChunkResult, seconds: float, context: Mapping[str, Any]) -> None:
-        """Store a chunk's tables, with their hashes, what they cost and the `context` that they were made in."""
+        """Store a chunk's tables with their hashes, their cost and the `context` in which they were computed."""
         with files.atomic(self.path / "records" / f"{chunk.rows.start:06d}-{uuid.uuid4().hex[:8]}") as partial:
             partial.mkdir()
             for name, table in result.records.items():
@@ -152,9 +159,12 @@ class RunFolder:
             files.write_json(partial / "chunk.json", facts)
 
     def records(self) -> Records:
-        """Every table, joined over chunks: by first row, and then in the order that the work was asked for."""
+        """Join each table over all chunks. Chunks are sorted by their first row, and then by their `order`."""
         for folder in self._damaged():
-            raise InputError(f"{folder} is damaged. The run's own command will set it aside and redo it.")
+            raise InputError(
+                f"{folder} is damaged. Repeat the command that made this run, which will move the damaged records "
+                "aside and compute them again."
+            )
         chunks = self._chunks()
         in_order = sorted(chunks, key=lambda folder: (chunks[folder]["rows"][0], chunks[folder].get("order", 0)))
 

@@ -1,4 +1,4 @@
-"""A job is work on many images, divided into chunks. One loop runs them, for a command and for a Python call."""
+"""Jobs, which are work on many images divided into chunks, and the loop that runs them for commands and for Python."""
 
 import abc
 import itertools
@@ -16,14 +16,14 @@ from jaxpure.runs.records import Records
 _log = logging.getLogger("jaxpure")
 
 Done = Mapping[str, set[int]]
-"""The finished rows of each measurement. A row is an image's place among the job's images."""
+"""The finished rows of each measurement. A row is the index of an image among the job's images."""
 
 Begin = Callable[[int], Progress]
 """A function that takes the total work to come, and returns the function that progress is reported to."""
 
 
 class Chunk(Protocol):
-    """A piece of a job that is stored whole or not at all."""
+    """A piece of a job that is stored atomically."""
 
     @property
     def rows(self) -> range:
@@ -35,11 +35,14 @@ class Chunk(Protocol):
 
     @property
     def work(self) -> int:
-        """The total that the chunk reports as progress. Hosts get equal shares of it."""
+        """The amount of progress that the chunk reports in total. Each host gets an equal share of a job's work."""
 
 
 class ChunkResult(NamedTuple):
-    """`evaluations` are those of the score network. `order` sorts the records of chunks that begin at one row."""
+    """A chunk's records and its cost.
+
+    `evaluations` counts the calls of the score network. `order` sorts the records of chunks that begin at the same row.
+    """
 
     records: Records
     evaluations: int
@@ -47,7 +50,7 @@ class ChunkResult(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """The cost of some chunks on this host, without compiling. Memory is per device."""
+    """The estimated cost of some chunks on this host, excluding compilation. `memory` is in bytes per device."""
 
     evaluations: int
     memory: int
@@ -55,7 +58,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of_all(cls, estimates: Sequence["Estimate"]) -> "Estimate":
-        """The cost of several jobs, one after the other."""
+        """The cost of running several jobs one after the other."""
         evaluations, memory, seconds = zip(*estimates, strict=True)
         return cls(sum(evaluations), max(memory), sum(seconds))
 
@@ -64,44 +67,49 @@ _Chunk = TypeVar("_Chunk", bound=Chunk)
 
 
 class Job(abc.ABC, Generic[_Chunk]):
-    """Work on `images` images, `batch` states at a time on each device. The loop may lower `batch`."""
+    """Work on `images` images, with `batch` states at a time on each device. `run_chunks` may lower `batch`."""
 
     images: int
     batch: int
 
     @abc.abstractmethod
     def plan(self, done: Done) -> list[_Chunk]:
-        """The chunks that `done` lacks."""
+        """Return the chunks for the work that is not yet `done`."""
 
     @abc.abstractmethod
     def memory(self, chunks: list[_Chunk]) -> int:
-        """Compile each kind of program, for the most bytes that one needs on a device."""
+        """Compile each kind of program, and return the most memory that any of them needs on a device, in bytes."""
 
     @abc.abstractmethod
     def estimate(self, chunks: list[_Chunk]) -> Estimate:
-        """Time a few steps of each kind of program, and scale up."""
+        """Time a few steps of each kind of program, and extrapolate to the cost of the chunks."""
 
     @abc.abstractmethod
     def run_chunk(self, chunk: _Chunk, progress: Progress) -> ChunkResult:
         """Compute one chunk."""
 
-    @doing("Finding the batch that fits the device")
+    @doing("Finding the batch size that fits in device memory")
     def fit_batch(self) -> None:
-        """Take the batch that fills the device. What is done plays no part, so a resumed run takes the same."""
+        """Choose the batch size that fills the device. Finished work is ignored, so a resumed run gets the same."""
 
         def needed(batch: int) -> int:
-            _log.warning("Compiling for %d states at a time, to see what fits. --batch skips this.", batch)
+            _log.warning(
+                "Compiling with a batch size of %d to find what fits in memory. Set --batch to skip this.", batch
+            )
             self.batch = batch
             return self.memory(self.plan({}))
 
         self.batch = fitting_batch(needed, self.batch)
 
     def prepare(self, chunks: list[_Chunk]) -> None:
-        """Make what the chunks of several hosts have in common."""
+        """Prepare whatever the chunks of several hosts share, before any of them runs."""
 
 
 def stretches(images: Mapping[str, int], done: Done) -> Iterator[tuple[list[str], range]]:
-    """Consecutive rows that lack the same measurements, with those. `images` says how many each measurement takes."""
+    """Yield each range of consecutive rows that lack the same measurements, after the names of those measurements.
+
+    `images` gives the number of images that each measurement needs.
+    """
 
     def lacking(row: int) -> list[str]:
         return [name for name, count in images.items() if row < count and row not in done.get(name, ())]
@@ -113,7 +121,7 @@ def stretches(images: Mapping[str, int], done: Done) -> Iterator[tuple[list[str]
 
 
 def _stopping_within(chunk: Chunk, progress: Progress) -> Progress:
-    """Report as `progress` does, and stop there if asked to, unless the chunk is about to be stored."""
+    """Wrap `progress` so that each report also honours a request to stop, unless the chunk is about to be stored."""
     left = chunk.work
 
     def report(work: int) -> None:
@@ -133,9 +141,9 @@ def run_chunks(
     store: Callable[[_Chunk, ChunkResult, float], None],
     begin: Begin = lambda work: lambda finished: None,
 ) -> None:
-    """Run `chunks`, which are all that `done` lacks, and `store` each with its seconds.
+    """Run `chunks`, which cover all the work that is not `done`, and `store` each result with its time in seconds.
 
-    If the device runs out of memory, what is left is planned again at half the batch.
+    If the device runs out of memory, the remaining work is planned again with half the batch size.
     """
     finished, first_batch = {name: set(rows) for name, rows in done.items()}, job.batch
 

@@ -1,12 +1,13 @@
-"""Translating what earlier releases stored, as it is read. Nothing in a folder is rewritten but its description.
+"""Translating, on reading, the folders that earlier releases stored. Only a folder's description is ever rewritten.
 
-An evaluation of format 1 had one budget and one seed, which only its settings state. From format 2, every record and
-the name of every measurement and attack has its own. From format 3, `default_attack` in `run.json` is the attack that
-the folder takes when none is named. Any other key that a folder lacks has the value that its work was done under.
+An evaluation of format 1 had one budget and one seed, which only its settings state. From format 2, every record, and
+the name of every measurement and attack, includes its budget and seed. From format 3, `default_attack` in `run.json` is
+the attack that the folder uses when none is named. Any other key that a folder lacks is given the value with which its
+work was done.
 
-In version 1 of the papers' protocols, `diffpure` took all its images from one subset. `lee-kim` took the source's first
-images, clipped, and stated nothing of `multi-round`. Before there was a `skip`, a certification took the source's first
-images.
+In version 1 of the papers' protocols, `diffpure` drew all its images from one subset. `lee-kim` used the first images
+of the source, clipped its purifier's output, and set no options for `multi-round`. Before the setting `skip` existed,
+a certification used the first images of the source.
 """
 
 import dataclasses
@@ -34,17 +35,17 @@ _OPTIONS_ADDED_LATER: dict[Any, dict[str, Any]] = {
     **{method: {"sampler": "ddpm"} for method in ("gdmp", "ilvr", "dda", "oap-guided", "dual-path")},
 }
 SELECTION_AT_FIRST = {"protocol_version": 1, "subset_size": None, "skip": 1}
-"""The settings by which a folder keeps its images, as they were for a chunk that does not state them."""
+"""The settings that select a folder's images, with the values that apply to a chunk which does not record them."""
 _COLUMNS_ADDED_LATER = {"clean_ensemble": np.nan, "robust_ensemble": np.nan, "stride_warning": "", "projected": False}
 
 
 def upgraded_training(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The content of a `training.json`, as today's format has it."""
+    """Convert the content of a `training.json` to the current format."""
     return {"precision": "float32", "deterministic": False, "channels": 3, **stored}
 
 
 def upgraded_run(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The content of a `run.json`, as today's format has it."""
+    """Convert the content of a `run.json` to the current format."""
     settings = {**stored["settings"], "deterministic": stored["settings"].get("deterministic", False)}
     inputs = {name: _OPTIONS_ADDED_LATER.get(own.get("method"), {}) | own for name, own in stored["inputs"].items()}
     inputs["data"].setdefault("channels", 3)
@@ -72,14 +73,14 @@ def upgraded_run(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def default_attack_of_work(folder: Path, today: str) -> str:
-    """The default attack that a folder began under, judged by its attacks because its description is lost."""
+    """Infer the default attack with which a folder was started from its stored attacks, when its `run.json` is lost."""
     attacks = " ".join(path.name for path in folder.glob("attacked/*"))
     is_older = f"_{_FIRST_DEFAULT_ATTACK}_exact_" in attacks and f"_{today}_" not in attacks
     return _FIRST_DEFAULT_ATTACK if is_older else today
 
 
 def protocol_settings_as_begun(stated: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that a run's version of its protocol gives, from those that are `stated` today."""
+    """Convert the settings that the current protocol has `stated` to those of the run's version of that protocol."""
     if settings.get("protocol_version") != 1 or settings["protocol"] == "standard":
         return dict(stated)
     if settings["protocol"] == "lee-kim":
@@ -90,26 +91,27 @@ def protocol_settings_as_begun(stated: Mapping[str, Any], settings: Mapping[str,
 def protocol_options_as_begun(
     stated: Mapping[str, Any], settings: Mapping[str, Any], method: str | None
 ) -> dict[str, Any]:
-    """The options that a run's version of its protocol gives a purifier, from those that are `stated` today."""
+    """Convert the purifier options that the current protocol has `stated` to those of the run's version of it."""
     if (settings.get("protocol"), settings.get("protocol_version")) != ("lee-kim", 1):
         return dict(stated)
     return {key: value for key, value in stated.items() if method == "diffpure" and key != "clip"}
 
 
 def lists_by_class(protocol: str | None, version: int | None) -> bool:
-    """Whether that version of a protocol indexes picture files as torchvision lists them."""
+    """Whether that version of a protocol indexes image files in the order in which torchvision lists them."""
     return protocol == "diffpure" or (protocol == "lee-kim" and version != 1)
 
 
 def skip_as_begun(begun_under: Mapping[str, Any]) -> int | None:
-    """The default `skip` of a certification's folder that took the source's first images, and None for any other."""
+    """Return the default `skip` for a certification folder that used the source's first images, and otherwise None."""
     return 1 if begun_under.get("skip") == SELECTION_AT_FIRST["skip"] else None
 
 
 def digest_as_begun(data: Dataset, stored: str | None) -> str:
-    """The digest of data whose labels are not used. It is the `stored` one, if only the labels were read otherwise.
+    """Return the digest of data whose labels are not used, or the `stored` digest if only the labels differ from it.
 
-    Pictures in a subfolder that is no class once had the label 0, and those of Tiny-ImageNet's `val/images` had none.
+    Earlier releases gave the label 0 to images in a subfolder that is not a class, and gave no labels to the images in
+    Tiny-ImageNet's `val/images`.
     """
     if stored and data.files is not None and data.class_folders is None:
         for labels in (np.zeros(len(data), np.int32), None):
@@ -119,13 +121,13 @@ def digest_as_begun(data: Dataset, stored: str | None) -> str:
 
 
 def shipped_study_as_begun(tables: Mapping[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The tables of a shipped study, without the `accuracy_sampler` if its folder was begun without one."""
+    """Return the tables of a built-in study, without `accuracy_sampler` if its folder was started without one."""
     keeps_it = stored is None or stored["settings"].get("accuracy_sampler")
     return {key: value for key, value in tables.items() if keeps_it or key != "accuracy_sampler"}
 
 
 def threat_of_stored_images(threat: ThreatModel, shape: tuple[int, ...]) -> ThreatModel:
-    """Where a folder's attacked images may lie. Format 2 rounded them to 8 bits without regard to the budget."""
+    """The threat model that stored attacked images must satisfy. Format 2 ignored the budget in rounding to 8 bits."""
     return with_room_for_bytes(threat, shape) if threat.quantized else threat
 
 
@@ -135,7 +137,7 @@ def _lacks_seed(measurement: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class WorkTranslation:
-    """Translates a folder's chunks and attacks. `implied` has the budget and seed of its work of format 1, if any."""
+    """The translation of a folder's chunks and attacks. `implied` holds the budget and seed of any work in format 1."""
 
     implied: Mapping[str, Any]
 
@@ -143,33 +145,39 @@ class WorkTranslation:
     def of(
         cls, folder: Path, stored: Mapping[str, Any] | None, settings: Mapping[str, Any], measurements: Iterable[str]
     ) -> "WorkTranslation":
-        """Find it from the `stored` run.json as it is, or from the `settings` under which the folder is adopted."""
+        """Infer the translation from the unconverted `stored` run.json, or from the `settings` of an adopted folder."""
         implied = (stored or {}).get("implied", {})
         if stored and stored["format"] == 1 and stored["settings"].get("command") == "evaluate":
             implied = {key: stored["settings"][key] for key in ("budget", "seed")}
         elif not stored and settings.get("command") == "evaluate" and any(map(_lacks_seed, measurements)):
             if len(settings["budget"]) > 1 or len(settings["seed"]) > 1:
-                raise InputError(f"Adopt {folder} with the one budget and the one seed that it was begun with.")
+                raise InputError(
+                    f"{folder} was started with a single budget and a single seed. To adopt it, give only that budget "
+                    "and that seed."
+                )
             implied = {key: settings[key][0] for key in ("budget", "seed")}
         if implied and (settings.get("scoring") == "ensemble" or settings.get("protocol") == "diffpure"):
-            raise InputError(f"{folder} is of format 1, which kept no logits for an ensemble. Choose another --out.")
+            raise InputError(
+                f"{folder} is in the older format 1, which did not store the logits that ensemble scoring needs. "
+                "Choose another --out."
+            )
         return cls(implied)
 
     def as_json(self) -> dict[str, Any]:
-        """The keys that `run.json` must keep for it."""
+        """The keys that `run.json` must keep for this translation."""
         return {"implied": self.implied} if self.implied else {}
 
     def measurement(self, name: str) -> str:
-        """Today's name of a measurement that a chunk lists."""
+        """Return the current name of a measurement that a chunk lists."""
         return f"{name}/{self.implied['budget']}/{self.implied['seed']}" if self.implied and _lacks_seed(name) else name
 
     def table(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
-        """A chunk's table with the columns that it lacks."""
+        """Add the missing columns to a chunk's table."""
         columns = {**self.implied, **(_COLUMNS_ADDED_LATER if name == "evaluate" else {})}
         return table.assign(**{key: value for key, value in columns.items() if key not in table})
 
     def attack_folder(self, names: Sequence[str], budget: float, seed: int) -> str | None:
-        """The folder that format 1 gave a purifier, attack and gradient, or None for another budget or seed."""
+        """The folder name that format 1 gave to a purifier, attack and gradient, or None for another budget or seed."""
         if self.implied != {"budget": budget, "seed": seed}:
             return None
         readable = "_".join(re.sub(r"[^a-z0-9-]+", "-", name.lower())[:40] for name in names)
@@ -181,7 +189,7 @@ def _plain(values: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
 
 
 def _visible_parts(function: Any) -> list[Any]:
-    """A function's source, and the numbers and texts that it is bound to or reads without changing them."""
+    """A function's source, and the numbers and strings that it is bound to or reads without changing them."""
     if isinstance(function, functools.partial):
         return [_plain(dict(enumerate(function.args))), _plain(function.keywords), *_visible_parts(function.func)]
     function = inspect.unwrap(function)
@@ -200,7 +208,10 @@ def _visible_parts(function: Any) -> list[Any]:
 
 
 def comparable_identity(stored: Mapping[str, Any], now: Mapping[str, Any], attack: Callable[..., Any] | None) -> Any:
-    """An input's stored identity. That of a user's `attack` may be a hash of its text, which is checked here."""
+    """Return an input's stored identity in a form that can be compared with the identity that it has `now`.
+
+    Older folders identify a user's `attack` by a hash of its source code, which is checked here.
+    """
     if attack is None or "sha256" not in stored:
         return stored
     is_same = stored["sha256"] == hashlib.sha256(repr(_visible_parts(attack)).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Showing how far a job is, and how long it has left."""
+"""Showing a job's progress and its remaining time."""
 
 import contextlib
 import datetime
@@ -18,15 +18,15 @@ _BAR_WIDTH = 24
 
 
 def duration(seconds: float) -> str:
-    """As h:mm:ss, with days if needed."""
+    """Format seconds as h:mm:ss, with days if needed."""
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
 class Meter:
-    """Progress and time left: a bar on a terminal, a line every half minute in a log.
+    """A display of progress and remaining time: a bar on a terminal, or a line every half minute in a log.
 
-    Work that is not counted may follow the last count, as a report does. So the count is withheld from the moment that
-    it reaches its total until `finish`, and the bar then only pulses.
+    Uncounted work, such as writing the report, may follow the last counted unit. The count is therefore hidden from the
+    moment that it reaches its total until `finish` is called, and the bar pulses in the meantime.
     """
 
     def __init__(self, console: Console, unit: str) -> None:
@@ -52,7 +52,7 @@ class Meter:
     def reach(self, done: int, note: str = "") -> None:
         """Set the count, with a note to show beside it."""
         self._done, self._note, now = done, note, time.monotonic()
-        # The rate is taken from the first report on, and without the time that goes into compiling.
+        # The rate is measured from the first report, and excludes the time spent compiling.
         working = now - activity.compiled_for
         self._first = self._first or (working, self._done)
         self._rate = (self._done - self._first[1]) / max(working - self._first[0], 1e-9)
@@ -68,13 +68,13 @@ class Meter:
             self._console.print(self._count())
 
     def close(self) -> None:
-        """Leave the bar as it stands."""
+        """Stop updating the bar, and leave it on the screen."""
         activity.count = ""
         if self._live.is_started:
             self._live.stop()
 
     def _count(self) -> str:
-        """The count in words, or nothing while it is withheld."""
+        """The count as text, or an empty string while the count is hidden."""
         left = self._total - self._done
         if not self._total or (left <= 0 and not self._is_finished):
             return ""
@@ -93,9 +93,9 @@ class Meter:
 
 @contextlib.contextmanager
 def meter(unit: str) -> Iterator[Meter]:
-    """A meter on standard error, which reads complete only once the block has ended without an error.
+    """Yield a meter on standard error, which shows completion only after the block has ended without an error.
 
-    It shows from its first `begin`, so that loading can print before it.
+    The meter appears at its first `begin`, so that messages about loading can be printed before it.
     """
     with contextlib.closing(Meter(Console(stderr=True, markup=False, highlight=False), unit)) as shown:
         yield shown

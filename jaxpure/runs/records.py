@@ -1,4 +1,4 @@
-"""What a job measures, as tables from which every summary and figure is made."""
+"""A job's per-image measurements, as the tables from which every summary and figure is made."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ Tables = Mapping[str, pd.DataFrame]
 
 
 def image_table(ids: np.ndarray, rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
-    """A table from rows whose values are constants, or arrays with an entry per image."""
+    """Build a table from rows whose values are constants, or arrays with one entry per image."""
     rows = list(rows)
 
     def column(key: str) -> Any:

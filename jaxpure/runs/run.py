@@ -1,4 +1,4 @@
-"""A run is a job in a folder. It goes on from where the folder stopped, on any number of hosts."""
+"""Runs, which are jobs that are stored in a folder. A run resumes where it stopped, on any number of hosts."""
 
 from typing import Any
 
@@ -22,12 +22,12 @@ class Run:
             job.fit_batch()
 
     def remaining(self) -> list[Any]:
-        """The chunks that the folder lacks."""
+        """The chunks that the folder does not have yet."""
         return self.job.plan(self.folder.done())
 
     @doing("Timing a few steps", compiles="a few steps, to time them")
     def estimate(self) -> Estimate:
-        """The cost of the remaining chunks, at the batch that `execute` would come down to."""
+        """Estimate the cost of the remaining chunks, at the batch size that `execute` would end up using."""
 
         def estimate_at(batch: int) -> Estimate:
             self.job.batch = batch
@@ -55,7 +55,7 @@ class Run:
             self._describe()
 
     def _all_but(self, own: list[Chunk], everyones: list[Chunk]) -> Done:
-        """Rows outside this host's share count as done, so that planning again never takes another's."""
+        """Count the rows outside this host's share as done, so that a new plan never includes another host's rows."""
         done = self.folder.done()
         done |= {name: set(range(self.job.images)) for chunk in everyones for name in chunk.measurements}
         for chunk in own:

@@ -1,4 +1,4 @@
-"""Downloads into the user's cache: whole and checksummed, or not at all."""
+"""Downloading files into the user's cache. A file is kept only if it is complete and has the right checksum."""
 
 import http.client
 import os
@@ -13,7 +13,7 @@ from jaxpure.storage import files
 
 
 def cache_folder() -> Path:
-    """Where downloads and compiled programs are kept; `JAXPURE_CACHE` overrides it."""
+    """The folder for downloads and compiled programs. The environment variable `JAXPURE_CACHE` overrides it."""
     if chosen := os.environ.get("JAXPURE_CACHE"):
         return Path(chosen)
     import platformdirs  # With the variable set, a checkout that is not installed runs without it.
@@ -23,11 +23,11 @@ def cache_folder() -> Path:
 
 @doing("Downloading a file")
 def fetch(url: str, sha256_prefix: str) -> Path:
-    """The cached copy of a file whose SHA-256 starts with the given digits."""
+    """Return the cached copy of a file, downloading it if needed. Its SHA-256 must start with the given digits."""
     path = cache_folder() / "downloads" / url.rsplit("/", 1)[1]
     if path.is_file() and files.sha256(path).startswith(sha256_prefix):
         return path
-    advice = f"Get it by other means and save it as {path}."
+    advice = f"Download the file manually and save it as {path}."
     with files.atomic(path) as partial:
         try:
             with urllib.request.urlopen(url, timeout=30) as response, partial.open("wb") as target:
@@ -37,5 +37,5 @@ def fetch(url: str, sha256_prefix: str) -> Path:
                 error.close()  # It is also the open response.
             raise RunError(f"Could not download {url} ({error}). {advice}") from None
         if not files.sha256(partial).startswith(sha256_prefix):
-            raise RunError(f"The download of {url} is not the published file: its SHA-256 differs. {advice}")
+            raise RunError(f"The file downloaded from {url} does not have the published SHA-256 checksum. {advice}")
     return path

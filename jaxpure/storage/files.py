@@ -1,4 +1,4 @@
-"""Writing that leaves either the whole result or nothing, and one writer to a folder."""
+"""Writing files atomically, and allowing only one process at a time to write to a folder."""
 
 import contextlib
 import hashlib
@@ -29,7 +29,7 @@ def _remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a hidden path to create a file or folder at; it is flushed and takes `path`'s name on success."""
+    """Yield a hidden path at which to create a file or folder. On success, it is flushed and renamed to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
     _unfinished.add(partial)
@@ -45,7 +45,10 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def remove_unfinished_files() -> None:
-    """Remove the files that `atomic` has under way. A folder stays, since its writer could still publish the rest."""
+    """Remove the files that `atomic` is still writing.
+
+    Folders are kept, since their writer could otherwise still publish an incomplete folder.
+    """
     for partial in list(_unfinished):
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -53,11 +56,13 @@ def remove_unfinished_files() -> None:
 
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Hold `folder` against other processes, and clear what a killed one left half written."""
+    """Lock `folder` against other processes, and remove any partial files that a killed process left in it."""
     try:
         lock = locks.acquired(folder / _LOCK, wait=False)
     except TimeoutError:
-        raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from None
+        raise InputError(
+            f"Another process is writing to {folder}. Wait for it to finish, or choose another --out."
+        ) from None
     with lock:
         for partial in list(folder.rglob(f"{_PARTIAL}*")):
             _remove(partial)
@@ -65,24 +70,24 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 
 def refuse_unwritable(folder: Path) -> None:
-    """Refuse a folder for results that can be neither made nor written to. Nothing is created."""
+    """Refuse an output folder that cannot be created or written to. This check does not create anything."""
     whole = folder.absolute()
     nearest = next(path for path in (whole, *whole.parents) if os.path.lexists(path))
     # A file in the folder's own place is refused by each command, which knows what it expects there.
     if nearest != whole and not nearest.is_dir():
-        raise InputError(f"{folder} cannot be made, since {nearest} is not a folder. Choose another --out.")
+        raise InputError(f"{folder} cannot be created, because {nearest} is not a folder. Choose another --out.")
     if nearest.is_dir() and not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"{nearest} cannot be written to. Choose another --out.")
+        raise InputError(f"The folder {nearest} is not writable. Choose another --out.")
 
 
 def marked(folder: Path) -> contextlib.AbstractContextManager[object]:
-    """Keep a hidden file in `folder` whose name no other folder has."""
+    """Keep a hidden file with a unique name in `folder` for the duration of the block."""
     return tempfile.NamedTemporaryFile(prefix=_PARTIAL, dir=folder)
 
 
 @contextlib.contextmanager
 def as_os_errors() -> Iterator[None]:
-    """Report a failed write of Orbax's, which its storage layer raises as a ValueError, as what it is."""
+    """Convert a failed write in Orbax, whose storage layer raises a ValueError, to the OSError that caused it."""
     try:
         yield
     except ValueError as error:
@@ -92,7 +97,7 @@ def as_os_errors() -> Iterator[None]:
 
 
 def visible(folder: Path) -> list[Path]:
-    """A folder's entries in order, without hidden ones; none if it does not exist."""
+    """List a folder's entries in sorted order, without hidden ones. The list is empty if the folder does not exist."""
     return sorted(folder.glob("[!.]*"))
 
 
@@ -116,19 +121,19 @@ def read_json_value(path: Path) -> Any:
 
 
 def refuse_other_format(path: Path, content: Mapping[str, Any], newest: int) -> None:
-    """Refuse a file's content if its `format` is newer than this version knows."""
+    """Refuse a file's content unless its `format` is one that this version of jaxpure can read."""
     if content.get("format") not in range(1, newest + 1):
         raise InputError(
-            f"{path} has format {content.get('format')}, and this jaxpure reads formats up to {newest}. "
-            "If a newer version wrote it, upgrade."
+            f"{path} has format {content.get('format')}, but this version of jaxpure reads only formats up to "
+            f"{newest}. If a newer version wrote the file, upgrade jaxpure."
         )
 
 
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
-    """Read a JSON object, and check its `format` if there is a newest one."""
+    """Read a JSON object, and check its `format` if `newest_format` is given."""
     content = read_json_value(path)
     if not isinstance(content, dict):
-        raise InputError(f"{path} should hold a JSON object.")
+        raise InputError(f"{path} must contain a JSON object, not a {type(content).__name__}.")
     if newest_format:
         refuse_other_format(path, content, newest_format)
     return content

@@ -1,4 +1,4 @@
-"""Locks between processes, on any machines that share a folder. None outlives a killed owner."""
+"""Locks between processes, on any machines that share a folder. A lock is released if its owner is killed."""
 
 import errno
 from pathlib import Path
@@ -10,10 +10,10 @@ LEASE_SECONDS = 30.0
 
 
 def acquired(path: Path, *, wait: bool) -> Any:
-    """Take a lock, as a context manager that releases it. Without `wait`, a held lock raises TimeoutError.
+    """Acquire a lock, and return a context manager that releases it. Without `wait`, a held lock raises TimeoutError.
 
-    Where the file system has no locks, a file stands in that its owner keeps touching. Only its ceasing to change
-    tells of a dead owner, so either answer takes `LEASE_SECONDS`.
+    On a file system without locks, the lock is a file that its owner touches regularly. A dead owner is detected only
+    when that file stops changing, so it takes `LEASE_SECONDS` to learn whether an existing lock is still held.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
