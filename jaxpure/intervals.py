@@ -1,4 +1,4 @@
-"""95% intervals and paired tests, with the image as the unit of sampling."""
+"""95% confidence intervals and paired tests, with the image as the unit of sampling."""
 
 import bisect
 import functools
@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Real
 
 SIGNIFICANCE = 0.05
 FEWEST_IMAGES = 6
-"""A sign-flip test on n images gives at least 2 / 2ⁿ, which is below 0.05 from six images up."""
+"""A sign-flip test on n images gives a p-value of at least 2 / 2ⁿ, which is below 0.05 from six images up."""
 
 _FLIPS = 2**14
 _TRIAL_FLIPS = 2**10
@@ -23,7 +23,7 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 class Interval(NamedTuple):
-    """An estimate and its 95% interval; numbers, or arrays of one shape."""
+    """An estimate and its 95% interval. The fields are numbers, or arrays of the same shape."""
 
     value: Any
     low: Any
@@ -70,7 +70,7 @@ def positive_mean(values: Float[np.ndarray, "images ..."]) -> Interval:
 
 
 def root_mean_square(values: Float[np.ndarray, "images ..."]) -> Interval:
-    """The root mean square over images, with the root of the mean square's interval."""
+    """The root mean square over images, whose interval is the square root of the mean square's interval."""
     return Interval(*np.sqrt(positive_mean(np.square(values))))
 
 
@@ -99,7 +99,7 @@ def peak_level(curves: Float[np.ndarray, "images levels"], levels: Real[np.ndarr
 
 
 def wilson(successes: Bool[np.ndarray, " images"]) -> Interval:
-    """A share with Wilson's interval; NaN if there is nothing to count."""
+    """The share of successes with Wilson's interval, or NaN if there are no images."""
     if len(successes) == 0:
         return Interval(np.nan, np.nan, np.nan)
     shares = np.asarray(successes, np.float64)
@@ -123,7 +123,8 @@ def _share_low(shares: np.ndarray) -> float:
 def mean_share(shares: Float[np.ndarray, " images"]) -> Interval:
     """The mean of per-image shares in [0, 1], with a score interval: Wilson's interval if every share is 0 or 1.
 
-    The interval stays in [0, 1], and keeps a width when all images have the same share. It is NaN for no images.
+    The interval stays in [0, 1], and has a non-zero width even when all images have the same share. It is NaN if there
+    are no images.
     """
     shares = np.asarray(shares, np.float64)
     if np.isin(shares, (0, 1)).all():
@@ -148,7 +149,7 @@ def _tango_low(gained: int, lost: int, images: int) -> float:
 def tango(differences: Float[np.ndarray, " images"]) -> Interval:
     """The difference of two paired shares, from each image's -1, 0 or 1, with the score interval of Tango 1998.
 
-    Unlike Student's interval, it keeps a width when few images differ, or none.
+    Unlike Student's interval, it has a non-zero width even when few or no images differ.
     """
     gained, lost, images = int((differences > 0).sum()), int((differences < 0).sum()), len(differences)
     return Interval((gained - lost) / images, _tango_low(gained, lost, images), -_tango_low(lost, gained, images))
@@ -176,13 +177,13 @@ def mcnemar(first: Bool[np.ndarray, " images"], second: Bool[np.ndarray, " image
 
 @functools.lru_cache(maxsize=1024)
 def mcnemar_images(difference: float, discordant: float) -> int:
-    """The images with which `mcnemar` finds a true `difference` of two shares with 80% power, at 5%.
+    """The number of images that `mcnemar` needs to detect a `difference` of two shares, with 80% power at 5%.
 
-    `discordant` is the share of images on which the two sides disagree. The power is summed over the number of those,
-    since the usual normal formula promises more than the exact test gives.
+    `discordant` is the share of images on which the two sides disagree. The power is summed over the possible
+    numbers of such images, since the usual normal approximation overstates the power of the exact test.
     """
     if not 0 < difference <= discordant <= 1:
-        raise ValueError(f"Needs 0 < difference <= discordant <= 1, not {difference} and {discordant}.")
+        raise ValueError(f"Expected 0 < difference <= discordant <= 1, but got {difference=} and {discordant=}.")
     against = (1 - difference / discordant) / 2
     # The normal formula, corrected for continuity, stays below 7.9 discordant / difference² + 2 / difference.
     enough = int(10 * discordant / difference**2 + 4 / difference)

@@ -1,4 +1,4 @@
-"""Which of an evaluation's settings do nothing, and which depart from their methods' defaults."""
+"""Which of an evaluation's settings have no effect, and which depart from their methods' defaults."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -27,7 +27,7 @@ def perhaps_unused(settings: EvaluationSettings) -> list[str]:
 
 
 def unused_in(settings: EvaluationSettings, purifiers: list[PurifierOptions], plans: list[AttackPlan]) -> set[str]:
-    """The names of the purifiers' and the attacks' settings that do nothing in this evaluation."""
+    """The names of the purifiers' and the attacks' settings that have no effect in this evaluation."""
     of_searches = {
         name
         for plan in plans
@@ -71,7 +71,7 @@ def purifier_remarks(
 ) -> list[str]:
     """A sentence for each of those purifiers that departs from its defaults in a way that its name does not show.
 
-    `protocol_remark` speaks of the purifiers that the protocol covers.
+    `protocol_remark` describes the purifiers that the protocol covers.
     """
     hidden: dict[str, list[str]] = {label: [] for label in purifiers}
     for label, option, value, default in _purifier_departures(settings, inputs):
@@ -79,7 +79,9 @@ def purifier_remarks(
         if label in hidden and option not in options_in(label) and not is_stated:
             hidden[label].append(f"{option} {as_text(value)} (default {as_text(default)})")
     by_method = ((without_option(label, "horizon"), ", ".join(found)) for label, found in hidden.items() if found)
-    return [f"{name} departs from its method: {found}." for name, found in dict.fromkeys(by_method)]
+    return [
+        f"The purifier {name} differs from its method's defaults: {found}." for name, found in dict.fromkeys(by_method)
+    ]
 
 
 def protocol_remark(description: Mapping[str, Any]) -> list[str]:
@@ -91,23 +93,24 @@ def protocol_remark(description: Mapping[str, Any]) -> list[str]:
         key: value for key, value in papers.departures(settings, description["inputs"]).items() if key not in unused
     }
     found |= dict(papers.option_departures(settings, description["inputs"]))
-    listed = "; ".join(f"{key} (it has {value})" for key, value in found.items())
+    listed = "; ".join(f"{key} (protocol: {value})" for key, value in found.items())
     version = f", version {settings['protocol_version']}" * (settings["protocol"] == STANDARD)
-    remarks = [f"Protocol {settings['protocol']}{version}" + (f", departing from it in {listed}." if found else ".")]
+    follows = f"The run follows the {settings['protocol']} protocol{version}"
+    remarks = [f"{follows}, except in these settings: {listed}." if found else f"{follows}."]
     if settings["protocol_version"] != PROTOCOL_VERSIONS[settings["protocol"]]:
-        remarks.append("An earlier release began this folder, which keeps that release's images and settings.")
+        remarks.append("The run was started by an earlier release of jaxpure, and keeps its images and settings.")
     return remarks
 
 
 def _options_given(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    """Yield each of the run's methods to which its protocol gives options, with those."""
+    """Yield each of the run's methods for which its protocol sets options, with those options."""
     for method in dict.fromkeys(identity.get("method") for identity in inputs.values()):
         if options := protocol_options_as_begun(papers.stated_options(settings, method), settings, method):
             yield f"{method} " + ", ".join(f"{key} {str(value).lower()}" for key, value in options.items())
 
 
 def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """A remark for each setting of a run's latest call that departs from a default or from the protocol."""
+    """A remark for each setting of a run's latest command that departs from a default or from the protocol."""
     found: dict[str, list[str]] = {}
     for label, option, value, default in _purifier_departures(settings, inputs):
         if any(text == label or text.startswith(f"{name_in(label)}=") for text in settings["purifier"]):
@@ -135,7 +138,9 @@ def departures(settings: Mapping[str, Any], inputs: Mapping[str, Mapping[str, An
     marks = {key: mark for key, mark in marks.items() if key not in stated}
     marks |= {key: f"* protocol: {value}" for key, value in papers.departures(settings, inputs).items()}
     if given := list(_options_given(settings, inputs)):
-        marks["protocol"] = f"gives {'; '.join(given)}"
+        marks["protocol"] = f"sets {'; '.join(given)}"
     if settings.get("protocol_version") != (latest := PROTOCOL_VERSIONS.get(settings.get("protocol", ""))):
         marks["protocol_version"] = f"* protocol: {latest}"
+    if settings.get("scoring") == "worst":
+        marks["scoring"] = "; ".join(filter(None, (marks.get("scoring"), "worst means all-samples scoring")))
     return marks

@@ -40,8 +40,8 @@ def _scores_for_classes(rows: pd.DataFrame, side: str, classes: pd.Series) -> di
 def image_scores(records: pd.DataFrame) -> pd.DataFrame:
     """The records of one combination as scores: a row per image, and a column per (side, scoring).
 
-    The sides are `clean` and `robust`. An attack with a target also has its `success`, which under `worst` needs one
-    noise sample alone, and which is NaN for the images of that class.
+    The sides are `clean` and `robust`. A targeted attack also has the side `success`, which is NaN for the images of
+    the target class. Under all-samples scoring (`worst`), success on a single noise sample is enough.
     """
     rows = records.sort_values("image")
     sides = {side: _scores_for_classes(rows, side, rows.label) for side in ("clean", "robust")}
@@ -59,14 +59,15 @@ def surviving_in(scored: pd.DataFrame) -> pd.Series:
 
 
 def surviving_share(records: pd.DataFrame) -> pd.Series:
-    """`surviving_in` the scores of one combination's records."""
+    """Each image's share of scoring samples on which the attack failed, from one combination's records."""
     return surviving_in(image_scores(records))
 
 
 def _worst_case(attacks: list[pd.DataFrame], ratings: list[pd.DataFrame]) -> pd.DataFrame:
-    """The scores of each image under the attack that its ratings choose, on the images that all attacks have.
+    """Each image's scores under the attack that is strongest on the selection samples, on the common images.
 
-    Where an attack has no rating, the image takes its lowest scores. That is exact for a defence without noise.
+    If an attack was not evaluated on selection samples, the image gets its lowest scores. That is exact for a
+    deterministic defence.
     """
     common = attacks[0].index
     for scored in attacks:

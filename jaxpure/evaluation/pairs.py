@@ -13,7 +13,7 @@ from jaxpure.intervals import holm, paired_p, share_difference
 from jaxpure.names import without_option
 
 ImageSet = Callable[[str, pd.Index], int]
-"""A function from a row's name and the ids of some of its images to a number that only the same images share."""
+"""Maps a row's name and the ids of some of its images to a number that identifies that set of images."""
 
 _BySeed = dict[int, pd.DataFrame]
 _ByAttack = dict[tuple[str, str, float], dict[str, _BySeed]]
@@ -37,7 +37,7 @@ def _compared(first: _BySeed, second: _BySeed, scorings: Sequence[str]) -> Itera
 
 
 def _by_attack(all_scored: Sequence[Scored]) -> _ByAttack:
-    """Group the scores. A single attack is its own worst case, and one that took no EOT stands for every EOT."""
+    """Group the scores. A single attack is its own worst case, and one without EOT is used for every EOT count."""
     grouped: _ByAttack = collections.defaultdict(dict)
     for settings, scores in all_scored:  # A worst case follows its attacks, and so replaces them.
         for attack, gradient in ((settings["attack"], settings["gradient"]), (WORST_CASE, "all")):
@@ -56,9 +56,9 @@ def paired_table(
     seen: Collection[tuple[str, float]],
     image_set: ImageSet | None,
 ) -> pd.DataFrame:
-    """The accuracy of `purifier` minus that of `other`, under each attack that both met and in their worst cases.
+    """The accuracy of `purifier` minus that of `other`, under each common attack and in their worst cases.
 
-    `seen` has each purifier with the budgets at which it met an adaptive attack.
+    `seen` holds the pairs of a purifier and a budget for which an adaptive attack was run.
     """
     grouped, order = _by_attack(all_scored), list(dict.fromkeys(each.settings["purifier"] for each in all_scored))
     attacks_on = collections.defaultdict(set)

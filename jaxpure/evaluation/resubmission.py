@@ -15,7 +15,10 @@ from jaxpure.intervals import mean_share
 
 
 def survival(survived: Int[np.ndarray, " images"], draws: int, submissions: int) -> Float[np.ndarray, " images"]:
-    """C(c, M) / C(N, M) for an image that survived c of N noise samples. It is unbiased for surviving M ≤ N tries."""
+    """An unbiased estimate of the chance that each image survives M submissions.
+
+    For an image that survived c of N noise samples, with M ≤ N, the estimate is C(c, M) / C(N, M).
+    """
     subsets = math.comb(draws, submissions)
     counts, places = np.unique(survived, return_inverse=True)
     return np.array([math.comb(count, submissions) / subsets for count in counts])[places]

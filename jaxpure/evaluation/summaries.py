@@ -56,7 +56,7 @@ def _over_seeds(all_scored: Sequence[Scored], scoring: str, image_set: ImageSet 
 
 
 def _with_adaptive(table: pd.DataFrame, bare: Collection[str]) -> pd.DataFrame:
-    """The accuracies with the column `adaptive`: whether the attack, or one in a worst case, saw the purifier."""
+    """The accuracies with the column `adaptive`: whether the attack, or any in a worst case, is adaptive."""
     is_overall = table.attack == WORST_CASE
     modes = table.gradient[~is_overall].map(lambda name: mode_named(name).adaptive)
     own = modes.reindex(table.index, fill_value=False) | table.purifier.isin(bare)
@@ -96,9 +96,11 @@ def summarize_evaluation(
     bare: Collection[str] = ("none",),
     image_set: ImageSet | None = None,
 ) -> dict[str, pd.DataFrame]:
-    """Make all tables. `evaluate_paper` has one `scoring`, and the others have the `ensemble` only if asked for.
+    """Make all of an evaluation's tables from its records.
 
-    The rows that are `bare` have no purifier. With `image_set`, only results on one set of images are compared.
+    `evaluate_paper` uses the given `scoring`. The other tables have every scoring, but the ensemble scoring only if
+    `ensemble` or `scoring` asks for it. `bare` names the rows that have no purifier. With `image_set`, two results are
+    compared only if they are on the same images.
     """
     scorings = (*SCORINGS, ENSEMBLE) if ensemble or scoring == ENSEMBLE else SCORINGS
     all_scored = list(scored_rows(records["evaluate"], records.get("evaluate_ratings")))
@@ -128,7 +130,7 @@ def summarize_evaluation(
 
 
 def with_attack_options_as_columns(table: pd.DataFrame) -> pd.DataFrame:
-    """The table as users get it: with pgd in place of pgd:eot=4, and with a column `eot` if it had none."""
+    """Move the attacks' options into columns: pgd:eot=4 becomes pgd, with a column `eot` if the table lacks one."""
     labels = [label for label in table.get("attack", pd.Series()).unique() if attack_named(label) is not OUTSIDE]
     options = pd.DataFrame([options_in(label) for label in labels], labels)
     if options.empty:

@@ -24,12 +24,12 @@ def _ratio(records: pd.DataFrame) -> float:
 
 
 def _signal_to_noise(records: pd.DataFrame) -> float:
-    """The gradient step's effect over a random step's. It is infinite if only the gradient step changes the margin."""
+    """A gradient step's effect divided by a random step's, or infinity if only the former changes the margin."""
     return math.inf if records.found.sum() > 0 and not records.reference.any() else _ratio(records)
 
 
 class Check(NamedTuple):
-    """A check's rule. `value` summarises `found` and `reference`, and `failure` describes a failing value."""
+    """A check's rule. `value` summarises `found` and `reference`, and `failure` is a sentence on a failing value."""
 
     value: Callable[[pd.DataFrame], float]
     passes: Callable[[float], bool]
@@ -38,23 +38,36 @@ class Check(NamedTuple):
 
 CHECKS = {
     "unbounded": Check(
-        _ratio, lambda value: value <= _MOST_ACCURACY, "without a budget, the attack leaves an accuracy of {:.0%}"
+        _ratio,
+        lambda value: value <= _MOST_ACCURACY,
+        "With an unlimited budget the attack should break every image, but the accuracy was still {:.0%}.",
     ),
-    "converged": Check(_ratio, lambda value: value <= _MOST_MISSED, "more iterations find {:.0%} of the margin's fall"),
-    "eot": Check(_ratio, lambda value: value <= _MOST_MISSED, "more EOT samples find {:.0%} of the margin's fall"),
+    "converged": Check(
+        _ratio,
+        lambda value: value <= _MOST_MISSED,
+        "The attack had not converged: it missed {:.0%} of the decrease in margin that more iterations achieve.",
+    ),
+    "eot": Check(
+        _ratio,
+        lambda value: value <= _MOST_MISSED,
+        "The attack had too few EOT samples: it missed {:.0%} of the decrease in margin that more samples achieve.",
+    ),
     "gradient": Check(
         _signal_to_noise,
         lambda value: value >= _LEAST_SIGNAL,
-        "a step along the gradient lowers the real margin only {:.1f} times as far as a random step changes it",
+        "The gradient is not informative: a step along it lowered the margin only {:.1f} times as much as a random "
+        "step changed it.",
     ),
     "black-box": Check(
-        _ratio, lambda value: value <= _MOST_MISSED, "a black-box search finds {:.0%} of the margin's fall"
+        _ratio,
+        lambda value: value <= _MOST_MISSED,
+        "A black-box search did better: the attack missed {:.0%} of the decrease in margin that this search achieves.",
     ),
 }
 
 
 def applicable_checks(attack: str, gradient: str, budget: float, *, norm: str, random: bool) -> list[str]:
-    """The checks that make sense for an attack on a defence that is `random` or not."""
+    """The names of the checks that apply to an attack. `random` says whether the defence draws noise."""
     if not budget:
         return []
     if gradient == FROM_A_FILE:
@@ -90,14 +103,14 @@ def _rows(images: pd.DataFrame, measured: dict[Any, pd.DataFrame]) -> Iterator[d
 
 
 def checks_table(images: pd.DataFrame, records: pd.DataFrame | None) -> pd.DataFrame:
-    """A row for each check that applies, from the per-image records and the checks' own. `passed` may be NA."""
+    """Make a row for each applicable check, from the records of the images and of the checks. `passed` may be NA."""
     measured = {} if records is None else dict(iter(records.groupby([*ROW, "check"], sort=False)))
     table = pd.DataFrame(_rows(images, measured), columns=[*ROW, "check", "value", "passed", "images", "result"])
     return table.astype({"value": float, "passed": "boolean", "images": int})
 
 
 def _failed_in_worst_case(checks: pd.DataFrame) -> list[str]:
-    """The checks that a worst case failed. It is no higher than any of its attacks, so one sound attack clears it."""
+    """The checks that a worst case failed: none if one of its attacks is sound, as it is at least as strong."""
     for (_, gradient), own in checks.groupby(["attack", "gradient"]):
         results = set(own.result)
         if NO_SURVIVOR in results or (
@@ -108,7 +121,7 @@ def _failed_in_worst_case(checks: pd.DataFrame) -> list[str]:
 
 
 def with_failed_checks(table: pd.DataFrame, checks: pd.DataFrame) -> pd.DataFrame:
-    """A table of accuracies with the column `failed_checks`, which names those that each row failed."""
+    """A table of accuracies with the column `failed_checks`, which names the checks that each row failed."""
     failed = checks[checks.result == "failed"].groupby(ROW).check.agg(", ".join).to_dict()
     for (purifier, budget), own in checks.groupby(["purifier", "budget"]):
         failed[purifier, WORST_CASE, "all", budget] = ", ".join(_failed_in_worst_case(own))

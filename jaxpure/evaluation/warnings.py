@@ -17,25 +17,32 @@ from jaxpure.settings import as_text
 from jaxpure.threats.base import exceeds_budget
 
 _LEAST_GAIN = 0.002
-"""AutoAttack's threshold for a gain by a black-box attack."""
+"""AutoAttack's threshold for the share of images that only a black-box attack breaks."""
 _LEAST_COSINE = 0.8
 _UNCHANGED = 1e-5
 _FLAWED_GRADIENTS = (
     ("zero", "zero_gradients", "The defence may mask gradients, or the loss may have saturated: use --attack auto"),
-    ("not finite", "not_finite_gradients", "Such values were taken as 0: try float32, or --attack auto"),
+    ("not finite", "not_finite_gradients", "Those values were replaced by 0: try --precision float32 or --attack auto"),
 )
+
+
+def _subject(purifier: str, attack: str, gradient: str) -> str:
+    return f"Attack {attack_label(attack, gradient)} on purifier {purifier}"
 
 
 def _distance_warnings(name: str, attack: Attack, rows: pd.DataFrame) -> Iterator[str]:
     if count := rows.image[rows.projected].nunique():
-        yield f"{name}: {count:,} of the images came back beyond the budget or [0, 1], and were projected back."
+        yield (
+            f"{name}: {count:,} of the attacked images exceeded the budget or the pixel range [0, 1]. They were "
+            "projected back before scoring."
+        )
     if count := rows.image[exceeds_budget(rows.distance, rows.budget)].nunique():
         yield (
-            f"{name}: rounding to 8 bits took {count:,} of the images beyond the budget, by up to "
-            f"{(rows.distance - rows.budget).max():.2g}. They were scored as they are."
+            f"{name}: rounding to 8 bits moved {count:,} of the attacked images beyond the budget, by up to "
+            f"{(rows.distance - rows.budget).max():.2g}. They were scored without correction."
         )
     if attack is OUTSIDE and rows.budget.max() > 0 and rows.distance.max() < _UNCHANGED:
-        yield f"{name}: every attacked image equals its clean one."
+        yield f"{name}: every attacked image equals its clean image, so the attack had no effect."
 
 
 def _gradient_warnings(name: str, rows: pd.DataFrame) -> Iterator[str]:
@@ -44,42 +51,45 @@ def _gradient_warnings(name: str, rows: pd.DataFrame) -> Iterator[str]:
             share, images = f"{count:,} of {rows.gradients.sum():,}", rows.image[rows[column] > 0].nunique()
             yield f"{name}: {share} gradients were {flaw}, on {images:,} of the images. {advice}."
     if rows.probabilities.all():
-        yield "The classifier seems to return probabilities. This attack needs logits: remove its softmax."
+        yield "The classifier seems to return probabilities, but this attack needs logits. Remove the final softmax."
 
 
 def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.DataFrame) -> Iterator[str]:
     attack, first = attack_named(attack_name), rows.iloc[0]
-    name = f"{purifier} under {attack_label(attack_name, gradient)}"
+    name = _subject(purifier, attack_name, gradient)
     yield from _distance_warnings(name, attack, rows)
-    if gradient != RACED:  # The auto attack leaves a flawed gradient behind, and takes the probabilities' logarithm.
+    if gradient != RACED:  # The auto attack discards a flawed gradient, and takes the logarithm of probabilities.
         yield from _gradient_warnings(name, rows)
     if rows.outside.any():
-        yield f"{purifier} gave the classifier inputs outside [0, 1]."
+        yield f"Purifier {purifier} passed pixel values outside [0, 1] to the classifier."
     for warning in filter(None, rows.stride_warning):
-        yield f"{purifier}: {warning}"
+        yield f"Purifier {purifier}: {warning}"
     for component in attack.components:
         if first.classes < component.fewest_classes:
             yield (
-                f"{component.name} needs {component.fewest_classes} classes for its DLR loss. "
-                f"With {first.classes}, it used the margin."
+                f"Attack {component.name} needs at least {component.fewest_classes} classes for its DLR loss. "
+                f"The classifier has {first.classes}, so the attack used the margin loss instead."
             )
     if attack.for_random_defences and first.random and mode_named(gradient).adaptive:
-        advice = f"Use {attack.for_random_defences}."
-        yield f"{purifier} with the classifier is random, and {attack_name} is made for fixed defences. {advice}"
+        yield (
+            f"The defence with purifier {purifier} is random, but {attack_name} is designed for deterministic "
+            f"defences, so the accuracy may be too high. Use {attack.for_random_defences}."
+        )
     for component in attack.components:
         gain = (rows.broken_by == component.name).mean()
         if component.black_box and not attack.black_box and gain > _LEAST_GAIN:
             yield (
-                f"{name}: the black-box {component.name} broke {gain:.1%} of the images "
-                "after all gradient attacks had failed."
+                f"{name}: the black-box attack {component.name} broke {gain:.1%} of the images after all gradient "
+                "attacks had failed on them. This suggests that the gradient is masked."
             )
 
 
 def _near_chance(purifier: str, records: pd.DataFrame, *, is_bare: bool) -> Iterator[str]:
     clean = image_scores(records.drop_duplicates("image"))["clean", "mean"]
-    subject = "The classifier" if purifier == "none" else purifier if is_bare else f"{purifier} with the classifier"
+    defence = f"The defence with purifier {purifier}"
+    subject = "The classifier" if purifier == "none" else purifier if is_bare else defence
     if warning := near_chance(subject, clean.mean(), len(clean), records.classes.iloc[0]):
-        yield warning if is_bare else f"{warning} The purifier may also remove too much."
+        yield warning if is_bare else f"{warning} The purifier may also remove too much of the image."
 
 
 def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
@@ -96,9 +106,10 @@ def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
     for attack, gradient in black:
         if accuracy[attack, gradient] < best_white - _LEAST_GAIN:
             yield (
-                f"{purifier}: {attack_label(attack, gradient)}, which has no gradient of the purifier, leaves "
-                f"{accuracy[attack, gradient]:.1%}, and the best white-box attack {best_white:.1%}. "
-                "The gradients mislead, or the attack is too short."
+                f"Purifier {purifier} has an accuracy of {accuracy[attack, gradient]:.1%} under "
+                f"{attack_label(attack, gradient)}, which does not use the purifier's gradient, but {best_white:.1%} "
+                "under the strongest white-box attack. A white-box attack should be the stronger one, so its gradients "
+                "are misleading or it has too few iterations."
             )
 
 
@@ -118,23 +129,26 @@ def _poor_gradients(cosines: pd.DataFrame, records: pd.DataFrame) -> Iterator[Ta
     for row in cosines[cosines.cosine < _LEAST_COSINE].itertuples():
         if _may_have_misled(records[records.purifier == row.purifier], row.gradient):
             text = (
-                f"{row.purifier}: the {row.gradient} gradient has a cosine of {row.cosine:.3f} to the exact one, below "
-                f"{_LEAST_COSINE}. One of the two is poor, which looks like robustness: use --attack auto."
+                f"Purifier {row.purifier}: the {row.gradient} gradient has a cosine similarity of {row.cosine:.3f} to "
+                f"the exact gradient, which is below {_LEAST_COSINE}. One of the two gradients is poor, and that can "
+                "make the defence look more robust than it is. Use --attack auto."
             )
             yield TableWarning(text, where={"purifier": row.purifier, "gradient": row.gradient})
 
 
 def _failed_checks(checks: pd.DataFrame) -> Iterator[TableWarning]:
     for (purifier, attack, gradient, budget), rows in checks[checks.result == "failed"].groupby(ROW, sort=False):
-        name = f"{purifier} under {attack_label(attack, gradient)}"
-        name += f" at {as_text(budget)}" if checks.budget.nunique() > 1 else ""
-        checks_failed = f"the check{'s' * (len(rows) > 1)} {', '.join(rows.check)}"
-        failures = "; ".join(CHECKS[row.check].failure.format(row.value) for row in rows.itertuples())
+        name = _subject(purifier, attack, gradient)
+        name += f" at budget {as_text(budget)}" if checks.budget.nunique() > 1 else ""
+        checks_failed = f"{len(rows)} check{'s' * (len(rows) > 1)} ({', '.join(rows.check)})"
+        failures = " ".join(CHECKS[row.check].failure.format(row.value) for row in rows.itertuples())
+        if set(rows.check) != {"unbounded"}:
+            failures += " (The margin is the logit of the true class minus the largest other logit.)"
         advice = (
             "Raise --iterations or --eot, or add an attack of your own" if gradient == RACED else "Use --attack auto"
         )
         yield TableWarning(
-            f"{name} failed {checks_failed}: {failures}. Its accuracy is likely too high. {advice}.",
+            f"{name} failed {checks_failed}, so the reported accuracy is likely too high. {failures} {advice}.",
             where=dict(zip(ROW, (purifier, attack, gradient, budget), strict=True)),
         )
 
@@ -144,7 +158,8 @@ def find_warnings(
 ) -> list[TableWarning]:
     """List the warnings that an evaluation's per-image records and its tables call for.
 
-    The rows that are `bare` have no purifier. `precisions` has the score's, by purifier, attack and gradient.
+    `bare` names the rows that have no purifier. `precisions` maps a purifier, attack and gradient mode to the precision
+    of the score model.
     """
     found: list[TableWarning] = []
     for (purifier, attack, gradient), rows in records.groupby(["purifier", "attack", "gradient"], sort=False):
@@ -160,7 +175,7 @@ def find_warnings(
     for purifier, rows in records.groupby("purifier", sort=False):
         warnings = list(_near_chance(purifier, rows, is_bare=purifier in bare))
         for budget, at_budget in rows.groupby("budget"):
-            subject = purifier if rows.budget.nunique() == 1 else f"{purifier} at {as_text(budget)}"
+            subject = purifier if rows.budget.nunique() == 1 else f"{purifier} at budget {as_text(budget)}"
             warnings += _black_beats_white(subject, at_budget)
         found += [TableWarning(text, where={"purifier": purifier}) for text in warnings]
     if "evaluate_gradient" in tables:

@@ -8,12 +8,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from jaxpure.report import drawing
+from jaxpure.report.displays import OUTCOMES_NOTE
 from jaxpure.report.drawing import COUPLING_COLOURS, MARKERS, Drawn, errors, grid, heat_map, legend_below
 from jaxpure.report.published import Published
 from jaxpure.runs.records import Tables
 from jaxpure.study.summaries import OUTCOMES
 
-_TITLES = {"clean": "Clean accuracy", "attacked": "Attacked accuracy", "damage": "Damage", "both": "Both right"}
+_TITLES = {"clean": "Clean accuracy", "attacked": "Attacked accuracy", "damage": "Damage", "both": "Both correct"}
 
 
 def horizon_figures(tables: Tables, paper: Published) -> Iterator[Drawn]:
@@ -27,12 +28,15 @@ def horizon_figures(tables: Tables, paper: Published) -> Iterator[Drawn]:
             )
         for index, (coupling, rows) in enumerate(table.groupby("coupling")):
             style = {"color": COUPLING_COLOURS[coupling], "marker": MARKERS[index], "elinewidth": 0.7}
-            axis.errorbar(rows.horizon + 8 * index - 4, rows[name], errors(rows, name), label=coupling, **style)
-        axis.set(title=_TITLES[name], xlabel="Horizon H")
+            axis.errorbar(
+                rows.horizon + 8 * index - 4, rows[name], errors(rows, name), label=f"{coupling} noise", **style
+            )
+        axis.set(title=_TITLES[name], xlabel="Horizon")
     drawing.share_axis(axes[0, 0], "Share of images")
     legend_below(figure)
     caption = (
-        "Figure 10. The four outcomes against the horizon, with Wilson intervals; the couplings are set slightly apart."
+        "Figure 10. Accuracy after purification against the horizon (the noise level at which purification starts), "
+        f"with 95% intervals. {OUTCOMES_NOTE} The points are shifted slightly sideways so that they do not overlap."
     )
     yield Drawn("figure10_horizon", caption, figure)
 
@@ -49,7 +53,7 @@ def _heat_maps(table: pd.DataFrame) -> Figure:
             axis.set(
                 title=f"{_TITLES[name]} (%)\nundamped: {100 * undamped[name].iloc[0]:.1f}", xlabel="Damped steps K"
             )
-        row[0].set_ylabel(f"{coupling.capitalize()}, H = {horizon}\nFactor a")
+        row[0].set_ylabel(f"{coupling.capitalize()} noise\nhorizon {horizon}\nFactor α")
     return figure
 
 
@@ -64,7 +68,7 @@ def _trade_off(table: pd.DataFrame) -> Figure:
         for place, same in group.groupby(["clean", "attacked"]):
             names = [f"{row.steps}, {row.alpha:g}" if row.steps else "undamped" for row in same.itertuples()]
             axis.annotate("\n".join(names), place, (7, 0), textcoords="offset points", fontsize=6, va="center")
-        axis.set(title=f"{coupling.capitalize()} noise, H = {horizon}", xlabel=_TITLES["clean"])
+        axis.set(title=f"{coupling.capitalize()} noise, horizon {horizon}", xlabel=_TITLES["clean"])
         axis.margins(0.3)
         for side in (axis.xaxis, axis.yaxis):
             side.set_major_formatter(drawing.share_label)
@@ -77,8 +81,15 @@ def _trade_off(table: pd.DataFrame) -> Figure:
 def damping_figures(tables: Tables) -> Iterator[Drawn]:
     """Draw each damping's outcomes as heat maps, and its clean against its attacked accuracy."""
     if "damping_paired" in tables:
-        yield Drawn("figure11_damping", "Figure 11. Outcomes for each damping setting.", _heat_maps(tables["damping"]))
+        caption = (
+            "Figure 11. Results in per cent when the first K updates of the chain are multiplied by the factor α. The "
+            f"title of each panel gives the result of the undamped chain. {OUTCOMES_NOTE}"
+        )
+        yield Drawn("figure11_damping", caption, _heat_maps(tables["damping"]))
     caption = (
-        "Figure 12. Clean against attacked accuracy for each (K, a). Larger marks have more pairs with both right."
+        "Figure 12. Accuracy on attacked images against accuracy on clean images, for each damping setting. A label "
+        "gives the number of damped steps K and then the factor α. A larger marker means that more images are "
+        "correctly classified in both versions. The colour is the damage: the share of correctly classified clean "
+        "images that are misclassified after purification."
     )
     yield Drawn("figure12_trade_off", caption, _trade_off(tables["damping"]))

@@ -7,16 +7,25 @@ from jaxpure.report.text import MISSING, Display, percent
 from jaxpure.settings import as_text
 
 FAILED = "‡"
-FAILED_NOTE = f"{FAILED} The attack failed a check, so this accuracy is likely too high."
+FAILED_NOTE = f"{FAILED} The attack failed a check of its strength, so this accuracy is likely too high."
 _NOTES = (
-    "Each check takes up to 4 images that survived the attack.",
-    "Unbounded is the accuracy that the attack leaves without a budget, and must be 5% or less.",
-    "Converged, eot and black-box are the share of the margin's fall that more iterations, more EOT samples and a "
-    "black-box search find, and must be 10% or less.",
-    "Gradient is the margin's fall after one step along the gradient, over its change after a random step, and must be "
-    "3 or more.",
-    "A check is not run if it would cost too much, or if the row is older than the checks.",
-    "It is inconclusive if the defence's noise could explain its failure.",
+    "Each check uses up to 4 images that the attack did not break. If a check FAILED, the attack was too weak, and the "
+    "robust accuracy is likely too high. Passing is evidence of a sound attack, but not proof. An attack tries to "
+    "lower the margin, which is the logit of the true class minus the largest other logit.",
+    "Unbounded: does the attack succeed when its budget is unlimited? The value is the remaining accuracy, which must "
+    "be 5% or less.",
+    "Converged: do more iterations lower the margin further? The value is the share of the total decrease in margin "
+    "that the attack had missed, which must be 10% or less.",
+    "EOT: does averaging each gradient over more samples of the defence's noise lower the margin further? The value "
+    "is the share of the total decrease that the attack had missed, which must be 10% or less.",
+    "Gradient: is the attack's gradient better than a random direction? The value is the decrease in margin after one "
+    "gradient step, divided by the typical change after a random step. It must be 3 or more.",
+    "Black-box: does a search without gradients lower the margin further, which would suggest a masked gradient? The "
+    "value is the share of the total decrease that the attack had missed, which must be 10% or less.",
+    "Inconclusive means that the value is outside its limit, but that the defence's noise could explain this, so the "
+    "check neither passed nor failed. No survivor means that the attack broke every image, so no check is needed. Not "
+    "run means that the check was too expensive, raised an error, or did not exist when the result was measured. A "
+    "dash means that the check does not apply.",
 )
 
 
@@ -40,4 +49,5 @@ def checks_display(checks: pd.DataFrame) -> Display | None:
     for key, own in checks.groupby(keys, sort=False):
         cells = {row.check: _cell(row) for _, row in own.iterrows()}
         rows.append([*map(as_text, key), *(cells.get(name, MISSING) for name in CHECKS)])
-    return Display("evaluate_checks", "Checks of each attack", [*keys, *CHECKS], rows, _NOTES, keys=len(keys))
+    title = "Checks of each attack, for signs that it was too weak"
+    return Display("evaluate_checks", title, [*keys, *CHECKS], rows, _NOTES, keys=len(keys))

@@ -16,37 +16,40 @@ def bench_display(table: pd.DataFrame) -> Display:
     """Format a benchmark's results as a table."""
     columns = {name: table[name] for name in ("task", "implementation", "precision", "batch")}
     if "purifier" in table:
-        headings = {"images_per_s": "images/s", "evals_per_s": "network calls/s", "compile_s": "compile s"}
+        headings = {"images_per_s": "images/s", "evals_per_s": "network calls/s", "compile_s": "compile (s)"}
         columns |= {heading: map(number, table[name]) for name, heading in headings.items()}
         return Display.of_columns("bench", table.purifier[0], columns)
     # A table without this column has its shares in the arithmetic of a direct convolution, which can pass 100%.
     is_counted = "matrix_flops_per_evaluation" in table
     columns |= {
         "evals/s": map(number, table.evals_per_s),
-        "jaxpure is": [
+        "jaxpure speed-up": [
             "" if r.implementation == "jaxpure" else f"{r.jaxpure_speedup:.2f}×" for r in table.itertuples()
         ],
-        "compile s": map(number, table.compile_s),
-        "cached s": map(number, table.cached_compile_s),
+        "compile (s)": map(number, table.compile_s),
+        "cached compile (s)": map(number, table.cached_compile_s),
         "peak GiB": map(number, table.peak_bytes / 2**30),
         **({"GFLOP": map(number, table.matrix_flops_per_evaluation / 1e9)} if is_counted else {}),
-        "of matrix" if is_counted else "of matrix, as if direct": map(percent, table.matrix_share),
-        "of copy": map(percent, table.copy_share),
+        "of matrix ceiling" + ("" if is_counted else ", as if direct"): map(percent, table.matrix_share),
+        "of copy ceiling": map(percent, table.copy_share),
     }
-    return Display.of_columns("bench", f"{table.model.iloc[0]}, each implementation at its best batch", columns)
+    return Display.of_columns("bench", f"{table.model.iloc[0]}, each implementation at its fastest batch size", columns)
 
 
 def ceilings_note(facts: Mapping[str, Any]) -> str:
-    """What a table's shares are shares of."""
+    """A note on the device's measured ceilings, of which the table's last two columns are shares."""
     ceilings = (
-        f"Ceilings measured on {facts['device']['kind']}: {facts['matrix_flops_per_s'] / 1e9:,.0f} GFLOP/s of matrix "
-        f"products in {facts['matrix_precision']}, and {facts['copy_bytes_per_s'] / 1e9:,.0f} GB/s of copying."
+        f"Ceilings (the highest rates) measured on {facts['device']['kind']}: "
+        f"{facts['matrix_flops_per_s'] / 1e9:,.0f} GFLOP/s for matrix products in {facts['matrix_precision']}, and "
+        f"{facts['copy_bytes_per_s'] / 1e9:,.0f} GB/s for copying memory."
     )
     if math.isnan(direct := facts["flops_per_evaluation"]):
-        return f"{ceilings} XLA cannot count PyTorch's arithmetic."
+        return (
+            f"{ceilings} The model's operations were not counted, because XLA cannot count those that run in PyTorch."
+        )
     return (
-        f"{ceilings} A forward pass is {direct / 1e9:.3g} GFLOP by direct convolution. The shares count the GFLOP that "
-        "each row really computes for an evaluation."
+        f"{ceilings} A forward pass costs {direct / 1e9:.3g} GFLOP with direct convolutions. The share of the matrix "
+        "ceiling is based on the GFLOP that each implementation actually computes for one network evaluation."
     )
 
 

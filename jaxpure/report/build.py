@@ -25,20 +25,27 @@ from jaxpure.report.trajectory_figures import trajectory_figures
 from jaxpure.storage import files
 
 _INTRODUCTIONS = {
-    "evaluate": "Each attacked image is scored on the real defence, under draws of noise that no attack saw. Mean is "
-    "the share of draws that are right, majority their vote, and worst asks that all be right. Ensemble takes the "
-    "class of the mean logits.",
-    "certify": "The smoothed classifier gives the class that is most likely under Gaussian noise, after denoising. No "
-    "change within an image's radius alters that class.",
-    "trajectory": "A clean image and its attacked version get the same forward noise, and their distance is followed "
-    "to the end.",
-    "injection": "A random push of length ε is added a fraction q of the way along the chain. R is the output gap "
-    "over ε.",
-    "horizon": "The attack sees the classifier alone, so these are not robust accuracies. Damage is the share of "
-    "correctly classified clean images that purification makes wrong.",
-    "damping": "Each of the first K moves, noise included, is scaled by a.",
-    "sensitivity": "Derivatives of the chain at fixed noise give the gain of an infinitesimal push. The worst gain is "
-    "a lower bound, which tightens as the Lanczos residual falls.",
+    "evaluate": "Each attacked image is scored on the real defence, which is the purifier followed by the classifier. "
+    "A random defence is run several times on each image, with noise that no attack saw, and each run is called a "
+    "noise sample. In the name of an attack, the word in parentheses says how the attack obtains its gradient.",
+    "certify": "The smoothed classifier adds Gaussian noise of standard deviation σ to an image, denoises and "
+    "classifies it, and predicts the most likely class. No perturbation whose L2 norm is below the certified radius of "
+    "an image can change that prediction.",
+    "trajectory": "How far apart do a clean image and its attacked version move during purification? Both get the "
+    "same forward noise up to the horizon. The L2 distance between their two chains is then measured at every noise "
+    "level t, down to the output at t = 0.",
+    "injection": "Does a perturbation change the output more if it enters early or late? A random perturbation of L2 "
+    "norm ε is added at position q of the chain, where q = 0 is the first step and q = 1 is the end. The output gap is "
+    "the L2 distance between the outputs of the perturbed and the unperturbed chain, and the gain R is that gap "
+    "divided by ε.",
+    "horizon": "How does accuracy depend on the horizon, the noise level at which purification starts? The attack "
+    "sees only the classifier and not the purifier, so the accuracies on attacked images are not robust accuracies.",
+    "damping": "Does it help to damp the start of the chain? Damping multiplies each of the first K updates, including "
+    "its noise, by a factor α. Each setting is compared with the undamped chain on the same images.",
+    "sensitivity": "Which perturbations does the chain amplify? Differentiating the chain at fixed noise gives the "
+    "gain of an infinitesimal perturbation: its size at the output divided by its size at the noise level t where it "
+    "is added. The gain is measured in a random direction, in the direction of a PGD attack on the classifier, and in "
+    "the direction that the chain amplifies most.",
 }
 _NOT_PROVENANCE = ("settings", "unused", "warnings", "input_warnings", "probe", "gradient probe")
 
@@ -88,7 +95,8 @@ def _sections(content: Content, run: StoredRun, figures_folder: Path) -> Iterato
             introduction = _INTRODUCTIONS[name]
             if unlike := content.unlike_paper.get(name):
                 introduction += (
-                    f" The paper's values are not shown beside ours, since these settings differ: {', '.join(unlike)}."
+                    " The paper's values are not shown, because this run differs from the paper in these settings: "
+                    f"{', '.join(unlike)}."
                 )
             figures = [
                 _Figure(each.name, each.caption, b64encode(each.save(figures_folder)).decode()) for each in drawn
@@ -106,7 +114,7 @@ def _origin(run: StoredRun) -> tuple[str, Display, Display]:
 
 @doing("Writing the report")
 def write_report(runs: Sequence[StoredRun], out: Path) -> Report:
-    """Write everything that is derived from the runs' records into `out`. An unfinished run gives what it has."""
+    """Write everything that is derived from the runs' records into `out`. A run may be unfinished."""
     content, first = content_of(runs), runs[0]
     written = []
     for name, table in content.tables.items():

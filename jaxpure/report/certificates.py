@@ -28,8 +28,14 @@ def table(accuracies: pd.DataFrame, samples: int, alpha: float) -> Display:
     rows = [[f"{sigma:g}", *map("{:.1f}".format, row)] for sigma, row in cells.iterrows()]
     rows += [["best", *map("{:.1f}".format, cells.max())]] if len(rows) > 1 else []
     images = counted_range(accuracies.images)
-    notes = [f"Per cent of {images}, from {count_of(samples, 'draw')} each at α = {alpha:g}. An abstention is wrong."]
-    notes += ["The best σ at each radius is chosen on these same images."] if len(rows) > 1 else []
+    notes = [
+        f"Accuracy in per cent on {images}. Each column is a radius, and σ is the standard deviation of the smoothing "
+        f"noise. Each certificate uses {count_of(samples, 'noise sample')}, and is wrong with a probability of at most "
+        f"α = {alpha:g}. An image on which the smoothed classifier abstains counts as misclassified."
+    ]
+    notes += (
+        ["The last row takes the best σ at each radius, which is chosen on these same images."] if len(rows) > 1 else []
+    )
     header = ["σ", *map("{:g}".format, radii)]
     return Display("certify", "Certified accuracy at each L2 radius", header, rows, notes, latex_width=COLUMN_WIDTH)
 
@@ -38,7 +44,7 @@ def setting_remarks(settings: Mapping[str, Any], inputs: object) -> dict[str, st
     """A remark on the `skip` of a run whose images are not spread over its data."""
     if settings["skip"] > 1:
         return {}
-    return {"skip": "the published runs take every 20th image of CIFAR-10, and every 100th of ImageNet"}
+    return {"skip": "published evaluations use every 20th image of CIFAR-10, and every 100th of ImageNet"}
 
 
 def findings(tables: Tables, samples: int, alpha: float) -> list[str]:
@@ -48,13 +54,17 @@ def findings(tables: Tables, samples: int, alpha: float) -> list[str]:
     for least in dict.fromkeys((radii[0], radii[len(radii) // 2])):
         row = accuracies.loc[accuracies[accuracies.radius == least].accuracy.idxmax()]
         share = estimate(row, "accuracy", percent)
-        found.append(f"At radius {least:g}, σ = {row.sigma:g} certifies {share} of {count_of(row.images)}.")
+        found.append(
+            f"At L2 radius {least:g}, the highest certified accuracy is {share} on {count_of(row.images)}, with "
+            f"smoothing noise σ = {row.sigma:g}."
+        )
     abstaining = (images.prediction == ABSTAINS).groupby(images.sigma).mean()
     sigma, limit = abstaining.index[-1], float(radius(abstaining.index[-1], samples, samples, alpha))
     return [
         *found,
-        f"At σ = {sigma:g} the smoothed classifier abstains on {percent(abstaining.iloc[-1])} of the images.",
-        f"{samples:,} draws can certify no radius above {number(limit)} there.",
+        f"At σ = {sigma:g}, the smoothed classifier abstains on {percent(abstaining.iloc[-1])} of the images, because "
+        "no class has a significant majority of the votes.",
+        f"At σ = {sigma:g}, the largest radius that {samples:,} noise samples can certify is {number(limit)}.",
     ]
 
 
@@ -71,5 +81,8 @@ def figures(tables: Tables) -> Iterator[Drawn]:
     axis.set(xlim=0, xlabel="L2 radius")
     share_axis(axis, "Certified accuracy")
     legend_below(figure)
-    caption = "The share of images that are right with at least that radius, with 95% intervals."
+    caption = (
+        "Certified accuracy: the share of images that are correctly classified and certified to at least the given L2 "
+        "radius, with 95% intervals. Each line is one standard deviation σ of the smoothing noise."
+    )
     yield Drawn("certified_accuracy", caption, figure)

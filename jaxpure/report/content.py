@@ -24,7 +24,7 @@ from jaxpure.study import paper
 from jaxpure.study.summaries import summarize
 from jaxpure.study.worst_gains import unconverged_warnings
 
-_PREVIEW = TableWarning("This is a preview, with few images and long steps. Do not quote its numbers.")
+_PREVIEW = TableWarning("This is a preview, with few images and possibly shortened chains. Do not quote its numbers.")
 
 
 class Content(NamedTuple):
@@ -79,7 +79,7 @@ def study_content(description: Mapping[str, Any], records: Tables) -> Content:
         for name, table in (summaries | sample_sizes(summaries, published)).items()
     }
     shown = [display.with_notes([], table_warnings) for display in displays(tables, published)]
-    findings = study_findings(tables)
+    findings = study_findings(tables, preview=settings["preview"])
     sentences = details(tables, published)
     return Content(tables, shown, findings, warning_texts(stored), (), sentences, published, unlike)
 
@@ -95,12 +95,15 @@ def content_of(runs: Sequence[StoredRun]) -> Content:
 _SETTING_REMARKS: dict[str | None, tuple[Callable[..., dict[str, str]], str]] = {
     "evaluate": (
         defaults.departures,
-        "Of the latest call; * marks a departure from a method's default or the protocol",
+        "Settings of the latest command on this folder; * marks a value that differs from the default or the protocol",
     ),
-    "certify": (certificates.setting_remarks, "Of the latest call"),
-    None: (lambda settings, _: paper.departures(settings), "* marks a departure from the paper"),
+    "certify": (certificates.setting_remarks, "Settings of the latest command on this folder"),
+    None: (
+        lambda settings, _: paper.departures(settings),
+        "Settings of the study; * marks a value that differs from the paper's",
+    ),
 }
-"""For each command: the function for the remarks on its settings, and their title."""
+"""For each command: the function that makes the remarks on its settings, and the title of their table."""
 
 
 def settings_display(description: Mapping[str, Any]) -> Display:

@@ -15,6 +15,12 @@ from jaxpure.runs.records import Tables
 
 _RISE = 1.05
 """A distance has a peak only if it rises above its first value by this factor."""
+_OUTCOME_NAMES = {
+    "clean": "clean accuracy",
+    "attacked": "attacked accuracy",
+    "damage": "damage",
+    "both": "the share of pairs with both images correctly classified",
+}
 
 
 def null_test(tables: Tables, experiment: str, row: pd.Series, **more: Any) -> pd.Series | None:
@@ -26,32 +32,37 @@ def null_test(tables: Tables, experiment: str, row: pd.Series, **more: Any) -> p
 
 
 def has_peak(row: pd.Series, first_t: int) -> bool:
-    """Whether a trajectory's mean distance rises and falls again."""
+    """Whether a trajectory's mean distance rises and then decreases again."""
     return row.peak > _RISE * row["first"] and 0 < row.peak_t < first_t
 
 
 def order_of_steps(row: pd.Series) -> str:
     """The verdict of the sign-flip test of an injection's early gain against its late gain."""
     if row.p < SIGNIFICANCE:
-        return "early steps matter more" if row.rho > 1 else "late steps matter more"
+        return (
+            f"the gain from early steps is significantly {'larger' if row.rho > 1 else 'smaller'} than from late steps"
+        )
     if row.images < FEWEST_IMAGES:
-        return "there are too few images to test early steps against late steps"
-    return "early and late steps do not differ significantly"
+        return "there are too few images to test whether the early and late gains differ"
+    return "the gains from early and late steps do not differ significantly"
 
 
 def _control(row: pd.Series | None, what: str, control: str) -> str:
     if row is None:
-        return "No null control was run."
-    values = f"{number(row.control)} {control}, against {number(row.result)} on the same {count_of(row.images)}"
-    values += f", a paired difference of {estimate(row, 'difference')}"
+        return f"No control {control} was run."
+    values = (
+        f"On the {count_of(row.images)} with a control, {what} is {number(row.result)}, compared with "
+        f"{number(row.control)} {control}: a paired difference of {estimate(row, 'difference')}."
+    )
     if row.images < FEWEST_IMAGES:
-        return f"A test of {what} against its control needs at least {FEWEST_IMAGES} images: {values}."
-    values += f" (p = {row.p:.2g})"
+        return f"{values} A test of that difference needs at least {FEWEST_IMAGES} images."
+    result = f"{values} {what.capitalize()} is"
     if not row.distinct:
-        return f"{what.capitalize()} is not significantly different from its control: {values}."
+        return f"{result} not significantly different from its control (p = {row.p:.2g})."
+    result += f" significantly different from its control (p = {row.p:.2g})."
     if row.control > row.result / 2:
-        values += f". The control alone gives {percent(row.control / row.result)} of the result"
-    return f"{what.capitalize()} is significantly different from its control: {values}."
+        result += f" However, the control alone gives {percent(row.control / row.result)} of the result."
+    return result
 
 
 def _describe_course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
@@ -59,12 +70,12 @@ def _describe_course(row: pd.Series, means: pd.Series) -> tuple[str, bool]:
     first_t = means.index.max()
     rises, peaks = row.peak > _RISE * row["first"], has_peak(row, first_t)
     if peaks:
-        course = f"peaks at {estimate(row, 'peak')} at t = {whole(row.peak_t)}"
+        course = f"peaks at {estimate(row, 'peak')} at level t = {whole(row.peak_t)}"
     else:
         course = "is largest at the last step" if rises else "has no peak"
     if first_t > row.horizon:
         humps = len(scipy.signal.find_peaks(means, prominence=(_RISE - 1) * row.peak)[0])
-        on_the_way = f", with {count_of(humps, 'hump')} on the way" if humps else ""
+        on_the_way = f", with {count_of(humps, 'local peak')}" if humps else ""
         course += f" (t counts down from {first_t} through all rounds{on_the_way})"
     return course, peaks
 
@@ -74,13 +85,14 @@ def _trajectory(tables: Tables, published: Published) -> Iterator[str]:
     for _, row in tables["trajectory_summary"].iterrows():
         shape, peaks = _describe_course(row, curves.get_group((row.coupling, row.horizon)))
         stated = published.trajectory.get(row.horizon)
-        paper = " The paper has {first}, {peak} at t = {peak_t}, and {final}.".format(**stated) if stated else ""
+        reported = " The paper reports {first} at the start, a peak of {peak} at t = {peak_t}, and {final} at the end."
+        paper = reported.format(**stated) if stated else ""
         test = null_test(tables, "trajectory", row, measure="peak" if peaks else "final")
-        control = _control(test, "the peak" if peaks else "the final distance", "with no attack at all")
+        control = _control(test, "the peak" if peaks else "the final distance", "with no attack")
         yield (
             f"With {row.coupling} noise at horizon {row.horizon}, the distance between clean and attacked chains "
             f"starts at {number(row['first'])}, {shape} and ends at {estimate(row, 'final')} "
-            f"({count_of(row.images, 'pair')}).{paper} {control}"
+            f"({count_of(row.images, 'image pair')}).{paper} {control}"
         )
 
 
@@ -94,18 +106,19 @@ def _injection(tables: Tables, published: Published) -> Iterator[str]:
     for coupling, group in headline_rows(tables["injection_summary"]).dropna(subset="rho").groupby("coupling"):
         row = group.iloc[0]
         stated = published.injection.get((row.horizon, row.epsilon))
-        paper = f" (the paper: {number(stated['rho'])})" if stated else ""
+        paper = f" (the paper reports {number(stated['rho'])})" if stated else ""
         others = (
-            f" Over the {len(group)} horizons ρ runs from {number(group.rho.min())} to {number(group.rho.max())}."
+            f" Over the {len(group)} horizons, ρ ranges from {number(group.rho.min())} to {number(group.rho.max())}."
             * (len(group) > 1)
         )
         control = _control(
-            null_test(tables, "injection", row, epsilon=row.epsilon), "the output gap", "with nothing injected"
+            null_test(tables, "injection", row, epsilon=row.epsilon), "the output gap", "with no perturbation"
         )
         yield (
-            f"With {coupling} noise at horizon {row.horizon}, a random push ({size_text(row.epsilon)}) reaches the "
-            f"output with gain {number(row.early)} from early steps and {number(row.late)} from late ones, "
-            f"so ρ = {estimate(row, 'rho')}{paper}: {order_of_steps(row)} ({count_of(row.images)}).{others} {control}"
+            f"With {coupling} noise at horizon {row.horizon}, a random perturbation ({size_text(row.epsilon)}) has a "
+            f"gain of {number(row.early)} from early steps and {number(row.late)} from late steps, so their ratio is "
+            f"ρ = {estimate(row, 'rho')}{paper}. {order_of_steps(row).capitalize()} ({count_of(row.images)})."
+            f"{others} {control}"
         )
 
 
@@ -113,8 +126,9 @@ def _tangent_check(tables: Tables) -> Iterator[str]:
     table = tables["injection_check"]
     row = table.loc[table.excess.abs().idxmax()]
     yield (
-        f"Finite differences depart from the tangent by at most {row.excess:+.2%} in mean R, at horizon {row.horizon} "
-        f"and {size_text(row.epsilon)}; this bounds their rounding floor."
+        f"The mean gain from finite differences differs from that of automatic differentiation by at most "
+        f"{row.excess:+.2%} (at horizon {row.horizon} and {size_text(row.epsilon)}). This bounds the rounding error of "
+        "the finite differences."
     )
 
 
@@ -122,59 +136,59 @@ def _horizon(tables: Tables) -> Iterator[str]:
     for coupling, group in tables["horizon"].groupby("coupling"):
         first = group.iloc[0]
         after = " and ".join(
-            f"{estimate(row, 'attacked', percent)} at horizon {row.horizon} (clean: {percent(row.clean)})"
+            f"{estimate(row, 'attacked', percent)} at horizon {row.horizon} (clean accuracy {percent(row.clean)})"
             for _, row in group.iloc[sorted({0, len(group) - 1})].iterrows()
         )
         yield (
-            f"With {coupling} noise, purification takes accuracy under an attack on the classifier alone from "
-            f"{percent(first.input_attacked)} to {after} ({count_of(first.images, 'pair')})."
+            f"With {coupling} noise, purification changes the accuracy under an attack on the classifier alone from "
+            f"{percent(first.input_attacked)} to {after}, on {count_of(first.images, 'image pair')}."
         )
 
 
 def _setting(row: pd.Series) -> str:
     if "previous" in row:
-        return f"the step from horizon {row.previous} to {row.horizon}"
-    return f"a = {row.alpha:g}, K = {row.steps}"
+        return f"raising the horizon from {row.previous} to {row.horizon}"
+    return f"damping with α = {row.alpha:g} and K = {row.steps}"
 
 
 def _significant_changes(family: pd.DataFrame, changes: list[str], if_none: str, images: str) -> str:
-    """The sentence on one family of comparisons, which lists the `changes` that survive the Holm correction."""
+    """The sentence on one family of comparisons, which lists the `changes` that are significant."""
     first = family.iloc[0]
     where = "" if "previous" in family else f" at horizon {first.horizon}"
     return (
-        f"With {first.coupling} noise{where}, after correcting for {count_of(first.comparisons, 'comparison')}, "
-        f"{'; '.join(changes) or if_none} ({images})."
+        f"With {first.coupling} noise{where}, after the Holm correction for "
+        f"{count_of(first.comparisons, 'comparison')}, {'; '.join(changes) or if_none} ({images})."
     )
 
 
 def _horizon_steps(tables: Tables) -> Iterator[str]:
     for _, group in tables["horizon_paired"].query("measure == 'damage'").groupby("coupling"):
         changes = [
-            f"{_setting(row)} changes damage by {estimate(row, 'difference', points)} points"
+            f"{_setting(row)} changes damage by {estimate(row, 'difference', points)} percentage points"
             for _, row in group[group.survives].iterrows()
         ]
-        images = f"{count_of(group.images.max())} that the classifier gets right unpurified"
-        if_none = "no change of damage with the horizon can be told from chance"
+        images = f"{count_of(group.images.max())} correctly classified before purification"
+        if_none = "the horizon does not change damage significantly"
         yield _significant_changes(group, changes, if_none, images)
 
 
 def _margin_changes(tables: Tables, experiment: str) -> Iterator[str]:
     """Describe the significant changes of the margin, and say so if some or all images have no recorded margin."""
     if f"{experiment}_margins" not in tables:
-        yield "These records were made without margins. Images that are added to the run will have them."
+        yield "This run did not record margins. They will be recorded for any images that are added to the run."
     if (paired := tables.get(f"{experiment}_margins_paired")) is None:
         return
     keys = ["coupling", "horizon"] if experiment == "damping" else ["coupling"]
     for _, group in paired.groupby(keys):
         changes = [
-            f"{_setting(row)} moves the {row.measure.replace('_', ' ')} by {estimate(row, 'difference', signed)}"
+            f"{_setting(row)} changes the {row.measure.replace('_', ' ')} by {estimate(row, 'difference', signed)}"
             for _, row in group[group.survives].iterrows()
         ]
         first = group.iloc[0]
         total = tables[experiment].merge(group[keys].head(1)).images.max()
-        images = count_of(total, "pair")
-        images = images if first.images == total else f"{first.images:,} of {images}; the rest have no margins"
-        if_none = "no change of the clean or attacked margin can be told from chance"
+        images = count_of(total, "image pair")
+        images = images if first.images == total else f"{first.images:,} of {images}; the rest have no recorded margin"
+        if_none = "neither the clean nor the attacked margin changes significantly"
         yield _significant_changes(group, changes, if_none, images)
 
 
@@ -183,58 +197,68 @@ def _images_needed(tables: Tables, experiment: str) -> Iterator[str]:
     if needs.empty:
         return
     row = hardest_comparison(needs)
-    source = "the paper's step" if experiment == "horizon" else "the spread of the paper's table"
-    source += "" if row.like_paper else " under other settings, and so only a yardstick"
-    span = f"{row.needed_low:,.0f} to {row.needed_high:,.0f} within the interval of that share"
+    source = "between horizons" if experiment == "horizon" else "between its damping settings"
+    source += "" if row.like_paper else " (under other settings, so this is only a rough guide)"
+    span = f"{row.needed_low:,.0f} to {row.needed_high:,.0f}, given the uncertainty in the share of images that change"
     if pd.notna(row.needed):
-        verdict = f"would need about {count_of(row.needed)} for 80% power ({span})"
+        verdict = f"Detecting that difference with 80% power would need about {count_of(row.needed)} ({span})."
     elif pd.notna(row.needed_high):
-        verdict = f"takes a larger share than that, so this run gives no estimate of the images that it needs ({span})"
+        verdict = (
+            "Too few images changed to produce that difference, so this run gives no estimate of the number of images "
+            f"needed to detect it, only a range ({span})."
+        )
     else:
-        verdict = "takes a larger share than the interval of that one allows, so these images speak against it"
+        verdict = (
+            "Too few images changed to produce that difference, even at the upper limit of the interval of their "
+            "share, so this run is evidence against a difference of that size."
+        )
+    setting = _setting(row)
     yield (
-        f"For {_setting(row)}, damage differs on {row.discordant:,} of {count_of(row.images)}. "
-        f"A difference of {100 * row.paper_difference:.1f} points, {source}, {verdict}."
+        f"{setting[0].upper()}{setting[1:]} changes whether an image is damaged for {row.discordant:,} of "
+        f"{count_of(row.images)}. The paper reports a difference in damage of {100 * row.paper_difference:.1f} "
+        f"percentage points {source}. {verdict}"
     )
 
 
 def _damping(tables: Tables) -> Iterator[str]:
     for _, group in tables["damping_paired"].groupby(["coupling", "horizon"]):
         changes = [
-            f"{_setting(row)} changes {row.measure} by {points(row.difference)} points"
+            f"{_setting(row)} changes {_OUTCOME_NAMES[row.measure]} by {points(row.difference)} percentage points"
             for _, row in group[group.survives].iterrows()
         ]
-        if_none = "no damping setting can be told from the undamped chain on any measure"
-        yield _significant_changes(group, changes, if_none, count_of(group.images.max(), "pair"))
+        if_none = "no damping setting differs significantly from the undamped chain on any measure"
+        yield _significant_changes(group, changes, if_none, count_of(group.images.max(), "image pair"))
 
 
 def _above_one(rows: pd.DataFrame, name: str) -> str:
     """A gain differs from 1 at a level where its interval excludes 1 and the sign-flip test is significant."""
     span = f"from {number(rows[name].min())} to {number(rows[name].max())}"
     if rows.images.max() < FEWEST_IMAGES:
-        return f"runs {span}, on too few images for a test against 1"
+        return f"ranges {span} (too few images to test whether it differs from 1)"
     significant = rows[f"{name}_p"] < SIGNIFICANCE
     levels = zip(rows.t, significant & (rows[f"{name}_low"] > 1), strict=True)
     runs = [[t for t, _ in run] for above, run in itertools.groupby(levels, lambda level: level[1]) if above]
     if spans := ", ".join(f"{run[0]}" + (f" to {run[-1]}" if len(run) > 1 else "") for run in runs):
-        return f"runs {span} and is above 1 at t = {spans}"
+        return f"ranges {span} and is significantly above 1 at levels t = {spans}"
     is_below = (significant & (rows[f"{name}_high"] < 1)).all()
-    return f"runs {span} and " + ("stays below 1" if is_below else "is nowhere significantly above 1")
+    return f"ranges {span} and is " + (
+        "significantly below 1 at every level" if is_below else "not significantly above 1 at any level"
+    )
 
 
 def _sensitivity(tables: Tables) -> Iterator[str]:
     for horizon, group in tables["sensitivity"].groupby("horizon"):
         yield (
-            f"By differentiation at horizon {horizon} ({count_of(group.images.iloc[0])}), the gain of a random "
-            f"direction {_above_one(group, 'rms_gain')}. "
-            f"That of the PGD direction {_above_one(group, 'adversarial_gain')}."
+            f"Over the noise levels of a chain from horizon {horizon} ({count_of(group.images.iloc[0])}), the gain in "
+            f"a random direction {_above_one(group, 'rms_gain')}. "
+            f"The gain in the direction of the PGD attack {_above_one(group, 'adversarial_gain')}."
         )
         worst = group.dropna(subset="worst_gain")
         if len(worst):
             gains = ", ".join(f"{estimate(row, 'worst_gain')} at t = {whole(row.t)}" for _, row in worst.iterrows())
             yield (
-                f"The worst direction at horizon {horizon} has a mean gain of at least {gains}; "
-                f"the largest Lanczos residual is {number(worst.worst_residual.max())}."
+                f"At horizon {horizon}, the most amplified direction has a mean gain of at least {gains}. The largest "
+                f"residual of the Lanczos iterations is {number(worst.worst_residual.max())}, where 0 means converged."
             )
 
 

@@ -1,4 +1,4 @@
-"""What all figures share: a paper's text width, 8-point type and colour-blind-safe colours."""
+"""What all figures share: the text width of a paper, 8-point type and colour-blind-safe colours."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9")
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = COLOURS
 MARKERS = "os^Dv<"
 COUPLING_COLOURS = {"independent": VERMILION, "shared": BLUE}
-LEVEL_LABEL = "Level t (the chain runs left to right)"
+LEVEL_LABEL = "Noise level t (start to output)"
 
 _STYLE: Any = {
     "font.size": 8,
@@ -142,9 +142,9 @@ def show(axis: Any, image: np.ndarray) -> None:
 
 
 class PictureSheet:
-    """A full-width figure of captioned pictures, in rows with headings. It measures in inches from the top left.
+    """A full-width figure of captioned images, in rows with headings. It measures in inches from the top left.
 
-    All pictures share one axis and have fixed places, since an axis for each takes a second to make and to lay out.
+    All images share one axis and have fixed places, since an axis for each takes a second to make and to lay out.
     """
 
     _HEADINGS, _GAP, _CAPTION = 1.05, 0.07, 0.17

@@ -24,15 +24,15 @@ def _remarks_on(run: StoredRun) -> Iterator[str]:
     yield from defaults.protocol_remark(run.description)
     yield from defaults.purifier_remarks(run.settings, run.description["inputs"], run.records["evaluate"].purifier)
     if run.settings["quantize"]:
-        yield "Attacked images have 8 bits."
+        yield "The attacked images were rounded to 8 bits."
     if run.settings["known_noise"]:
-        yield "The attacker knew each image's noise, and was scored on that same noise."
+        yield "The attacker knew the defence's noise for each image, and the image was scored on that same noise."
     if (size := run.settings["ensemble"]) > 1 and "ensemble" not in run.description.get("unused", {}):
-        yield f"A defence with noise is an ensemble: it takes the mean logits of {size:,} runs."
+        yield f"Each random defence is an ensemble, which classifies by the mean logits of {size:,} runs."
 
 
 def remarks(runs: Sequence[StoredRun]) -> list[str]:
-    """What must stay with the accuracies of these runs. A remark that is not true of all names its folders."""
+    """The remarks that must accompany these runs' accuracies. One that holds for only some runs names them."""
     folders: dict[str, list[str]] = collections.defaultdict(list)
     for run in runs:
         for remark in _remarks_on(run):
@@ -65,7 +65,7 @@ def check_displays(joined: JoinedEvaluations) -> list[Display]:
 
 
 def warnings(joined: JoinedEvaluations) -> list[TableWarning]:
-    """All warnings. One that does not hold under every threat model begins with the one that it is about."""
+    """All warnings. A warning that does not hold under every threat model begins with its own threat model."""
     everywhere = set.intersection(*({warning.text for warning in found.warnings} for found in joined.threats))
     return [
         warning if warning.text in everywhere else warning._replace(text=f"{found.kind.title()}: {warning.text}")
@@ -75,7 +75,7 @@ def warnings(joined: JoinedEvaluations) -> list[TableWarning]:
 
 
 def detailed_displays(joined: JoinedEvaluations) -> list[Display]:
-    """The tables that follow the figures. Those of accuracies have their remarks and their warnings."""
+    """The tables that follow the figures. The tables of accuracies carry their remarks and warnings."""
 
     def with_notes(found: ThreatResults, display: Display) -> Display:
         is_of_accuracy = display.name in ("evaluate", "evaluate_clean")
@@ -88,7 +88,9 @@ def detailed_displays(joined: JoinedEvaluations) -> list[Display]:
 def rows_display(rows: Mapping[str, Sequence[object]]) -> Display:
     """Say where each row of a joined table comes from. `rows` is the table `evaluate_rows`."""
     columns = {name: rows[name] for name in ("classifier", "purifier", "source", "data", "images", "folders")}
-    return Display.of_columns("evaluate_rows", "Where each row comes from", columns, keys=2)
+    return Display.of_columns(
+        "evaluate_rows", "The source and the run folders of each row of the main table", columns, keys=2
+    )
 
 
 def findings(joined: JoinedEvaluations) -> list[str]:

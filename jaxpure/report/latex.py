@@ -27,7 +27,7 @@ _INTERVAL = re.compile(r"(\S+) (\[[^\]]*\])(.*)")
 _LONGEST_CELL, _LONGEST_HEADING_LINE = 18, 10
 """A longer text is wrapped."""
 _MOST_LINES, _WRAPPED_LINE = 44, 10
-"""Rows beyond so many lines continue in another block, so that a page may break. A line holds so many wide letters."""
+"""The most lines in a block, after which the page may break, and the wide letters that fit a wrapped line."""
 
 
 def escaped(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Writing a page, and what a command prints of it."""
+"""Writing an HTML page, and the parts of a report that a command prints."""
 
 import dataclasses
 from pathlib import Path

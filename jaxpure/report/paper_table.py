@@ -12,18 +12,28 @@ from jaxpure.names import name_in, options_in, without_option
 from jaxpure.report.attack_checks import FAILED_NOTE, failure_mark
 from jaxpure.report.joining.results import JoinedEvaluations, ThreatResults
 from jaxpure.report.joining.rows import OTHER_IMAGES, Row, image_mark
-from jaxpure.report.text import COLUMN_WIDTH, MISSING, Display, calls_text, count_of, counted_range, seconds_text
+from jaxpure.report.text import (
+    COLUMN_WIDTH,
+    MISSING,
+    Display,
+    calls_text,
+    count_of,
+    counted_range,
+    scoring_name,
+    seconds_text,
+)
 
 _LONGEST_HEADING = 16
 NOT_ADAPTIVE = "†"
-NOT_ADAPTIVE_NOTE = f"{NOT_ADAPTIVE} No attack saw the purifier, so this is no robust accuracy."
+NOT_ADAPTIVE_NOTE = f"{NOT_ADAPTIVE} No attack had access to the purifier, so this is not a robust accuracy."
+WORST_CASE_NOTE = "The worst case takes, for each image, the attack that is strongest against that image."
 _SCORED_BY = {
-    "mean": "the mean over {}",
-    "majority": "the vote of {}",
-    "worst": "the worst of {}",
-    "ensemble": "the mean logits of {}",
+    "mean": "Each image's accuracy is averaged over {}",
+    "majority": "Each image is classified by a majority vote over {}",
+    "worst": "With all-samples scoring, an image counts only if it is correctly classified on each of {}",
+    "ensemble": "Each image is classified by its mean logits over {}",
 }
-_OPTION_HEADINGS = {"eot": "EOT {}", "iterations": "{} iterations", "max_calls": "{} calls", "last_draw": "last draw"}
+_OPTION_HEADINGS = {"eot": "EOT {}", "iterations": "{} iterations", "max_calls": "{} calls", "last_draw": "last sample"}
 
 
 class _Column(NamedTuple):
@@ -58,7 +68,7 @@ def _heading(attack: str, gradient: str, short: Mapping[str, str]) -> str:
 
 
 def _threat_columns(found: ThreatResults, budget: float, short: Mapping[str, str]) -> Iterator[_Column]:
-    """A column for each attack, and one for the worst case if a row met several. `unseen` marks a row's results."""
+    """A column for each attack, and one for the worst case if there are several. `unseen` means not adaptive."""
     table = found.tables["evaluate_paper"].query("budget == @budget")
     worst = table[table.attack == WORST_CASE].set_index("purifier")
     table = table[table.attack != WORST_CASE].assign(unseen=lambda own: ~own.purifier.map(worst.adaptive))
@@ -103,14 +113,17 @@ def _best(column: _Column) -> list[str]:
 
 
 def _attack_notes(table: pd.DataFrame, short: Mapping[str, str]) -> Iterator[str]:
-    """The iterations and the EOT samples of each built-in attack. A defence without noise takes one EOT sample."""
+    """The iterations and the EOT samples of each built-in attack. A deterministic defence uses one."""
     table = table[(table.attack != WORST_CASE) & table.iterations.notna()]
     for (name, gradient), own in table.groupby([table.attack.map(name_in), "gradient"], sort=False):
         iterations = " or ".join(f"{count:,}" for count in sorted(set(own.iterations)))
         asked = own.groupby(["attack", "norm"]).eot.max()
         eot, bound = " or ".join(map(str, sorted(set(asked)))), "up to " * (gradient == RACED)
         plural = "" if iterations == "1" else "s"
-        yield f"{_heading(name, gradient, short)} takes {bound}{iterations} iteration{plural}, with EOT {bound}{eot}."
+        yield (
+            f"The attack {_heading(name, gradient, short)} runs {bound}{iterations} iteration{plural}, with "
+            f"{bound}{eot} EOT sample{'' if eot == '1' else 's'}."
+        )
 
 
 def _image_notes(joined: JoinedEvaluations, table: pd.DataFrame) -> Iterator[str]:
@@ -119,32 +132,34 @@ def _image_notes(joined: JoinedEvaluations, table: pd.DataFrame) -> Iterator[str
     main_data = next(iter(sets), [None])[0]
     for (data, ids), image_set in sets.items():
         if image_set and (table.image_set == image_set).any():
-            source = "" if data == main_data else f" of other data ({data_of[data]})"
+            source = "" if data == main_data else f" from different data ({data_of[data]})"
             yield (
-                f"{OTHER_IMAGES}{image_set} Measured on another set of {count_of(len(ids))}{source}, and never paired "
-                "with results on other images."
+                f"{OTHER_IMAGES}{image_set} Measured on a different set of {count_of(len(ids))}{source}, and not "
+                "compared with results on other images."
             )
 
 
 def _notes(joined: JoinedEvaluations, table: pd.DataFrame, cells: str) -> Iterator[str]:
     on_main_images = table[table.image_set == 0] if joined.image_sets else table
     random_draws = table.draws[table.draws > 1] if table.draws.max() > 1 else table.draws
-    scoring = _SCORED_BY[table.scoring.iloc[0]].format(counted_range(random_draws, "draw"))
+    scoring = _SCORED_BY[table.scoring.iloc[0]].format(counted_range(random_draws, "noise sample"))
     images = counted_range((on_main_images if len(on_main_images) else table).images)
-    yield f"Accuracy in per cent of {images}, by {scoring}, with 95% intervals."
+    yield f"Accuracy in per cent on {images}, with 95% confidence intervals in brackets."
+    yield f"{scoring} (runs of the random defence)." if table.draws.max() > 1 else "Each image is scored on one run."
     if table.draws.min() == 1 < table.draws.max():
-        yield "A defence without noise takes one draw, and no EOT."
+        yield "A deterministic defence is scored on one run, and attacked without EOT."
     if len(joined.scorings) > 1:
-        yield f"The folders asked for different scorings: {', '.join(joined.scorings)}."
+        scorings = ", ".join(map(scoring_name, joined.scorings))
+        yield f"The folders specify different scorings ({scorings}), so the table uses the mean."
     short = _short_attacks(table)
     yield from _attack_notes(table, short)
     yield from (f"{heading.capitalize()} is {name}." for name, heading in short.items())
     devices = " and ".join(dict.fromkeys(run.description["device"]["kind"] for run in joined.runs))
-    yield f"The cost is that of classifying one image on {devices}, and the calls are those of the purifier's networks."
+    yield f"The cost is for classifying one image: seconds on {devices}, and calls of the purifier's networks."
     if table.seeds.max() > 1:
         yield "± is the standard deviation over seeds."
     if any(found.kind.target is not None for found in joined.threats):
-        yield "An attack without a target may leave less than one with a target."
+        yield "An untargeted attack may give a lower accuracy than the targeted attacks shown here."
     if NOT_ADAPTIVE in cells:
         yield NOT_ADAPTIVE_NOTE
     if table.failed_checks.any():
@@ -153,7 +168,7 @@ def _notes(joined: JoinedEvaluations, table: pd.DataFrame, cells: str) -> Iterat
 
 
 def paper_table(joined: JoinedEvaluations) -> Display:
-    """Tabulate each defence's clean and robust accuracies and its cost. The standard budget leads its norm."""
+    """Tabulate each defence's accuracies and its cost. Each norm starts at its standard budget."""
     table = pd.concat([found.tables["evaluate_paper"] for found in joined.threats], ignore_index=True)
     columns, short = [_clean_column(table)], _short_attacks(table)
     for found in joined.threats:
@@ -168,10 +183,13 @@ def paper_table(joined: JoinedEvaluations) -> Display:
     places = list(joined.rows)
     bold = {(places.index(name), place) for place, column in enumerate(columns, len(keys)) for name in _best(column)}
     notes = list(_notes(joined, table, "".join(cell for row in rows for cell in row[len(keys) :])))
+    notes += [WORST_CASE_NOTE] * any(column.heading == "worst case" for column in columns)
+    if bare := dict.fromkeys(row.short_purifier for row in joined.rows.values() if row.is_bare):
+        notes.append(f"The row named {' or '.join(bare)} is the classifier without a purifier.")
     threats = list(dict.fromkeys(column.group for column in columns[1:]))
     return Display(
         "evaluate_paper",
-        "Accuracy under attack" + (f" at {threats[0]}" if len(threats) == 1 else ""),
+        "Clean accuracy, and accuracy under attack" + (f" at {threats[0]}" if len(threats) == 1 else ""),
         [*keys, *(column.heading for column in columns), "seconds", "calls"],
         rows,
         notes,

@@ -35,7 +35,7 @@ HORIZON = {
     for key, row in _HORIZON.items()
 }
 
-# (horizon, a, K)
+# (horizon, α, K)
 _DAMPING = {
     (200, 0.5, 20): (0.776, 0.786, 0.205, 0.686),
     (200, 0.5, 40): (0.776, 0.800, 0.203, 0.688),
@@ -66,7 +66,7 @@ def damping_spread(measure: str) -> float:
 
 
 class Published(NamedTuple):
-    """The paper's values that apply to a run, by experiment. An experiment under other settings has none."""
+    """The paper's values that apply to a run, by experiment. They are empty if its settings differ."""
 
     trajectory: dict[Any, dict[str, Any]]
     injection: dict[Any, dict[str, Any]]

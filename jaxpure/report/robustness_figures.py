@@ -45,12 +45,15 @@ def _by_budget(worst_cases: pd.DataFrame, kind: ThreatKind) -> Iterator[Drawn]:
     axis.set_xlabel(f"Budget ({kind.title()})")
     share_axis(axis, "Accuracy")
     legend_below(figure, 2)
-    caption = "The worst case over the attacks against the budget, with 95% intervals. At 0 is the clean accuracy."
+    caption = (
+        "Robust accuracy against the attacker's budget, with 95% intervals. Each image meets the attack that is "
+        "strongest against it (the worst case). The value at a budget of 0 is the clean accuracy."
+    )
     yield Drawn("accuracy_by_budget", caption, figure)
 
 
 def _ablations(rows: Sequence[Row]) -> dict[str, dict[str, dict[str, float]]]:
-    """For each option, the series of rows that differ in its number alone, with each row's number by its name."""
+    """For each option, the series of rows that differ only in its value, as a mapping from row name to value."""
     alike: dict[tuple[Any, ...], list[Row]] = collections.defaultdict(list)
     for row in rows:
         purifier = row.purifiers[0]
@@ -92,8 +95,9 @@ def _by_option(option: str, series: Mapping[str, Mapping[str, float]], worst: pd
     share_axis(clean, "Accuracy")
     legend_below(figure, 2)
     caption = (
-        f"Clean accuracy and the worst case at {threat} against the option {option}, with 95% intervals. On the right, "
-        "the ends of each line show their values of the option."
+        f"The effect of the purifier's option {option} on clean accuracy (left) and on robust accuracy at {threat} "
+        "(middle), with 95% intervals. Each image meets the attack that is strongest against it (the worst case). "
+        f"Right: robust against clean accuracy, with the value of {option} at both ends of each line."
     )
     is_taken = option in ("budget", "iteration")
     return Drawn(f"accuracy_by_{'option_' * is_taken}{option}", caption, figure)
@@ -124,14 +128,17 @@ def _by_iteration(curves: pd.DataFrame, kind: ThreatKind, budget: float) -> Iter
         if not rows.iteration.any():  # Around a single point the ticks would be fractions of an iteration.
             axis.set_xlim(-0.05, 1.05)
     for axis in axes[:, 0]:
-        share_axis(axis, "In-loop accuracy")
+        share_axis(axis, "Accuracy during\nthe attack")
     legend_below(figure, 3)
     caption = (
-        "Accuracy as each attack saw it, on its own draws and its own view of the defence: a classifier-only attack "
-        "sees no purifier, and auto rates its best images on the real defence. "
-        "A curve that is still falling at its end calls for more iterations."
+        "The accuracy that each attack measured for itself while it ran. This can differ from the final robust "
+        "accuracy, because an attack uses its own noise samples and may approximate the defence. An attack on the "
+        "classifier alone (dashed) omits the purifier, while auto evaluates its best images on the real defence. "
+        "If a curve is still decreasing at its end, the attack needs more iterations."
     )
-    carried = " Images that a smaller budget broke count as broken from the start." if has_smaller else ""
+    carried = (
+        " Images that were already broken at a smaller budget count as broken from the start." if has_smaller else ""
+    )
     yield Drawn("accuracy_by_iteration", caption + carried, figure)
 
 
@@ -163,14 +170,16 @@ def _examples(found: ThreatResults, rows: Sequence[Row]) -> Iterator[Drawn]:
             style = {"color": "black" if is_correct else VERMILION, "style": "normal" if is_correct else "italic"}
             sheet.add(place, column, picture(record[stage], sides) / 255, record[f"{stage}_name"][:16], **style)
     caption = (
-        "The run's first images with their labels, then under a purifier's strongest attack with the bare "
-        "classifier's class, and purified by one draw, for up to four purifiers. Wrong classes are in orange italics."
+        "The top row shows the first clean images with their true labels. Two rows follow for each of up to four "
+        "purifiers: the images from the strongest attack on it, with the class that the classifier alone predicts, and "
+        "the same images after one run of the purifier, with the class that is then predicted. Incorrect classes are "
+        "in orange italics."
     )
     yield Drawn("examples", caption, sheet.figure)
 
 
 def robustness_figures(found: ThreatResults, rows: Mapping[str, Row]) -> Iterator[Drawn]:
-    """Draw the figures that there are results for. Those of a single budget take the leading one."""
+    """Draw the figures that there are results for. A figure for a single budget uses the first of `budgets`."""
     table, budget = found.tables["evaluate_paper"], found.budgets[0]
     worst_cases = table[table.attack == WORST_CASE]
     yield from _by_budget(worst_cases, found.kind)
@@ -180,7 +189,7 @@ def robustness_figures(found: ThreatResults, rows: Mapping[str, Row]) -> Iterato
         yield _by_option(option, series, at_budget, found.kind.title(budget))
     yield from _by_iteration(found.tables["evaluate_curve"], found.kind, budget)
     if "evaluate_pictures" in found.records:
-        # The last row of an ablation stands for the others.
+        # The last row of an ablation represents the others.
         others = {name for series in ablations.values() for values in series.values() for name in list(values)[:-1]}
         measured = [rows[name] for name in table.purifier.unique() if name not in others]
         image_set = min(row.image_set for row in measured)

@@ -13,6 +13,14 @@ from jaxpure.report.robustness import deciding_pairs
 from jaxpure.report.text import count_of, estimate, percent
 from jaxpure.runs.records import Tables
 
+_FEW_IMAGES = 30
+"""An accuracy on fewer images than this is described as a rough estimate."""
+
+
+def _named(purifier: str) -> str:
+    """Quote a defence's name, since a name such as none or masked would otherwise read as a word of the sentence."""
+    return "the classifier alone (“none”)" if purifier == "none" else f"“{purifier}”"
+
 
 def strongest_attack(table: pd.DataFrame, purifier: str, budget: float) -> pd.Series:
     """The row of `evaluate_paper` for the most successful attack on a purifier, at that budget or else its largest."""
@@ -21,7 +29,7 @@ def strongest_attack(table: pd.DataFrame, purifier: str, budget: float) -> pd.Se
     return rows.loc[rows.success.fillna(0).idxmax() if "success" in rows else rows.robust.idxmin()]
 
 
-def _advantage(tables: Tables, best: pd.Series, second: pd.Series) -> Iterator[str]:
+def _advantage(tables: Tables, best: pd.Series, second: pd.Series, kind: ThreatKind) -> Iterator[str]:
     pairs, names = deciding_pairs(tables), [best.purifier, second.purifier]
     pairs = pairs[pairs.purifier.isin(names) & pairs.other.isin(names) & (pairs.budget == best.budget)]
     # If the two purifiers met different attacks, no single comparison is that of their worst cases.
@@ -31,16 +39,21 @@ def _advantage(tables: Tables, best: pd.Series, second: pd.Series) -> Iterator[s
         return
     pair = pairs.iloc[0]
     ahead = pair.difference if pair.purifier == best.purifier else -pair.difference
-    verdict = "holds" if pair.p_holm < SIGNIFICANCE and ahead > 0 else "cannot be told from chance"
-    yield f"Its lead of {100 * ahead:.1f} points over {second.purifier} {verdict} (Holm's p = {pair.p_holm:.2g})."
+    verdict = "significant" if pair.p_holm < SIGNIFICANCE and ahead > 0 else "not significant"
+    yield (
+        f"At {kind.title(best.budget)}, the advantage of {_named(best.purifier)} over the next best defence, "
+        f"{_named(second.purifier)}, is {100 * ahead:.1f} percentage points, which is {verdict} "
+        f"(p = {pair.p_holm:.2g} after the Holm correction)."
+    )
 
 
 def _not_ranked(failed: pd.DataFrame, kind: ThreatKind) -> str:
     first = failed.iloc[0]
-    others = f" and {count_of(len(failed) - 1, 'other purifier')}" if len(failed) > 1 else ""
+    others = f" and {count_of(len(failed) - 1, 'other defence')}" if len(failed) > 1 else ""
     return (
-        f"The attacks on {first.purifier}{others} failed a check, so {'their' if others else 'its'} accuracy at "
-        f"{kind.title(first.budget)} is likely too high, and is not ranked."
+        f"At {kind.title(first.budget)}, the attacks on {_named(first.purifier)}{others} failed a check of their "
+        f"strength. The reported accuracy of {'these defences' if others else 'this defence'} is therefore likely too "
+        "high, and is not ranked."
     )
 
 
@@ -55,36 +68,56 @@ def robustness_findings(tables: Tables, kind: ThreatKind, budget: float) -> list
     if len(passed):
         found += _describe_best(tables, passed.sort_values("robust", ascending=False, kind="stable"), kind)
     if unseen:
-        named = unseen[0] + (f" or {count_of(len(unseen) - 1, 'other purifier')}" if len(unseen) > 1 else "")
-        found.append(f"No attack of this run saw {named}, so what is left there is not a robust accuracy.")
+        others = f" or {count_of(len(unseen) - 1, 'other defence')}" if len(unseen) > 1 else ""
+        found.append(
+            f"At {kind.title(budget)}, no attack on {_named(unseen[0])}{others} had access to the purifier in this "
+            "run. The accuracy under such a non-adaptive attack is not a robust accuracy."
+        )
     if elsewhere := [name for name in seen.purifier if name not in set(contenders.purifier)]:
-        found.append(f"At {kind.title(budget)}, results on other images are not ranked: {', '.join(elsewhere)}.")
+        found.append(
+            f"At {kind.title(budget)}, these defences are not ranked, because they were measured on different images "
+            f"from the others: {', '.join(map(_named, elsewhere))}."
+        )
     return found
+
+
+def _headline(ranked: pd.DataFrame, kind: ThreatKind) -> str:
+    best = ranked.iloc[0]
+    measure = "robust accuracy" if best.adaptive else "accuracy under attack"
+    threat, name = kind.title(best.budget), _named(best.purifier)
+    value = f"{estimate(best, 'robust', percent)} on {count_of(best.images)}"
+    if len(ranked) == 1:
+        text = f"At {threat}, the {measure} of {name} is {value}."
+    else:
+        tied = " and ".join(map(_named, ranked.purifier[ranked.robust == best.robust].iloc[1:]))
+        tie = f", tied with {tied}" if tied else ""
+        text = f"At {threat}, {name} has the highest {measure} of the {len(ranked)} ranked defences{tie}: {value}."
+    text += f" The clean accuracy of {name} is {percent(best.clean)}."
+    return text + " With so few images, these are only rough estimates." * bool(best.images < _FEW_IMAGES)
 
 
 def _describe_best(tables: Tables, ranked: pd.DataFrame, kind: ThreatKind) -> list[str]:
     """Describe the most robust purifier. `ranked` holds the purifiers' worst cases in descending order of accuracy."""
     table = tables["evaluate_paper"]
     best, is_tied = ranked.iloc[0], len(ranked) > 1 and ranked.robust.iloc[0] == ranked.robust.iloc[1]
-    keeps = "keeps" if len(ranked) == 1 or is_tied else "keeps most:"
-    found = [
-        f"At {kind.title(best.budget)}, {best.purifier} {keeps} {estimate(best, 'robust', percent)} of "
-        f"{count_of(best.images)}, from {percent(best.clean)} without an attack."
-    ]
-    if is_tied:
-        found.append(f"{ranked.purifier.iloc[1]} keeps as much, and none keeps more.")
-    elif len(ranked) > 1 and "evaluate_paired" in tables:
-        found += _advantage(tables, best, ranked.iloc[1])
+    threat, name = kind.title(best.budget), _named(best.purifier)
+    found = [_headline(ranked, kind)]
+    if len(ranked) > 1 and not is_tied and "evaluate_paired" in tables:
+        found += _advantage(tables, best, ranked.iloc[1], kind)
     own, strongest = table[table.purifier == best.purifier], strongest_attack(table, best.purifier, best.budget)
     attack = attack_label(strongest.attack, strongest.gradient)
     if "success" in table:
         found.append(
-            f"{attack} reaches its target on {estimate(strongest, 'success', percent)} against {best.purifier}."
+            f"At {threat}, the most successful attack on {name} is {attack}. It obtains the target class on "
+            f"{estimate(strongest, 'success', percent)} of the images of other classes."
         )
     elif (own.budget == best.budget).sum() > 2:
-        found.append(f"No attack on {best.purifier} leaves less than {attack}, at {percent(strongest.robust)}.")
+        found.append(
+            f"At {threat}, no single attack on {name} is stronger than {attack}, under which the accuracy is "
+            f"{percent(strongest.robust)}."
+        )
     others = own[(own.attack == WORST_CASE) & (own.budget != best.budget) & (own.failed_checks == "") & own.adaptive]
     if len(others):
         listed = ", and ".join(f"{percent(row.robust)} at {kind.title(row.budget)}" for row in others.itertuples())
-        found.append(f"{best.purifier} has a robust accuracy of {listed}.")
+        found.append(f"At other budgets, {name} has a robust accuracy of {listed}.")
     return found

@@ -1,4 +1,4 @@
-"""How many images a difference of the paper's size would need, from a run's own discordant images."""
+"""How many images are needed to detect a difference as large as the paper's, given a run's discordant images."""
 
 import math
 
@@ -23,7 +23,7 @@ def _paper_difference(experiment: str, row: pd.Series, paper: Published) -> tupl
 def _needed(size: float, share: Interval, counted: float) -> Interval:
     """The number of images to run, given that the measure counts only the share `counted` of them.
 
-    Two shares differ by no more than their discordant share, so a smaller one than `size` gives no number.
+    Two shares differ by no more than their discordant share, so a discordant share below `size` gives NaN.
     """
 
     def at(discordant: float) -> float:

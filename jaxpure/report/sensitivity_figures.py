@@ -23,13 +23,18 @@ def _gains(table: pd.DataFrame) -> Figure:
         curve(gain, rows, "t", "adversarial_gain", color=drawing.ORANGE, linestyle="--", label="PGD direction")
         if len(worst := rows.dropna(subset="worst_gain")):
             style = {"fmt": "s", "color": drawing.VERMILION, "capsize": 2}
-            gain.errorbar(worst.t, worst.worst_gain, errors(worst, "worst_gain"), label="worst direction", **style)
-        gain.set(title=f"Gain to the output, H = {horizon}", xlabel=LEVEL_LABEL, ylabel="Gain", yscale="log")
+            gain.errorbar(
+                worst.t, worst.worst_gain, errors(worst, "worst_gain"), label="most amplified direction", **style
+            )
+        gain.set(title=f"Gain to the output, horizon {horizon}", xlabel=LEVEL_LABEL, ylabel="Gain", yscale="log")
         gain.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         gain.yaxis.set_major_formatter("{x:g}")
         curve(margin, rows, "t", "margin_gradient", color=drawing.GREEN)
         margin.set(
-            title="Effect on the decision", xlabel="Level t", ylabel="Norm of the margin's gradient", ylim=(0, None)
+            title="Effect on the decision",
+            xlabel="Noise level t",
+            ylabel="Norm of the margin's gradient",
+            ylim=(0, None),
         )
         gain.invert_xaxis()
         margin.invert_xaxis()
@@ -45,7 +50,7 @@ def _frequencies(table: pd.DataFrame) -> Figure:
         mesh = axis.pcolormesh(
             cells.columns, cells.index + 1 / 32, cells, norm=LogNorm(1 / reach, reach), cmap="PuOr_r", rasterized=True
         )
-        axis.set(title=f"H = {horizon}", xlabel=LEVEL_LABEL, ylabel="Frequency (cycles per pixel)")
+        axis.set(title=f"Horizon {horizon}", xlabel=LEVEL_LABEL, ylabel="Frequency (cycles per pixel)")
         axis.invert_xaxis()
     bar = figure.colorbar(mesh, ax=axes, label="Root-mean-square gain", ticks=LogLocator(subs=(1, 3)), format="{x:g}")
     bar.ax.yaxis.set_minor_formatter(NullFormatter())
@@ -57,7 +62,7 @@ def _directions(table: pd.DataFrame, sides: Sides | None) -> Figure:
     figure, axes = grid(len(groups), 1 + 2 * max(len(group) for _, group in groups), 1.0)
     for row, ((horizon, image), group) in zip(axes, groups, strict=True):
         show(row[0], picture(group.input.iloc[0], sides))
-        row[0].set_title(f"image {image}\nH = {horizon}", fontsize=7)
+        row[0].set_title(f"image {image}\nhorizon {horizon}", fontsize=7)
         for index, found in enumerate(group.sort_values("t", ascending=False).itertuples()):
             titles = (f"direction\nt = {found.t}", f"output\ngain {number(float(np.linalg.norm(found.effect)))}")
             for axis, flat, title in zip(row[1 + 2 * index :], (found.direction, found.effect), titles, strict=False):
@@ -67,13 +72,23 @@ def _directions(table: pd.DataFrame, sides: Sides | None) -> Figure:
 
 
 def sensitivity_figures(tables: Tables, records: Tables, sides: Sides | None = None) -> Iterator[Drawn]:
-    """Draw the gains by level and by frequency, and the worst directions if they were recorded."""
-    caption = "The gain from each level to the output, with 95% intervals. Above the line at 1 a perturbation grows."
+    """Draw the gains by level and by frequency, and the most amplified directions if they were recorded."""
+    caption = (
+        "Left: the gain of a perturbation that is added at noise level t, which is its size at the output divided by "
+        "its size at t. Above the line at 1, the chain amplifies the perturbation. Right: how strongly a perturbation "
+        "at level t can change the classifier's margin (the logit of the true class minus the largest other logit). "
+        "Bands and bars are 95% intervals."
+    )
     yield Drawn("sensitivity_gains", caption, _gains(tables["sensitivity"]))
-    caption = "The gain of a random direction within each band of spatial frequency. Orange is above 1, purple below."
+    caption = (
+        "The gain of a random perturbation that is added at noise level t, within each band of spatial frequency. The "
+        "chain amplifies the orange bands (a gain above 1) and shrinks the purple ones."
+    )
     yield Drawn("sensitivity_frequencies", caption, _frequencies(tables["sensitivity_bands"]))
     if "sensitivity_directions" in records:
         caption = (
-            "The worst direction at each level, beside the change that it makes to the output; each at full contrast."
+            "Each row shows an input image and then, for each noise level t, the perturbation that the chain amplifies "
+            "most (direction) and the change that it causes in the output. Perturbations and changes are scaled to "
+            "full contrast."
         )
         yield Drawn("sensitivity_directions", caption, _directions(records["sensitivity_directions"], sides))

@@ -1,4 +1,4 @@
-"""What `jaxpure purify` writes: the results, a sheet of before and after, and the stages of the dual path."""
+"""What `jaxpure purify` writes: the purified images, a before-and-after sheet, and the stages of the dual path."""
 
 import math
 import warnings

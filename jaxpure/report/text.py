@@ -16,9 +16,9 @@ from jaxpure.storage import files
 from jaxpure.threats.norms import NORMS
 
 MISSING = "–"
-_BOLD_NOTE = "The best value of each column is in bold, among those that can be compared."
+_BOLD_NOTE = "Bold marks the highest accuracy in each column, among the results that can be compared."
 COLUMN_WIDTH, PAGE_WIDTH = 72, 110
-"""The characters of a table that stay legible in one column of a paper, and across its page."""
+"""The widths, in characters, at which a table stays legible in one column of a paper and across its page."""
 
 
 def number(value: float) -> str:
@@ -46,6 +46,11 @@ def signed(value: float) -> str:
 def threat(norm: str, budget: float | None = None) -> str:
     """Format a threat model, as in "L∞ 8/255", or its norm alone."""
     return NORMS[norm].title + ("" if budget is None else f" {as_text(budget)}")
+
+
+def scoring_name(scoring: str) -> str:
+    """A scoring's displayed name. `worst` is shown as "all-samples", to keep it apart from the worst case."""
+    return "all-samples" if scoring == "worst" else scoring
 
 
 def whole(value: float) -> str:
@@ -88,7 +93,7 @@ def calls_text(calls: float | None) -> str:
 
 
 def size_text(epsilon: float) -> str:
-    """Format an injection's ε, where 0 stands for the tangent."""
+    """Format an injection's ε, where 0 denotes the tangent."""
     return f"ε = {epsilon:g}" if epsilon else "ε → 0"
 
 

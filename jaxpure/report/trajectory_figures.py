@@ -42,7 +42,7 @@ def _strips(states: pd.DataFrame, sides: Sides | None) -> Figure:
             column[0].set_title(f"t = {t}", fontsize=7, pad=2)
             column[2].set_xlabel(f"d = {number(gap)}", fontsize=7, labelpad=2)
         axes[2, gaps.argmax()].spines[:].set(visible=True, color=drawing.VERMILION, linewidth=2.5)
-        panel.suptitle(f"{coupling.capitalize()} noise, H = {horizon}")
+        panel.suptitle(f"{coupling.capitalize()} noise, horizon {horizon}")
     return figure
 
 
@@ -54,7 +54,7 @@ def _mean_distance(tables: Tables, paper: Published) -> Figure:
         axis.fill_between(
             rows.t, rows["median"], rows.p90, color="0.82", linewidth=0, label="median to 90th percentile"
         )
-        curve(axis, rows, "t", "mean", color=colour, label=f"mean, {coupling}")
+        curve(axis, rows, "t", "mean", color=colour, label=f"mean, {coupling} noise")
         if "trajectory_control" in tables:
             control = tables["trajectory_control"].query("coupling == @coupling and horizon == @horizon")
             axis.plot(control.t, control["mean"], linestyle=(0, (3, 3)), label="control: no attack", **_THIN_BLACK)
@@ -65,7 +65,7 @@ def _mean_distance(tables: Tables, paper: Published) -> Figure:
         axis.plot(peak.t, peak["mean"], "v", color=colour, markersize=5)
         note = f"max {number(peak['mean'])} at t = {peak.t}"
         axis.annotate(note, (peak.t, peak["mean"]), (6, 8), textcoords="offset points", fontsize=7)
-        title = f"{coupling.capitalize()} noise, H = {horizon}, {count_of(peak.images, 'pair')}"
+        title = f"{coupling.capitalize()} noise\nhorizon {horizon}, {count_of(peak.images, 'image pair')}"
         axis.set(title=title, xlabel=drawing.LEVEL_LABEL, ylabel="Distance $d_t$ (L2)")
         axis.margins(y=0.12)
         axis.set_ylim(bottom=-0.03 * axis.get_ylim()[1])
@@ -81,15 +81,15 @@ def _distribution(tables: Tables, records: pd.DataFrame) -> Figure:
         colour, here = COUPLING_COLOURS[coupling], (coupling, horizon)
         summary, names = (tables["trajectory_summary"].groupby(_PAIR).get_group(here), ["first", "peak", "final"])
         intervals = np.hstack([errors(summary, name) for name in names])
-        bars.bar(names, summary[names].iloc[0], yerr=intervals, color=colour, capsize=2)
-        bars.set(ylabel="Mean distance (L2)", title=f"{coupling.capitalize()}, H = {horizon}")
+        bars.bar(["start", "peak", "end"], summary[names].iloc[0], yerr=intervals, color=colour, capsize=2)
+        bars.set(ylabel="Mean distance (L2)", title=f"{coupling.capitalize()} noise\nhorizon {horizon}")
         peaks = wide(records.groupby(_PAIR).get_group(here), "t", "distance").idxmax(axis=1)
         histogram.hist(peaks, np.linspace(0, rows.t.max(), 41), color=colour)
-        histogram.set(xlabel="Level t of a pair's peak", ylabel="Pairs")
+        histogram.set(xlabel="Noise level t of the peak", ylabel="Image pairs")
         histogram.yaxis.get_major_locator().set_params(integer=True)
         for name, style in (("mean", "-"), ("median", "--"), ("p90", ":")):
             curves.plot(rows.t, rows[name], style, label=name.replace("p90", "90th percentile"), **_THIN_BLACK)
-        curves.set(xlabel="Level t", ylabel="Distance (L2)", ylim=(0, None))
+        curves.set(xlabel="Noise level t", ylabel="Distance (L2)", ylim=(0, None))
         histogram.invert_xaxis()
         curves.invert_xaxis()
     legend_below(figure)
@@ -100,11 +100,27 @@ def trajectory_figures(
     tables: Tables, records: Tables, paper: Published, sides: Sides | None = None
 ) -> Iterator[Drawn]:
     """Draw the mean distance, its distribution over pairs, and the chains of up to three images."""
-    caption = "Figure 3. Mean distance between clean and attacked chains, with its 95% interval."
+    caption = (
+        "Figure 3. The mean L2 distance between the chains of a clean image and of its attacked version, at each noise "
+        "level, with its 95% interval. With shared noise both chains use the same noise, and with independent noise "
+        "each draws its own."
+    )
+    if "trajectory_control" in tables:
+        caption += (
+            " The dashed control is the distance between two chains of the same clean image. Where it matches the "
+            "mean, the distance is due to noise and not to the attack."
+        )
     yield Drawn("figure03_trajectory", caption, _mean_distance(tables, paper))
-    caption = "Figure 7. First, peak and final distance; where each pair peaks; and the spread over pairs."
+    caption = (
+        "Figure 7. Left: the mean distance between the clean and the attacked chain at the start, at its peak and at "
+        "the end. Middle: a histogram of the noise level at which each image pair is furthest apart. Right: the mean, "
+        "median and 90th percentile of the distance over the image pairs."
+    )
     yield Drawn("figure07_distribution", caption, _distribution(tables, records["trajectory"]))
     examples = records["trajectory_states"].groupby("image", sort=False) if "trajectory_states" in records else []
     for index, (image, states) in zip((2, 8, 9), examples, strict=False):
-        caption = f"Figure {index}. The two chains of image {image}. The box marks the largest gap shown."
+        caption = (
+            f"Figure {index}. The chains of image {image} and of its attacked version at several noise levels t, and "
+            "their magnified difference. Below each column is their L2 distance d, and the box marks the largest."
+        )
         yield Drawn(f"figure{index:02d}_example", caption, _strips(states, sides))

@@ -1,4 +1,4 @@
-"""Warnings that stay with the numbers which they are about."""
+"""Warnings that are attached to the tables and rows that they concern."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -38,7 +38,7 @@ def warning_texts(table_warnings: Iterable[TableWarning], table: str | None = No
 def with_warnings(
     name: str, table: pd.DataFrame, table_warnings: Iterable[TableWarning], overall: str = ""
 ) -> pd.DataFrame:
-    """The table with a `warning` column. A row whose `attack` is `overall` has all the warnings of its purifier."""
+    """Add a `warning` column to the table. A row whose `attack` is `overall` gets all the warnings of its purifier."""
     found: list[dict[str, None]] = [{} for _ in range(len(table))]
     for warning in (warning for warning in table_warnings if name.startswith(warning.table)):
         is_about = pd.Series(True, table.index)
@@ -55,14 +55,14 @@ def near_chance(subject: str, accuracy: float, images: int, classes: int) -> str
         return None
     return (
         f"{subject} has a clean accuracy of {accuracy:.1%} on {images:,} image{'s' * (images > 1)}, which is near "
-        f"chance ({1 / classes:.1%}) or below. The usual causes are another label order than the classifier's, and "
-        "another normalisation (--mean, --std)."
+        f"chance ({1 / classes:.1%}) or below. Usually either the data's labels are in a different order from the "
+        "classifier's classes, or the classifier expects a different normalisation (--mean, --std)."
     )
 
 
 @doing("Classifying the clean images", compiles="the classifier")
 def check_accuracy(logits: Logits, classes: int, data: Dataset) -> str | None:
-    """Log and return `near_chance` for the bare classifier on the first images, before the long work begins."""
+    """Log and return a warning if the classifier alone is near chance on the first images."""
     first = data[:_CHECKED_IMAGES]
     correct = predict_all(logits, first.floats(), first.ids) == first.require_labels()
     if warning := near_chance("The classifier", correct.mean(), len(first), classes):

@@ -1,1 +1,1 @@
-"""Joining the evaluations of several run folders. One folder is a join of one."""
+"""Joining the evaluations of several run folders. A single folder goes through the same code."""

@@ -1,4 +1,4 @@
-"""The run folders behind a report, and the `report.json` by which a joined report remembers them."""
+"""The run folders behind a report, and the `report.json` in which a joined report lists them."""
 
 import dataclasses
 import os
@@ -17,7 +17,7 @@ INDEX, FORMAT = "report.json", 1
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredRun:
-    """A run folder's `run.json` and records. The user may give it a `label`, to tell its rows from another folder's."""
+    """A run folder's `run.json` and records. An optional `label` distinguishes its rows from another folder's."""
 
     path: Path
     description: dict[str, Any]
@@ -31,12 +31,14 @@ class StoredRun:
         folder = RunFolder(path)
         description, records = folder.description(), folder.records()
         if description is None or not records:
-            raise InputError(f"{path} holds no records to report.")
+            raise InputError(
+                f"{path} has no records to report. Give a run folder in which some images have been measured."
+            )
         return cls(path, description, records, path.resolve().name)
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The settings of the latest call on the folder."""
+        """The settings of the latest command that ran in the folder."""
         return self.description["settings"]
 
     @property
@@ -59,12 +61,14 @@ def _index(folder: Path) -> dict[str, Any]:
     index = files.read_json(folder / INDEX, FORMAT)
     entries = index.get("folders")
     if not (isinstance(entries, list) and all(isinstance(each, dict) and "path" in each for each in entries)):
-        raise InputError(f"{folder / INDEX} lists no run folders. Make the report again, with its folders and --out.")
+        raise InputError(
+            f"{folder / INDEX} does not list any run folders. Run 'jaxpure report FOLDER... --out DIR' again."
+        )
     return index
 
 
 def _listed(folders: Sequence[Named], within: Collection[Path] = ()) -> Iterator[tuple[Path, str | None]]:
-    """Each run folder with its label. A joined report stands for the folders that it was made from."""
+    """Each run folder with its label. A joined report is replaced by the folders that it was made from."""
     for folder in folders:
         path = Path(folder.source).expanduser()
         if not path.exists():
@@ -81,7 +85,7 @@ def _listed(folders: Sequence[Named], within: Collection[Path] = ()) -> Iterator
 
 
 def read_runs(folders: Sequence[Named]) -> list[StoredRun]:
-    """Read each folder once. Several must all be evaluations."""
+    """Read each folder once. If there are several, they must all be evaluations."""
     listed: dict[Path, tuple[Path, str | None]] = {}
     for path, label in _listed(folders):
         listed.setdefault(path.resolve(), (path, label))
@@ -90,8 +94,8 @@ def read_runs(folders: Sequence[Named]) -> list[StoredRun]:
     runs = [dataclasses.replace(StoredRun.read(path), label=label) for path, label in listed.values()]
     for run in runs if len(runs) > 1 else ():
         if run.command != "evaluate":
-            kind = "certificates" if run.command == "certify" else "experiments"
-            raise InputError(f"{run.path} holds {kind}, and only evaluations can be joined. Report it by itself.")
+            kind = "certificates" if run.command == "certify" else "the experiments of a study"
+            raise InputError(f"{run.path} holds {kind}, but only evaluations can be joined. Report that folder alone.")
     names = [run.label or run.name for run in runs]
     return [
         dataclasses.replace(run, name=name if names.count(name) == 1 else str(run.path))
@@ -100,7 +104,7 @@ def read_runs(folders: Sequence[Named]) -> list[StoredRun]:
 
 
 def refuse_other_content(out: Path) -> None:
-    """Refuse a place for a joined report where it would replace a run's own tables."""
+    """Refuse to write a joined report where it would replace a file or a run's own tables."""
     files.refuse_unwritable(out)
     if out.is_file() or is_run(out):
         what = "a file" if out.is_file() else "a run folder"

@@ -1,4 +1,4 @@
-"""The records of several folders as those of one, with each measurement once.
+"""Merging the records of several folders, so that each measurement appears once.
 
 A measurement is one attack on one row of the table, under one threat model and seed.
 """
@@ -27,7 +27,7 @@ from jaxpure.threats.norms import NORMS
 
 
 class ThreatKind(NamedTuple):
-    """A threat model without its budget. Worst cases and comparisons stay within one."""
+    """A threat model without its budget. Worst cases and comparisons never span two kinds."""
 
     norm: str
     target: int | None
@@ -36,7 +36,7 @@ class ThreatKind(NamedTuple):
 
     @property
     def limits(self) -> list[str]:
-        """What the threat model has besides its norm."""
+        """The threat model's conditions besides its norm: a target, 8-bit images or known noise."""
         limits = {
             f"target {self.target}": self.target is not None,
             "8 bits": self.quantize,
@@ -107,7 +107,7 @@ def _measurements(row: Row) -> Iterator[tuple[ThreatKind, Measurement]]:
 
 
 def _joined_keys(measurements: Sequence[Measurement]) -> Iterator[Combination]:
-    """Each measurement under its row's name. An attack's label shows the options in which its namesakes differ."""
+    """Each measurement under its row's name. An attack's label shows the options that vary between folders."""
     values: dict[tuple[Any, ...], set[Any]] = collections.defaultdict(set)
     for each in measurements:
         for option, value in each.options.items():
@@ -132,8 +132,8 @@ def _refuse_disagreement(kind: ThreatKind, kept: Measurement, other: Measurement
         raise InputError(
             f"{kept.run.path} and {other.run.path} disagree. Both measured {kept.row.name} under "
             f"{attack_label(*kept.attack)} at {kind.title(kept.stored.budget)} with seed {kept.stored.seed}, but their "
-            f"predictions differ on {differs.sum():,} of {count_of(len(both))}. Another device, precision, list of "
-            "budgets or version of the code can cause that. Leave out the folder that you trust less."
+            f"predictions differ on {differs.sum():,} of {count_of(len(both))}. A different device, precision, "
+            "list of budgets or version of the code can cause this. Leave out the folder that you trust less."
         )
 
 
@@ -159,7 +159,7 @@ def _joined(kind: ThreatKind, measurements: Sequence[Measurement]) -> JoinedReco
         own.sort(key=lambda each: each.size, reverse=True)
         for other in own[1:]:
             _refuse_disagreement(kind, own[0], other)
-        # A copy may have what the fullest lacks, such as checks or ratings.
+        # A copy may have what the fullest lacks, such as checks or selection results.
         having = {
             name: each for each in reversed(own) for name in each.run.records if each.stored in places[each.run, name]
         }

@@ -29,9 +29,9 @@ def _same_identity(first: Identity, second: Identity) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredModel:
-    """A classifier or a purifier as one folder describes it. `source` is its name without a label of the user's.
+    """A classifier or a purifier as one folder describes it. `source` is its name without the user's label.
 
-    A purifier has the identity of its `score` model if it calls that, and the size of its `ensemble`.
+    A purifier has the identity of its `score` model if it uses one, and the size of its `ensemble`.
     """
 
     run: StoredRun
@@ -74,17 +74,17 @@ class StoredModel:
         return own | {"ensemble": self.ensemble}
 
     def has_same_score(self, other: "StoredModel") -> bool:
-        """Whether the two do not call different score models."""
+        """Whether the two use the same score model. This is also true if either uses no score model."""
         return not (self.score and other.score) or _same_identity(self.score, other.score)
 
     def is_same_model(self, other: "StoredModel") -> bool:
-        """Whether the two compute the same. Two names in one folder, or two labels, are kept apart as the user did."""
+        """Whether the two compute the same function. Two names in one folder, or two labels, count as different."""
         if self.name != other.name and (self.run is other.run or (self.has_label and other.has_label)):
             return False
         return _same_identity(self.identity, other.identity)
 
     def is_same_purifier(self, other: "StoredModel") -> bool:
-        """`is_same_model`, for purifiers. Two mild ones can have like probes, so users' code must have one name too."""
+        """`is_same_model`, for purifiers. Mild purifiers can have similar probes, so user code must match by name."""
         has_one_name = self.method or self.name == other.name or short_name(self.source) == short_name(other.source)
         is_alike = self.ensemble == other.ensemble and self.has_same_score(other)
         return bool(has_one_name) and is_alike and self.is_same_model(other)
@@ -106,7 +106,7 @@ def _grouped(models: Sequence[StoredModel], is_same: Callable[[StoredModel, Stor
 
 
 def _with_differing_options(model: StoredModel, namesakes: Sequence[StoredModel]) -> str:
-    """The purifier's name, with the options that flags have set otherwise for purifiers that were written the same."""
+    """The purifier's name, with the options in which it differs from other purifiers of that name."""
     alike = [other for other in namesakes if (other.name, other.source) == (model.name, model.source)]
     shown = {
         key: value
@@ -129,21 +129,22 @@ def _told_apart(
         runs = first[0].run, second[0].run
         if not (names[i] in _UNNAMED or any(run.label for run in runs)):
             raise InputError(
-                f"{runs[0].path} and {runs[1].path} disagree: each has a {kind} called {names[i]}, but its weights, "
-                f'options or outputs differ. To show both, label the folders, as in "first={runs[0].path}".'
+                f"{runs[0].path} and {runs[1].path} disagree: each has a {kind} called {names[i]}, but the two have "
+                "different weights, options or outputs. To show both, label the folders, as in "
+                f'"first={runs[0].path}".'
             )
         final[i], final[j] = (f"{names[i]} ({run.name})" for run in runs)
     return {model: name for group, name in zip(groups, final, strict=True) for model in group}
 
 
 def name_classifiers(classifiers: Sequence[StoredModel]) -> dict[StoredModel, str]:
-    """A name for each classifier, which only the same classifier shares."""
+    """Name each classifier, so that different classifiers have different names."""
     groups = _grouped(classifiers, StoredModel.is_same_model)
     return _told_apart("classifier", groups, [group[0].name for group in groups], lambda first, second: True)
 
 
 def name_purifiers(purifiers: Sequence[StoredModel], classifiers: Mapping[StoredRun, str]) -> dict[StoredModel, str]:
-    """A name for each purifier, which before one of the `classifiers` only the same purifier shares."""
+    """Name each purifier, so that different purifiers in front of the same classifier have different names."""
     groups = _grouped(purifiers, StoredModel.is_same_purifier)
     firsts = [group[0] for group in groups]
 

@@ -36,7 +36,7 @@ class ThreatResults:
 
 
 def _budgets(found: JoinedRecords) -> list[float]:
-    """The standard budget if it is there, and otherwise the largest. The others follow, rising."""
+    """The standard budget if it was measured, or else the largest, and then the others in ascending order."""
     budgets = sorted({key.budget for key in found.measurements})
     standard = (
         key.budget
@@ -56,7 +56,7 @@ class JoinedEvaluations:
         self.rows: dict[str, Row] = {row.name: row for row in rows}
         self.image_sets: ImageSets | None = image_sets
         self.scorings = list(dict.fromkeys(run.settings.get("scoring", "mean") for run in runs))
-        """The scorings that the folders asked for. The table takes the mean, unless they agree on another."""
+        """The scorings that the folders asked for. The table uses the mean, unless they all agree on another."""
         self.threats = [self._results(found) for found in join_records(rows)]
         self._correct_all_pairs_together()
 
@@ -127,7 +127,7 @@ class JoinedEvaluations:
         return joined([{name: self._for_users(table, each.kind) for name, table in own.items()} for each, own in pairs])
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        """The tables that the report writes as CSV files. Of one folder's, only the paper's names the classifier."""
+        """The tables to write as CSV files. With one folder, only `evaluate_paper` names the classifier."""
         tables = self._joined_for_users(each.tables for each in self.threats)
         for name in tables.keys() - {"evaluate_paper"} if len(self.runs) == 1 else ():
             tables[name] = tables[name].drop(columns=["classifier", "other_classifier"], errors="ignore")

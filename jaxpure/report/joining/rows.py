@@ -14,7 +14,7 @@ OTHER_IMAGES = "§"
 
 
 def image_mark(number: int) -> str:
-    """What follows a name or a result that was measured on another set of images than most."""
+    """The mark after a name or a result that was measured on different images from most rows."""
     return f" {OTHER_IMAGES}{number}" if number else ""
 
 
@@ -27,7 +27,7 @@ class Row:
     purifiers: list[StoredModel]
     data: tuple[str, int]
     ids: list[frozenset[int]]
-    """The images in each folder. Of any two such sets, one holds the other."""
+    """The images in each folder. Of any two such sets, one contains the other."""
     short_classifier: str = ""
     short_purifier: str = ""
     name: str = ""
@@ -52,7 +52,7 @@ class ImageSets:
         self.numbers = {images: number for number, (images, _) in enumerate(commonest_first)}
 
     def number(self, data: tuple[str, int], ids: Iterable[int]) -> int:
-        """The number of those images. A new set gets the next number."""
+        """The number that identifies this set of images. A new set gets the next number."""
         return self.numbers.setdefault((data, frozenset(ids)), len(self.numbers))
 
 

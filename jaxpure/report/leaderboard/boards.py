@@ -11,7 +11,7 @@ from jaxpure.report.attack_checks import FAILED, FAILED_NOTE
 from jaxpure.report.leaderboard.entry_files import Accuracy, Departure, Entry, entry_files_in, read_entries
 from jaxpure.report.pages import Report, write_page
 from jaxpure.report.paper_table import NOT_ADAPTIVE, NOT_ADAPTIVE_NOTE
-from jaxpure.report.text import MISSING, Display, calls_text, seconds_text
+from jaxpure.report.text import MISSING, Display, calls_text, scoring_name, seconds_text
 from jaxpure.storage import files
 
 PAGE = "leaderboard.html"
@@ -22,7 +22,7 @@ _HEADER = ("rank", "defence", "classifier", "clean", "robust", "checks", "calls"
 
 
 class Cell(NamedTuple):
-    """A cell's text, a smaller line below it, and the number that it is sorted by if it is no text."""
+    """A cell's text, a smaller line below it, and the number that it is sorted by if it is numeric."""
 
     text: str
     below: str = ""
@@ -39,9 +39,7 @@ class Board(NamedTuple):
     @property
     def conditions(self) -> str:
         """A sentence on how the entries depart from the protocol."""
-        listed = "; ".join(
-            f"{each.setting} {each.value} (the protocol has {each.protocol})" for each in self.departures
-        )
+        listed = "; ".join(f"{_departure_text(each)} (protocol: {each.protocol})" for each in self.departures)
         return f"These entries depart from the protocol: {listed}." if listed else "These entries follow the protocol."
 
     @property
@@ -50,9 +48,14 @@ class Board(NamedTuple):
         return [_cells(entry, self._rank(entry)) for entry in self.entries]
 
     def _rank(self, entry: Entry) -> int | None:
-        """Equal accuracies share a rank. One that is likely too high has none, and takes none from the others."""
+        """Equal accuracies share a rank. One that is likely too high is unranked, and affects no other rank."""
         ahead = (other for other in self.entries if _is_ranked(other) and other.robust.value > entry.robust.value)
         return 1 + len(list(ahead)) if _is_ranked(entry) else None
+
+
+def _departure_text(departure: Departure) -> str:
+    value = scoring_name(departure.value) if departure.setting == "scoring" else departure.value
+    return f"{departure.setting} {value}"
 
 
 def _is_ranked(entry: Entry) -> bool:
@@ -93,7 +96,7 @@ def _board(entries: list[Entry]) -> Board:
     first, data = entries[0], " or ".join(dict.fromkeys(_DATASETS.get(each.dataset, each.dataset) for each in entries))
     title = f"{data}, {first.threat_model.replace('Linf', 'L∞')} {first.eps}, protocol version {first.protocol_version}"
     if first.departures:
-        title += ", but with " + ", ".join(f"{each.setting} {each.value}" for each in first.departures)
+        title += ", but with " + ", ".join(map(_departure_text, first.departures))
     best_first = sorted(entries, key=lambda each: (not _is_ranked(each), -each.robust.value, -each.clean.value))
     return Board(title, first.departures, best_first)
 
@@ -126,7 +129,9 @@ def build_leaderboard(sources: Sequence[Path], out: Path) -> Report:
     entries: list[Entry] = []
     for source in sources:
         if not (own := [entry for path in entry_files_in(source) for entry in read_entries(path)]):
-            raise InputError(f"There is no leaderboard entry in {source}. --protocol standard writes one.")
+            raise InputError(
+                f"There is no leaderboard entry in {source}. 'jaxpure evaluate --protocol standard' writes one."
+            )
         entries += own
     boards = boards_of(entries)
     notes = [FAILED_NOTE] * any(entry.failed_checks for entry in entries)

@@ -29,7 +29,7 @@ def _with_label(model: StoredModel, source: str) -> str:
 
 
 def _purifier(model: StoredModel) -> str:
-    """The purifier with the options that flags gave it, since the folder's latest flags may have been others."""
+    """The purifier with the options that flags gave it, since the folder's latest flags may differ."""
     written, own = Named.parse(model.source), model.options
     if model.method is None and not is_import_path(written.name):
         return _with_label(model, AN_OBJECT)
@@ -56,7 +56,7 @@ def _flags(settings: Mapping[str, Any], left_out: set[str]) -> Iterator[str]:
 
 
 def repeating_command(settings: Mapping[str, Any], purifier: StoredModel) -> str:
-    """The command for the purifier's row, given that row's own settings. An object stands in angle brackets."""
+    """The command for the purifier's row, given that row's own settings. An object is shown in angle brackets."""
     classifier = StoredModel.classifier_of(purifier.run)
     left_out = _NO_FLAGS if purifier.score else _NO_FLAGS | {"score"}
     own = {**settings, "classifier": _with_label(classifier, classifier.source)}

@@ -1,4 +1,4 @@
-"""An evaluation's entries for the leaderboard, from its records. Each has the departures of its own row."""
+"""An evaluation's leaderboard entries, made from its records. Each lists its own departures from the protocol."""
 
 import hashlib
 import math
@@ -32,7 +32,7 @@ def _finite(value: float) -> float | None:
 
 
 def _accuracy(result: pd.Series, side: str) -> Accuracy:
-    """A single image has no interval, and so gets the widest."""
+    """An accuracy with its interval. A single image has no interval, so it gets [0, 1]."""
     value, low, high = (round(float(result[side + suffix]), 6) for suffix in ("", "_low", "_high"))
     return Accuracy(value, 0.0, 1.0) if math.isnan(low) else Accuracy(value, min(low, value), max(high, value))
 
@@ -44,7 +44,7 @@ def _main_attack(results: pd.DataFrame) -> pd.Series:
 
 
 def _own_settings(purifier: StoredModel, budget: float, main: pd.Series) -> dict[str, Any]:
-    """The settings as they held for one row. The folder's are those of its latest call, which may have been others."""
+    """The settings that one row was measured with. The folder stores those of its latest command, which may differ."""
     settings, records = purifier.run.settings, purifier.run.records["evaluate"]
     records = records[records.purifier == purifier.name]
     budgets, records = sorted(set(records.budget[records.budget <= budget])), records[records.budget == budget]

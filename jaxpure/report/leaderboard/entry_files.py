@@ -58,7 +58,7 @@ class Departure:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Entry:
-    """One defence under one threat model. The fields down to `unreliable` are RobustBench's, in its own forms."""
+    """One defence under one threat model. The fields down to `unreliable` are RobustBench's, in its formats."""
 
     format: int = FORMAT
     link: str | None = None
@@ -95,7 +95,7 @@ class Entry:
 
     @property
     def measurement(self) -> tuple[str, ...]:
-        """What tells the entry from the others of its run."""
+        """The fields that distinguish the entry from the others of its run."""
         return self.purifier, self.threat_model, self.eps
 
 
@@ -124,16 +124,20 @@ def _entry(path: Path, content: Any) -> Entry:
     try:
         entry: Entry = _as_type(Entry, content, "")
     except ValueError as error:
-        raise InputError(f"The entry in {path} has no valid '{error}'.") from None
+        raise InputError(
+            f"The field '{error}' of the leaderboard entry in {path} is missing or has the wrong type."
+        ) from None
     if not all(0 <= each.low <= each.value <= each.high <= 1 for each in (entry.clean, entry.robust)):
-        raise InputError(f"The entry in {path} has an accuracy outside its interval, or outside 0 to 1.")
+        raise InputError(f"The entry in {path} has an accuracy outside its own interval, or outside the range 0 to 1.")
     return entry
 
 
 def read_entries(path: Path) -> list[Entry]:
     """The entries of one file, which holds one as an object or several as a list."""
     if path.stat().st_size > _MOST_BYTES:
-        raise InputError(f"{path} is larger than {_MOST_BYTES // 2**20} MiB, the limit for a file of entries.")
+        raise InputError(
+            f"{path} is larger than {_MOST_BYTES // 2**20} MiB, the limit for a file of leaderboard entries."
+        )
     content = files.read_json_value(path)
     return [_entry(path, each) for each in (content if isinstance(content, list) else [content])]
 
@@ -149,7 +153,7 @@ def _filled_in(path: Path) -> dict[tuple[str, ...], dict[str, Any]]:
     try:
         earlier = read_entries(path) if path.exists() else []
     except InputError as error:
-        raise InputError(f"{error} Mend or delete the file, and give the command again.") from None
+        raise InputError(f"{error} Correct or delete the file, and run the command again.") from None
     return {entry.measurement: {key: getattr(entry, key) for key in AUTHORS_FIELDS} for entry in earlier}
 
 
