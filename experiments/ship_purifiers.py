@@ -11,10 +11,19 @@ from pathlib import Path
 from flax import nnx
 
 from jaxpure.checkpoints.loading import open_model
+from jaxpure.checkpoints.model import Model
 from jaxpure.checkpoints.registry import ASSETS
 from jaxpure.checkpoints.store import save_model
 from jaxpure.data.loading import load_data
 from jaxpure.training.restorer import palettes_of
+
+
+def ship(model: Model, target: Path) -> None:
+    """Replace the package's model folder `target`."""
+    shutil.rmtree(target, ignore_errors=True)
+    target.parent.mkdir(exist_ok=True)
+    save_model(model, target)
+    (target / "weights/commit_success.txt").write_text("")  # Orbax writes this machine's path into it.
 
 
 def main() -> None:
@@ -26,11 +35,7 @@ def main() -> None:
         if model.network.palettes is not None:
             model.network.palettes = nnx.Variable(palettes)
             model.network.config = dataclasses.replace(model.network.config, palettes=len(palettes))
-        target = ASSETS / "purifiers" / model.role
-        shutil.rmtree(target, ignore_errors=True)
-        target.parent.mkdir(exist_ok=True)
-        save_model(model, target)
-        (target / "weights/commit_success.txt").write_text("")  # Orbax writes this machine's path into it.
+        ship(model, ASSETS / "purifiers" / model.role)
 
 
 if __name__ == "__main__":

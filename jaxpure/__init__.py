@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from jaxpure.pytorch.to_torch import to_torch as to_torch
     from jaxpure.study.gains import gains as gains
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "InputError": "errors",

@@ -2,7 +2,7 @@
 
     @dataclasses.dataclass(kw_only=True)
     class Example(Settings):
-        draws: int = setting(10, "Draws that each image is scored on.", within=Range(1, 10_000))
+        draws: int = setting(10, "The number of noise samples for each image.", within=Range(1, 10_000))
 
 Neither this module nor one that declares a command's settings imports JAX, so that `--help` is instant.
 """
@@ -30,19 +30,19 @@ def require(holds: bool, key: str, value: Any, rule: str) -> None:
         raise InputError(f"{key} must be {rule}, not {value}.")
 
 
-def number(key: str, value: Any) -> float:
-    """A number, which as text may be a fraction such as 8/255."""
+def number(key: str, value: Any, expected: str = "a number, such as 0.03 or 8/255") -> float:
+    """Convert the value to a number. Text may be a fraction such as 8/255. The error says what was `expected`."""
     try:
         if isinstance(value, bool):
             raise TypeError
         top, *bottom = value.split("/", 1) if isinstance(value, str) else (value,)
         return float(top) / float(bottom[0] if bottom else 1)
     except (TypeError, ValueError, ZeroDivisionError, OverflowError):
-        raise InputError(f"{key} must be a number such as 0.03 or 8/255, not {value!r}.") from None
+        raise InputError(f"{key} must be {expected}, not {value!r}.") from None
 
 
 def as_text(value: Any) -> str:
-    """A value as a user would type it."""
+    """Format a value as a user would type it."""
     if isinstance(value, list | tuple):
         return ", ".join(map(as_text, value)) or "none"
     if not isinstance(value, float):
@@ -69,7 +69,7 @@ def _as_stored(value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """The finite numbers from `low` to `high`. An open end is left out."""
+    """The finite numbers from `low` to `high`. An open end is not included."""
 
     low: float
     high: float = math.inf
@@ -82,10 +82,12 @@ class Range:
         return self.low <= value <= self.high and math.isfinite(value) and not at_open_end
 
     def __str__(self) -> str:
-        low = f"above {self.low:,}" if self.open_low else f"{self.low:,}"
-        high = f"below {self.high:,}" if self.open_high else f"{self.high:,}"
-        unbounded = low if self.open_low else f"{low} or more"
-        bounds = unbounded if self.high == math.inf else f"from {low} to {high}"
+        low = f"above {self.low:,}" if self.open_low else f"at least {self.low:,}"
+        high = f"below {self.high:,}" if self.open_high else f"at most {self.high:,}"
+        if self.high == math.inf:
+            bounds = low if self.open_low else f"{self.low:,} or more"
+        else:
+            bounds = f"{low} and {high}" if self.open_low or self.open_high else f"from {self.low:,} to {self.high:,}"
         return f"{bounds} ({self.hint})" if self.hint else bounds
 
 
@@ -109,6 +111,8 @@ class Declaration(NamedTuple):
     may_have_label: bool = False
     """For a `Named` value that may be written as LABEL=name, or as a mapping from its label."""
     other_flag: str | None = None
+    example: str | None = None
+    """A typical number for error messages, where the default does not give one."""
 
 
 def setting(default: Any, help: str, **more: Any) -> Any:
@@ -117,7 +121,7 @@ def setting(default: Any, help: str, **more: Any) -> Any:
 
 
 def same_as(kind: type["Settings"], name: str, **changes: Any) -> Any:
-    """Another class's setting, perhaps with another `default` or with other fields of its `Declaration`."""
+    """Declare the same setting as another class has, perhaps with another `default` or `Declaration` field."""
     original = declared(kind)[name]
     return setting(changes.pop("default", original.default), **original.declaration._replace(**changes)._asdict())
 
@@ -141,8 +145,16 @@ class Setting:
         """Whether the setting holds a tuple."""
         return typing.get_origin(self.kind) is tuple
 
+    def _expected_number(self, kind: type) -> str:
+        """Describe the number that this setting takes, with an example that it would accept."""
+        default = self.default[0] if isinstance(self.default, tuple) and self.default else self.default
+        within = self.declaration.within or Range(-math.inf)
+        candidates = (default, 10 if kind is int else 0.5, within.high, within.low)
+        example = next(each for each in candidates if isinstance(each, int | float) and each in within)
+        return f"a {'whole ' * (kind is int)}number, such as {self.declaration.example or as_text(example)}"
+
     def read(self, value: Any, prefix: str = "") -> Any:
-        """A flag's text, a TOML value or a Python value, converted and checked. `prefix` names its section."""
+        """Convert and check a flag's text, a TOML value or a Python value. `prefix` names its section in messages."""
         key, declaration = prefix + self.name, self.declaration
         if self.default is None and (value is None or (self.kind is Named and value == "")):
             return None
@@ -151,7 +163,7 @@ class Setting:
         items = [self._read_item(key, item, typing.get_args(self.kind)[0]) for item in self._split(value)]
         if declaration.has_options:
             items = [variant for item in items for variant in item.variants()]
-        require(bool(items) or declaration.may_be_empty, key, "empty", "a list of at least one")
+        require(bool(items) or declaration.may_be_empty, key, "an empty list", "a list with at least one value")
         if declaration.keep_order or declaration.repeatable:
             return tuple(items)
         return tuple(sorted(set(items), key=list(declaration.choices).index if declaration.choices else None))
@@ -178,7 +190,7 @@ class Setting:
         if isinstance(value, Named):
             return value
         if may_have_label and isinstance(value, Mapping):
-            require(len(value) == 1, key, f"{len(value)} of them", "one model with its label")
+            require(len(value) == 1, key, f"a dict with {len(value)} entries", "a dict with one label and its model")
             ((label, source),) = value.items()
             is_source = source is None or callable(source) or isinstance(source, str | os.PathLike)
             require(is_source, f"The {key} {label!r}", repr(source), "a name, a path or a function")
@@ -201,7 +213,7 @@ class Setting:
         if kind is str:
             require(isinstance(value, str), key, repr(value), "text in quotes")
             return choose(self.name, value, declaration.choices) if declaration.choices else value
-        found = number(key, value)
+        found = number(key, value, self._expected_number(kind))
         if declaration.check:
             declaration.check(found)
         require(kind is float or found.is_integer(), key, value, "a whole number")
@@ -252,12 +264,14 @@ class Settings:
 def proper_keys(name: str, table: Any, kind: type[Settings], extra: tuple[str, ...] = ()) -> dict[str, Any]:
     """The table under its proper keys, which may be typed in any letter case and with hyphens."""
     if not isinstance(table, Mapping):
-        hint = " A list of horizons is called 'horizons'." if name == "horizon" else ""
-        raise InputError(f"{name} must be a section, [{name}], not {table!r}.{hint}")
+        hint = " To set the horizons, use the key 'horizons'." if name == "horizon" else ""
+        raise InputError(
+            f"In a study file, {name} must be a section, written [{name}], and not the value {table!r}.{hint}"
+        )
     accepted = [*(field.name for field in dataclasses.fields(kind)), *extra]
     proper = {choose(f"{name} key", key.replace("-", "_"), accepted): value for key, value in table.items()}
     if len(proper) < len(table):
-        raise InputError(f"A {name} key is given twice, in different spellings: {', '.join(table)}.")
+        raise InputError(f"One of these {name} keys is given twice, in different spellings: {', '.join(table)}.")
     return proper
 
 

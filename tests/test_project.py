@@ -1,4 +1,5 @@
 import doctest
+import inspect
 import re
 import runpy
 import sys
@@ -6,13 +7,26 @@ import sys
 import pytest
 
 import jaxpure
+from jaxpure import blocks
 from tests import support
 from tests.support import ROOT
 
+PUBLIC = {name: getattr(jaxpure, name) for name in jaxpure.__all__}
+PUBLIC |= {f"blocks.{name}": getattr(blocks, name) for name in blocks.__all__}
+FUNCTIONS = [name for name, member in PUBLIC.items() if callable(member) and not isinstance(member, type)]
 
-@pytest.mark.parametrize("name", sorted(set(jaxpure.__all__) - {"InputError", "image_keys", "load_run", "load_score"}))
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_public_function_describes_each_argument_and_its_result(name):
+    text = inspect.getdoc(PUBLIC[name])
+    arguments = [each for each in inspect.signature(PUBLIC[name]).parameters if f"{each}:" not in text]
+    assert not arguments or "**keywords:" in text
+    assert "Returns:" in text
+
+
+@pytest.mark.parametrize("name", [*FUNCTIONS, "blocks", "InputError"])
 def test_docstring_examples(name):
-    (example,) = doctest.DocTestFinder(recurse=False).find(getattr(jaxpure, name), name, globs={})
+    (example,) = doctest.DocTestFinder(recurse=False).find(PUBLIC[name], name, globs={})
     result = doctest.DocTestRunner().run(example)
     assert result.attempted
     assert not result.failed
@@ -31,8 +45,14 @@ def test_the_page_prints_what_it_says(page):
 
 
 def test_every_public_name_is_documented():
-    page = (ROOT / "docs" / "python.md").read_text()
+    page = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in jaxpure.__all__ if f"`{name}" not in page or not getattr(jaxpure, name).__doc__] == []
+
+
+def test_the_version_is_that_of_the_changelog_and_the_citation():
+    newest = re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)[1]
+    cited = re.search(r"^version: (.*)", (ROOT / "CITATION.cff").read_text(encoding="utf-8"), re.M)[1]
+    assert newest == cited == jaxpure.__version__
 
 
 def anchors_in(page):
@@ -63,7 +83,7 @@ def test_converter_scripts_reach_the_command(script, monkeypatch, capsys, tmp_pa
     monkeypatch.setattr(sys, "argv", [script.name, "absent.pth", "--out", str(tmp_path / "model")])
     with pytest.raises(SystemExit, match="2"):
         runpy.run_path(str(script), run_name="__main__")
-    assert "absent.pth is no file" in capsys.readouterr().err
+    assert "absent.pth is not a file" in capsys.readouterr().err
 
 
 def test_the_slices_of_the_slow_tests_cover_each_one_once():

@@ -24,7 +24,7 @@ def _with_one_purifier(flags: Table, run: str) -> dict[str, Any]:
     if not isinstance(purifiers := flags.get("purifier"), list):
         return dict(flags)
     if len(purifiers) != 1:
-        raise InputError(f"{run} follows one purifier. Give each its own --out.")
+        raise InputError(f"{run} accepts only one purifier. Run each purifier with its own --out.")
     return {**flags, "purifier": purifiers[0]}
 
 
@@ -51,7 +51,8 @@ def _parse_study(content: Table, flags: Table, out: Path) -> Study:
         for section, kind in KINDS.items():
             if name in declared(kind.settings):
                 raise InputError(
-                    f"--{name.replace('_', '-')} belongs to {kind.plural}, and this study has no [{section}]."
+                    f"--{name.replace('_', '-')} applies only to {kind.plural}, and this study has no [{section}] "
+                    "section."
                 )
         choose("setting", name, sorted(known))
     return parse_study(content, _with_one_purifier(flags, "An experiment"))
@@ -85,14 +86,14 @@ KINDS = {
         _parse_evaluation,
         "evaluation.run:open_evaluation",
         "network calls",
-        "compiling, the rating of candidates and the checks",
+        "compiling, the selection samples and the checks",
     ),
     "certify": RunKind(
         "certificates",
         CertificateSettings,
         _parse_certificates,
         "certificates.run:open_certificates",
-        "draws",
+        "noise samples",
         "compiling",
     ),
     "study": RunKind(
@@ -100,7 +101,7 @@ KINDS = {
         Study,
         _parse_study,
         "study.run:open_study",
-        "evaluations made or spared",
+        "evaluations done or skipped",
         "compiling and attacks",
     ),
 }

@@ -1,4 +1,4 @@
-"""The runs that a study stands for: one, or one for each of its [[evaluate]] tables, which end in a joined report."""
+"""The runs of a study. A study with several [[evaluate]] tables has one run for each, and a joined report."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -39,17 +39,21 @@ def _named_tables(tables: Sequence[Table]) -> Iterator[tuple[str, Table]]:
             raise InputError(f"Each [[evaluate]] must be a table, not {table!r}.")
         name = next((value for key, value in table.items() if key.lower() == "name"), f"evaluate-{place}")
         if not (isinstance(name, str) and _FOLDER_NAME.fullmatch(name)):
-            raise InputError(f"The name {name!r} becomes a folder. Use letters, digits, spaces, dots and hyphens.")
+            raise InputError(
+                f"The name {name!r} of an [[evaluate]] table is used as a folder name, so it may contain only letters, "
+                "digits, spaces, dots and hyphens."
+            )
         if name.lower() in taken:
             raise InputError(
-                f"The name {name!r} belongs to another table, or to a folder of the report. Choose another."
+                f"The name {name!r} is already used by another [[evaluate]] table, or by a folder of the report. "
+                "Choose another name."
             )
         taken.add(name.lower())
         yield name, {key: value for key, value in table.items() if key.lower() != "name"}
 
 
 def parse_parts(content: Table, flags: Table, out: Path) -> list[Part]:
-    """Read a study's tables and the flags, which win. Keys at the top of the file hold for every [[evaluate]]."""
+    """Read a study's tables, and the flags that override them. Top-level keys apply to every [[evaluate]]."""
     key = next((key for key in content if key.lower() == "evaluate" and isinstance(content[key], list | tuple)), None)
     if key is None:
         kind = kind_of(content)
@@ -64,7 +68,7 @@ def parse_parts(content: Table, flags: Table, out: Path) -> list[Part]:
         try:
             parts.append(Part(kind, kind.parse({**content, key: table}, flags, out / name), out / name, name))
         except InputError as error:
-            raise InputError(f"In the table {name}: {error}") from None
+            raise InputError(f"In the [[evaluate]] table {name}: {error}") from None
     return parts
 
 
@@ -74,11 +78,11 @@ def check_later_parts(parts: Sequence[Part]) -> None:
         try:
             part.open()
         except InputError as error:
-            raise InputError(f"In the table {part.name}: {error}") from None
+            raise InputError(f"In the [[evaluate]] table {part.name}: {error}") from None
 
 
 def build_study_report(parts: Sequence[Part], out: Path) -> "Report":
-    """Write the report that joins the parts. Their names tell apart any different models of one name."""
+    """Write the report that joins the parts. Their names distinguish different models with the same name."""
     from jaxpure.report.build import build_joined_report
 
     return build_joined_report([Named.labelled(part.name, part.folder, has_options=False) for part in parts], out)

@@ -33,10 +33,15 @@ class PGDSettings(Settings):
 
     norm: str = setting("linf", "The norm that measures the size of a perturbation.", choices=USUAL_NORMS)
     budget: float = setting(
-        8 / 255, "The largest perturbation (ε) that the attack may make, with pixels from 0 to 1.", within=Range(0)
+        8 / 255,
+        "The largest perturbation (ε) that the attack may make, with pixels from 0 to 1.",
+        within=Range(0),
+        example="0.03 or 8/255",
     )
     iterations: int = setting(20, "The number of attack iterations.", within=Range(0))
-    step: float | None = setting(None, "The step size of PGD. Default: a quarter of the budget.", within=Range(0))
+    step: float | None = setting(
+        None, "The step size of PGD. Default: a quarter of the budget.", within=Range(0), example="2/255"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -23,12 +23,13 @@ def describe_assumptions(model: Model) -> str:
     return ", ".join(f"{name} = {values[name]}" for name in names)
 
 
+def assumptions_message(model: Model, name: str) -> str:
+    """A sentence on the guessed settings of the model, which is called `name` in it."""
+    assumed = describe_assumptions(model)
+    return f"{name}: some settings cannot be inferred from the checkpoint, so jaxpure assumes {assumed}."
+
+
 def warn_of_assumptions(model: object) -> None:
     """Warn about a checkpoint's guessed settings. For a model folder, the warning was given during conversion."""
     if isinstance(model, Model) and model.assumed and not (Path(model.source).expanduser() / DESCRIPTION).is_file():
-        name = model.origin.get("file", model.source)
-        _log.warning(
-            "%s: some settings cannot be inferred from the checkpoint, so jaxpure assumes %s.",
-            name,
-            describe_assumptions(model),
-        )
+        _log.warning("%s", assumptions_message(model, model.origin.get("file", model.source)))

@@ -11,9 +11,8 @@ def per_channel(statistic: str, values: Sequence[float], channels: int, place: s
     """Check a classifier's "mean" or "std", and return one value per channel. `place` names its source in errors."""
     lowest = math.ulp(0) if statistic == "std" else 0
     if len(values) not in (1, 3) or not all(lowest <= value <= 1 for value in values):
-        raise InputError(
-            f"The {statistic}{place} must be one value or three values on the [0, 1] pixel scale, not {tuple(values)}."
-        )
+        wanted = "one value or three values on the [0, 1] pixel scale" + ", and above 0" * (statistic == "std")
+        raise InputError(f"The {statistic}{place} must be {wanted}, not {tuple(values)}.")
     if len(values) > channels:
         raise InputError(
             f"The {statistic}{place} must be a single value for a one-channel classifier, not {tuple(values)}."

@@ -62,6 +62,7 @@ MODELS: dict[str, HubModel | PublishedFile | Bundled] = {
         "timm/resnet50.a1_in1k",
         "model.safetensors",
     ),
+    "demo-score": Bundled("Score model: a very small CIFAR-10 denoiser, meant only for the demo", "demo_score"),
     "demo-classifier": Bundled("Classifier: a small CIFAR-10 network, meant only for the demo", "demo_classifier"),
 }
 CLASSES = {"cifar10-resnet56": "cifar10", "imagenet-resnet50": "imagenet", "demo-classifier": "cifar10"}

@@ -15,10 +15,11 @@ Command = Callable[..., None]
 _METAVARS = {int: "N", float: "X", str: "NAME", Named: "NAME"}
 
 
-def _help(setting: Setting, show_default: bool) -> str:
+def help_text(setting: Setting, show_default: bool = True) -> str:
+    """A setting's help, followed by its choices and its default."""
     declaration, sentences = setting.declaration, [setting.declaration.help]
     if len(declaration.choices) > 1:
-        sentences.append(f"{'Any' if setting.is_list else 'One'} of {', '.join(declaration.choices)}.")
+        sentences.append(f"Choose {'any' if setting.is_list else 'one'} of: {', '.join(declaration.choices)}.")
     if show_default and setting.default is not None and setting.kind is not bool:
         sentences.append(f"Default: {as_text(setting.default)}.")
     return " ".join(sentences)
@@ -34,7 +35,8 @@ def _parameter(setting: Setting, show_default: bool, hidden: bool) -> inspect.Pa
         value_type = list[str] if declaration.repeatable else str
         metavar = "LIST" if setting.is_list else declaration.metavar or _METAVARS[setting.kind]
     flags += [declaration.other_flag] if declaration.other_flag else []
-    option = typer.Option(*flags, metavar=metavar, help=_help(setting, show_default), show_default=False, hidden=hidden)
+    help = help_text(setting, show_default)
+    option = typer.Option(*flags, metavar=metavar, help=help, show_default=False, hidden=hidden)
     annotation = Annotated[value_type | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

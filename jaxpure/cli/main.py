@@ -4,11 +4,13 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
 
 from jaxpure.cli import checks, doctor, models, purify, report, studies, train
+from jaxpure.cli.help import Command, Group
 from jaxpure.cli.signals import stopping_on_signals
 from jaxpure.devices.cluster import cluster, sign_off
 from jaxpure.errors import InputError, RunError, raised_by_user
@@ -19,36 +21,54 @@ _CALLED_BACK = re.compile(r"^RunError: (.*(?:\n  .*)?)", re.MULTILINE)
 
 
 app = typer.Typer(
-    help="Diffusion-based adversarial purification in JAX.",
+    cls=Group,
+    help="Diffusion-based adversarial purification in JAX. 'jaxpure demo' shows what it does, and 'jaxpure evaluate' "
+    "measures the robust accuracy of a defence.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(studies.demo)
-app.command()(studies.run)
-app.command()(studies.evaluate)
-app.command()(studies.certify)
-for _name, _command in studies.EXPERIMENT_COMMANDS.items():
-    app.command(_name)(_command)
-for _function in (report.report, purify.purify, models.convert, checks.parity, checks.bench, doctor.doctor):
-    app.command()(_function)
-app.command("list")(models.list_names)
-app.add_typer(train.train, name="train")
+_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
+    "Evaluating a defence": {
+        "demo": studies.demo,
+        "evaluate": studies.evaluate,
+        "certify": studies.certify,
+        "purify": purify.purify,
+        "run": studies.run,
+        "report": report.report,
+        "list": models.list_names,
+    },
+    "Measuring amplification": studies.EXPERIMENT_COMMANDS,
+    "Models and devices": {
+        "convert": models.convert,
+        "parity": checks.parity,
+        "bench": checks.bench,
+        "doctor": doctor.doctor,
+    },
+}
+for _heading, _commands in _COMMANDS.items():
+    for _name, _command in _commands.items():
+        app.command(_name, cls=Command, rich_help_panel=_heading)(_command)
+app.add_typer(train.train, name="train", rich_help_panel="Models and devices")
 
 
 def compile_cache() -> str:
-    """Where compiled programs are kept."""
+    """The folder in which compiled programs are cached."""
     return os.environ.get("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
+
+
+_COORDINATOR = "For a job on several hosts, the address at which host 0 listens. Slurm and TPUs do not need it."
+_HOSTS = "The number of processes that share the job."
+_HOST_INDEX = "This process's index among those that share the job, counted from 0."
+_HOST_TIMEOUT = "The time without an answer after which another host counts as lost."
 
 
 @app.callback()
 def _start(
-    coordinator: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where host 0 listens. Not needed under Slurm or on TPUs.")
-    ] = None,
-    hosts: Annotated[int | None, typer.Option(min=1, help="The processes that share the job.")] = None,
-    host_index: Annotated[int | None, typer.Option(min=0, help="Which of them this is, from 0.")] = None,
-    host_timeout: Annotated[int, typer.Option(min=2, help="Seconds of silence after which a host is lost.")] = 100,
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help=_COORDINATOR)] = None,
+    hosts: Annotated[int | None, typer.Option(min=1, metavar="N", help=_HOSTS)] = None,
+    host_index: Annotated[int | None, typer.Option(min=0, metavar="N", help=_HOST_INDEX)] = None,
+    host_timeout: Annotated[int, typer.Option(min=2, metavar="SECONDS", help=_HOST_TIMEOUT)] = 100,
 ) -> None:
     cluster.coordinator, cluster.hosts, cluster.index, cluster.timeout = coordinator, hosts, host_index, host_timeout
     # Set before JAX is imported, and here alone: the library never changes its callers' JAX settings.
@@ -87,7 +107,7 @@ def main(arguments: list[str] | None = None) -> None:
     except RunError as error:
         _fail(f"Error: {error}", 1)
     except OSError as error:
-        _fail(f"Error: {error}. Finished work is kept; the same command goes on from it.", 1)
+        _fail(f"Error: {error}. The work that was finished is saved. Run the same command again to resume.", 1)
     except Exception as error:
         from jaxpure.devices.memory import out_of_memory
 

@@ -57,10 +57,10 @@ def show_report(built: "Report") -> None:
         say(f"- {finding}")
     for table in built.summaries:
         show_table(table.title, table.full_header, table.rows)
-        if table is built.summaries[0] and table.notes:
+        if table.notes and (built.preview or table is built.summaries[0]):
             say(" ".join(table.notes))
     for warning in built.warnings:
         say(f"Warning: {warning}")
     if built.preview:
-        say("This is a preview, with few images and shortened chains. 'jaxpure run paper' runs the whole study.")
+        say("This is a preview, with few images and shortened chains. Do not quote its numbers.")
     say(f"Report: {built.page.absolute()}")

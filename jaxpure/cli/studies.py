@@ -26,8 +26,10 @@ if TYPE_CHECKING:
     from jaxpure.report.pages import Report
     from jaxpure.runs.run import Run
 
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/ and the study's name.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Give evaluations, memory and time, and write nothing.")]
+_OUT = "The run folder, in which the same command resumes. Default: runs/NAME, after the command or the study file."
+_DRY_RUN = "Estimate the network evaluations, memory and time that the run needs, and write nothing."
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help=_OUT)]
+DryRun = Annotated[bool, typer.Option("--dry-run", help=_DRY_RUN)]
 
 
 def _flags_of(experiment: type[Experiment]) -> dict[str, Setting]:
@@ -49,7 +51,8 @@ def _unused_by(experiment: type[Experiment]) -> list[str]:
 
 _STUDY_FLAGS = {name: setting for kind in EXPERIMENTS.values() for name, setting in _flags_of(kind).items()}
 _DEMO_FLAGS = ("score", "images", "stride", "seed", "precision", "batch", "deterministic")
-_EVALUATION_FLAGS, _CERTIFICATE_FLAGS = declared(EvaluationSettings), declared(CertificateSettings)
+_EVALUATION_FLAGS = {name: setting for name, setting in declared(EvaluationSettings).items() if name != "preview"}
+_CERTIFICATE_FLAGS = declared(CertificateSettings)
 
 
 def _opened(part: Part) -> "Run":
@@ -65,7 +68,7 @@ def _opened(part: Part) -> "Run":
     precisions = ", ".join(f"{work} in {name}" for work, name in run.description.inputs.precisions.items())
     device = run.description.environment["device"]
     devices = f"{device['count']} x {device['kind']}" if device["count"] > 1 else device["kind"]
-    say(f"On {devices}, {run.job.batch} states at a time: {precisions}.")
+    say(f"Running on {devices} with a batch size of {run.job.batch}. Precision: {precisions}.")
     return run
 
 
@@ -78,7 +81,7 @@ def _show_cost(parts: Sequence[Part]) -> None:
     bound, memory = "up to " * parts[0].settings.stops_early, f"in about {cost.memory / 2**30:.2f} GiB of memory"
     say(f"Still to run: {bound}{cost.evaluations:,} network evaluations, {memory}.")
     time = duration(cost.seconds / jax.process_count())
-    say(f"Expected time on this device: {bound}{time}, besides {parts[0].kind.not_timed}.")
+    say(f"Expected time on this device: {bound}{time}, not counting {parts[0].kind.not_timed}.")
 
 
 def _execute(part: Part) -> "Report | None":
@@ -125,7 +128,10 @@ EXPERIMENT_COMMANDS = {name: experiment_command(name) for name in EXPERIMENTS}
 
 @with_flags(_EVALUATION_FLAGS.values())
 def evaluate(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
-    """Measure robust accuracy. Purifiers and attacks may be lists, and your own: package.module:name."""
+    """Measure the robust accuracy of purifiers under attack, and check that each attack was strong enough.
+
+    Every purifier meets every attack. Both may be built in, or your own code, given as package.module:name.
+    """
     _run("evaluate", flags, out, dry_run)
 
 
@@ -137,23 +143,33 @@ def certify(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
 
 @with_flags((_CERTIFICATE_FLAGS | _EVALUATION_FLAGS | _STUDY_FLAGS).values(), show_defaults=False)
 def run(
-    study: Annotated[str, typer.Argument(help="A TOML file, or 'paper' for the whole paper.")],
+    study: Annotated[str, typer.Argument(help="A TOML study file, or 'paper' for the whole amplification study.")],
     out: Out = None,
     dry_run: DryRun = False,
     **flags: Any,
 ) -> None:
-    """Run a study. Flags override the file; the same command resumes."""
+    """Run the experiments or evaluations that a study file describes. Flags override the file's settings."""
     _run(study, flags, out, dry_run)
 
 
 @with_flags([_STUDY_FLAGS[name] for name in _DEMO_FLAGS], show_defaults=False)
 def demo(out: Out = None, dry_run: DryRun = False, **flags: Any) -> None:
-    """Preview every experiment on the real ddpm-cifar10 model, in minutes, with nothing to configure."""
+    """Preview the amplification study and two robust accuracies, in minutes and with nothing to configure.
+
+    The study runs on the real ddpm-cifar10 model. The robust accuracies use small networks that come with jaxpure, and
+    are written to the subfolder robustness.
+    """
     import jax
+
+    from jaxpure.devices import hosts
 
     start(deterministic=bool(flags["deterministic"]), shared=True)
     name = "demo" if jax.default_backend() == "cpu" else "demo-accelerator"
-    _run(name, flags, out or Path("runs", "demo"), dry_run, started=True)
+    out = out or Path("runs", "demo")
+    _run(name, flags, out, dry_run, started=True)
+    _run("demo-robustness", {**flags, "stride": None}, out / "robustness", dry_run, started=True)
+    if not dry_run and hosts.leads():
+        say(f"Report of the amplification study: {(out / 'report.html').absolute()}")
 
 
 def _written_report(folder: Path) -> "Report":

@@ -9,13 +9,16 @@ import typer
 from jaxpure.activity import doing
 from jaxpure.cli.console import say
 from jaxpure.cli.flags import given, with_flags
+from jaxpure.cli.help import Command, Group
 from jaxpure.devices.start import start
 from jaxpure.runs.progress import meter
 from jaxpure.settings import declared
 from jaxpure.storage.files import refuse_unwritable
 from jaxpure.training import settings
 
-train = typer.Typer(help="Train a classifier, a score model or the network of a purifier.", no_args_is_help=True)
+train = typer.Typer(
+    cls=Group, help="Train a classifier, a score model or the network of a purifier.", no_args_is_help=True
+)
 
 Out = Annotated[
     Path, typer.Option(metavar="DIR", help="The folder to train in. Run the same command again to resume from it.")
@@ -44,7 +47,7 @@ def _plot_losses(out: Path) -> None:
 
 
 def _add_command(name: str, kind: type[settings.Training], function: str) -> None:
-    @train.command(name, help=kind.__doc__)
+    @train.command(name, cls=Command, help=kind.__doc__)
     @with_flags(declared(kind).values())
     def command(out: Out, **flags: Any) -> None:
         refuse_unwritable(out)

@@ -212,6 +212,7 @@ class EvaluationSettings(EvaluationOptions, InputSettings):  # type: ignore[misc
     sampler: str | None = same_as(SharedOptions, "sampler", default=None)
     stride: int | None = same_as(SharedOptions, "stride", default=None)
     weights: str | None = same_as(SharedOptions, "weights")
+    preview: bool = setting(False, "Mark the report as a preview, whose numbers should not be quoted.")
     protocol_version: int | None = None
     """The version of the protocol that the run folder was begun with. It is read from the folder."""
 

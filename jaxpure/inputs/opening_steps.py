@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxpure.activity import doing
-from jaxpure.checkpoints.assumptions import describe_assumptions
+from jaxpure.checkpoints.assumptions import assumptions_message
 from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES, check_overrides
 from jaxpure.checkpoints.model import Model
 from jaxpure.data.cropping import Cropped
@@ -188,11 +188,7 @@ class Opening:
         """Test the guessed settings of each model that is new to the run, including those inside a user's purifier."""
         known = self.stored["inputs"] if self.stored else ()
         for model in (model for model in self.models.values() if isinstance(model, Model) and model.assumed):
-            _log.info(
-                "%s: some settings cannot be inferred from the shapes of the weights. Assuming %s.",
-                model.source,
-                describe_assumptions(model),
-            )
+            _log.info("%s", assumptions_message(model, model.source))
         if self.fitted and "classifier" not in known:
             classifier = self.models["classifier"]
             test = ClassifierTest(classifier.source, self.logits, self.classes, self.source, self.data.channels)

@@ -50,9 +50,8 @@ def _heat_maps(table: pd.DataFrame) -> Figure:
             cells = group.drop(undamped.index).pivot(index="alpha", columns="steps", values=name)
             limits = {"vmin": table[name].min() - 0.01, "vmax": table[name].max() + 0.01}
             heat_map(axis, cells, lambda value: f"{100 * value:.1f}", **limits)
-            axis.set(
-                title=f"{_TITLES[name]} (%)\nundamped: {100 * undamped[name].iloc[0]:.1f}", xlabel="Damped steps K"
-            )
+            of_undamped = f"{100 * undamped[name].iloc[0]:.1f}" if undamped[name].notna().all() else "undefined"
+            axis.set(title=f"{_TITLES[name]} (%)\nundamped: {of_undamped}", xlabel="Damped steps K")
         row[0].set_ylabel(f"{coupling.capitalize()} noise\nhorizon {horizon}\nFactor α")
     return figure
 

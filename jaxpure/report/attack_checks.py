@@ -50,4 +50,5 @@ def checks_display(checks: pd.DataFrame) -> Display | None:
         cells = {row.check: _cell(row) for _, row in own.iterrows()}
         rows.append([*map(as_text, key), *(cells.get(name, MISSING) for name in CHECKS)])
     title = "Checks of each attack, for signs that it was too weak"
-    return Display("evaluate_checks", title, [*keys, *CHECKS], rows, _NOTES, keys=len(keys))
+    header = [*("gradient mode" if key == "gradient" else key for key in keys), *CHECKS]
+    return Display("evaluate_checks", title, header, rows, _NOTES, keys=len(keys))

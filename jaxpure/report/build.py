@@ -129,9 +129,10 @@ def write_report(runs: Sequence[StoredRun], out: Path) -> Report:
     drawn = [figure.name for section in sections for figure in section.figures]
     written += [out / "figures" / f"{name}.{suffix}" for name in drawn for suffix in ("pdf", "png")]
 
-    is_study = first.command == "study"
-    summaries = [d for d in content.displays if not is_study or d.name in ("trajectory", "injection", "horizon")]
-    preview = first.settings.get("preview", False)
+    preview = any(run.settings.get("preview") for run in runs)
+    summaries = [] if preview else content.displays
+    if first.command == "study":
+        summaries = [each for each in content.displays if each.name in ("trajectory", "injection", "horizon")]
     report = Report(out / "report.html", content.findings, [*content.leads, *summaries], content.warnings, preview)
     parts = {"sections": sections, "leads": content.leads, "origins": list(map(_origin, runs))}
     write_page(report.page, "page.html.j2", report=report, command=first.command, **parts)

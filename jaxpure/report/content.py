@@ -48,12 +48,13 @@ class Content(NamedTuple):
 def evaluation_content(runs: Sequence[StoredRun]) -> Content:
     """The content of the report on one evaluation, or on several as one table."""
     joined = JoinedEvaluations(runs)
-    tables, table_warnings = joined.tables(), evaluations.warnings(joined)
+    tables, of_results = joined.tables(), evaluations.warnings(joined)
+    table_warnings = [*of_results, _PREVIEW] if any(run.settings.get("preview") for run in runs) else of_results
     leads = [paper_table(joined).with_notes(evaluations.remarks(runs), table_warnings)]
     leads += evaluations.check_displays(joined)
     shown = evaluations.detailed_displays(joined)
     shown += [evaluations.rows_display(tables["evaluate_rows"])] if len(runs) > 1 else []
-    return Content(tables, shown, evaluations.findings(joined), warning_texts(table_warnings), leads, joined=joined)
+    return Content(tables, shown, evaluations.findings(joined), warning_texts(of_results), leads, joined=joined)
 
 
 def certificate_content(description: Mapping[str, Any], records: Tables) -> Content:

@@ -83,7 +83,7 @@ def fit(
             for value in updates.take(batch_at(step - 1), step) + (updates.finish() if saves else []):
                 losses.append(value)
                 if not math.isfinite(value):
-                    advice = "Train again with a lower --learning-rate and a new --out folder."
+                    advice = "Train again in a new --out folder, with a lower --learning-rate if the command has one."
                     raise RunError(f"The loss is not finite at step {len(losses)}. {advice}")
                 on_step(len(losses), value)
             if saves and hosts.leads():

@@ -28,7 +28,8 @@ def score_config(sides: Sides, width: int, blocks: int, channels: int = 3) -> DD
     )
 
 
-def _loss(network: DDPM, batch: tuple[Array, Array, Array]) -> Array:
+def noise_prediction_loss(network: DDPM, batch: tuple[Array, Array, Array]) -> Array:
+    """The mean squared error of the predicted noise, for a batch of clean states, noise levels and noise."""
     images, levels, noise = batch
     predicted = network(at_level(images, levels[:, None, None, None], noise), network.timestep(levels / STEPS))
     return jnp.square(predicted - noise).mean()
@@ -45,5 +46,10 @@ def train_score(settings: ScoreTraining, folder: Path, meter: Meter) -> None:
         return images, rng.integers(1, STEPS + 1, len(rows)), rng.standard_normal(images.shape, np.float32)
 
     train_with_adam(
-        lambda: Task(DDPM(config, nnx.Rngs(settings.seed)), _loss, draw), config, data, settings, folder, meter
+        lambda: Task(DDPM(config, nnx.Rngs(settings.seed)), noise_prediction_loss, draw),
+        config,
+        data,
+        settings,
+        folder,
+        meter,
     )

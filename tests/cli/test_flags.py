@@ -1,5 +1,7 @@
 import dataclasses
 import inspect
+import re
+import typing
 from pathlib import Path
 
 import pytest
@@ -7,10 +9,14 @@ import typer
 from typer.testing import CliRunner
 
 import jaxpure
+from jaxpure.certificates.settings import CertificateSettings
 from jaxpure.cli.flags import given, with_flags
+from jaxpure.cli.help import flags_by_heading
 from jaxpure.cli.main import app
 from jaxpure.errors import InputError
+from jaxpure.evaluation.settings import EvaluationSettings
 from jaxpure.settings import Range, Settings, declared, proper_keys, setting, with_keywords
+from jaxpure.study.settings import EXPERIMENTS, Study
 
 
 @pytest.mark.parametrize(
@@ -32,8 +38,32 @@ def test_the_released_keywords_keep_their_defaults():
     open_ones = dict.fromkeys(["budget", "iterations", "step", "eot", "batch"])
     given_ones = {"attack": "auto", "gradient": "exact", "norm": "linf", "draws": 10, "surrogate": 5, "seed": 0}
     later = {"attacked": None, "target": None, "quantize": False, "scoring": "mean", "protocol": None}
-    later |= {"ensemble": 1, "known_noise": False}
+    later |= {"ensemble": 1, "known_noise": False, "max_calls": None}
     assert keywords(jaxpure.evaluate) == open_ones | given_ones | {"last_draw": False} | later
+
+
+@pytest.mark.parametrize("command", ["", "evaluate", "demo", "bench", "train", "train score"])
+def test_no_switch_shows_a_value_in_the_help(cli, command):
+    shown = cli(*command.split(), "--help").out
+    assert "--help" in shown
+    assert "bool" not in shown.lower()
+
+
+def test_the_help_of_evaluate_begins_with_the_common_flags_and_gives_every_other_a_heading(cli):
+    by_heading = flags_by_heading(typer.main.get_command(app).commands["evaluate"])
+    common = " ".join(flag.name for flag in by_heading["Common options"])
+    assert common == "purifier classifier score data images attack norm budget protocol out dry_run"
+    assert re.findall(r"╭─ (.*?) ─", cli("evaluate", "--help").out) == list(by_heading)
+
+
+@pytest.mark.parametrize("kind", [EvaluationSettings, CertificateSettings, Study, *EXPERIMENTS.values()])
+def test_the_error_for_a_word_in_place_of_a_number_gives_an_example_that_the_setting_accepts(kind):
+    for own in declared(kind).values():
+        if {own.kind, *typing.get_args(own.kind)} & {int, float}:
+            with pytest.raises(InputError, match="must be a (whole )?number, such as") as refusal:
+                own.read("many")
+            for example in re.search("such as (.*), not 'many'", str(refusal.value))[1].split(" or "):
+                own.read(example)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -71,5 +101,5 @@ def from_a_keyword(value):
 def test_one_declaration_gives_the_flag_the_key_and_the_keyword(make):
     assert make("1, 1/4").step_sizes == (0.25, 1)
     for refused in ("0", "1.5", "nan"):
-        with pytest.raises(InputError, match=f"step_sizes must be from above 0 to 1, not {refused}"):
+        with pytest.raises(InputError, match=f"step_sizes must be above 0 and at most 1, not {refused}"):
             make(refused)

@@ -117,6 +117,12 @@ def test_the_demo_runs_on_the_real_model(cli, hub_weights, tmp_path):
     assert json.loads((tmp_path / "demo/run.json").read_text())["kernels"] == [f"fused-cpu ({library.load()})"]
     rho = pd.read_csv(tmp_path / "demo/injection_summary.csv").set_index("coupling").rho
     assert rho["independent"] > 1 > rho["shared"]
+    assert result.out.split()[-1] == str(tmp_path / "demo/report.html")
+    table = pd.read_csv(tmp_path / "demo/robustness/evaluate_paper.csv").set_index(["purifier", "attack"])
+    assert table.robust["JPEG", "auto"] == 0 < table.robust["JPEG", "pgd"]
+    assert "gradient" in table.failed_checks["JPEG", "pgd"]
+    assert table.clean["Diffusion", "auto"] > 0.5
+    assert "<strong>Preview.</strong>" in (tmp_path / "demo/robustness/report.html").read_text()
 
 
 def test_list_names_the_defaults(cli):

@@ -38,6 +38,7 @@ MULTIPLICATIONS = {
     "jaxpure_backward": _convolution,
     "jaxpure_attention": _attention,
     "jaxpure_layer_norm": lambda operands, results: 0,
+    "jaxpure_slope": lambda operands, results: 0,
     "jaxpure_depthwise": lambda operands, results: 0,
 }
 """For each handler, its count from the shapes of its operands and of its results."""
