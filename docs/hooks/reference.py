@@ -27,7 +27,7 @@ def _plain(text: str) -> str:
 
 
 def _table(heading: str, rows: Iterable[tuple[str, str]]) -> str:
-    lines = (f"| <code>{_plain(name).replace('-', '&#8209;')}</code> | {_plain(help)} |" for name, help in rows)
+    lines = (f"| <code style='white-space: nowrap'>{_plain(name)}</code> | {_plain(help)} |" for name, help in rows)
     return "\n".join([f"| {heading} | Meaning |", "|---|---|", *lines])
 
 

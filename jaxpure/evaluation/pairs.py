@@ -70,7 +70,7 @@ def paired_table(
         first, second = (attacks_on[name, budget] for name in pair)
         if attack != WORST_CASE:
             return (attack, gradient) in first | second
-        if len(first) > 1 and len(second) > 1:
+        if len(first) > 1 and first == second:
             return True
         have_met = any(set(pair) <= grouped[*each, budget].keys() for each in first | second)
         return not (len(first) == len(second) == 1 and have_met) and all((name, budget) in seen for name in pair)

@@ -28,9 +28,8 @@ def horizon_figures(tables: Tables, paper: Published) -> Iterator[Drawn]:
             )
         for index, (coupling, rows) in enumerate(table.groupby("coupling")):
             style = {"color": COUPLING_COLOURS[coupling], "marker": MARKERS[index], "elinewidth": 0.7}
-            axis.errorbar(
-                rows.horizon + 8 * index - 4, rows[name], errors(rows, name), label=f"{coupling} noise", **style
-            )
+            shifted = rows.horizon + (2 * index - 1) * table.horizon.max() / 100
+            axis.errorbar(shifted, rows[name], errors(rows, name), label=f"{coupling} noise", **style)
         axis.set(title=_TITLES[name], xlabel="Horizon")
     drawing.share_axis(axes[0, 0], "Share of images")
     legend_below(figure)
