@@ -47,9 +47,9 @@ def test_loading_warns_of_guesses_and_opening_for_a_job_does_not(caplog):
     assert caplog.text == ""
     assert describe_assumptions(model) == "attention_order = legacy, heads = 4, prediction = noise"
     jaxpure.load_score(golden(ADM_FILE), schedule="linear", image_size=16)
-    assert f"assuming {describe_assumptions(model)}." in caplog.text
+    assert f"jaxpure assumes {describe_assumptions(model)}." in caplog.text
     jaxpure.load_classifier(golden("tiny_wrn.pt"))
-    assert "assuming image_size = 32, mean = (0.0, 0.0, 0.0)" in caplog.text
+    assert "jaxpure assumes image_size = 32, mean = (0.0, 0.0, 0.0)" in caplog.text
 
 
 def test_a_converted_folder_keeps_its_flags_and_its_guesses(cli, tmp_path):
@@ -110,12 +110,12 @@ def test_each_usual_alternative_is_another_function_and_leads_back():
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (ADM_FILE, {"heads": 3}, "--heads 3 does not divide .* 32 channels"),
-        (ADM_FILE, {"head_width": 64}, "--head-width 64 does not divide"),
-        (ADM_FILE, {"heads": 2, "head_width": 16}, "Give --heads or --head-width"),
+        (ADM_FILE, {"heads": 3}, "--heads 3 does not fit .* 32 channels. The value must divide"),
+        (ADM_FILE, {"head_width": 64}, "--head-width 64 does not fit .* The value must divide"),
+        (ADM_FILE, {"heads": 2, "head_width": 16}, "Give either --heads or --head-width"),
         (ADM_FILE, {"heads": 0}, "heads"),
         (ADM_FILE, {"attention_order": "old"}, "legacy, new"),
-        ("tiny_ddpmpp_bare_legacy.pth", {"heads": 2}, "whose family fixes its heads"),
+        ("tiny_ddpmpp_bare_legacy.pth", {"heads": 2}, "has a fixed number of attention heads"),
         ("tests.support:score", {"head_width": 8}, "Leave out --head-width"),
     ],
 )
@@ -130,4 +130,4 @@ def test_a_run_takes_the_flags_and_does_not_go_on_under_others(cli, toy, tmp_pat
     arguments = ["evaluate", *flags(settings), "--attack", "pgd", "--gradient", "classifier", "--out", tmp_path]
     assert cli(*arguments, "--attention-order", "new", "--head-width", 16).status == 0
     refused = cli(*arguments, "--head-width", 16)
-    assert (refused.status, "attention_order is new there" in " ".join(refused.err.split())) == (2, True)
+    assert (refused.status, "attention_order was new and is now" in " ".join(refused.err.split())) == (2, True)

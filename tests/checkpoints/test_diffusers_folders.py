@@ -120,7 +120,7 @@ def test_a_middle_block_may_lack_attention(tmp_path):
     [
         ({"num_class_embeds": 10}, "class-conditional"),
         ({"class_embed_type": "identity"}, "class-conditional"),
-        ({"in_channels": 4, "out_channels": 4}, "latent diffusion model: it takes 4 channels"),
+        ({"in_channels": 4, "out_channels": 4}, "latent diffusion model: its U-Net has 4 input channels"),
         ({"out_channels": 6}, "out_channels = 6"),
         ({"act_fn": "gelu"}, "act_fn = 'gelu'"),
         ({"center_input_sample": True}, "center_input_sample = True"),
@@ -130,7 +130,7 @@ def test_a_middle_block_may_lack_attention(tmp_path):
         ({"time_embedding_dim": 64}, "time_embedding_dim = 64"),
         ({"downsample_padding": 2}, "downsample_padding = 2"),
         ({"down_block_types": ("SkipDownBlock2D",)}, "SkipDownBlock2D"),
-        (TWO_LEVELS | {"upsample_type": "resnet"}, "resamples by residual blocks"),
+        (TWO_LEVELS | {"upsample_type": "resnet"}, "resamples with residual blocks"),
     ],
 )
 def test_what_we_do_not_implement_is_refused_by_name(options, message, tmp_path):
@@ -142,10 +142,13 @@ def test_what_we_do_not_implement_is_refused_by_name(options, message, tmp_path)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"_class_name": "UNet2DConditionModel"}, "takes a text or another condition"),
-        ({"layers_per_block": 2}, "layers_per_block = 2, but our port of it needs 1"),
+        ({"_class_name": "UNet2DConditionModel"}, "is conditioned on a text or another input"),
+        (
+            {"layers_per_block": 2},
+            "layers_per_block = 2, but the network that jaxpure builds from these weights needs 1",
+        ),
         ({"add_attention": False}, "add_attention = False"),
-        ({"attention_head_dim": [8]}, "must be one number"),
+        ({"attention_head_dim": [8]}, "must be a single non-negative number"),
     ],
 )
 def test_a_configuration_of_another_network_is_refused(changes, message, tmp_path):
@@ -171,7 +174,7 @@ def test_the_heads_of_a_bare_state_dict_can_be_given(tmp_path):
     assert usual_attention(bare) == [{"head_width": 8}]
     assert with_attention(bare, None, None, 8).identity() == with_attention(bare, None, 4, None).identity() == identity
     assert bare.identity() != identity
-    with pytest.raises(InputError, match="only guided-diffusion has two orders"):
+    with pytest.raises(InputError, match="only the U-Nets of guided-diffusion .* a choice of attention order"):
         with_attention(bare, "new", None, None)
 
 
@@ -249,7 +252,7 @@ def test_a_training_checkpoint_has_its_scheduler_and_its_average(part, ema, seed
     np.testing.assert_array_equal(model.network.blocks[0].bias.get_value(), unet(seed).conv_in.bias.detach())
     assert (model.schedule, model.assumed) == (Schedule("cosine", prediction="x0"), ())
     assert model.origin.get("moving_average", False) == (seed == 2)
-    assert ("took the moving average" if seed == 2 else "which --ema or ema=True takes") in caplog.text
+    assert ("loaded the moving average" if seed == 2 else "Give --ema or ema=True to load that") in caplog.text
 
 
 @pytest.mark.slow

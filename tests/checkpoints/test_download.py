@@ -28,7 +28,7 @@ def test_the_default_classifier_is_downloaded_once(server, monkeypatch):
     assert (logits.mean, logits.std) == ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))
 
 
-@pytest.mark.parametrize(("name", "cause"), [("other.pt", "SHA-256 differs"), ("absent.pt", "404")])
+@pytest.mark.parametrize(("name", "cause"), [("other.pt", "does not have the published SHA-256"), ("absent.pt", "404")])
 def test_a_failed_download_leaves_nothing_and_says_where_the_file_goes(name, cause, server):
     (server.folder / "other.pt").write_bytes(b"not the published bytes")
     with pytest.raises(RunError, match=cause) as failure:

@@ -68,8 +68,11 @@ def test_the_data_deviation_is_the_files(edited):
     [
         (lambda top: top.state.update(label_dim=10), "class-conditional"),
         (lambda top: top.meta.update(class_name="VPPrecond"), "holds a VPPrecond"),
-        (lambda top: top["model"].meta.update(class_name="DhariwalUNet"), "holds a DhariwalUNet"),
-        (lambda top: top["model"]["map_noise"].meta.update(class_name="FourierEmbedding"), "holds a FourierEmbedding"),
+        (lambda top: top["model"].meta.update(class_name="DhariwalUNet"), "unsupported layer, DhariwalUNet"),
+        (
+            lambda top: top["model"]["map_noise"].meta.update(class_name="FourierEmbedding"),
+            "unsupported layer, FourierEmbedding",
+        ),
         (lambda top: top["model"]["enc"]["16x16_block0"].state.update(num_heads=2), "num_heads = 2"),
         (
             lambda top: top["model"]["enc"]["16x16_down"]["conv0"].state["_buffers"]["resample_filter"].mul_(2),
@@ -86,7 +89,7 @@ def test_a_state_dict_of_edm_gives_the_same_model(tmp_path, caplog):
     tensors = read_weights(golden("tiny_edm.pkl")).tensors
     torch.save({f"model.{k}": torch.tensor(v) for k, v in tensors.items() if k != "sigma_data"}, tmp_path / "edm.pt")
     assert open_model(tmp_path / "edm.pt").identity() == open_model(golden("tiny_edm.pkl")).identity()
-    assert "assuming sigma_data = 0.5" in caplog.text
+    assert "jaxpure assumes sigma_data = 0.5" in caplog.text
 
 
 def test_the_average_of_a_flax_file_is_taken_unless_refused(tmp_path):
@@ -134,8 +137,8 @@ def test_a_flax_file_gives_the_model_of_its_pytorch_port(name, tmp_path):
     [
         (lambda: golden("tiny_ddpmpp_flax").read_bytes()[:100_000], "truncated"),
         (lambda: golden("tiny_edm.pkl").read_bytes()[:100_000], "truncated"),
-        (lambda: serialization.msgpack_serialize({"params": {"Dense_0": np.ones(2)}}), "not of score_sde's layout"),
-        (lambda: serialization.msgpack_serialize({"params": {"Conv_0": {"kernel": "text"}}}), "no array of floats"),
+        (lambda: serialization.msgpack_serialize({"params": {"Dense_0": np.ones(2)}}), "not have score_sde's layout"),
+        (lambda: serialization.msgpack_serialize({"params": {"Conv_0": {"kernel": "text"}}}), "not an array of floats"),
     ],
 )
 def test_a_broken_file_is_called_what_it_is(content, message, tmp_path):

@@ -53,9 +53,9 @@ def test_the_moving_average_is_used():
             lambda s: s.update({"all_modules.3.Conv_1.bias": torch.zeros(9)}),
             r"all_modules.3.Conv_1.bias has shape \(9,\)",
         ),
-        (lambda s: s["all_modules.2.bias"].fill_(torch.nan), "all_modules.2.bias holds values that are not finite"),
-        (lambda s: s.clear(), "holds no state dict"),
-        (lambda s: s.clear() or s.update(weight=torch.ones(2)), "fits no known family"),
+        (lambda s: s["all_modules.2.bias"].fill_(torch.nan), "all_modules.2.bias contains NaN or infinite values"),
+        (lambda s: s.clear(), "does not contain a state dict"),
+        (lambda s: s.clear() or s.update(weight=torch.ones(2)), "does not match any supported family"),
     ],
 )
 def test_a_bad_key_is_named(change, message, state, tmp_path):
@@ -72,7 +72,7 @@ def test_no_file_can_run_code(zipped, tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save({"model": MakesFolder()}, tmp_path / "code.pth", _use_new_zipfile_serialization=zipped)
-    with pytest.raises(InputError, match="holds no state dict"):
+    with pytest.raises(InputError, match="does not contain a state dict"):
         open_model(tmp_path / "code.pth")
     assert not (tmp_path / "ran").exists()
 
@@ -134,7 +134,7 @@ def test_diffusers_folders_old_and_new(tmp_path):
 def test_a_converted_folder_loads_without_torch(cli, tmp_path):
     result = cli("convert", tiny_score_file(), "--out", tmp_path / "model")
     assert result.status == 0
-    assert "assuming image_size = 32, fir = False" in result.err
+    assert "jaxpure assumes image_size = 32, fir = False" in result.err
     program = (
         "import sys; sys.modules['torch'] = None; import jaxpure; from jaxpure.checkpoints.loading import open_model;"
         "jaxpure.load_score(sys.argv[1]); print(open_model(sys.argv[1]).digest())"

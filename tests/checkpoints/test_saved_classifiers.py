@@ -80,7 +80,7 @@ def test_another_model_with_our_keys_is_never_our_port(changes, name, folder, mo
             open_source(path)
     result = cli("convert", folder, "--out", folder / "converted")
     assert (result.status, name in " ".join(result.err.split())) == (2, True)
-    with pytest.raises(InputError, match=f"{name}. jaxpure has no port"):
+    with pytest.raises(InputError, match=f"{name}. jaxpure does not have a port"):
         open_source((folder / "model.safetensors").rename(folder / "best.safetensors"))
 
 
@@ -90,7 +90,7 @@ def test_only_a_librarys_configuration_decides(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "wrn-16-2", "learning_rate": 0.1}))
     assert open_source(tmp_path).architecture == "wideresnet"
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoModel": "own.Own"}}))
-    with pytest.raises(InputError, match="runs no remote code"):
+    with pytest.raises(InputError, match="does not run remote code"):
         open_source(tmp_path)
 
 

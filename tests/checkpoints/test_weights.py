@@ -76,7 +76,7 @@ def test_any_wrapper_and_prefix(content, opened, digest):
 )
 def test_a_moving_average_is_named_and_taken_on_request(content, names, opened, digest, caplog):
     assert opened(content()).digest() != digest
-    assert f"took {names[0]}. It also holds a moving average, {names[1]}" in caplog.text
+    assert f"the weights under {names[0]}. The file also holds their moving average, {names[1]}" in caplog.text
     assert opened(content(), ema=True).digest() == digest
 
 
@@ -84,7 +84,7 @@ def test_the_flag_takes_the_average_and_is_not_refused_without_one(cli, digest, 
     torch.save({"state_dict": state(scale=2), "EMA": state()}, tmp_path / "both.pt")
     assert cli("convert", tmp_path / "both.pt", "--ema", "--out", tmp_path / "m").status == 0
     assert open_model(tmp_path / "m").digest() == digest
-    assert "ema is unused" in cli("convert", golden("tiny_wrn.pt"), "--ema", "--out", tmp_path / "m").err
+    assert "ema has no effect" in cli("convert", golden("tiny_wrn.pt"), "--ema", "--out", tmp_path / "m").err
 
 
 def test_score_sdes_average_can_be_declined():
@@ -114,11 +114,14 @@ def test_buffers_replace_the_familys_normalisation(content, opened, digest):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lambda: {"teacher": state(), "student": state(scale=2)}, "several networks, 'teacher' and 'student'"),
-        (lambda: state("0.") | {"1.weight": torch.eye(10)}, "also 1.weight, which would be left out"),
-        (lambda: state() | {"mean": MEAN}, "half of a normalisation"),
+        (
+            lambda: {"teacher": state(), "student": state(scale=2)},
+            "several different networks, 'teacher' and 'student'",
+        ),
+        (lambda: state("0.") | {"1.weight": torch.eye(10)}, "also the tensor 1.weight outside it"),
+        (lambda: state() | {"mean": MEAN}, "needs both a mean and a standard deviation"),
         (lambda: state() | {"mean": 255 * MEAN, "std": 255 * STD}, "pixel scale"),
-        (lambda: state() | {"mean": MEAN, "std": STD, "other.std": MEAN}, "two values of the std"),
+        (lambda: state() | {"mean": MEAN, "std": STD, "other.std": MEAN}, "two different values of the std"),
         (lambda: state() | {"fc.bias": torch.zeros(1).expand(2**20, 2**20)}, "the limit is 16 GiB"),
     ],
 )
@@ -138,7 +141,7 @@ def test_what_is_ambiguous_is_named(content, message, opened):
         ),
         (lambda module, x, file: np.savez(file, x=x), "a NumPy .npz archive"),
         (lambda module, x, file: np.save(file, x), "a NumPy .npy array"),
-        (lambda module, x, file: file.write(b"some text"), "does not begin as a PyTorch file"),
+        (lambda module, x, file: file.write(b"some text"), "is not a PyTorch file: it starts with"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -37,7 +37,7 @@ def test_links_other_formats_and_litter(tmp_path, caplog):
     data = load_data(str(folder))
     assert_whole(data)
     assert data.class_names == NAMES
-    assert "Passed over 2 files, such as" in caplog.text
+    assert "Skipped 2 files, such as" in caplog.text
 
 
 @pytest.mark.parametrize("inside", ["", "unpacked"])
@@ -52,9 +52,9 @@ def test_a_folder_with_splits(inside, held_out, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda folder: (folder / "aphid").mkdir(), "aphid holds no PNG"),
+        (lambda folder: (folder / "aphid").mkdir(), "aphid does not contain any PNG"),
         (lambda folder: (folder / "aphid").symlink_to(folder / "gone"), "aphid is a link to .*gone, which does not"),
-        (lambda folder: (folder / "ant" / "up").symlink_to(folder), "up is a link back"),
+        (lambda folder: (folder / "ant" / "up").symlink_to(folder), "up is a link to .*, which contains the link"),
         (lambda folder: Image.new("F", (8, 8)).save(folder / "ant" / "float.tif"), "32-bit pixels"),
     ],
 )
@@ -107,7 +107,11 @@ def test_labels_in_a_file_of_their_own(name, save, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("0.5\n" * 12, "whole class numbers"), ("inf\n" * 12, "whole class numbers"), ("", "holds no labels")],
+    [
+        ("0.5\n" * 12, "integer class numbers"),
+        ("inf\n" * 12, "integer class numbers"),
+        ("", "does not contain any labels"),
+    ],
 )
 def test_labels_that_are_unclear(text, message, tmp_path):
     np.save(tmp_path / "x.npy", IMAGES)
@@ -123,5 +127,5 @@ def test_selected_classes_keep_their_labels_and_their_noise(tmp_path):
     np.testing.assert_array_equal(chosen.images, IMAGES[chosen.ids])
     with pytest.raises(InputError, match="6 images of those classes"):
         data.select(7, classes=(1, 3))
-    with pytest.raises(InputError, match="no image of class 9"):
+    with pytest.raises(InputError, match="does not have any image of class 9"):
         data.select(1, classes=(1, 9))

@@ -117,14 +117,14 @@ def test_ordinary_arrays(arrays, tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": IMAGES.astype(float)}, "floats from 0 to 255"),
-        ({"images": IMAGES / 127.5 - 1}, "floats from -1 to 1"),
-        ({"images": IMAGES * np.nan}, "floats from nan"),
-        ({"images": IMAGES[:0]}, "no images"),
+        ({"images": IMAGES.astype(float)}, "from 0 to 255, but pixels that are floats"),
+        ({"images": IMAGES / 127.5 - 1}, "from -1 to 1, but pixels that are floats"),
+        ({"images": IMAGES * np.nan}, "from nan .* pixels that are floats"),
+        ({"images": IMAGES[:0]}, "does not contain any images"),
         ({"images": IMAGES[..., :2]}, "not a batch of RGB or grey"),
         ({"images": IMAGES, "labels": LABELS[:3]}, "24 images but 3 labels"),
-        ({"images": IMAGES, "labels": LABELS - 1}, "whole class numbers"),
-        ({"pictures": IMAGES}, "it has pictures"),
+        ({"images": IMAGES, "labels": LABELS - 1}, "integer class numbers"),
+        ({"pictures": IMAGES}, "Its arrays are: pictures"),
         ({"images": np.array([None])}, "plain arrays"),
     ],
 )
@@ -149,7 +149,7 @@ def test_selection_follows_diffpures_subset():
     data = dataset.Dataset.from_arrays("data", IMAGES, LABELS)
     assert list(data.select(3, offset=4).ids) == [4, 5, 6]
     assert_holds(data.select(7, subset_seed=3), np.random.RandomState(3).choice(24, 7, replace=False))
-    with pytest.raises(InputError, match="holds 24 images"):
+    with pytest.raises(InputError, match="has 24 images"):
         data.select(25)
 
 

@@ -158,13 +158,13 @@ def test_the_flags_settle_what_is_unclear(source, text, flags, load):
 
 
 REFUSED = [
-    ("flat", NIPS, {}, "could hold the labels: TrueLabel, TargetClass. Choose with --label-column"),
-    ("flat", NIPS, {"label_column": "Truth"}, "no column 'Truth'.*ImageId, URL"),
+    ("flat", NIPS, {}, "could hold the labels: TrueLabel, TargetClass. Choose one with --label-column"),
+    ("flat", NIPS, {"label_column": "Truth"}, "no column named 'Truth'.*ImageId, URL"),
     ("flat", NIPS, {"label_column": "8"}, "a number from 1 to 7"),
-    ("flat", NIPS, {"label_column": "x1"}, "whole class numbers"),
+    ("flat", NIPS, {"label_column": "x1"}, "integer class numbers"),
     ("flat", rows("p{i}.png {y} {t}"), {}, "could hold the labels: 2, 3"),
     ("flat", rows("p{i}.png,{y},{t}", "file,label,target"), {}, "could hold the labels: label, target"),
-    ("flat", rows("p{i}.png,{y}", order=range(10)), {}, "no row for 2 of the 12 pictures, such as .*p10.png"),
+    ("flat", rows("p{i}.png,{y}", order=range(10)), {}, "not have a row for 2 of the 12 images, such as .*p10.png"),
     ("flat", rows("p{i}.png,{y}") + "p3.png,2\n", {}, "gives .*p3.png two different labels"),
     ("flat", rows("a/p{i}.png,{y}") + rows("b/p{i}.png,{t}"), {}, "two different labels"),
     ("flat", rows("q{i}.png,{y}"), {}, "a file name and a label in each row"),
@@ -174,7 +174,7 @@ REFUSED = [
     ("flat", rows("p{i}.png,{name}").replace("p4.png,bee", "p4.png,Bee"), {}, "classes 'Bee' and 'bee'"),
     ("flat", rows("p{i}.png,{y}").replace("p4.png", "p,4.png"), {}, "Expected 2 fields in line 5, saw 3"),
     ("flat", rows("p{i}.png,{y}").encode("utf-16"), {}, "UTF-8"),
-    ("array.npy", "\xa0\n,\n", {}, "holds no labels"),
+    ("array.npy", "\xa0\n,\n", {}, "does not contain any labels"),
     ("array.npy", rows("{y},{t}"), {}, "could hold the labels: 1, 2"),
     ("array.npy", rows("{i},{y}", order=range(6)), {}, "6 rows of labels for 12 images"),
     ("array.npy", rows("{name}", "label", range(11)), {}, "11 rows of labels for 12 images"),
@@ -182,9 +182,9 @@ REFUSED = [
     ("array.npy", rows("tensor({y})"), {}, r"Label 1 of .* is 'tensor\(2\)'"),
     ("array.npy", rows("{y}").replace("3", "x", 1), {}, "Label 3 of .* is 'x'"),
     ("array.npy", "".join(f"{i},{k}\n" for k, i in enumerate(SHUFFLED)), {}, "could hold the labels: 1, 2"),
-    ("array.npy", "".join(f"{i},{k}\n" for k, i in enumerate(SHUFFLED)), {"label_column": "2"}, "heading id"),
-    ("array.npy", rows("{y}"), {"first_label": 1}, "has the label 0. Leave out --first-label"),
-    ("array.npy", rows("{name}"), {"first_label": 1}, "names its classes"),
+    ("array.npy", "".join(f"{i},{k}\n" for k, i in enumerate(SHUFFLED)), {"label_column": "2"}, "heading 'id'"),
+    ("array.npy", rows("{y}"), {"first_label": 1}, "contains the label 0, .* Leave out --first-label"),
+    ("array.npy", rows("{name}"), {"first_label": 1}, "has class names"),
 ]
 
 
@@ -195,7 +195,7 @@ def test_unclear_tables_are_refused_with_their_cause(source, text, flags, messag
 
 
 def test_a_column_needs_a_table(sources):
-    with pytest.raises(InputError, match="has no columns"):
+    with pytest.raises(InputError, match="does not have columns"):
         load_data(str(sources / "array.npy"), label_column="label")
 
 
@@ -214,7 +214,7 @@ def test_names_that_recur_in_subfolders_need_their_subfolder(tmp_path):
     (tmp_path / "table.csv").write_text("".join(lines))
     assert_whole(load_data(str(tmp_path / "set"), labels=str(tmp_path / "table.csv")))
     (tmp_path / "table.csv").write_text(rows("{i}.png,{y}"))
-    with pytest.raises(InputError, match="0.png in .* fits both .*a/0.png and .*b/0.png"):
+    with pytest.raises(InputError, match="0.png in .* matches both .*a/0.png and .*b/0.png"):
         load_data(str(tmp_path / "set"), labels=str(tmp_path / "table.csv"))
 
 
@@ -222,7 +222,7 @@ def test_the_rows_of_another_split_are_not_taken(tmp_path):
     (tmp_path / "test").mkdir()
     Image.fromarray(IMAGES[0]).save(tmp_path / "test" / "0.png")
     (tmp_path / "train.csv").write_text("train/0.png,3\n")
-    with pytest.raises(InputError, match="no row for 1 of the 1 pictures"):
+    with pytest.raises(InputError, match="not have a row for 1 of the 1 images"):
         load_data(str(tmp_path / "test"), labels=str(tmp_path / "train.csv"))
 
 

@@ -93,7 +93,7 @@ def test_a_subfolder_that_is_no_class_needs_labels(pictures, beside, tmp_path):
     root = tmp_path / "set"
     save(root / pictures)
     save(root / beside, 255 - IMAGES) if beside == "masks" else table(root / beside)
-    with pytest.raises(InputError, match=f"{pictures} is no class folder.*Give --labels"):
+    with pytest.raises(InputError, match=f"{pictures} does not look like a class folder.*Give --labels"):
         load_data(str(root))
     data = load_data(str(root), labels=table(tmp_path / "table.csv"))
     np.testing.assert_array_equal(data.images, IMAGES)
@@ -115,7 +115,7 @@ def test_a_single_subfolder_is_a_class_only_if_its_name_can_be_one(tmp_path):
 def test_images_beside_other_pictures_is_no_class_but_masks_may_be(tmp_path):
     for name in ("depths/images", "depths/depth", "faces/masks", "faces/no_masks"):
         save(tmp_path / name)
-    with pytest.raises(InputError, match="images is no class, but depth beside it holds pictures too"):
+    with pytest.raises(InputError, match="images does not look like a class folder, but depth beside it also contains"):
         load_data(str(tmp_path / "depths"))
     assert load_data(str(tmp_path / "faces")).class_names == ("masks", "no_masks")
 

@@ -68,7 +68,7 @@ def test_the_label_column_of_a_parquet_file(tmp_path):
     assert (list(coarse.labels), coarse.class_names) == (list(LABELS % 2), ("even", "odd"))
     names = {"artist": ("none", *NAMES), "genre": NAMES}
     path = write_parquet(tmp_path / "art.parquet", names=names, artist=LABELS + 1, genre=LABELS[::-1])
-    with pytest.raises(InputError, match="artist, genre. Choose with --label-column"):
+    with pytest.raises(InputError, match="artist, genre. Choose one with --label-column"):
         load_data(path)
     data = load_data(path, label_column="2", first_label=1)
     assert (list(data.labels), data.class_names) == (list(LABELS), NAMES)
@@ -85,7 +85,7 @@ def test_a_folder_of_shards_gives_the_labelled_split(tmp_path, caplog):
     assert load_data(withheld).labels is None
     assert "shards" not in caplog.text
     assert_holds(load_data(str(tmp_path), "train"), IMAGES[::-1], LABELS[::-1])
-    assert "holds 1 of the 3 shards" in caplog.text
+    assert "contains 1 of the 3 shards" in caplog.text
 
 
 def test_pictures_of_mixed_sizes_are_cropped_and_only_the_selected_are_decoded(tmp_path, monkeypatch):
@@ -110,12 +110,12 @@ def test_a_table_labels_the_rows_of_a_parquet_file_by_their_names(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.parquet": {"label": [-1, *LABELS[1:]]}}, "1 of the 12 images of .* have no label"),
-        ({"a.parquet": {"label": [None, *LABELS[1:]]}}, "1 of the 12 images of .* have no label"),
+        ({"a.parquet": {"label": [-1, *LABELS[1:]]}}, "1 of the 12 images of .* do not have a label"),
+        ({"a.parquet": {"label": [None, *LABELS[1:]]}}, "1 of the 12 images of .* do not have a label"),
         ({"a.parquet": {"label": LABELS, "names": {"label": NAMES[:5]}}}, "names only 5 classes"),
         ({"digits/test-0.parquet": {}, "numbers/test-0.parquet": {}}, r"several sets .*digits/test-\*.parquet"),
-        ({"train-00000-of-00001.parquet": {}}, r"no parquet file of the test split.*train-\*.parquet"),
-        ({"0.parquet": {"label": LABELS}, "1.parquet": {"kind": LABELS}}, "1.parquet has other columns"),
+        ({"train-00000-of-00001.parquet": {}}, r"not have a parquet file for the test split.*train-\*.parquet"),
+        ({"0.parquet": {"label": LABELS}, "1.parquet": {"kind": LABELS}}, "1.parquet has different columns"),
     ],
 )
 def test_unclear_parquet_files(files, message, tmp_path):
@@ -136,7 +136,7 @@ def test_svhn_labels_the_digit_zero_as_ten(tmp_path):
     assert_holds(load_data(write_svhn(tmp_path / "from_one.mat", LABELS + 1), first_label=1))
     assert_holds(load_data(write_svhn(tmp_path / "more.mat", LABELS + 5)), labels=LABELS + 5)
     scipy.io.savemat(tmp_path / "other.mat", {"X": IMAGES})
-    with pytest.raises(InputError, match=r"not laid out as SVHN.*X \(uint8, \(12, 32, 32, 3\)\)"):
+    with pytest.raises(InputError, match=r"not have the layout of SVHN.*X \(uint8, \(12, 32, 32, 3\)\)"):
         load_data(str(tmp_path / "other.mat"))
 
 
@@ -159,7 +159,7 @@ def test_idx_files_as_torchvision_keeps_them(tmp_path):
     for given in (tmp_path, raw.parent, raw, raw / "t10k-images-idx3-ubyte", raw / "t10k-images-idx3-ubyte.gz"):
         assert_holds(load_data(str(given)), GREY)
     assert_holds(load_data(str(raw), "train"), GREY[:3], LABELS[:3])
-    with pytest.raises(InputError, match="holds labels. Give the file of images"):
+    with pytest.raises(InputError, match="is an IDX file of labels. Give the file of images"):
         load_data(str(raw / "t10k-labels-idx1-ubyte"))
     write_idx(tmp_path / "FashionMNIST" / "raw", "t10k")
     with pytest.raises(InputError, match="several test sets.*FashionMNIST/raw/t10k"):
@@ -217,5 +217,5 @@ def test_pictures_are_not_displaced_by_a_parquet_file_among_them(tmp_path):
     Image.fromarray(IMAGES[0]).save(tmp_path / "a.png")
     pq.write_table(pa.table({"file_name": ["a.png"]}), tmp_path / "metadata.parquet")
     np.testing.assert_array_equal(load_data(str(tmp_path)).images, IMAGES[:1])
-    with pytest.raises(InputError, match="one column of encoded pictures"):
+    with pytest.raises(InputError, match="one column of encoded images"):
         load_data(str(tmp_path / "metadata.parquet"))

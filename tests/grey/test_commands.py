@@ -55,17 +55,17 @@ def test_colour_models_give_the_numbers_of_the_repeated_images(cli, toy, tmp_pat
         tables.append(pd.read_csv(tmp_path / name / "trajectory.csv"))
     three, one = (table.pop("warning") for table in tables)
     pd.testing.assert_frame_equal(*tables)
-    assert three.isna().all() and one.str.contains("in three channels").all()
-    assert "in three channels" in " ".join(result.err.split())
+    assert three.isna().all() and one.str.contains("channel repeated three times").all()
+    assert "channel repeated three times" in " ".join(result.err.split())
 
 
 @pytest.mark.slow
 def test_a_colour_score_with_a_one_channel_classifier_is_evaluated_but_not_studied(cli, tmp_path):
     options = GREY | {"score": f"{OWN}:colour_score", "data": saved(tmp_path / "grey.npz", X)}
     refused = cli("trajectory", *flags(options | TRAJECTORY), "--out", tmp_path / "study")
-    assert (refused.status, "is for colour" in refused.err) == (2, True)
+    assert (refused.status, "needs colour images" in refused.err) == (2, True)
     result = succeeds(cli, "evaluate", *flags(options | BRIEF), "--eot", 1, "--draws", 1, "--out", tmp_path / "run")
-    assert f"repeated for {OWN}:colour_score" in " ".join(result.err.split())
+    assert f"repeated to make three for {OWN}:colour_score" in " ".join(result.err.split())
 
 
 @pytest.mark.parametrize(("models", "mode"), [(GREY, "L"), ({"score": f"{OWN}:colour_score"}, "RGB")])
@@ -90,7 +90,8 @@ def test_a_guide_and_a_score_of_different_channels_are_refused(channels, score, 
     options = GREY | BRIEF | {"score": f"{OWN}:{score}", "data": saved(tmp_path / "grey.npz", X)}
     options |= {"purifier": "oap-guided", "weights": tmp_path / "guide", "out": tmp_path / "run"}
     refused = cli("evaluate", *flags(options))
-    assert (refused.status, "one is for grey and one for colour" in " ".join(refused.err.split())) == (2, True)
+    assert refused.status == 2
+    assert "one is for grey images and the other is for colour" in " ".join(refused.err.split())
 
 
 def bars(count):
@@ -141,4 +142,4 @@ def test_from_training_to_reports(cli, toy, tmp_path):
     assert "<img" in (tmp_path / "study/report.html").read_text()
 
     refused = cli("evaluate", *flags(models | {"data": toy["data"], "images": 2}), "--out", tmp_path / "colour")
-    assert (refused.status, "takes one channel" in " ".join(refused.err.split())) == (2, True)
+    assert (refused.status, "accepts only images with one channel" in " ".join(refused.err.split())) == (2, True)

@@ -42,7 +42,7 @@ def test_a_file_laid_out_as_medmnists(tmp_path):
 
 def test_three_planes_without_labels_are_not_guessed_at(tmp_path):
     np.save(tmp_path / "planes.npy", X[..., 0])
-    with pytest.raises(InputError, match="one RGB image, or three grey ones"):
+    with pytest.raises(InputError, match="one RGB image or three grey images"):
         load_data(str(tmp_path / "planes.npy"))
 
 
@@ -114,7 +114,7 @@ def test_a_one_channel_unet_is_that_of_diffusers(tmp_path):
 
     for ours, expected in zip(run(score), (theirs.detach(), x.grad), strict=True):
         assert error(ours, nhwc(expected.numpy())) < 5e-5
-    with pytest.raises(InputError, match="takes images of 1 channel"):
+    with pytest.raises(InputError, match="expects images with 1 channel"):
         jaxpure.diffusion_purifier(score, 2)(KEYS, IN_THREE)
 
 
@@ -127,7 +127,7 @@ def test_a_one_channel_checkpoint_of_a_classifier(tmp_path):
     grey, colour = (jaxpure.load_classifier(p, mean=[0.4]) for p in (tmp_path / "grey.pt", golden("tiny_wrn.pt")))
     call = jax.jit(lambda logits, x: logits(x))
     assert error(call(grey, X), call(colour, IN_THREE)) < 1e-5
-    with pytest.raises(InputError, match="one-channel classifier is one value"):
+    with pytest.raises(InputError, match="must be a single value for a one-channel classifier"):
         jaxpure.load_classifier(tmp_path / "grey.pt", mean=[0.4, 0.5, 0.6])
 
 
@@ -175,5 +175,5 @@ def test_a_pytorch_module_gets_the_channels_that_it_takes(channels, in_torch):
 def test_to_torch_takes_one_channel():
     defended = jaxpure.to_torch(None, stand_ins.logits)
     np.testing.assert_allclose(arrays(defended(NCHW)), stand_ins.logits(X), atol=1e-5)
-    with pytest.raises(InputError, match="takes NCHW"):
+    with pytest.raises(InputError, match=r"needs a batch .* with shape \(batch, channels, height, width\)"):
         defended(torch.tensor(X))

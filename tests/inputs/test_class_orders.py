@@ -59,7 +59,9 @@ def test_some_of_the_classes_keep_the_numbers_that_they_have_in_the_data_set(tmp
 
 def test_unknown_names_of_too_few_classes_are_refused_unless_the_order_is_stated(tmp_path):
     root = folders(tmp_path / "some", {"ant": 0, "bee": 1, "cat": 2})
-    with pytest.raises(jaxpure.InputError, match="class 'ant'.* 3 classes where that has 10.*--class-order natural"):
+    with pytest.raises(
+        jaxpure.InputError, match="class 'ant'.* 3 classes and the classifier has 10.*--class-order natural"
+    ):
         opened(root, 10)
     assert accuracy(opened(root, 10, class_order="natural")) == accuracy(opened(root, 3)) == 1
 
@@ -95,7 +97,7 @@ def test_names_are_matched(names, classes, own, expected):
     ],
 )
 def test_names_that_are_ambiguous_or_contradict_the_classifier_are_refused(names, classes, own):
-    with pytest.raises(jaxpure.InputError, match="not a known name of one class"):
+    with pytest.raises(jaxpure.InputError, match="does not match exactly one class"):
         orders(names, classes, own).chosen(None)
 
 
@@ -114,12 +116,12 @@ def test_the_images_decide_between_our_order_and_torchvisions(names, tmp_path):
         opened(theirs, len(names))
     inputs = opened(theirs, len(names), class_order="torchvision")
     assert (accuracy(inputs), inputs.warnings) == (1, [])
-    assert "keeps the setting" in opened(theirs, len(names), class_order="natural").warnings[0]
+    assert "continues with the setting" in opened(theirs, len(names), class_order="natural").warnings[0]
 
 
 def test_too_few_images_to_decide_give_a_warning(tmp_path):
     inputs = opened(folders(tmp_path / "few", {"ant": 1, "Bee": 0}, each=1), 2)
-    assert "does not settle" in inputs.warnings[0]
+    assert "does not show which numbering" in inputs.warnings[0]
 
 
 def test_a_classifier_that_was_trained_on_the_folders_of_a_subset_is_not_given_other_labels(tmp_path):
@@ -149,7 +151,8 @@ def test_warnings_about_inputs_reach_the_page_and_the_tables_and_outlast_a_resum
         pd.read_csv(tmp_path / "run" / "evaluate.csv").warning[0],
         *((tmp_path / "run" / name).read_text() for name in ("report.html", "latex/evaluate_paper.tex")),
     ]
-    assert [(text.count("does not settle") > 0, "Passed over 1 file" in text) for text in texts] == [(True, True)] * 4
+    found = [("does not show which numbering" in text, "Skipped 1 file" in text) for text in texts]
+    assert found == [(True, True)] * 4
     assert len(json.loads((tmp_path / "run" / "run.json").read_text())["input_warnings"]) == 2
 
 
@@ -162,7 +165,7 @@ def test_a_folder_keeps_the_labels_that_it_began_with(tmp_path):
     (out / "run.json").write_text(json.dumps(description))
     result = jaxpure.run("certify", out, images=4, **flags)
     assert sorted(result.records("certify").label) == [0, 0, 1, 1]
-    assert any("keeps those labels" in warning for warning in result.warnings)
+    assert any("continues to use those labels" in warning for warning in result.warnings)
 
 
 @pytest.mark.slow

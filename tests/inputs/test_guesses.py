@@ -60,7 +60,7 @@ def warnings_of(score, images=GAUSSIAN):
 
 def test_a_wrong_schedule_or_prediction_stops_if_guessed_and_warns_if_stated():
     network, cosine = IdealNetwork(COSINE, "noise"), Schedule("cosine")
-    with pytest.raises(jaxpure.InputError, match="with --schedule cosine:steps=1000\\. Its file does not tell"):
+    with pytest.raises(jaxpure.InputError, match="with --schedule cosine:steps=1000\\. The checkpoint does not record"):
         warnings_of(ScoreModel(network, guessed=SCORE_SETTINGS))
     assert "--schedule cosine:steps=1000" in warnings_of(ScoreModel(network, None, ("prediction",), ("schedule",)))[0]
     assert warnings_of(ScoreModel(network, cosine, SCORE_SETTINGS)) == []
@@ -108,7 +108,7 @@ def test_the_published_score_model_passes_on_unusual_images_too(bare_weights, ci
 )
 def test_the_published_score_model_contradicts_wrong_settings(wrong, remedy, bare_weights, cifar):
     score = jaxpure.load_score(bare_weights, **wrong)
-    assert f"with {remedy}. The run keeps" in warnings_of(score, cifar[:4])[0]
+    assert f"with {remedy}. The run continues with" in warnings_of(score, cifar[:4])[0]
     guessing = ScoreModel(score.network, score.schedule, (*score.guessed, *score.stated))
     with pytest.raises(jaxpure.InputError, match=f"with {remedy}\\. "):
         warnings_of(guessing, cifar[:4])
@@ -123,8 +123,8 @@ def test_a_run_on_a_misread_score_is_stopped_or_warned_and_a_resumed_one_is_not_
     flags += ("--samples", 16, "--selection-samples", 1, "--score", tmp_path / "model", "--out", tmp_path / "run")
     stopped = cli("certify", *flags)
     assert (stopped.status, "--schedule linear" in stopped.err, (tmp_path / "run").exists()) == (2, True, False)
-    assert "keeps the setting that it was given" in cli("certify", *flags, "--schedule", "cosine").out
-    assert "keeps the setting that it was given" in cli("certify", *flags).out
+    assert "continues with the setting that you gave" in cli("certify", *flags, "--schedule", "cosine").out
+    assert "continues with the setting that you gave" in cli("certify", *flags).out
     with pytest.raises(jaxpure.InputError, match="The score model of purifier .* --schedule linear"):
         purifier = jaxpure.load_purifier("diffusion", tmp_path / "model")
         jaxpure.evaluate(purifier, jaxpure.load_classifier("demo-classifier"), *jaxpure.load_data("demo-images", 4))
@@ -190,10 +190,10 @@ def test_a_wrong_normalisation_stops_if_guessed_and_warns_if_stated(demo, tmp_pa
     save_model(raw, tmp_path / "model")
     flags = {"classifier": tmp_path / "model", "data": "demo-images", "images": 1, "purifier": "none", "samples": 20}
     with pytest.raises(
-        jaxpure.InputError, match="on 36 images .* with --mean 0 --std 1, and .* module .* always works"
+        jaxpure.InputError, match="on 36 images .* with --mean 0 --std 1, and .* module that normalises its own input"
     ):
         jaxpure.run("certify", tmp_path / "run", **flags)
-    assert "keeps the setting" in opened(str(tmp_path / "model"), mean=[0], std=[1]).warnings[0]
+    assert "continues with the setting" in opened(str(tmp_path / "model"), mean=[0], std=[1]).warnings[0]
     assert opened(str(tmp_path / "model"), mean=demo.mean, std=demo.std).warnings == []
     stored = {"settings": {}, "inputs": {"classifier": {}, "data": {"sha256": ""}}}
     settings = Settings(classifier=str(tmp_path / "model"), data="demo-images")

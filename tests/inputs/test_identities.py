@@ -76,10 +76,10 @@ def test_a_folder_refuses_an_edited_gradient_or_attack_and_takes_a_reworded_one(
     edited()
     assert set(run(2).robust) == {0}
     edited("x + jax.lax.stop_gradient(jnp.round(255 * x) / 255 - x)", "jnp.round(255 * x) / 255")
-    with pytest.raises(jaxpure.InputError, match="the purifier own_methods:purify has another gradient"):
+    with pytest.raises(jaxpure.InputError, match="the purifier own_methods:purify now has a different gradient"):
         run(2)
     edited("return jnp.sign(", "return -jnp.sign(")
-    with pytest.raises(jaxpure.InputError, match="the attack own_methods:attack gives other outputs"):
+    with pytest.raises(jaxpure.InputError, match="the attack own_methods:attack now gives different outputs"):
         run(2)
     edited("    def step(_, z):", "    def step(index, z):  # One projected step.")
     assert set(run(3).images) == {3}
@@ -99,7 +99,7 @@ def test_an_edited_attack_has_another_identity(attack, old, new, edited):
     first = identity(getattr(edited(), attack))
     assert list(first) == ["attack source sha256" if attack == "from_entropy" else "attack probe"]
     refuse_changes("run", first, identity(getattr(edited(), attack)))
-    with pytest.raises(jaxpure.InputError, match="other settings"):
+    with pytest.raises(jaxpure.InputError, match="different settings"):
         refuse_changes("run", first, identity(getattr(edited(old, new), attack)))
 
 
@@ -136,5 +136,5 @@ def test_a_folder_refuses_a_classifier_with_an_edited_gradient(study, settings, 
         jaxpure.run(study, tmp_path, **toy | {"classifier": classifier}, **settings, **attack, images=2, iterations=1)
 
     run(lambda x: support.logits(jax.lax.stop_gradient(x)))
-    with pytest.raises(jaxpure.InputError, match="the classifier has another gradient"):
+    with pytest.raises(jaxpure.InputError, match="the classifier now has a different gradient"):
         run(support.logits)

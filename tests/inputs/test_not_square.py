@@ -98,7 +98,7 @@ def test_a_network_takes_images_that_have_its_size_on_one_side(cli, tmp_path):
     for name, shape in (("wide", (24, 32, 3)), ("small", (16, 24, 3))):
         Image.fromarray(np.full(shape, 99, np.uint8)).save(tmp_path / f"{name}.png")
     flags = ("--purifier", "none", "--classifier", "demo-classifier", "--out", tmp_path / "out")
-    assert "small.png is 24x16, but the model takes 32x32" in cli("purify", tmp_path / "small.png", *flags).err
+    assert "small.png is 24x16, but the model expects 32x32" in cli("purify", tmp_path / "small.png", *flags).err
     assert cli("purify", tmp_path / "wide.png", *flags).status == 0
     assert Image.open(tmp_path / "out" / "wide.png").size == (32, 24)
 

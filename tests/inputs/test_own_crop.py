@@ -73,7 +73,7 @@ def test_a_run_takes_the_classifiers_crop_unless_it_began_with_the_usual_one(fol
     stored = {"settings": {}, "inputs": {"classifier": {}, "data": {"sha256": usual.source.digest()}}}
     resumed = open_inputs(settings, ["classifier"], stored=stored)
     np.testing.assert_array_equal(resumed.data.images, usual.data.images)
-    assert (usual.data.images[0] != squashed).any() and "keeps it" in resumed.warnings[0]
+    assert (usual.data.images[0] != squashed).any() and "continues to use it" in resumed.warnings[0]
 
 
 @pytest.mark.slow

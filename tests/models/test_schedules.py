@@ -220,12 +220,12 @@ def test_the_schedule_is_among_the_assumptions_unless_it_is_given(caplog):
     ("source", "options", "message"),
     [
         ("tiny_ddpmpp.pth", {"schedule": "cosin"}, "cosine"),
-        ("tiny_ddpmpp.pth", {"schedule": "linear:steps=4000"}, "needs its beta_start and beta_end"),
+        ("tiny_ddpmpp.pth", {"schedule": "linear:steps=4000"}, "needs both beta_start and beta_end"),
         ("tiny_ddpmpp.pth", {"schedule": "cosine:steps=1"}, "steps"),
         ("tiny_ddpmpp.pth", {"schedule": "edm"}, "cannot be set"),
         ("tiny_ddpmpp.pth", {"schedule": "sub-vp", "prediction": "v"}, "Leave out --prediction"),
-        ("tiny_edm.pkl", {"schedule": "cosine"}, "its schedule is edm"),
-        ("tiny_ncsnpp_fourier.pth", {"schedule": "linear"}, "its schedule is ve"),
+        ("tiny_edm.pkl", {"schedule": "cosine"}, "its schedule must be edm"),
+        ("tiny_ncsnpp_fourier.pth", {"schedule": "linear"}, "its schedule must be ve"),
         ("tests.support:score", {"schedule": "cosine"}, "Leave out --schedule"),
     ],
 )

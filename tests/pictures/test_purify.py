@@ -55,7 +55,7 @@ def test_another_size_needs_resize(cli, folder):
     arguments = ("purify", folder / "a.png", "--out", "out", "--score", support.tiny_score_file(), "--horizon", 1)
     refused = cli(*arguments)
     assert refused.status == 2
-    assert "is 8x8, but the model takes 32x32. Add --resize" in refused.err
+    assert "is 8x8, but the model expects 32x32. Add --resize" in refused.err
     assert cli(*arguments, "--resize").status == 0
     assert Image.open("out/a.png").size == (32, 32)
 
@@ -84,8 +84,8 @@ def test_the_size_is_said_and_the_classes_are_named(cli, tmp_path):
     )
     command = ("purify", tmp_path / "photo.webp", "--score", support.tiny_score_file(), "--horizon", 1, "--resize")
     result = cli(*command, "--classifier", "demo-classifier", "--weights", "w", "--out", tmp_path / "out")
-    assert result.err.index("1 image comes back at 32x32 pixels") < result.err.index(
-        "Unused in this command: --weights"
+    assert result.err.index("1 image will be written at 32x32 pixels") < result.err.index(
+        "no effect in this command: --weights"
     )
     row = pd.read_csv(tmp_path / "out" / "predictions.csv").iloc[0]
     assert (row.before, row.before_name) == (demo.labels[0], CIFAR10[demo.labels[0]])

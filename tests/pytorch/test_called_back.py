@@ -101,9 +101,12 @@ def test_derivatives_that_it_lacks_are_refused_by_name():
     score = jaxpure.load_score(modules.GaussianScore(), in_torch=True)
     expected = jaxpure.gains(support.score, KEYS, X, 3, probes=1).rms
     np.testing.assert_allclose(jaxpure.gains(score, KEYS, X, 3, probes=1).rms, expected, rtol=1e-5)
-    with pytest.raises(jaxpure.InputError, match="forward-mode derivatives of the score, and GaussianScore has none"):
+    with pytest.raises(
+        jaxpure.InputError,
+        match="forward-mode derivatives of the score, which are not available while GaussianScore runs",
+    ):
         jaxpure.gains(score, KEYS, X, 3, worst_at=[0.5])
-    with pytest.raises(jaxpure.InputError, match="no derivative in s"):
+    with pytest.raises(jaxpure.InputError, match="cannot be differentiated with respect to the diffusion time s"):
         jax.grad(lambda s: score(X, s).sum())(0.5)
 
 

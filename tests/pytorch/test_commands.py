@@ -64,14 +64,18 @@ def test_an_evaluation_of_a_files_purifier_resumes_and_notices_an_edit(own_file,
     assert evaluate("Noising()").status == 0
     # PyTorch's draws are not JAX's.
     for changed in (evaluate("Noising()", "--in-torch"), evaluate("Of(lambda _, x: x + torch.rand_like(x) / 9)")):
-        assert (changed.status, "gives other outputs than it did there" in changed.err) == (2, True)
+        assert (changed.status, "now gives different outputs on fixed test inputs" in changed.err) == (2, True)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("make = lambda: Of(lambda _, x: x.lgamma().mean((2, 3)))", "calls lgamma()"),
-        ("def make():\n    return 3", "must return a torch.nn.Module, not a int"),
+        (
+            "def make():\n    return 3",
+            "returned a int. It has no required arguments, so it was called as a factory, "
+            "which must return a torch.nn.Module",
+        ),
         ("def make():\n    return torch.load('absent.pt')", "own-models.py, line 3: return torch.load"),
         ("made = Brightest()", "has no attribute 'make'"),
     ],
@@ -86,16 +90,16 @@ def test_a_refusal_comes_before_any_work(text, message, own_file, cli, toy, tmp_
 
 def test_a_file_that_is_not_there_and_code_where_a_checkpoint_belongs(cli, toy, tmp_path):
     result = cli(*EVALUATE, *flags(toy | {"purifier": "absent.py:make"}), "--out", tmp_path / "out")
-    assert (result.status, "There is no file absent.py" in result.err) == (2, True)
+    assert (result.status, "The file absent.py does not exist" in result.err) == (2, True)
     result = cli("convert", f"{MODULES}:logits", "--out", tmp_path / "out")
-    assert (result.status, "names code, and only a checkpoint will do" in result.err) == (2, True)
+    assert (result.status, "refers to Python code, but a checkpoint" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize("command", [("sensitivity",), ("injection", "--method", "tangent")])
 def test_commands_that_need_tangents_refuse_a_score_in_torch(command, cli, toy, tmp_path):
     result = cli(*command, *flags(toy | IN_TORCH), "--in-torch", "--images", 2, "--out", tmp_path / "out")
     assert (result.status, (tmp_path / "out").exists()) == (2, False)
-    assert f"needs forward-mode derivatives of the score, and {MODULES}:score has none" in result.err
+    assert f"needs forward-mode derivatives of the score, which are not available while {MODULES}:score" in result.err
     assert command[-1] in result.err
 
 

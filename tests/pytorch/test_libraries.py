@@ -83,7 +83,7 @@ def test_a_folders_code_is_never_run(file, entry, folder, tmp_path):
     saved, _ = folder
     (saved / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\nclass Own: pass\n")
     edit(saved / file, auto_map={entry: "own.Own"})
-    with pytest.raises(jaxpure.InputError, match="runs no remote code"):
+    with pytest.raises(jaxpure.InputError, match="does not run remote code"):
         jaxpure.load_classifier(saved)
     assert not (tmp_path / "ran").exists()
 
@@ -91,11 +91,11 @@ def test_a_folders_code_is_never_run(file, entry, folder, tmp_path):
 def test_a_model_without_a_head_or_a_normalisation_is_refused(folder, capfd):
     saved, peer = folder
     (saved / "preprocessor_config.json").unlink()
-    with pytest.raises(jaxpure.InputError, match="has no preprocessor_config.json"):
+    with pytest.raises(jaxpure.InputError, match="does not have a preprocessor_config.json"):
         jaxpure.load_classifier(saved)
     peer.vit.save_pretrained(saved)
     capfd.readouterr()
-    with pytest.raises(jaxpure.InputError, match="is no trained classifier: it lacks classifier.bias"):
+    with pytest.raises(jaxpure.InputError, match="is not a trained classifier: .* lacks the weights classifier.bias"):
         jaxpure.load_classifier(saved)
     assert capfd.readouterr().err == ""
 

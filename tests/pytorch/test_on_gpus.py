@@ -82,7 +82,8 @@ def test_a_run_records_the_precision_that_its_module_has(precision, toy, tmp_pat
     content = toy | {"score": "tests.support:module", "in_torch": True, "images": 1, "batch": 1, "injection": {}}
     stored = open_study(parse_study(content, {}), tmp_path).description.as_json()
     assert stored["precision"] == {"chains": precision, "shared injection": precision}
-    assert ("too coarse for shared injection" in str(stored["warnings"])) == (precision == "bfloat16")
+    is_warned = "too coarse for the injection experiment with shared noise" in str(stored["warnings"])
+    assert is_warned == (precision == "bfloat16")
 
 
 def test_the_batch_is_halved_when_pytorch_runs_out_of_memory():

@@ -77,7 +77,7 @@ def test_a_hand_written_estimator_is_not_counted_twice(in_torch):
 def test_the_exact_gradient_of_a_detached_module_is_still_refused(in_torch):
     purify = load(decorated, in_torch)
     passed(purify)
-    with pytest.raises(jaxpure.InputError, match="no gradient in PyTorch"):
+    with pytest.raises(jaxpure.InputError, match="does not have a gradient in PyTorch"):
         gradient(lambda x: purify(KEYS, x))
 
 
@@ -160,14 +160,14 @@ def descending(x):
 def test_what_autograd_cannot_pass_is_refused_while_tracing(function, cause):
     purify = load(function)
     np.testing.assert_array_equal(straight_through(purify)(KEYS, X), purify(KEYS, X))
-    with pytest.raises(jaxpure.InputError, match=f"no straight-through gradient.*{cause}"):
+    with pytest.raises(jaxpure.InputError, match=f"does not have a straight-through gradient.*{cause}"):
         jax.eval_shape(jax.grad(lambda x: straight_through(purify)(KEYS, x).sum()), X)
 
 
 def test_a_branch_that_the_trial_missed_gets_the_exact_gradient(caplog):
     purify = load(lambda x: 3 * x + optimised(x) if (x == 0.5).any() else x.round())
     assert_close(passed(purify, jnp.full_like(X, 0.5)), gradient(lambda x: 3 * x))
-    assert "exact gradient in place of" in caplog.text
+    assert "uses the exact gradient instead" in caplog.text
 
 
 def test_other_threads_and_later_calls_keep_pytorchs_rules():

@@ -81,7 +81,11 @@ def test_a_shrinking_batch_compiles_few_programs():
 
 
 def test_images_with_their_channels_last_are_refused():
-    with pytest.raises(jaxpure.InputError, match=r"NCHW floats in \[0, 1\], not torch.float32 of shape \(4, 8, 8, 3\)"):
+    with pytest.raises(
+        jaxpure.InputError,
+        match=r"floating-point images in \[0, 1\] with shape \(batch, channels, height, width\), "
+        r"but got torch.float32 of shape \(4, 8, 8, 3\)",
+    ):
         jaxpure.to_torch(scaling)(torch.from_numpy(X))
 
 

@@ -176,8 +176,8 @@ class StraightThrough(torch.autograd.Function):
         (lambda _, x: x + 0 * torch.from_numpy(x.detach().numpy()), "values in Python"),
         (lambda _, x: x + 0 * x.data_ptr(), "cannot be exported"),
         (lambda _, x: x + torch.randn(8, dtype=torch.cfloat).imag, "it draws complex noise"),
-        (lambda _, x: x.flip(3) if random.random() < 2 else x, "draws from Python's random"),
-        (lambda _, x: x + float(np.random.rand()), "draws from numpy.random"),
+        (lambda _, x: x.flip(3) if random.random() < 2 else x, "draws random numbers from Python's random"),
+        (lambda _, x: x + float(np.random.rand()), "draws random numbers from numpy.random"),
         (lambda _, x: x + torch.manual_seed(0).initial_seed() + torch.rand(1), "seeds its own noise"),
         (lambda _, x: x + torch.rand(1, generator=torch.Generator()), "seeds its own noise"),
         (lambda _, x: x - x.mean(), "depends on the other images"),
@@ -226,13 +226,13 @@ def test_a_small_error_of_the_gradient_passes_only_if_float64_has_none():
 
 
 def test_a_module_that_insists_on_a_gpu_is_offered_pytorch():
-    with pytest.raises(jaxpure.InputError, match=r"(?s)is exported on the CPU, and fails there.*--in-torch"):
+    with pytest.raises(jaxpure.InputError, match=r"(?s)fails on the CPU, where it must run to be exported.*--in-torch"):
         jaxpure.load_purifier(Of(lambda _, x: x + torch.ones(8).cuda()))(KEYS, X)
 
 
 def test_a_long_loop_is_not_unrolled(monkeypatch):
     monkeypatch.setattr(comparison, "MAX_OPERATORS", 300)
-    with pytest.raises(jaxpure.InputError, match=r"runs 4\d\d operators a call; the limit is 300"):
+    with pytest.raises(jaxpure.InputError, match=r"runs 4\d\d operators per call, but at most 300"):
         jaxpure.load_purifier(nn.Sequential(*[nn.Tanh()] * 400))(KEYS, X)
 
 
@@ -249,10 +249,16 @@ IN_TRAINING = nn.BatchNorm2d(3)
     [
         (Of(lambda _, x: (x.mean((2, 3)), x)), "returns a tuple for x of shape"),
         (Of(lambda _, x: x), r"must return one tensor of floats, of shape \(1, classes\)"),
-        (nn.Sequential(nn.Flatten(), nn.Linear(5, 2)), r"fails as module\(x\) on x of shape \(1, 3, 8, 8\).*mat1"),
-        (Of(lambda _, x: x.mean((2, 3)) + torch.rand(3)), "is random: it draws from torch"),
-        (Of(lambda _, x: x.mean((2, 3)) / 0), "is not finite"),
-        (Of(counting, calls=0), "another output when it is called again"),
+        (
+            nn.Sequential(nn.Flatten(), nn.Linear(5, 2)),
+            r"fails when it is called as module\(x\) on x of shape \(1, 3, 8, 8\).*mat1",
+        ),
+        (
+            Of(lambda _, x: x.mean((2, 3)) + torch.rand(3)),
+            "is treated as random, because it draws random numbers from torch",
+        ),
+        (Of(lambda _, x: x.mean((2, 3)) / 0), "contains NaN or infinite values"),
+        (Of(counting, calls=0), "a different output when it is called again"),
         (Of(lambda _, x: IN_TRAINING(x).mean((2, 3))), "calls a BatchNorm2d that is in training mode"),
     ],
 )
@@ -268,7 +274,7 @@ def test_what_is_no_classifier_is_refused_either_way(module, message, in_torch):
 def test_a_module_without_a_gradient_runs_and_is_not_given_one_of_zero(in_torch):
     purify = jaxpure.load_purifier(Of(torch.no_grad()(lambda _, x: x**2)), in_torch=in_torch)
     np.testing.assert_allclose(purify(KEYS, X), X**2, rtol=1e-6)
-    with pytest.raises(jaxpure.InputError, match=r"no gradient in PyTorch.*Use the bpda gradient"):
+    with pytest.raises(jaxpure.InputError, match=r"does not have a gradient in PyTorch.*Use --gradient bpda"):
         jaxpure.evaluate(purify, support.logits, X, [0, 1, 2], attack="pgd")
 
 

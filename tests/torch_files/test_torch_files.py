@@ -119,17 +119,17 @@ class View:
 @pytest.mark.parametrize("geometry", [(1, (6,), (1,)), (0, (2, 3), (4, 1)), (5, (2,), (-1,)), (-1, (1,), (1,))])
 def test_a_view_cannot_leave_its_storage(geometry, path):
     torch.save(View(*geometry), path)
-    with pytest.raises(InputError, match="beyond its storage|no count"):
+    with pytest.raises(InputError, match="beyond its storage|a size is not a whole number"):
         read(path)
 
 
 @pytest.mark.parametrize(
     ("pickled", "message"),
     [
-        (b"})" + b"\x85" * 100_000 + b"Ns", "nested more than 150 deep"),
-        (b"]" * 1000 + b"a" * 999, "nested more than 150 deep"),
+        (b"})" + b"\x85" * 100_000 + b"Ns", "nested more than 150 levels deep"),
+        (b"]" * 1000 + b"a" * 999, "nested more than 150 levels deep"),
         (b"})q\x00" + b"h\x00\x86q\x00" * 60 + b"Ns", "more than 5,000,000 objects"),
-        (b"Nr\xff\xff\xff\x7f", "a stray LONG_BINPUT"),
+        (b"Nr\xff\xff\xff\x7f", "an unexpected LONG_BINPUT"),
         (b"\x96" + (2**40).to_bytes(8, "little"), "truncated or damaged"),
         (b"".join(b"cm\nn%d\n0" % n for n in range(limits.MAX_NAMES + 1)) + b"N", "more than 2,000 classes"),
     ],
