@@ -92,7 +92,7 @@ def test_a_table_of_an_earlier_release_opens_and_says_what_its_shares_count():
         "jaxpure,ddpm-cifar10,sample,float32,16,1,34.55,17.27,3.048,0.776,1377423360,1.000962e+08,2,1,1.844,0.179"
     )
     display = bench_display(pd.read_csv(io.StringIO(stored)))
-    assert dict(zip(display.header, display.rows[0], strict=True))["of matrix, as if direct"] == "184.4%"
+    assert dict(zip(display.header, display.rows[0], strict=True))["of matrix ceiling, as if direct"] == "184.4%"
 
 
 def test_runtimes_take_no_gradient_and_large_images_take_small_batches():
@@ -104,7 +104,7 @@ def test_runtimes_take_no_gradient_and_large_images_take_small_batches():
         ("sample", "openvino", (1,)),
         ("gradient", "jaxpure", (1,)),
     ]
-    with pytest.raises(InputError, match="openvino takes no gradient"):
+    with pytest.raises(InputError, match="openvino does not compute gradients"):
         BenchSettings(against="openvino", tasks="gradient")
 
 

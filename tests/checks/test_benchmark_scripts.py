@@ -33,7 +33,7 @@ def test_no_job_is_timed_while_another_works_and_a_lost_one_costs_no_other(tmp_p
     jobs += [jobs_in_turns.failing, jobs_in_turns.dying]
     outcomes = sorted(in_turns(jobs, compile_seconds=120))
     assert [outcome.result for outcome in outcomes] == ["a", "b", None, None]
-    assert [outcome.problem for outcome in outcomes] == [None, None, "ValueError: no kernel", "its process died"]
+    assert [outcome.problem for outcome in outcomes] == [None, None, "ValueError: no kernel", "the job's process died"]
     lines = log.read_text().splitlines()
     assert (sorted(lines[:2]), lines[2:]) == (["a compiled", "b compiled"], ["a works"] * 6 + ["b works"] * 6)
 

@@ -46,8 +46,8 @@ def examine(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("outcome", "verdict"),
     [
-        (ProcessFailed("its process ended with SIGSEGV"), "failed"),
-        (TimeoutError("it did not finish"), "out of time"),
+        (ProcessFailed("the subprocess ended with SIGSEGV"), "failed"),
+        (TimeoutError("the subprocess did not finish"), "out of time"),
         ((900, 0.06), "wrong"),
         ((900, np.nan), "wrong"),
     ],
@@ -70,7 +70,7 @@ def test_the_default_stays_unless_it_is_wrong_or_clearly_slower(default, winners
 def test_float32_that_is_as_coarse_as_tf32_fails_the_command(examine):
     result = examine({"float32": (100, 2**-11)})
     assert (result.status, result.verdicts["float32"]) == (1, "wrong")
-    assert "not shown to be right in float32" in result.err
+    assert "did not pass the check in float32" in result.err
 
 
 def test_without_time_nothing_is_claimed_or_kept(examine, monkeypatch):
@@ -107,5 +107,5 @@ def test_this_machine_is_right(cli, tmp_path, monkeypatch):
 def test_cudnn_cannot_win_a_trial_in_which_no_layer_takes_it(monkeypatch):
     use_gpu(monkeypatch, "8.0")
     monkeypatch.setattr(trials, "CONFIG", NCSNppConfig(widths=(160,), blocks=1, image_size=8, attention_levels=()))
-    with pytest.raises(NotImplementedError, match="takes none of this network's"):
+    with pytest.raises(NotImplementedError, match="does not support any of this network's"):
         trials.run_trial("bfloat16", (CUDNN,))

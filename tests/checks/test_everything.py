@@ -112,10 +112,10 @@ def test_a_stage_that_fails_stops_no_other_and_is_not_forgotten(machine):
 
 def test_results_of_other_inputs_are_refused(machine):
     machine.call("--stages", "doctor")
-    with pytest.raises(InputError, match="made with another --tiny"):
+    with pytest.raises(InputError, match="made with a different --tiny"):
         machine.call("--tiny")
     machine.made_bare()
-    with pytest.raises(InputError, match="no whole results.zip"):
+    with pytest.raises(InputError, match="not a complete results.zip"):
         machine.call("--resume", machine.pack)
 
 

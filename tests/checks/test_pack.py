@@ -48,7 +48,7 @@ def test_a_rounded_weight_takes_little_more_than_its_entropy(weights):
 def test_a_damaged_pack_is_refused(tmp_path, weights):
     path = tmp_path / "pack.zip"
     packed.write_content(path, {"score": rounding.encode(weights, rounds=True)}, np.zeros((2, 4, 4, 3), np.uint8))
-    with pytest.raises(InputError, match="no whole pack"):
+    with pytest.raises(InputError, match="not a complete pack"):
         packed.read_manifest(path)
     packed.add_manifest(path, {"note": "text"})
     assert packed.read_manifest(path)["note"] == "text"

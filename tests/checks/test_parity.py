@@ -73,7 +73,7 @@ def test_a_failure_names_the_first_layer_that_differs(cli):
 def test_the_real_model_against_diffusers(cli, hub_weights):
     result = cli("parity", "--horizon", 3)
     assert result.status == 0, result.out + result.err
-    assert "against diffusers" in result.out
+    assert "compared with diffusers" in result.out
     assert result.out.count("pass") == 4
 
 
@@ -85,7 +85,7 @@ def test_the_ddim_layout(reference, cli):
         "parity", "--score", golden("tiny_ddim.pt"), "--image-size", 16, "--reference", reference, "--horizon", 2
     )
     assert result.status == 0, result.out + result.err
-    assert "assuming schedule" in result.err
+    assert "jaxpure assumes schedule" in result.err
 
 
 @pytest.mark.slow

@@ -43,5 +43,5 @@ def test_a_runtime_is_timed_only_if_its_score_is_ours(factor, monkeypatch):
     if factor == 1:
         assert [row["evals_per_s"] for row in rows] == [3]
     else:
-        with pytest.raises(RunError, match="its score differs"):
+        with pytest.raises(RunError, match="the runtime's score differs"):
             next(rows)

@@ -42,31 +42,31 @@ def refused(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (f"{EVALUATE} --score nowhere.pth", "nowhere.pth is no file"),
-        (f"{EVALUATE} --score nowhere.py:score", "There is no file nowhere.py"),
+        (f"{EVALUATE} --score nowhere.pth", "nowhere.pth is not a file"),
+        (f"{EVALUATE} --score nowhere.py:score", "The file nowhere.py does not exist"),
         (f"{EVALUATE} --score nowhere.models:score", "No module named 'nowhere'"),
         (f"{EVALUATE} --score tests.support:mistyped", "has no attribute 'mistyped'"),
         (f"{EVALUATE} --score own.py:score --heads 2", "Leave out --heads"),
         (f"{EVALUATE} --schedule cosin", "Did you mean 'cosine'"),
         (f"{EVALUATE} --schedule sub-vp --prediction v", "Leave out --prediction"),
-        (f"{EVALUATE} --heads 2 --head-width 8", "Give --heads or --head-width"),
+        (f"{EVALUATE} --heads 2 --head-width 8", "Give either --heads or --head-width"),
         (f"{EVALUATE} --mean 125", "pixel scale"),
-        (f"{EVALUATE} --images 7", "holds 6 images, too few for 7"),
-        (f"{EVALUATE} --crop 16 --offset 3", "too few for 4 from offset 3"),
-        (f"{EVALUATE} --classes 5", "no image of class 5"),
-        (f"{EVALUATE} --class-order torchvision", "needs class folders"),
-        (f"{EVALUATE} --data unlabelled.npy --images 2", "has no labels"),
+        (f"{EVALUATE} --images 7", "has 6 images, which is too few to select 7"),
+        (f"{EVALUATE} --crop 16 --offset 3", "too few to select 4 from offset 3"),
+        (f"{EVALUATE} --classes 5", "does not have any image of class 5"),
+        (f"{EVALUATE} --class-order torchvision", "needs one folder for each class"),
+        (f"{EVALUATE} --data unlabelled.npy --images 2", "does not have labels"),
         (f"{EVALUATE} --attack tests.support:logits", "cannot be called as attack"),
-        (f"{EVALUATE} --attacked nowhere.npz", "nowhere.npz is no .npz"),
-        (f"{EVALUATE} --attacked unlabelled.npy", "holds 2 images, not 4"),
+        (f"{EVALUATE} --attacked nowhere.npz", "nowhere.npz is not an .npz"),
+        (f"{EVALUATE} --attacked unlabelled.npy", "holds only 2 attacked images, but 4 are selected"),
         (f"{EVALUATE} --purifier jpeg --gradient adjoint", "needs a diffusion chain"),
         (f"{EVALUATE} --purifier disco:weights=net.pth --attack diffattack", "needs a diffusion chain"),
-        (f"{EVALUATE} --purifier disco:weights=net.pth --data nowhere.npz", "nowhere.npz is no file"),
-        (f"{EVALUATE} --quantize --norm l2 --budget 0.004", "rounding alone"),
+        (f"{EVALUATE} --purifier disco:weights=net.pth --data nowhere.npz", "nowhere.npz is not a file"),
+        (f"{EVALUATE} --quantize --norm l2 --budget 0.004", "rounding to 8 bits alone"),
         (f"{EVALUATE} --out a.png/run", "a.png is not a folder"),
-        (f"horizon {MODELS} --images 7", "too few for 7"),
+        (f"horizon {MODELS} --images 7", "too few to select 7"),
         (f"injection {MODELS} --images 2 --schedule cosin", "Did you mean 'cosine'"),
-        (f"certify {MODELS} --skip 3 --offset 2", "too few for offset 2"),
+        (f"certify {MODELS} --skip 3 --offset 2", "too few for --offset 2"),
         (f"{PURIFY} nowhere.png", "nowhere.png does not exist"),
         (f"{PURIFY} --out .", "is not empty"),
         (f"{PURIFY} --out a.png/results", "a.png is not a folder"),
@@ -76,9 +76,9 @@ def refused(cli, tmp_path, monkeypatch):
         (f"{TRAIN} --out a.png/training", "a.png is not a folder"),
         ("convert net.pth --schedule cosin", "Did you mean 'cosine'"),
         ("convert net.pth --out a.png/model", "a.png is not a folder"),
-        ("parity --score net.pth --reference nowhere.npz", "There is no file nowhere.npz"),
-        ("parity --score net.pth --reference difusers", "is not diffusers or twin"),
-        ("bench --score net.pth --reference nowhere.py:make", "There is no file nowhere.py"),
+        ("parity --score net.pth --reference nowhere.npz", "the file nowhere.npz, which does not exist"),
+        ("parity --score net.pth --reference difusers", "is not a built-in reference (diffusers or twin)"),
+        ("bench --score net.pth --reference nowhere.py:make", "The file nowhere.py does not exist"),
         ("bench --score net.pth --out a.png/bench", "a.png is not a folder"),
         ("doctor --out a.png/doctor", "a.png is not a folder"),
     ],
@@ -103,15 +103,17 @@ def test_a_setting_that_differs_from_the_folders(refused, cli, toy, monkeypatch,
     assert cli(*shlex.split(command)).status == 0
     monkeypatch.setattr(Opening, "open_own_parts", lambda *_: pytest.fail("The models were opened."))
     name, value = change.split()
-    assert f"{name} is {shlex.split(command)[-11]} there and {value} now" in refused(f"{command} --{change}")
+    assert f"{name} was {shlex.split(command)[-11]} and is now {value}" in refused(f"{command} --{change}")
 
 
 def test_a_setting_that_differs_from_a_trainings(refused, tmp_path):
     (tmp_path / "begun").mkdir()
     (tmp_path / "begun" / "training.json").write_text(json.dumps({"format": 1, "data": "", "steps": 5}))
-    assert "steps is 5 there and 6 now" in refused(f"{TRAIN} --steps 6 --out begun")
+    assert "steps was 5 and is now 6" in refused(f"{TRAIN} --steps 6 --out begun")
 
 
 def test_the_trial_selection_reads_no_picture(refused, monkeypatch):
     monkeypatch.setattr(Cropped, "__getitem__", lambda *_: pytest.fail("A picture was read."))
-    assert "holds 2 images, not 4" in refused(f"{EVALUATE} --crop 16 --attacked unlabelled.npy")
+    assert "holds only 2 attacked images, but 4 are selected" in refused(
+        f"{EVALUATE} --crop 16 --attacked unlabelled.npy"
+    )

@@ -78,7 +78,7 @@ def test_diffpure_keeps_its_grid():
 )
 def test_a_stride_that_harms_the_sampler_gets_a_warning(name, warns, caplog):
     jaxpure.load_purifier(name, support.score)
-    assert ("posterior sampler is made for short chains" in caplog.text) == warns
+    assert ("posterior sampler, which is designed for long steps" in caplog.text) == warns
 
 
 @pytest.mark.slow

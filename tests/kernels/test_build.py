@@ -69,7 +69,7 @@ def test_without_a_usable_library_a_run_says_so_and_gives_the_same(state, messag
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
     monkeypatch.setattr(choice, "_best_on_the_cpu", choice._best_on_the_cpu.__wrapped__)
     slow = tuning.tuned(conv)
-    assert "Taking the slower path" in caplog.text
+    assert "networks will run more slowly" in caplog.text
     assert message in caplog.text
     assert tuning.kernels_in(slow) == ["winograd"]
     assert error(slow(x), expected) < 1e-5

@@ -201,5 +201,5 @@ def test_an_activation_and_its_slope_hold_over_the_whole_range(activation, near_
 def test_operands_that_do_not_fit_are_refused():
     with pytest.raises(jax.errors.JaxRuntimeError, match="do not fit"):
         fused_convolve(OPERANDS._replace(bias=np.zeros((4, 6), np.float32)), WEIGHTS).values.block_until_ready()
-    with pytest.raises(TypeError, match="5 channels, not 4"):
+    with pytest.raises(TypeError, match="5 input channels, not 4"):
         fused_convolve(Operands(Normalized(X[..., :4])), WEIGHTS)

@@ -29,7 +29,7 @@ def test_uint8_images_give_the_result_of_their_floats(name):
         (jax.random.key(0), PIXELS, "a single key. Use jaxpure.image_keys"),
         (jax.random.PRNGKey(0), PIXELS, "a single key"),
         (KEYS[:1], PIXELS, r"shape \(1,\)"),
-        (KEYS, PIXELS.astype(np.float32), "Divide by 255"),
+        (KEYS, PIXELS.astype(np.float32), "Divide them by 255"),
         (KEYS, PIXELS.astype(np.int32), "not int32"),
         (KEYS, PIXELS[0], "a batch of shape"),
         (KEYS, PIXELS.transpose(0, 3, 1, 2), "a batch of shape"),

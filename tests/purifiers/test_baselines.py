@@ -216,10 +216,13 @@ def test_a_guides_carry_reaches_every_step_and_every_gradient():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: blocks.chain(SCORE, 5, carry=jnp.zeros_like), "A carry needs a guide"),
-        (lambda: blocks.iterate(SCORE, 2, lambda x, step, kept: (x, kept), carry=0), "carry is a function"),
+        (lambda: blocks.chain(SCORE, 5, carry=jnp.zeros_like), "got a carry but no guide"),
+        (lambda: blocks.iterate(SCORE, 2, lambda x, step, kept: (x, kept), carry=0), "carry must be a function"),
         (lambda: blocks.iterate(SCORE, 2, lambda x, step, kept: x, carry=jnp.zeros_like), "and the next carry"),
-        (lambda: blocks.iterate(SCORE, 2, lambda x, step, kept: (x, x[0]), carry=jnp.zeros_like), "must not change"),
+        (
+            lambda: blocks.iterate(SCORE, 2, lambda x, step, kept: (x, x[0]), carry=jnp.zeros_like),
+            "must return a carry with the same structure",
+        ),
         (lambda: blocks.iterate(SCORE, 2, lambda x, step: x.sum()), "The update returns"),
         (lambda: blocks.iterate(SCORE, 0, lambda x, step: x), "steps"),
     ],

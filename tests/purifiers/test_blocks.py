@@ -53,7 +53,10 @@ def test_under_every_sampler_the_estimate_is_the_posterior_mean(sampler):
     ("call", "message"),
     [
         (lambda: blocks.noised(X, 0.1, X), "whole number from 0 to 1000"),
-        (lambda: blocks.reverse_step(support.score, X, 10, 20, X), "goes down"),
+        (
+            lambda: blocks.reverse_step(support.score, X, 10, 20, X),
+            "level > after >= 0, but got level = 10 and after = 20",
+        ),
         (lambda: blocks.noise(KEYS[0], X), "a single key"),
         (lambda: blocks.chain(support.score, 4, lambda x, step: step.take(x))(KEYS, X), "guide returns a tuple"),
     ],
@@ -93,15 +96,15 @@ def test_options_take_the_types_of_their_parameters():
     [
         ("evaluate", f"{OWN}:with_options:strenght=1", "Did you mean 'strength'"),
         ("evaluate", f"{OWN}:with_options:strength=high", "must be a number"),
-        ("evaluate", f"{OWN}:needs_an_option", "needs its option strength"),
-        ("evaluate", f"{OWN}:makes_nothing", "must return one or a torch.nn.Module, not a int"),
-        ("evaluate", "tests.support:noisy:strength=1", "has no options"),
+        ("evaluate", f"{OWN}:needs_an_option", "needs a value for its option strength"),
+        ("evaluate", f"{OWN}:makes_nothing", "returned a int. It does not have the form purify(keys, x)"),
+        ("evaluate", "tests.support:noisy:strength=1", "does not have any options"),
         ("horizon", f"{OWN}:by_hand", "is not one"),
-        ("horizon", f"{OWN}:on_another_score", "that very score"),
-        ("horizon", f"{OWN}:with_momentum", "also has a carry"),
-        ("horizon", "freqpure", "hands on its state alone"),
+        ("horizon", f"{OWN}:on_another_score", "with that score unchanged"),
+        ("horizon", f"{OWN}:with_momentum", "has a carry, but"),
+        ("horizon", "freqpure", "and pass only its state between steps"),
         ("horizon", f"{OWN}:by_horizon", "depends on the horizon"),
-        ("horizon", f"{OWN}:dda:horizon=5", "give --horizons"),
+        ("horizon", f"{OWN}:dda:horizon=5", "Use --horizons"),
     ],
 )
 def test_bad_factories(command, purifier, message, cli, toy, tmp_path):
@@ -148,7 +151,7 @@ def test_a_folder_knows_an_edited_factory(toy, tmp_path):
         return jaxpure.run("evaluate", tmp_path, **toy, purifier=make, gradient="classifier", images=1, iterations=1)
 
     assert set(evaluate(0.1).table("evaluate").purifier) == set(evaluate(0.1).table("evaluate").purifier) == {"make"}
-    with pytest.raises(jaxpure.InputError, match="purifier make gives other outputs"):
+    with pytest.raises(jaxpure.InputError, match="purifier make now gives different outputs"):
         evaluate(0.2)
 
 

@@ -28,14 +28,16 @@ def test_each_network_removes_part_of_a_perturbation_of_the_demos_images(name):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("shape", "words"), [((28, 32, 3), "32x28"), ((32, 32, 1), "32x32 and grey")])
 def test_they_are_refused_for_other_images(name, shape, words):
-    with pytest.raises(InputError, match=f"for CIFAR-10's 32x32 colour images, and these are {words}.*jaxpure train"):
+    with pytest.raises(
+        InputError, match=f"for CIFAR-10's 32x32 colour images, but these images are {words}.*jaxpure train"
+    ):
         jaxpure.load_purifier(name, support.score)(KEYS[:1], np.zeros((1, *shape), np.float32))
 
 
 @pytest.mark.parametrize(("command", "purifier"), [("evaluate", "disco"), ("horizon", "oap-guided")])
 def test_a_command_refuses_them_before_it_begins(command, purifier, cli, toy, tmp_path):
     result = cli(command, *flags(toy | {"purifier": purifier, "images": 2, "out": tmp_path / "run"}))
-    assert (result.status, "these are 8x8" in result.err) == (2, True), result.err
+    assert (result.status, "these images are 8x8" in result.err) == (2, True), result.err
     assert not (tmp_path / "run").exists()
 
 

@@ -72,4 +72,4 @@ def test_a_released_folder_keeps_the_kernels_that_it_lists():
 def test_another_devices_kernels_are_left_with_a_warning(caplog):
     stored = {"device": {"kind": "NVIDIA H100"}, "chosen_kernels": {"bfloat16": ["cudnn-attention"]}}
     assert kernels_by_precision(["bfloat16"], stored) == {"bfloat16": (), "float32": DEFAULT}
-    assert "kernels were cudnn-attention" in caplog.text
+    assert "started with the bfloat16 kernels cudnn-attention" in caplog.text

@@ -101,7 +101,7 @@ def test_a_write_that_fails_is_named_and_spoils_nothing(kind, toy, reference, tm
     result = Command(*job, prepare=[small_disk]).end()
     assert result.status == 1, result.output
     assert "Traceback" not in result.output
-    assert "Finished work is kept" in result.output.splitlines()[-1]
+    assert "The work that was finished is saved" in result.output.splitlines()[-1]
     Command(*job).succeed()
     assert_same(tmp_path / "out", reference(kind), exactly=True)
 
@@ -130,7 +130,7 @@ def test_damage_is_named_and_redone(kind, toy, reference, tmp_path):
         path.write_bytes(path.read_bytes()[:100])
     output = Command(*command(kind, toy, tmp_path), "--out", out).succeed()
     assert f"{victims[0].parent} is damaged" in output
-    assert ("its images are attacked again" in output) == (kind == "attack")
+    assert ("its images will be attacked again" in output) == (kind == "attack")
     assert_same(out, reference(kind), exactly=True)
 
 
@@ -180,5 +180,5 @@ def small_device():
 @pytest.mark.parametrize(("kind", "message"), [("attack", "--batch 1"), ("training", "4 images of a batch at a time")])
 def test_running_out_of_memory_lowers_the_batch(kind, message, toy, reference, tmp_path):
     output = Command(*command(kind, toy, tmp_path), "--out", tmp_path / "out", prepare=[small_device]).succeed()
-    assert f"going on with {message}" in output
+    assert f"continuing with {message}" in output
     assert_same(tmp_path / "out", reference(kind))

@@ -47,7 +47,7 @@ def test_noise_from_outside_jax_is_refused_with_its_cause(draw, cause, wrap):
 
 def test_a_rare_event_from_a_closed_over_generator_is_refused():
     generator = np.random.default_rng(0)
-    with pytest.raises(jaxpure.InputError, match="draws from a numpy.random.Generator"):
+    with pytest.raises(jaxpure.InputError, match="draws random numbers from a numpy.random.Generator"):
         check(lambda keys, x: x[:, :, ::-1] if generator.random() < 1e-9 else x)
 
 
@@ -144,7 +144,7 @@ IN_PYTHON = {
 
 @pytest.mark.parametrize(("purify", "logits"), IN_PYTHON.values(), ids=IN_PYTHON)
 def test_evaluate_refuses_it(purify, logits):
-    with pytest.raises(jaxpure.InputError, match="draws from numpy.random"):
+    with pytest.raises(jaxpure.InputError, match="draws random numbers from numpy.random"):
         jaxpure.evaluate(purify, logits, support.images(2), [0, 1], iterations=1)
 
 
@@ -166,4 +166,4 @@ def test_a_command_refuses_it_before_any_work(command, role, name, cli, toy, tmp
     inputs = (tmp_path / "red.png", *flags(own)) if command == "purify" else (*flags(toy | own), "--images", 2)
     result = cli(command, *inputs, "--out", tmp_path / "out")
     assert (result.status, (tmp_path / "out").exists()) == (2, False)
-    assert f"{own[role]} draws from numpy.random" in " ".join(result.err.split())
+    assert f"{own[role]} draws random numbers from numpy.random" in " ".join(result.err.split())

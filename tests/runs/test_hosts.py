@@ -76,7 +76,7 @@ def test_hosts_without_a_common_folder_are_refused(toy, tmp_path):
     both = [Command(*cluster, "--host-index", i, *job, "--out", tmp_path / str(i), prepare=[impatient]) for i in (0, 1)]
     results = [host.end() for host in both]
     assert all(result.status for result in results)
-    assert "All must share that folder" in results[0].output + results[1].output
+    assert "Use a folder that all hosts share" in results[0].output + results[1].output
     assert not list(tmp_path.rglob("records"))
 
 

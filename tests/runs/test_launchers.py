@@ -48,7 +48,7 @@ def test_each_task_takes_its_own_gpus(layout, given):
 
 def test_tasks_that_cannot_share_the_gpus_are_refused(given):
     given(SLURM_STEP_NUM_TASKS=4, **task("0", 1, "0,1,2,3", 2))
-    with pytest.raises(InputError, match="4 tasks cannot share this node's 1 GPUs"):
+    with pytest.raises(InputError, match="4 Slurm tasks cannot share this node's 1 GPUs"):
         cluster.peers()
 
 
@@ -85,7 +85,7 @@ def test_a_command_typed_under_srun_pty_works_alone_but_a_step_started_there_doe
     for descriptor in (terminal, other_end):
         os.close(descriptor)
     assert result.stdout == ("None\n" if has_terminal else "{'local_device_ids': [0]}\n"), result.stderr
-    assert ("works alone" in result.stderr) == has_terminal
+    assert ("runs as a single process" in result.stderr) == has_terminal
 
 
 @pytest.fixture

@@ -84,8 +84,8 @@ def test_an_evaluation_grows_its_batch_on_a_roomy_device(cli, toy, tmp_path, mon
     device_of(monkeypatch, 2**28)
     result = cli(*command("attack", toy, tmp_path)[:-2], "--dry-run")
     assert result.status == 0, result.err
-    assert "Compiling for 1 states" in result.err
-    assert "Compiling for 256 states" in result.err
+    assert "Compiling with a batch size of 1 to" in result.err
+    assert "Compiling with a batch size of 256 to" in result.err
 
 
 @pytest.mark.parametrize("images_that_fit", [40, 1000])
@@ -133,7 +133,7 @@ def test_purify_goes_on_with_fewer_pictures(cli, fits_at_most, tmp_path):
     assert cli(*job, "--out", tmp_path / "roomy").status == 0
     fits_at_most(2)
     result = cli(*job, "--out", tmp_path / "tight")
-    assert "going on with --batch 2" in result.err
+    assert "continuing with --batch 2" in result.err
     for index in range(5):
         assert (tmp_path / f"tight/{index}.png").read_bytes() == (tmp_path / f"roomy/{index}.png").read_bytes()
     fits_at_most(0)
@@ -150,7 +150,7 @@ def test_a_dry_run_comes_down_to_the_batch_that_fits(name, cli, toy, fits_at_mos
     attack = ("--attack", "pgd") if name == "evaluate" else ()
     result = cli(name, *flags(toy), *attack, "--horizons", 5, "--images", 8, "--batch", 8, "--dry-run")
     assert result.status == 0, result.err
-    assert "going on with --batch" in result.err
+    assert "continuing with --batch" in result.err
 
 
 @pytest.mark.parametrize(

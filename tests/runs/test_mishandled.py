@@ -43,7 +43,7 @@ def test_a_copied_chunk_counts_once(run, cli, out):
     files.write_json(copy / "chunk.json", files.read_json(copy / "chunk.json") | {"seconds": 99})
     refused = cli("report", out)
     assert refused.status == 2
-    assert "hold records of the same images" in refused.err
+    assert "both contain records of the same images" in refused.err
 
 
 def alter(path, change, *, hashed):
@@ -89,7 +89,7 @@ def test_a_lost_description_strands_nothing(run, cli, out):
     for lose in ((out / "run.json").unlink, lambda: (out / "run.json").write_text("")):
         lose()
         assert cli("report", out).status == 0
-        assert "seed is 0 there and 1 now" in run("horizon", "--seed", 1).err
+        assert "seed was 0 and is now 1" in run("horizon", "--seed", 1).err
         assert run("horizon").status == 0
         assert json.loads((out / "run.json").read_text())["settings"]["seed"] == 0
 
@@ -97,10 +97,10 @@ def test_a_lost_description_strands_nothing(run, cli, out):
         (out / name).unlink()
     refused = run("horizon")
     assert refused.status == 2
-    assert "with --adopt" in refused.err
+    assert "add --adopt" in refused.err
     assert run("horizon", "--adopt").status == run("horizon").status == 0
     assert set((out / "records").iterdir()) == chunks
-    assert "seed is 0 there" in run("horizon", "--adopt", "--seed", 1).err
+    assert "seed was 0" in run("horizon", "--adopt", "--seed", 1).err
 
 
 def test_an_emptied_folder_is_new(run, out):

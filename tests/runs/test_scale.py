@@ -110,7 +110,7 @@ def test_hosts_find_each_other_under_slurm(toy, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--hosts", 2], "go together"),
+        (["--hosts", 2], "must be given together"),
         (["--coordinator", "node1", "--hosts", 2, "--host-index", 0], "node1:8476"),
         (["--coordinator", "127.0.0.1:1", "--hosts", 2, "--host-index", 2], "counts from 0"),
     ],

@@ -140,7 +140,7 @@ def test_deterministic_reaches_xla_and_is_recorded(kind, record, toy, reference,
     shutil.rmtree(finished(tmp_path / "out")[-1])
     refused = Command(*job).end()
     assert refused.status == 2
-    assert "deterministic is True there and False now" in refused.output
+    assert "deterministic was True and is now False" in refused.output
 
 
 def test_a_released_folder_was_not_deterministic(cli, tmp_path, monkeypatch):
@@ -150,4 +150,4 @@ def test_a_released_folder_was_not_deterministic(cli, tmp_path, monkeypatch):
     out = shutil.copytree(formats / "run-1", tmp_path / "run")
     result = cli("run", formats / "run-1.toml", "--data", formats / "images.npz", "--deterministic", "--out", out)
     assert result.status == 2
-    assert "deterministic is False there and True now" in result.err
+    assert "deterministic was False and is now True" in result.err

@@ -43,7 +43,7 @@ def mine(tmp_path, monkeypatch):
         ("classifier", "(x.mean((1, 2)), x)", "returns a tuple for 5 images"),
         ("classifier", "x.mean((1, 2))[:1]", "float32 of shape (1, 3) for 5 images, but logits(x) must"),
         ("classifier", "x.mean((1, 2)).squeeze()", "shape (3,) for 1 image"),
-        ("classifier", "np.asarray(x).mean((1, 2))", "use jax.numpy in place of NumPy"),
+        ("classifier", "np.asarray(x).mean((1, 2))", "Use jax.numpy instead of NumPy"),
         ("classifier", "x.mean((1, 2)) @ jnp.ones((4, 4))", "mine.py, line 4: own = lambda x: x.mean"),
         ("classifier", "x +", "mine.py, line 4"),
         ("score", "None", "returns None"),
@@ -115,7 +115,7 @@ def test_an_edited_function_is_refused(role, command, body, rounded, edited, min
     refused = run(edited, 4)
     assert refused.status == 2
     assert f"the {role}" in refused.err
-    assert "gives other outputs" in refused.err
+    assert "gives different outputs" in refused.err
     assert run(rounded, 4).status == 0
 
 
@@ -123,7 +123,7 @@ def test_an_edited_function_is_refused(role, command, body, rounded, edited, min
 def test_an_edited_classifier_is_refused_by_a_training(mine, cli, toy, tmp_path):
     command = (*TINY_DISCO, "--data", toy["data"], "--images", 4, "--iterations", 1, "--out", tmp_path / "out")
     assert cli(*command, *flags(mine("classifier", "support.logits(x)"))).status == 0
-    assert "gives other outputs" in cli(*command, *flags(mine("classifier", "-support.logits(x)"))).err
+    assert "gives different outputs" in cli(*command, *flags(mine("classifier", "-support.logits(x)"))).err
 
 
 def test_the_probe_is_part_of_the_format():

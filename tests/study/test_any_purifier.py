@@ -33,7 +33,7 @@ def test_the_analyses_agree_on_a_guided_chain(purifier, toy, tmp_path):
     assert np.isfinite(records["sensitivity"].select_dtypes("number")).all().all()
 
 
-@pytest.mark.parametrize(("purifier", "cause"), [("jpeg", "jpeg"), ("diffpure:clip=false", "clip each")])
+@pytest.mark.parametrize(("purifier", "cause"), [("jpeg", "jpeg"), ("diffpure:clip=false", "always clip")])
 def test_an_analysis_refuses_a_purifier_that_it_would_not_run_as_given(purifier, cause, cli, toy):
     result = cli("trajectory", *flags(toy), "--purifier", purifier)
     assert result.status == 2

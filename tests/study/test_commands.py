@@ -68,12 +68,11 @@ def test_a_whole_study(cli, toy, tmp_path):
         assert [int(path.name[6:8]) for path in sorted(out.glob(f"figures/figure*.{suffix}"))] == list(range(2, 13))
 
     page = (out / "report.html").read_text()
-    assert re.search(r"With independent noise[^<]*The peak is not significantly different from its control", page)
-    assert re.search(r"With shared noise[^<]*has no peak[^<]*is significantly different from its control: 0 ", page)
-    assert re.search(
-        r"With independent noise[^<]*early steps matter more[^<]*not significantly different from its control", page
-    )
-    assert re.search(r"With shared noise[^<]*late steps matter more", page)
+    differs = "significantly different from its control"
+    assert re.search(rf"With independent noise[^<]*The peak is not {differs}", page)
+    assert re.search(rf"With shared noise[^<]*has no peak[^<]*compared with 0 with no attack[^<]*is {differs}", page)
+    assert re.search(rf"With independent noise[^<]*early steps is significantly larger[^<]*not {differs}", page)
+    assert re.search(r"With shared noise[^<]*early steps is significantly smaller", page)
     assert "&lt;b&gt;[red]é.npz" in page
     assert "<b>[red]é.npz" in result.out
     assert not re.search(r'(src|href)="(?!data:|#)', page)
@@ -93,9 +92,9 @@ def test_one_experiment_on_one_image(cli, toy, tmp_path):
         (["trajectory", "--horizons", "0.1"], "write 100"),
         (["horizon", "--budget", "8"], "8/255"),
         (["injection", "--coupling", "indepedent"], "Did you mean 'independent'"),
-        (["injection", "--data", "absent.npz"], "absent.npz is no file"),
+        (["injection", "--data", "absent.npz"], "absent.npz is not a file"),
         (["injection", "--data", "demo-images", "--images", "2", "--score", "demo-classifier"], "is a classifier"),
-        (["run", "papr"], "no study file or named study"),
+        (["run", "papr"], "neither a study file nor the name of a built-in study"),
         (["run", "paper", "--probes", "3"], "which this study does not run"),
         (["report", "absent"], "no records"),
     ],

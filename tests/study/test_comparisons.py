@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -70,14 +72,14 @@ def test_damage_is_compared_with_the_horizon_before_on_images_that_were_right():
     ]
     assert list(rows.difference) == pytest.approx([10 / 98, 3 / 98, 13 / 98])
     assert list(rows.p_holm) == pytest.approx([2 * 2 / 2**10, 2 / 2**3, 3 * 2 / 2**13])
-    assert "from horizon 100 to 200 changes damage by +10.2" in report.details["horizon_paired"][0]
+    assert "the horizon from 100 to 200 changes damage by +10.2" in report.details["horizon_paired"][0]
 
 
 def test_damage_that_grows_in_steps_too_small_to_tell_is_found_between_the_ends():
     report = content(horizon=[damaged(n, 32, horizon=h) for h, n in ((100, 0), (200, 4), (300, 8), (400, 12))])
     found = report.tables["horizon_paired"].query("measure == 'damage' and survives")
     assert found[["previous", "horizon", "p_holm"]].to_numpy().tolist() == [[100, 400, pytest.approx(4 * 2 / 2**12)]]
-    assert "from horizon 100 to 400 changes damage by +37.5" in report.details["horizon_paired"][0]
+    assert "the horizon from 100 to 400 changes damage by +37.5" in report.details["horizon_paired"][0]
 
 
 def test_settings_that_agree_on_every_image_may_still_differ():
@@ -95,7 +97,7 @@ def test_margins_that_do_not_move_are_no_finding(images):
     report = content(damping=[records(same, alpha=a, steps=k) for a, k in ((1.0, 0), (0.5, 20))])
     rows = report.tables["damping_margins_paired"]
     assert (list(rows.difference), list(rows.p_holm)) == ([0, 0], [1, 1])
-    assert "The margin shows a change in none of 2 comparisons" in report.findings[0]
+    assert re.search(r"The margin \([^)]*\) changed significantly in none of 2 comparisons", report.findings[0])
 
 
 def test_the_images_needed_follow_the_papers_size_and_the_runs_own_share():
@@ -112,18 +114,20 @@ def test_the_images_needed_follow_the_papers_size_and_the_runs_own_share():
     assert f"would need about {step.needed:.0f} images" in report.details["horizon_images_needed"][0]
     assert f"about {mcnemar_images(0.051, 0.2)} images" in report.details["damping_images_needed"][0]
     assert len(report.findings) == 2
-    assert "yardstick" not in shown(report, "horizon_images_needed").title
+    assert "rough guide" not in " ".join(shown(report, "horizon_images_needed").notes)
 
 
 @pytest.mark.parametrize(("data", "last"), [("another", 200), (CIFAR10_TEST, 150)])
 def test_beside_other_settings_the_papers_size_is_only_a_yardstick(data, last):
     report = content(data, horizon=[damaged(0, horizon=100), damaged(20, horizon=last)])
     assert list(report.tables["horizon_images_needed"].paper_difference) == [0.081, 0.09, 0.089, 0.13]
-    texts = [*report.details["horizon_images_needed"], shown(report, "horizon_images_needed").title]
-    assert ["only a yardstick" in text for text in texts] == [True] * 2
+    texts = [*report.details["horizon_images_needed"], " ".join(shown(report, "horizon_images_needed").notes)]
+    assert ["only a rough guide" in text for text in texts] == [True] * 2
 
 
-@pytest.mark.parametrize(("images", "words"), [(8, "gives no estimate"), (100, "speak against it")])
+@pytest.mark.parametrize(
+    ("images", "words"), [(8, "gives no estimate"), (100, "evidence against a difference of that size")]
+)
 def test_no_discordant_image_gives_no_number(images, words):
     report = content(horizon=[damaged(0, images, horizon=h) for h in (100, 200)])
     assert report.tables["horizon_images_needed"].needed.isna().all()
@@ -134,4 +138,5 @@ def test_no_discordant_image_gives_no_number(images, words):
 @pytest.mark.parametrize(("data", "says"), [(CIFAR10_TEST, True), ("another", False)])
 def test_a_damping_that_cannot_be_told_is_followed_by_the_images_that_it_would_take(data, says):
     report = content(data, damping=[damaged(n, 20, alpha=a, steps=k) for n, a, k in ((0, 1.0, 0), (2, 0.5, 20))])
-    assert (f"spread in damage would need about {mcnemar_images(0.051, 0.1)}." in report.findings[0]) == says
+    needed = f"About {mcnemar_images(0.051, 0.1)} images would be needed to detect a difference"
+    assert (f"{needed} as large as the paper reports in damage" in report.findings[0]) == says

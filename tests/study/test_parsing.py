@@ -46,11 +46,11 @@ def test_flags_win_over_the_file(tmp_path):
     [
         ("[injection]\nepsilon = 1e-3", "Did you mean 'epsilons'"),
         ("[trajectroy]", "Did you mean 'trajectory'"),
-        ("horizon = 100", "is called 'horizons'"),
+        ("horizon = 100", "use the key 'horizons'"),
         ("horizons = 0.1\n[horizon]", "write 100"),
         ("horizons = 2000\n[horizon]", "from 1 to 1000"),
         ("[attack]\nbudget = 8\n[horizon]", "Did you mean 8/255"),
-        ("[attack]\nbudget = 8/255", "Fractions need quotes"),
+        ("[attack]\nbudget = 8/255", "Write fractions in quotes"),
         ("images = 0\n[horizon]", "images must be 1 or more"),
         ("images = 2.5\n[horizon]", "whole number"),
         ("seed = 1", "no experiment"),

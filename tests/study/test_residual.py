@@ -171,8 +171,8 @@ def test_a_run_counts_what_it_did_and_says_what_fell_short(cli, toy, tmp_path):
     bound = 2 * (7 * HORIZON + 3 * 4 * (20 + 1))
     assert f"up to {bound:,} network evaluations" in cli(*command, "--residual", 0.01, "--dry-run").out
     done = cli(*command, "--residual", 0.01)
-    assert f"{bound}/{bound} evaluations made or spared" in done.err
-    assert "Warning: The worst gain at horizon 20, t = 20 did not reach" in done.out
+    assert f"{bound}/{bound} evaluations done or skipped" in done.err
+    assert "Warning: The search for the largest gain at horizon 20, t = 20 did not reach" in done.out
     result = jaxpure.load_run(tmp_path / "run")
     rows = result.table("sensitivity_images").dropna(subset="worst_gain")
     assert list(rows.converged) == [False, True] * 2
@@ -180,13 +180,13 @@ def test_a_run_counts_what_it_did_and_says_what_fell_short(cli, toy, tmp_path):
     assert made == 2 * 7 * HORIZON + 4 * rows.t @ rows.iterations < bound
     assert result.table("sensitivity").warning.str.contains("2 of 2 images").all()
     assert list(result.table("sensitivity_worst_paired").unconverged) == [2]
-    assert "early over late" in (tmp_path / "run/report.html").read_text()
-    assert "sensitivity.residual is 0.01 there and 0.02 now" in cli(*command, "--residual", 0.02).err
+    assert "an early step compared with a late step" in (tmp_path / "run/report.html").read_text()
+    assert "sensitivity.residual was 0.01 and is now 0.02" in cli(*command, "--residual", 0.02).err
 
 
 def test_a_folder_from_before_the_setting_refuses_it(tmp_path):
     study = parse_study(
         read_study(str(FORMATS / "run-1.toml")), {"data": str(FORMATS / "images.npz"), "residual": 0.05}
     )
-    with pytest.raises(InputError, match="sensitivity.residual is None there and 0.05 now"):
+    with pytest.raises(InputError, match="sensitivity.residual was None and is now 0.05"):
         open_study(study, shutil.copytree(FORMATS / "run-1", tmp_path / "run"))

@@ -97,10 +97,10 @@ def test_other_settings_are_refused_by_name(run, toy_data, tmp_path):
     stored = dict(np.load(toy_data))
     np.savez(tmp_path / "other.npz", images=stored["images"][::-1], labels=stored["labels"])
     for flags, message in (
-        ({"seed": 1}, "seed is 0 there and 1 now"),
-        ({"budget": "4/255"}, "attack.budget is"),
-        ({"data": str(tmp_path / "other.npz")}, "data sha256 is"),
-        ({"content": SMALL | {"horizon": {}}}, "horizon.horizons is"),
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"budget": "4/255"}, "attack.budget was"),
+        ({"data": str(tmp_path / "other.npz")}, "data sha256 was"),
+        ({"content": SMALL | {"horizon": {}}}, "horizon.horizons was"),
     ):
         with pytest.raises(InputError, match=message):
             run(**flags)
@@ -133,7 +133,7 @@ def test_a_damaged_chunk_is_named(run):
 
 
 def test_a_non_finite_state_is_reported_and_not_stored(run, tmp_path):
-    with pytest.raises(RunError, match="Image 5 is not finite after the step from t = 7"):
+    with pytest.raises(RunError, match="The state of image 5 is not finite after the step from t = 7"):
         run(score="tests.support:exploding", offset=5)
     assert not (tmp_path / "run/records").exists()
 
@@ -155,7 +155,7 @@ def test_labels_must_fit_the_classifier(run, tmp_path):
     np.savez(tmp_path / "ten.npz", images=np.zeros((10, 8, 8, 3)), labels=np.arange(10))
     with pytest.raises(InputError, match="labels up to 9, but .* has 3 classes"):
         run(data=str(tmp_path / "ten.npz"))
-    with pytest.raises(InputError, match="8x8 images, but demo-classifier takes 32x32"):
+    with pytest.raises(InputError, match="8x8 images, but demo-classifier expects 32x32"):
         run(classifier="demo-classifier")
 
 

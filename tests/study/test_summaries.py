@@ -33,10 +33,10 @@ def test_only_large_paired_differences_survive_twelve_comparisons():
     assert list(clean.index[clean.p < 0.05]) == [1, 2]
     assert list(clean.index[clean.survives]) == [1]
     assert (
-        "12 comparisons, a = 0.5, K = 1 changes clean by +20.0 points"
+        "12 comparisons, damping with α = 0.5 and K = 1 changes clean accuracy by +20.0 percentage points"
         in details(tables, Published.of(()))["damping_paired"][0]
     )
-    assert "changes the outcome in 3 of 48 comparisons" in study_findings(tables)[0]
+    assert "changed accuracy significantly in 3 of 48 comparisons" in study_findings(tables)[0]
 
 
 def test_rho_is_the_ratio_of_early_to_late_means():
@@ -66,6 +66,11 @@ def test_no_verdict_is_significant_on_fewer_than_six_images(images):
     assert min(summary.rho_low, 1 + null.difference_low, gain.adversarial_gain_low, 1 / gain.rms_gain_high) > 1
     assert [summary.p, null.p, gain.rms_gain_p, gain.adversarial_gain_p] == pytest.approx([2 / 2**images] * 4)
     text = " ".join(itertools.chain(study_findings(tables), *details(tables, Published.of(())).values()))
-    claims = ["early steps matter more", "is significantly different", "is above 1 at t = 50", "stays below 1"]
+    claims = [
+        "early steps is significantly larger",
+        "is significantly different",
+        "is significantly above 1 at levels t = 50",
+        "is significantly below 1 at every level",
+    ]
     assert [null.distinct, *(claim in text for claim in claims)] == [images == 6] * 5
     assert ("too few images" in text) == (images == 5)

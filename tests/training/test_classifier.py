@@ -33,5 +33,5 @@ def test_training_learns_and_resumes_exactly(cli, tmp_path):
     assert f"Accuracy: {right.mean():.2%}" in result.out
     assert stats.binomtest(int(right.sum()), len(right), 1 / 3, "greater").pvalue < 1e-6
 
-    with pytest.raises(InputError, match="epochs is 8 there and 9 now"):
+    with pytest.raises(InputError, match="epochs was 8 and is now 9"):
         train_classifier(dataclasses.replace(settings, epochs=9), tmp_path / "whole", steps)

@@ -82,6 +82,6 @@ def test_a_folder_keeps_the_precision_of_its_first_device(cli, toy, tmp_path, mo
     assert json.loads((tmp_path / "out/training.json").read_text())["precision"] == "bfloat16"
     for finished in ("model", "checkpoints/2"):
         shutil.rmtree(tmp_path / "out" / finished)
-    assert "precision is bfloat16 there and float32 now" in cli(*job, "--precision", "float32").err
+    assert "precision was bfloat16 and is now float32" in cli(*job, "--precision", "float32").err
     assert cli(*job).status == 0
     assert taken == {"bfloat16"}

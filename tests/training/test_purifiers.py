@@ -55,7 +55,7 @@ def test_disco_restores_and_oap_goes_beyond(train, cli, tmp_path):
     assert (tmp_path / "purified/dual-path-rounds.png").exists()
     wrong = cli("purify", tmp_path / "one.png", *flags(options | {"weights": tmp_path / "disco"}))
     assert wrong.status == 2
-    assert "holds a disco network" in wrong.err
+    assert "contains a disco network" in wrong.err
 
 
 def test_the_logits_error_adds_to_that_of_the_pixels():
@@ -84,7 +84,9 @@ def test_a_training_starts_from_another_network_of_its_size(train, cli, tmp_path
     np.testing.assert_allclose(*(open_model(folder).network(FLAT) for folder in (first, second)), atol=1e-5)
     options |= {"data": tmp_path / "flat.npz", "batch": 8, "start-from": first, "width": 12, "out": tmp_path / "wide"}
     refused = cli("train", "oap", *flags(options))
-    assert (refused.status, "has width = 8, and the one to train has 12" in refused.err) == (2, True), refused.err
+    assert (refused.status, "has width = 8, but the network to train has width = 12" in refused.err) == (2, True), (
+        refused.err
+    )
 
 
 @pytest.mark.slow
