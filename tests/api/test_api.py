@@ -21,7 +21,7 @@ def test_load_data_gives_floats_whatever_was_saved(tmp_path):
     np.testing.assert_allclose(images, support.nhwc(pixels[1:3]) / 255)
     images, labels = jaxpure.load_data(tmp_path / "data.npz", split="train")
     assert (len(images), labels) == (2, None)
-    for count, message in ((6, "holds 5 images"), (-1, "1 or more")):
+    for count, message in ((6, "has 5 images"), (-1, "1 or more")):
         with pytest.raises(jaxpure.InputError, match=message):
             jaxpure.load_data(tmp_path / "data.npz", count)
 
@@ -50,7 +50,7 @@ def test_a_call_resumes_and_refuses_other_objects(tmp_path):
     assert chunks < set(tmp_path.glob("records/*"))
     assert json.loads((tmp_path / "run.json").read_text())["evaluations"] == before + left
     for change, message in (
-        ({"score": support.curved_score}, "other outputs"),
+        ({"score": support.curved_score}, "different outputs"),
         ({"data": support.images(4, 1)}, "data sha256"),
     ):
         with pytest.raises(jaxpure.InputError, match=message):
@@ -89,12 +89,12 @@ def test_load_run_writes_nothing_and_names_what_it_has():
 @pytest.mark.parametrize(
     ("study", "keywords", "message"),
     [
-        ("injektion", {}, "no study file"),
+        ("injektion", {}, "neither a study file nor"),
         ("injection", {"horizon": 5}, "Did you mean 'horizons'"),
-        ("injection", {"eot": 5}, "belongs to evaluations"),
+        ("injection", {"eot": 5}, "applies only to evaluations"),
         ("injection", {"deterministic": True}, "XLA_FLAGS"),
-        ("evaluate", {"purifier": {"gdmp": support.noisy}}, "one of ours"),
-        ("evaluate", {"purifier": [lambda keys, x: x, lambda keys, x: x]}, "Two objects are called"),
+        ("evaluate", {"purifier": {"gdmp": support.noisy}}, "'gdmp' is the name of a built-in purifier"),
+        ("evaluate", {"purifier": [lambda keys, x: x, lambda keys, x: x]}, "two objects that are both named"),
         ("certify", {"data": (support.images(2) * 255, [0, 1])}, r"must lie in \[0, 1\]"),
     ],
 )

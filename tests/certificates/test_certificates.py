@@ -87,7 +87,7 @@ def test_votes_depend_on_neither_the_batch_nor_the_order_of_the_calls(tmp_path):
     pd.testing.assert_frame_equal(parts, whole, check_exact=True)
     other = certify(tmp_path / "other", distances, sigmas=[0.25, 0.5], samples=300, batch=7, seed=1)
     assert list(other.table("certify_images").wins) != list(whole.wins)
-    with pytest.raises(jaxpure.InputError, match="samples is 300 there and 400 now"):
+    with pytest.raises(jaxpure.InputError, match="samples was 300 and is now 400"):
         certify(tmp_path / "parts", distances, samples=400)
 
 
@@ -98,7 +98,7 @@ def test_the_class_is_chosen_on_other_draws_than_bound_it(tmp_path):
 
 
 def test_an_infinite_score_is_not_hidden_by_the_clip(tmp_path):
-    with pytest.raises(RunError, match="Image 0 is not finite under noise of σ = 0.25"):
+    with pytest.raises(RunError, match="of image 0 are not finite under noise of σ = 0.25"):
         certify(tmp_path, [0.1], samples=20, purifier="diffusion", score=lambda x, s: x + jnp.inf)
 
 
@@ -132,7 +132,11 @@ def test_the_command(cli, toy, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"samples": 9}, "can certify nothing"), ({"sigmas": 0}, "above 0"), ({"purifier": "gdmp"}, "diffusion, none")],
+    [
+        ({"samples": 9}, "too few to certify any radius"),
+        ({"sigmas": 0}, "above 0"),
+        ({"purifier": "gdmp"}, "diffusion, none"),
+    ],
 )
 def test_bad_settings(options, message, cli, toy):
     result = cli("certify", *flags(toy | options))

@@ -39,7 +39,7 @@ def test_every_kth_image_is_taken(total, flags, expected):
 def test_what_cannot_be_selected_is_refused():
     with pytest.raises(InputError, match="--skip and --subset-seed"):
         selected(100, skip=5, subset_seed=0)
-    with pytest.raises(InputError, match="holds 100 images, too few for 101"):
+    with pytest.raises(InputError, match="has 100 images, which is too few to select 101"):
         selected(100, skip=5, images=101)
     with pytest.raises(InputError, match="offset 20"):
         selected(100, skip=5, offset=20)
@@ -66,6 +66,6 @@ def test_a_folder_stores_its_skip_and_extends_under_it(tmp_path):
     (tmp_path / "default" / "run.json").unlink()
     (tmp_path / "default" / ".run.json").unlink()
     assert certified("default", images=4, adopt=True) == [0, 3, 6, 9]
-    with pytest.raises(InputError, match="skip is 3 there and 5 now"):
+    with pytest.raises(InputError, match="skip was 3 and is now 5"):
         certified("default", skip=5)
     assert certified("given", skip=750) == [0, 750]

@@ -45,7 +45,7 @@ def test_the_stage_that_breaks_an_image_is_named():
     result = jaxpure.evaluate(
         lambda keys, x: jnp.round(255 * x) / 255, support.logits, X, LABELS, attack="autoattack", iterations=4
     )
-    assert any("the black-box square broke 100.0% of the images" in warning for warning in result.warnings)
+    assert any("the black-box attack square broke 100.0% of the images" in warning for warning in result.warnings)
     before_square = (1 + 2 + 2) * 5  # apgd-ce, and apgd-t and fab-t toward two classes.
     assert result.curve.iteration.max() == before_square + 4 * 50
 

@@ -53,11 +53,19 @@ def test_each_selected_image_gets_the_picture_of_its_name(clean, attacked, tmp_p
 @pytest.mark.parametrize(
     ("clean", "attacked", "message"),
     [
-        ("{label}/p{index}.png", ["{index}.png"], "no picture for 6 of the 6 selected images, such as 0/p0.png"),
-        ("{label}/{turn}.png", ["{turn}.png"], "0.png in .* fits both 0/0.png and 1/0.png"),
-        ("{label}/{turn}.png", ["0/{turn}.png"], "no picture for 4 of the 6"),
-        ("{label}/p{index}.bmp", ["p{index}.png", "p{index}.tif"], "p0.png and p0.tif .* could both be the attack"),
-        ("{label}/p{index}.png", ["clean/p{index}.png", "pgd/p{index}.png"], "could both be the attack on 0/p0.png"),
+        ("{label}/p{index}.png", ["{index}.png"], "no image file for 6 of the 6 selected images, such as 0/p0.png"),
+        ("{label}/{turn}.png", ["{turn}.png"], "0.png in .* matches both 0/0.png and 1/0.png"),
+        ("{label}/{turn}.png", ["0/{turn}.png"], "no image file for 4 of the 6"),
+        (
+            "{label}/p{index}.bmp",
+            ["p{index}.png", "p{index}.tif"],
+            "p0.png and p0.tif .* could both be the attacked version",
+        ),
+        (
+            "{label}/p{index}.png",
+            ["clean/p{index}.png", "pgd/p{index}.png"],
+            "could both be the attacked version of 0/p0.png",
+        ),
     ],
 )
 def test_a_missing_or_ambiguous_picture_is_refused(clean, attacked, message, tmp_path):
@@ -69,7 +77,7 @@ def test_a_missing_or_ambiguous_picture_is_refused(clean, attacked, message, tmp
 
 
 def test_pictures_are_never_paired_by_position(tmp_path):
-    with pytest.raises(InputError, match="clean.npz has no file names. Give the clean pictures as a folder"):
+    with pytest.raises(InputError, match="clean.npz has no file names. Give the clean images as a folder"):
         opened(save(tmp_path, "{index}.png", ATTACKED), Dataset.from_arrays("clean.npz", CLEAN, LABELS))
 
 

@@ -72,7 +72,7 @@ def test_the_form_of_the_classifiers_outputs_changes_nothing(classifier):
 
 def test_probabilities_that_round_to_0_and_1_are_refused():
     with pytest.raises(
-        InputError, match=r"probabilities that round to 0 and 1 on \d+ of 16 images.*Remove its softmax"
+        InputError, match=r"probabilities that round to 0 and 1 on \d+ of 16 images.*Remove the classifier's softmax"
     ):
         jaxpure.evaluate(None, lambda x: jax.nn.softmax(100 * linear.logits(x)), X, LABELS)
 

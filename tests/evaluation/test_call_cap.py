@@ -39,7 +39,7 @@ def test_the_auto_attack_counts_its_cheap_gradients_and_keeps_a_given_eot():
 
 
 def test_a_cap_below_one_iteration_is_refused():
-    with pytest.raises(InputError, match=r"--max-calls 59 is too low .* a single iteration takes 60 calls"):
+    with pytest.raises(InputError, match=r"--max-calls 59 is too low .* a single iteration needs 60 network calls"):
         evaluated(chain(20), attack="pgd", max_calls=59)
 
 
@@ -54,4 +54,4 @@ def test_entries_under_one_cap_share_a_board_and_their_folder_refuses_another_ca
     assert departures["max_calls"] == "60"
     assert not departures.keys() & {"iterations", "eot"}
     assert all("--max-calls 60" in entry.command for entry in entries)
-    assert "max_calls is 60 there and 90 now" in cli("evaluate", *given, "--max-calls", 90).err
+    assert "max_calls was 60 and is now 90" in cli("evaluate", *given, "--max-calls", 90).err

@@ -55,7 +55,7 @@ def test_a_sound_attack_passes_under_other_threat_models(options):
 def test_a_defence_that_fails_far_from_the_images_loses_one_check_and_not_the_run(caplog):
     result = evaluate(lambda keys, x: jnp.where(x < 0.1, jnp.nan, x))
     assert [name for name, verdict in results(result).items() if verdict == "not run"] == ["unbounded"]
-    assert "The unbounded check of purifier is not run" in caplog.text
+    assert "The unbounded check on the purifier purifier was skipped" in caplog.text
 
 
 def test_a_failure_that_noise_could_explain_is_inconclusive():
@@ -169,7 +169,7 @@ def test_a_failed_row_is_marked_and_not_ranked(cli, toy, tmp_path):
     assert r"{@{}c@{}}100.0$^\ddagger$" in (tmp_path / "latex/evaluate_paper.tex").read_text()
     assert r"100.0\%$^\ddagger$" in (tmp_path / "latex/evaluate.tex").read_text()
     first, second = jaxpure.load_run(tmp_path).findings
-    assert first.startswith(f"The attacks on {masked} failed a check")
+    assert first.startswith(f"At L∞ 8/255, the attacks on “{masked}” failed a check")
     assert masked not in second
 
     # One sound attack vouches for the worst case.

@@ -39,7 +39,7 @@ def test_several_purifiers_in_one_report(without_checks, cli, toy, tmp_path):
 
     refused = cli(*arguments, "--horizons", 6)
     assert refused.status == 2
-    assert "horizon is 5 there and 6 now" in refused.err
+    assert "horizon was 5 and is now 6" in refused.err
 
 
 def test_a_run_resumes_inside_an_attack(without_checks, toy, tmp_path, monkeypatch):
@@ -96,7 +96,7 @@ def test_cifar100_end_to_end(cli, tmp_path):
 )
 def test_bad_input_gets_one_line_and_status_2(options, message, cli, toy, tmp_path):
     result = cli("evaluate", *flags(toy | QUICK | options), "--out", tmp_path / "run")
-    lines = [line for line in result.err.splitlines() if "its shapes do not tell everything" not in line]
+    lines = [line for line in result.err.splitlines() if "cannot be inferred from the checkpoint" not in line]
     assert (result.status, len(lines)) == (2, 1), result.err
     assert message in lines[0]
     assert not (tmp_path / "run").exists()
@@ -118,7 +118,7 @@ def test_a_folder_remembers_the_rows_that_a_later_call_does_not_name(cli, toy, t
     assert evaluate(purifier="none", gradient="bpda", images=2).status == 0
     table = pd.read_csv(tmp_path / "run/evaluate.csv").query("scoring == 'mean'")
     assert dict(table.query("purifier == 'none'")[["gradient", "images"]].values) == {"exact": 6, "bpda": 2, "all": 2}
-    assert "horizon is 5 there and 6 now" in evaluate(purifier="diffusion", horizons=6).err
+    assert "horizon was 5 and is now 6" in evaluate(purifier="diffusion", horizons=6).err
 
 
 @pytest.mark.parametrize(("gradient", "warns"), [("exact", True), ("classifier", False)])

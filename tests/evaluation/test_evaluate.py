@@ -79,10 +79,15 @@ def rounding(keys, x):
     [
         (rounding, support.logits, {}, "gradients were zero"),
         (lambda keys, x: x + jnp.sqrt(0 * x), support.logits, {}, "gradients were not finite"),
-        (rounding, support.logits, {"attack": ["pgd", "square"], "iterations": 200}, "best white-box attack 100.0%"),
+        (
+            rounding,
+            support.logits,
+            {"attack": ["pgd", "square"], "iterations": 200},
+            "100.0% under the strongest white-box attack",
+        ),
         (None, lambda x: jax.nn.softmax(support.logits(x)), {}, "return probabilities"),
         (lambda keys, x: 2 * x, support.logits, {}, "outside [0, 1]"),
-        (None, lambda x: support.logits(x)[:, :2], {"attack": "apgd-dlr"}, "needs 3 classes"),
+        (None, lambda x: support.logits(x)[:, :2], {"attack": "apgd-dlr"}, "needs at least 3 classes"),
     ],
 )
 def test_a_false_result_gets_its_warning(purifier, logits, options, message):
@@ -109,7 +114,7 @@ def test_the_worst_case_is_taken_image_by_image():
 
 
 def test_a_non_finite_state_names_its_image_and_step():
-    with pytest.raises(RunError, match="Image 0 is not finite after the step from t = 7"):
+    with pytest.raises(RunError, match="Image 0 has values that are not finite after the diffusion step from t = 7"):
         jaxpure.evaluate(
             jaxpure.diffusion_purifier(support.exploding, 10), support.logits, X, LABELS, gradient="classifier"
         )

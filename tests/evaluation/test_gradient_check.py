@@ -31,7 +31,8 @@ def test_the_cosine_has_its_closed_form_and_a_poor_one_a_warning(confidence):
         ["five", "bpda", 4, pytest.approx((5 / 8) ** 0.5)],
         ["six", "bpda", 4, pytest.approx((6 / 8) ** 0.5)],
     ]
-    assert [warning[:50] for warning in result.warnings] == ["five: the bpda gradient has a cosine of 0.791 to t"]
+    (warning,) = result.warnings
+    assert warning.startswith("Purifier five: the bpda gradient has a cosine similarity of 0.791 to the exact gradient")
 
 
 def on_the_host(keys, x):
@@ -51,7 +52,7 @@ def test_an_exact_gradient_that_does_not_fit_does_not_stop_the_run(monkeypatch, 
 
     monkeypatch.setattr(gradient_check, "_loss_gradient", full)
     assert jaxpure.evaluate(darkening(0), support.logits, X, LABELS, **QUICK).gradient.cosine.isna().all()
-    assert "does not fit the device" in caplog.text
+    assert "does not fit in the device's memory" in caplog.text
 
 
 @pytest.mark.slow

@@ -77,7 +77,9 @@ def test_a_users_attack_meets_the_known_noise_whatever_keys_it_gives(without_che
 
     jaxpure.evaluate(NOISY, linear.two_logits, X, LABELS, attack=query, known_noise=True, batch=8)
     np.testing.assert_allclose(np.concatenate(seen), linear.two_logits(NOISY(KEYS, X)), atol=1e-4)
-    with pytest.raises(InputError, match="must give logits its 16 images, in their order, and not 1"):
+    with pytest.raises(
+        InputError, match="must call logits on all 16 images .* in their order. It called logits on 1 image"
+    ):
         jaxpure.evaluate(
             NOISY,
             linear.two_logits,
@@ -91,7 +93,7 @@ def test_a_users_attack_meets_the_known_noise_whatever_keys_it_gives(without_che
 
 @pytest.mark.parametrize("other", [{"attacked": X}, {"protocol": "standard"}])
 def test_what_is_scored_on_fresh_noise_is_refused(other):
-    with pytest.raises(InputError, match="cannot take --known-noise"):
+    with pytest.raises(InputError, match="cannot be combined with --known-noise"):
         jaxpure.evaluate(NOISY, linear.two_logits, X, LABELS, known_noise=True, **other)
 
 

@@ -56,7 +56,7 @@ def test_what_it_returns_is_brought_within_the_budget_with_a_warning():
     result = evaluate(attack=[f"{HERE}:fgsm:scale=30", f"{HERE}:fgsm"])
     np.testing.assert_allclose(*result.attacked.values(), atol=1e-7)
     (warning,) = result.warnings
-    assert "scale=30 (exact): 6 of the images came back beyond the budget" in warning
+    assert "scale=30 (exact) on purifier none: 6 of the attacked images exceeded the budget" in warning
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_what_it_returns_is_brought_within_the_budget_with_a_warning():
     [
         (lambda logits, x, labels: x, {}, jaxpure.InputError, r"cannot be called as attack\(logits, keys, x, labels"),
         (fgsm, {"target": 1}, jaxpure.InputError, "norm, budget, target"),
-        (lambda f, keys, x, y, **_: x[0], {}, jaxpure.InputError, r"returns float32 of shape \(8, 8, 3\)"),
+        (lambda f, keys, x, y, **_: x[0], {}, jaxpure.InputError, r"returned float32 of shape \(8, 8, 3\)"),
         (lambda f, keys, x, y, **_: x.at[2, 0].set(jnp.nan), {}, RunError, "not finite for image 2"),
     ],
 )
@@ -79,7 +79,7 @@ def test_a_function_named_as_one_of_ours_does_not_give_way_to_it():
 
     result = evaluate(attack=pgd)
     np.testing.assert_array_equal(result.attacked["none", "own-pgd", "exact"], X)
-    assert "every attacked image equals its clean one" in result.warnings[0]
+    assert "every attacked image equals its clean image" in result.warnings[0]
 
 
 @pytest.fixture(scope="module")
@@ -106,22 +106,26 @@ def test_files_replace_the_default_attack(saved, cli, toy, tmp_path):
     table = pd.read_csv(tmp_path / "evaluate.csv").query("scoring == 'mean'")
     assert list(table.attack) == [*map(str, files), "worst-case"]
     assert table[["images", "clean", "robust"]].drop_duplicates().values.tolist() == [[6, 1, 0.5]]
-    assert result.err.count("Left out:") == 3
+    assert result.err.count("Skipping a budget that the attacked images exceed.") == 3
     assert list(table.budget) == pytest.approx([8 / 255] * 4)
 
 
 @pytest.mark.parametrize(
     ("file", "options", "message"),
     [
-        ("aa.pth", {"budget": "4/255"}, "3 of 6 images beyond the linf budget of 0.01569, at up to 0.03137"),
+        (
+            "aa.pth",
+            {"budget": "4/255"},
+            "3 of 6 images beyond the linf budget of 0.01569, at distances of up to 0.03137",
+        ),
         ("aa.pth", {"norm": "l2", "budget": 0.1}, "beyond the l2 budget"),
-        ("aa.pth", {"images": 7}, "holds 6 images, not 7"),
+        ("aa.pth", {"images": 7}, "holds only 6 attacked images, but 7 are selected"),
         ("reversed.npz", {}, "6 of 6 images beyond"),
-        ("labelled.npz", {}, "has the label 2, and the selected image 0"),
+        ("labelled.npz", {}, "has the label 2, but the selected clean image in that row has the label 0"),
         ("small.npz", {}, "shape (4, 4, 3)"),
-        ("single.pth", {}, "'adv_complete'; it has apgd-ce"),
-        ("absent.npz", {}, "is no .npz"),
-        (".", {}, "holds no attacked images"),
+        ("single.pth", {}, "'adv_complete'. Its arrays are: apgd-ce"),
+        ("absent.npz", {}, "is not an .npz"),
+        (".", {}, "holds neither the attacked images of a jaxpure run nor"),
     ],
 )
 def test_files_that_cannot_be_the_attacked_images(file, options, message, saved, cli, toy, tmp_path):
@@ -138,7 +142,7 @@ def test_a_runs_own_images_transfer(toy, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("source/attacked/*/*.npz"))) == 2
     scored = jaxpure.run("evaluate", tmp_path / "scored", **settings, attacked=tmp_path / "source")
     np.testing.assert_array_equal(*(np.stack(run.records("evaluate").robust) for run in (source, scored)))
-    assert "No attack of this run saw" in scored.findings[-1]
+    assert f"no attack on “{NOISY}” had access to the purifier in this run" in scored.findings[-1]
     with pytest.raises(jaxpure.InputError, match="has the id"):
         jaxpure.run("evaluate", tmp_path / "other", **settings | {"subset_seed": 4}, attacked=tmp_path / "source")
 

@@ -93,7 +93,7 @@ def test_other_flags_count_along_diffpures_subsets():
 def test_a_small_data_set_gives_what_its_subsets_hold():
     assert selected(blank(100), protocol="diffpure") == drawn(100, 64, range(8))
     assert selected(blank(20), protocol="diffpure") == drawn(20, 20, [0])
-    with pytest.raises(InputError, match="holds 20 images, too few for 21"):
+    with pytest.raises(InputError, match="has 20 images, which is too few to select 21"):
         selected(blank(20), protocol="diffpure", images=21)
 
 
@@ -102,25 +102,26 @@ def test_a_small_data_set_gives_what_its_subsets_hold():
     [
         ({"protocol": "diffpure"}, None),
         ({"protocol": "diffpure", "images": 504}, None),
-        ({"protocol": "diffpure", "images": 512}, "images (it has 8 subsets of 64)"),
+        ({"protocol": "diffpure", "images": 512}, "images (protocol: 8 subsets of 64)"),
         ({"protocol": "diffpure", "attack": "bpda-eot"}, None),
         (
             {"protocol": "diffpure", "attack": "autoattack-rand,bpda-eot"},
-            "images (it has 5 subsets of 200 for bpda-eot); scoring (it has ensemble for bpda-eot)",
+            "images (protocol: 5 subsets of 200 for bpda-eot); scoring (protocol: ensemble for bpda-eot)",
         ),
         ({"protocol": "lee-kim"}, None),
         ({"protocol": "lee-kim", "purifier": "multi-round"}, None),
-        ({"protocol": "lee-kim", "purifier": "diffpure,multi-round"}, "scoring (it has mean for diffpure)"),
+        ({"protocol": "lee-kim", "purifier": "diffpure,multi-round"}, "scoring (protocol: mean for diffpure)"),
         (
             {"protocol": "lee-kim", "purifier": "multi-round", "sampler": "ddpm", "draws": 5, "subset_seed": 1},
-            "subset_seed (it has 0); draws (it has 10); the sampler of multi-round (it has posterior)",
+            "subset_seed (protocol: 0); draws (protocol: 10); the sampler of multi-round (protocol: posterior)",
         ),
-        ({"protocol": "lee-kim", "purifier": "diffpure:clip=true"}, "the clip of diffpure:clip=true (it has false)"),
+        ({"protocol": "lee-kim", "purifier": "diffpure:clip=true"}, "the clip of diffpure:clip=true (protocol: false)"),
     ],
 )
 def test_the_report_names_each_departure_and_no_other(settings, departures, many, tmp_path):
     text = remark(tmp_path, **many, **settings)
-    assert text == f"Protocol {settings['protocol']}" + (f", departing from it in {departures}." if departures else ".")
+    follows = f"The run follows the {settings['protocol']} protocol"
+    assert text == follows + (f", except in these settings: {departures}." if departures else ".")
 
 
 def test_a_folder_keeps_its_subsets_when_the_other_attack_joins(many, tmp_path):
@@ -214,11 +215,11 @@ def test_departures_are_marked_and_stay_with_the_table(cli, toy, tmp_path):
     assert marks.keys() == {"images", "iterations", "horizons", "score", "data"}
     assert (marks["images"], marks["horizons"]) == ("* protocol: 5 subsets of 200", "* default: 100 for diffpure")
     latex = (tmp_path / "latex/evaluate_paper.tex").read_text()
-    assert "departing from it in images (it has 5 subsets of 200); iterations (it has 50)" in latex
-    assert "the mean logits of 150 draws" in latex
+    assert "except in these settings: images (protocol: 5 subsets of 200); iterations (protocol: 50)" in latex
+    assert "its mean logits over 150 noise samples" in latex
     assert "ensemble" in set(pd.read_csv(tmp_path / "evaluate.csv").scoring)
     assert (
-        "protocol is diffpure there"
+        "protocol was diffpure and is now"
         in cli("evaluate", *flags(settings | {"protocol": "lee-kim"}), "--out", tmp_path).err
     )
 

@@ -160,14 +160,14 @@ def test_a_folder_takes_a_random_classifier_by_name_and_keeps_the_size_of_its_en
     result = cli("evaluate", *given, "--ensemble", 4)
     assert "mean logits of 4" in result.out
     assert_closed_form(pd.read_csv(tmp_path / "run/evaluate.csv").iloc[0], NOISE / 2)
-    assert "ensemble is 4 there and 2 now" in cli("evaluate", *given, "--ensemble", 2).err
+    assert "ensemble was 4 and is now 2" in cli("evaluate", *given, "--ensemble", 2).err
 
 
 @pytest.mark.parametrize("load", [lambda: noisy_logits, lambda: jaxpure.load_classifier(Noisy())])
 def test_what_would_freeze_the_noise_refuses_a_random_classifier(load, tmp_path):
-    with pytest.raises(InputError, match=r"is random: .* only evaluate and to_torch"):
+    with pytest.raises(InputError, match=r"is treated as random, because .* only evaluate and to_torch"):
         jaxpure.pgd(load(), X, LABELS)
-    with pytest.raises(InputError, match=r"is random: .* only evaluate and to_torch"):
+    with pytest.raises(InputError, match=r"is treated as random, because .* only evaluate and to_torch"):
         jaxpure.run("certify", tmp_path, classifier=load(), purifier=None, data=(X, LABELS))
 
 

@@ -50,11 +50,11 @@ def test_two_lists_make_every_combination_and_a_label_goes_with_the_horizons():
     [
         ({"purifier": "gdmp:distance=ssim,mse"}, "Unknown purifier 'mse'"),
         ({"purifier": "Ours=blur,Ours=jpeg"}, "Two purifiers have the label 'Ours'"),
-        ({"purifier": "none=blur"}, "name of one of ours"),
-        ({"purifier": "=blur"}, "A label must be some text"),
-        ({"purifier": "Ours="}, "no name or path after it"),
+        ({"purifier": "none=blur"}, "name of a built-in purifier"),
+        ({"purifier": "=blur"}, "A label must be a non-empty string"),
+        ({"purifier": "Ours="}, "not followed by a name or a path"),
         ({"purifier": {"Ours": 3}}, "a name, a path or a function"),
-        ({"classifier": {"a": "a.pt", "b": "b.pt"}}, "one model with its label"),
+        ({"classifier": {"a": "a.pt", "b": "b.pt"}}, "a dict with one label and its model"),
         ({"purifier": "diffusion" + "".join(f":{key}=" + "1,2,3,4,5,6" for key in "abcd")}, "1,296 combinations"),
         ({"eot": "1,0"}, "eot must be from 1"),
         ({"attack": "pgd:eoot=2"}, "Did you mean 'eot'"),
@@ -105,4 +105,4 @@ def test_a_label_keeps_its_meaning_in_a_folder_which_takes_more_eot_samples(cli,
     assert evaluate("Ours=diffusion:horizon=2", "2").status == 0
     assert evaluate("Ours=diffusion:horizon=2", "1,2").status == 0
     assert list(pd.read_csv(tmp_path / "evaluate_paper.csv").query("attack == 'pgd'").eot) == [2, 1]
-    assert "horizon is 2 there and 3 now" in evaluate("Ours=diffusion:horizon=3", "1,2").err
+    assert "horizon was 2 and is now 3" in evaluate("Ours=diffusion:horizon=3", "1,2").err

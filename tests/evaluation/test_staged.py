@@ -155,5 +155,5 @@ def test_it_passes_a_purifier_that_hides_its_gradient():
 
 
 def test_a_purifier_without_a_gradient_is_sent_to_another_attack():
-    with pytest.raises(InputError, match="Use the bpda gradient, with another attack than staged"):
+    with pytest.raises(InputError, match="Use --gradient bpda with an attack other than staged"):
         jaxpure.evaluate(on_the_host, support.logits, reddish([0.02]), [0], attack="staged")

@@ -46,7 +46,7 @@ def test_success_under_each_scoring():
     assert table.success[0] == pytest.approx(1 - table.robust[0])
 
 
-@pytest.mark.parametrize(("target", "message"), [(3, "go from 0 to 2"), (0, "nothing to attack")])
+@pytest.mark.parametrize(("target", "message"), [(3, "numbered from 0 to 2"), (0, "nothing to attack")])
 def test_bad_targets(target, message):
     with pytest.raises(jaxpure.InputError, match=message):
         jaxpure.evaluate(None, support.logits, X, [0, 0, 0], target=target)

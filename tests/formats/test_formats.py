@@ -1,6 +1,7 @@
 """Folders as each format version wrote them. They are never regenerated: a new format adds a new one."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -87,7 +88,7 @@ def test_run_format_1_extends_with_the_same_noise(tmp_path):
 def test_run_format_1_reports_without_margins_and_gains_them_for_added_images(tmp_path):
     folder = shutil.copytree(HERE / "run-1", tmp_path / "run")
     assert [name for name in jaxpure.load_run(folder).table_names if "margins" in name] == []
-    assert "made without margins" in build_report(folder).page.read_text()
+    assert "This run did not record margins" in build_report(folder).page.read_text()
     study = parse_study(read_study(str(HERE / "run-1.toml")), {"data": str(HERE / "images.npz")})
     study.horizon.images = study.damping.images = 5
     open_study(study, folder).execute(lambda total: lambda done: None)
@@ -99,8 +100,8 @@ def test_run_format_1_reports_without_margins_and_gains_them_for_added_images(tm
         assert margins.notna().all(axis=None)
         assert margins.clean_margin.mean() == pytest.approx(added.clean_margin.to_numpy(float).mean())
     assert set(content.tables["damping_margins_paired"].images) == {3}
-    assert "3 of 5 pairs; the rest have no margins" in content.details["damping_margins"][0]
-    assert any("The margin (recorded for 3 pairs)" in finding for finding in content.findings)
+    assert "3 of 5 image pairs; the rest have no recorded margin" in content.details["damping_margins"][0]
+    assert any(re.search(r"The margin \(.*, recorded for 3 image pairs\)", finding) for finding in content.findings)
 
 
 @pytest.mark.parametrize("name", ["restorer", "energy", "bottleneck", "swinv2"])
@@ -142,7 +143,7 @@ def test_run_format_1_takes_a_larger_budget_and_keeps_its_own_work(lost, tmp_pat
     assert set(jaxpure.load_run(folder).table("evaluate_curve").budget) == {0.012}
     if lost:
         (folder / "run.json").unlink()
-        with pytest.raises(InputError, match="the one budget"):
+        with pytest.raises(InputError, match="a single budget"):
             jaxpure.run(**study, out=folder, budget=[0.012, 0.05], adopt=True)
         jaxpure.run(**study, out=folder, adopt=True)
     result = jaxpure.run(**study, out=folder, budget=[0.012, 0.05])
@@ -156,7 +157,7 @@ def test_run_format_1_takes_a_larger_budget_and_keeps_its_own_work(lost, tmp_pat
     assert (len(result.records("evaluate")), len(list(folder.glob("attacked/*")))) == (2 * 2 * 4, 2 * 2)
     assert chunks < set(folder.glob("records/*"))
     assert len(jaxpure.run(**study, out=folder).records("evaluate")) == 2 * 2 * 4
-    with pytest.raises(InputError, match="no logits for an ensemble"):
+    with pytest.raises(InputError, match="did not store the logits that ensemble scoring needs"):
         jaxpure.run(**study, out=folder, scoring="ensemble")
 
 
@@ -263,5 +264,5 @@ def test_run_format_1_of_a_guided_chain_means_the_ddpm_sampler(toy, tmp_path):
     del stored["inputs"]["purifier gdmp"]["sampler"]
     RunFolder(tmp_path).describe(stored)
     assert opened(sampler="euler").remaining()[0].plan.defence.purify.sampler.name == "ddpm"
-    with pytest.raises(InputError, match="sampler is ddpm there and posterior now"):
+    with pytest.raises(InputError, match="sampler was ddpm and is now posterior"):
         opened(sampler="posterior")

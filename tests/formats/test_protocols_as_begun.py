@@ -77,21 +77,21 @@ def test_a_folder_keeps_its_clipping_sampler_surrogate_and_scoring(tmp_path):
         (
             "lee-kim-2",
             [
-                "subset_seed (it has 0)",
-                "scoring (it has majority for multi-round)",
-                "the clip of diffpure (it has false)",
-                "the sampler of multi-round (it has posterior)",
-                "the clip of multi-round (it has false)",
-                "the surrogate of multi-round (it has merged)",
+                "subset_seed (protocol: 0)",
+                "scoring (protocol: majority for multi-round)",
+                "the clip of diffpure (protocol: false)",
+                "the sampler of multi-round (protocol: posterior)",
+                "the clip of multi-round (protocol: false)",
+                "the surrogate of multi-round (protocol: merged)",
             ],
         ),
-        ("diffpure-2", ["images (it has 5 subsets of 200)", "subset_size (it has 200)"]),
+        ("diffpure-2", ["images (protocol: 5 subsets of 200)", "subset_size (protocol: 200)"]),
     ],
 )
 def test_its_report_says_where_it_departs_from_the_protocol(name, departures):
     run = StoredRun.read(HERE / name)
     notes = " ".join(content_of([run]).leads[0].notes)
-    assert [text for text in [*departures, "An earlier release began this folder"] if text not in notes] == []
+    assert [text for text in [*departures, "started by an earlier release"] if text not in notes] == []
     assert ["protocol_version", "1", "* protocol: 2"] in settings_display(run.description).rows
 
 

@@ -81,11 +81,11 @@ def test_rows_on_other_images_are_marked_and_neither_paired_nor_ranked(change, i
     ]
     content = content_of(runs)
     assert [row[0] for row in content.leads[0].rows] == ["c §1", "a", "b"]
-    assert any(note.startswith("§1 Measured on another set of") for note in content.leads[0].notes)
+    assert any(note.startswith("§1 Measured on a different set of") for note in content.leads[0].notes)
     assert dict(content.tables["evaluate"][["purifier", "image_set"]].values) == {"c": 1, "a": 0, "b": 0}
     assert pairs_of(*runs)[["purifier", "other"]].values.tolist() == [["a", "b"]]
     assert {row for row, column in content.leads[0].bold if column == 2} == {1}
-    assert "a keeps most" in content.findings[0]
+    assert "“a” has the highest robust accuracy" in content.findings[0]
 
 
 def test_one_defence_on_two_sets_of_images_has_two_rows():

@@ -175,9 +175,12 @@ def test_entries_are_ranked_among_those_with_equal_departures_and_a_failed_check
         (lambda own: json.dumps(own)[:-9], "is not valid JSON"),
         (lambda own: json.dumps({key: own[key] for key in ROBUSTBENCH}), "is not a leaderboard entry"),
         (lambda own: json.dumps(own | {"format": 2}), "has format 2"),
-        (lambda own: json.dumps(own | {"robust": own["robust"] | {"value": "40%"}}), "no valid 'robust.value'"),
-        (lambda own: json.dumps(own | {"robust": own["robust"] | {"value": float("nan")}}), "no valid 'robust.value'"),
-        (lambda own: json.dumps(own | {"robust": own["robust"] | {"value": 40}}), "outside its interval"),
+        (lambda own: json.dumps(own | {"robust": own["robust"] | {"value": "40%"}}), "The field 'robust.value' of"),
+        (
+            lambda own: json.dumps(own | {"robust": own["robust"] | {"value": float("nan")}}),
+            "The field 'robust.value' of",
+        ),
+        (lambda own: json.dumps(own | {"robust": own["robust"] | {"value": 40}}), "outside its own interval"),
         (lambda own: json.dumps(own) + " " * 2**24, "larger than 16 MiB"),
     ],
 )

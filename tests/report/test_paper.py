@@ -29,11 +29,14 @@ def test_a_row_per_purifier_a_column_per_attack_and_the_worst_case_last():
     ]
     assert "Attack 1 is a/long/path/to/a_file.npz." in table.notes
     first, lead, *others = content_of([run]).findings
-    assert first.startswith("At L∞ 0.1, a keeps most: 40.0% [21.9%, 61.3%] of 20 images")
-    assert lead.startswith("Its lead of 30.0 points over b")
+    assert first.startswith(
+        "At L∞ 0.1, “a” has the highest robust accuracy of the 2 ranked defences: 40.0% [21.9%, 61.3%] on 20 images"
+    )
+    assert lead.startswith("At L∞ 0.1, the advantage of “a” over the next best defence, “b”, is 30.0 percentage points")
     assert others == [
-        "No attack on a leaves less than staged (exact), at 40.0%.",
-        "No attack of this run saw c, so what is left there is not a robust accuracy.",
+        "At L∞ 0.1, no single attack on “a” is stronger than staged (exact), under which the accuracy is 40.0%.",
+        "At L∞ 0.1, no attack on “c” had access to the purifier in this run. The accuracy under such a non-adaptive "
+        "attack is not a robust accuracy.",
     ]
 
 
@@ -43,7 +46,9 @@ def test_a_single_attack_has_intervals_costs_and_a_note_but_no_worst_case():
     assert table.header == ["purifier", "clean", "pgd (exact)", "seconds", "calls"]
     assert table.rows[0][2:] == [f"50.0 [{100 * low:.1f}, {100 * high:.1f}]", "0.25", "100"]
     notes = " ".join(table.notes)
-    assert [text for text in ("20 images", "1 iteration,", "EOT 16", "3 draws") if text not in notes] == []
+    assert [
+        text for text in ("20 images", "1 iteration,", "16 EOT samples", "3 noise samples") if text not in notes
+    ] == []
 
 
 def test_the_best_value_is_bold_unless_it_is_likely_too_high():
@@ -55,7 +60,11 @@ def test_the_best_value_is_bold_unless_it_is_likely_too_high():
 
 
 @pytest.mark.parametrize(
-    ("second", "verdict"), [(2, "40.0 points over b holds"), (8, "10.0 points over b cannot be told")]
+    ("second", "verdict"),
+    [
+        (2, "“b”, is 40.0 percentage points, which is significant"),
+        (8, "“b”, is 10.0 percentage points, which is not significant"),
+    ],
 )
 def test_a_lead_is_claimed_only_if_it_survives_the_correction(second, verdict):
     assert verdict in content_of([stored(measured(keeping(b=second, a=10)))]).findings[1]

@@ -21,7 +21,7 @@ EVALUATE = ("evaluate", "--gradient", "exact", "--iterations", 2, "--images", 6)
 
 def remarks(output):
     """The printed settings' last column."""
-    rows = (re.split(r"\s{3,}", line.strip()) for line in output.split("\nOn ")[0].splitlines())
+    rows = (re.split(r"\s{3,}", line.strip()) for line in output.split("\nRunning on ")[0].splitlines())
     return {row[0]: row[2] if len(row) > 2 else "" for row in rows if len(row) > 1}
 
 
@@ -42,7 +42,7 @@ def test_a_warning_stays_with_its_rows(without_checks, cli, toy, tmp_path):
     assert set(table.warning[table.purifier == "none"]) == {""}
     notes = (tmp_path / "latex" / "evaluate.tex").read_text().split(r"\bottomrule")[1]
     assert "stride of 10 is too long" in notes
-    assert "diffusion departs from its method: horizon 20 (default 100)" in notes
+    assert "diffusion differs from its method's defaults: horizon 20 (default 100)" in notes
 
 
 @pytest.mark.slow
@@ -57,7 +57,7 @@ def test_accuracy_near_chance_is_warned_of(command, name, cli, toy, shifted, tmp
             result.err,
             *((out / file).read_text() for file in (f"{name}.csv", f"latex/{name}.tex", "report.html")),
         ]
-        assert ["another label order" in text for text in places] == [settings is shifted] * 4
+        assert ["labels are in a different order" in text for text in places] == [settings is shifted] * 4
     assert set(RunFolder(tmp_path / "right").records()[name].image) == {0, 2, 3, 5, 6, 8}
 
 
@@ -140,14 +140,17 @@ def trajectory_content(means, data="other", **settings):
 def test_a_trajectory_of_several_rounds_is_described():
     (finding,) = trajectory_content({400: 2, 300: 9, 200: 3, 100: 7, 0: 1}).details["trajectory_summary"]
     assert "peaks at 9.01" in finding
-    assert "at t = 300 (t counts down from 400 through all rounds, with 2 humps" in finding
+    assert "at level t = 300 (t counts down from 400 through all rounds, with 2 local peaks" in finding
     assert "is largest at the last step" in trajectory_content({200: 2, 100: 3, 0: 4}).details["trajectory_summary"][0]
 
 
 def test_the_paper_is_shown_only_beside_its_own_settings():
     def shows_paper(**settings):
         content = trajectory_content({200: 2, 100: 3, 0: 1}, **settings)
-        places = {"The paper has" in content.details["trajectory_summary"][0], "paper" in content.displays[0].header}
+        places = {
+            "The paper reports" in content.details["trajectory_summary"][0],
+            "paper" in content.displays[0].header,
+        }
         (shown,) = places | {bool(content.paper.trajectory)}
         return shown
 

@@ -58,11 +58,11 @@ def test_a_study_of_several_tables_gives_the_closed_forms_in_one_report(without_
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        ("purifier = 'blurr'", "In the table evaluate-2: Unknown purifier 'blurr'"),
-        ("norm = 'l3'", "In the table evaluate-2: Unknown norm"),
-        ("data = 'absent.npz'", "In the table evaluate-2: absent.npz is no file"),
-        ("name = '../up'", "becomes a folder"),
-        ("name = 'Evaluate-1'", "belongs to another table"),
+        ("purifier = 'blurr'", "In the [[evaluate]] table evaluate-2: Unknown purifier 'blurr'"),
+        ("norm = 'l3'", "In the [[evaluate]] table evaluate-2: Unknown norm"),
+        ("data = 'absent.npz'", "In the [[evaluate]] table evaluate-2: absent.npz is not a file"),
+        ("name = '../up'", "is used as a folder name"),
+        ("name = 'Evaluate-1'", "is already used by another [[evaluate]] table"),
         ("name = 'latex'", "folder of the report"),
     ],
 )
@@ -86,7 +86,7 @@ def test_a_later_report_removes_only_its_own_stale_files(cli, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["evaluation-1", "evaluation-2"], "Give it with --out"),
+        (["evaluation-1", "evaluation-2"], "Give one with --out"),
         (["evaluation-1", "absent", "--out", "new"], "There is no folder absent"),
         (["evaluation-1", "run-1", "--out", "new"], "only evaluations can be joined"),
         (["evaluation-1", "evaluation-2", "--out", "evaluation-2"], "is a run folder"),

@@ -78,7 +78,7 @@ def test_a_users_attack_returns_its_flow():
     result = jaxpure.evaluate(None, linear.logits, X, LABELS, attack=one_step, norm="flow")
     assert np.abs(*result.flows.values()).max() == np.float32(0.05) and "projected back" in result.warnings[0]
     assert linear.robust(result)[0] < 1
-    with pytest.raises(InputError, match="Under --norm flow an attack returns its flow"):
+    with pytest.raises(InputError, match="Under --norm flow an attack must return the flow"):
         jaxpure.evaluate(None, linear.logits, X, LABELS, attack=lambda _, keys, x, y, **__: x, norm="flow")
 
 
@@ -98,4 +98,4 @@ def test_a_run_stores_the_flow_and_attacked_checks_it(cli, toy, tmp_path):
     pd.testing.assert_frame_equal(first[["robust", "distance"]], second[["robust", "distance"]])
     assert "beyond the flow budget" in scored("c", tmp_path / "a", "--budget", 0.01).err
     np.savez(tmp_path / "swapped.npz", images=stored["images"], Flow=stored["flow"][..., ::-1])
-    assert "does not give its images" in " ".join(scored("d", tmp_path / "swapped.npz").err.split())
+    assert "does not reproduce the images stored with it" in " ".join(scored("d", tmp_path / "swapped.npz").err.split())

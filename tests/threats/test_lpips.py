@@ -69,7 +69,7 @@ def test_the_distance_and_its_gradient_are_those_of_the_lpips_package(peer, shap
 
 def test_missing_weights_and_small_images_are_refused(monkeypatch):
     monkeypatch.setattr("jaxpure.threats.lpips.load_lpips", LPIPS)
-    with pytest.raises(InputError, match="at least 16 pixels a side, and these have 8 by 8"):
+    with pytest.raises(InputError, match="at least 16 pixels on each side, but the selected images are 8 by 8"):
         jaxpure.evaluate(None, support.logits, X, LABELS % 3, norm="lpips")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install --no-deps lpips"):

@@ -87,15 +87,21 @@ def test_targets_and_rising_budgets(case, without_checks):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"attack": "fab-t", "norm": "l1"}, "fab-t takes the norm linf or l2, not l1"),
-        ({"attack": "apgd-ce:eot=2", "norm": "LPIPS"}, "takes the norm linf or l2 or l1, not lpips"),
-        ({"attack": "stadv", "norm": "linf"}, "stadv takes the norm flow, not linf"),
-        ({"attack": "stadv,low-frequency"}, "low-frequency takes the norm lpips, not flow"),
-        ({"norm": "l1", "quantize": True}, "--quantize takes the norm linf or l2, not l1"),
-        ({"norm": "flow", "protocol": "standard"}, "--protocol standard takes the norm linf or l2, not flow"),
-        ({"norm": "flow", "budget": 2}, "one pixel of 32 is 1/16"),
+        ({"attack": "fab-t", "norm": "l1"}, "fab-t supports the norm linf or l2, but this run's norm is l1"),
+        (
+            {"attack": "apgd-ce:eot=2", "norm": "LPIPS"},
+            "supports the norm linf or l2 or l1, but this run's norm is lpips",
+        ),
+        ({"attack": "stadv", "norm": "linf"}, "stadv supports the norm flow, but this run's norm is linf"),
+        ({"attack": "stadv,low-frequency"}, "low-frequency supports the norm lpips, but this run's norm is flow"),
+        ({"norm": "l1", "quantize": True}, "--quantize supports only the norm linf or l2, but this run's norm is l1"),
+        (
+            {"norm": "flow", "protocol": "standard"},
+            "--protocol standard supports only the norm linf or l2, but this run's norm is flow",
+        ),
+        ({"norm": "flow", "budget": 2}, "one pixel of a 32-pixel side is 1/16"),
         ({"norm": "lpips", "budget": 5}, "The usual budget is 0.05"),
-        ({"norm": "flow", "attacked": X}, "bounds the flow, and .* holds images alone"),
+        ({"norm": "flow", "attacked": X}, "bounds the flow, but .* holds only images"),
     ],
 )
 def test_what_a_norm_cannot_do_is_refused_by_name(settings, message):
@@ -123,7 +129,7 @@ def test_images_from_outside_are_held_to_the_budget(norm, without_checks, small_
 
 def test_the_judge_scores_nothing_that_the_threat_model_does_not_allow(monkeypatch):
     monkeypatch.setattr(AttackLoop, "allowed", lambda self, points, rows: np.asarray(points) + np.float32(0.1))
-    with pytest.raises(RunError, match="image 0 is beyond the flow budget"):
+    with pytest.raises(RunError, match="beyond the flow budget for image 0"):
         jaxpure.evaluate(None, linear.logits, X, LABELS, attack="stadv", iterations=1)
 
 
