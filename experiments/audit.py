@@ -1,16 +1,16 @@
 """The audit of eight published purifiers: the auto attack and the authors' own attack, under one cap on calls.
 
-    python -m experiments.audit --classifier resnet56-4bfd9763.th             # evaluate all, and write the results
-    python -m experiments.audit --classifier resnet56-4bfd9763.th --only lm   # evaluate one
+    python -m experiments.audit --classifier resnet56-4bfd9763.th             # all purifiers
+    python -m experiments.audit --classifier resnet56-4bfd9763.th --only lm   # one of them
 
-Each evaluation has its own run folder and resumes there, so several purifiers can run side by side.
+Each evaluation has its own run folder and resumes there, so several purifiers can run side by side. The
+results go to experiments/leaderboard.
 """
 
 import argparse
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,27 +77,28 @@ def summary_of(name: str, runs: Path) -> dict[str, Any]:
     return row | share_difference(difference).columns("authors_minus_auto") | {"p": paired_p(difference)}
 
 
-def write_results(names: Collection[str], runs: Path) -> None:
-    """Write each purifier's entry, the leaderboard's page, and the table that compares the two attacks."""
+def write_results(name: str, runs: Path) -> None:
+    """Replace the purifier's entry and its row in the table of both attacks, and draw the leaderboard again."""
     RESULTS.mkdir(exist_ok=True)
-    for name in names:
-        shutil.copy(runs / "auto" / name / "leaderboard.json", RESULTS / f"{name}.json")
+    shutil.copy(runs / "auto" / name / "leaderboard.json", RESULTS / f"{name}.json")
     build_leaderboard([RESULTS], RESULTS)
-    table = pd.DataFrame(summary_of(name, runs) for name in names)
-    write_csv(RESULTS / "attacks.csv", table.assign(p_holm=holm(table.p.to_numpy())))
+    path = RESULTS / "attacks.csv"
+    rows = {row["name"]: row for row in pd.read_csv(path).to_dict("records")} if path.exists() else {}
+    rows[name] = {"name": name, **summary_of(name, runs)}
+    table = pd.DataFrame(rows[each] for each in AUDITED if each in rows)
+    write_csv(path, table.assign(p_holm=holm(table.p.to_numpy())))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--classifier", required=True)
     parser.add_argument("--data", default="cifar10")
-    parser.add_argument("--only", choices=AUDITED, help="Evaluate this purifier alone, and write no results.")
+    parser.add_argument("--only", choices=AUDITED, help="Evaluate this purifier alone.")
     parser.add_argument("--runs", type=Path, default=Path("runs/audit"), help="The folder for the run folders.")
     given = parser.parse_args()
     for name in [given.only] if given.only else AUDITED:
         evaluate(name, ["--classifier", f"ResNet-56={given.classifier}", "--data", given.data], given.runs)
-    if not given.only:
-        write_results(AUDITED, given.runs)
+        write_results(name, given.runs)
 
 
 if __name__ == "__main__":

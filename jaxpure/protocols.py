@@ -143,6 +143,14 @@ class HasOneStep(Protocol):
 
 
 @runtime_checkable
+class HasSmoothed(HasOneStep, Protocol):
+    """A purifier that runs Adam, whose normalised steps mask the exact gradient."""
+
+    def smoothed(self) -> Purify:
+        """A purifier with the same outputs, whose gradient takes each step of Adam as one of gradient descent."""
+
+
+@runtime_checkable
 class HasStrided(HasOneStep, Protocol):
     """A diffusion chain, which the strided gradient applies to."""
 

@@ -24,6 +24,7 @@ from jaxpure.attacks.square import Square
 from jaxpure.attacks.stadv import StAdv
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.names import name_in
+from jaxpure.protocols import HasSmoothed, Purify
 from jaxpure.threats.base import ThreatModel
 from jaxpure.threats.norms import USUAL_NORMS, threat_model
 
@@ -91,6 +92,8 @@ class Attack(NamedTuple):
     """The attack to recommend in place of this one on a random defence."""
     without_chain: tuple[Component, ...] = ()
     """The components to use instead on a purifier that is not a diffusion chain."""
+    against_adam: tuple[Component, ...] = ()
+    """The components to use instead on a purifier that runs Adam."""
     outside: UserAttack | AttackedFile | None = None
     """The user's function or the file that gives the attacked images, in place of components."""
     own_settings: Mapping[str, Any] = {}
@@ -104,6 +107,11 @@ class Attack(NamedTuple):
     def black_box(self) -> bool:
         """Whether all of the attack's components work without gradients."""
         return bool(self.components) and all(component.black_box for component in self.components)
+
+    def suited_to(self, purify: Purify) -> "Attack":
+        """The attack with its components for a purifier that runs Adam, if it has such and this purifier does."""
+        runs_adam = self.against_adam and isinstance(purify, HasSmoothed)
+        return self._replace(components=self.against_adam) if runs_adam else self
 
     def with_iterations(self, total: int, *, chain: bool) -> list[tuple[Component, int]]:
         """Pair each component with its iterations. With shares, the last component gets the rest, and at least one."""
@@ -170,6 +178,7 @@ _ONE_STEP_STAGE = Component("one-step", MomentumAscent, {"step_factor": 2.0}, sh
 _STRIDED_STAGE = Component("strided", MomentumAscent, {"step_factor": 2.0}, share=0.2, view=coarsely_strided)
 _BPDA_STAGE = Component("bpda", MomentumAscent, {"step_factor": 2.0}, share=0.2, view=GRADIENTS["bpda"].view)
 _EXACT_STAGE = Component("exact", MomentumAscent, {"step_factor": 1.0})
+_SMOOTHED_STAGE = Component("smoothed", MomentumAscent, {"step_factor": 2.0}, view=GRADIENTS["smoothed"].view)
 
 ATTACKS = {
     "auto": Attack(
@@ -186,6 +195,7 @@ ATTACKS = {
         gradient="exact",
         order=Order.WARM_STARTS,
         without_chain=(_BPDA_STAGE, _EXACT_STAGE),
+        against_adam=(_ONE_STEP_STAGE._replace(share=0.3), _SMOOTHED_STAGE),
     ),
     "pgd": Attack(
         "Projected gradient descent (PGD) on the cross-entropy, with EOT",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxpure.attacks.defence import Defence
 from jaxpure.attacks.settings import AttackSettings
 from jaxpure.attacks.spsa import PROBES, RandomDifferences
-from jaxpure.protocols import HasAdjoint, HasStrided, HasSurrogate, Logits
+from jaxpure.protocols import HasAdjoint, HasSmoothed, HasStrided, HasSurrogate, Logits
 from jaxpure.purifiers.baselines import Identity
 from jaxpure.threats.norms import threat_model
 
@@ -38,11 +38,8 @@ def one_step(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
 
 
 def coarsely_strided(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
-    """A view that runs the real chain forward, and backpropagates in half as many long steps as the strided mode.
-
-    The Adam steps of `lm` and `scoreopt` cannot be merged, so for them, as for a short chain, the gradient is exact.
-    """
-    return Defence(purify.strided(_LONG_STEPS // 2) if isinstance(purify, HasStrided) else purify, logits)
+    """A view that runs the real chain forward, and backpropagates in half as many long steps as the strided mode."""
+    return Defence(purify.strided(_LONG_STEPS // 2), logits)
 
 
 def _by_random_differences(purify: Any, logits: Logits, settings: AttackSettings) -> Defence:
@@ -77,6 +74,11 @@ GRADIENTS = {
         "differences",
         _by_random_differences,
         differentiates_purifier=False,
+    ),
+    "smoothed": GradientMode(
+        "For lm and scoreopt: backpropagates through each step of Adam as if it were a step of gradient descent",
+        lambda purify, logits, settings: Defence(purify.smoothed(), logits),
+        needs=HasSmoothed,
     ),
     "strided": GradientMode(
         f"Runs the real diffusion chain forward, and backpropagates over its states in {_LONG_STEPS} long steps per "

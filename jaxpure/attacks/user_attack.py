@@ -21,7 +21,7 @@ def _defended(defence: Defence, keys: Keys, x: Images) -> Float[Array, "batch cl
     if defence.known_keys is not None and len(x) != len(defence.known_keys):
         raise InputError(
             "With --known-noise each image has its own fixed noise, so your attack must call logits on all "
-            f"{len(defence.known_keys)} images that it was given, in their order. It called logits on {len(x)} images."
+            f"{len(defence.known_keys)} images that it was given, in their order. It called logits on {len(x)}."
         )
     return defence(keys, x)
 

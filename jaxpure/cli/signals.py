@@ -21,7 +21,7 @@ from jaxpure.devices.cluster import cluster, sign_off
 from jaxpure.devices.stopping import stop_request
 from jaxpure.storage import files
 
-STOPPED = "Stopped. Finished work is kept; run the same command again to resume."
+STOPPED = "Stopped. The work that was finished is saved; run the same command again to resume."
 GRACE_SECONDS = 1.0
 SAVING_SECONDS = 20.0
 """The time allowed to a loop that has work to save. By default Slurm kills a job 30 seconds after its SIGTERM."""

@@ -36,7 +36,8 @@ def described(output: Any) -> str:
     """Describe a function's return value, for a message."""
     if hasattr(output, "shape") and hasattr(output, "dtype"):
         return f"{output.dtype} of shape {tuple(output.shape)}"
-    return "None" if output is None else f"a {type(output).__name__}"
+    name = type(output).__name__
+    return "None" if output is None else f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"
 
 
 def takes_keys(logits: Callable[..., Any]) -> bool:

@@ -12,7 +12,7 @@ from jaxpure.attacks.stored import with_room_for_bytes
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.settings import EvaluationOptions
-from jaxpure.protocols import HasDeviation, HasStrided, Purify
+from jaxpure.protocols import HasDeviation, HasSmoothed, HasStrided, Purify
 from jaxpure.purifiers.baselines import Identity
 
 _log = logging.getLogger("jaxpure")
@@ -75,6 +75,8 @@ def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str |
             "mode."
         )
     if mode.needs and not isinstance(purify, (mode.needs, Identity)):
+        if mode.needs is HasSmoothed:
+            return f"The {gradient} gradient mode applies only to lm and scoreopt, and not to the purifier {name}."
         if isinstance(purify, HasStrided):
             return (
                 f"The {gradient} gradient mode cannot reverse the steps of the purifier {name}, because its guide "

@@ -21,6 +21,20 @@ from jaxpure.settings import Range, require, same_as, setting
 
 _UNDER_THE_ROOT = 1e-32
 """Far too small to change a step of Adam, but it keeps the square root's derivative finite where a gradient is 0."""
+_DECAYS = (0.9, 0.999)
+
+
+def _with_smoothed_derivative(change: Images, moments: optax.ScaleByAdamState, rate: float) -> Images:
+    """Adam's `change`, with the derivative of a step that divides the mean gradient by one constant for each image.
+
+    Adam divides each pixel's gradient by its own size, so its first step is a sign, whose derivative is 0, and the
+    derivatives of later steps are dominated by the few pixels whose gradients are near 0. Averaged over the noise, the
+    step is nearly proportional to the gradient, and this derivative approximates that average.
+    """
+    mean = optax.tree.bias_correction(moments.mu, _DECAYS[0], moments.count)
+    square = optax.tree.bias_correction(moments.nu, _DECAYS[1], moments.count).mean((1, 2, 3), keepdims=True)
+    descent = -rate * mean * jax.lax.stop_gradient(jax.lax.rsqrt(square + _UNDER_THE_ROOT))
+    return jax.lax.stop_gradient(change) + (descent - jax.lax.stop_gradient(descent))
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +56,7 @@ class ScoreOptimisation:
     spread: float = 0.0
     bound: float | None = None
     size: int | None = static(None)
+    is_smoothed: bool = static(False)
 
     random = True
     room_to_keep = 4
@@ -60,11 +75,11 @@ class ScoreOptimisation:
     @checks_arguments
     @jax.jit
     def __call__(self, keys: Keys, x: Images) -> Images:
-        adam = optax.adam(self.rate, eps_root=_UNDER_THE_ROOT)
+        adam = optax.adam(self.rate, *_DECAYS, eps_root=_UNDER_THE_ROOT)
 
         def update(v: Images, iteration: Iteration, moments: Any) -> tuple[Images, Any]:
             change, moments = adam.update(jax.grad(lambda v: self._error(v, iteration).sum())(v), moments)
-            v = v + change
+            v = v + (_with_smoothed_derivative(change, moments[0], self.rate) if self.is_smoothed else change)
             if self.bound is not None:  # States span twice the range of images.
                 v = v.clip(iteration.image - 2 * self.bound, iteration.image + 2 * self.bound)
             return v, moments
@@ -74,6 +89,10 @@ class ScoreOptimisation:
         with sharing(1 / self.room_to_keep):
             v = iterated(update, first, v, adam.init(v), self.steps) if self.steps else v
         return as_given(first.denoise(v, self.sigma) if self.is_noised else v, x)
+
+    def smoothed(self) -> "ScoreOptimisation":
+        """The purifier with the same outputs, and with the smoothed derivative of each step of Adam."""
+        return dataclasses.replace(self, is_smoothed=True)
 
     def in_one_step(self) -> "ScoreOptimisation":
         """The purifier that adds noise of standard deviation `sigma`, and denoises it in one step."""

@@ -33,9 +33,9 @@ def test_a_longer_chain_gets_a_shorter_attack_of_the_same_cost():
 
 
 def test_the_auto_attack_counts_its_cheap_gradients_and_keeps_a_given_eot():
-    """Of 10 iterations, 7 take 4 × 2 one-step gradients of 3 calls, and 3 take 2 exact gradients of 30."""
+    """Of 10 iterations, 3 take 4 × 2 one-step gradients of 3 calls, and 7 take 2 smoothed gradients of 30."""
     lm = jaxpure.load_purifier("lm", support.curved_score)
-    assert lengths(evaluated(lm, max_calls=7 * 24 + 3 * 60, eot=2)) == [[10, 2]]
+    assert lengths(evaluated(lm, max_calls=3 * 24 + 7 * 60, eot=2)) == [[10, 2]]
 
 
 def test_a_cap_below_one_iteration_is_refused():

@@ -78,7 +78,7 @@ def test_a_users_attack_meets_the_known_noise_whatever_keys_it_gives(without_che
     jaxpure.evaluate(NOISY, linear.two_logits, X, LABELS, attack=query, known_noise=True, batch=8)
     np.testing.assert_allclose(np.concatenate(seen), linear.two_logits(NOISY(KEYS, X)), atol=1e-4)
     with pytest.raises(
-        InputError, match="must call logits on all 16 images .* in their order. It called logits on 1 image"
+        InputError, match=r"must call logits on all 16 images .* in their order. It called logits on 1\."
     ):
         jaxpure.evaluate(
             NOISY,

@@ -47,7 +47,7 @@ def test_each_gradient_mode_and_experiment_runs(file, without_checks, cli, toy, 
     options = {"gradient": ",".join(GRADIENTS), "horizons": 4, "images": 1, "iterations": 1, "eot": 1, "draws": 1}
     result = cli("evaluate", *flags(models | options), "--out", tmp_path / "evaluation")
     assert result.status == 0, result.err
-    assert set(pd.read_csv(tmp_path / "evaluation/evaluate.csv").gradient) >= set(GRADIENTS)
+    assert set(pd.read_csv(tmp_path / "evaluation/evaluate.csv").gradient) >= set(GRADIENTS) - {"smoothed"}
 
     result = cli("run", support.ROOT / "tests/formats/run-1.toml", *flags(models), "--out", tmp_path / "study")
     assert result.status == 0, result.err

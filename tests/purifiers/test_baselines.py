@@ -87,6 +87,19 @@ def test_the_noised_form_is_adam_on_the_error_in_the_noise():
     np.testing.assert_allclose(converged, as_images(k * 0.25 * z / (1 - k)), atol=5e-3)
 
 
+def test_the_smoothed_gradient_sees_the_mean_effect_of_adams_first_step_which_the_exact_one_misses():
+    """The step is -rate · sign(a u + b z). Over z, its mean has the slope -rate · √(2/π) · a / |b| at u = 0."""
+    purify, k, grey = jaxpure.load_purifier("lm:steps=1:spread=0", SCORE), shrinkage(0.5), np.full_like(X, 0.5)
+    of_mean = -0.1 * np.sqrt(2 / np.pi) * (1 - k) / (k * 0.5)
+    exact, smoothed = (jax.grad(lambda x, p=each: p(KEYS, x).sum())(grey) - 1 for each in (purify, purify.smoothed()))
+    assert abs(np.median(exact)) < 0.01 * abs(of_mean)
+    z = drawn(Stream.FORWARD, 0)
+    as_descent = of_mean * np.sqrt(np.pi / 2) / np.sqrt(np.square(z).mean((1, 2, 3), keepdims=True))
+    np.testing.assert_allclose(smoothed, np.broadcast_to(as_descent, X.shape), rtol=1e-3)
+    five_steps = jaxpure.load_purifier("lm", SCORE)
+    np.testing.assert_allclose(five_steps.smoothed()(KEYS, X), five_steps(KEYS, X), atol=1e-6)
+
+
 def test_their_surrogate_denoises_in_one_shot():
     expected = as_images(shrinkage(0.25) * (U + 0.25 * drawn(Stream.FORWARD, 0)))
     np.testing.assert_allclose(jaxpure.load_purifier("scoreopt", SCORE).surrogate(5)(KEYS, X), expected, atol=1e-6)

@@ -97,7 +97,7 @@ def test_options_take_the_types_of_their_parameters():
         ("evaluate", f"{OWN}:with_options:strenght=1", "Did you mean 'strength'"),
         ("evaluate", f"{OWN}:with_options:strength=high", "must be a number"),
         ("evaluate", f"{OWN}:needs_an_option", "needs a value for its option strength"),
-        ("evaluate", f"{OWN}:makes_nothing", "returned a int. It does not have the form purify(keys, x)"),
+        ("evaluate", f"{OWN}:makes_nothing", "returned an int. It does not have the form purify(keys, x)"),
         ("evaluate", "tests.support:noisy:strength=1", "does not have any options"),
         ("horizon", f"{OWN}:by_hand", "is not one"),
         ("horizon", f"{OWN}:on_another_score", "with that score unchanged"),

@@ -73,7 +73,7 @@ def test_an_evaluation_of_a_files_purifier_resumes_and_notices_an_edit(own_file,
         ("make = lambda: Of(lambda _, x: x.lgamma().mean((2, 3)))", "calls lgamma()"),
         (
             "def make():\n    return 3",
-            "returned a int. It has no required arguments, so it was called as a factory, "
+            "returned an int. It has no required arguments, so it was called as a factory, "
             "which must return a torch.nn.Module",
         ),
         ("def make():\n    return torch.load('absent.pt')", "own-models.py, line 3: return torch.load"),

@@ -79,7 +79,7 @@ def test_attacks(attack, norm):
 
 @pytest.mark.parametrize("gradient", GRADIENTS)
 def test_gradient_modes(gradient):
-    assert has_loop(lowered_search(built("diffpure"), "pgd", gradient))
+    assert has_loop(lowered_search(built("lm" if gradient == "smoothed" else "diffpure"), "pgd", gradient))
 
 
 @pytest.mark.slow

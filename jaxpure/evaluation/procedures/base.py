@@ -110,7 +110,7 @@ class StageByStage(Procedure):
     @functools.cached_property
     def stages(self) -> list[Stage]:
         plan = self.plan
-        return plan.attack.stages(
+        return plan.attack.suited_to(plan.defence.purify).stages(
             plan.options,
             plan.classes,
             plan.batch,

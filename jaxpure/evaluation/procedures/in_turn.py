@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxpure.attacks.catalogue import Stage
+from jaxpure.attacks.gradients import View
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress, HostPoints, Rows
@@ -158,3 +159,7 @@ class WarmStarts(_KeepsTheBest):
         assert progress.velocity is not None
         progress.velocity[rows] = last.memory.velocity
         super().keep(loop, progress, stage, rows, last)
+
+    def gradient_to_check(self, progress: AttackProgress, rows: Rows) -> tuple[str, View | None] | None:
+        """The last stage's gradient represents the whole attack."""
+        return self.stages[-1].name, self.stages[-1].view

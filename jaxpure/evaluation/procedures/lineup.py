@@ -89,7 +89,7 @@ class Lineup:
         names = plan.tried.distinct_gradients
         is_chain = isinstance(plan.defence.purify, HasOneStep) and "exact" in names
         self.ladder: list[Contender] = self._ladder() if is_chain else []
-        others = [name for name in names if not (self.ladder and name == "exact")]
+        others = [name for name in names if name not in [rung.name for rung in self.ladder]]
         self.contenders = [*self.ladder, *(Contender(name, GRADIENTS[name].view, self.cap_eot) for name in others)]
         self.names = [contender.name for contender in self.contenders]
 
@@ -100,13 +100,13 @@ class Lineup:
 
     def _ladder(self) -> list[Contender]:
         """List the staged attack's gradients. A short chain has no strided rung, which would be the exact gradient."""
-        exact = GRADIENTS["exact"].view
+        exact, staged = GRADIENTS["exact"].view, ATTACKS["staged"].suited_to(self._plan.defence.purify)
         rungs = [
             Contender(component.name, component.view or exact, self.cap_eot * component.eot_factor, iterations)
-            for component, iterations in ATTACKS["staged"].with_iterations(self._plan.iterations, chain=True)
+            for component, iterations in staged.with_iterations(self._plan.iterations, chain=True)
         ]
         calls = {rung.name: gradient_calls(self._plan.seen_through(rung.view, 1), calls_or_passes) for rung in rungs}
-        if calls.get("strided") == calls["exact"]:
+        if "strided" in calls and calls["strided"] == calls["exact"]:
             *cheaper, strided, last = rungs
             return [*cheaper, last._replace(share=strided.share + last.share)]
         return rungs

@@ -32,7 +32,8 @@ class StagedFirst(WarmStarts):
     @functools.cached_property
     def _staged(self) -> list[Stage]:
         plan = self.plan
-        stages = ATTACKS["staged"].stages(plan.options, plan.classes, plan.batch, random=True, threat=plan.threat)
+        staged = ATTACKS["staged"].suited_to(plan.defence.purify)
+        stages = staged.stages(plan.options, plan.classes, plan.batch, random=True, threat=plan.threat)
         return [stage._replace(search=MomentumAtAnyScale(**vars(stage.search))) for stage in stages]
 
     @functools.cached_property

@@ -145,7 +145,7 @@ class Turns:
         if not queue or round == len(lineup.round_iterations):
             return
         winner, has_targets = queue[0], race.restarts[row] < self.most_restarts
-        is_true = lineup.names[winner] in ("one-step", "exact")
+        is_true = lineup.names[winner] in ("one-step", "smoothed", "exact")
         restarts_now = is_true and has_targets and race.turn[row] == 1 and lineup.fits(winner, round, calls)
         while not restarts_now and race.turn[row] < len(queue) and not lineup.fits(queue[race.turn[row]], round, calls):
             race.turn[row] += 1
