@@ -57,8 +57,10 @@ def show_report(built: "Report") -> None:
         say(f"- {finding}")
     for table in built.summaries:
         show_table(table.title, table.full_header, table.rows)
-        if table.notes and (built.preview or table is built.summaries[0]):
+        if table is built.summaries[0] and table.notes:
             say(" ".join(table.notes))
+        elif built.preview and table.notes:
+            say("\n".join(table.notes))
     for warning in built.warnings:
         say(f"Warning: {warning}")
     if built.preview:

@@ -38,7 +38,7 @@ from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.procedures.lineup import black_box_search, margin_ascent
 from jaxpure.evaluation.selection import SELECTION_DRAWS, Rating, Selector
 from jaxpure.evaluation.settings import STANDARD
-from jaxpure.evaluation.verdicts import applicable_checks
+from jaxpure.evaluation.verdicts import LEAST_SIGNAL, applicable_checks
 from jaxpure.protocols import Progress
 from jaxpure.purifiers.cost import all_calls, score_calls
 
@@ -287,29 +287,40 @@ class Checker:
             lambda rows: self._missed_decrease(rows, self._continued(more, rows), self._continued(own, rows)),
         )
 
+    def _step_against_random(self, rows: Rows, length: float, parts: int, draws: int) -> _PerImage:
+        """Measure the decrease in margin after a gradient step of this length, and the change after random steps."""
+        loop, stage = self._loop, self._ascent("gradient", parts, self._plan.eot)
+        clean, scale = loop.origin[rows], _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
+        steps = [self._search(stage, loop.first_state(stage, rows, scale=np.full(len(rows), scale)), rows)]
+        steps += loop.random_steps("check step", rows, clean, length)
+        before, *after = (self._rate(rows, points, draws).margins for points in (clean, *steps))
+        decrease, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
+        # A gradient beats a random direction by the root of the dimension at most, which is little on a tiny image.
+        handicap = min(1, clean[0].size / _SMALL_IMAGE) ** 0.5
+        return _PerImage(decrease, handicap * np.sqrt(np.square(changes).mean(0)))
+
     def _gradient_step(self) -> _Planned:
         """Plan one gradient step from the clean image, to compare its change in margin with that of random steps.
 
-        One `spsa` estimate is mostly noise, which its attack averages out. So its step is taken in several parts.
+        One `spsa` estimate is mostly noise, which its attack averages out, so its step is taken in several parts. The
+        same can hold for a few EOT samples. So an image that would fail on a random defence is measured again, with
+        the step in several parts and on more noise samples.
         """
         assert self._gradient
-        loop, threat, parts = self._loop, self._plan.threat, _ITERATIONS if self._gradient[0] == "spsa" else 1
-        stage = self._ascent("gradient", parts, self._plan.eot)
-        # A gradient beats a random direction by the root of the dimension at most, which is little on a tiny image.
-        handicap = min(1, loop.origin[0].size / _SMALL_IMAGE) ** 0.5
-
-        def with_steps_of(length: float, rows: Rows) -> _PerImage:
-            clean, scale = loop.origin[rows], _ONE_STEP_SCALE * length / (stage.search.step_size or 1) / parts
-            steps = [self._search(stage, loop.first_state(stage, rows, scale=np.full(len(rows), scale)), rows)]
-            steps += loop.random_steps("check step", rows, clean, length)
-            before, *after = (self._rate(rows, points, self._few_draws).margins for points in (clean, *steps))
-            decrease, *changes = (before - np.stack(after)).mean(1, dtype=np.float64)
-            return _PerImage(decrease, handicap * np.sqrt(np.square(changes).mean(0)))
+        plan, parts = self._plan, _ITERATIONS if self._gradient[0] == "spsa" else 1
+        stage = self._ascent("gradient", parts, plan.eot)
 
         def run(rows: Rows) -> _PerImage:
-            measured = with_steps_of(stage.search.step_size, rows)
-            is_rounded_away = not measured.reference.any()
-            return with_steps_of(threat.budget, rows) if is_rounded_away else measured
+            length = stage.search.step_size
+            found, reference, _ = self._step_against_random(rows, length, parts, self._few_draws)
+            if not reference.any():  # The defence has rounded the steps away.
+                length = plan.threat.budget
+                found, reference, _ = self._step_against_random(rows, length, parts, self._few_draws)
+            in_doubt = (found != 0) & (found < LEAST_SIGNAL * reference)
+            if plan.random and in_doubt.any():
+                again = self._step_against_random(rows[in_doubt], length, _ITERATIONS, self._draws)
+                found[in_doubt], reference[in_doubt] = again.found, again.reference
+            return _PerImage(found, reference)
 
         return _Planned(self._calls_of(stage, purifications=(2 + RANDOM_STEPS) * self._few_draws), run)
 

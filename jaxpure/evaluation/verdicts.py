@@ -16,7 +16,9 @@ ROW = ["purifier", "attack", "gradient", "budget"]
 NOT_RUN, NO_SURVIVOR, INCONCLUSIVE = "not run", "no survivor", "inconclusive"
 _SIGNIFICANT = 2
 """The threshold of significance, in standard errors over the noise samples."""
-_MOST_ACCURACY, _MOST_MISSED, _LEAST_SIGNAL = 0.05, 0.1, 3.0
+_MOST_ACCURACY, _MOST_MISSED = 0.05, 0.1
+LEAST_SIGNAL = 3.0
+"""A gradient step must lower the margin by this many times the change after a random step."""
 
 
 def _ratio(records: pd.DataFrame) -> float:
@@ -54,7 +56,7 @@ CHECKS = {
     ),
     "gradient": Check(
         _signal_to_noise,
-        lambda value: value >= _LEAST_SIGNAL,
+        lambda value: value >= LEAST_SIGNAL,
         "The gradient is not informative: a step along it lowered the margin only {:.1f} times as much as a random "
         "step changed it.",
     ),

@@ -97,9 +97,9 @@ def test_an_attack_that_stops_halfway_has_not_converged():
     assert "converged" in failed(result)
 
 
-def noisy_slopes(keys, x):
+def noisy_slopes(keys, x, spread=6):
     """The identity on average, but each draw has another slope for every pixel, so one gradient is mostly noise."""
-    return x + 6 * (x - 0.5) * jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(keys)
+    return x + spread * (x - 0.5) * jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(keys)
 
 
 @pytest.mark.parametrize(("eot", "verdict"), [(1, "failed"), pytest.param(32, "passed", marks=slow)])
@@ -107,6 +107,14 @@ def test_too_few_eot_samples_fail(eot, verdict):
     options = {"attack": "pgd", "budget": 0.02, "iterations": 20, "eot": eot, "batch": 64}
     result = jaxpure.evaluate(noisy_slopes, support.logits, reddish([0.1] * 4), [0] * 4, **options)
     assert results(result)["eot"] == verdict
+
+
+def test_a_gradient_that_is_noisy_but_sound_on_average_passes():
+    options = {"attack": "pgd", "budget": 0.02, "iterations": 20, "eot": 1, "batch": 64}
+    result = jaxpure.evaluate(
+        lambda keys, x: noisy_slopes(keys, x, spread=3), support.logits, reddish([0.1] * 4), [0] * 4, **options
+    )
+    assert results(result)["gradient"] == "passed"
 
 
 @slow
