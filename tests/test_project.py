@@ -19,8 +19,8 @@ FUNCTIONS = [name for name, member in PUBLIC.items() if callable(member) and not
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_public_function_describes_each_argument_and_its_result(name):
     text = inspect.getdoc(PUBLIC[name])
-    arguments = [each for each in inspect.signature(PUBLIC[name]).parameters if f"{each}:" not in text]
-    assert not arguments or "**keywords:" in text
+    as_written = inspect.signature(inspect.unwrap(PUBLIC[name]))  # `with_keywords` lists settings in place of **.
+    assert [each for each in as_written.parameters if f"{each}:" not in text] == []
     assert "Returns:" in text
 
 

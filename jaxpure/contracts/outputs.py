@@ -22,7 +22,7 @@ _CALLS = {"score": "score(x, s)", "classifier": "logits(x)", "purifier": "purify
 _NOISE_ADVICE = {
     "score": "A score does not receive keys. Move the noise into a purifier, and draw it from `keys` with jax.random.",
     "classifier": "Write the classifier as logits(keys, x), and draw each image's noise from `keys` with jax.random.",
-    "purifier": "Draw each image's noise from `keys` with jax.random, in the purifier or its guide.",
+    "purifier": "purify(keys, x) gets one JAX key for each image, so draw the noise from `keys` with jax.random.",
 }
 _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,

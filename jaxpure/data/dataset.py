@@ -159,8 +159,8 @@ class Dataset:
         """Return the labels, or raise an error that says how to provide them."""
         if self.labels is None:
             raise InputError(
-                f"{self.name} does not have labels. Give them with --labels or --label-column, as an array named "
-                "'labels', or as one subfolder for each class."
+                f"{self.name} does not have labels. Give a file of labels with --labels, add an array named 'labels' "
+                "to an .npz file, name a table's column with --label-column, or put each class in its own subfolder."
             )
         return self.labels
 

@@ -39,6 +39,7 @@ def within_call_cap(plan: AttackPlan) -> AttackPlan:
         purifier, attack, gradient = plan.combination[:3]
         raise InputError(
             f"--max-calls {cap} is too low for the attack {attack_label(attack, gradient)} on the purifier "
-            f"{purifier}: a single iteration needs {math.ceil(calls(1, eot))} network calls. Raise --max-calls."
+            f"{purifier}: a single iteration needs {math.ceil(calls(1, eot))} network calls per image. A useful attack "
+            "needs at least ten times as many."
         )
     return shortened(iterations, eot)

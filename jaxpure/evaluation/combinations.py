@@ -83,8 +83,8 @@ def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str |
                 "keeps a carry between steps. Use the exact gradient mode."
             )
         return (
-            f"The {gradient} gradient mode needs a diffusion chain, which the purifier {name} does not have. Use the "
-            "exact gradient mode, which does not need a chain."
+            f"The {gradient} gradient mode needs a diffusion chain, which the purifier {name} does not have. Leave "
+            "out --gradient, and the default attack, auto, finds a gradient that works."
         )
     return None
 

@@ -150,7 +150,7 @@ class EvaluationOptions(AttackSettings):
         if self.known_noise and self.protocol:
             raise InputError(
                 f"--protocol {self.protocol} scores each image on fresh noise, so it cannot be combined with "
-                "--known-noise. Leave out one of them."
+                "--known-noise, which scores it on noise that the attacker knows. Leave out one of them."
             )
         if self.known_noise and self.attacked:
             raise InputError(

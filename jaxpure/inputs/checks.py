@@ -80,4 +80,5 @@ def check_labels(model: Opened, classes: int, data: Dataset, *, is_whole_source:
                 " If the classifier was trained with torchvision's numbering of these folders, give --class-order "
                 "torchvision."
             )
+        hint = hint or " Check that the classifier was trained on this data set."
         raise InputError(f"{data.name} has labels up to {top}, but {model.source} has {classes} classes.{hint}")

@@ -31,15 +31,16 @@ _INTRODUCTIONS = {
     "certify": "The smoothed classifier adds Gaussian noise of standard deviation σ to an image, denoises and "
     "classifies it, and predicts the most likely class. No perturbation whose L2 norm is below the certified radius of "
     "an image can change that prediction.",
-    "trajectory": "How far apart do a clean image and its attacked version move during purification? Both get the "
-    "same forward noise up to the horizon. The L2 distance between their two chains is then measured at every noise "
-    "level t, down to the output at t = 0.",
+    "trajectory": "How far apart do a clean image and its attacked version move during purification? The attack is "
+    "PGD on the classifier alone. Both images get the same forward noise up to the horizon. The L2 distance between "
+    "their two chains, with pixels from −1 to 1, is then measured at every noise level t, down to the output at t = 0.",
     "injection": "Does a perturbation change the output more if it enters early or late? A random perturbation of L2 "
     "norm ε is added at position q of the chain, where q = 0 is the first step and q = 1 is the end. The output gap is "
     "the L2 distance between the outputs of the perturbed and the unperturbed chain, and the gain R is that gap "
     "divided by ε.",
     "horizon": "How does accuracy depend on the horizon, the noise level at which purification starts? The attack "
-    "sees only the classifier and not the purifier, so the accuracies on attacked images are not robust accuracies.",
+    "sees only the classifier and not the purifier, so the accuracies on attacked images are not robust accuracies. "
+    "With shared noise, an attacked image is purified with the same noise as its clean version.",
     "damping": "Does it help to damp the start of the chain? Damping multiplies each of the first K updates, including "
     "its noise, by a factor α. Each setting is compared with the undamped chain on the same images.",
     "sensitivity": "Which perturbations does the chain amplify? Differentiating the chain at fixed noise gives the "

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from jaxpure.intervals import FEWEST_IMAGES
 from jaxpure.report.published import Published
 from jaxpure.report.sample_sizes import hardest_comparison
 from jaxpure.report.text import MISSING, Display, estimate, estimates, number, percent, points, signed, size_text, whole
@@ -128,9 +129,8 @@ def _margins(name: str, table: pd.DataFrame) -> Display:
 def _needed(row: pd.Series) -> str:
     if pd.notna(row.needed):
         return estimate(row, "needed", "{:,.0f}".format)
-    return "too few differ to estimate" + (
-        f" [{row.needed_low:,.0f}, {row.needed_high:,.0f}]" if pd.notna(row.needed_high) else ""
-    )
+    bounds = f"; between {row.needed_low:,.0f} and {row.needed_high:,.0f}" if pd.notna(row.needed_high) else ""
+    return f"too few differ for a single estimate{bounds}"
 
 
 def _images_needed(name: str, table: pd.DataFrame) -> Display:
@@ -148,7 +148,7 @@ def _images_needed(name: str, table: pd.DataFrame) -> Display:
         "images whose outcome differs between the two settings."
     ]
     if "alpha" in keys:
-        notes.append("Each row is for the damping setting that changes the outcome of most images.")
+        notes.append("Each row is for the damping setting that changes the outcome of the most images.")
     if any("†" in row[-3] for row in rows):
         notes.append("† The paper measured this difference under other settings, so it is only a rough guide.")
     header = [*_headings(keys), "measure", "paper's difference (points)", "images that differ", "images needed"]
@@ -179,7 +179,10 @@ def _null_test(name: str, title: str, table: pd.DataFrame) -> Display:
         ),
         **{side: estimates(table, side) for side in ("result", "control", "difference")},
         "p": map("{:.2g}".format, table.p),
-        "significant": ["yes" if distinct else "no" for distinct in table.distinct],
+        "significant": [
+            "yes" if row.distinct else "no" if row.images >= FEWEST_IMAGES else "too few images to test"
+            for row in table.itertuples()
+        ],
         "images": table.images,
     }
     note = "The control shows how much of the result is due to noise alone. The difference is result minus control."
@@ -253,7 +256,9 @@ def displays(tables: Tables, paper: Published) -> Iterator[Display]:
         title = "Gain of a random perturbation that is added early or late in the chain"
         note = (
             "The gain is the change in the output divided by the perturbation's size ε. Early is the first 30% of the "
-            "chain (q ≤ 0.3), late is the last 30% (q ≥ 0.7), and ρ is the early gain divided by the late gain."
+            "chain (q ≤ 0.3), late is the last 30% (q ≥ 0.7), and ρ is the early gain divided by the late gain. With "
+            "independent noise, a large gain is not amplification: the two outputs differ even without a perturbation, "
+            "and dividing by a small ε inflates that difference."
         )
         display = _beside_paper("injection", title, table, ["horizon", "epsilon"], measures, paper.injection)
         yield _noted(display, note, *[_TANGENT_NOTE] * bool((table.epsilon == 0).any()), _COUPLING_NOTE)

@@ -37,7 +37,7 @@ def remarks(runs: Sequence[StoredRun]) -> list[str]:
     for run in runs:
         for remark in _remarks_on(run):
             folders[remark].append(run.name)
-    return [text if len(own) == len(runs) else f"In {', '.join(own)}: {text}" for text, own in folders.items()]
+    return [text if len(own) == len(runs) else f"In the run {', '.join(own)}: {text}" for text, own in folders.items()]
 
 
 def _named_apart(parts: Iterable[tuple[ThreatResults, _Part]]) -> Iterator[_Part]:

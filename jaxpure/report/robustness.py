@@ -59,7 +59,11 @@ def _broken_by(table: pd.DataFrame) -> Iterator[Display]:
     rows = [[*map(as_text, key), rows.broken_by.iloc[0]] for key, rows in own.groupby(keys, sort=False)]
     if rows:
         title = "Number of images that each gradient mode of the auto attack broke"
-        notes = ["An image is broken if the defence misclassifies it. Clean counts the images that needed no attack."]
+        notes = [
+            "An image counts here if the majority vote over its noise samples is wrong. A count under clean is of "
+            "images that were misclassified without an attack. The one-step gradient approximates a diffusion chain "
+            "by a single denoising step, and the strided gradient by a few long steps."
+        ]
         yield Display("evaluate_broken_by", title, [*keys, "broken by"], _grouped(rows), notes, keys=len(keys))
 
 
@@ -101,7 +105,7 @@ def _resubmissions(tables: Tables) -> Display:
     for key, own in table.merge(checked).groupby(keys, sort=False):
         cells = {row.submissions: estimate(row, "survival", percent) + failure_mark(row) for _, row in own.iterrows()}
         rows.append([*map(as_text, key), *(cells.get(count, MISSING) for count in counts)])
-    title = "Chance that the attack fails every time, if the attacker submits the same image several times"
+    title = "Robust accuracy if the attacker may submit the same image several times, and needs to succeed once"
     notes = ["Each column is a number of submissions. The defence draws fresh noise for every submission."]
     notes += [FAILED_NOTE] if any(cell.endswith(FAILED) for row in rows for cell in row) else []
     return Display("evaluate_resubmission", title, [*keys, *map(_count, counts)], _grouped(rows), notes, keys=len(keys))
@@ -157,7 +161,7 @@ def displays(tables: Tables) -> Iterator[Display]:
     note = (
         "The time ratio is the attack's time divided by the defence's. The modelled ratio is the value that the cost "
         "model of Yeh, Yu and Lu 2024 predicts for it. A call is one pass of one image through one of the "
-        "purifier's networks."
+        "purifier's networks, and check calls are those that the checks of the attack made."
     )
     title = "Cost of the defence and of the attack, per image"
     yield Display("evaluate_cost", title, [*keys, *columns.values()], _grouped(rows), [note], keys=len(keys))

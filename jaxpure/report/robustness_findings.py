@@ -6,6 +6,7 @@ import pandas as pd
 
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import WORST_CASE
+from jaxpure.evaluation.verdicts import NOT_RUN
 from jaxpure.intervals import SIGNIFICANCE
 from jaxpure.report.joining.measurements import ThreatKind
 from jaxpure.report.paper_table import on_commonest_images
@@ -96,6 +97,16 @@ def _headline(ranked: pd.DataFrame, kind: ThreatKind) -> str:
     return text + " With so few images, these are only rough estimates." * bool(best.images < _FEW_IMAGES)
 
 
+def _unchecked_eot(checks: pd.DataFrame, best: pd.Series, kind: ThreatKind) -> Iterator[str]:
+    """Say so if the eot check alone was skipped, as it is after a short attack, whose few EOT samples need it most."""
+    own = checks[(checks.purifier == best.purifier) & (checks.budget == best.budget)]
+    if set(own.result[own.check == "eot"]) == {NOT_RUN} and "passed" in set(own.result):
+        yield (
+            f"At {kind.title(best.budget)}, the attack on {_named(best.purifier)} was not checked for too few EOT "
+            "samples, a check that costs more than a short attack allows. A higher --eot may lower this accuracy."
+        )
+
+
 def _describe_best(tables: Tables, ranked: pd.DataFrame, kind: ThreatKind) -> list[str]:
     """Describe the most robust purifier. `ranked` holds the purifiers' worst cases in descending order of accuracy."""
     table = tables["evaluate_paper"]
@@ -120,4 +131,4 @@ def _describe_best(tables: Tables, ranked: pd.DataFrame, kind: ThreatKind) -> li
     if len(others):
         listed = ", and ".join(f"{percent(row.robust)} at {kind.title(row.budget)}" for row in others.itertuples())
         found.append(f"At other budgets, {name} has a robust accuracy of {listed}.")
-    return found
+    return [*found, *_unchecked_eot(tables["evaluate_checks"], best, kind)]

@@ -24,9 +24,8 @@ def _caveat(test: pd.Series | None, measured: str, control: str) -> str:
     if not test.distinct and test.images >= FEWEST_IMAGES:
         return f" That {measured} is not significantly different from a control run with {control}."
     if test.control > test.result / 2:
-        return (
-            f" However, most of that {measured} comes from the noise: it also appears in a control run with {control}."
-        )
+        share = "Almost all" if test.control > 0.9 * test.result else "Most"
+        return f" {share} of that {measured} is due to the noise alone: it also appears in a control with {control}."
     return ""
 
 
@@ -63,6 +62,10 @@ def _injection(tables: Tables) -> str | None:
             result = f"the gain from early steps is {number(row.rho)} times the gain from late steps"
         else:
             result = f"{order_of_steps(row)} (early divided by late: {number(row.rho)})"
+        if max(row.early, row.late) < 1:
+            result = f"the chain shrinks the perturbation, and {result}"
+        elif caveat:
+            caveat += " This gain is therefore no evidence of amplification."
         sentences.append(f"{_WITH_NOISE[row.coupling]}, {result}.{caveat}")
     return " ".join(sentences)
 
@@ -72,9 +75,9 @@ def _horizon(tables: Tables) -> str:
     ends = rows.iloc[sorted({0, len(rows) - 1})].itertuples()
     after = " and ".join(f"{percent(row.attacked)} at horizon {row.horizon}" for row in ends)
     return (
-        f"Clean and attacked images were purified with {coupling} noise. The accuracy on the attacked images is then "
-        f"{after} (the horizon is {_HORIZON}). The attack saw only the classifier and not the purifier, so this does "
-        "not measure robust accuracy."
+        f"The accuracy on attacked images is {percent(rows.input_attacked.iloc[0])} without purification. After "
+        f"purification with {coupling} noise, it is {after} (the horizon is {_HORIZON}). The attack saw only the "
+        "classifier and not the purifier, so this does not measure robust accuracy."
     )
 
 

@@ -63,7 +63,8 @@ def read_description(path: Path, newest_format: int, kind: str) -> dict[str, Any
         return files.read_json(copy or path, newest_format)
     if path.parent.is_file() or files.visible(path.parent):
         raise InputError(
-            f"{path.parent} is not empty, and it is not a {kind} folder because it does not contain {path.name}."
+            f"The folder {path.parent} is not empty, and it is not a {kind} folder because it does not contain "
+            f"{path.name}. For new work, choose a new or empty --out."
         )
     return None
 

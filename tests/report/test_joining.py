@@ -162,7 +162,10 @@ def test_a_folders_warning_stays_with_its_own_rows():
     warned = stored(measured(keeping(a=12)), name="warned")
     warned.description["input_warnings"] = ["The labels may be shifted."]
     paper = content_of([warned, stored(measured(keeping(b=3)))]).tables["evaluate_paper"]
-    assert dict(paper[["purifier", "warning"]].values) == {"a": "In warned: The labels may be shifted.", "b": ""}
+    assert dict(paper[["purifier", "warning"]].values) == {
+        "a": "In the run warned: The labels may be shifted.",
+        "b": "",
+    }
 
 
 def test_a_warning_names_its_threat_model_if_there_are_several():
