@@ -70,7 +70,7 @@ class JoinedEvaluations:
                 rows_of[purifier.run][row.name] = None
         for run, names in rows_of.items():
             for warning in stored_warnings(run.description):
-                text = f"In {run.name}: {warning.text}" if len(self.runs) > 1 else warning.text
+                text = f"In the run {run.name}: {warning.text}" if len(self.runs) > 1 else warning.text
                 yield from (TableWarning(text, warning.table, {"purifier": name}) for name in names)
 
     def _results(self, found: JoinedRecords) -> ThreatResults:
