@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxpure.errors import InputError
 from jaxpure.torch_files.pickles import Call, StorageReference
 
 _BFLOAT16 = "torch.BFloat16Storage"
@@ -47,8 +48,13 @@ class Storage(NamedTuple):
         kind, key, _device, length, *view = reference.arguments
         _counts(length)
         name = kind.name.replace("torch.cuda.", "torch.")
-        if name not in _STORAGE_TYPES or not isinstance(key, str) or any(view):
-            raise ValueError(f"a storage of type {name!r} has an unsupported type or layout")
+        if name not in _STORAGE_TYPES:
+            raise InputError(
+                f"The PyTorch file has a tensor of the storage type {name[:60]!r}, which jaxpure cannot read. Convert "
+                "the model to float32 in PyTorch, and save it again."
+            )
+        if not isinstance(key, str) or any(view):
+            raise ValueError("a storage has an invalid key or layout")
         return cls(name, key, length)
 
     @property

@@ -157,6 +157,13 @@ def test_a_compressed_file_is_refused_by_its_full_size(path):
         read_torch_file(path, 10**6)
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_an_intact_file_of_an_unsupported_type_is_not_called_damaged(path):
+    torch.save({"weight": torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.quint4x2)}, path)
+    with pytest.raises(InputError, match=r"storage type 'torch.QUInt4x2Storage', which jaxpure cannot read"):
+        read(path)
+
+
 def test_damaged_files_give_a_message(tmp_path):
     fuzz.write_examples(tmp_path)
     outcomes = collections.Counter(outcome for outcome, _ in zip(fuzz.trials(tmp_path, 0), range(600), strict=False))
