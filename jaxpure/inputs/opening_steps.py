@@ -11,9 +11,11 @@ from jaxpure.activity import doing
 from jaxpure.checkpoints.assumptions import assumptions_message
 from jaxpure.checkpoints.loading import CLASSIFIER_OVERRIDES, SCORE_OVERRIDES, check_overrides
 from jaxpure.checkpoints.model import Model
+from jaxpure.checkpoints.registry import MODELS
 from jaxpure.data.cropping import Cropped
 from jaxpure.data.dataset import Dataset
 from jaxpure.data.loading import load_data
+from jaxpure.input_warnings import warn_of_input
 from jaxpure.inputs.checks import (
     check_labels,
     check_score,
@@ -35,6 +37,7 @@ from jaxpure.inputs.user_functions import Opened, import_object
 from jaxpure.kernels.choice import Kernels
 from jaxpure.models.adapters import Classifier
 from jaxpure.protocols import HasImageSize, Purify, Role, Score
+from jaxpure.purifiers.chains import ADBMOptions
 from jaxpure.pytorch.adapters import ready_for_keys
 
 _log = logging.getLogger("jaxpure")
@@ -159,6 +162,13 @@ class Opening:
         self.purifiers = {label: source.build(self.score, kernels) for label, source in self.purifier_sources.items()}
         parts = [*self.parts, *(Part(label, purify, "purifier") for label, purify in self.purifiers.items())]
         self.data, self.repeated_for = with_agreed_channels(self.data, parts)
+        for label, source in self.purifier_sources.items():
+            if isinstance(source.options, ADBMOptions) and self.settings.score.name.lower() in MODELS:
+                warn_of_input(
+                    f"The score model {self.settings.score} was not fine-tuned for ADBM, so the purifier {label} runs "
+                    "only ADBM's sampler, and its results are not those of ADBM. Fine-tune the model with 'jaxpure "
+                    "train adbm', and give the result as --score."
+                )
 
     @doing("Checking the models")
     def check_models(self, *, has_callers_images: bool) -> None:

@@ -85,3 +85,11 @@ def test_the_command_lowers_the_loss_and_gives_a_score_model(cli, tmp_path):
     for changed, message in [({"budget": 0.01}, "budget"), ({"score": "tests.support:score"}, "your own code")]:
         refused = cli("train", "adbm", *flags(settings | changed))
         assert (refused.status, message in refused.err) == (2, True), refused.err
+
+
+def test_a_built_in_score_model_is_not_passed_off_as_adbm(cli, tmp_path):
+    given = ["--classifier", "demo-classifier", "--data", "demo-images", "--images", 1, "--out", tmp_path, "--dry-run"]
+    given += ["--attack", "pgd", "--gradient", "classifier"]
+    result = cli("evaluate", *given, "--purifier", "adbm", "--score", "demo-score")
+    assert result.status == 0, result.err
+    assert "The score model demo-score was not fine-tuned for ADBM" in result.err
