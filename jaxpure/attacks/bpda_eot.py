@@ -36,6 +36,11 @@ class BPDAEOT(Search):
         sum: Float[Array, "batch classes"]
         """The sum of those batches' mean logits."""
 
+    @property
+    def step_count(self) -> int:
+        """The baseline pass on the clean image comes before the first iterate."""
+        return self.iterate_count + 1
+
     def start(self, keys: Keys, x: Images) -> Memory:
         z, before = self.threat.origin(x), jnp.full(len(x), -1, jnp.int32)
         return self.Memory(z=z, due=z, iteration=before, checked=before, sum=jnp.zeros((len(x), self.classes)))

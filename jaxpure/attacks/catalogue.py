@@ -24,7 +24,7 @@ from jaxpure.attacks.square import Square
 from jaxpure.attacks.stadv import StAdv
 from jaxpure.attacks.user_attack import UserAttack
 from jaxpure.names import name_in
-from jaxpure.protocols import HasSmoothed, Purify
+from jaxpure.protocols import HasOneStep, HasSmoothed, Purify
 from jaxpure.threats.base import ThreatModel
 from jaxpure.threats.norms import USUAL_NORMS, threat_model
 
@@ -109,13 +109,16 @@ class Attack(NamedTuple):
         return bool(self.components) and all(component.black_box for component in self.components)
 
     def suited_to(self, purify: Purify) -> "Attack":
-        """The attack with its components for a purifier that runs Adam, if it has such and this purifier does."""
-        runs_adam = self.against_adam and isinstance(purify, HasSmoothed)
-        return self._replace(components=self.against_adam) if runs_adam else self
+        """The attack with the components that it has for this kind of purifier."""
+        if self.against_adam and isinstance(purify, HasSmoothed):
+            return self._replace(components=self.against_adam)
+        if self.without_chain and not isinstance(purify, HasOneStep):
+            return self._replace(components=self.without_chain)
+        return self
 
-    def with_iterations(self, total: int, *, chain: bool) -> list[tuple[Component, int]]:
+    def with_iterations(self, total: int) -> list[tuple[Component, int]]:
         """Pair each component with its iterations. With shares, the last component gets the rest, and at least one."""
-        components = self.components if chain else self.without_chain or self.components
+        components = self.components
         if not (shares := [component.share for component in components if component.share]):
             return [(component, total * component.iteration_factor) for component in components]
         shares_so_far = itertools.accumulate(shares)
@@ -131,17 +134,16 @@ class Attack(NamedTuple):
         *,
         random: bool,
         view: View = GRADIENTS["exact"].view,
-        chain: bool = True,
         threat: ThreatModel | None = None,
     ) -> list[Stage]:
-        """Build the attack's stages. `random` and `chain` say whether the defence is random, and a diffusion chain.
+        """Build the attack's stages. `random` says whether the defence is random.
 
         `view` is the gradient mode's view of the defence. A search stops early on a misclassified image only if it sees
         the real outputs of a deterministic defence. By default, `threat` has the smallest budget of the settings.
         """
         threat = threat or threat_model(settings.norm, settings.budget[0])
         draws, stages = settings.eot or self.eot, []
-        for component, iterations in self.with_iterations(settings.iterations or self.iterations, chain=chain):
+        for component, iterations in self.with_iterations(settings.iterations or self.iterations):
             kind = component.by_norm.get(threat.norm, component.search)
             search = kind(
                 threat=threat,

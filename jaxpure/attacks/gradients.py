@@ -23,6 +23,8 @@ class GradientMode(NamedTuple):
     view: View
     needs: type | None = None
     """The typing protocol that a purifier must implement for this mode."""
+    applies_to: str = "diffusion chains"
+    """The purifiers that implement that protocol, as an error message names them."""
     adaptive: bool = True
     """Whether the attacker runs the purifier."""
     differentiates_purifier: bool = True
@@ -79,6 +81,7 @@ GRADIENTS = {
         "For lm and scoreopt: backpropagates through each step of Adam as if it were a step of gradient descent",
         lambda purify, logits, settings: Defence(purify.smoothed(), logits),
         needs=HasSmoothed,
+        applies_to="lm and scoreopt",
     ),
     "strided": GradientMode(
         f"Runs the real diffusion chain forward, and backpropagates over its states in {_LONG_STEPS} long steps per "
@@ -91,6 +94,7 @@ GRADIENTS = {
         "The exact gradient of a cheaper surrogate: the chain with longer steps, or the purifier's published surrogate",
         lambda purify, logits, settings: Defence(purify.surrogate(settings.surrogate), logits),
         needs=HasSurrogate,
+        applies_to="diffusion chains, lm and scoreopt",
         keeps_states=True,
         approximate=True,
     ),

@@ -133,6 +133,11 @@ class Search(abc.ABC):
         return self.iterations + self.evaluates_last
 
     @property
+    def step_count(self) -> int:
+        """The number of calls of `step` on an image that never seems broken. The search's cost follows from it."""
+        return self.iterate_count
+
+    @property
     def curve_at(self) -> Int[np.ndarray, " points"]:
         """The iterations at which accuracy is recorded."""
         points = min(self.iterate_count, _CURVE_POINTS + 1)

@@ -173,7 +173,7 @@ class Checker:
         calls = purifications * (forward_calls(defence, self._counted_calls) + defence.members)
         for stage in stages:
             work = iteration_work(self._view_in(stage), stage.search, self._counted_calls)
-            calls += stage.search.iterate_count * work
+            calls += stage.search.step_count * work
         return calls
 
     def _charge(self, calls: Callable[[Counter], float]) -> None:

@@ -12,7 +12,7 @@ from jaxpure.attacks.stored import with_room_for_bytes
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError, choose_each
 from jaxpure.evaluation.settings import EvaluationOptions
-from jaxpure.protocols import HasDeviation, HasSmoothed, HasStrided, Purify
+from jaxpure.protocols import HasAdjoint, HasDeviation, HasStrided, Purify
 from jaxpure.purifiers.baselines import Identity
 
 _log = logging.getLogger("jaxpure")
@@ -75,15 +75,13 @@ def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str |
             "mode."
         )
     if mode.needs and not isinstance(purify, (mode.needs, Identity)):
-        if mode.needs is HasSmoothed:
-            return f"The {gradient} gradient mode applies only to lm and scoreopt, and not to the purifier {name}."
-        if isinstance(purify, HasStrided):
+        if mode.needs is HasAdjoint and isinstance(purify, HasStrided):
             return (
                 f"The {gradient} gradient mode cannot reverse the steps of the purifier {name}, because its guide "
                 "keeps a carry between steps. Use the exact gradient mode."
             )
         return (
-            f"The {gradient} gradient mode needs a diffusion chain, which the purifier {name} does not have. Leave "
+            f"The {gradient} gradient mode applies only to {mode.applies_to}, and not to the purifier {name}. Leave "
             "out --gradient, and the default attack, auto, finds a gradient that works."
         )
     return None

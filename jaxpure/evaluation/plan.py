@@ -15,6 +15,7 @@ from jaxpure.devices.memory import activation_bytes, total_bytes
 from jaxpure.devices.sharding import padded_count
 from jaxpure.devices.stored_programs import remembered
 from jaxpure.evaluation.combinations import Combination
+from jaxpure.evaluation.cost import calls_or_passes, iteration_calls
 from jaxpure.evaluation.procedures.base import Procedure
 from jaxpure.evaluation.procedures.in_turn import LastIterate, Restarts, UnratedRestarts, WarmStarts
 from jaxpure.evaluation.procedures.lineup import Lineup
@@ -148,6 +149,10 @@ class AttackPlan:
         if (kind := (stage.view, stage.search.draws.count)) not in self._views:
             self._views[kind] = self.seen_through(*kind)
         return self._views[kind]
+
+    def calls_per_iteration(self, stage: Stage) -> float:
+        """The purifier's nominal calls in one iteration of the stage on one image. Caps on calls count these."""
+        return iteration_calls(self.view_in(stage), stage.search, calls_or_passes)
 
     def kept_per_state(self, stage: Stage, images: int, view: Defence | None = None) -> float:
         """The bytes that the stage's gradient keeps per state in a search on this many images, or 0 if it recomputes.

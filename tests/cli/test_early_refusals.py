@@ -59,7 +59,7 @@ def refused(cli, tmp_path, monkeypatch):
         (f"{EVALUATE} --attack tests.support:logits", "cannot be called as attack"),
         (f"{EVALUATE} --attacked nowhere.npz", "nowhere.npz is not an .npz"),
         (f"{EVALUATE} --attacked unlabelled.npy", "holds only 2 attacked images, but 4 are selected"),
-        (f"{EVALUATE} --purifier jpeg --gradient adjoint", "needs a diffusion chain"),
+        (f"{EVALUATE} --purifier jpeg --gradient adjoint", "applies only to diffusion chains"),
         (f"{EVALUATE} --purifier disco:weights=net.pth --attack diffattack", "needs a diffusion chain"),
         (f"{EVALUATE} --purifier disco:weights=net.pth --data nowhere.npz", "nowhere.npz is not a file"),
         (f"{EVALUATE} --quantize --norm l2 --budget 0.004", "rounding to 8 bits alone"),

@@ -38,6 +38,13 @@ def test_the_auto_attack_counts_its_cheap_gradients_and_keeps_a_given_eot():
     assert lengths(evaluated(lm, max_calls=3 * 24 + 7 * 60, eot=2)) == [[10, 2]]
 
 
+def test_the_cap_counts_the_baseline_pass_of_bpda_eot():
+    """With 8 iterations it purifies the clean image twice and then 8 iterates, each in 2 calls."""
+    result = evaluated(chain(2), attack="bpda-eot", eot=1, max_calls=20)
+    assert lengths(result) == [[8, 1]]
+    assert list(result.cost.attack_calls) == [20]
+
+
 def test_a_cap_below_one_iteration_is_refused():
     with pytest.raises(InputError, match=r"--max-calls 59 is too low .* a single iteration needs 60 network calls"):
         evaluated(chain(20), attack="pgd", max_calls=59)

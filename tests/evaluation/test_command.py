@@ -87,7 +87,7 @@ def test_cifar100_end_to_end(cli, tmp_path):
         ({"purifier": "disco"}, "jaxpure train disco"),
         ({"purifier": "tests.support:absent"}, "absent"),
         ({"attack": "autoatack"}, "Did you mean 'autoattack'"),
-        ({"gradient": "adjoint", "purifier": "blur"}, "needs a diffusion chain"),
+        ({"gradient": "adjoint", "purifier": "blur"}, "applies only to diffusion chains"),
         ({"score": "demo-classifier"}, "is a classifier"),
         ({"score": support.tiny_score_file()}, "8x8 images"),
         ({"classifier": "demo-classifier"}, "8x8 images"),

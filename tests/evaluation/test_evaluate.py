@@ -125,7 +125,7 @@ def test_a_non_finite_state_names_its_image_and_step():
     [
         (lambda keys, x: x[:, :4], {}, r"of shape \(5, 8, 8, 3\)"),
         (lambda keys, x: np.asarray(x), {}, "cannot be traced"),
-        (rounding, {"gradient": "adjoint"}, "needs a diffusion chain"),
+        (rounding, {"gradient": "adjoint"}, "applies only to diffusion chains"),
         (None, {"attack": "apdg-ce"}, "Did you mean 'apgd-ce'"),
         (None, {"budget": 8}, "8/255"),
     ],

@@ -36,7 +36,8 @@ def reddish(margins):
     [(200, True, [140, 40, 20]), (11, True, [8, 2, 1]), (2, True, [1, 1]), (1, True, [1]), (20, False, [4, 16])],
 )
 def test_the_stages_share_the_iterations_and_the_last_is_exact(total, chain, expected):
-    stages = ATTACKS["staged"].stages(AttackSettings(iterations=total), 3, 4, random=True, chain=chain)
+    purify = jaxpure.diffusion_purifier(support.curved_score, 20) if chain else support.noisy
+    stages = ATTACKS["staged"].suited_to(purify).stages(AttackSettings(iterations=total), 3, 4, random=True)
     assert [stage.search.iterations for stage in stages] == expected
     assert stages[-1].view is None
 

@@ -13,8 +13,7 @@ from jaxpure.attacks.gradients import View, mode_named
 from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import AttackLoop
 from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostPoints, RowMask, Rows
-from jaxpure.evaluation.cost import calls_or_passes, iteration_calls, iteration_work, scoring_work
-from jaxpure.protocols import HasOneStep
+from jaxpure.evaluation.cost import iteration_work, scoring_work
 
 if TYPE_CHECKING:
     from jaxpure.evaluation.plan import AttackPlan
@@ -73,7 +72,7 @@ class Procedure(abc.ABC):
 
     def most_per_image(self, cost: IterationCost) -> float:
         """The cost of the searches on an image that none of them breaks."""
-        return sum(stage.search.iterate_count * cost(stage) for stage in self.stages)
+        return sum(stage.search.step_count * cost(stage) for stage in self.stages)
 
     @functools.cached_property
     def most_work(self) -> int:
@@ -83,8 +82,7 @@ class Procedure(abc.ABC):
     @property
     def capped_calls(self) -> float:
         """The purifier's nominal calls per image that `--max-calls` limits."""
-        view_in = self.plan.view_in
-        return self.most_per_image(lambda stage: iteration_calls(view_in(stage), stage.search, calls_or_passes))
+        return self.most_per_image(self.plan.calls_per_iteration)
 
     def curve_iterations(self) -> Int[np.ndarray, " points"]:
         """The iteration of each point of the progress's curve, counted through all stages."""
@@ -116,7 +114,6 @@ class StageByStage(Procedure):
             plan.batch,
             random=plan.is_random_for(sees_purifier=not plan.transfers),
             view=mode_named(plan.attacked_as.gradient).view,
-            chain=isinstance(plan.defence.purify, HasOneStep),
             threat=plan.threat,
         )
 

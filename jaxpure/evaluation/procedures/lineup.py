@@ -12,7 +12,7 @@ from jaxpure.attacks.defence import Draws
 from jaxpure.attacks.gradients import GRADIENTS, View, gives_real_outputs
 from jaxpure.attacks.settings import step_within
 from jaxpure.attacks.square import Square
-from jaxpure.evaluation.cost import calls_or_passes, forward_calls, gradient_calls, iteration_calls
+from jaxpure.evaluation.cost import calls_or_passes, forward_calls, gradient_calls
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, draws_in_proportion
 from jaxpure.protocols import HasOneStep
 
@@ -103,7 +103,7 @@ class Lineup:
         exact, staged = GRADIENTS["exact"].view, ATTACKS["staged"].suited_to(self._plan.defence.purify)
         rungs = [
             Contender(component.name, component.view or exact, self.cap_eot * component.eot_factor, iterations)
-            for component, iterations in staged.with_iterations(self._plan.iterations, chain=True)
+            for component, iterations in staged.with_iterations(self._plan.iterations)
         ]
         calls = {rung.name: gradient_calls(self._plan.seen_through(rung.view, 1), calls_or_passes) for rung in rungs}
         if "strided" in calls and calls["strided"] == calls["exact"]:
@@ -119,8 +119,7 @@ class Lineup:
 
     def calls_of(self, stage: Stage) -> float:
         """The purifier's calls in the whole stage, for one image."""
-        view = self._plan.view_in(stage)
-        return stage.search.iterate_count * iteration_calls(view, stage.search, calls_or_passes)
+        return stage.search.step_count * self._plan.calls_per_iteration(stage)
 
     @functools.cached_property
     def _iteration_calls(self) -> list[float]:

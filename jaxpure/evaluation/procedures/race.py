@@ -18,7 +18,6 @@ from jaxpure.attacks.search import SearchState
 from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
 from jaxpure.evaluation.attack_progress import CARRIED, AttackProgress, HostPoints, RaceProgress, Rows, RowValues
 from jaxpure.evaluation.procedures.base import UNCERTAIN, IterationCost, StageByStage
-from jaxpure.evaluation.procedures.lineup import Lineup
 from jaxpure.evaluation.procedures.turns import SECOND_ROUND_SCALE, Turns
 from jaxpure.evaluation.selection import CONFIRMATIONS, SELECTION_DRAWS, Rating
 from jaxpure.threats.base import per_image
@@ -39,21 +38,17 @@ class Race(StageByStage):
     """Runs the lineup's stages, and evaluates their results on selection samples. `Turns` assigns images to stages."""
 
     @property
-    def _lineup(self) -> Lineup:
-        return self.plan.lineup
-
-    @property
     def _targets(self) -> int:
         return min(MOST_TARGETS, self.plan.classes - 1)
 
     @functools.cached_property
     def _turns(self) -> Turns:
         has_other_classes = self.plan.classes > 2 and self.plan.options.target is None
-        return Turns(self._lineup, most_restarts=self._targets * has_other_classes)
+        return Turns(self.plan.lineup, most_restarts=self._targets * has_other_classes)
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
-        return self._lineup.stages
+        return self.plan.lineup.stages
 
     @property
     def largest_stages(self) -> list[Stage]:
@@ -62,23 +57,23 @@ class Race(StageByStage):
 
     @property
     def eot(self) -> int:
-        return self._lineup.cap_eot if self.plan.random else 1
+        return self.plan.lineup.cap_eot if self.plan.random else 1
 
     @property
     def capped_calls(self) -> float:
-        return self._lineup.cap
+        return self.plan.lineup.cap
 
     def _rate(
         self, loop: AttackLoop, progress: AttackProgress, rows: Rows, points: HostPoints, confirmations: int = 0
     ) -> Rating:
-        selector = self.plan.selector(len(progress.ids), self._lineup.rating_draws, confirmations)
+        selector = self.plan.selector(len(progress.ids), self.plan.lineup.rating_draws, confirmations)
         rating = loop.rate(selector, progress, rows, points)
         is_certain = confirmations or not self.plan.random
         return rating if is_certain else rating._replace(correct=np.maximum(rating.correct, UNCERTAIN))
 
     def begin(self, loop: AttackLoop, progress: AttackProgress) -> None:
         # An image skips the attack only if the full sequential test finds it misclassified.
-        may_skip = self._lineup.rating_draws == SELECTION_DRAWS
+        may_skip = self.plan.lineup.rating_draws == SELECTION_DRAWS
         rating = self._rate(loop, progress, loop.all_rows, progress.points, CONFIRMATIONS * may_skip)
         progress.correct = rating.correct
         progress.margin_loss = -_mean_margin(rating)
@@ -159,7 +154,7 @@ class Race(StageByStage):
         """Evaluate the stage's candidates on selection samples, and pass the one with the lowest margin to `Turns`."""
         assert progress.velocity is not None
         race, has_gradient = _race_of(progress), stage.search.gradient_passes
-        confirmations = self._lineup.confirmations_after(stage.rank)
+        confirmations = self.plan.lineup.confirmations_after(stage.rank)
         lowest, margins, kept = loop.origin[rows], np.full(len(rows), np.inf), np.zeros(len(rows), bool)
         for is_new, points in self.candidates(loop, stage, rows, last):
             if len(places := np.flatnonzero(is_new & (progress.correct[rows] > 0))):
@@ -174,7 +169,7 @@ class Race(StageByStage):
             progress.velocity[self._turns.after_round(race, stage, rows, lowest, margins)] = 0
         elif has_gradient:
             progress.velocity[rows[kept]] = last.memory.velocity[kept]
-            race.falls[rows, self._lineup.names.index(stage.name)] = np.maximum(race.path_margin[rows] - margins, 0)
+            race.falls[rows, self.plan.lineup.names.index(stage.name)] = np.maximum(race.path_margin[rows] - margins, 0)
 
     def _end_race(self, loop: AttackLoop, progress: AttackProgress) -> None:
         """Compare each gradient's decrease in margin with a random perturbation's, and give each image its queue."""
@@ -188,9 +183,9 @@ class Race(StageByStage):
 
     def most_per_image(self, cost: IterationCost) -> float:
         """The cost of the race and of each later round's most expensive stage, as far as the cap on calls allows."""
-        lineup, by_round = self._lineup, collections.defaultdict(list)
+        lineup, by_round = self.plan.lineup, collections.defaultdict(list)
         for stage in self.stages:
-            by_round[stage.rank].append(stage.search.iterate_count * cost(stage))
+            by_round[stage.rank].append(stage.search.step_count * cost(stage))
         race = sum(by_round.pop(0, []))
         uncapped = race + sum(map(max, by_round.values()))
         if math.isinf(lineup.cap) or not lineup.contenders:
@@ -198,13 +193,13 @@ class Race(StageByStage):
         rates = [0.0]
         for stage in self.stages:
             if calls := lineup.calls_of(stage):
-                rates.append(stage.search.iterate_count * cost(stage) / calls)
+                rates.append(stage.search.step_count * cost(stage) / calls)
         overshoot = max(map(lineup.calls_of, self.stages)) / 2
         return min(uncapped, race + max(rates) * (lineup.cap + min(overshoot, lineup.cap) - lineup.calls(0, 0)))
 
     def curve_iterations(self) -> Int[np.ndarray, " points"]:
         """The curve has a point at the start, after each round, and one iteration later for the black-box search."""
-        rounds = self._lineup.round_iterations if self._lineup.contenders else []
+        rounds = self.plan.lineup.round_iterations if self.plan.lineup.contenders else []
         return np.cumsum([0, *rounds, 1])
 
     def broken_by(
@@ -215,7 +210,7 @@ class Race(StageByStage):
 
     def gradient_to_check(self, progress: AttackProgress, rows: Rows) -> tuple[str, View | None] | None:
         """The gradient that won the race on most of those rows. The exact one represents a chain's whole ladder."""
-        if not (contenders := self._lineup.contenders):
+        if not (contenders := self.plan.lineup.contenders):
             return None
         winner = int(np.bincount(np.maximum(_race_of(progress).queue[rows, 0], 0)).argmax())
-        return contenders[max(winner, len(self._lineup.ladder) - 1)][:2]
+        return contenders[max(winner, len(self.plan.lineup.ladder) - 1)][:2]
