@@ -9,11 +9,11 @@ import argparse
 
 import jax
 import numpy as np
-from scipy import stats
 
 import jaxpure
 from benchmarks.scripts import run_script
 from jaxpure.data.loading import load_data
+from jaxpure.intervals import student
 from jaxpure.training.bridge import bridge_loss, drawn_batch
 from jaxpure.training.settings import ADBMTraining
 
@@ -37,9 +37,9 @@ def main() -> None:
         np.array([loss(logits, ADBMTraining.budget, ADBMTraining.iterations, score, batch) for batch in batches])
         for score in map(jaxpure.load_score, (given.score, given.tuned))
     )
-    low, high = stats.ttest_rel(after, before).confidence_interval()
+    change, low, high = student(after - before)
     print(f"The loss on {len(data)} images is {before.mean():.5f} before the fine-tuning and {after.mean():.5f} after.")
-    print(f"The change is {(after - before).mean():+.5f}, with a 95% interval from {low:+.5f} to {high:+.5f}.")
+    print(f"The change is {change:+.5f}, with a 95% interval from {low:+.5f} to {high:+.5f}.")
     print(f"The loss decreased on {(after < before).sum()} of {len(batches)} batches.")
 
 

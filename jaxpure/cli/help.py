@@ -43,17 +43,15 @@ def _arrange(command: Any, context: Any) -> None:
             flag.metavar = "" if flag.is_flag else flag.metavar
 
 
-class Command(TyperCommand):
+class _WithLayout:
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _arrange(self, ctx)
+        super().format_help(ctx, formatter)  # type: ignore[misc]
+
+
+class Command(_WithLayout, TyperCommand):
     """A command whose help has this layout."""
 
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        _arrange(self, ctx)
-        super().format_help(ctx, formatter)
 
-
-class Group(TyperGroup):
+class Group(_WithLayout, TyperGroup):
     """A group of commands whose help has this layout."""
-
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        _arrange(self, ctx)
-        super().format_help(ctx, formatter)

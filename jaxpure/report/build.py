@@ -130,7 +130,7 @@ def write_report(runs: Sequence[StoredRun], out: Path) -> Report:
     drawn = [figure.name for section in sections for figure in section.figures]
     written += [out / "figures" / f"{name}.{suffix}" for name in drawn for suffix in ("pdf", "png")]
 
-    preview = any(run.settings.get("preview") for run in runs)
+    preview = content.is_preview
     summaries = [] if preview else content.displays
     if first.command == "study":
         summaries = [each for each in content.displays if each.name in ("trajectory", "injection", "horizon")]

@@ -43,18 +43,21 @@ class Content(NamedTuple):
     paper: Published = Published.of(())
     unlike_paper: Mapping[str, list[str]] = {}
     joined: JoinedEvaluations | None = None
+    is_preview: bool = False
 
 
 def evaluation_content(runs: Sequence[StoredRun]) -> Content:
     """The content of the report on one evaluation, or on several as one table."""
     joined = JoinedEvaluations(runs)
     tables, of_results = joined.tables(), evaluations.warnings(joined)
-    table_warnings = [*of_results, _PREVIEW] if any(run.settings.get("preview") for run in runs) else of_results
+    is_preview = any(run.settings.get("preview") for run in runs)
+    table_warnings = [*of_results, _PREVIEW] if is_preview else of_results
     leads = [paper_table(joined).with_notes(evaluations.remarks(runs), table_warnings)]
     leads += evaluations.check_displays(joined)
     shown = evaluations.detailed_displays(joined)
     shown += [evaluations.rows_display(tables["evaluate_rows"])] if len(runs) > 1 else []
-    return Content(tables, shown, evaluations.findings(joined), warning_texts(of_results), leads, joined=joined)
+    findings = evaluations.findings(joined)
+    return Content(tables, shown, findings, warning_texts(of_results), leads, joined=joined, is_preview=is_preview)
 
 
 def certificate_content(description: Mapping[str, Any], records: Tables) -> Content:
@@ -82,7 +85,8 @@ def study_content(description: Mapping[str, Any], records: Tables) -> Content:
     shown = [display.with_notes([], table_warnings) for display in displays(tables, published)]
     findings = study_findings(tables, preview=settings["preview"])
     sentences = details(tables, published)
-    return Content(tables, shown, findings, warning_texts(stored), (), sentences, published, unlike)
+    content = Content(tables, shown, findings, warning_texts(stored), (), sentences, published, unlike)
+    return content._replace(is_preview=settings["preview"])
 
 
 def content_of(runs: Sequence[StoredRun]) -> Content:

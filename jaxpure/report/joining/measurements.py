@@ -75,6 +75,12 @@ class Measurement:
         return len(self.images), len(self.images.robust.iloc[0])
 
 
+def length_asked_for(attack: str, settings: Mapping[str, Any]) -> dict[str, int | None]:
+    """The iterations and EOT samples that an attack's label or its run's settings give, or None where neither does."""
+    asked = {**settings, **options_in(attack)}
+    return {key: asked[key] and int(asked[key]) for key in ("iterations", "eot")}
+
+
 def _options(stored: Combination, first: pd.Series, settings: Mapping[str, Any]) -> dict[str, Any]:
     if (attack := attack_named(stored.attack)) is OUTSIDE:
         return {}
@@ -84,8 +90,8 @@ def _options(stored: Combination, first: pd.Series, settings: Mapping[str, Any])
     if first.random and (mode_named(stored.gradient).adaptive or first.eot > 1):
         options["eot"] = int(first.eot)
     if settings["max_calls"]:  # The cap gives each purifier its own length, so only a length that was asked for counts.
-        asked = {**settings, **options_in(stored.attack)}
-        options = {key: asked[key] and int(asked[key]) for key in options}
+        asked = length_asked_for(stored.attack, settings)
+        options = {key: asked[key] for key in options}
     options["max_calls"] = settings["max_calls"]
     if "step" in reads:
         step = step_within(stored.budget, settings["step"])

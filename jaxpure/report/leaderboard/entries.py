@@ -13,7 +13,8 @@ from jaxpure.evaluation import standard
 from jaxpure.evaluation.combinations import attack_label
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.evaluation.verdicts import NOT_RUN
-from jaxpure.names import name_in, options_in
+from jaxpure.names import name_in
+from jaxpure.report.joining.measurements import length_asked_for
 from jaxpure.report.joining.models import StoredModel
 from jaxpure.report.joining.results import JoinedEvaluations, ThreatResults
 from jaxpure.report.joining.rows import Row
@@ -64,7 +65,7 @@ def _departures(
 ) -> list[Departure]:
     settings = {**settings, "budget": settings["budget"][-1]}
     if main.gradient == RACED and settings["max_calls"]:  # The cap is the departure, and not the length that it gave.
-        settings |= {"attack": [standard.ATTACK]} | {key: int(own) for key, own in options_in(main.attack).items()}
+        settings |= {"attack": [standard.ATTACK]} | length_asked_for(main.attack, settings)
     elif main.gradient == RACED:  # The attack's name may have set its length too.
         eot = int(main.eot) if main.draws > 1 or main.eot > 1 else settings["eot"]
         settings |= {"attack": [standard.ATTACK], "iterations": int(main.iterations), "eot": eot}
