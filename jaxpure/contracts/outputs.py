@@ -74,8 +74,8 @@ def _check(name: str, call: str, function: Callable[..., Any], arguments: tuple[
         fits = len(shape) == len(wanted) and all(size in (got, -1) for size, got in zip(wanted, shape, strict=True))
         if not (fits and (-1 in wanted or jnp.issubdtype(output.dtype, jnp.floating))):
             raise InputError(
-                f"{name} returns {described(output)} for {wanted[0]} image{'s' * (wanted[0] > 1)}, but {call} must "
-                f"return one array of floats, of shape {str(wanted).replace('-1', 'classes')}."
+                f"{name} returns {described(output)} for a test batch of {wanted[0]} image{'s' * (wanted[0] > 1)}, "
+                f"but {call} must return one array of floats, of shape {str(wanted).replace('-1', 'classes')}."
             )
         return output
 

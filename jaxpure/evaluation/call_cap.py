@@ -36,10 +36,10 @@ def within_call_cap(plan: AttackPlan) -> AttackPlan:
     eot = plan.options.eot or max(1, bisect.bisect(range(1, plan.attack.eot + 1), False, key=exceeds_cap_in_proportion))
     iterations = bisect.bisect(range(1, plan.iterations + 1), False, key=lambda count: calls(count, eot) > cap)
     if not iterations:
-        purifier, attack, gradient = plan.combination[:3]
+        (purifier, attack, gradient), needed = plan.combination[:3], math.ceil(calls(1, eot))
         raise InputError(
             f"--max-calls {cap} is too low for the attack {attack_label(attack, gradient)} on the purifier "
-            f"{purifier}: a single iteration needs {math.ceil(calls(1, eot))} network calls per image. A useful attack "
-            "needs at least ten times as many."
+            f"{purifier}: a single iteration needs {needed:,} network calls per image. For an attack of ten "
+            f"iterations, give --max-calls {math.ceil(calls(10, eot))}."
         )
     return shortened(iterations, eot)

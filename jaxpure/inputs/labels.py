@@ -35,8 +35,8 @@ def _labelled(key: str, value: Any, built_in: Collection[str], *, is_any_text: b
             if label is not None:
                 example = "" if given is None else f", as in {key}=[{given!r}]"
                 raise InputError(
-                    f"The argument {key} got a dict with {given!r} under the label {label!r}, but a dict can only "
-                    f"label your own Python objects. Pass built-in names and paths in a list{example}."
+                    f"The argument {key} got a dict with {given!r} under the key {label!r}, but a dict can only "
+                    f"give names to your own Python objects. Pass built-in names and paths in a list{example}."
                 )
             labelled.append("none" if given is None else os.fspath(given))
             continue

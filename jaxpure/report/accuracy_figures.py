@@ -86,7 +86,7 @@ def damping_figures(tables: Tables) -> Iterator[Drawn]:
         yield Drawn("figure11_damping", caption, _heat_maps(tables["damping"]))
     caption = (
         "Figure 12. Accuracy on attacked images against accuracy on clean images, for each damping setting. A label "
-        "gives the number of damped steps K and then the factor α. A larger marker means that more images are "
+        "gives the number of damped levels K and then the factor α. A larger marker means that more images are "
         "correctly classified in both versions. The colour is the damage: the share of correctly classified clean "
         "images that are misclassified after purification."
     )

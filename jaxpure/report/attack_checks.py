@@ -9,7 +9,7 @@ from jaxpure.settings import as_text
 FAILED = "‡"
 FAILED_NOTE = f"{FAILED} The attack failed a check of its strength, so this accuracy is likely too high."
 _NOTES = (
-    "Each check uses up to 4 images that the attack did not break. If a check FAILED, the attack was too weak, and the "
+    "Each check uses up to 4 images that survived the attack. If a check FAILED, the attack was too weak, and the "
     "robust accuracy is likely too high. Passing is evidence of a sound attack, but not proof. An attack tries to "
     "lower the margin, which is the logit of the true class minus the largest other logit.",
     "Unbounded: does the attack succeed when its budget is unlimited? The value is the remaining accuracy, which must "
@@ -37,7 +37,8 @@ def failure_mark(row: pd.Series) -> str:
 def _cell(row: pd.Series) -> str:
     if pd.isna(row.value):
         return str(row.result)
-    value = f"{row.value:.1f}" if row.check == "gradient" else percent(row.value)
+    value = f"{'accuracy' if row.check == 'unbounded' else 'missed'} {percent(row.value)}"
+    value = f"{row.value:.1f}× random" if row.check == "gradient" else value
     return f"{'FAILED' if row.result == 'failed' else row.result} ({value})"
 
 

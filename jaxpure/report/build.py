@@ -41,8 +41,9 @@ _INTRODUCTIONS = {
     "horizon": "How does accuracy depend on the horizon, the noise level at which purification starts? The attack "
     "sees only the classifier and not the purifier, so the accuracies on attacked images are not robust accuracies. "
     "With shared noise, an attacked image is purified with the same noise as its clean version.",
-    "damping": "Does it help to damp the start of the chain? Damping multiplies each of the first K updates, including "
-    "its noise, by a factor α. Each setting is compared with the undamped chain on the same images.",
+    "damping": "Does it help to damp the start of the chain? Damping multiplies the updates from the chain's first K "
+    "noise levels, including their noise, by a factor α. Each setting is compared with the undamped chain on the same "
+    "images.",
     "sensitivity": "Which perturbations does the chain amplify? Differentiating the chain at fixed noise gives the "
     "gain of an infinitesimal perturbation: its size at the output divided by its size at the noise level t where it "
     "is added. The gain is measured in a random direction, in the direction of a PGD attack on the classifier, and in "

@@ -151,14 +151,16 @@ def _setting(row: pd.Series) -> str:
     return f"damping with α = {row.alpha:g} and K = {row.steps}"
 
 
-def _significant_changes(family: pd.DataFrame, changes: list[str], if_none: str, images: str) -> str:
-    """The sentence on one family of comparisons, which lists the `changes` that are significant."""
+def _significant_changes(family: pd.DataFrame, changes: list[str], measured: str, images: str) -> str:
+    """The sentence on one family of comparisons, which lists the significant `changes` in what was `measured`."""
     first = family.iloc[0]
-    where = "" if "previous" in family else f" at horizon {first.horizon}"
-    return (
-        f"With {first.coupling} noise{where}, after the Holm correction for "
-        f"{count_of(first.comparisons, 'comparison')}, {'; '.join(changes) or if_none} ({images})."
-    )
+    cause, where = ("the horizon", "") if "previous" in family else ("damping", f" at horizon {first.horizon}")
+    start = f"With {first.coupling} noise{where},"
+    if family.images.max() < FEWEST_IMAGES:
+        return f"{start} there are too few images to test whether {cause} changes {measured} ({images})."
+    if first.comparisons > 1:
+        start += f" after the Holm correction for {first.comparisons:,} comparisons,"
+    return f"{start} {'; '.join(changes) or f'{cause} does not significantly change {measured}'} ({images})."
 
 
 def _horizon_steps(tables: Tables) -> Iterator[str]:
@@ -168,8 +170,7 @@ def _horizon_steps(tables: Tables) -> Iterator[str]:
             for _, row in group[group.survives].iterrows()
         ]
         images = f"{count_of(group.images.max())} correctly classified before purification"
-        if_none = "the horizon does not change damage significantly"
-        yield _significant_changes(group, changes, if_none, images)
+        yield _significant_changes(group, changes, "damage", images)
 
 
 def _margin_changes(tables: Tables, experiment: str) -> Iterator[str]:
@@ -188,8 +189,7 @@ def _margin_changes(tables: Tables, experiment: str) -> Iterator[str]:
         total = tables[experiment].merge(group[keys].head(1)).images.max()
         images = count_of(total, "image pair")
         images = images if first.images == total else f"{first.images:,} of {images}; the rest have no recorded margin"
-        if_none = "neither the clean nor the attacked margin changes significantly"
-        yield _significant_changes(group, changes, if_none, images)
+        yield _significant_changes(group, changes, "the clean or the attacked margin", images)
 
 
 def _images_needed(tables: Tables, experiment: str) -> Iterator[str]:
@@ -199,13 +199,16 @@ def _images_needed(tables: Tables, experiment: str) -> Iterator[str]:
     row = hardest_comparison(needs)
     source = "between horizons" if experiment == "horizon" else "between its damping settings"
     source += "" if row.like_paper else " (under other settings, so this is only a rough guide)"
-    span = f"{row.needed_low:,.0f} to {row.needed_high:,.0f}, given the uncertainty in the share of images that change"
+    span = f"{row.needed_low:,.0f} to {row.needed_high:,.0f}"
     if pd.notna(row.needed):
-        verdict = f"Detecting that difference with 80% power would need about {count_of(row.needed)} ({span})."
+        verdict = (
+            f"Detecting that difference with 80% power would need about {count_of(row.needed)} ({span}, given the "
+            "uncertainty in the share of images that change)."
+        )
     elif pd.notna(row.needed_high):
         verdict = (
-            "Too few images changed to produce that difference, so this run gives no estimate of the number of images "
-            f"needed to detect it, only a range ({span})."
+            f"Detecting that difference with 80% power would need {span} images. Too few images changed in this run "
+            "for a closer estimate."
         )
     else:
         verdict = (
@@ -226,8 +229,9 @@ def _damping(tables: Tables) -> Iterator[str]:
             f"{_setting(row)} changes {_OUTCOME_NAMES[row.measure]} by {points(row.difference)} percentage points"
             for _, row in group[group.survives].iterrows()
         ]
-        if_none = "no damping setting differs significantly from the undamped chain on any measure"
-        yield _significant_changes(group, changes, if_none, count_of(group.images.max(), "image pair"))
+        yield _significant_changes(
+            group, changes, "any measure of accuracy", count_of(group.images.max(), "image pair")
+        )
 
 
 def _above_one(rows: pd.DataFrame, name: str) -> str:

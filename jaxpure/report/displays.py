@@ -32,7 +32,7 @@ _NAMES = {
     "coupling": "noise",
     "previous": "shorter horizon",
     "alpha": "factor α",
-    "steps": "damped steps K",
+    "steps": "damped levels K",
     "horizon": "horizon",
     "epsilon": "size ε",
 }
@@ -129,8 +129,9 @@ def _margins(name: str, table: pd.DataFrame) -> Display:
 def _needed(row: pd.Series) -> str:
     if pd.notna(row.needed):
         return estimate(row, "needed", "{:,.0f}".format)
-    bounds = f"; between {row.needed_low:,.0f} and {row.needed_high:,.0f}" if pd.notna(row.needed_high) else ""
-    return f"too few differ for a single estimate{bounds}"
+    if pd.notna(row.needed_high):
+        return f"between {row.needed_low:,.0f} and {row.needed_high:,.0f}"
+    return "too few images differ for a difference of that size"
 
 
 def _images_needed(name: str, table: pd.DataFrame) -> Display:

@@ -120,10 +120,8 @@ def _attack_notes(table: pd.DataFrame, short: Mapping[str, str]) -> Iterator[str
         asked = own.groupby(["attack", "norm"]).eot.max()
         eot, bound = " or ".join(map(str, sorted(set(asked)))), "up to " * (gradient == RACED)
         plural = "" if iterations == "1" else "s"
-        yield (
-            f"The attack {_heading(name, gradient, short)} runs {bound}{iterations} iteration{plural}, with "
-            f"{bound}{eot} EOT sample{'' if eot == '1' else 's'}."
-        )
+        samples = "without EOT" if eot == "1" else f"with {bound}{eot} EOT samples"
+        yield f"The attack {_heading(name, gradient, short)} runs {bound}{iterations} iteration{plural}, {samples}."
 
 
 def _image_notes(joined: JoinedEvaluations, table: pd.DataFrame) -> Iterator[str]:

@@ -135,7 +135,8 @@ def _pairs(pairs: pd.DataFrame, table: pd.DataFrame) -> Display:
     header = ["purifier", "other", "attack", "gradient", "budget", "difference", "p", "corrected p"]
     notes = [
         "The difference is the first purifier's accuracy minus the other's on the same images, in percentage points. "
-        "It is significant if p is below 0.05 after the Holm correction for multiple comparisons."
+        "It is significant if p is below 0.05 after the Holm correction, which covers every comparison of this "
+        "scoring in evaluate_paired.csv. That file also compares the purifiers under each single attack."
     ]
     notes += [FAILED_NOTE] if any(name.endswith(FAILED) for row in rows for name in row[:2]) else []
     return Display("evaluate_paired", title, header, _grouped(rows), notes, keys=5)

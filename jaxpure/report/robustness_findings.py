@@ -102,8 +102,9 @@ def _unchecked_eot(checks: pd.DataFrame, best: pd.Series, kind: ThreatKind) -> I
     own = checks[(checks.purifier == best.purifier) & (checks.budget == best.budget)]
     if set(own.result[own.check == "eot"]) == {NOT_RUN} and "passed" in set(own.result):
         yield (
-            f"At {kind.title(best.budget)}, the attack on {_named(best.purifier)} was not checked for too few EOT "
-            "samples, a check that costs more than a short attack allows. A higher --eot may lower this accuracy."
+            f"At {kind.title(best.budget)}, jaxpure did not check whether more EOT samples would strengthen the attack "
+            f"on {_named(best.purifier)}, because that check would cost too much beside such a short attack. A higher "
+            "--eot may lower this accuracy."
         )
 
 

@@ -12,7 +12,7 @@ from jaxpure.runs.records import Tables
 
 _HORIZON = "the noise level at which purification starts"
 _WITH_NOISE = {
-    "independent": "With independent noise (each chain draws its own)",
+    "independent": "With independent noise (each chain draws its own in the reverse steps)",
     "shared": "With shared noise (both chains use the same)",
 }
 
@@ -25,7 +25,7 @@ def _caveat(test: pd.Series | None, measured: str, control: str) -> str:
         return f" That {measured} is not significantly different from a control run with {control}."
     if test.control > test.result / 2:
         share = "Almost all" if test.control > 0.9 * test.result else "Most"
-        return f" {share} of that {measured} is due to the noise alone: it also appears in a control with {control}."
+        return f" {share} of the {measured} is due to the noise alone: it also appears in a control with {control}."
     return ""
 
 
@@ -63,7 +63,8 @@ def _injection(tables: Tables) -> str | None:
         else:
             result = f"{order_of_steps(row)} (early divided by late: {number(row.rho)})"
         if max(row.early, row.late) < 1:
-            result = f"the chain shrinks the perturbation, and {result}"
+            gains = f"its gain is {number(row.early)} if it is added early, and {number(row.late)} if late"
+            result = f"the chain shrinks the perturbation ({gains}), and {result}"
         elif caveat:
             caveat += " This gain is therefore no evidence of amplification."
         sentences.append(f"{_WITH_NOISE[row.coupling]}, {result}.{caveat}")
@@ -99,14 +100,16 @@ def _note_on_sample_size(tables: Tables) -> str:
 def _damping(tables: Tables) -> str:
     paired, margins = tables["damping_paired"], tables.get("damping_margins_paired")
     text = "Damping scales down the first updates of the purification chain."
+    pairs = f"{count_of(paired.images.max(), 'pair')} of a clean and an attacked image"
+    if paired.images.max() < FEWEST_IMAGES:
+        return f"{text} A test of its effect needs at least {FEWEST_IMAGES} image pairs, and this run has only {pairs}."
     if significant := paired.survives.sum():
         text += (
             f" Damping changed accuracy significantly in {significant} of {count_of(len(paired), 'comparison')} with "
             "the undamped chain, after the Holm correction."
         )
     else:
-        pairs = count_of(paired.images.max(), "pair")
-        text += f" No damping setting changed accuracy significantly ({pairs} of a clean and an attacked image)."
+        text += f" No damping setting changed accuracy significantly ({pairs})."
         text += _note_on_sample_size(tables)
     if margins is not None:
         text += (
@@ -114,8 +117,6 @@ def _damping(tables: Tables) -> str:
             f"{_note_on_missing_margins(margins, paired)}) changed significantly in "
             f"{margins.survives.sum() or 'none'} of {count_of(len(margins), 'comparison')}."
         )
-    if paired.images.max() < FEWEST_IMAGES:
-        text += f" No change can be significant on fewer than {FEWEST_IMAGES} images, so damping may still matter."
     return text
 
 

@@ -46,7 +46,7 @@ def test_the_cap_counts_the_baseline_pass_of_bpda_eot():
 
 
 def test_a_cap_below_one_iteration_is_refused():
-    with pytest.raises(InputError, match=r"--max-calls 59 is too low .* a single iteration needs 60 network calls"):
+    with pytest.raises(InputError, match=r"--max-calls 59 is too low .* needs 60 network .* give --max-calls 600"):
         evaluated(chain(20), attack="pgd", max_calls=59)
 
 

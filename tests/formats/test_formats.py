@@ -1,7 +1,6 @@
 """Folders as each format version wrote them. They are never regenerated: a new format adds a new one."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -101,7 +100,7 @@ def test_run_format_1_reports_without_margins_and_gains_them_for_added_images(tm
         assert margins.clean_margin.mean() == pytest.approx(added.clean_margin.to_numpy(float).mean())
     assert set(content.tables["damping_margins_paired"].images) == {3}
     assert "3 of 5 image pairs; the rest have no recorded margin" in content.details["damping_margins"][0]
-    assert any(re.search(r"The margin \(.*, recorded for 3 image pairs\)", finding) for finding in content.findings)
+    assert any("this run has only 5 pairs" in finding for finding in content.findings)
 
 
 @pytest.mark.parametrize("name", ["restorer", "energy", "bottleneck", "swinv2"])

@@ -40,9 +40,13 @@ def mine(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("role", "body", "message"),
     [
-        ("classifier", "(x.mean((1, 2)), x)", "returns a tuple for 5 images"),
-        ("classifier", "x.mean((1, 2))[:1]", "float32 of shape (1, 3) for 5 images, but logits(x) must"),
-        ("classifier", "x.mean((1, 2)).squeeze()", "shape (3,) for 1 image"),
+        ("classifier", "(x.mean((1, 2)), x)", "returns a tuple for a test batch of 5 images"),
+        (
+            "classifier",
+            "x.mean((1, 2))[:1]",
+            "float32 of shape (1, 3) for a test batch of 5 images, but logits(x) must",
+        ),
+        ("classifier", "x.mean((1, 2)).squeeze()", "shape (3,) for a test batch of 1 image"),
         ("classifier", "np.asarray(x).mean((1, 2))", "Use jax.numpy instead of NumPy"),
         ("classifier", "x.mean((1, 2)) @ jnp.ones((4, 4))", "mine.py, line 4: own = lambda x: x.mean"),
         ("classifier", "x +", "mine.py, line 4"),

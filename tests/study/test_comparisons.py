@@ -91,13 +91,27 @@ def test_settings_that_agree_on_every_image_may_still_differ():
     )
 
 
-@pytest.mark.parametrize("images", [1, 3])
-def test_margins_that_do_not_move_are_no_finding(images):
+@pytest.mark.parametrize(
+    ("images", "finding", "detail"),
+    [
+        (1, r"needs at least 6 image pairs, and this run has only 1 pair", "too few images to test whether damping"),
+        (6, r"The margin \([^)]*\) changed significantly in none of 2 comparisons", "does not significantly change"),
+    ],
+)
+def test_margins_that_do_not_move_are_no_finding(images, finding, detail):
     same = np.arange(images) + 1
     report = content(damping=[records(same, alpha=a, steps=k) for a, k in ((1.0, 0), (0.5, 20))])
     rows = report.tables["damping_margins_paired"]
     assert (list(rows.difference), list(rows.p_holm)) == ([0, 0], [1, 1])
-    assert re.search(r"The margin \([^)]*\) changed significantly in none of 2 comparisons", report.findings[0])
+    assert re.search(finding, report.findings[0])
+    assert detail in report.details["damping_margins"][0]
+
+
+def test_the_finding_says_how_many_images_have_a_margin():
+    runs = [records(np.arange(8) + 1, alpha=a, steps=k) for a, k in ((1.0, 0), (0.5, 20))]
+    for run in runs:
+        run.loc[run.image < 2, run.columns.str.endswith("margin")] = np.nan
+    assert re.search(r"The margin \(.*, recorded for 6 image pairs\)", content(damping=runs).findings[0])
 
 
 def test_the_images_needed_follow_the_papers_size_and_the_runs_own_share():
@@ -126,13 +140,14 @@ def test_beside_other_settings_the_papers_size_is_only_a_yardstick(data, last):
 
 
 @pytest.mark.parametrize(
-    ("images", "words"), [(8, "gives no estimate"), (100, "evidence against a difference of that size")]
+    ("images", "words", "cell"),
+    [(8, "for a closer estimate", "between"), (100, "evidence against a difference of that size", "too few images")],
 )
-def test_no_discordant_image_gives_no_number(images, words):
+def test_no_discordant_image_gives_no_number(images, words, cell):
     report = content(horizon=[damaged(0, images, horizon=h) for h in (100, 200)])
     assert report.tables["horizon_images_needed"].needed.isna().all()
     assert words in report.details["horizon_images_needed"][0]
-    assert shown(report, "horizon_images_needed").rows[0][-1].startswith("too few differ")
+    assert shown(report, "horizon_images_needed").rows[0][-1].startswith(cell)
 
 
 @pytest.mark.parametrize(("data", "says"), [(CIFAR10_TEST, True), ("another", False)])
