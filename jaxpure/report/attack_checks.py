@@ -9,9 +9,9 @@ from jaxpure.settings import as_text
 FAILED = "‡"
 FAILED_NOTE = f"{FAILED} The attack failed a check of its strength, so this accuracy is likely too high."
 _NOTES = (
-    "Each check uses up to 4 images that survived the attack. If a check FAILED, the attack was too weak, and the "
-    "robust accuracy is likely too high. Passing is evidence of a sound attack, but not proof. An attack tries to "
-    "lower the margin, which is the logit of the true class minus the largest other logit.",
+    "Each check uses up to 4 images that survived the attack on at least one noise sample. If a check FAILED, the "
+    "attack was too weak, and the robust accuracy is likely too high. Passing is evidence of a sound attack, but not "
+    "proof. An attack tries to lower the margin, which is the logit of the true class minus the largest other logit.",
     "Unbounded: does the attack succeed when its budget is unlimited? The value is the remaining accuracy, which must "
     "be 5% or less.",
     "Converged: do more iterations lower the margin further? The value is the share of the total decrease in margin "
