@@ -41,7 +41,7 @@ def test_an_entry_has_the_accuracies_of_its_row(row):
 
 
 def test_the_entries_share_one_board_and_the_page_is_up_to_date(tmp_path):
-    """`jaxpure leaderboard experiments/leaderboard --out experiments/leaderboard` draws the page again."""
+    """`jaxpure report experiments/leaderboard --out experiments/leaderboard` draws the page again."""
     (board,) = boards_of([entry for path in RESULTS.glob("*.json") for entry in read_entries(path)])
     assert len(board.entries) == len(ROWS)
     build_leaderboard([RESULTS], tmp_path)
