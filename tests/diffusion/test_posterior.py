@@ -85,5 +85,6 @@ def test_a_stride_that_harms_the_sampler_gets_a_warning(name, warns, caplog):
 def test_the_warning_reaches_an_evaluations_result(caplog, without_checks):
     purify = jaxpure.diffusion_purifier(support.score, 40, stride=20)
     assert "A stride of 20 is too long for the euler sampler" in caplog.text
-    result = jaxpure.evaluate(purify, support.logits, support.images(1), [0], gradient="classifier", iterations=1)
-    assert result.warnings == [f"purifier: {caplog.messages[0]}"]
+    named = {"coarse": purify}
+    result = jaxpure.evaluate(named, support.logits, support.images(1), [0], gradient="classifier", iterations=1)
+    assert result.warnings == [f"Purifier coarse: {caplog.messages[0]}"]
