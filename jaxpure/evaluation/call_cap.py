@@ -5,7 +5,7 @@ import dataclasses
 import math
 
 from jaxpure.errors import InputError
-from jaxpure.evaluation.combinations import attack_label
+from jaxpure.evaluation.combinations import attack_label, the_purifier
 from jaxpure.evaluation.plan import AttackPlan
 
 
@@ -38,8 +38,8 @@ def within_call_cap(plan: AttackPlan) -> AttackPlan:
     if not iterations:
         (purifier, attack, gradient), needed = plan.combination[:3], math.ceil(calls(1, eot))
         raise InputError(
-            f"--max-calls {cap} is too low for the attack {attack_label(attack, gradient)} on the purifier "
-            f"{purifier}: a single iteration needs {needed:,} network calls per image. For an attack of ten "
-            f"iterations, give --max-calls {math.ceil(calls(10, eot))}."
+            f"--max-calls {cap} is too low for the attack {attack_label(attack, gradient)} on "
+            f"{the_purifier(purifier)}: a single iteration needs {needed:,} network calls per image. For an attack of "
+            f"ten iterations, give --max-calls {math.ceil(calls(10, eot))}."
         )
     return shortened(iterations, eot)

@@ -23,6 +23,7 @@ from jaxpure.diffusion.noise import Stream
 from jaxpure.errors import RunError, cause_of
 from jaxpure.evaluation.attack_loop import RANDOM_STEPS, AttackLoop
 from jaxpure.evaluation.attack_progress import AttackProgress, HostPoints, Rows, RowValues, Spent
+from jaxpure.evaluation.combinations import the_purifier
 from jaxpure.evaluation.cost import (
     Counter,
     attack_calls,
@@ -153,9 +154,9 @@ class Checker:
             if out_of_memory(error) or not (isinstance(error, RunError) or self._plan.attack.outside):
                 raise
             _log.warning(
-                "The %s check on the purifier %s was skipped because of an error. %s",
+                "The %s check on %s was skipped because of an error. %s",
                 name,
-                self._plan.combination.purifier,
+                the_purifier(self._plan.combination.purifier),
                 cause_of(error),
             )
             return None

@@ -17,6 +17,9 @@ from jaxpure.purifiers.baselines import Identity
 
 _log = logging.getLogger("jaxpure")
 
+UNNAMED = "purifier"
+"""The label of a purifier that was passed to `jaxpure.evaluate` without one."""
+
 
 class Combination(NamedTuple):
     """The purifier, attack, gradient mode, budget and seed that identify one row of the result."""
@@ -48,6 +51,11 @@ def attack_label(attack: str, gradient: str) -> str:
     return attack if gradient == RACED else f"{attack} ({gradient})"
 
 
+def the_purifier(label: str, article: str = "the") -> str:
+    """Refer to a purifier in a message, by its label if it was given one."""
+    return f"{article} purifier" if label == UNNAMED else f"{article} purifier {label}"
+
+
 def rated_name(measurement: str) -> str:
     """The name of the measurement that evaluates an attack's images on the worst case's selection samples."""
     return f"rated {measurement}"
@@ -67,21 +75,18 @@ def rivals_among(names: Iterable[str], combination: Combination) -> list[Combina
 
 
 def _obstacle(combination: Combination, attack: Attack, purify: Purify) -> str | None:
-    name, gradient, mode = combination.purifier, combination.gradient, mode_named(combination.gradient)
+    name, gradient, mode = the_purifier(combination.purifier), combination.gradient, mode_named(combination.gradient)
     if attack.needs_deviation and not (isinstance(purify, HasDeviation) and mode.keeps_states):
         needs = "a diffusion chain and the exact or surrogate gradient mode"
-        return (
-            f"The attack {combination.attack} needs {needs}, but got the purifier {name} with the {gradient} gradient "
-            "mode."
-        )
+        return f"The attack {combination.attack} needs {needs}, but got {name} with the {gradient} gradient mode."
     if mode.needs and not isinstance(purify, (mode.needs, Identity)):
         if mode.needs is HasAdjoint and isinstance(purify, HasStrided):
             return (
-                f"The {gradient} gradient mode cannot reverse the steps of the purifier {name}, because its guide "
+                f"The {gradient} gradient mode cannot reverse the steps of {name}, because its guide "
                 "keeps a carry between steps. Use the exact gradient mode."
             )
         return (
-            f"The {gradient} gradient mode applies only to {mode.applies_to}, and not to the purifier {name}. Leave "
+            f"The {gradient} gradient mode applies only to {mode.applies_to}, and not to {name}. Leave "
             "out --gradient, and the default attack, auto, finds a gradient that works."
         )
     return None

@@ -16,6 +16,7 @@ from jaxpure.attacks.catalogue import ATTACKS
 from jaxpure.data.dataset import Dataset
 from jaxpure.errors import InputError
 from jaxpure.evaluation.attack_store import AttackFiles
+from jaxpure.evaluation.combinations import UNNAMED
 from jaxpure.evaluation.image_scores import WORST_CASE
 from jaxpure.evaluation.job import EvaluationChunk, EvaluationJob
 from jaxpure.evaluation.papers import has_ensemble
@@ -136,7 +137,7 @@ def evaluate(
     data = Dataset.from_arrays("The input", np.asarray(images), np.asarray(labels))
     given = with_default_attack(label_objects(keywords, ATTACKS, EvaluationOptions))
     options = with_protocol(EvaluationOptions, given, data=data.name, crop=data.image_size)
-    by_label = purifier if isinstance(purifier, Mapping) else {"none" if purifier is None else "purifier": purifier}
+    by_label = purifier if isinstance(purifier, Mapping) else {"none" if purifier is None else UNNAMED: purifier}
     rows = [Named.labelled(label, purify, has_options=True) for label, purify in by_label.items()]
     purifiers = [open_purifier(variant, {}) for named in rows for variant in named.variants()]
     bare = [each.named.label for each in purifiers if method_of(each.named) == "none"]

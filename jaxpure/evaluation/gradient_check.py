@@ -15,6 +15,7 @@ from jaxpure.data.dataset import Dataset
 from jaxpure.devices.memory import out_of_memory
 from jaxpure.devices.sharding import Sharded
 from jaxpure.diffusion.noise import image_keys, norms
+from jaxpure.evaluation.combinations import the_purifier
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.trials import why_not_differentiable
 from jaxpure.protocols import Images, Keys
@@ -61,9 +62,9 @@ def _cosines(plan: AttackPlan, data: Dataset) -> list[float] | float:
         if not out_of_memory(error):
             raise
     _log.warning(
-        "The exact gradient of the purifier %s does not fit in the device's memory, so its cosine similarity to the "
+        "The exact gradient of %s does not fit in the device's memory, so its cosine similarity to the "
         "approximate gradient is not reported.",
-        plan.combination.purifier,
+        the_purifier(plan.combination.purifier),
     )
     return np.nan
 

@@ -13,7 +13,7 @@ from jaxpure.data.dataset import Dataset, is_grey
 from jaxpure.data.pictures import to_bytes
 from jaxpure.diffusion.noise import norms
 from jaxpure.errors import InputError
-from jaxpure.evaluation.combinations import Combination, refuse_if_none_applies
+from jaxpure.evaluation.combinations import Combination, refuse_if_none_applies, the_purifier
 from jaxpure.evaluation.settings import EvaluationOptions
 from jaxpure.evaluation.trials import why_not_differentiable
 from jaxpure.inputs.attacks import attacks_by_label
@@ -79,5 +79,5 @@ def check_derivative(combination: Combination, attack: Attack, purify: Purify, s
     if cause := why_not_differentiable(straight_through(purify) if gradient == "straight-through" else purify, shape):
         advice = "Use --gradient bpda" + (f" with an attack other than {combination.attack}" if attack.gradient else "")
         raise InputError(
-            f"JAX cannot differentiate the purifier {combination.purifier} ({cause}). {advice}, or use --attack auto."
+            f"JAX cannot differentiate {the_purifier(combination.purifier)} ({cause}). {advice}, or use --attack auto."
         )

@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxpure.attacks.catalogue import OUTSIDE, Attack, attack_named
 from jaxpure.attacks.gradients import RACED, mode_named
-from jaxpure.evaluation.combinations import attack_label
+from jaxpure.evaluation.combinations import attack_label, the_purifier
 from jaxpure.evaluation.image_scores import image_scores, surviving_share
 from jaxpure.evaluation.verdicts import CHECKS, ROW
 from jaxpure.inputs.precision import too_coarse
@@ -27,7 +27,7 @@ _FLAWED_GRADIENTS = (
 
 
 def _subject(purifier: str, attack: str, gradient: str) -> str:
-    return f"Attack {attack_label(attack, gradient)} on purifier {purifier}"
+    return f"Attack {attack_label(attack, gradient)} on {the_purifier(purifier)}"
 
 
 def _distance_warnings(name: str, attack: Attack, rows: pd.DataFrame) -> Iterator[str]:
@@ -61,9 +61,9 @@ def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.Da
     if gradient != RACED:  # The auto attack discards a flawed gradient, and takes the logarithm of probabilities.
         yield from _gradient_warnings(name, rows)
     if rows.outside.any():
-        yield f"Purifier {purifier} passed pixel values outside [0, 1] to the classifier."
+        yield f"{the_purifier(purifier, 'The')} passed pixel values outside [0, 1] to the classifier."
     for warning in filter(None, rows.stride_warning):
-        yield f"Purifier {purifier}: {warning}"
+        yield f"This warning concerns {the_purifier(purifier)}. {warning}"
     for component in attack.components:
         if first.classes < component.fewest_classes:
             yield (
@@ -72,8 +72,8 @@ def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.Da
             )
     if attack.for_random_defences and first.random and mode_named(gradient).adaptive:
         yield (
-            f"The defence with purifier {purifier} is random, but {attack_name} is designed for deterministic "
-            f"defences, so the accuracy may be too high. Use {attack.for_random_defences}."
+            f"The defence with {the_purifier(purifier)} is random, but {attack_name} is designed for "
+            f"deterministic defences, so the accuracy may be too high. Use {attack.for_random_defences}."
         )
     for component in attack.components:
         gain = (rows.broken_by == component.name).mean()
@@ -86,7 +86,7 @@ def _attack_warnings(purifier: str, attack_name: str, gradient: str, rows: pd.Da
 
 def _near_chance(purifier: str, records: pd.DataFrame, *, is_bare: bool) -> Iterator[str]:
     clean = image_scores(records.drop_duplicates("image"))["clean", "mean"]
-    defence = f"The defence with purifier {purifier}"
+    defence = f"The defence with {the_purifier(purifier)}"
     subject = "The classifier" if purifier == "none" else purifier if is_bare else defence
     if warning := near_chance(subject, clean.mean(), len(clean), records.classes.iloc[0]):
         yield warning if is_bare else f"{warning} The purifier may also remove too much of the image."
@@ -106,7 +106,7 @@ def _black_beats_white(purifier: str, records: pd.DataFrame) -> Iterator[str]:
     for attack, gradient in black:
         if accuracy[attack, gradient] < best_white - _LEAST_GAIN:
             yield (
-                f"Purifier {purifier} has an accuracy of {accuracy[attack, gradient]:.1%} under "
+                f"{the_purifier(purifier, 'The')} has an accuracy of {accuracy[attack, gradient]:.1%} under "
                 f"{attack_label(attack, gradient)}, which does not use the purifier's gradient, but {best_white:.1%} "
                 "under the strongest white-box attack. A white-box attack should be the stronger one, so its gradients "
                 "are misleading or it has too few iterations."
@@ -129,9 +129,9 @@ def _poor_gradients(cosines: pd.DataFrame, records: pd.DataFrame) -> Iterator[Ta
     for row in cosines[cosines.cosine < _LEAST_COSINE].itertuples():
         if _may_have_misled(records[records.purifier == row.purifier], row.gradient):
             text = (
-                f"Purifier {row.purifier}: the {row.gradient} gradient has a cosine similarity of {row.cosine:.3f} to "
-                f"the exact gradient, which is below {_LEAST_COSINE}. One of the two gradients is poor, and that can "
-                "make the defence look more robust than it is. Use --attack auto."
+                f"For {the_purifier(row.purifier)}, the {row.gradient} gradient has a cosine similarity of "
+                f"{row.cosine:.3f} to the exact gradient, which is below {_LEAST_COSINE}. One of the two gradients is "
+                "poor, and that can make the defence look more robust than it is. Use --attack auto."
             )
             yield TableWarning(text, where={"purifier": row.purifier, "gradient": row.gradient})
 

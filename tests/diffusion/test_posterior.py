@@ -87,4 +87,4 @@ def test_the_warning_reaches_an_evaluations_result(caplog, without_checks):
     assert "A stride of 20 is too long for the euler sampler" in caplog.text
     named = {"coarse": purify}
     result = jaxpure.evaluate(named, support.logits, support.images(1), [0], gradient="classifier", iterations=1)
-    assert result.warnings == [f"Purifier coarse: {caplog.messages[0]}"]
+    assert result.warnings == [f"This warning concerns the purifier coarse. {caplog.messages[0]}"]

@@ -55,7 +55,7 @@ def test_a_sound_attack_passes_under_other_threat_models(options):
 def test_a_defence_that_fails_far_from_the_images_loses_one_check_and_not_the_run(caplog):
     result = evaluate(lambda keys, x: jnp.where(x < 0.1, jnp.nan, x))
     assert [name for name, verdict in results(result).items() if verdict == "not run"] == ["unbounded"]
-    assert "The unbounded check on the purifier purifier was skipped" in caplog.text
+    assert "The unbounded check on the purifier was skipped" in caplog.text
 
 
 def test_a_failure_that_noise_could_explain_is_inconclusive():

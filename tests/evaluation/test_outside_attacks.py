@@ -56,7 +56,7 @@ def test_what_it_returns_is_brought_within_the_budget_with_a_warning():
     result = evaluate(attack=[f"{HERE}:fgsm:scale=30", f"{HERE}:fgsm"])
     np.testing.assert_allclose(*result.attacked.values(), atol=1e-7)
     (warning,) = result.warnings
-    assert "scale=30 (exact) on purifier none: 6 of the attacked images exceeded the budget" in warning
+    assert "scale=30 (exact) on the purifier none: 6 of the attacked images exceeded the budget" in warning
 
 
 @pytest.mark.parametrize(
