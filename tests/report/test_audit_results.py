@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 
+from experiments.audit import AUDITED
 from jaxpure.report.attack_checks import FAILED
 from jaxpure.report.leaderboard.boards import PAGE, boards_of, build_leaderboard
 from jaxpure.report.leaderboard.entry_files import read_entries
@@ -27,6 +28,10 @@ def attacked_cell(row, attack):
 
 def measured_cells(row):
     return [row["purifier"], cell(row, "clean"), attacked_cell(row, "authors"), attacked_cell(row, "auto")]
+
+
+def test_every_audited_purifier_has_a_result():
+    assert [row["name"] for row in ROWS] == list(AUDITED)
 
 
 @each_row
