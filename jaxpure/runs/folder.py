@@ -159,17 +159,20 @@ class RunFolder:
             files.write_json(partial / "chunk.json", facts)
 
     def records(self) -> Records:
-        """Join each table over all chunks. Chunks are sorted by their first row, and then by their `order`."""
+        """Join each table over all chunks. Chunks are sorted by their first row, `order` and measurements."""
         for folder in self._damaged():
             raise InputError(
                 f"{folder} is damaged. Repeat the command that made this run, which will move the damaged records "
                 "aside and compute them again."
             )
         chunks = self._chunks()
-        in_order = sorted(chunks, key=lambda folder: (chunks[folder]["rows"][0], chunks[folder].get("order", 0)))
+
+        def place(folder: Path) -> tuple[int, int, list[str]]:
+            # Chunks of separate commands can have the same order, and their folders' names are random.
+            return chunks[folder]["rows"][0], chunks[folder].get("order", 0), chunks[folder]["parts"]
 
         def tables_in(folder: Path) -> Records:
             tables = {name: pd.read_parquet(folder / f"{name}.parquet") for name in chunks[folder]["tables"]}
             return {name: self.translation.table(name, table) for name, table in tables.items()}
 
-        return joined(list(map(tables_in, in_order)))
+        return joined(list(map(tables_in, sorted(chunks, key=place))))
