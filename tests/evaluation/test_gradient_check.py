@@ -32,7 +32,8 @@ def test_the_cosine_has_its_closed_form_and_a_poor_one_a_warning(confidence):
         ["six", "bpda", 4, pytest.approx((6 / 8) ** 0.5)],
     ]
     (warning,) = result.warnings
-    assert warning.startswith("For the purifier five, the bpda gradient has a cosine similarity of 0.791 to the exact")
+    expected = "For the purifier five, the bpda gradient has a cosine similarity of 0.791 to the exact gradient"
+    assert warning.startswith(expected)
 
 
 def on_the_host(keys, x):
