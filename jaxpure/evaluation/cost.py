@@ -67,7 +67,10 @@ def iteration_work(view: Defence, search: Search, calls_of: Counter = score_call
 
 @dataclasses.dataclass(frozen=True)
 class Bound:
-    """The cost of an image that no search breaks, without verification, selection samples and checks."""
+    """The cost of attacking an image that no search breaks, and of scoring the result.
+
+    It leaves out verification, selection samples, checks and the scoring of the clean image, which attacks share.
+    """
 
     plan: "AttackPlan"
 

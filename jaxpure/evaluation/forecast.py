@@ -24,6 +24,13 @@ from jaxpure.purifiers.cost import score_calls
 _TIMED_STEPS = 4
 
 
+class Timing(NamedTuple):
+    """The seconds for one image: at most `attack` to attack it, and `scoring` to score it on one noise sample."""
+
+    attack: float
+    scoring: float
+
+
 class _Pace(NamedTuple):
     """The `seconds` of one pass through the defence, and the score calls of the longest purifier that was timed."""
 
@@ -99,8 +106,8 @@ def _pace(plan: AttackPlan, data: Dataset) -> _Pace:
     return _Pace(short_seconds + per_call * (score_calls(whole) - score_calls(short)), score_calls(short))
 
 
-def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
-    """An upper bound on the time per image, from timing the scoring and one iteration of each kind of search.
+def time_per_image(plan: AttackPlan, data: Dataset) -> Timing:
+    """Time the scoring and one iteration of each kind of search.
 
     On a CPU, a long chain is not run for this. The time of an iteration that runs or probes such a chain is estimated
     from its number of calls and the time of a purification.
@@ -114,4 +121,4 @@ def seconds_per_image(plan: AttackPlan, data: Dataset) -> float:
         return run_search.timed(*call)[1] / len(call[-1].clean)
 
     by_kind = {_kind(stage): seconds(stage, call) for stage, call in _search_calls(plan, plan.stages, data)}
-    return plan.draws * pace.seconds + plan.procedure.most_per_image(lambda stage: by_kind[_kind(stage)])
+    return Timing(plan.procedure.most_per_image(lambda stage: by_kind[_kind(stage)]), pace.seconds)

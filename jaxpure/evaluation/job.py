@@ -22,9 +22,9 @@ from jaxpure.evaluation.attack_progress import AttackProgress
 from jaxpure.evaluation.attack_store import AttackFiles
 from jaxpure.evaluation.call_cap import within_call_cap
 from jaxpure.evaluation.combinations import Combination, applicable, attack_label, rated_name, rivals_among
-from jaxpure.evaluation.cost import Bound, cosine_evaluations
-from jaxpure.evaluation.forecast import has_room_to_keep, memory_needed, seconds_per_image
-from jaxpure.evaluation.judge import Judge
+from jaxpure.evaluation.cost import Bound, cosine_evaluations, forward_calls, scoring_work
+from jaxpure.evaluation.forecast import has_room_to_keep, memory_needed, time_per_image
+from jaxpure.evaluation.judge import Judge, clean_key
 from jaxpure.evaluation.plan import AttackPlan
 from jaxpure.evaluation.refusals import check_derivative, check_images, check_target
 from jaxpure.evaluation.settings import EvaluationOptions
@@ -48,7 +48,7 @@ class EvaluationChunk(NamedTuple):
 
     `work` is an upper bound on the network calls, including those of the checks. `to_rate` has an entry for each plan
     whose purifier has other attacks (rivals). It lists the finished rivals whose images still have to be evaluated on
-    the worst case's selection samples.
+    the worst case's selection samples. `clean_scorings` counts the passes of clean images through the defence.
     """
 
     plans: Sequence[AttackPlan]
@@ -56,11 +56,20 @@ class EvaluationChunk(NamedTuple):
     rows: range
     work: int
     to_rate: Mapping[Combination, Sequence[Combination]]
+    clean_scorings: int = 0
 
     @property
     def plan(self) -> AttackPlan:
         """The first plan, which represents all of them wherever the budget does not matter."""
         return self.plans[0]
+
+
+def _with_clean_scorings(chunks: list[EvaluationChunk]) -> Iterator[EvaluationChunk]:
+    """Add the work of scoring the clean images to the first of the chunks that share those scores."""
+    for _, (first, *others) in itertools.groupby(chunks, lambda chunk: clean_key(chunk.plan, chunk.rows)):
+        scorings = len(first.rows) * first.plan.draws
+        yield first._replace(work=first.work + scorings * scoring_work(first.plan), clean_scorings=scorings)
+        yield from others
 
 
 class EvaluationJob(Job[EvaluationChunk]):
@@ -169,7 +178,7 @@ class EvaluationJob(Job[EvaluationChunk]):
                     chunks.append(
                         EvaluationChunk(needed, [*names, *rated], rows, len(rows) * work + of_checks, to_rate)
                     )
-        return sorted(chunks, key=lambda chunk: chunk.rows.start)
+        return list(_with_clean_scorings(sorted(chunks, key=lambda chunk: chunk.rows.start)))
 
     def _to_rate(
         self, plans: list[AttackPlan], rows: range, done: Done, names: list[str]
@@ -193,13 +202,14 @@ class EvaluationJob(Job[EvaluationChunk]):
             _log.warning(
                 "The cost of the attack %s cannot be determined before it runs, so the estimate leaves it out.", name
             )
-        per_image = {plan.combination[:3]: seconds_per_image(plan, data) for plan, data in self._first_of_each(chunks)}
+        timings = {plan.combination[:3]: time_per_image(plan, data) for plan, data in self._first_of_each(chunks)}
         evaluations, seconds = 0, 0.0
         for chunk in chunks:
-            attacks = len(chunk.rows) * len(chunk.plans)
+            attacks, timing = len(chunk.rows) * len(chunk.plans), timings[chunk.plan.combination[:3]]
             evaluations += attacks * Bound(chunk.plan).evaluations(len(chunk.rows))
+            evaluations += chunk.clean_scorings * int(forward_calls(chunk.plan.defence))
             evaluations += self._judge.cosine_images(chunk.plan, chunk.rows) * cosine_evaluations(chunk.plan)
-            seconds += attacks * per_image[chunk.plan.combination[:3]]
+            seconds += attacks * timing.attack + (attacks * chunk.plan.draws + chunk.clean_scorings) * timing.scoring
         return Estimate(evaluations, self.memory(chunks), seconds)
 
     def run_chunk(self, chunk: EvaluationChunk, progress: Progress) -> ChunkResult:

@@ -49,6 +49,11 @@ def _checked_images(plan: AttackPlan, data: Dataset, attack: AttackProgress) -> 
     return on_host(threat.image, clean, attack.points)
 
 
+def clean_key(plan: AttackPlan, rows: range) -> tuple[str, int, range]:
+    """What the predictions on the clean images depend on. Consecutive chunks with the same key share them."""
+    return plan.combination.purifier, plan.combination.seed, rows
+
+
 class Judge:
     """Scores and checks attacks on the run's `data`. With `class_names`, it records the first images for a figure.
 
@@ -69,12 +74,14 @@ class Judge:
         pictured = len(range(rows.start, min(rows.stop, _PICTURED_IMAGES))) if has_pictures else 0
         scorer, work = plan.scorer(len(data)), scoring_work(plan)
         attacked = _checked_images(plan, data, attack)
-        robust = scorer(data.ids, attacked, Stream.SCORING, lambda scored: report(scored * work), pictured)
+
+        def report_scored(count: int) -> None:
+            report(count * work)
+
+        robust = scorer(data.ids, attacked, Stream.SCORING, report_scored, pictured)
         purifications = robust.purifications
-        # A purifier's chunks on the same images follow one another, and share its clean predictions.
-        key = (plan.combination.purifier, seed, rows)
-        if key not in self._latest_clean:
-            self._latest_clean = {key: scorer(data.ids, data.floats(), Stream.SCORING)}
+        if (key := clean_key(plan, rows)) not in self._latest_clean:
+            self._latest_clean = {key: scorer(data.ids, data.floats(), Stream.SCORING, report_scored)}
             purifications += self._latest_clean[key].purifications
         records = {"evaluate": image_records(plan, data, attack, self._latest_clean[key], robust)}
         if plan.stages:

@@ -148,6 +148,6 @@ def test_an_evaluation_counts_its_checks_and_is_complete_only_after_its_report(c
     options = {"purifier": "none", "attack": "pgd", "iterations": 1, "images": 2, "budget": 1e-3, "out": tmp_path / "a"}
     result = cli("evaluate", *flags(toy | options))
     before, after = (int(count.partition("/")[0]) for count in counts)
-    assert 4 == before < after
-    assert result.err.endswith("reporting\n6,004/6,004 network calls\n")
-    assert result.err.count("6,004/") == 1
+    assert 6 == before < after
+    assert result.err.endswith("reporting\n6,006/6,006 network calls\n")
+    assert result.err.count("6,006/") == 1

@@ -30,7 +30,7 @@ def test_several_purifiers_in_one_report(without_checks, cli, toy, tmp_path):
     assert list(table.purifier) == names
     assert (table.clean.iloc[0], table.robust.iloc[0]) == (1, 0)
     promised = int(re.search(r"up to ([\d,]+) network", planned.out)[1].replace(",", ""))
-    assert promised == 6 * (4 * 2 * 2 + 2) * 5 == json.loads((out / "run.json").read_text())["evaluations"] - 6 * 2 * 5
+    assert promised == 6 * (4 * 2 * 2 + 2 * 2) * 5 == json.loads((out / "run.json").read_text())["evaluations"]
     assert (out / "figures/accuracy_by_iteration.png").exists()
     assert "tests.support:noisy" in (out / "report.html").read_text()
     clean = np.load(toy["data"])["images"][:6]

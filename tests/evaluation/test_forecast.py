@@ -9,6 +9,7 @@ from jaxpure.purifiers.cost import score_calls
 
 CALL, CLASSIFIER = 1.0, 7.0
 IMAGES, ITERATIONS, EOT, DRAWS = 2, 3, 2, 5
+SCORINGS = 2 * DRAWS  # Of the attacked and of the clean image.
 
 
 @pytest.fixture
@@ -37,11 +38,11 @@ def timed_chains(monkeypatch):
 def test_a_long_chains_time_is_told_from_short_ones(purifier, steps, longest_run, timed_chains, toy, tmp_path):
     sizes = {"images": IMAGES, "iterations": ITERATIONS, "eot": EOT, "draws": DRAWS}
     cost = jaxpure.run({"evaluate": {}}, tmp_path, dry_run=True, purifier=purifier, attack="pgd", **toy, **sizes)
-    assert cost.seconds == pytest.approx(IMAGES * (3 * ITERATIONS * EOT + DRAWS) * (steps * CALL + CLASSIFIER))
+    assert cost.seconds == pytest.approx(IMAGES * (3 * ITERATIONS * EOT + SCORINGS) * (steps * CALL + CLASSIFIER))
     assert max(timed_chains) == longest_run
 
 
 def test_an_attack_on_the_classifier_is_timed_itself(timed_chains, toy, tmp_path):
     sizes = {"images": IMAGES, "iterations": ITERATIONS, "draws": DRAWS}
     cost = jaxpure.run({"evaluate": {}}, tmp_path, dry_run=True, gradient="classifier", **toy, **sizes)
-    assert cost.seconds == pytest.approx(IMAGES * (3 * ITERATIONS * CLASSIFIER + DRAWS * (100 * CALL + CLASSIFIER)))
+    assert cost.seconds == pytest.approx(IMAGES * (3 * ITERATIONS * CLASSIFIER + SCORINGS * (100 * CALL + CLASSIFIER)))

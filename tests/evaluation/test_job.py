@@ -1,5 +1,7 @@
 """The one loop behind `jaxpure.evaluate` and `jaxpure evaluate`."""
 
+import itertools
+
 import jax
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from jaxpure.errors import RunError
 from jaxpure.evaluation import job
 from jaxpure.evaluation.parsing import parse_evaluation
 from jaxpure.evaluation.run import open_evaluation
+from jaxpure.evaluation.scoring import run_defence
 from jaxpure.inputs import models
 from tests import support
 from tests.evaluation.stopping import at_iteration, interrupted_when
@@ -102,7 +105,20 @@ def test_progress_weighs_each_pass_by_its_network_calls(toy, tmp_path):
     options = {"gradient": "classifier,exact", "horizons": 10, "images": 2, "iterations": 3, "eot": 1, "draws": 2}
     run = open_evaluation(parse_evaluation(toy | options, {}), tmp_path / "run")
     scoring, checks = 2 * (10 + 1), 2000
-    assert [chunk.work - checks for chunk in run.remaining()] == [2 * (3 + scoring), 2 * (3 * (3 * 10 + 1) + scoring)]
+    with_clean_images, after_it = 2 * (3 + 2 * scoring), 2 * (3 * (3 * 10 + 1) + scoring)
+    assert [chunk.work - checks for chunk in run.remaining()] == [with_clean_images, after_it]
+
+
+def test_the_estimate_and_the_progress_include_the_clean_images(without_checks, toy, tmp_path, monkeypatch):
+    """Under a cheap attack they are half of the work. Each seed scores them once, however many budgets there are."""
+    options = {"gradient": "classifier", "horizons": 10, "images": 2, "iterations": 3, "draws": 2, "batch": 2}
+    run = open_evaluation(parse_evaluation(toy | options | {"budget": "0.01,0.02", "seed": "0,1"}, {}), tmp_path)
+    estimate, events, timed = run.estimate(), [], run_defence.timed
+    monkeypatch.setattr(run_defence, "timed", lambda *arguments: events.append("purified") or timed(*arguments))
+    results = [run.job.run_chunk(chunk, events.append) for chunk in run.remaining()]
+    batches = 2 * (2 + 1) * 2  # Seeds, two budgets and the clean images, and draws.
+    assert estimate.evaluations == sum(result.evaluations for result in results) == batches * 2 * 10
+    assert list(itertools.pairwise(events)).count(("purified", 2 * (10 + 1))) == batches
 
 
 PROGRESS_KEYS = (

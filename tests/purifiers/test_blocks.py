@@ -123,7 +123,7 @@ def test_a_dry_run_counts_every_pass_through_the_score(factory, passes, per_grad
     """A short `blocks.chain` keeps its activations."""
     settings = {"attack": "pgd", "images": 2, "horizons": 6, "iterations": 4, "eot": 1, "draws": 5}
     planned = cli("evaluate", *flags(toy | settings), "--purifier", f"{OWN}:{factory}", "--dry-run", "--out", tmp_path)
-    assert f"up to {2 * (4 * per_gradient + 5) * passes:,} network evaluations" in planned.out, (
+    assert f"up to {2 * (4 * per_gradient + 2 * 5) * passes:,} network evaluations" in planned.out, (
         planned.out + planned.err
     )
 
