@@ -1,5 +1,6 @@
 """An image's colours as a cloud of points, compared and moved by entropic optimal transport."""
 
+import functools
 import math
 
 import jax
@@ -11,6 +12,14 @@ Picture = Float[Array, "h w c"]
 Points = Float[Array, "points c"]
 
 _WEIGHT, _ITERATIONS = 0.01, 100
+_RESCALINGS = 3
+"""The iterations that rescale one transport plan, and so share its exponentials. It must divide `_ITERATIONS - 1`.
+
+An iteration multiplies an entry by at most the product of the two numbers of points. After three iterations on 64 x 64
+pixels, an entry that had underflowed in float32 is therefore still negligible.
+"""
+
+_product = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 
 def cloud(picture: Picture, side: int) -> Points:
@@ -31,14 +40,20 @@ def _potentials(s: Points, r: Points) -> tuple[Array, Array]:
 
     # OTT's own loop cannot be differentiated inside `jax.checkpoint`: it adds cotangents of its integer settings.
     @jax.checkpoint
-    def iterate(potentials: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        (p, h), geometry = potentials, Geometry(cost_matrix=costs, epsilon=_WEIGHT)
-        p = geometry.update_potential(p, h, log_s, axis=1)
-        return (p, geometry.update_potential(p, h, log_r, axis=0)), None
+    def rescale(potentials: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        (p, h), columns = potentials, jnp.ones(len(r), costs.dtype)
+        plan = jnp.exp(p[:, None] / _WEIGHT + h / _WEIGHT - costs / _WEIGHT)
+        for _iteration in range(_RESCALINGS):
+            rows = 1 / (len(s) * _product(plan, columns))
+            columns = 1 / (len(r) * _product(rows, plan))
+        return (p + _WEIGHT * jnp.log(rows), h + _WEIGHT * jnp.log(columns)), None
 
-    # OTT folds the points' weights into the potentials.
-    start = jnp.zeros(len(s), costs.dtype), jnp.full(len(r), _WEIGHT * log_r, costs.dtype)
-    p, h = jax.lax.scan(iterate, start, length=_ITERATIONS)[0]
+    # The first iteration is in the log domain, which gives mass to every row and column of the plan. OTT folds the
+    # points' weights into the potentials.
+    geometry, h = Geometry(cost_matrix=costs, epsilon=_WEIGHT), jnp.full(len(r), _WEIGHT * log_r, costs.dtype)
+    p = geometry.update_potential(jnp.zeros(len(s), costs.dtype), h, log_s, axis=1)
+    h = geometry.update_potential(p, h, log_r, axis=0)
+    p, h = jax.lax.scan(rescale, (p, h), length=(_ITERATIONS - 1) // _RESCALINGS)[0]
     return p - _WEIGHT * log_s, h - _WEIGHT * log_r
 
 
@@ -55,7 +70,7 @@ def transfer(source: Picture, reference: Picture, side: int) -> Picture:
     @jax.checkpoint
     def barycentres(pixels: Points, own: Points, other: Points) -> Points:
         shares = jax.nn.softmax((_potentials(own, other)[1] - _costs(pixels, other)) / _WEIGHT)
-        return jnp.matmul(shares, other, precision=jax.lax.Precision.HIGHEST)
+        return _product(shares, other)
 
     # Subtracting the source's transport to itself cancels the washing-out that the entropy causes.
     shift = barycentres(pixels, own, cloud(reference, side)) - barycentres(pixels, own, own)

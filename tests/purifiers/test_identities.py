@@ -125,13 +125,32 @@ def divergence_and_transfer(source, reference):
     return colour.transport_cost(s, r) - own / 2, colour.transfer(source, reference, 8)
 
 
-def test_sinkhorn_follows_the_plain_iteration():
-    s, r = X.reshape(2, -1, 3).astype(float)
-    costs, h = 0.5 * np.square(s[:, None] - r).sum(-1), np.zeros(64)
+def plain_sinkhorn(s, r):
+    costs, h = 0.5 * np.square(s[:, None] - r).sum(-1), np.zeros(len(r))
     for _ in range(100):
-        p = -0.01 * special.logsumexp((h - costs) / 0.01, 1, 1 / 64)
-        h = -0.01 * special.logsumexp((p[:, None] - costs) / 0.01, 0, 1 / 64)
-    assert float(colour.transport_cost(s, r)) == pytest.approx(p.mean() + h.mean(), rel=1e-5)
+        p = -0.01 * special.logsumexp((h - costs) / 0.01, 1, 1 / len(r))
+        h = -0.01 * special.logsumexp((p[:, None] - costs) / 0.01, 0, 1 / len(s))
+    return p.mean() + h.mean()
+
+
+def black_with_a_white_point(points):
+    return np.eye(points, 1).repeat(3, 1)
+
+
+@pytest.mark.parametrize(
+    ("s", "r"),
+    [
+        pytest.param(*X.reshape(2, -1, 3).astype(float), id="images"),
+        # Nearly all mass must move between colours whose entry of the plan underflows at first.
+        pytest.param(black_with_a_white_point(256), 1 - black_with_a_white_point(200), id="opposites"),
+    ],
+)
+def test_sinkhorn_and_its_gradient_follow_the_plain_iteration(s, r):
+    cost, gradient = jax.jit(jax.value_and_grad(colour.transport_cost))(s, r)
+    assert float(cost) == pytest.approx(plain_sinkhorn(s, r), rel=1e-5)
+    step = 1e-5 * np.random.default_rng(0).uniform(size=s.shape)
+    difference = (plain_sinkhorn(s + step, r) - plain_sinkhorn(s - step, r)) / 2
+    assert float((gradient * step).sum()) == pytest.approx(difference, rel=1e-3)
 
 
 def test_colour_transfer():
