@@ -40,10 +40,16 @@ def _advantage(tables: Tables, best: pd.Series, second: pd.Series, kind: ThreatK
         return
     pair = pairs.iloc[0]
     ahead = pair.difference if pair.purifier == best.purifier else -pair.difference
-    verdict = "significant" if pair.p_holm < SIGNIFICANCE and ahead > 0 else "not significant"
+    threat, leader = kind.title(best.budget), _named(best.purifier)
+    rival = f"the next best defence, {_named(second.purifier)}"
+    shared = f"on the {count_of(pair.images)} that they share"
+    if ahead <= 0:
+        yield f"At {threat}, {leader} has no advantage over {rival}, {shared}."
+        return
+    verdict = "significant" if pair.p_holm < SIGNIFICANCE else "not significant"
+    size = f"{100 * ahead:.1f} percentage points" + f" {shared}" * bool(best.images != second.images)
     yield (
-        f"At {kind.title(best.budget)}, the advantage of {_named(best.purifier)} over the next best defence, "
-        f"{_named(second.purifier)}, is {100 * ahead:.1f} percentage points, which is {verdict} "
+        f"At {threat}, the advantage of {leader} over {rival}, is {size}, which is {verdict} "
         f"(p = {pair.p_holm:.2g} after the Holm correction)."
     )
 

@@ -40,6 +40,20 @@ def test_a_row_per_purifier_a_column_per_attack_and_the_worst_case_last():
     ]
 
 
+@pytest.mark.parametrize(
+    ("kept", "says"),
+    [
+        (10, "“a” has no advantage over the next best defence, “b”, on the 10 images that they share."),
+        (8, "“a” has no advantage over the next best defence, “b”, on the 10 images that they share."),
+        (5, "is 30.0 percentage points on the 10 images that they share, which is not significant"),
+    ],
+)
+def test_a_lead_on_fewer_images_is_judged_on_the_images_that_both_defences_have(kept, says):
+    stopped_early = {"a": keeping(a=8)["a"][:10]}
+    first, lead, *_ = content_of([stored(measured(stopped_early), measured(keeping(b=kept)))]).findings
+    assert "“a” has the highest robust accuracy" in first and says in lead
+
+
 def test_a_single_attack_has_intervals_costs_and_a_note_but_no_worst_case():
     table = table_of(stored(measured(keeping(a=10)), measured(keeping(3, b=4), random=True, eot=16, iterations=1)))
     low, high = stats.binomtest(10, 20).proportion_ci(method="wilson")
